@@ -1,0 +1,144 @@
+//! Element types, and how many bytes a run of elements takes.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result, quoted};
+
+macro_rules! dtypes {
+    ($($variant:ident $name:literal $bits:literal $alias:literal,)*) => {
+        /// The element type of a tensor. The order is that of safetensors, which lays a file
+        /// out by it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum Dtype {
+            $(#[doc = concat!("`", $name, "`")] #[serde(rename = $name)] $variant,)*
+        }
+
+        impl Dtype {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// Its name in a header, such as `BF16`.
+            #[must_use]
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// The width of one element.
+            #[must_use]
+            pub const fn bits(self) -> u64 {
+                match self { $(Self::$variant => $bits,)* }
+            }
+
+            /// Its name in NumPy, ml_dtypes and most frameworks.
+            pub(crate) const fn alias(self) -> &'static str {
+                match self { $(Self::$variant => $alias,)* }
+            }
+        }
+    };
+}
+
+dtypes! {
+    Bool "BOOL" 8 "bool",
+    F4 "F4" 4 "float4_e2m1fn",
+    F6E2M3 "F6_E2M3" 6 "float6_e2m3fn",
+    F6E3M2 "F6_E3M2" 6 "float6_e3m2fn",
+    U8 "U8" 8 "uint8",
+    I8 "I8" 8 "int8",
+    F8E5M2 "F8_E5M2" 8 "float8_e5m2",
+    F8E4M3 "F8_E4M3" 8 "float8_e4m3fn",
+    F8E8M0 "F8_E8M0" 8 "float8_e8m0fnu",
+    F8E4M3Fnuz "F8_E4M3FNUZ" 8 "float8_e4m3fnuz",
+    F8E5M2Fnuz "F8_E5M2FNUZ" 8 "float8_e5m2fnuz",
+    I16 "I16" 16 "int16",
+    U16 "U16" 16 "uint16",
+    F16 "F16" 16 "float16",
+    BF16 "BF16" 16 "bfloat16",
+    I32 "I32" 32 "int32",
+    U32 "U32" 32 "uint32",
+    F32 "F32" 32 "float32",
+    C64 "C64" 64 "complex64",
+    F64 "F64" 64 "float64",
+    I64 "I64" 64 "int64",
+    U64 "U64" 64 "uint64",
+}
+
+impl Dtype {
+    /// The dtype with this header name, in any letter case.
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name))
+    }
+
+    /// The dtype as people type it: `BF16`, `bf16`, `bfloat16` or `torch.bfloat16`.
+    pub(crate) fn from_spelling(text: &str) -> Result<Self> {
+        let word = text.trim().rsplit('.').next().unwrap_or_default();
+        Self::from_name(word)
+            .or_else(|| Self::ALL.iter().copied().find(|d| d.alias().eq_ignore_ascii_case(word)))
+            .ok_or_else(|| {
+                Error::invalid(format!("has the unknown dtype {}", quoted(text)))
+                    .with_hint(format!("the dtypes are {}", Self::list()))
+            })
+    }
+
+    pub(crate) fn list() -> String {
+        Self::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The bytes that `elements` take, unless they end inside a byte or exceed any file.
+    pub(crate) fn bytes_of(self, elements: u64) -> Option<u64> {
+        let bits = u128::from(elements) * u128::from(self.bits());
+        let bytes = i64::try_from(bits / 8).ok()?;
+        bits.is_multiple_of(8).then_some(bytes as u64)
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// A dtype and a shape.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub dtype: Dtype,
+    pub shape: Box<[u64]>,
+}
+
+impl Spec {
+    pub fn new(dtype: Dtype, shape: impl Into<Box<[u64]>>) -> Self {
+        Self { dtype, shape: shape.into() }
+    }
+
+    /// `None` when the count overflows.
+    pub fn elements(&self) -> Option<u64> {
+        if self.shape.contains(&0) {
+            return Some(0);
+        }
+        self.shape.iter().try_fold(1_u64, |product, &size| product.checked_mul(size))
+    }
+
+    pub fn nbytes(&self) -> Option<u64> {
+        self.dtype.bytes_of(self.elements()?)
+    }
+
+    /// Fails, with a predicate, unless `length` bytes are exactly such a tensor.
+    pub fn check_length(&self, length: u64) -> Result<()> {
+        let needs = match self.nbytes() {
+            Some(needed) if needed == length => return Ok(()),
+            Some(needed) => format!("needs {needed}"),
+            None if self.dtype.bits() < 8 && self.elements().is_some() => {
+                "does not fill a whole number of bytes".to_owned()
+            }
+            None => "is larger than any file".to_owned(),
+        };
+        Err(Error::invalid(format!("has {length} bytes, but {self} {needs}")))
+    }
+}
+
+impl fmt::Display for Spec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {:?}", self.dtype, self.shape)
+    }
+}

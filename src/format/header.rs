@@ -1,0 +1,208 @@
+//! Reading the header of a `.safetensors` file.
+//!
+//! Errors and warnings are predicates, to which the caller adds the file's name.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::dtype::{Dtype, Spec};
+use super::json::{self, Members, Shape};
+use super::metadata::{self, Metadata};
+use super::{MAX_JSON_BYTES, METADATA_KEY, sniff};
+use crate::error::{Error, Result, counted, quoted, some_of};
+
+/// The bytes before the header, which give its length.
+pub(crate) const PREFIX: u64 = 8;
+const DAMAGED: &str = "the file is damaged or its writer is at fault: download or export it again";
+
+#[derive(Debug)]
+pub(crate) struct Header {
+    pub metadata: Option<Metadata>,
+    /// In the order of their data.
+    pub entries: Vec<Entry>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub name: String,
+    pub spec: Spec,
+    /// From the end of the header.
+    pub start: u64,
+    pub end: u64,
+}
+
+/// The header's length, from the first bytes of a file of `file_length` bytes.
+pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64> {
+    let claimed = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+    let opens_object = start.get(PREFIX as usize).is_none_or(|byte| b"{ \t\r\n\xEF".contains(byte));
+    // A real length can begin with any magic number, so only what is not one gets sniffed.
+    if !(opens_object && claimed.is_some_and(|length| (1..=MAX_JSON_BYTES).contains(&length)))
+        && let Some(foreign) = sniff::foreign(start)
+    {
+        return Err(foreign);
+    }
+    let Some(length) = claimed else {
+        return Err(truncated(PREFIX - file_length, "at least "));
+    };
+    if length > MAX_JSON_BYTES {
+        let what = if opens_object { "has" } else { "is not a safetensors file: it would have" };
+        return Err(Error::invalid(format!(
+            "{what} a header of {length} bytes, over the limit of 100,000,000"
+        ))
+        .with_hint(
+            "check that it is a safetensors file; one with that many tensors needs shards",
+        ));
+    }
+    if PREFIX + length > file_length {
+        return Err(truncated(PREFIX + length - file_length, "at least "));
+    }
+    Ok(length)
+}
+
+fn truncated(missing: u64, qualifier: &str) -> Error {
+    Error::invalid(format!("is truncated: {qualifier}{} missing", counted(missing, "byte")))
+        .with_hint("a download or copy stopped early, or is still running: finish or repeat it")
+}
+
+/// Parses a header that `data_length` bytes follow.
+pub(crate) fn parse(bytes: &[u8], data_length: u64) -> Result<Header> {
+    let header = parse_json(bytes).and_then(|mut header| {
+        let end = check_layout(&mut header)?;
+        Ok((header, end))
+    });
+    let (mut header, end) = header.map_err(|error| match error.hint() {
+        Some(_) => error,
+        None => error.with_hint(DAMAGED),
+    })?;
+    if end > data_length {
+        return Err(truncated(end - data_length, ""));
+    }
+    if end < data_length {
+        let extra = counted(data_length - end, "trailing byte");
+        header.warnings.push(format!("has {extra} after its last tensor"));
+    }
+    Ok(header)
+}
+
+fn parse_json(mut bytes: &[u8]) -> Result<Header> {
+    let mut warnings = Vec::new();
+    if let Some(rest) = bytes.strip_prefix(json::BOM) {
+        warnings.push("has a byte order mark (BOM) before its header".to_owned());
+        bytes = rest;
+    }
+    let padding = bytes.iter().rev().take_while(|byte| b"\0 \t\r\n".contains(byte)).count();
+    let (bytes, padding) = bytes.split_at(bytes.len() - padding);
+    if padding.contains(&0) {
+        warnings.push("has a header padded with NUL bytes instead of spaces".to_owned());
+    }
+    let text = str::from_utf8(bytes)
+        .map_err(|cause| Error::invalid(format!("has a header that is not UTF-8: {cause}")))?;
+    let raw: RawHeader<'_> = json::parse(text)?;
+
+    let metadata = raw.metadata.map(metadata::Parsed::new).transpose()?;
+    warnings.extend(metadata.iter().flat_map(metadata::Parsed::warnings));
+    let mut lower_case = Vec::new();
+    let mut entries = Vec::with_capacity(raw.entries.len());
+    for (name, entry) in raw.entries {
+        let dtype = Dtype::from_name(&entry.dtype).ok_or_else(|| {
+            let (name, dtype) = (quoted(&name), quoted(&entry.dtype));
+            Error::invalid(format!("gives tensor {name} the unknown dtype {dtype}"))
+                .with_hint(format!("a newer safetfs may know it; this one reads {}", Dtype::list()))
+        })?;
+        if dtype.name() != entry.dtype {
+            lower_case.push(name.clone());
+        }
+        let (start, end) = entry.data_offsets;
+        entries.push(Entry { name, spec: Spec::new(dtype, entry.shape.0), start, end });
+    }
+    if !lower_case.is_empty() {
+        warnings.push(format!("spells a dtype in lower case, for {}", some_of(&lower_case)));
+    }
+    Ok(Header { metadata: metadata.map(|parsed| parsed.metadata), entries, warnings })
+}
+
+/// Sorts the entries, checks that they tile the data, and returns where they end.
+fn check_layout(header: &mut Header) -> Result<u64> {
+    let mut names = HashSet::with_capacity(header.entries.len());
+    if let Some(twin) = header.entries.iter().find(|entry| !names.insert(&entry.name)) {
+        return Err(Error::invalid(format!("has a duplicate tensor name: {}", quoted(&twin.name))));
+    }
+    header.entries.sort_by_key(|entry| (entry.start, entry.end));
+
+    let (mut end, mut last) = (0, "");
+    let (mut gap_bytes, mut after_gap, mut misplaced) = (0, Vec::new(), Vec::new());
+    for entry in &header.entries {
+        let subject = || format!("has a wrong size: tensor {}", quoted(&entry.name));
+        let length = entry.end.checked_sub(entry.start).ok_or_else(|| {
+            Error::invalid("has data_offsets that end before they start").about(subject())
+        })?;
+        entry.spec.check_length(length).map_err(|error| error.about(subject()))?;
+        if entry.start < end && length == 0 {
+            misplaced.push(&entry.name);
+            continue;
+        }
+        if entry.start < end {
+            let (last, name) = (quoted(last), quoted(&entry.name));
+            return Err(Error::invalid(format!("has tensors that overlap: {last} and {name}")));
+        }
+        if entry.start > end {
+            gap_bytes += entry.start - end;
+            after_gap.push(&entry.name);
+        }
+        (end, last) = (entry.end, &entry.name);
+    }
+    if gap_bytes > 0 {
+        let (bytes, names) = (counted(gap_bytes, "unused byte"), some_of(&after_gap));
+        header.warnings.push(format!("has gaps in its data: {bytes} before {names}"));
+    }
+    if !misplaced.is_empty() {
+        let names = some_of(&misplaced);
+        header.warnings.push(format!("places empty tensors inside other tensors: {names}"));
+    }
+    Ok(end)
+}
+
+struct RawHeader<'a> {
+    metadata: Option<Members<&'a RawValue>>,
+    entries: Vec<(String, RawEntry<'a>)>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with dtype, shape and data_offsets")]
+struct RawEntry<'a> {
+    #[serde(borrow)]
+    dtype: Cow<'a, str>,
+    shape: Shape,
+    data_offsets: (u64, u64),
+}
+
+impl<'de> Deserialize<'de> for RawHeader<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Collect;
+        impl<'de> Visitor<'de> for Collect {
+            type Value = RawHeader<'de>;
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("an object of tensors")
+            }
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                let (mut metadata, mut entries) = (None, Vec::new());
+                while let Some(key) = map.next_key::<String>()? {
+                    if key != METADATA_KEY {
+                        let entry = json::value_of(&mut map, &key)?;
+                        entries.push((key, entry));
+                    } else if metadata.replace(json::value_of(&mut map, &key)?).is_some() {
+                        return Err(de::Error::duplicate_field(METADATA_KEY));
+                    }
+                }
+                Ok(RawHeader { metadata: metadata.flatten(), entries })
+            }
+        }
+        deserializer.deserialize_map(Collect)
+    }
+}

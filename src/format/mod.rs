@@ -1,0 +1,17 @@
+//! Pure encodings. Nothing here touches a file.
+
+pub(crate) mod dtype;
+pub(crate) mod header;
+pub(crate) mod json;
+pub(crate) mod metadata;
+pub(crate) mod names;
+pub(crate) mod shard_index;
+pub(crate) mod sidecar;
+pub(crate) mod sniff;
+
+/// The most bytes that a header, an index or any other JSON input may have.
+pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;
+/// The most dimensions that a tensor may have; NumPy's limit too.
+pub(crate) const MAX_DIMENSIONS: usize = 64;
+/// The header's key for metadata, which no tensor can have as its name.
+pub(crate) const METADATA_KEY: &str = "__metadata__";

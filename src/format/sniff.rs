@@ -1,0 +1,67 @@
+//! Calling a file that is not a checkpoint by its name.
+
+use super::json::BOM;
+use crate::error::Error;
+
+/// How much of a file's start is needed to recognise it.
+pub(crate) const LENGTH: u64 = 512;
+
+/// The first characters of text in UTF-8 or UTF-16, as lower-case ASCII.
+fn opening(start: &[u8]) -> Vec<u8> {
+    let start = start.strip_prefix(BOM).unwrap_or(start);
+    let ascii = start.iter().filter(|byte| !matches!(byte, 0 | 0xFE | 0xFF));
+    ascii.skip_while(|byte| byte.is_ascii_whitespace()).map(u8::to_ascii_lowercase).collect()
+}
+
+/// Whether a file is JSON text. The top three bytes of a header's length are zero; text's aren't.
+pub(crate) fn is_json(start: &[u8]) -> bool {
+    let has_length = start.get(5..8) == Some(&[0; 3]) || start.get(1..3) == Some(&[0; 2]);
+    !has_length && opening(start).starts_with(b"{")
+}
+
+/// What a file that begins with `start` is instead, as a predicate, and what to do about it.
+pub(crate) fn foreign(start: &[u8]) -> Option<Error> {
+    const AGAIN: &str = "download or copy it again";
+    const TORCH: &str =
+        "convert it: `safetensors.torch.save_file(torch.load(PATH, weights_only=True), OUT)`";
+    const OTHER: &str = "look for a .safetensors version of the model";
+    let text = opening(start);
+    let (what, hint) = match start {
+        [] => ("is empty", AGAIN),
+        _ if text.starts_with(b"version https://git-lfs") => (
+            "is a Git LFS pointer, not the checkpoint itself",
+            "run `git lfs pull` in its repository",
+        ),
+        [b'P', b'K', 3 | 5, 4 | 6, ..] => {
+            ("is a zip archive, such as a PyTorch checkpoint, not a safetensors file", TORCH)
+        }
+        [0x80, 2..=5, ..] => {
+            ("is a pickle, such as an old PyTorch checkpoint, not a safetensors file", TORCH)
+        }
+        [b'G', b'G', b'U', b'F', ..] => ("is a GGUF file, not a safetensors file", OTHER),
+        [0x89, b'H', b'D', b'F', ..] => ("is an HDF5 file, not a safetensors file", OTHER),
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => (
+            "is a NumPy .npy array, not a safetensors file",
+            "put it in a folder and run `safetfs pack FOLDER OUT.safetensors`",
+        ),
+        [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [0xFD, b'7', b'z', b'X', b'Z', ..] => {
+            ("is compressed", "decompress it first")
+        }
+        _ if [&b"<!doctype"[..], b"<html", b"<head", b"<body", b"<?xml", b"<!--"]
+            .iter()
+            .any(|tag| text.starts_with(tag)) =>
+        {
+            (
+                "is an HTML page, not a checkpoint",
+                "the download gave a sign-in or error page: sign in, use the link to the raw \
+                 file, and download it again",
+            )
+        }
+        _ if is_json(start) => ("is JSON text, not a safetensors file", AGAIN),
+        _ if start.iter().all(|&byte| byte == 0) => {
+            ("begins with zeros, as a download does before its data arrives", AGAIN)
+        }
+        _ => return None,
+    };
+    Some(Error::invalid(what).with_hint(hint))
+}

@@ -1,0 +1,165 @@
+//! Content: anything with a length and a `read_at`.
+
+use std::sync::Arc;
+
+use super::storage::StoredFile;
+use crate::error::Result;
+
+pub(crate) type Shared = Arc<dyn Content>;
+
+pub(crate) trait Content: Send + Sync {
+    fn len(&self) -> u64;
+
+    /// Fills all of `buffer`. The caller keeps the range within [`Content::len`].
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// Where the bytes from `offset` on are stored, if they are stored as they read.
+    fn extent(&self, _offset: u64) -> Option<Extent> {
+        None
+    }
+}
+
+/// A run of a stored file.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub file: Arc<StoredFile>,
+    pub offset: u64,
+    pub length: u64,
+}
+
+impl dyn Content + '_ {
+    /// The one run of a file that holds all of this content.
+    pub fn plain(&self) -> Option<Extent> {
+        self.extent(0).filter(|extent| extent.length == self.len())
+    }
+
+    pub fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length as usize];
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Passes all of the content to `consume`, in order and in constant memory.
+    pub fn stream(&self, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const CHUNK: u64 = 1 << 20;
+        let mut buffer = vec![0; CHUNK.min(self.len()) as usize];
+        for offset in (0..self.len()).step_by(CHUNK as usize) {
+            let chunk = &mut buffer[..CHUNK.min(self.len() - offset) as usize];
+            self.read_at(offset, chunk)?;
+            consume(chunk)?;
+        }
+        Ok(())
+    }
+}
+
+/// Content held in memory.
+pub(crate) fn bytes(bytes: impl Into<Vec<u8>>) -> Shared {
+    Arc::new(Bytes(bytes.into()))
+}
+
+struct Bytes(Vec<u8>);
+
+impl Content for Bytes {
+    fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
+        Ok(())
+    }
+}
+
+/// `length` bytes of `whole`, from `start`.
+pub(crate) fn range(whole: &Shared, start: u64, length: u64) -> Shared {
+    Arc::new(Range { whole: whole.clone(), start, length })
+}
+
+struct Range {
+    whole: Shared,
+    start: u64,
+    length: u64,
+}
+
+impl Content for Range {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.whole.read_at(self.start + offset, buffer)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let extent = self.whole.extent(self.start + offset)?;
+        Some(Extent { length: extent.length.min(self.length - offset), ..extent })
+    }
+}
+
+/// `parts`, one after another.
+pub(crate) fn concat(parts: impl IntoIterator<Item = Shared>) -> Shared {
+    let mut joined = Concat { parts: Vec::new(), length: 0 };
+    for part in parts.into_iter().filter(|part| part.len() > 0) {
+        let start = joined.length;
+        joined.length += part.len();
+        joined.parts.push((start, part));
+    }
+    Arc::new(joined)
+}
+
+struct Concat {
+    /// Each with where it starts. None is empty.
+    parts: Vec<(u64, Shared)>,
+    length: u64,
+}
+
+impl Concat {
+    /// The parts from the one that holds `offset` on.
+    fn from(&self, offset: u64) -> &[(u64, Shared)] {
+        &self.parts[self.parts.partition_point(|(start, _)| *start <= offset).saturating_sub(1)..]
+    }
+}
+
+impl Content for Concat {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        for (start, part) in self.from(offset) {
+            if buffer.is_empty() {
+                break;
+            }
+            let count = (start + part.len() - offset).min(buffer.len() as u64);
+            let (now, rest) = buffer.split_at_mut(count as usize);
+            part.read_at(offset - start, now)?;
+            (offset, buffer) = (offset + count, rest);
+        }
+        Ok(())
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let (start, part) = self.from(offset).first()?;
+        part.extent(offset - start)
+    }
+}
+
+/// Text that `render` makes again for each read, so that only its length stays in memory.
+pub(crate) fn rendered(render: impl Fn() -> String + Send + Sync + 'static) -> Shared {
+    Arc::new(Rendered { length: render().len() as u64, render })
+}
+
+struct Rendered<F> {
+    length: u64,
+    render: F,
+}
+
+impl<F: Fn() -> String + Send + Sync> Content for Rendered<F> {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        Bytes((self.render)().into_bytes()).read_at(offset, buffer)
+    }
+}

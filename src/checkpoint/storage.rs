@@ -1,0 +1,153 @@
+//! Local files: the only code that knows where a source's bytes are kept.
+
+use std::fs::{File, Metadata, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::content::{Content, Extent, Shared};
+use crate::error::{Context, Error, Kind, Result, shown};
+
+/// Tells whether a path is still the same file, unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub size: u64,
+    /// Whole seconds, which any JSON reader keeps exact; `mtime_nsec` has the rest.
+    pub mtime: i64,
+    pub mtime_nsec: i64,
+    pub inode: u64,
+}
+
+impl From<&Metadata> for Identity {
+    fn from(status: &Metadata) -> Self {
+        Self {
+            size: status.size(),
+            mtime: status.mtime(),
+            mtime_nsec: status.mtime_nsec(),
+            inode: status.ino(),
+        }
+    }
+}
+
+/// A file held open, so that it outlives being renamed over or deleted.
+#[derive(Debug)]
+pub(crate) struct StoredFile {
+    /// Absolute. Its last part is not resolved: in a Hugging Face cache it names the symlink.
+    pub path: PathBuf,
+    pub handle: File,
+    /// As it was when opened.
+    pub status: Metadata,
+}
+
+impl StoredFile {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        let opened = open_to_keep(File::options().read(true).custom_flags(libc::O_NONBLOCK), path);
+        Self::adopt(opened.context("open", path)?, path)
+    }
+
+    pub fn adopt(handle: File, path: &Path) -> Result<Arc<Self>> {
+        let status = handle.metadata().context("inspect", path)?;
+        if !status.is_file() {
+            return Err(Error::invalid(format!("{} is not a regular file", shown(path)))
+                .with_hint("tensors are read at random, so a pipe or device must be saved first"));
+        }
+        let path = absolute(path).unwrap_or_else(|_| path.to_owned());
+        Ok(Arc::new(Self { path, handle, status }))
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity::from(&self.status)
+    }
+
+    pub fn modified(&self) -> SystemTime {
+        self.status.modified().unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    /// Fails if the file has been written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let now = Identity::from(&self.handle.metadata().context("inspect", &self.path)?);
+        if now == self.identity() {
+            return Ok(());
+        }
+        let how = if now.size < self.status.size() { "truncated" } else { "changed" };
+        let message = format!("{} was {how} after it was opened", shown(&self.path));
+        Err(Error::new(Kind::Os(libc::EIO), message)
+            .with_hint("once its writer has finished, mount or open it again"))
+    }
+
+    pub fn content(self: &Arc<Self>) -> Shared {
+        Arc::new(Whole(self.clone()))
+    }
+}
+
+struct Whole(Arc<StoredFile>);
+
+impl Content for Whole {
+    fn len(&self) -> u64 {
+        self.0.status.size()
+    }
+
+    // Not mmap, which gives zeros or SIGBUS once a file is truncated. A writer moves the mtime
+    // before it changes a byte, so checking after the read vouches for what was read.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let read = self.0.handle.read_exact_at(buffer, offset);
+        self.0.check_unchanged()?;
+        read.context("read", &self.0.path)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        Some(Extent { file: self.0.clone(), offset, length: self.len() - offset })
+    }
+}
+
+/// Opens a file that will be kept open. Shards can outnumber the usual soft limit on open files,
+/// so it is raised once they come near it, while other code still has room.
+pub(crate) fn open_to_keep(options: &OpenOptions, path: &Path) -> io::Result<File> {
+    let mut limit = getrlimit(Resource::Nofile);
+    let soft = limit.current.unwrap_or(u64::MAX);
+    let opened = options.open(path);
+    let is_near = match &opened {
+        Ok(file) => file.as_raw_fd() as u64 > soft / 2,
+        Err(cause) => cause.raw_os_error() == Some(libc::EMFILE),
+    };
+    // macOS reports no maximum, and refuses to be given none.
+    limit.current = limit.maximum.or(Some(soft.saturating_mul(4)));
+    if is_near && setrlimit(Resource::Nofile, limit).is_ok() {
+        return opened.or_else(|_| options.open(path));
+    }
+    opened
+}
+
+/// `path` with its folder resolved. The last part need not exist, and is not followed.
+pub(crate) fn absolute(path: &Path) -> Result<PathBuf> {
+    let Some(name) = path.file_name() else {
+        return path.canonicalize().context("find", path);
+    };
+    let folder = folder_of(path);
+    Ok(folder.canonicalize().context("find the folder", folder)?.join(name))
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The paths in a folder, sorted.
+pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = folder.read_dir().context("list", folder)?;
+    let paths: io::Result<Vec<_>> = entries.map(|entry| Ok(entry?.path())).collect();
+    let mut paths = paths.context("list", folder)?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// The last part of a path, as text.
+pub(crate) fn name_of(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
+}

@@ -1,0 +1,59 @@
+//! A dtype, a shape and content.
+
+use std::fmt;
+
+use super::content::Shared;
+use crate::error::{Error, Result};
+use crate::format::dtype::{Dtype, Spec};
+
+/// A tensor that has not been read yet. Cloning one copies no data.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) spec: Spec,
+    /// Exactly as long as `spec` needs.
+    pub(crate) content: Shared,
+}
+
+impl Tensor {
+    /// The element type.
+    #[must_use]
+    pub fn dtype(&self) -> Dtype {
+        self.spec.dtype
+    }
+
+    /// The size of each axis; empty for a scalar.
+    #[must_use]
+    pub fn shape(&self) -> &[u64] {
+        &self.spec.shape
+    }
+
+    /// The length of its data.
+    #[must_use]
+    pub fn nbytes(&self) -> u64 {
+        self.content.len()
+    }
+
+    pub(crate) fn elements(&self) -> u64 {
+        self.spec.elements().unwrap_or_default()
+    }
+
+    /// Fills `buffer` with its data (little-endian, row-major) from byte `offset` on.
+    ///
+    /// # Errors
+    /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let (wanted, nbytes) = (buffer.len() as u64, self.nbytes());
+        if offset.checked_add(wanted).is_none_or(|end| end > nbytes) {
+            return Err(Error::invalid(format!(
+                "cannot read {wanted} bytes at offset {offset} of a tensor of {nbytes} bytes"
+            )));
+        }
+        self.content.read_at(offset, buffer)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tensor({})", self.spec)
+    }
+}

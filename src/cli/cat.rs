@@ -1,0 +1,36 @@
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use super::{Exit, SUCCESS};
+use crate::error::{Context, Error, Result, shown};
+use crate::fs::Tree;
+
+/// Print files of the tree, with no mount
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    source: PathBuf,
+    /// A path in the tree, such as `tensors/NAME` or `slices/NAME/0:4`
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let tree = Tree::new(super::open(&[self.source])?.into());
+        let contents = self.paths.iter().map(|path| match tree.resolve(path)? {
+            node if node.is_folder() => Err(Error::invalid(format!("{} is a folder", shown(path)))
+                .with_hint("`safetfs ls` lists it")),
+            node => tree.content(&node),
+        });
+        // Not `Stdout`, which would search tensor data for newlines.
+        let name = Path::new("standard output");
+        let mut out =
+            File::from(std::io::stdout().as_fd().try_clone_to_owned().context("use", name)?);
+        for content in contents.collect::<Result<Vec<_>>>()? {
+            content.stream(|chunk| out.write_all(chunk).context("write to", name))?;
+        }
+        Ok(SUCCESS)
+    }
+}

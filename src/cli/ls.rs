@@ -1,0 +1,54 @@
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{Exit, SUCCESS, output};
+use crate::checkpoint::storage;
+use crate::error::{Result, printable};
+use crate::fs::Tree;
+
+/// List a folder of the tree, with no mount
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    source: PathBuf,
+    /// A path in the tree, such as `tensors`
+    #[arg(default_value = "/")]
+    path: PathBuf,
+    /// Show sizes in bytes, and mark folders with a slash
+    #[arg(short, long)]
+    long: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let tree = Tree::new(super::open(&[self.source])?.into());
+        let node = tree.resolve(&self.path)?;
+        let entries: Vec<_> = if node.is_folder() {
+            (0..).map_while(|position| tree.entry(&node, position)).collect()
+        } else {
+            vec![(storage::name_of(&self.path), node)]
+        };
+        let entries = entries.into_iter().map(|(name, node)| Ok((name, tree.attributes(&node)?)));
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
+        entries.sort_by(|left, right| left.0.cmp(&right.0));
+        if self.json {
+            let entries = entries.iter().map(|(name, attributes)| {
+                let kind = if attributes.is_folder { "folder" } else { "file" };
+                json!({"name": name, "type": kind, "size": attributes.size})
+            });
+            output::print_json(&json!({ "entries": entries.collect::<Vec<_>>() }))?;
+            return Ok(SUCCESS);
+        }
+        output::print(|out| {
+            entries.iter().try_for_each(|(name, attributes)| match printable(name) {
+                name if !self.long => writeln!(out, "{name}"),
+                name if attributes.is_folder => writeln!(out, "{:>12} {name}/", ""),
+                name => writeln!(out, "{:>12} {name}", attributes.size),
+            })
+        })?;
+        Ok(SUCCESS)
+    }
+}

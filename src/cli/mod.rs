@@ -1,0 +1,103 @@
+//! The command line: one file per command.
+
+mod cat;
+mod check;
+mod info;
+mod ls;
+mod mount;
+mod output;
+mod status;
+mod unmount;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Kind, Result};
+
+/// Mount a safetensors checkpoint as a directory.
+///
+/// A SOURCE is a .safetensors file, a shard index or a model's folder.
+#[derive(Parser)]
+#[command(name = "safetfs", bin_name = "safetfs", version, max_term_width = 100)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Mount(mount::Arguments),
+    #[command(visible_alias = "umount")]
+    Unmount(unmount::Arguments),
+    Status(status::Arguments),
+    Info(info::Arguments),
+    Ls(ls::Arguments),
+    Cat(cat::Arguments),
+    Check(check::Arguments),
+}
+
+/// The exit code of a command that ran to its end.
+type Exit = u8;
+const SUCCESS: Exit = 0;
+const FAILURE: Exit = 1;
+const USAGE: Exit = 2;
+
+/// Runs the `safetfs` command and returns its exit code. Not part of the library's interface.
+#[must_use]
+pub fn run(mut words: Vec<OsString>) -> u8 {
+    if is_fstab_form(&words) {
+        words.insert(1, "mount".into());
+    }
+    let command = match Arguments::try_parse_from(words) {
+        Ok(arguments) => arguments.command,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { USAGE } else { SUCCESS };
+        }
+    };
+    std::panic::set_hook(Box::new(|panic| {
+        let message = format!("internal error: {panic}\nhint: this is a bug: please report it");
+        log::error!("{message}");
+        output::tell("error", &message);
+    }));
+    match std::panic::catch_unwind(|| command.run()) {
+        Ok(Ok(exit)) => exit,
+        // The reader has all that it wants, as with `| head`.
+        Ok(Err(error)) if error.kind == Kind::Os(libc::EPIPE) => SUCCESS,
+        Ok(Err(error)) => {
+            output::tell("error", &error.report());
+            if error.kind == Kind::Usage { USAGE } else { FAILURE }
+        }
+        Err(_) => FAILURE,
+    }
+}
+
+impl Command {
+    fn run(self) -> Result<Exit> {
+        match self {
+            Self::Mount(arguments) => arguments.run(),
+            Self::Unmount(arguments) => arguments.run(),
+            Self::Status(arguments) => arguments.run(),
+            Self::Info(arguments) => arguments.run(),
+            Self::Ls(arguments) => arguments.run(),
+            Self::Cat(arguments) => arguments.run(),
+            Self::Check(arguments) => arguments.run(),
+        }
+    }
+}
+
+/// mount(8) runs `safetfs SOURCE MNT -o OPTIONS`, with no command.
+fn is_fstab_form(words: &[OsString]) -> bool {
+    matches!(words, [_, source, _, flag, _]
+        if flag == "-o" && Arguments::command().find_subcommand(source).is_none())
+}
+
+/// Opens a SOURCE and shows its warnings.
+fn open(sources: &[impl AsRef<Path>]) -> Result<Checkpoint> {
+    let checkpoint = Checkpoint::open_all(sources)?;
+    checkpoint.warnings.iter().for_each(|warning| output::warn(warning));
+    Ok(checkpoint)
+}

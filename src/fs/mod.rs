@@ -1,0 +1,18 @@
+//! The tree, and serving it to the kernel.
+
+mod access;
+mod errno;
+#[cfg(target_os = "linux")]
+pub(crate) mod fuse;
+mod index_json;
+mod inodes;
+mod node;
+mod reader;
+mod tree;
+mod volume;
+
+pub(crate) use tree::{Attributes, Tree};
+pub(crate) use volume::Volume;
+
+/// The unlisted file in which a daemon describes itself.
+pub(crate) const CARD_NAME: &str = ".safetfs";

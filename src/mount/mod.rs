@@ -1,0 +1,21 @@
+//! Starting, serving and ending a mount.
+
+#[cfg(target_os = "linux")]
+mod daemon;
+mod logging;
+pub(crate) mod options;
+pub(crate) mod point;
+pub(crate) mod table;
+
+#[cfg(target_os = "linux")]
+pub(crate) use daemon::start;
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn start(
+    _: crate::Checkpoint,
+    _: &options::Options,
+    _: &dyn Fn(&str),
+) -> crate::Result<()> {
+    Err(crate::Error::invalid("mounting needs Linux")
+        .with_hint("`safetfs ls` and `safetfs cat` give the same tree with no mount"))
+}

@@ -1,0 +1,148 @@
+//! Getting a mount point ready, and taking a mount off it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::table;
+use crate::error::{Context, Error, Kind, Result, printable, shown};
+
+const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
+const INSTALL: &str = "install the fuse3 package, for example with `sudo apt install fuse3`";
+
+/// An empty folder to mount on. If it had to be created, dropping this removes it again.
+pub(crate) struct Point {
+    pub path: PathBuf,
+    created: bool,
+}
+
+impl Point {
+    pub fn prepare(given: &Path, warn: &dyn Fn(&str)) -> Result<Self> {
+        let name = shown(given);
+        if let Some(mount) = table::locate(given).ok().and_then(|point| table::at(&point))
+            && mount.is_ours()
+        {
+            if !mount.is_dead() {
+                let message = format!("{name} is busy: {} is mounted there", shown(&mount.source));
+                return Err(Error::invalid(message)
+                    .with_hint(format!("run `safetfs unmount {name}`, or choose another folder")));
+            }
+            unmount(&mount.point, true)?;
+            warn(&format!("cleared a dead mount at {name}"));
+        }
+        let created = matches!(given.try_exists(), Ok(false));
+        if created {
+            std::fs::create_dir_all(given).context("create the mount point", given)?;
+        }
+        let point =
+            Self { path: given.canonicalize().context("use the mount point", given)?, created };
+        let unfit = if !point.path.is_dir() {
+            "is not a folder"
+        } else if point.path.read_dir().context("use the mount point", given)?.next().is_some() {
+            "is not empty, and mounting would hide its files"
+        } else {
+            return Ok(point);
+        };
+        Err(Error::invalid(format!("the mount point {name} {unfit}"))
+            .with_hint("give an empty or new folder as the last path"))
+    }
+
+    pub fn keep(mut self) -> PathBuf {
+        self.created = false;
+        self.path.clone()
+    }
+}
+
+impl Drop for Point {
+    fn drop(&mut self) {
+        if self.created {
+            let _ = std::fs::remove_dir(&self.path);
+        }
+    }
+}
+
+/// Why mounting failed. The kernel's and fusermount3's own words seldom say what to do.
+pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
+    let said = printable(cause.to_string().trim());
+    let device = std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse");
+    let (why, hint) = match device.map_err(|error| error.kind()) {
+        Err(io::ErrorKind::PermissionDenied) => (
+            "you may not open /dev/fuse".to_owned(),
+            format!("ask for `sudo chmod 666 /dev/fuse`, its usual mode; {NO_MOUNT_NEEDED}"),
+        ),
+        Err(_) => (
+            "there is no /dev/fuse".to_owned(),
+            format!(
+                "run `sudo modprobe fuse`, or start the container with `--device /dev/fuse \
+                 --cap-add SYS_ADMIN`; {NO_MOUNT_NEEDED}"
+            ),
+        ),
+        Ok(_) if cause.kind() == io::ErrorKind::NotFound => {
+            ("fusermount3 is not installed".to_owned(), format!("{INSTALL}; {NO_MOUNT_NEEDED}"))
+        }
+        Ok(_) if said.contains("user_allow_other") => (
+            "only root may let other users in".to_owned(),
+            "add the line `user_allow_other` to /etc/fuse.conf, or leave the option out".to_owned(),
+        ),
+        Ok(_) if said.contains("write access") => {
+            (said, "choose a mount point that you own".to_owned())
+        }
+        Ok(_) if said.contains("auto_unmount") || said.contains("AutoUnmount") => {
+            (said, "add allow_other, or leave auto_unmount out".to_owned())
+        }
+        Ok(_) => (said, format!("a container needs `--cap-add SYS_ADMIN`; {NO_MOUNT_NEEDED}")),
+    };
+    Error::invalid(format!("cannot mount on {}: {why}", shown(point))).with_hint(hint)
+}
+
+/// A `lazy` unmount succeeds even while files are open.
+pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::mount::UnmountFlags;
+        let flags = if lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+        match rustix::mount::unmount(point, flags) {
+            Err(rustix::io::Errno::PERM) => {}
+            Err(rustix::io::Errno::BUSY) => return Err(busy(point)),
+            result => return result.context("unmount", point),
+        }
+    }
+    let run = |helper| {
+        let flags = if lazy { "-uz" } else { "-u" };
+        Command::new(helper).args([flags, "--"]).arg(point).env("LC_ALL", "C").output()
+    };
+    let output = run("fusermount3").or_else(|_| run("fusermount")).map_err(|_| {
+        let message = format!("cannot unmount {}: fusermount3 is not installed", shown(point));
+        Error::invalid(message).with_hint(INSTALL)
+    })?;
+    match printable(String::from_utf8_lossy(&output.stderr).trim()) {
+        _ if output.status.success() => Ok(()),
+        said if said.ends_with("busy") => Err(busy(point)),
+        said => Err(Error::invalid(format!("cannot unmount {}: {said}", shown(point)))
+            .with_hint("only the user who mounted it, or root, can unmount it")),
+    }
+}
+
+fn busy(point: &Path) -> Error {
+    let users = match users_of(point).join(", ") {
+        users if users.is_empty() => users,
+        users => format!(", in use by {users}"),
+    };
+    Error::new(Kind::Os(libc::EBUSY), format!("{} is busy{users}; it stays mounted", shown(point)))
+        .with_hint("close its files and `cd` out of it, then unmount again")
+}
+
+/// The processes that stand in a mount, or have a file of it open or mapped.
+fn users_of(point: &Path) -> Vec<String> {
+    let mapped = format!(" {}/", point.display());
+    let user = |process: PathBuf| {
+        let pid: u32 = process.file_name()?.to_str()?.parse().ok()?;
+        let descriptors = process.join("fd").read_dir().ok()?.flatten().map(|entry| entry.path());
+        let mut targets = descriptors.chain([process.join("cwd")]).flat_map(std::fs::read_link);
+        let text = |name| std::fs::read_to_string(process.join(name)).unwrap_or_default();
+        (targets.any(|target| target.starts_with(point)) || text("maps").contains(&mapped))
+            .then(|| format!("{} (pid {pid})", printable(text("comm").trim())))
+    };
+    let processes = Path::new("/proc").read_dir().into_iter().flatten().flatten();
+    processes.filter_map(|entry| user(entry.path())).take(8).collect()
+}

@@ -1,0 +1,43 @@
+# Sourced by the other scripts: installs what they need, if it is missing.
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
+# need PROGRAM:DEBIAN_PACKAGE...
+need() {
+  local missing=() pair
+  for pair in "$@"; do
+    PATH=$PATH:/usr/sbin:/sbin command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "error: these packages are missing: ${missing[*]}" >&2
+    echo "hint: install them with your package manager, then run this again" >&2
+    exit 1
+  fi
+  echo "installing ${missing[*]}" >&2
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >/dev/null
+}
+
+need_rust() {
+  PATH=$PATH:$HOME/.cargo/bin
+  if ! command -v cargo >/dev/null; then
+    echo "error: Rust is not installed" >&2
+    echo "hint: get it from https://rustup.rs, then run this again" >&2
+    exit 1
+  fi
+  need cc:build-essential fusermount3:fuse3
+}
+
+# need_python GROUP...: activates .venv, with those dependency groups of pyproject.toml in it.
+need_python() {
+  need python3:python3
+  python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
+  if [ ! -x .venv/bin/uv ]; then
+    python3 -m venv .venv
+    .venv/bin/pip install --quiet uv
+  fi
+  export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
+  # The system's certificates and a patient timeout, as pip has: proxies need both.
+  UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
+}

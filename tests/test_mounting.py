@@ -1,0 +1,182 @@
+"""Starting and ending mounts, as root and as an ordinary user."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import BINARY, EXAMPLE, eventually, has_ended, kill, mounts_under, run, shell, status
+
+STEP = (1200).to_bytes(8, "little")
+
+
+def test_background_mount_and_unmount(tmp):
+    point = tmp / "new/with space"
+    done = run("mount", os.path.relpath(EXAMPLE, tmp), "new/with space/", cwd=tmp)
+    assert (done.stdout, done.stderr) == ("", "")
+    assert (point / "tensors/step").read_bytes() == STEP
+    report = status(point)
+    assert (report["state"], report["sources"], report["tensors"]) == ("serving", [str(EXAMPLE)], 6)
+    assert report["log"] in run("status").stdout
+    assert "mounted" in Path(report["log"]).read_text()
+    assert "inside the mount" in run("unmount", point / "tensors", code=1).stderr
+    (tmp / "link").symlink_to(point)
+    run("umount", tmp / "link")
+    assert list(point.iterdir()) == []
+    eventually(lambda: has_ended(report["pid"]))
+    assert "not a safetfs mount" in run("unmount", point, code=1).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_unmounts_even_when_busy(tmp, number):
+    daemon = subprocess.Popen(
+        ["env", "--default-signal", BINARY, "mount", "-f", EXAMPLE, tmp / "m"],
+        stderr=subprocess.PIPE,
+    )
+    assert b"mounted" in daemon.stderr.readline()
+    with open(tmp / "m/tensors/step", "rb"):
+        daemon.send_signal(number)
+        assert daemon.wait(30) == 0
+    assert not mounts_under(tmp)
+
+
+@pytest.mark.parametrize("cure", ["mount", "unmount"])
+def test_a_dead_mount_is_cleared(tmp, mount, cure):
+    point = mount(EXAMPLE)
+    kill(point, signal.SIGKILL)
+    assert "dead" in run("status", point, code=1).stdout
+    assert "dead mount" in run(cure, *[EXAMPLE] * (cure == "mount"), point).stderr
+    assert len(mounts_under(tmp)) == (cure == "mount")
+
+
+def test_a_busy_mount_stays_and_names_its_user(mount):
+    point = mount(EXAMPLE)
+    with open(point / "tensors/step", "rb") as file:
+        assert f"pid {os.getpid()}" in run("unmount", point, code=1).stderr
+        assert file.read() == STEP
+
+
+def test_unfit_mount_points(tmp, mount):
+    point = mount(EXAMPLE)
+    assert f"safetfs unmount {point}" in run("mount", EXAMPLE, point, code=1).stderr
+    assert "not empty" in run("mount", EXAMPLE, tmp, code=1).stderr
+    assert "not a folder" in run("mount", EXAMPLE, EXAMPLE, code=1).stderr
+
+
+def test_options(tmp, mount):
+    point = mount(EXAMPLE, "-o", "noexec,x-a=b", "-o", f"direct_io,log={tmp}/log")
+    assert "noexec" in shell(f"findmnt -no OPTIONS {point}")
+    assert status(point)["log"] == str(tmp / "log")
+    assert '"nonsense"' in run("mount", EXAMPLE, tmp / "x", "-o", "nonsense", code=2).stderr
+
+
+def in_namespace(tmp, script, device_mode="666", fuse_conf=""):
+    """Runs `script` with its own /dev, so that the machine's /dev/fuse stays as it is."""
+    for folder in ("bin", "dev", "home"):
+        (tmp / folder).mkdir()
+    shutil.copy(BINARY, tmp / "bin")
+    shutil.copy(EXAMPLE, tmp / "m")
+    (tmp / "m").chmod(0o644)
+    os.chown(tmp / "home", 65534, 65534)
+    (tmp / "fuse.conf").write_text(fuse_conf)
+    (tmp / "script").write_text(f"""
+        mount -t tmpfs none dev
+        mknod -m 666 dev/null c 1 3
+        {f"mknod -m {device_mode} dev/fuse c 10 229" if device_mode else ""}
+        mount --bind dev /dev
+        mount --bind fuse.conf /etc/fuse.conf
+        mount --bind bin /usr/local/bin
+        export PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin HOME={tmp}/home LC_ALL=C
+        unset XDG_STATE_HOME
+        trap 'umount -l home/mnt 2>/dev/null || true' EXIT
+        user() {{ setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }}
+        other() {{ setpriv --reuid 1 --regid 1 --clear-groups "$@"; }}
+        fails() {{ ! "$@" 2>&1; }}
+        {script}
+    """)
+    return shell("unshare --mount bash -euo pipefail script", cwd=tmp)
+
+
+def test_an_ordinary_user_s_mount_is_private(tmp, root):
+    said = in_namespace(
+        tmp,
+        """
+        user safetfs mount m home/mnt
+        user od -An -td8 home/mnt/tensors/step
+        fails other cat home/mnt/tensors/step
+        fails cat home/mnt/tensors/step
+        fails other safetfs unmount home/mnt
+        user safetfs status home/mnt
+        (cd home && user bash -c 'exec 3<mnt/index.json; ! safetfs unmount mnt 2>&1')
+        user safetfs unmount home/mnt
+        fails mountpoint home/mnt
+        """,
+    )
+    assert said.split()[0] == "1200"
+    assert said.count("step: Permission denied") == 2
+    assert f"{tmp}/home/.local/state/safetfs/" in said
+    assert "is busy" in said
+
+
+@pytest.mark.parametrize("mounter", ["user", "env"], ids=["user", "root"])
+@pytest.mark.parametrize(
+    ("permit", "readable"),
+    [("chmod 644", True), ("chmod 640", False), ("setfacl -m u:1:---", False)],
+)
+def test_allow_other_follows_the_source_s_permissions(tmp, root, mounter, permit, readable):
+    script = f"""
+        chown 65534 m; {permit} m
+        {mounter} safetfs mount m home/mnt -o allow_other
+        user cat home/mnt/tensors/step >/dev/null
+        other od -An -td8 home/mnt/tensors/step 2>&1 || true
+    """
+    said = in_namespace(tmp, script, fuse_conf="user_allow_other\n")
+    assert ("1200" if readable else "Permission denied") in said
+
+
+def test_root_s_mount_is_private(tmp, root):
+    script = "safetfs mount m home/mnt; fails user cat home/mnt/tensors/step"
+    assert "Permission denied" in in_namespace(tmp, script)
+
+
+@pytest.mark.parametrize(
+    ("device_mode", "before", "options", "cure"),
+    [
+        (None, "", "", "--device /dev/fuse"),
+        ("600", "", "", "chmod 666 /dev/fuse"),
+        ("666", "mount --bind fuse.conf /usr/bin/fusermount3", "", "apt install fuse3"),
+        ("666", "", "-o allow_other", "/etc/fuse.conf"),
+        ("666", "mkdir home/mnt", "", "a mount point that you own"),
+    ],
+)
+def test_what_the_machine_lacks_is_named(tmp, root, device_mode, before, options, cure):
+    script = f"{before}\nfails user safetfs mount m home/mnt {options}"
+    assert cure in in_namespace(tmp, script, device_mode).split("hint:")[1]
+
+
+def test_fstab(tmp, root):
+    (tmp / "fstab").write_text(f"{tmp}/m {tmp}/home/mnt fuse.safetfs defaults,nofail,allow_other")
+    script = """
+        mkdir home/mnt
+        mount --fstab fstab -a
+        mount --fstab fstab -a
+        findmnt -Jo FSTYPE,OPTIONS home/mnt
+        user cmp home/mnt/tensors/step home/mnt/slices/step/all
+        umount home/mnt
+    """
+    (found,) = json.loads(in_namespace(tmp, script))["filesystems"]
+    assert found["fstype"] == "fuse.safetfs"
+    assert {"ro", "nosuid", "nodev", "allow_other"} <= set(found["options"].split(","))
+
+
+def test_an_ending_daemon_leaves_the_next_mount_alone(tmp):
+    run("mount", EXAMPLE, tmp / "m")
+    first = status(tmp / "m")["pid"]
+    os.kill(first, signal.SIGSTOP)
+    shell(f"fusermount3 -u {tmp}/m; safetfs mount {EXAMPLE} {tmp}/m")
+    os.kill(first, signal.SIGCONT)
+    eventually(lambda: has_ended(first))
+    assert (tmp / "m/tensors/step").read_bytes() == STEP

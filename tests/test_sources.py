@@ -1,0 +1,213 @@
+"""Every kind of SOURCE, and each row of the table in docs/sources.md."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+from support import build, entry, frame, index_of, raw_files, run, write
+
+A, B = b"abcdefgh", b"ijkl"
+BOTH = {"a": A, "b": B}
+ONLY_A = json.dumps({"a": entry("U8", [8], 0, 8)}).encode()
+ONE, TWO = "m-00001-of-00002.safetensors", "m-00002-of-00002.safetensors"
+INDEX = "m.safetensors.index.json"
+SHARDS = {ONE: build({"a": A}), TWO: build({"b": B})}
+
+
+def saved(save):
+    file = io.BytesIO()
+    save(file)
+    return file.getvalue()
+
+
+def with_field(text):
+    return frame(ONLY_A[:-2] + b', "x": ' + text + b"}}", A)
+
+
+def folder_of(tmp, files):
+    for name, data in files.items():
+        write(tmp / "in" / name, data)
+    return tmp / "in"
+
+
+def assert_served(tmp, source, tensors, warning=None):
+    said = run("mount", source, tmp / "mnt").stderr
+    assert raw_files(tmp / "mnt/tensors") == tensors
+    assert warning in said if warning else said == ""
+    assert run("check", source, code=int(bool(warning))).stderr == said
+
+
+def assert_refused(tmp, source, *words):
+    said = run("mount", source, tmp / "mnt", code=1).stderr
+    assert said.startswith("error: ")
+    assert "\nhint: " in said
+    assert [word for word in words if word not in said] == []
+    assert not (tmp / "mnt").exists()
+    assert not json.loads(run("check", source, "--json", code=1).stdout)["ok"]
+
+
+SERVED = {
+    "unaligned": (frame(ONLY_A + b" " * ((3 - len(ONLY_A)) % 8), A), {"a": A}),
+    "order": (frame({"b": entry("U8", [4], 8, 12), "a": entry("U8", [8], 0, 8)}, A + B), BOTH),
+    "scalar": (build({"s": ("F64", [], A), "e": ("F32", [0, 3], b"")}), {"s": A, "e": b""}),
+    "huge and empty": (build({"e": ("F32", [2**40, 2**40, 0], b"")}), {"e": b""}),
+    "no tensors": (frame({}), {}),
+    "null metadata": (frame({"__metadata__": None}), {}),
+    "whitespace": (frame(b"\r\n\t " + ONLY_A + b"\n", A), {"a": A}),
+    "unknown fields": (with_field(b'{"y": [1, "]"]}'), {"a": A}),
+    "128 deep": (with_field(b"[" * 126 + b"]" * 126), {"a": A}),
+    "64 dimensions": (build({"a": ("U8", [8] + [1] * 63, A)}), {"a": A}),
+    # Lengths whose bytes spell the start of JSON and of a pickle.
+    "length is a brace": (frame(ONLY_A.ljust(0x7B), A), {"a": A}),
+    "length is a pickle": (frame(ONLY_A.ljust(0x0280), A), {"a": A}),
+}
+WARNED = {
+    "5 trailing bytes": frame(ONLY_A, A + b"12345"),
+    "3 unused bytes": frame({"a": entry("U8", [8], 3, 11)}, b"..." + A),
+    "BOM": frame(b"\xef\xbb\xbf" + ONLY_A, A),
+    "NUL": frame(ONLY_A + b" \0\0", A),
+    "lower case": build({"a": ("bf16", [4], A)}),
+    'not strings, shown as JSON text: "epoch"': build({"a": A}, {"epoch": 3}),
+    "repeats metadata": frame(b'{"__metadata__": {"k": "1", "k": "2"},' + ONLY_A[1:], A),
+}
+REFUSED = {
+    "truncated: 3 bytes missing": build(BOTH)[:-3],
+    "truncated: at least 20 bytes": frame(ONLY_A)[:-20],
+    "truncated: at least 5 bytes": frame(ONLY_A)[:3],
+    'overlap: "a" and "b"': frame({"a": entry("U8", [8], 0, 8), "b": entry("U8", [4], 4, 8)}, A),
+    'duplicate tensor name: "a"': frame(ONLY_A[:-1] + b"," + ONLY_A[1:], A),
+    '"a" has 8 bytes, but F32 [3] needs 12': build({"a": ("F32", [3], A)}),
+    "whole number of bytes": build({"a": ("F4", [15], A)}),
+    "larger than any file": build({"a": ("U8", [2**63, 2**63], A)}),
+    "end before they start": frame({"a": entry("U8", [8], 8, 0)}, A),
+    'unknown dtype "Q4_K"': build({"a": ("Q4_K", [8], A)}),
+    '"a": missing field `shape`': frame({"a": {"dtype": "U8"}}),
+    "integer `-1`": build({"a": ("U8", [-1], A)}),
+    "invalid JSON": frame(ONLY_A[:-1], A),
+    "not UTF-8": frame(b'{"\xff": 1}'),
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n",
+    "HTML": b"\xef\xbb\xbf\n  <HTML><body>Sign in</body></HTML>",
+    "zip": saved(lambda file: zipfile.ZipFile(file, "w").writestr("archive/data.pkl", "")),
+    "pickle": pickle.dumps({"a": 1}),
+    "GGUF": b"GGUF\3\0\0\0" + bytes(64),
+    ".npy": saved(lambda file: np.save(file, np.ones(3))),
+    "compressed": gzip.compress(build(BOTH)),
+    "is empty": b"",
+    "zeros": bytes(4096),
+    "not a safetensors file": b"Entry not found",
+    "not a shard index": b'{"architectures": ["GPT2"]}',
+    "over the limit of 100,000,000": struct.pack("<Q", 100_000_001) + b"{",
+    "more than 64 dimensions": build({"a": ("U8", [8] + [1] * 64, A)}),
+    "nested over 128 deep": with_field(b"[" * 127 + b"]" * 127),
+}
+
+
+@pytest.mark.parametrize("case", SERVED)
+def test_served(tmp, case):
+    data, tensors = SERVED[case]
+    assert_served(tmp, write(tmp / "any name.json", data), tensors)
+
+
+@pytest.mark.parametrize("warning", WARNED)
+def test_served_with_a_warning(tmp, warning):
+    assert_served(tmp, write(tmp / "m.safetensors", WARNED[warning]), {"a": A}, warning)
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_refused(tmp, cause):
+    assert_refused(tmp, write(tmp / "m.safetensors", REFUSED[cause]), "m.safetensors", cause)
+
+
+def test_metadata_that_is_not_text_is_shown_as_written(tmp):
+    source = write(tmp / "m", frame(b'{"__metadata__": {"z": {"a b": [1.0, 1e400]}, "y": null}}'))
+    metadata = json.loads(run("cat", source, "metadata.json").stdout)
+    assert list(metadata.items()) == [("z", '{"a b":[1.0,1e400]}'), ("y", "null")]
+
+
+def test_things_that_are_not_files(tmp):
+    os.mkfifo(tmp / "pipe")
+    (tmp / "link").symlink_to("gone")
+    assert_refused(tmp, tmp / "pipe", "not a regular file")
+    assert_refused(tmp, tmp / "link", "symlink")
+    assert_refused(tmp, tmp / "absent", "absent", "No such file")
+    assert_refused(tmp, "hf://org/model", "remote")
+
+
+OTHER = build({"other": A})
+FOLDERS = {
+    "index first": {**SHARDS, INDEX: index_of(a=ONE, b=TWO), "model.safetensors": OTHER},
+    "then model.safetensors": {"model.safetensors": build(BOTH), "x.safetensors": OTHER},
+    "the only file": {"x.safetensors": build(BOTH), "._x.safetensors": b"\0\5", "a.bin": b""},
+    "the only complete set": {**SHARDS, "n-00001-of-00003.safetensors": OTHER},
+    "a set from zero": {ONE.replace("1", "0"): SHARDS[ONE], ONE: SHARDS[TWO]},
+    "shards in a subfolder": {
+        "s/1": SHARDS[ONE],
+        "2": SHARDS[TWO],
+        INDEX: index_of(a="./s/1", b="2"),
+    },
+}
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_a_folder_means(tmp, case):
+    assert_served(tmp, folder_of(tmp, FOLDERS[case]), BOTH)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
+def test_an_index_as_editors_save_it(tmp, encoding):
+    text = index_of(a=ONE, b=TWO).decode().replace("\n", "\r\n")
+    assert_served(tmp, folder_of(tmp, {**SHARDS, "i": text.encode(encoding)}) / "i", BOTH)
+
+
+@pytest.mark.parametrize(
+    ("warning", "first", "index"),
+    [
+        ('omits tensors that its shards have, which are served: "b"', BOTH, {"a": ONE}),
+        ('no shard has: "ghost"', {"a": A}, {"a": ONE, "b": TWO, "ghost": ONE}),
+        ('two copies of tensors: "b"', {"a": A, "b": b"stale"}, {"a": ONE, "b": TWO}),
+        ("wrong shard", {"a": A}, {"a": TWO, "b": ONE}),
+    ],
+)
+def test_an_index_that_disagrees_with_its_shards(tmp, warning, first, index):
+    files = {**SHARDS, ONE: build(first), INDEX: index_of(**index)}
+    assert_served(tmp, folder_of(tmp, files), BOTH, warning)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({INDEX: index_of(a=ONE, b=TWO)}, ["missing 2 of 2", ONE, TWO]),
+        ({TWO: SHARDS[TWO]}, ["missing 1 of 2", ONE]),
+        ({**SHARDS, TWO: SHARDS[TWO][:-1]}, [TWO, "truncated"]),
+        ({**SHARDS, TWO: SHARDS[ONE]}, ["duplicate", ONE, TWO]),
+        ({INDEX: index_of(a="../x")}, [INDEX, "leaves its folder", "../x"]),
+        ({INDEX: index_of(a="/x")}, [INDEX, "leaves its folder"]),
+        ({INDEX: b'{"weight_map": {"a": "x",}}'}, [INDEX, "trailing comma", "line 1"]),
+        ({"a.safetensors": OTHER, **SHARDS}, ["ambiguous", "a.safetensors", ONE]),
+        ({"unet/u.safetensors": OTHER, "vae/v.safetensors": OTHER}, ["unet/u.", "vae/v."]),
+        ({"pytorch_model.bin": b"PK"}, ["no .safetensors file"]),
+    ],
+)
+def test_refused_folders(tmp, files, words):
+    assert_refused(tmp, folder_of(tmp, files), *words)
+
+
+def test_several_files_are_one_namespace(tmp):
+    folder = folder_of(tmp, {"1": build({"a": A}, {"x": "1"}), "2": build({"b": B}, {"y": "2"})})
+    run("mount", folder / "1", folder / "2", tmp / "mnt")
+    assert raw_files(tmp / "mnt/tensors") == BOTH
+    assert json.loads((tmp / "mnt/metadata.json").read_text()) == {"x": "1", "y": "2"}
+
+
+def test_more_shards_than_the_soft_limit_on_open_files(tmp):
+    files = {f"m-{n:05}-of-00100.safetensors": build({f"t{n}": A}) for n in range(1, 101)}
+    for limit in range(101, 109):
+        run("mount", folder_of(tmp, files), tmp / "mnt", prefix=["prlimit", f"--nofile={limit}:"])
+        assert len(raw_files(tmp / "mnt/tensors")) == 100
+        run("unmount", tmp / "mnt")

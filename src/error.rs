@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     NotFound,
     /// The command line is wrong.
     Usage,
+    /// A signal asked for the work to stop.
+    Interrupted,
 }
 
 /// A failure. It prints as the cause; [`Error::hint`] has the cure.
@@ -48,6 +50,10 @@ impl Error {
         Self::new(Kind::Usage, message)
     }
 
+    pub(crate) fn interrupted() -> Self {
+        Self::new(Kind::Interrupted, "interrupted")
+    }
+
     /// What the operating system would say, for a refusal that is ours.
     pub(crate) fn errno(code: i32) -> Self {
         Self::new(Kind::Os(code), describe(&io::Error::from_raw_os_error(code)))
@@ -72,6 +78,13 @@ impl Error {
     pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
         self
+    }
+
+    /// Adds a second thing to do.
+    pub(crate) fn and_hint(self, more: &str) -> Self {
+        let hint =
+            self.hint.as_ref().map_or(more.to_owned(), |hint| format!("{hint}\nhint: {more}"));
+        self.with_hint(hint)
     }
 
     /// Puts a subject before a message that is a predicate, such as "is empty". Parsers write

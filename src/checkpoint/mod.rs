@@ -1,7 +1,9 @@
 //! Checkpoints, tensors and content, and opening a SOURCE.
 
+pub(crate) mod companions;
 pub(crate) mod content;
 mod discover;
+pub(crate) mod serialize;
 mod shards;
 pub(crate) mod storage;
 mod tensor;
@@ -35,6 +37,14 @@ pub(crate) struct Origin {
     pub index: Option<Arc<StoredFile>>,
     /// Where its companion files are, when the SOURCE was a folder or an index.
     pub folder: Option<PathBuf>,
+    /// Whether it is exactly one file, and that file conforms.
+    pub is_verbatim: bool,
+}
+
+impl Origin {
+    pub fn is_sharded(&self) -> bool {
+        self.files.len() > 1 || self.index.is_some()
+    }
 }
 
 impl Checkpoint {
@@ -91,7 +101,11 @@ impl Checkpoint {
 
     pub(crate) fn from_file(file: Arc<StoredFile>, name: &Path) -> Result<Self> {
         let checkpoint = Self::from_content(&file.content(), &shown(name))?;
-        Ok(Self { origin: Origin { files: vec![file], ..Origin::default() }, ..checkpoint })
+        let is_verbatim = checkpoint.warnings.is_empty();
+        Ok(Self {
+            origin: Origin { files: vec![file], is_verbatim, ..Origin::default() },
+            ..checkpoint
+        })
     }
 
     /// Reads the header of a whole `.safetensors` file, which messages call `label`.

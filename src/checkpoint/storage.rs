@@ -73,13 +73,7 @@ impl StoredFile {
     /// Fails if the file has been written to since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
         let now = Identity::from(&self.handle.metadata().context("inspect", &self.path)?);
-        if now == self.identity() {
-            return Ok(());
-        }
-        let how = if now.size < self.status.size() { "truncated" } else { "changed" };
-        let message = format!("{} was {how} after it was opened", shown(&self.path));
-        Err(Error::new(Kind::Os(libc::EIO), message)
-            .with_hint("once its writer has finished, mount or open it again"))
+        check_same(&self.path, self.identity(), now)
     }
 
     pub fn content(self: &Arc<Self>) -> Shared {
@@ -107,6 +101,40 @@ impl Content for Whole {
     }
 }
 
+/// A file that is opened for each read, where there can be more of them than descriptors.
+pub(crate) struct LazyFile {
+    path: PathBuf,
+    identity: Identity,
+}
+
+impl LazyFile {
+    pub fn content(path: &Path) -> Result<Shared> {
+        let file = StoredFile::open(path)?;
+        Ok(Arc::new(Self { path: file.path.clone(), identity: file.identity() }))
+    }
+}
+
+impl Content for LazyFile {
+    fn len(&self) -> u64 {
+        self.identity.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let file = StoredFile::open(&self.path)?;
+        check_same(&self.path, self.identity, file.identity())?;
+        Whole(file).read_at(offset, buffer)
+    }
+}
+
+fn check_same(path: &Path, then: Identity, now: Identity) -> Result<()> {
+    if now == then {
+        return Ok(());
+    }
+    let how = if now.size < then.size { "truncated" } else { "changed" };
+    Err(Error::new(Kind::Os(libc::EIO), format!("{} was {how} after it was opened", shown(path)))
+        .with_hint("once its writer has finished, mount or open it again"))
+}
+
 /// Opens a file that will be kept open. Shards can outnumber the usual soft limit on open files,
 /// so it is raised once they come near it, while other code still has room.
 pub(crate) fn open_to_keep(options: &OpenOptions, path: &Path) -> io::Result<File> {
@@ -132,6 +160,12 @@ pub(crate) fn absolute(path: &Path) -> Result<PathBuf> {
     };
     let folder = folder_of(path);
     Ok(folder.canonicalize().context("find the folder", folder)?.join(name))
+}
+
+/// An absolute path, then each path that its symlinks lead to.
+pub(crate) fn hops(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let follow = |path: &PathBuf| absolute(&folder_of(path).join(path.read_link().ok()?)).ok();
+    std::iter::successors(Some(path.to_owned()), follow).take(40)
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {

@@ -50,14 +50,15 @@ pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64> {
     let Some(length) = claimed else {
         return Err(truncated(PREFIX - file_length, "at least "));
     };
+    if length > MAX_JSON_BYTES && !opens_object {
+        return Err(Error::invalid("is not a safetensors file: it does not begin with a header")
+            .with_hint(
+                "look at it with `file` or `head`; a failed download may hold an error message",
+            ));
+    }
     if length > MAX_JSON_BYTES {
-        let what = if opens_object { "has" } else { "is not a safetensors file: it would have" };
-        return Err(Error::invalid(format!(
-            "{what} a header of {length} bytes, over the limit of 100,000,000"
-        ))
-        .with_hint(
-            "check that it is a safetensors file; one with that many tensors needs shards",
-        ));
+        let message = format!("has a header of {length} bytes, over the limit of 100,000,000");
+        return Err(Error::invalid(message).with_hint("have its writer split it into shards"));
     }
     if PREFIX + length > file_length {
         return Err(truncated(PREFIX + length - file_length, "at least "));

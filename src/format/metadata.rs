@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
 use super::json::{self, Members};
-use crate::error::{Result, some_of};
+use crate::error::{Error, Result, some_of};
 
 pub(crate) type Metadata = IndexMap<String, String>;
 
@@ -15,7 +15,7 @@ pub(crate) const FILE_NAME: &str = "__metadata__.json";
 pub(crate) struct Parsed {
     pub metadata: Metadata,
     not_strings: Vec<String>,
-    pub repeated: Vec<String>,
+    repeated: Vec<String>,
 }
 
 impl Parsed {
@@ -50,4 +50,17 @@ impl Parsed {
 /// The text of `metadata.json`: one key to a line, for `grep`, `sed` and `diff`.
 pub(crate) fn to_file(metadata: Option<&Metadata>) -> String {
     format!("{:#}\n", serde_json::json!(metadata.unwrap_or(&Metadata::new())))
+}
+
+/// Parses such a file as a person has edited it. Errors are predicates.
+pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata> {
+    let text = json::decode(bytes)?;
+    let members = json::parse::<Option<_>>(&text)
+        .map_err(|error| error.with_hint(r#"write one JSON object, such as {"format": "pt"}"#))?;
+    let parsed = Parsed::new(members.unwrap_or(Members(Vec::new())))?;
+    if !parsed.repeated.is_empty() {
+        return Err(Error::invalid(format!("repeats keys: {}", some_of(&parsed.repeated)))
+            .with_hint("keep one value for each"));
+    }
+    Ok(parsed.metadata)
 }

@@ -3,8 +3,10 @@
 pub(crate) mod dtype;
 pub(crate) mod header;
 pub(crate) mod json;
+pub(crate) mod layout;
 pub(crate) mod metadata;
 pub(crate) mod names;
+pub(crate) mod npy;
 pub(crate) mod shard_index;
 pub(crate) mod sidecar;
 pub(crate) mod sniff;

@@ -55,6 +55,15 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex> {
     Ok(ShardIndex { shards: sorted.into_iter().collect(), tensors })
 }
 
+/// The text of an index. transformers needs its `metadata`.
+pub(crate) fn to_file<'a>(
+    homes: impl IntoIterator<Item = (&'a str, String)>,
+    total: u64,
+) -> String {
+    let homes: std::collections::BTreeMap<_, _> = homes.into_iter().collect();
+    format!("{:#}\n", serde_json::json!({"metadata": {"total_size": total}, "weight_map": homes}))
+}
+
 /// Judged by its text alone: the shards of a Hugging Face cache are symlinks to elsewhere.
 fn inside_folder(file: &str) -> Option<PathBuf> {
     let parts = Path::new(file).components().filter(|part| *part != Component::CurDir);

@@ -1,7 +1,10 @@
 //! The `.json` beside a raw file.
 
-use super::dtype::Spec;
+use serde::Deserialize;
+
+use super::dtype::{Dtype, Spec};
 use super::{json, names};
+use crate::error::Result;
 
 /// The members that a sidecar and an entry of `index.json` share.
 pub(crate) fn members(spec: &Spec) -> String {
@@ -15,4 +18,26 @@ pub(crate) fn to_file(spec: &Spec, name: Option<&str>) -> String {
         Some(name) => format!("{{{}, \"name\": {}}}\n", members(spec), json::string(name)),
         None => format!("{{{}}}\n", members(spec)),
     }
+}
+
+/// A sidecar as it was written. Its `nbytes` is not read: the file beside it has a size.
+pub(crate) struct Sidecar {
+    pub dtype: Dtype,
+    pub shape: Option<Vec<u64>>,
+    pub name: Option<String>,
+}
+
+/// Errors are predicates.
+pub(crate) fn parse(bytes: &[u8]) -> Result<Sidecar> {
+    #[derive(Deserialize)]
+    #[serde(expecting = "an object with a dtype and a shape")]
+    struct Raw {
+        dtype: String,
+        shape: Option<json::Shape>,
+        name: Option<String>,
+    }
+    let raw: Raw = json::parse(&json::decode(bytes)?)
+        .map_err(|error| error.with_hint(r#"write it like {"dtype": "F32", "shape": [2, 3]}"#))?;
+    let dtype = Dtype::from_spelling(&raw.dtype)?;
+    Ok(Sidecar { dtype, shape: raw.shape.map(|shape| shape.0), name: raw.name })
 }

@@ -1,0 +1,80 @@
+//! Writing the header of a `.safetensors` file.
+
+use std::cmp::Reverse;
+use std::fmt::Write as _;
+
+use super::dtype::{Dtype, Spec};
+use super::header::PREFIX;
+use super::metadata::Metadata;
+use super::{MAX_DIMENSIONS, MAX_JSON_BYTES, METADATA_KEY, json};
+use crate::error::{Error, Result, quoted};
+
+/// The unit in which file systems share extents.
+pub(crate) const BLOCK: u64 = 4096;
+
+/// What the header is padded with spaces to achieve.
+#[derive(Clone, Copy)]
+pub(crate) enum Padding {
+    /// The data starts on a multiple of 8, as safetensors has it.
+    Canonical,
+    /// The data starts at this offset, modulo [`BLOCK`].
+    Like(u64),
+}
+
+/// The key that safetensors sorts by. Widest first leaves every tensor aligned.
+pub(crate) fn canonical_order(name: &str, dtype: Dtype) -> impl Ord {
+    (Reverse(dtype), name)
+}
+
+/// All that comes before the data of `tensors`, which follows in this order.
+pub(crate) fn header<'a>(
+    metadata: Option<&Metadata>,
+    tensors: impl Iterator<Item = (&'a str, &'a Spec)>,
+    padding: Padding,
+) -> Result<Vec<u8>> {
+    let mut text = "\0".repeat(PREFIX as usize) + "{";
+    if let Some(metadata) = metadata {
+        let _ = write!(text, "\"{METADATA_KEY}\":{},", serde_json::json!(metadata));
+    }
+    let mut end = 0;
+    for (name, spec) in tensors {
+        check_storable(name, spec)?;
+        let start = end;
+        end += spec.nbytes().unwrap_or_default();
+        let (name, dtype, shape) = (json::string(name), spec.dtype, serde_json::json!(spec.shape));
+        let _ = write!(
+            text,
+            r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":[{start},{end}]}},"#
+        );
+    }
+    let mut bytes = text.into_bytes();
+    bytes.pop_if(|last| *last == b',');
+    bytes.push(b'}');
+    let length = bytes.len() as u64;
+    let length = match padding {
+        Padding::Canonical => length.next_multiple_of(8),
+        Padding::Like(offset) => length + offset.wrapping_sub(length) % BLOCK,
+    };
+    if length - PREFIX > MAX_JSON_BYTES {
+        return Err(Error::invalid(format!(
+            "the header would have {length} bytes, over the limit of 100,000,000"
+        ))
+        .with_hint("write a folder of shards instead, with --max-shard-size"));
+    }
+    bytes.resize(length as usize, b' ');
+    bytes[..PREFIX as usize].copy_from_slice(&(length - PREFIX).to_le_bytes());
+    Ok(bytes)
+}
+
+/// Refuses a tensor that would make its file unreadable.
+pub(crate) fn check_storable(name: &str, spec: &Spec) -> Result<()> {
+    if name == METADATA_KEY {
+        return Err(Error::invalid(format!("a tensor cannot be named {METADATA_KEY}"))
+            .with_hint("give it another name"));
+    }
+    if spec.shape.len() > MAX_DIMENSIONS {
+        let name = quoted(name);
+        return Err(Error::invalid(format!("{name} has more than {MAX_DIMENSIONS} dimensions")));
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! The header of NumPy's `.npy` files.
+
+use super::MAX_DIMENSIONS;
+use super::dtype::{Dtype, Spec};
+use crate::error::{Error, Result, quoted};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// More than any header of a plain array takes.
+pub(crate) const MAX_HEADER: u64 = 1 << 16;
+const CODES: &[(&str, Dtype)] = &[
+    ("b1", Dtype::Bool),
+    ("u1", Dtype::U8),
+    ("i1", Dtype::I8),
+    ("u2", Dtype::U16),
+    ("i2", Dtype::I16),
+    ("f2", Dtype::F16),
+    ("u4", Dtype::U32),
+    ("i4", Dtype::I32),
+    ("f4", Dtype::F32),
+    ("u8", Dtype::U64),
+    ("i8", Dtype::I64),
+    ("f8", Dtype::F64),
+    ("c8", Dtype::C64),
+];
+
+pub(crate) struct Header {
+    pub spec: Spec,
+    pub is_big_endian: bool,
+    pub is_fortran_order: bool,
+    /// Where the data starts.
+    pub length: u64,
+}
+
+/// Parses the start of a file. Errors are predicates.
+pub(crate) fn parse(start: &[u8]) -> Result<Header> {
+    let damaged =
+        || Error::invalid("is not a whole .npy file").with_hint("write it again with `numpy.save`");
+    let (prefix, length) = match *start.strip_prefix(MAGIC).ok_or_else(damaged)? {
+        [1, 0, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
+        [2 | 3, 0, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => return Err(damaged()),
+    };
+    let text = String::from_utf8_lossy(start.get(prefix..prefix + length).ok_or_else(damaged)?);
+    let text = text.replace('"', "'").replace(char::is_whitespace, "");
+    let value = |key: &str| Some(text.split_once(&format!("'{key}':"))?.1);
+
+    let description = value("descr").ok_or_else(damaged)?;
+    let code = description.strip_prefix('\'').and_then(|rest| rest.split('\'').next());
+    let code = code.unwrap_or("structured");
+    let known =
+        CODES.iter().find(|(each, _)| *each == code.trim_start_matches(['<', '>', '|', '=']));
+    let &(_, dtype) = known.ok_or_else(|| {
+        Error::invalid(format!(
+            "has the NumPy dtype {}, which a checkpoint cannot hold",
+            quoted(code)
+        ))
+        .with_hint(
+            "save a plain numeric array; for BF16, save float32 and write {\"dtype\": \"BF16\"} \
+                 to its sidecar",
+        )
+    })?;
+    let is_fortran_order = match value("fortran_order") {
+        Some(rest) if rest.starts_with("True") => true,
+        Some(rest) if rest.starts_with("False") => false,
+        _ => return Err(damaged()),
+    };
+    let sizes = value("shape").and_then(|rest| rest.strip_prefix('(')?.split_once(')'));
+    let sizes = sizes.ok_or_else(damaged)?.0.split_terminator(',');
+    let shape: Option<Vec<u64>> =
+        sizes.map(|size| size.trim_end_matches('L').parse().ok()).collect();
+    let shape = shape.filter(|shape| shape.len() <= MAX_DIMENSIONS).ok_or_else(damaged)?;
+    Ok(Header {
+        spec: Spec::new(dtype, shape),
+        is_big_endian: code.starts_with('>'),
+        is_fortran_order,
+        length: (prefix + length) as u64,
+    })
+}

@@ -1,0 +1,48 @@
+//! Content made of equal-sized records that are computed on demand.
+
+use std::sync::Arc;
+
+use crate::checkpoint::content::{Content, Shared};
+use crate::error::Result;
+
+/// How many records are made at a time: few enough that their inputs stay in a core's cache.
+const BATCH: usize = 1 << 15;
+
+/// `count` records of `width` bytes. `fill` writes whole records, from the one it is given.
+pub(super) fn records(
+    count: u64,
+    width: usize,
+    fill: impl Fn(u64, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+) -> Shared {
+    Arc::new(Records { count, width, fill })
+}
+
+struct Records<F> {
+    count: u64,
+    width: usize,
+    fill: F,
+}
+
+impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
+    fn len(&self) -> u64 {
+        self.count * self.width as u64
+    }
+
+    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            let (first, skip) = (offset / self.width as u64, offset as usize % self.width);
+            let mut length = (buffer.len() / self.width).min(BATCH) * self.width;
+            if skip == 0 && length > 0 {
+                (self.fill)(first, &mut buffer[..length])?;
+            } else {
+                let mut record = vec![0; self.width];
+                (self.fill)(first, &mut record)?;
+                length = buffer.len().min(self.width - skip);
+                buffer[..length].copy_from_slice(&record[skip..][..length]);
+            }
+            offset += length as u64;
+            buffer = &mut buffer[length..];
+        }
+        Ok(())
+    }
+}

@@ -27,6 +27,8 @@ mod checkpoint;
 
 mod view;
 
+mod staging;
+
 mod fs;
 
 mod control;

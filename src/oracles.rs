@@ -1,7 +1,5 @@
 //! What must hold for any input, shared by the property tests and the fuzz targets.
 
-#![expect(clippy::missing_panics_doc, reason = "a panic is how each of these fails")]
-
 use std::collections::HashMap;
 use std::path::Component;
 

@@ -18,7 +18,7 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::new(super::open(&[self.source])?.into());
+        let tree = Tree::of(super::open(&[self.source])?);
         let contents = self.paths.iter().map(|path| match tree.resolve(path)? {
             node if node.is_folder() => Err(Error::invalid(format!("{} is a folder", shown(path)))
                 .with_hint("`safetfs ls` lists it")),

@@ -24,12 +24,14 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::new(super::open(&[self.source])?.into());
+        let tree = Tree::of(super::open(&[self.source])?);
         let node = tree.resolve(&self.path)?;
         let entries: Vec<_> = if node.is_folder() {
-            (0..).map_while(|position| tree.entry(&node, position)).collect()
+            tree.list(&node, 0)
+                .map(|entry| (entry.name.to_string_lossy().into_owned(), entry.node))
+                .collect()
         } else {
-            vec![(storage::name_of(&self.path), node)]
+            vec![(storage::name_of(&self.path).into_owned(), node)]
         };
         let entries = entries.into_iter().map(|(name, node)| Ok((name, tree.attributes(&node)?)));
         let mut entries = entries.collect::<Result<Vec<_>>>()?;

@@ -2,12 +2,18 @@
 
 mod cat;
 mod check;
+mod commit;
+mod create;
 mod info;
 mod ls;
 mod mount;
+mod outcome;
 mod output;
+mod pack;
+mod progress;
 mod status;
 mod unmount;
+mod wait;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -32,10 +38,14 @@ enum Command {
     Mount(mount::Arguments),
     #[command(visible_alias = "umount")]
     Unmount(unmount::Arguments),
+    Create(create::Arguments),
+    Commit(commit::Arguments),
+    Wait(wait::Arguments),
     Status(status::Arguments),
     Info(info::Arguments),
     Ls(ls::Arguments),
     Cat(cat::Arguments),
+    Pack(pack::Arguments),
     Check(check::Arguments),
 }
 
@@ -84,6 +94,10 @@ impl Command {
             Self::Info(arguments) => arguments.run(),
             Self::Ls(arguments) => arguments.run(),
             Self::Cat(arguments) => arguments.run(),
+            Self::Create(arguments) => arguments.run(),
+            Self::Commit(arguments) => arguments.run(),
+            Self::Wait(arguments) => arguments.run(),
+            Self::Pack(arguments) => arguments.run(),
             Self::Check(arguments) => arguments.run(),
         }
     }

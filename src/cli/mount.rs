@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use super::{Exit, SUCCESS, output};
 use crate::error::Result;
-use crate::mount::options::Options;
+use crate::mount::options::{Options, parse_size};
 
 /// Mount a checkpoint, and return once the mount answers
 #[derive(clap::Args)]
@@ -13,6 +13,9 @@ pub(super) struct Arguments {
     /// An empty folder; created if missing
     #[arg(value_name = "MNT")]
     mount_point: PathBuf,
+    /// Add staging/, which becomes OUT on unmount: a .safetensors file, or a folder
+    #[arg(long, value_name = "OUT")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
 }
@@ -32,12 +35,30 @@ pub(super) struct Serving {
     /// Log to this file [default: the one that `safetfs status` names]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    #[command(flatten)]
+    writing: Writing,
+    /// Drop the changes that an earlier mount left staged, instead of resuming them
+    #[arg(long)]
+    discard: bool,
+}
+
+/// How an output is written.
+#[derive(clap::Args)]
+pub(super) struct Writing {
+    /// Split a folder output into shards of at most this size, such as 5GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_shard_size: Option<u64>,
+    /// Replace an output file that already exists
+    #[arg(long)]
+    pub force: bool,
 }
 
 impl Serving {
     pub fn options(self, given: Options) -> Result<Options> {
-        let Self { foreground, direct_io, log, options: words } = self;
-        let mut options = Options { foreground, direct_io, log, ..given };
+        let Self { foreground, direct_io, log, options: words, writing, discard } = self;
+        let Writing { max_shard_size, force } = writing;
+        let mut options =
+            Options { foreground, direct_io, log, max_shard_size, force, discard, ..given };
         words.iter().try_for_each(|word| options.set(word))?;
         Ok(options)
     }
@@ -45,8 +66,9 @@ impl Serving {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let Self { sources, mount_point, serving } = self;
-        let options = serving.options(Options { sources, mount_point, ..Options::default() })?;
+        let Self { sources, mount_point, output, serving } = self;
+        let options =
+            serving.options(Options { sources, mount_point, output, ..Options::default() })?;
         crate::mount::start(super::open(&options.sources)?, &options, &output::warn)?;
         Ok(SUCCESS)
     }

@@ -1,14 +1,17 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::control::Card;
+use crate::control::{Card, Client, Request};
 use crate::error::{Result, counted, printable};
 use crate::mount::table::{self, Mount};
+use crate::staging::Pending;
 
-/// List the mounts and their logs
+/// List the mounts and their logs, with pending changes and problems
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// Only this mount; exit 1 if it is dead
@@ -24,7 +27,7 @@ pub(super) struct Arguments {
 enum State {
     Serving,
     Dead,
-    /// Another user's, or another release's.
+    /// Another user's, another release's, or stuck.
     Unreachable,
 }
 
@@ -38,6 +41,8 @@ struct Report {
     tensors: Option<usize>,
     nbytes: Option<u64>,
     log: Option<String>,
+    output: Option<String>,
+    pending: Option<Pending>,
 }
 
 impl Arguments {
@@ -59,25 +64,43 @@ impl Arguments {
     }
 }
 
+/// Asks from another thread, so that a stopped daemon does not stop us.
+fn probe(mount: &Mount) -> (State, Option<Card>) {
+    let ((sender, answer), mount) = (mpsc::channel(), mount.clone());
+    std::thread::spawn(move || {
+        let _ = sender.send(if mount.is_dead() {
+            (State::Dead, None)
+        } else {
+            Card::read(&mount.point)
+                .map_or((State::Unreachable, None), |card| (State::Serving, Some(card)))
+        });
+    });
+    answer.recv_timeout(Duration::from_secs(3)).unwrap_or((State::Unreachable, None))
+}
+
 impl Report {
     fn of(mount: &Mount) -> Self {
-        let card = Card::read(&mount.point).ok();
+        let (state, card) = probe(mount);
+        let text = |path: &std::ffi::OsStr| path.to_string_lossy().into_owned();
+        let contact = card.as_ref().and_then(|card| card.staging.as_ref());
+        let log = card.as_ref().map_or_else(
+            || crate::mount::left_log(&mount.point).map(|path| text(path.as_os_str())),
+            |card| card.log.clone(),
+        );
         Self {
-            mount: mount.point.to_string_lossy().into_owned(),
-            state: match card {
-                Some(_) => State::Serving,
-                None if mount.is_dead() => State::Dead,
-                None => State::Unreachable,
-            },
+            mount: text(mount.point.as_os_str()),
+            state,
             owner: mount.owner,
-            sources: card.as_ref().map_or_else(
-                || vec![mount.source.to_string_lossy().into_owned()],
-                |card| card.sources.clone(),
-            ),
+            sources: card
+                .as_ref()
+                .map_or_else(|| vec![text(mount.source.as_os_str())], |card| card.sources.clone()),
             pid: card.as_ref().map(|card| card.pid),
             tensors: card.as_ref().map(|card| card.tensors),
             nbytes: card.as_ref().map(|card| card.nbytes),
-            log: card.and_then(|card| card.log),
+            log,
+            output: contact.map(|contact| text(&contact.output)),
+            pending: contact
+                .and_then(|_| Client::connect(&mount.point).ok()?.ask(&Request::Status).ok()),
         }
     }
 
@@ -88,11 +111,45 @@ impl Report {
         if let (Some(pid), Some(tensors), Some(nbytes)) = (self.pid, self.tensors, self.nbytes) {
             let (tensors, size) = (counted(tensors, "tensor"), output::size(nbytes));
             line("serving", &format!("{tensors}, {size}, from pid {pid}"))?;
-            line("log", self.log.as_deref().unwrap_or("its terminal"))
         } else if self.state == State::Dead {
-            line("dead", "its daemon has stopped: mount again, or run `safetfs unmount`")
+            line("dead", "its daemon has stopped: mount again, or run `safetfs unmount`")?;
         } else {
-            line("private", &format!("mounted by user {}", self.owner.unwrap_or_default()))
+            line(
+                "no reply",
+                &format!("it is stuck, or private to user {}", self.owner.unwrap_or_default()),
+            )?;
         }
+        self.log.iter().try_for_each(|log| line("log", log))?;
+        self.output.iter().try_for_each(|output| line("output", output))?;
+        let Some(Pending { changes, committed, ignored, problems }) = &self.pending else {
+            return Ok(());
+        };
+        let renamed: Vec<_> =
+            changes.renamed.iter().map(|(old, new)| format!("{old} -> {new}")).collect();
+        for (label, names) in [
+            ("added", &changes.added),
+            ("removed", &changes.removed),
+            ("renamed", &renamed),
+            ("changed", &changes.changed),
+        ] {
+            const SHOWN: usize = 20;
+            names.iter().take(SHOWN).try_for_each(|name| line(label, name))?;
+            if names.len() > SHOWN {
+                line(label, &format!("and {} more; --json lists them all", names.len() - SHOWN))?;
+            }
+        }
+        if changes.metadata {
+            line("changed", "the metadata")?;
+        }
+        if *committed {
+            line("pending", "nothing")?;
+        }
+        if !ignored.is_empty() {
+            line("ignored", &counted(ignored.len(), "file"))?;
+        }
+        problems.iter().try_for_each(|problem| {
+            line("problem", &format!("{}: {}", problem.file, problem.cause))?;
+            line("", &format!("hint: {}", problem.cure))
+        })
     }
 }

@@ -1,14 +1,25 @@
 use std::path::PathBuf;
 
-use super::{Exit, SUCCESS, output};
+use super::{Exit, SUCCESS, outcome, output};
+use crate::control::{Client, Ending, Request};
 use crate::error::{Result, shown};
-use crate::mount::{point, table};
+use crate::mount::point;
+use crate::mount::table::{self, Mount};
+use crate::staging::{Pending, Watcher};
 
-/// Unmount, or clear a mount whose daemon has died
+/// Unmount, and wait for the commit if there is a staging; also clears a dead mount
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MNT")]
     mount_point: PathBuf,
+    /// Drop the staged changes
+    #[arg(long)]
+    discard: bool,
+    /// Keep the staged changes for a later mount, without committing them
+    #[arg(long, conflicts_with = "discard")]
+    keep: bool,
+    #[command(flatten)]
+    format: outcome::Format,
 }
 
 impl Arguments {
@@ -16,11 +27,45 @@ impl Arguments {
         let mount = table::ours_at(&self.mount_point)?;
         // Standing in the mount ourselves would make it busy.
         let _ = std::env::set_current_dir("/");
-        let is_dead = mount.is_dead();
-        point::unmount(&mount.point, is_dead)?;
-        if is_dead {
-            output::warn(&format!("cleared a dead mount at {}", shown(&mount.point)));
+        // With nothing to commit there is no need to ask the daemon, which may be stuck.
+        if mount.is_read_only {
+            let unmounted = point::unmount(&mount.point, false);
+            return unmounted
+                .map(|()| SUCCESS)
+                .or_else(|error| if mount.is_dead() { clear(&mount) } else { Err(error) });
+        }
+        if mount.is_dead() {
+            return clear(&mount);
+        }
+        let client = Client::connect(&mount.point)?;
+        let ending = match (self.discard, self.keep) {
+            (true, _) => Ending::Discard,
+            (_, true) => Ending::Keep,
+            _ => Ending::Commit,
+        };
+        if ending == Ending::Commit {
+            let pending: Pending = client.ask(&Request::Status)?;
+            pending.check().map_err(|error| {
+                error.with_hint("it stays mounted: cure them and unmount again, or give --discard")
+            })?;
+        }
+        client.ask::<()>(&Request::Intend(ending))?;
+        let watcher = Watcher::of(&client.output)?;
+        point::unmount(&mount.point, false)?;
+        let Some(watcher) = watcher else { return Ok(SUCCESS) };
+        match outcome::of_daemon(&watcher, &client.output) {
+            Err(kept) if self.keep => output::note(&kept.report()),
+            outcome => return self.format.show(&outcome?),
         }
         Ok(SUCCESS)
     }
+}
+
+fn clear(mount: &Mount) -> Result<Exit> {
+    point::unmount(&mount.point, true)?;
+    output::warn(&format!("cleared a dead mount at {}", shown(&mount.point)));
+    if !mount.is_read_only {
+        output::note("hint: its staged changes are kept: run the same mount command to resume");
+    }
+    Ok(SUCCESS)
 }

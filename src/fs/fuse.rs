@@ -1,22 +1,28 @@
 //! The adapter to fuser. It only translates: the behaviour is in [`Volume`].
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use fuser::{
-    AccessFlags, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData,
-    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, Request,
-    SessionACL,
+    AccessFlags, BackingId, BsdFileFlags, Config, Errno, FileAttr, FileHandle, FileType,
+    Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner, MountOption,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
+    SessionACL, TimeOrNow, WriteFlags,
 };
+
+use parking_lot::Mutex;
 
 use super::Volume;
 use super::errno::answer;
-use super::volume::{Caching, Found};
+use super::volume::{Caching, Found, Opened};
+use crate::error::{Error, Result};
+use crate::staging::Edit;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
@@ -38,9 +44,12 @@ impl Session {
             MountOption::FSName(name.to_owned()),
             MountOption::CUSTOM("subtype=safetfs".to_owned()),
         ];
+        if volume.tree.staging.is_none() {
+            config.mount_options.push(MountOption::RO);
+        }
         for &flag in flags {
             config.mount_options.push(match flag {
-                "ro" => MountOption::RO,
+                "ro" | "no_passthrough" => continue,
                 "noexec" => MountOption::NoExec,
                 "noatime" => MountOption::NoAtime,
                 "auto_unmount" => MountOption::AutoUnmount,
@@ -53,7 +62,8 @@ impl Session {
                 other => MountOption::CUSTOM(other.to_owned()),
             });
         }
-        fuser::Session::new(Adapter(volume), at, &config).map(Self)
+        let backings = (!flags.contains(&"no_passthrough")).then(Mutex::default);
+        fuser::Session::new(Adapter { volume, backings }, at, &config).map(Self)
     }
 
     /// Lets go of the mount in the process that has forked its daemon, without unmounting.
@@ -65,12 +75,28 @@ impl Session {
     }
 
     /// Serves until the connection ends.
-    pub fn run(self) -> io::Result<()> {
-        self.0.run()
+    pub fn run(self) -> io::Result<Disconnection> {
+        let device = self.0.as_fd().try_clone_to_owned()?;
+        self.0.run()?;
+        // fuser ends in the same way for both. The device still tells them apart.
+        Ok(match rustix::io::read(device, &mut vec![0; 2 * REQUEST_BYTES as usize]) {
+            Err(rustix::io::Errno::NODEV) => Disconnection::Unmounted,
+            _ => Disconnection::Aborted,
+        })
     }
 }
 
-struct Adapter(Arc<Volume>);
+pub(crate) enum Disconnection {
+    Unmounted,
+    Aborted,
+}
+
+struct Adapter {
+    volume: Arc<Volume>,
+    /// `None` without passthrough. Every open of an inode must be served in the same way, so the
+    /// first one's answer is kept.
+    backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
+}
 
 /// Replies to a request with its result, or with its errno.
 macro_rules! respond {
@@ -104,11 +130,39 @@ fn file_attr(found: &Found) -> FileAttr {
     }
 }
 
+fn open_flags(opened: &Opened) -> FopenFlags {
+    let flush = if opened.needs_flush { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH };
+    flush
+        | match opened.caching {
+            Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE,
+            Caching::Drop => FopenFlags::empty(),
+            Caching::Direct => FopenFlags::FOPEN_DIRECT_IO,
+        }
+}
+
+fn entry(reply: ReplyEntry, request: impl FnOnce() -> Result<Found>) {
+    respond!(reply, request(), |found| reply.entry(&TTL, &file_attr(&found), Generation(0)));
+}
+
+fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
+    respond!(reply, request(), |()| reply.ok());
+}
+
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_DO_READDIRPLUS
+        let mut wanted = InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_ABORT_ERROR
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        // The kernel allows only one of the two, and small writes need the first.
+        if self.volume.tree.staging.is_some() {
+            wanted |= InitFlags::FUSE_WRITEBACK_CACHE;
+        } else if self.backings.is_some() && config.set_max_stack_depth(1).is_ok() {
+            wanted |= InitFlags::FUSE_PASSTHROUGH;
+        }
+        if !(wanted & config.capabilities()).contains(InitFlags::FUSE_PASSTHROUGH) {
+            self.backings = None;
+        }
         // Neither can fail: the kernel has offered the first, and the second is within range.
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_write(REQUEST_BYTES);
@@ -116,25 +170,28 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        respond!(reply, self.0.lookup(parent.0, name), |found| {
-            reply.entry(&TTL, &file_attr(&found), Generation(0));
-        });
+        entry(reply, || self.volume.lookup(parent.0, name));
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
-        self.0.forget(inode.0, lookups);
+        self.volume.forget(inode.0, lookups);
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        respond!(reply, self.0.attributes(inode.0), |found| reply.attr(&TTL, &file_attr(&found)));
+        respond!(reply, self.volume.attributes(inode.0), |found| reply
+            .attr(&TTL, &file_attr(&found)));
     }
 
     fn access(&self, _: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        respond!(reply, self.0.access(inode.0, mask.bits()), |()| reply.ok());
+        done(reply, || self.volume.access(inode.0, mask.bits()));
     }
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.opened(FileHandle(0), FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE);
+    fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let mut flags = FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE;
+        if self.volume.is_writable(inode.0) {
+            flags = FopenFlags::empty();
+        }
+        reply.opened(FileHandle(0), flags);
     }
 
     fn readdir(
@@ -148,7 +205,7 @@ impl Filesystem for Adapter {
         let add = |name: &OsStr, found: &Found, next| {
             reply.add(INodeNo(found.inode), next, file_attr(found).kind, name)
         };
-        respond!(reply, self.0.list(inode.0, offset, add), |()| reply.ok());
+        respond!(reply, self.volume.list(inode.0, offset, add), |()| reply.ok());
     }
 
     fn readdirplus(
@@ -162,17 +219,25 @@ impl Filesystem for Adapter {
         let add = |name: &OsStr, found: &Found, next| {
             reply.add(INodeNo(found.inode), next, name, &TTL, &file_attr(found), Generation(0))
         };
-        respond!(reply, self.0.list(inode.0, offset, add), |()| reply.ok());
+        respond!(reply, self.volume.list(inode.0, offset, add), |()| reply.ok());
     }
 
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        respond!(reply, self.0.open(inode.0, flags.0), |(handle, caching)| {
-            let flags = match caching {
-                Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE,
-                Caching::Drop => FopenFlags::empty(),
-                Caching::Direct => FopenFlags::FOPEN_DIRECT_IO,
-            };
-            reply.opened(FileHandle(handle), flags | FopenFlags::FOPEN_NOFLUSH);
+        respond!(reply, self.volume.open(inode.0, flags.0), |opened| {
+            if let (Some(file), Some(backings)) = (&opened.whole, &self.backings) {
+                let mut backings = backings.lock();
+                // This needs privilege, and a source that is not itself on a stacked file system.
+                let backing =
+                    backings.entry(inode).or_insert_with(|| reply.open_backing(&file.handle).ok());
+                if let Some(backing) = backing {
+                    return reply.opened_passthrough(
+                        FileHandle(opened.handle),
+                        FopenFlags::FOPEN_NOFLUSH,
+                        backing,
+                    );
+                }
+            }
+            reply.opened(FileHandle(opened.handle), open_flags(&opened));
         });
     }
 
@@ -187,7 +252,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        respond!(reply, self.0.reader(handle.0), |reader| {
+        respond!(reply, self.volume.reader(handle.0), |reader| {
             respond!(reply, reader.read(offset, size as usize), |data| reply.data(data.bytes()));
             let _ = answer(|| {
                 reader.read_ahead();
@@ -206,13 +271,183 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.0.release(handle.0);
-        reply.ok();
+        done(reply, || self.volume.release(handle.0));
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        done(reply, || self.volume.flush(handle.0));
+    }
+
+    fn create(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let create = || {
+            let found = self.volume.create(parent.0, name, mode)?;
+            Ok((self.volume.open(found.inode, flags)?, file_attr(&found)))
+        };
+        respond!(reply, create(), |(opened, attr)| {
+            reply.created(
+                &TTL,
+                &attr,
+                Generation(0),
+                FileHandle(opened.handle),
+                open_flags(&opened),
+            );
+        });
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        entry(reply, || self.volume.create(parent.0, name, mode));
+    }
+
+    fn mkdir(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        _: &OsStr,
+        _: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        entry(reply, || Err(self.volume.refusal(parent.0)));
+    }
+
+    fn symlink(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        _: &OsStr,
+        _: &Path,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        entry(reply, || Err(self.volume.refusal(parent.0)));
+    }
+
+    fn link(&self, _: &Request, _: INodeNo, parent: INodeNo, _: &OsStr, reply: ReplyEntry) {
+        entry(reply, || Err(self.volume.refusal(parent.0)));
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, _: &OsStr, reply: ReplyEmpty) {
+        done(reply, || Err(self.volume.refusal(parent.0)));
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        done(reply, || self.volume.remove(parent.0, name));
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
+            return reply.error(Errno::EINVAL);
+        }
+        done(reply, || {
+            self.volume.rename((parent.0, name), (new_parent.0, new_name), flags.is_empty())
+        });
+    }
+
+    // A new owner is accepted and ignored: `cp -p`, `tar` and `rsync -a` set one when run as root.
+    fn setattr(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        mode: Option<u32>,
+        _: Option<u32>,
+        _: Option<u32>,
+        size: Option<u64>,
+        _: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        let modified = mtime.map(|time| match time {
+            TimeOrNow::SpecificTime(time) => time,
+            TimeOrNow::Now => SystemTime::now(),
+        });
+        let edit = Edit { size, mode: mode.map(|mode| mode as u16), modified };
+        respond!(reply, self.volume.edit(inode.0, edit), |found| reply
+            .attr(&TTL, &file_attr(&found)));
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        respond!(reply, self.volume.write(inode.0, offset, data), |()| reply
+            .written(data.len() as u32));
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        done(reply, || match mode {
+            0 => self.volume.extend(inode.0, offset + length),
+            libc::FALLOC_FL_KEEP_SIZE => Ok(()),
+            _ => Err(Error::errno(libc::EOPNOTSUPP)),
+        });
+    }
+
+    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        done(reply, || self.volume.sync(inode.0));
+    }
+
+    fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        done(reply, || self.volume.sync(inode.0));
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         const BLOCK: u32 = 4096;
-        let (used, free) = self.0.space();
+        let (used, free) = self.volume.space();
         let (used, free) = (used.div_ceil(BLOCK.into()), free / u64::from(BLOCK));
         reply.statfs(used + free, free, free, 0, 0, BLOCK, 255, BLOCK);
     }

@@ -13,8 +13,10 @@ const PAGE: usize = 256;
 
 pub(super) fn content(checkpoint: &Arc<Checkpoint>) -> Shared {
     let mut head = String::from("{\n\"version\": 1,\n\"files\": {");
-    for (number, file) in checkpoint.origin.files.iter().enumerate() {
-        let (path, identity) = (json::string(&file.path.to_string_lossy()), file.identity());
+    // JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
+    let files = checkpoint.origin.files.iter().filter_map(|file| Some((file.path.to_str()?, file)));
+    for (number, (path, file)) in files.enumerate() {
+        let (path, identity) = (json::string(path), file.identity());
         let _ = write!(head, "{}\n  {path}: {}", comma(number), serde_json::json!(identity));
     }
     head.push_str("\n},\n\"tensors\": {");
@@ -38,8 +40,9 @@ fn page(checkpoint: &Checkpoint, numbers: Range<usize>) -> String {
         let path = json::string(&format!("tensors/{}", names::escape(name)));
         let (name, members) = (json::string(name), sidecar::members(&tensor.spec));
         let _ = write!(text, "{}\n  {name}: {{\"path\": {path}, {members}", comma(number));
-        if let Some(extent) = tensor.content.plain() {
-            let file = json::string(&extent.file.path.to_string_lossy());
+        if let Some(extent) = tensor.content.plain()
+            && let Some(file) = extent.file.path.to_str().map(json::string)
+        {
             let _ = write!(text, ", \"file\": {file}, \"offset\": {}", extent.offset);
         }
         text.push('}');

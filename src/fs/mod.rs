@@ -6,8 +6,10 @@ mod errno;
 pub(crate) mod fuse;
 mod index_json;
 mod inodes;
+mod model_folder;
 mod node;
 mod reader;
+mod rendition;
 mod tree;
 mod volume;
 

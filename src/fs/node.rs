@@ -25,10 +25,18 @@ kinds! {
     WholeSidecar,
     /// Any other file of a slice folder.
     Slice,
+    /// `model/`, or a companion folder in it.
+    ModelFolder,
+    ModelFile,
+    Companion,
+    Staging,
+    Staged,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
+    /// Which rendition of the checkpoint it belongs to; 0 is the source's own.
+    pub rendition: u8,
     pub kind: Kind,
     /// Which one of its kind: mostly, the tensor's place in the checkpoint.
     pub number: usize,
@@ -40,14 +48,16 @@ pub(crate) struct Node {
 const HASHED: u64 = 1 << 62;
 
 impl Node {
-    pub const ROOT: Self = Self { kind: Kind::Root, number: 0, name: None };
+    pub const ROOT: Self = Self { rendition: 0, kind: Kind::Root, number: 0, name: None };
 
+    /// Another node of the same rendition.
     pub fn to(&self, kind: Kind, number: usize) -> Self {
-        Self { kind, number, name: None }
+        Self { rendition: self.rendition, kind, number, name: None }
     }
 
     pub fn is_folder(&self) -> bool {
-        matches!(self.kind, Kind::Root | Kind::Tensors | Kind::Slices | Kind::SliceFolder)
+        use Kind::{ModelFolder, Root, SliceFolder, Slices, Staging, Tensors};
+        matches!(self.kind, Root | Tensors | Slices | SliceFolder | ModelFolder | Staging)
     }
 
     /// Everything that a folder lists is numbered by arithmetic, and so costs no memory.
@@ -57,12 +67,12 @@ impl Node {
             self.hash(&mut hasher);
             return HASHED | hasher.finish() >> 3;
         }
-        1 + ((self.number as u64) << 8 | self.kind as u64)
+        1 + ((self.number as u64) << 8 | u64::from(self.rendition) << 5 | self.kind as u64)
     }
 
     pub fn from_inode(inode: u64) -> Option<Self> {
         let bits = inode.checked_sub(1).filter(|_| inode & HASHED == 0)?;
-        let kind = *KINDS.get(bits as usize & 0xFF)?;
-        Some(Self { kind, number: (bits >> 8) as usize, name: None })
+        let kind = *KINDS.get(bits as usize & 0x1F)?;
+        Some(Self { rendition: bits as u8 >> 5, kind, number: (bits >> 8) as usize, name: None })
     }
 }

@@ -1,4 +1,4 @@
-//! The read-only tree of a checkpoint. It needs no kernel: `ls` and `cat` walk it too.
+//! The tree: what is where, and what it reads as. It needs no kernel: `ls` and `cat` walk it too.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -7,19 +7,26 @@ use std::path::{Component, Path};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
+use super::CARD_NAME;
 use super::access::Access;
+use super::model_folder::ModelFolder;
 use super::node::{Kind, Node};
-use super::{CARD_NAME, index_json};
+use super::rendition::Rendition;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::{self, Shared};
-use crate::checkpoint::{Checkpoint, Tensor};
-use crate::error::{Error, Result, quoted, shown};
-use crate::format::{metadata, names, sidecar};
+use crate::error::{Error, Result, shown};
+use crate::format::shard_index::EXTENSION;
+use crate::format::{metadata, names};
+use crate::staging::Staging;
 
 const ROOT: &[(&str, Kind)] = &[
     ("index.json", Kind::Index),
     ("metadata.json", Kind::Metadata),
     ("tensors", Kind::Tensors),
     ("slices", Kind::Slices),
+    ("model", Kind::ModelFolder),
+    ("staging", Kind::Staging),
 ];
 const SLICE_FOLDER: &[(&str, Kind)] = &[("all.json", Kind::WholeSidecar)];
 
@@ -34,46 +41,75 @@ pub(crate) struct Attributes {
     pub gid: u32,
 }
 
+/// One entry of a listing.
+pub(crate) struct Entry<'a> {
+    pub name: Cow<'a, OsStr>,
+    pub node: Node,
+    /// The position at which the listing goes on.
+    pub next: usize,
+}
+
 pub(crate) struct Tree {
-    checkpoint: Arc<Checkpoint>,
+    renditions: Vec<Rendition>,
     /// The tensors whose file names were cut, by those file names.
     cut_names: HashMap<String, usize>,
-    index: OnceLock<Shared>,
-    metadata: Shared,
+    model_name: String,
+    model_folder: ModelFolder,
+    pub(super) staging: Option<Arc<Staging>>,
     card: OnceLock<Shared>,
     access: Access,
     modified: SystemTime,
 }
 
 impl Tree {
-    pub fn new(checkpoint: Arc<Checkpoint>) -> Self {
+    pub fn new(
+        checkpoint: Arc<Checkpoint>,
+        companions: &Companions,
+        staging: Option<Arc<Staging>>,
+    ) -> Self {
         let files = &checkpoint.origin.files;
+        let access = files.iter().map(|file| Access::of_path(&file.path)).reduce(Access::and);
+        let access = access.unwrap_or_else(Access::private);
+        let modified =
+            files.iter().map(|file| file.modified()).max().unwrap_or_else(SystemTime::now);
         let file_names = checkpoint.tensors.keys().map(|name| names::escape(name)).zip(0..);
         Self {
             cut_names: file_names
                 .filter(|(file_name, _)| names::is_cut(file_name))
                 .map(|(file_name, number)| (file_name.into_owned(), number))
                 .collect(),
-            index: OnceLock::new(),
-            metadata: content::bytes(metadata::to_file(checkpoint.metadata.as_ref())),
+            model_name: checkpoint.stem() + EXTENSION,
+            model_folder: ModelFolder::new(companions, access, modified),
+            renditions: vec![Rendition::new(checkpoint)],
+            staging,
             card: OnceLock::new(),
-            access: Access::of(files.iter().map(Arc::as_ref)),
-            modified: files
-                .iter()
-                .map(|file| file.modified())
-                .max()
-                .unwrap_or_else(SystemTime::now),
-            checkpoint,
+            access,
+            modified,
         }
     }
 
+    /// The tree with no mount.
+    pub fn of(checkpoint: Checkpoint) -> Self {
+        let companions = Companions::of(&checkpoint, &[]);
+        Self::new(checkpoint.into(), &companions, None)
+    }
+
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.checkpoint
+        &self.renditions[0].checkpoint
+    }
+
+    /// Whether `allow_other` lets everyone read it.
+    pub fn is_public(&self) -> bool {
+        self.access.mode & 0o004 != 0
     }
 
     /// Gives the tree its [`CARD_NAME`] file.
     pub fn set_card(&self, text: String) {
         self.card.get_or_init(|| content::bytes(text));
+    }
+
+    pub(super) fn staging(&self) -> Result<&Staging> {
+        self.staging.as_deref().ok_or_else(|| Error::errno(libc::EROFS))
     }
 
     /// The node at `path`, which is relative to the root even if it starts with a slash.
@@ -96,139 +132,187 @@ impl Tree {
     }
 
     pub fn parent(&self, folder: &Node) -> Node {
-        folder.to(if folder.kind == Kind::SliceFolder { Kind::Slices } else { Kind::Root }, 0)
+        match folder.kind {
+            Kind::SliceFolder => folder.to(Kind::Slices, 0),
+            Kind::ModelFolder if folder.number > 0 => {
+                folder.to(Kind::ModelFolder, self.model_folder.0[folder.number].parent)
+            }
+            _ => folder.to(Kind::Root, 0),
+        }
+    }
+
+    /// The entries that a folder has whatever the checkpoint.
+    fn fixed(&self, folder: &Node) -> Vec<(&str, Node)> {
+        let entries: &[(&str, Kind)] = match folder.kind {
+            Kind::Root => &ROOT[..ROOT.len() - usize::from(self.staging.is_none())],
+            Kind::Tensors => &[(metadata::FILE_NAME, Kind::TensorsMetadata)],
+            Kind::SliceFolder => SLICE_FOLDER,
+            Kind::ModelFolder if folder.number == 0 => &[(&self.model_name, Kind::ModelFile)],
+            _ => &[],
+        };
+        entries.iter().map(|&(name, kind)| (name, folder.to(kind, folder.number))).collect()
     }
 
     /// `None` for a name that is simply absent; an error for a slice that cannot be.
     pub fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
-        let Some(name) = name.to_str() else { return Ok(None) };
-        let among = |fixed: &[(&str, Kind)]| {
-            let found = fixed.iter().find(|(each, _)| *each == name);
-            found.map(|&(_, kind)| folder.to(kind, folder.number))
-        };
+        if let Some((_, node)) = self.fixed(folder).into_iter().find(|(each, _)| *each == name) {
+            return Ok(Some(node));
+        }
         let of_tensor = |kind, file_name| Some(folder.to(kind, self.number_of(file_name)?));
-        Ok(match folder.kind {
-            Kind::Root if name == CARD_NAME => self.card.get().map(|_| folder.to(Kind::Card, 0)),
-            Kind::Root => among(ROOT),
-            Kind::Tensors if name == metadata::FILE_NAME => {
-                Some(folder.to(Kind::TensorsMetadata, 0))
+        Ok(match (folder.kind, name.to_str()) {
+            (Kind::Root, Some(CARD_NAME)) if *folder == Node::ROOT => {
+                self.card.get().map(|_| folder.to(Kind::Card, 0))
             }
-            Kind::Tensors => match name.strip_suffix(".json") {
+            (Kind::Tensors, Some(name)) => match name.strip_suffix(".json") {
                 Some(stem) => of_tensor(Kind::Sidecar, stem),
                 None => of_tensor(Kind::Raw, name),
             },
-            Kind::Slices => of_tensor(Kind::SliceFolder, name),
-            Kind::SliceFolder => {
-                let node = among(SLICE_FOLDER).unwrap_or_else(|| Node {
-                    kind: Kind::Slice,
-                    name: Some(name.into()),
-                    ..folder.clone()
-                });
+            (Kind::Slices, Some(name)) => of_tensor(Kind::SliceFolder, name),
+            (Kind::SliceFolder, Some(name)) => {
+                let node = Node { kind: Kind::Slice, name: Some(name.into()), ..folder.clone() };
                 self.content(&node)?;
                 Some(node)
             }
-            _ => return Err(Error::errno(libc::ENOTDIR)),
+            (Kind::ModelFolder, _) => self
+                .model_folder
+                .find(folder.number, name)
+                .map(|number| self.member(folder, number)),
+            (Kind::Staging, Some(name)) => {
+                self.staging()?.find(name).map(|number| folder.to(Kind::Staged, number as usize))
+            }
+            _ => None,
         })
     }
 
     fn number_of(&self, file_name: &str) -> Option<usize> {
         match names::unescape(file_name) {
-            Some(name) => self.checkpoint.tensors.get_index_of(&*name),
+            Some(name) => self.checkpoint().tensors.get_index_of(&*name),
             None => self.cut_names.get(file_name).copied(),
         }
     }
 
-    /// The entry at `position` of a folder's listing.
-    pub fn entry(&self, folder: &Node, position: usize) -> Option<(Cow<'_, str>, Node)> {
-        let among = |fixed: &[(&'static str, Kind)]| {
-            let &(name, kind) = fixed.get(position)?;
-            Some((name.into(), folder.to(kind, folder.number)))
-        };
-        let file_name = |number| Some(names::escape(self.checkpoint.tensors.get_index(number)?.0));
-        match (folder.kind, position.saturating_sub(1) / 2) {
-            (Kind::Root, _) => among(ROOT),
-            (Kind::Tensors, _) if position == 0 => {
-                among(&[(metadata::FILE_NAME, Kind::TensorsMetadata)])
-            }
-            (Kind::Tensors, number) if position % 2 == 1 => {
-                Some((file_name(number)?, folder.to(Kind::Raw, number)))
-            }
-            (Kind::Tensors, number) => {
-                Some((file_name(number)? + ".json", folder.to(Kind::Sidecar, number)))
-            }
-            (Kind::Slices, _) => {
-                Some((file_name(position)?, folder.to(Kind::SliceFolder, position)))
-            }
-            (Kind::SliceFolder, _) => among(SLICE_FOLDER),
-            _ => None,
-        }
+    fn member(&self, folder: &Node, number: usize) -> Node {
+        let is_file = self.model_folder.0[number].content.is_some();
+        folder.to(if is_file { Kind::Companion } else { Kind::ModelFolder }, number)
     }
 
-    fn tensor(&self, node: &Node) -> Result<(&str, Tensor)> {
-        let found = self.checkpoint.tensors.get_index(node.number);
-        let (name, tensor) = found.ok_or_else(|| Error::errno(libc::ESTALE))?;
-        Ok((name, tensor.clone()))
+    /// A folder's entries from `position` on.
+    pub fn list<'a>(
+        &'a self,
+        folder: &'a Node,
+        mut position: usize,
+    ) -> impl Iterator<Item = Entry<'a>> {
+        let fixed = self.fixed(folder);
+        std::iter::from_fn(move || {
+            let entry = if let Some((name, node)) = fixed.get(position) {
+                Entry { name: OsStr::new(*name).into(), node: node.clone(), next: position + 1 }
+            } else {
+                let entry = self.entry(folder, position - fixed.len())?;
+                Entry { next: fixed.len() + entry.next, ..entry }
+            };
+            position = entry.next;
+            Some(entry)
+        })
+    }
+
+    fn entry(&self, folder: &Node, position: usize) -> Option<Entry<'_>> {
+        let file_name =
+            |number| Some(names::escape(self.checkpoint().tensors.get_index(number)?.0));
+        let (name, kind, number) = match folder.kind {
+            Kind::Tensors if position.is_multiple_of(2) => {
+                (file_name(position / 2)?, Kind::Raw, position / 2)
+            }
+            Kind::Tensors => (file_name(position / 2)? + ".json", Kind::Sidecar, position / 2),
+            Kind::Slices => (file_name(position)?, Kind::SliceFolder, position),
+            Kind::ModelFolder => {
+                let number = *self.model_folder.0[folder.number].children.get(position)?;
+                let name = Cow::from(&self.model_folder.0[number].name);
+                return Some(Entry { name, node: self.member(folder, number), next: position + 1 });
+            }
+            Kind::Staging => {
+                let (name, number) = self.staging.as_ref()?.next_from(position as u64)?;
+                (name.to_string().into(), Kind::Staged, number as usize)
+            }
+            _ => return None,
+        };
+        let next = 1 + if kind == Kind::Staged { number } else { position };
+        Some(Entry {
+            name: Cow::Owned(name.into_owned().into()),
+            node: folder.to(kind, number),
+            next,
+        })
     }
 
     /// A file's bytes. Getting them, and their length, reads no tensor data.
     pub fn content(&self, node: &Node) -> Result<Shared> {
-        Ok(match node.kind {
-            Kind::Card => self.card.get().cloned().ok_or_else(|| Error::errno(libc::ENOENT))?,
-            Kind::Index => self.index.get_or_init(|| index_json::content(&self.checkpoint)).clone(),
-            Kind::Metadata | Kind::TensorsMetadata => self.metadata.clone(),
-            Kind::Raw => self.tensor(node)?.1.content,
-            Kind::Sidecar => {
-                let (name, tensor) = self.tensor(node)?;
-                content::bytes(sidecar::to_file(&tensor.spec, Some(name)))
-            }
-            Kind::WholeSidecar => self.slice_file(node, "all.json")?,
-            Kind::Slice => self.slice_file(node, node.name.as_deref().unwrap_or_default())?,
-            Kind::Root | Kind::Tensors | Kind::Slices | Kind::SliceFolder => {
-                return Err(Error::errno(libc::EISDIR));
-            }
-        })
-    }
-
-    fn slice_file(&self, node: &Node, file_name: &str) -> Result<Shared> {
-        let (name, tensor) = self.tensor(node)?;
-        let file = match file_name.strip_suffix(".json") {
-            Some(index) => {
-                tensor.slice(index).map(|slice| content::bytes(sidecar::to_file(&slice.spec, None)))
-            }
-            None => tensor.slice(file_name).map(|slice| slice.content),
-        };
-        file.map_err(|error| {
-            error.about(format!(
-                "no slice {} of {} ({}):",
-                quoted(file_name),
-                quoted(name),
-                tensor.spec
-            ))
-        })
-    }
-
-    /// Fails if the source that a file's bytes come from has been written to.
-    pub fn check_unchanged(&self, node: &Node) -> Result<()> {
+        let (rendition, number) = (&self.renditions[usize::from(node.rendition)], node.number);
+        let absent = || Error::errno(libc::ENOENT);
         match node.kind {
-            Kind::Raw | Kind::Slice => {
-                let extent = self.checkpoint.tensors[node.number].content.extent(0);
-                extent.map_or(Ok(()), |extent| extent.file.check_unchanged())
-            }
-            _ => Ok(()),
+            Kind::Card => self.card.get().cloned().ok_or_else(absent),
+            Kind::Index => Ok(rendition.index()),
+            Kind::Metadata | Kind::TensorsMetadata => Ok(rendition.metadata()),
+            Kind::Raw => Ok(rendition.tensor(number)?.1.content),
+            Kind::Sidecar => rendition.sidecar(number),
+            Kind::WholeSidecar => rendition.slice_file(number, "all.json"),
+            Kind::Slice => rendition.slice_file(number, node.name.as_deref().unwrap_or_default()),
+            Kind::ModelFile => rendition.model(),
+            Kind::Companion => self.model_folder.0[number].content.clone().ok_or_else(absent)?,
+            Kind::Staged => self.staging()?.content(number as u64),
+            _ => Err(Error::errno(libc::EISDIR)),
         }
+    }
+
+    /// Fails if a file that these bytes come from has been written to.
+    pub fn check_unchanged(&self, node: &Node) -> Result<()> {
+        let extent = match node.kind {
+            Kind::Raw | Kind::Slice => self.checkpoint().tensors[node.number].content.extent(0),
+            Kind::Companion => self.content(node)?.extent(0),
+            Kind::ModelFile => {
+                return self
+                    .checkpoint()
+                    .origin
+                    .files
+                    .iter()
+                    .try_for_each(|file| file.check_unchanged());
+            }
+            _ => None,
+        };
+        extent.map_or(Ok(()), |extent| extent.file.check_unchanged())
     }
 
     pub fn attributes(&self, node: &Node) -> Result<Attributes> {
         let is_folder = node.is_folder();
-        let size = if is_folder { 0 } else { self.content(node)?.len() };
-        // Only tensors/ counts in full, so that `du` gives the checkpoint's size. The rest report
-        // one block and not none, which `tar -S` would take for a file of zeros.
+        let (mut access, mut modified) = (self.access, self.modified);
+        let writable = Access { uid: Access::private().uid, mode: access.mode | 0o200, ..access };
+        let size = match node.kind {
+            Kind::ModelFolder | Kind::Companion => {
+                let member = &self.model_folder.0[node.number];
+                (access, modified) = (member.access, member.modified);
+                member.size
+            }
+            Kind::Staging => {
+                (access, modified) = (writable, self.staging()?.created());
+                0
+            }
+            Kind::Staged => {
+                let status = self.staging()?.status(node.number as u64)?;
+                (access, modified) = (writable, status.modified);
+                access.mode = status.mode.unwrap_or(access.mode);
+                status.size
+            }
+            // With too many tensors for one header the file is still listed; opening it says why.
+            Kind::ModelFile => self.content(node).map_or(0, |content| content.len()),
+            _ if is_folder => 0,
+            _ => self.content(node)?.len(),
+        };
+        // Only tensors count in full, so that `du` gives the checkpoint's size. The rest report one
+        // block and not none, which `tar -S` would take for a file of zeros.
         let blocks = match node.kind {
-            Kind::Raw | Kind::Sidecar | Kind::TensorsMetadata => size.div_ceil(512),
+            Kind::Raw | Kind::Sidecar | Kind::TensorsMetadata | Kind::Staged => size.div_ceil(512),
             _ => size.min(1),
         };
-        let Access { uid, gid, mode } = self.access;
-        let mode = if is_folder { mode | mode >> 2 } else { mode };
-        Ok(Attributes { is_folder, size, blocks, modified: self.modified, mode, uid, gid })
+        let Access { uid, gid, mode } = access;
+        let mode = if is_folder { mode | (mode & 0o444) >> 2 } else { mode };
+        Ok(Attributes { is_folder, size, blocks, modified, mode, uid, gid })
     }
 }

@@ -2,27 +2,44 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 
 use super::inodes::Inodes;
+use super::node::{Kind, Node};
 use super::reader::Reader;
 use super::{Attributes, Tree};
+use crate::checkpoint::storage::StoredFile;
 use crate::error::{Error, Result};
-use std::sync::Arc;
+use crate::staging::{Edit, Staging};
 
 pub(crate) struct Volume {
     pub tree: Tree,
     inodes: Inodes,
-    handles: RwLock<HashMap<u64, Arc<Reader>>>,
+    handles: RwLock<HashMap<u64, Handle>>,
     next_handle: AtomicU64,
     direct_io: bool,
+}
+
+#[derive(Clone)]
+enum Handle {
+    Fixed(Arc<Reader>),
+    Staged { number: u64, for_writing: bool },
 }
 
 pub(super) struct Found {
     pub inode: u64,
     pub attributes: Attributes,
+}
+
+pub(super) struct Opened {
+    pub handle: u64,
+    pub caching: Caching,
+    pub needs_flush: bool,
+    /// The file that it is the whole of, which the kernel could read for itself.
+    pub whole: Option<Arc<StoredFile>>,
 }
 
 /// How the kernel is to treat an open file.
@@ -40,6 +57,9 @@ impl Volume {
     }
 
     pub(super) fn lookup(&self, folder: u64, name: &OsStr) -> Result<Found> {
+        if name.len() > 255 {
+            return Err(Error::errno(libc::ENAMETOOLONG));
+        }
         let node = self.tree.lookup(&self.inodes.get(folder)?, name)?;
         let node = node.ok_or_else(|| Error::errno(libc::ENOENT))?;
         let attributes = self.tree.attributes(&node)?;
@@ -55,13 +75,17 @@ impl Volume {
     }
 
     pub(super) fn access(&self, inode: u64, mask: i32) -> Result<()> {
-        if mask & libc::W_OK != 0 {
+        if mask & libc::W_OK != 0 && !self.is_writable(inode) {
             return Err(Error::errno(libc::EROFS));
         }
-        if mask & libc::X_OK != 0 && !self.inodes.get(inode)?.is_folder() {
+        if mask & libc::X_OK != 0 && self.attributes(inode)?.attributes.mode & 0o100 == 0 {
             return Err(Error::errno(libc::EACCES));
         }
         Ok(())
+    }
+
+    pub(super) fn is_writable(&self, inode: u64) -> bool {
+        self.inodes.get(inode).is_ok_and(|node| matches!(node.kind, Kind::Staging | Kind::Staged))
     }
 
     /// Offers `add` the entries from `offset` on, each with the offset of the next, until it
@@ -72,50 +96,168 @@ impl Volume {
         offset: u64,
         mut add: impl FnMut(&OsStr, &Found, u64) -> bool,
     ) -> Result<()> {
-        let folder = self.inodes.get(inode)?;
-        for position in offset.. {
-            let (name, node) = match position {
-                0 => (".".into(), folder.clone()),
-                1 => ("..".into(), self.tree.parent(&folder)),
-                _ => match self.tree.entry(&folder, position as usize - 2) {
-                    Some(entry) => entry,
-                    None => break,
-                },
-            };
+        let (folder, offset) = (self.inodes.get(inode)?, offset as usize);
+        let dots = [(".", folder.clone(), 1), ("..", self.tree.parent(&folder), 2)];
+        let dots = dots
+            .into_iter()
+            .skip(offset)
+            .map(|(name, node, next)| (OsStr::new(name).into(), node, next));
+        let entries = self.tree.list(&folder, offset.saturating_sub(2));
+        for (name, node, next) in
+            dots.chain(entries.map(|entry| (entry.name, entry.node, entry.next + 2)))
+        {
             let found = Found { inode: node.inode(), attributes: self.tree.attributes(&node)? };
-            if add(OsStr::new(&*name), &found, position + 1) {
+            if add(&name, &found, next as u64) {
                 break;
             }
         }
         Ok(())
     }
 
-    pub(super) fn open(&self, inode: u64, flags: i32) -> Result<(u64, Caching)> {
-        if flags & libc::O_ACCMODE != libc::O_RDONLY {
+    pub(super) fn open(&self, inode: u64, flags: i32) -> Result<Opened> {
+        let (node, for_writing) =
+            (self.inodes.get(inode)?, flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let (mut caching, mut whole) = (Caching::Keep, None);
+        let handle = if node.kind == Kind::Staged {
+            self.tree.staging()?.open(node.number as u64, for_writing)?;
+            Handle::Staged { number: node.number as u64, for_writing }
+        } else if for_writing {
             return Err(Error::errno(libc::EROFS));
-        }
-        let node = self.inodes.get(inode)?;
-        let content = self.tree.content(&node)?;
-        let caching = match self.tree.check_unchanged(&node) {
-            _ if self.direct_io => Caching::Direct,
-            Ok(()) => Caching::Keep,
-            Err(_) => Caching::Drop,
+        } else {
+            let content = self.tree.content(&node)?;
+            if self.direct_io {
+                caching = Caching::Direct;
+            } else if self.tree.check_unchanged(&node).is_err() {
+                caching = Caching::Drop;
+            }
+            whole = content
+                .plain()
+                .filter(|all| all.length == all.file.status.len())
+                .map(|all| all.file);
+            Handle::Fixed(Arc::new(Reader::new(content, self.direct_io)))
         };
-        let handle = self.next_handle.fetch_add(1, Ordering::Relaxed);
-        self.handles.write().insert(handle, Arc::new(Reader::new(content, self.direct_io)));
-        Ok((handle, caching))
+        let number = self.next_handle.fetch_add(1, Ordering::Relaxed);
+        self.handles.write().insert(number, handle);
+        Ok(Opened { handle: number, caching, needs_flush: for_writing, whole })
     }
 
-    pub(super) fn reader(&self, handle: u64) -> Result<Arc<Reader>> {
+    fn handle(&self, handle: u64) -> Result<Handle> {
         self.handles.read().get(&handle).cloned().ok_or_else(|| Error::errno(libc::EBADF))
     }
 
-    pub(super) fn release(&self, handle: u64) {
-        self.handles.write().remove(&handle);
+    pub(super) fn reader(&self, handle: u64) -> Result<Arc<Reader>> {
+        Ok(match self.handle(handle)? {
+            Handle::Fixed(reader) => reader,
+            Handle::Staged { number, .. } => {
+                Reader::new(self.tree.staging()?.content(number)?, false).into()
+            }
+        })
+    }
+
+    pub(super) fn flush(&self, handle: u64) -> Result<()> {
+        match self.handle(handle)? {
+            Handle::Staged { number, for_writing: true } => self.tree.staging()?.flush(number),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn release(&self, handle: u64) -> Result<()> {
+        let handle = self.handles.write().remove(&handle);
+        match handle {
+            Some(Handle::Staged { number, for_writing }) => {
+                self.tree.staging()?.release(number, for_writing)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The bytes in use and the bytes free.
     pub(super) fn space(&self) -> (u64, u64) {
-        (self.tree.checkpoint().nbytes(), 0)
+        let disk = self
+            .tree
+            .staging()
+            .ok()
+            .and_then(|staging| rustix::fs::statvfs(&staging.spool.path).ok());
+        (self.tree.checkpoint().nbytes(), disk.map_or(0, |disk| disk.f_bavail * disk.f_frsize))
+    }
+}
+
+/// The requests that change something, which only `staging/` allows.
+impl Volume {
+    /// The staging, and the number in it of a node of this `kind`.
+    fn staged(&self, inode: u64, kind: Kind) -> Result<(&Staging, u64)> {
+        match self.inodes.get(inode)? {
+            node if node.kind == kind => Ok((self.tree.staging()?, node.number as u64)),
+            _ => Err(Error::errno(libc::EROFS)),
+        }
+    }
+
+    fn staged_name<'a>(&self, folder: u64, name: &'a OsStr) -> Result<(&Staging, &'a str)> {
+        let (staging, _) = self.staged(folder, Kind::Staging)?;
+        Ok((staging, name.to_str().ok_or_else(|| Error::errno(libc::EILSEQ))?))
+    }
+
+    /// Makes a node of `mode`'s type, which has to be a regular file.
+    pub(super) fn create(&self, folder: u64, name: &OsStr, mode: u32) -> Result<Found> {
+        let (staging, name) = self.staged_name(folder, name)?;
+        if mode & 0o170_000 != 0o100_000 {
+            return Err(self.refusal(folder));
+        }
+        let number = staging.create(name, mode as u16 & 0o777)?;
+        self.attributes(Node::ROOT.to(Kind::Staged, number as usize).inode())
+    }
+
+    /// Why there can be no folder or link in `folder`.
+    pub(super) fn refusal(&self, folder: u64) -> Error {
+        if self.is_writable(folder) {
+            return Error::errno(libc::EPERM)
+                .with_hint("staging/ holds plain files only; a slash in a tensor's name is %2F");
+        }
+        Error::errno(libc::EROFS)
+    }
+
+    pub(super) fn edit(&self, inode: u64, edit: Edit) -> Result<Found> {
+        // `rsync -a` and `tar` set the folder's own mode and time, which mean nothing here.
+        if self.staged(inode, Kind::Staging).is_err() {
+            let (staging, number) = self.staged(inode, Kind::Staged)?;
+            staging.edit(number, edit)?;
+        }
+        self.attributes(inode)
+    }
+
+    pub(super) fn write(&self, inode: u64, offset: u64, bytes: &[u8]) -> Result<()> {
+        let (staging, number) = self.staged(inode, Kind::Staged)?;
+        staging.write(number, offset, bytes)
+    }
+
+    /// Makes a file at least `size` long.
+    pub(super) fn extend(&self, inode: u64, size: u64) -> Result<()> {
+        if size > self.attributes(inode)?.attributes.size {
+            self.edit(inode, Edit { size: Some(size), ..Edit::default() })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync(&self, inode: u64) -> Result<()> {
+        match (self.staged(inode, Kind::Staged), self.staged(inode, Kind::Staging)) {
+            (Ok((staging, number)), _) => staging.sync_file(number),
+            (_, Ok((staging, _))) => staging.sync(),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn remove(&self, folder: u64, name: &OsStr) -> Result<()> {
+        let (staging, name) = self.staged_name(folder, name)?;
+        staging.remove(name)
+    }
+
+    pub(super) fn rename(
+        &self,
+        from: (u64, &OsStr),
+        to: (u64, &OsStr),
+        may_replace: bool,
+    ) -> Result<()> {
+        let (staging, from) = self.staged_name(from.0, from.1)?;
+        staging.rename(from, self.staged_name(to.0, to.1)?.1, may_replace)
     }
 }

@@ -1,51 +1,59 @@
-//! The life of a mount, from the caller's terminal to its last request.
+//! Starting a mount, from the caller's terminal to the background.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
 
+use rustix::io::{FdFlags, fcntl_getfd};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::options::Options;
 use super::point::{self, Point};
-use super::{logging, table};
+use super::supervisor::{Stage, Supervisor};
+use super::{logging, state, table};
+use crate::checkpoint::companions::Companions;
 use crate::checkpoint::{Checkpoint, storage};
 use crate::control::{self, Card};
-use crate::error::{Context, Result, shown};
+use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::Session;
 use crate::fs::{Tree, Volume};
+use crate::staging::{Staging, Target};
 
 /// Mounts, and serves from this process or a background one. All that can go wrong at start-up
 /// happens before the fork, and so is reported to the caller. The process must have no threads.
 pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&str)) -> Result<()> {
+    options.check()?;
     let point = Point::prepare(&options.mount_point, warn)?;
     let log = match &options.log {
-        Some(path) => Some(storage::absolute(path)?),
+        Some(path) => Some(apart_from(&point.path, "log", storage::absolute(path)?)?),
         None if options.foreground => None,
-        None => Some(logging::default_path(&point.path)?),
+        None => Some(state::log_path(&point.path)?),
     };
     logging::start(log.as_deref())?;
-    let text = |path: &Path| path.to_string_lossy().into_owned();
-    let sources: Vec<_> = options.sources.iter().flat_map(|path| storage::absolute(path)).collect();
-    let card = Card {
-        version: control::VERSION,
-        pid: 0,
-        sources: sources.iter().map(|path| text(path)).collect(),
-        tensors: checkpoint.tensors.len(),
-        nbytes: checkpoint.nbytes(),
-        log: log.as_deref().map(text),
-    };
-    let volume = Arc::new(Volume::new(Tree::new(Arc::new(checkpoint)), options.direct_io));
+    let (tree, staging) = open(checkpoint.into(), &point.path, options, warn)?;
+    let volume = Arc::new(Volume::new(tree, options.direct_io));
 
-    // From before the mount exists, so that no signal can leave it dead. A signal that the
-    // caller ignores, as under nohup, stays ignored.
-    let handled = [SIGINT, SIGTERM, SIGHUP].into_iter();
-    let signals = Signals::new(handled.filter(|&signal| signal != SIGHUP || !is_ignored(signal)))
-        .context("handle signals for", &point.path)?;
-    let flags = [&options.kernel_flags[..], &["ro"]].concat();
-    let session = Session::mount(volume.clone(), &point.path, &card.sources[0], &flags)
-        .map_err(|cause| point::explain(&options.mount_point, &cause))?;
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let sources = options.sources.iter().flat_map(|path| storage::absolute(path));
+    let sources: Vec<_> = sources.map(|path| text(&path)).collect();
+    let (signals, stage, session) = (|| {
+        // From before the mount exists, so that no signal can leave it dead.
+        let handled = [SIGINT, SIGTERM, SIGHUP].into_iter();
+        let signals =
+            Signals::new(handled.filter(|&signal| signal != SIGHUP || !is_ignored(signal)));
+        let signals = signals.context("handle signals for", &point.path)?;
+        let stage = staging.clone().map(Stage::listen).transpose()?;
+        let name = sources.first().map_or("safetfs", String::as_str);
+        let session = Session::mount(volume.clone(), &point.path, name, &options.flags);
+        Ok((signals, stage, session.map_err(|cause| point::explain(&options.mount_point, &cause))?))
+    })()
+    .inspect_err(|_: &Error| {
+        if let Some(staging) = staging.filter(|staging| !staging.has_changes()) {
+            let _ = staging.spool.remove();
+        }
+    })?;
     let point = point.keep();
     let device = table::at(&point).map(|mount| mount.device);
 
@@ -55,18 +63,71 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         session.leave();
         return rustix::fs::statvfs(&point).map(drop).context("reach the daemon of", &point);
     }
-    log::info!("mounted {} on {}", shown(Path::new(&card.sources.join(" "))), shown(&point));
+    let checkpoint = volume.tree.checkpoint();
+    log::info!("mounted {} on {}", shown(Path::new(&sources.join(" "))), shown(&point));
     if log.is_some() {
-        volume.tree.checkpoint().warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        checkpoint.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     }
-    volume.tree.set_card(serde_json::json!(Card { pid: std::process::id(), ..card }).to_string());
-    let result = serve(session, signals, &Place { point, device });
+    let card = Card {
+        version: control::VERSION,
+        pid: std::process::id(),
+        sources,
+        tensors: checkpoint.tensors.len(),
+        nbytes: checkpoint.nbytes(),
+        log: log.as_deref().map(text),
+        staging: stage.as_ref().map(|stage| stage.contact.clone()),
+    };
+    volume.tree.set_card(serde_json::json!(card).to_string());
+    let result = Supervisor { point, device, stage }.run(session, signals);
     if let (Err(error), Some(_)) = (&result, log) {
         log::error!("{}", error.report());
     }
     result
 }
 
+fn open(
+    checkpoint: Arc<Checkpoint>,
+    point: &Path,
+    options: &Options,
+    warn: &dyn Fn(&str),
+) -> Result<(Tree, Option<Arc<Staging>>)> {
+    let target =
+        options.output.as_ref().map(|out| Target::new(out, options.max_shard_size, options.force));
+    let target = target.transpose()?;
+    let output = target.as_ref().map(|target| apart_from(point, "output", target.path.clone()));
+    let output = output.transpose()?;
+    let companions =
+        Arc::new(Companions::of(&checkpoint, &[point, output.as_deref().unwrap_or(point)]));
+    companions.warnings.iter().for_each(|warning| warn(warning));
+    let start = |target| Staging::start(&checkpoint, companions.clone(), target, options.discard);
+    let staging = target.map(start).transpose()?.map(Arc::new);
+    if let Some(staging) = staging.as_ref().filter(|staging| staging.has_changes()) {
+        warn(&format!("resumed the changes staged in {}", shown(&staging.spool.path)));
+    }
+    let tree = Tree::new(checkpoint, &companions, staging.clone());
+    if options.flags.contains(&"allow_other") && !tree.is_public() {
+        warn("not everyone can read the source, so not everyone can read the mount");
+    }
+    // Parsing has freed far more memory than serving will ever ask for again.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only returns unused pages to the system.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+    Ok((tree, staging))
+}
+
+/// A daemon that wrote inside its own mount would wait for itself.
+fn apart_from(point: &Path, what: &str, path: std::path::PathBuf) -> Result<std::path::PathBuf> {
+    if path.starts_with(point) || point.starts_with(&path) {
+        let message =
+            format!("the {what} {} overlaps the mount point {}", shown(&path), shown(point));
+        return Err(Error::invalid(message).with_hint("put them side by side"));
+    }
+    Ok(path)
+}
+
+/// As SIGHUP is under `nohup`.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it.
     unsafe {
@@ -76,7 +137,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-/// Returns true in the daemon, which has let go of the terminal and the working directory.
+/// Returns true in the daemon, which has let go of all that belongs to its caller.
 fn fork_daemon(point: &Path) -> Result<bool> {
     let detach = || {
         let null = File::options().read(true).write(true).open("/dev/null")?;
@@ -91,53 +152,22 @@ fn fork_daemon(point: &Path) -> Result<bool> {
         rustix::stdio::dup2_stdin(&null)?;
         rustix::stdio::dup2_stdout(&null)?;
         rustix::stdio::dup2_stderr(&null)?;
+        close_inherited();
         Ok(true)
     };
     detach().context("start the daemon of", point)
 }
 
-/// Our entry in the table of mounts.
-struct Place {
-    point: PathBuf,
-    device: Option<String>,
-}
-
-impl Place {
-    /// Unmounts even if files are open, but never a later mount on the same folder.
-    fn detach(&self) -> Result<()> {
-        match table::at(&self.point) {
-            Some(mount) if Some(&mount.device) == self.device.as_ref() => {
-                point::unmount(&self.point, true)
+/// A caller's pipe or lock that the daemon kept would stay open for as long as the mount.
+fn close_inherited() {
+    for entry in Path::new("/proc/self/fd").read_dir().into_iter().flatten().flatten() {
+        let Ok(number @ 3..) = entry.file_name().to_string_lossy().parse() else { continue };
+        // SAFETY: it is open, since it was just listed and there is no other thread. All of ours
+        // are close-on-exec, so one that is not was inherited, and nothing here owns it.
+        unsafe {
+            if fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()) {
+                drop(OwnedFd::from_raw_fd(number));
             }
-            _ => Ok(()),
         }
-    }
-}
-
-enum End {
-    Unmounted(std::io::Result<()>),
-    Signal(i32),
-}
-
-fn serve(session: Session, mut signals: Signals, place: &Place) -> Result<()> {
-    let (sender, ends) = mpsc::channel();
-    let on_signal = sender.clone();
-    std::thread::spawn(move || signals.forever().try_for_each(|s| on_signal.send(End::Signal(s))));
-    std::thread::spawn(move || sender.send(End::Unmounted(session.run())));
-    match ends.recv() {
-        Ok(End::Unmounted(result)) => {
-            log::info!("unmounted");
-            // An aborted connection leaves its mount behind. After an unmount, though, a new
-            // mount may already have both our folder and our device number.
-            if table::at(&place.point).is_some_and(|mount| mount.is_dead()) {
-                place.detach()?;
-            }
-            result.context("serve", &place.point)
-        }
-        Ok(End::Signal(signal)) => {
-            log::info!("unmounting on signal {signal}");
-            place.detach()
-        }
-        Err(_) => place.detach(),
     }
 }

@@ -1,44 +1,18 @@
 //! A daemon's log: the reasons that an errno cannot carry.
 
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use parking_lot::Mutex;
 
-use crate::checkpoint::storage;
-use crate::error::{Context, Error, Result};
-use crate::format::names;
+use crate::error::{Context, Result};
 
 /// At this size a log becomes `NAME.old`, so that a failing loop cannot fill the disk.
 const MAX_BYTES: u64 = 4 << 20;
-
-/// Where the mount at `point` logs unless told otherwise.
-pub(super) fn default_path(point: &Path) -> Result<PathBuf> {
-    let uid = rustix::process::geteuid().as_raw();
-    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
-    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
-    let fallback = std::env::temp_dir().join(format!("safetfs-{uid}"));
-    // Under sudo, HOME can be someone else's; in /tmp, anyone could have made the folder first.
-    let is_ours = |path: &Path| path.symlink_metadata().is_ok_and(|s| s.is_dir() && s.uid() == uid);
-    let state = state.filter(|state| {
-        state.ancestors().find_map(|above| above.canonicalize().ok()).is_some_and(|p| is_ours(&p))
-    });
-    let mut folders = state.map(|state| state.join("safetfs")).into_iter().chain([fallback]);
-    let folder = folders.find(|folder| {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok() && is_ours(folder)
-    });
-    let folder = folder.ok_or_else(|| {
-        Error::invalid("there is no writable folder for the log").with_hint("give --log FILE")
-    })?;
-    let name: String = storage::name_of(point).chars().take(40).collect();
-    let digest = names::digest(point.as_os_str().as_bytes());
-    Ok(folder.join(format!("{}-{}.log", names::escape(&name), &digest[..8])))
-}
 
 /// Sends this process's log to `path`, or with none to stderr.
 pub(super) fn start(path: Option<&Path>) -> Result<()> {

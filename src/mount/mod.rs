@@ -5,10 +5,14 @@ mod daemon;
 mod logging;
 pub(crate) mod options;
 pub(crate) mod point;
+mod state;
+#[cfg(target_os = "linux")]
+mod supervisor;
 pub(crate) mod table;
 
 #[cfg(target_os = "linux")]
 pub(crate) use daemon::start;
+pub(crate) use state::{last_outcome, left_log};
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn start(

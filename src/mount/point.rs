@@ -1,10 +1,12 @@
 //! Getting a mount point ready, and taking a mount off it.
 
+use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::table;
+use crate::checkpoint::storage::folder_of;
 use crate::error::{Context, Error, Kind, Result, printable, shown};
 
 const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
@@ -14,12 +16,19 @@ const INSTALL: &str = "install the fuse3 package, for example with `sudo apt ins
 pub(crate) struct Point {
     pub path: PathBuf,
     created: bool,
+    _turn: Option<File>,
 }
 
 impl Point {
     pub fn prepare(given: &Path, warn: &dyn Fn(&str)) -> Result<Self> {
         let name = shown(given);
-        if let Some(mount) = table::locate(given).ok().and_then(|point| table::at(&point))
+        let created = matches!(given.try_exists(), Ok(false)) && !given.is_symlink();
+        if created {
+            std::fs::create_dir_all(given).context("create the mount point", given)?;
+        }
+        let located = table::locate(given)?;
+        let turn = take_turn(folder_of(&located));
+        if let Some(mount) = table::at(&located)
             && mount.is_ours()
         {
             if !mount.is_dead() {
@@ -30,12 +39,11 @@ impl Point {
             unmount(&mount.point, true)?;
             warn(&format!("cleared a dead mount at {name}"));
         }
-        let created = matches!(given.try_exists(), Ok(false));
-        if created {
-            std::fs::create_dir_all(given).context("create the mount point", given)?;
-        }
-        let point =
-            Self { path: given.canonicalize().context("use the mount point", given)?, created };
+        let point = Self {
+            path: given.canonicalize().context("use the mount point", given)?,
+            created,
+            _turn: turn,
+        };
         let unfit = if !point.path.is_dir() {
             "is not a folder"
         } else if point.path.read_dir().context("use the mount point", given)?.next().is_some() {
@@ -51,6 +59,21 @@ impl Point {
         self.created = false;
         self.path.clone()
     }
+}
+
+/// Keeps two commands from both finding a folder free, and mounting one over the other. Someone
+/// else may be holding the lock for reasons of their own, so it is not waited on for long.
+fn take_turn(parent: &Path) -> Option<File> {
+    let lock = File::open(parent).ok()?;
+    for _ in 0..400 {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            _ => break,
+        }
+    }
+    Some(lock)
 }
 
 impl Drop for Point {

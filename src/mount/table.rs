@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::storage;
 use crate::error::{Error, Result, shown};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Mount {
     pub point: PathBuf,
     /// `major:minor`, which is not used again until this mount is gone.
@@ -15,6 +15,8 @@ pub(crate) struct Mount {
     pub file_system: String,
     pub source: PathBuf,
     pub owner: Option<u32>,
+    /// Which for one of ours means that it has no staging.
+    pub is_read_only: bool,
 }
 
 impl Mount {
@@ -43,6 +45,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     };
     Some(Mount {
         point: unescape(point),
+        is_read_only: options.starts_with(b"ro,"),
         device: text(device),
         file_system: text(file_system),
         source: unescape(source),
@@ -66,12 +69,7 @@ fn unescape(field: &[u8]) -> PathBuf {
 
 /// `path` as the table would have it. Canonicalizing it whole would fail on a dead mount.
 pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
-    let mut path = storage::absolute(path)?;
-    for _ in 0..40 {
-        let Ok(target) = path.read_link() else { break };
-        path = storage::absolute(&storage::folder_of(&path).join(target))?;
-    }
-    Ok(path)
+    Ok(storage::hops(&storage::absolute(path)?).last().unwrap_or_default())
 }
 
 /// The topmost mount at a located path.

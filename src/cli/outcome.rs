@@ -1,0 +1,67 @@
+//! Following a daemon's commit, and saying how any commit went.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::progress::Bar;
+use super::{Exit, SUCCESS, output};
+use crate::error::{Error, Result, counted, printable, shown};
+use crate::staging::{Outcome, Report, Watcher};
+
+/// Shows the daemon's progress until `is_done`.
+pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
+    let (mut bar, started) = (Bar::new("committing"), Instant::now());
+    while !is_done() {
+        if let Some(Report::Committing { done, total }) = watcher.report() {
+            let _ = bar.update(done, total);
+        }
+        std::thread::sleep(
+            (started.elapsed() / 50).clamp(Duration::from_micros(500), Duration::from_millis(20)),
+        );
+    }
+}
+
+/// Waits for the daemon that stages `out` to end, and gives its result.
+pub(super) fn of_daemon(watcher: &Watcher, out: &Path) -> Result<Outcome> {
+    follow(watcher, || watcher.has_ended());
+    match watcher.report() {
+        Some(Report::Ended(outcome)) => outcome,
+        _ => Err(Error::invalid(format!(
+            "the daemon that staged {} stopped before it was done",
+            shown(out)
+        ))
+        .with_hint("the staged changes are kept: run the same mount command to resume")),
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Format {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    pub fn show(&self, outcome: &Outcome) -> Result<Exit> {
+        outcome.warnings.iter().for_each(|warning| output::warn(warning));
+        let out = printable(&outcome.output);
+        if self.json {
+            output::print_json(outcome)?;
+        } else if outcome.written {
+            let (tensors, size) =
+                (counted(outcome.tensors, "tensor"), output::size(outcome.nbytes));
+            output::note(&format!("wrote {out}: {tensors}, {size}"));
+            if let Some(kept) = outcome.kept_beside_imports {
+                output::note(&format!(
+                    "it keeps {} of the source beside those imported",
+                    counted(kept, "tensor")
+                ));
+            }
+        } else if outcome.discarded {
+            output::note(&format!("discarded the changes staged for {out}"));
+        } else {
+            output::note(&format!("nothing to commit to {out}"));
+        }
+        Ok(SUCCESS)
+    }
+}

@@ -1,0 +1,33 @@
+use std::path::PathBuf;
+
+use super::mount::Writing;
+use super::progress::Bar;
+use super::{Exit, outcome};
+use crate::error::Result;
+use crate::staging::{self, Target};
+
+/// Make a checkpoint of an ordinary folder laid out like staging/
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Raw files with sidecars, .npy files, .safetensors files and `__metadata__.json`
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// A .safetensors file, or a folder
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    #[command(flatten)]
+    writing: Writing,
+    #[command(flatten)]
+    format: outcome::Format,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let target = Target::new(&self.output, self.writing.max_shard_size, self.writing.force)?;
+        let mut bar = Bar::new("packing").catching_signals();
+        let outcome =
+            staging::pack(&self.folder, &target, &mut |done, total| bar.update(done, total))?;
+        drop(bar);
+        self.format.show(&outcome)
+    }
+}

@@ -1,0 +1,50 @@
+//! A progress bar, drawn only on a terminal and only for work that takes a while.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::error::{Error, Result};
+
+pub(super) struct Bar {
+    label: &'static str,
+    started: Instant,
+    drawn: Option<ProgressBar>,
+    is_stopping: Arc<AtomicBool>,
+}
+
+impl Bar {
+    pub fn new(label: &'static str) -> Self {
+        Self { label, started: Instant::now(), drawn: None, is_stopping: Arc::default() }
+    }
+
+    /// For work with something to clean up: Ctrl-C makes [`Bar::update`] fail instead of ending
+    /// the process.
+    pub fn catching_signals(self) -> Self {
+        for signal in [SIGINT, SIGTERM] {
+            let _ = signal_hook::flag::register(signal, self.is_stopping.clone());
+        }
+        self
+    }
+
+    pub fn update(&mut self, done: u64, total: u64) -> Result<()> {
+        if self.started.elapsed() > Duration::from_millis(200) {
+            let bar = self.drawn.get_or_insert_with(|| {
+                let template =
+                    "{prefix} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
+                let style =
+                    ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+                ProgressBar::new(total)
+                    .with_style(style)
+                    .with_prefix(self.label)
+                    .with_finish(ProgressFinish::AndClear)
+            });
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+        if self.is_stopping.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,39 @@
+use std::path::PathBuf;
+
+use super::{Exit, outcome};
+use crate::checkpoint::storage;
+use crate::error::{Error, Result, shown};
+use crate::staging::{Outcome, Watcher};
+
+/// After a plain `umount`, wait for the commit and exit with its result
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    #[command(flatten)]
+    format: outcome::Format,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let out = storage::absolute(&self.output)?;
+        let outcome = match Watcher::of(&out)? {
+            Some(watcher) => outcome::of_daemon(&watcher, &out)?,
+            // Only a staging that ended well has no spool.
+            None => match crate::mount::last_outcome(&out) {
+                Some(outcome) => outcome,
+                None if out.exists() => {
+                    Outcome { output: out.to_string_lossy().into_owned(), ..Outcome::default() }
+                }
+                None => {
+                    return Err(Error::invalid(format!(
+                        "{} does not exist, and nothing is staged for it",
+                        shown(&out)
+                    ))
+                    .with_hint("give the output that the mount was given"));
+                }
+            },
+        };
+        self.format.show(&outcome)
+    }
+}

@@ -1,0 +1,58 @@
+//! What a daemon leaves in its user's state folder: a log, and how its last commit went.
+
+use std::fs::DirBuilder;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::storage;
+use crate::error::{Error, Result};
+use crate::format::names;
+use crate::staging::Outcome;
+
+fn folder() -> Option<PathBuf> {
+    let uid = rustix::process::geteuid().as_raw();
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
+    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
+    let fallback = std::env::temp_dir().join(format!("safetfs-{uid}"));
+    // Under sudo, HOME can be someone else's; in /tmp, anyone could have made the folder first.
+    let is_ours = |path: &Path| path.symlink_metadata().is_ok_and(|s| s.is_dir() && s.uid() == uid);
+    let state = state.filter(|state| {
+        state.ancestors().find_map(|above| above.canonicalize().ok()).is_some_and(|p| is_ours(&p))
+    });
+    state.map(|state| state.join("safetfs")).into_iter().chain([fallback]).find(|folder| {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok() && is_ours(folder)
+    })
+}
+
+/// The state file about an absolute path.
+fn file(about: &Path, extension: &str) -> Option<PathBuf> {
+    let name: String = storage::name_of(about).chars().take(40).collect();
+    let digest = names::digest(about.as_os_str().as_bytes());
+    Some(folder()?.join(format!("{}-{}.{extension}", names::escape(&name), &digest[..12])))
+}
+
+/// Where the mount at `point` logs unless told otherwise.
+pub(super) fn log_path(point: &Path) -> Result<PathBuf> {
+    file(point, "log").ok_or_else(|| {
+        Error::invalid("there is no writable folder for the log").with_hint("give --log FILE")
+    })
+}
+
+/// The log of a mount that no longer answers.
+pub(crate) fn left_log(point: &Path) -> Option<PathBuf> {
+    file(point, "log").filter(|path| path.exists())
+}
+
+/// For a `wait` that comes after the spool is gone. It only adds detail, so it may fail.
+pub(super) fn set_outcome(out: &Path, outcome: Option<&Outcome>) {
+    let _ = file(out, "json").map(|path| match outcome {
+        Some(outcome) => std::fs::write(path, serde_json::json!(outcome).to_string()),
+        None => std::fs::remove_file(path),
+    });
+}
+
+pub(crate) fn last_outcome(out: &Path) -> Option<Outcome> {
+    let outcome: Outcome = serde_json::from_slice(&std::fs::read(file(out, "json")?).ok()?).ok()?;
+    (!outcome.written || out.exists()).then_some(outcome)
+}

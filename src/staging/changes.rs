@@ -1,0 +1,100 @@
+//! How a plan differs from its source, for people and for scripts.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::interpret::{self, Plan, Problem};
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Changes {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+    /// New names by old.
+    pub renamed: BTreeMap<String, String>,
+    /// Written, reshaped, retyped or replaced; by their new names.
+    pub changed: Vec<String>,
+    pub metadata: bool,
+}
+
+impl Changes {
+    pub(super) fn between(source: &Checkpoint, plan: &Plan) -> Self {
+        let mut changes = Self::default();
+        let mut kept = HashSet::new();
+        for (name, old_name, planned) in plan.lineage(source) {
+            let Some(old_name) = old_name else {
+                changes.added.push(name.to_owned());
+                continue;
+            };
+            kept.insert(old_name);
+            if old_name != name {
+                changes.renamed.insert(old_name.to_owned(), name.to_owned());
+            }
+            let (old, new) = (&source.tensors[old_name], &planned.tensor);
+            if old.spec != new.spec || !Arc::ptr_eq(&old.content, &new.content) {
+                changes.changed.push(name.to_owned());
+            }
+        }
+        // A tensor whose file has a problem is missing from the plan, but has not been removed.
+        let is_removed = |name: &&String| {
+            !kept.contains(name.as_str()) && !plan.troubled.contains(name.as_str())
+        };
+        changes.removed = source.tensors.keys().filter(is_removed).cloned().collect();
+        changes.metadata = !plan.metadata.iter().eq(source.metadata.iter().flatten());
+        changes
+    }
+}
+
+impl Plan {
+    /// Each tensor with the source tensor that it continues, which no other one does: the one
+    /// that its file began as, or else the one whose name it has taken.
+    pub fn lineage<'a>(
+        &'a self,
+        source: &'a Checkpoint,
+    ) -> impl Iterator<Item = (&'a str, Option<&'a str>, &'a interpret::Planned)> {
+        let claimed: HashSet<_> =
+            self.tensors.values().filter_map(|each| each.was.as_deref()).collect();
+        let mut taken = HashSet::new();
+        self.tensors.iter().map(move |(name, planned)| {
+            let own = Some(name.as_str()).filter(|name| !claimed.contains(name));
+            let old_name = planned.was.as_deref().or(own);
+            let old_name =
+                old_name.filter(|&old| source.tensors.contains_key(old) && taken.insert(old));
+            (name.as_str(), old_name, planned)
+        })
+    }
+}
+
+/// What a commit would do now.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Pending {
+    #[serde(flatten)]
+    pub changes: Changes,
+    /// Whether OUT has all of it already.
+    pub committed: bool,
+    pub ignored: Vec<String>,
+    pub problems: Vec<Problem>,
+}
+
+impl Pending {
+    pub fn check(&self) -> Result<()> {
+        interpret::refuse(&self.problems)
+    }
+}
+
+/// What a commit did.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub output: String,
+    /// False if there was nothing new to write, or it was discarded.
+    pub written: bool,
+    pub discarded: bool,
+    pub tensors: usize,
+    pub nbytes: u64,
+    /// With imports: how many of the source's tensors remain beside them.
+    pub kept_beside_imports: Option<usize>,
+    pub warnings: Vec<String>,
+}

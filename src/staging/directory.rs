@@ -1,0 +1,258 @@
+//! The staged files in memory: the source's own, with the journal's records applied.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::sync::Arc;
+
+use super::file::{Base, Doubt, History, Overlay, Staged, Time};
+use super::interpret::Item;
+use super::journal::Record;
+use super::spool::Spool;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::content::{self, Shared};
+use crate::error::{Error, Result};
+use crate::format::{metadata, names};
+
+pub(super) struct Directory {
+    /// What the bases refer to: the mounted source, or what a commit in place has made of it.
+    pub source: Arc<Checkpoint>,
+    created: Time,
+    /// By a number that a file keeps until the daemon ends. Listings follow it, so that renames
+    /// during one neither repeat nor hide a file.
+    pub entries: BTreeMap<u64, Entry>,
+    numbers: HashMap<Arc<str>, u64>,
+    next_number: u64,
+    /// Orders writes and renames, and numbers the data files.
+    clock: u64,
+    boot: String,
+    /// Whether anything was written, renamed or removed since the last commit.
+    pub is_dirty: bool,
+    /// The files that are open for writing.
+    pub writing: BTreeSet<u64>,
+    /// The files that may have edits to sync.
+    pub unsynced: BTreeSet<u64>,
+}
+
+pub(super) struct Entry {
+    /// `None` for a file that was removed while open.
+    pub name: Option<Arc<str>>,
+    pub file: Staged,
+    pub open: Option<Box<Open>>,
+}
+
+/// What an entry has while it is open.
+#[derive(Default)]
+pub(super) struct Open {
+    pub handles: u32,
+    pub writers: u32,
+    pub data: Option<Arc<File>>,
+    /// Pinned when the file is removed: a commit in place could change what its base means.
+    pub base: Option<Shared>,
+    /// Whether `close` has been called since the last write.
+    pub is_flushed: bool,
+    pub has_failed: bool,
+}
+
+/// The files of an untouched staging.
+fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str>, Staged)> {
+    let file = move |base: Base, was| {
+        let size = base.content(source).map_or(0, |content| content.len());
+        let history = History { was, ..History::default() };
+        Staged {
+            size,
+            base_length: size,
+            base: Some(base),
+            mtime: created,
+            history,
+            ..Staged::default()
+        }
+    };
+    let tensors = source.tensors().flat_map(move |(name, tensor)| {
+        let (file_name, name) = (names::escape(name), Arc::<str>::from(name));
+        let raw = file(Base::Tensor(name.clone()), Some((name.clone(), tensor.spec.clone())));
+        [
+            ((*file_name).into(), raw),
+            (format!("{file_name}.json").into(), file(Base::Sidecar(name), None)),
+        ]
+    });
+    let has_source = !source.origin.files.is_empty();
+    let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
+    metadata.into_iter().chain(tensors)
+}
+
+impl Directory {
+    pub fn new(source: &Arc<Checkpoint>, created: Time) -> Self {
+        let mut directory = Self {
+            source: source.clone(),
+            created,
+            entries: BTreeMap::new(),
+            numbers: HashMap::new(),
+            next_number: 0,
+            clock: 0,
+            boot: String::new(),
+            is_dirty: false,
+            writing: BTreeSet::new(),
+            unsynced: BTreeSet::new(),
+        };
+        pristine(source, created).for_each(|(name, file)| directory.insert(name, file));
+        directory
+    }
+
+    pub fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    pub fn find(&self, name: &str) -> Result<u64> {
+        self.numbers.get(name).copied().ok_or_else(|| Error::errno(libc::ENOENT))
+    }
+
+    pub fn entry(&mut self, number: u64) -> Result<&mut Entry> {
+        self.entries.get_mut(&number).ok_or_else(|| Error::errno(libc::ESTALE))
+    }
+
+    fn named(&mut self, name: &str) -> Option<&mut Entry> {
+        self.entries.get_mut(self.numbers.get(name)?)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (&Arc<str>, &Entry)> {
+        self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, entry)))
+    }
+
+    fn insert(&mut self, name: Arc<str>, file: Staged) {
+        self.numbers.insert(name.clone(), self.next_number);
+        self.entries.insert(self.next_number, Entry { name: Some(name), file, open: None });
+        self.next_number += 1;
+    }
+
+    pub fn apply(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Start { boot } => self.start(boot),
+            Record::Put { name, file } => {
+                let History { written, moved, .. } = file.history;
+                self.clock = self.clock.max(written).max(moved).max(file.data.unwrap_or(0));
+                let unsynced = file.unsynced;
+                if let Some(entry) = self.named(&name) {
+                    let earlier = std::mem::replace(&mut entry.file, *file);
+                    self.is_dirty |=
+                        earlier.history.written != written || moved != earlier.history.moved;
+                } else {
+                    self.insert(name.clone(), *file);
+                    self.is_dirty = true;
+                }
+                self.unsynced.extend(self.find(&name).ok().filter(|_| unsynced));
+            }
+            Record::Rename { from, to } => self.rename(&from, to)?,
+            Record::Remove { name } => self.remove(&name)?,
+            Record::Committed => self.is_dirty = false,
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, boot: String) {
+        let has_rebooted = boot.is_empty() || boot != self.boot;
+        for Entry { file, .. } in self.entries.values_mut() {
+            file.history.doubt = match file.history.doubt {
+                Some(Doubt::Open) => Some(Doubt::Interrupted),
+                None if has_rebooted && file.unsynced => Some(Doubt::PowerLoss),
+                doubt => doubt,
+            };
+        }
+        self.boot = boot;
+    }
+
+    fn remove(&mut self, name: &str) -> Result<()> {
+        let (number, source) = (self.find(name)?, self.source.clone());
+        self.numbers.remove(name);
+        self.writing.remove(&number);
+        self.is_dirty = true;
+        let entry = self.entry(number)?;
+        entry.name = None;
+        match &mut entry.open {
+            Some(open) => {
+                open.base = entry.file.base.as_ref().and_then(|b| b.content(&source).ok());
+            }
+            None => drop(self.entries.remove(&number)),
+        }
+        Ok(())
+    }
+
+    fn rename(&mut self, from: &str, to: Arc<str>) -> Result<()> {
+        let number = self.find(from)?;
+        // A tensor and its edited sidecar are renamed one at a time, and still belong together.
+        let stem = from.strip_suffix(".json").unwrap_or(from);
+        if let Some(raw) = self.named(stem).map(|entry| entry.file.history.clone())
+            && let Some(sidecar) = self.named(&format!("{stem}.json"))
+            && sidecar.file.history.vouches_for(&raw)
+        {
+            sidecar.file.history.partner = raw.was.map(|(name, _)| name);
+        }
+        if self.numbers.contains_key(&to) {
+            self.remove(&to)?;
+        }
+        self.numbers.remove(from);
+        self.numbers.insert(to.clone(), number);
+        self.is_dirty = true;
+        let now = self.tick();
+        let entry = self.entry(number)?;
+        (entry.name, entry.file.history.moved) = (Some(to), now);
+        Ok(())
+    }
+
+    pub fn content(&self, entry: &Entry, spool: &Spool) -> Result<Shared> {
+        let (file, open) = (&entry.file, entry.open.as_deref());
+        let base = match (open.and_then(|open| open.base.clone()), &file.base) {
+            (Some(pinned), _) => pinned,
+            (None, Some(base)) => base.content(&self.source)?,
+            (None, None) => content::bytes([]),
+        };
+        if file.edits.is_empty() && file.size == base.len() && file.base_length == base.len() {
+            return Ok(base);
+        }
+        Ok(Arc::new(Overlay {
+            size: file.size,
+            base: content::range(&base, 0, file.base_length.min(base.len())),
+            edits: file.edits.clone(),
+            path: spool.data(file.data.unwrap_or_default()),
+            handle: open.and_then(|open| open.data.clone()),
+        }))
+    }
+
+    pub fn items(&self, spool: &Spool) -> Result<Vec<Item>> {
+        let item = |(name, entry): (&Arc<str>, &Entry)| {
+            let (content, history) = (self.content(entry, spool)?, entry.file.history.clone());
+            Ok(Item { name: name.clone(), content, history })
+        };
+        self.files().map(item).collect()
+    }
+
+    /// Moves every file onto a new source. Their names and bytes stay as they are.
+    pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, Staged>) {
+        self.source = source;
+        for (name, file) in files {
+            let Some(entry) = self.named(&name) else { continue };
+            if let Some(open) = entry.open.as_mut().filter(|_| entry.file.data != file.data) {
+                open.data = None;
+            }
+            entry.file = file;
+        }
+    }
+
+    /// The fewest records that turn an untouched staging of `source` into `files`.
+    pub fn snapshot(&self, source: &Checkpoint, mut files: BTreeMap<&str, &Staged>) -> Vec<Record> {
+        let mut records = vec![Record::Start { boot: self.boot.clone() }];
+        for (name, untouched) in pristine(source, self.created) {
+            match files.get(&*name) {
+                None => records.push(Record::Remove { name }),
+                Some(&file) if *file == untouched => drop(files.remove(&*name)),
+                Some(_) => {}
+            }
+        }
+        let put = |(name, file): (&str, &Staged)| Record::Put {
+            name: name.into(),
+            file: file.clone().into(),
+        };
+        records.extend(files.into_iter().map(put));
+        records
+    }
+}

@@ -1,0 +1,149 @@
+//! One staged file: a base that is never written, and the edits that lie over it.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::content::{self, Content, Extent, Shared};
+use crate::error::{Context, Result};
+use crate::format::dtype::Spec;
+use crate::format::{metadata, sidecar};
+
+/// Seconds and nanoseconds since 1970.
+pub(crate) type Time = (i64, u32);
+
+/// The part of the source that a file started as.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Base {
+    Tensor(Arc<str>),
+    Sidecar(Arc<str>),
+    Metadata,
+}
+
+impl Base {
+    pub fn content(&self, source: &Checkpoint) -> Result<Shared> {
+        Ok(match self {
+            Self::Tensor(name) => source.tensor(name)?.content.clone(),
+            Self::Sidecar(name) => {
+                content::bytes(sidecar::to_file(&source.tensor(name)?.spec, Some(name)))
+            }
+            Self::Metadata => content::bytes(metadata::to_file(source.metadata.as_ref())),
+        })
+    }
+}
+
+/// Why a file's bytes may not be what its writer meant.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Doubt {
+    Open,
+    /// It was open when the daemon stopped.
+    Interrupted,
+    WriteFailed,
+    /// The machine stopped before its data was known to be on the disk.
+    PowerLoss,
+}
+
+/// What happened to a file, as far as that bears on its meaning.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct History {
+    /// The source tensor that it began as.
+    pub was: Option<(Arc<str>, Spec)>,
+    /// When it was last written, by the directory's clock; 0 for never.
+    pub written: u64,
+    /// When it was last renamed, likewise.
+    pub moved: u64,
+    /// Of a sidecar: the source tensor whose file it described when one of the two was renamed.
+    pub partner: Option<Arc<str>>,
+    pub doubt: Option<Doubt>,
+}
+
+impl History {
+    /// Whether this sidecar was written for `raw`, and did not just end up beside it.
+    pub fn vouches_for(&self, raw: &Self) -> bool {
+        let is_partner =
+            raw.was.as_ref().is_some_and(|(name, _)| self.partner.as_ref() == Some(name));
+        self.written > raw.moved || (self.written > 0 && is_partner)
+    }
+}
+
+/// All that the journal keeps of a file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Staged {
+    pub size: u64,
+    pub base: Option<Base>,
+    /// How much of the base shows. Past it, whatever is not edited reads as zeros.
+    pub base_length: u64,
+    /// The number of the sparse file in the spool that has the edits, at their own offsets.
+    pub data: Option<u64>,
+    pub edits: Arc<RangeSet<u64>>,
+    /// Whether some edits may not have reached the disk.
+    pub unsynced: bool,
+    /// `None` until it is set.
+    pub mode: Option<u16>,
+    pub mtime: Time,
+    pub history: History,
+}
+
+impl Staged {
+    pub fn resize(&mut self, size: u64) {
+        self.size = size;
+        self.base_length = self.base_length.min(size);
+        if self.edits.last().is_some_and(|edit| edit.end > size) {
+            Arc::make_mut(&mut self.edits).remove(size..u64::MAX);
+        }
+    }
+}
+
+/// A staged file's bytes.
+pub(super) struct Overlay {
+    pub size: u64,
+    pub base: Shared,
+    pub edits: Arc<RangeSet<u64>>,
+    pub path: PathBuf,
+    /// Kept only while the file is open: there can be more staged files than descriptors.
+    pub handle: Option<Arc<File>>,
+}
+
+impl Content for Overlay {
+    fn len(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let wanted = offset..offset + buffer.len() as u64;
+        let within = |start: u64, end: u64| (start - offset) as usize..(end - offset) as usize;
+        for gap in self.edits.gaps(&wanted) {
+            let split = self.base.len().clamp(gap.start, gap.end);
+            if split > gap.start {
+                self.base.read_at(gap.start, &mut buffer[within(gap.start, split)])?;
+            }
+            buffer[within(split, gap.end)].fill(0);
+        }
+        if wanted.is_empty() || !self.edits.overlaps(&wanted) {
+            return Ok(());
+        }
+        let open = || File::open(&self.path).map(Arc::new).context("open", &self.path);
+        let handle = self.handle.clone().map_or_else(open, Ok)?;
+        for edit in self.edits.overlapping(&wanted) {
+            let (start, end) = (edit.start.max(wanted.start), edit.end.min(wanted.end));
+            handle
+                .read_exact_at(&mut buffer[within(start, end)], start)
+                .context("read", &self.path)?;
+        }
+        Ok(())
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let rest = Some(offset..self.base.len()).filter(|rest| !rest.is_empty())?;
+        let gap = self.edits.gaps(&rest).next().filter(|gap| gap.start == offset)?;
+        let extent = self.base.extent(offset)?;
+        Some(Extent { length: extent.length.min(gap.end - offset), ..extent })
+    }
+}

@@ -1,0 +1,50 @@
+//! Committing an ordinary directory that is laid out like a staging.
+
+use std::path::Path;
+
+use super::file::History;
+use super::interpret::{self, Item, Plan};
+use super::output::Output;
+use super::{Outcome, Progress, Target};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::companions::Companions;
+use crate::checkpoint::content;
+use crate::checkpoint::storage::{self, LazyFile, name_of};
+use crate::error::{Error, Result, shown};
+
+pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
+    let (mut items, mut unusable) = (Vec::new(), Vec::new());
+    for path in storage::list(folder)? {
+        let name = name_of(&path);
+        if storage::absolute(&path)? == target.path {
+            continue;
+        }
+        let content = if name.starts_with('.') || name.ends_with('~') {
+            Ok(content::bytes([]))
+        } else if path.file_name().is_some_and(|name| name.to_str().is_none()) {
+            Err(Error::invalid("has a name that is not UTF-8").with_hint("rename it"))
+        } else if path.is_dir() {
+            Err(Error::invalid("is a folder").with_hint("move it out; a slash in a name is %2F"))
+        } else {
+            LazyFile::content(&path)
+        };
+        let history = History { written: 1, ..History::default() };
+        match content {
+            Ok(content) => items.push(Item { name: name.into(), content, history }),
+            Err(error) => unusable.push((name.into_owned(), error)),
+        }
+    }
+    let mut plan = Plan::of(&items);
+    for (name, error) in unusable {
+        plan.note(&name, &error);
+    }
+    interpret::refuse(&plan.problems)?;
+    if plan.tensors.is_empty() && plan.metadata.is_empty() {
+        return Err(Error::invalid(format!("{} has no tensors", shown(folder)))
+            .with_hint("give a folder of raw files with sidecars, .npy or .safetensors files"));
+    }
+    let (output, outcome) =
+        Output::of(&plan, &Checkpoint::default(), &Companions::default(), target)?;
+    target.write(&output, progress)?;
+    Ok(outcome)
+}

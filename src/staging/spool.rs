@@ -1,0 +1,145 @@
+//! The folder beside OUT that holds a staging: its lock, and the names of what is in it.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Outcome;
+use super::target::{remove, sync_folder};
+use crate::checkpoint::storage::{self, folder_of};
+use crate::error::{Context, Error, Kind, Result, shown};
+use crate::format::names;
+
+/// What the daemon is doing, kept in the lock file for whoever waits on it.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Report {
+    Mounted,
+    Committing { done: u64, total: u64 },
+    Ended(Result<Outcome>),
+}
+
+pub(crate) struct Spool {
+    pub path: PathBuf,
+    lock: File,
+}
+
+fn path_for(out: &Path) -> PathBuf {
+    let name = storage::name_of(out);
+    let name = if name.len() > 200 { names::digest(name.as_bytes()).into() } else { name };
+    out.with_file_name(format!(".{name}.spool"))
+}
+
+impl Spool {
+    /// Creates the spool of `out` if there is none, and locks it.
+    pub(super) fn lock(out: &Path) -> Result<Self> {
+        let path = path_for(out);
+        let lock_path = path.join("lock");
+        // A waiter holds the lock for an instant, and an ending daemon removes the file.
+        for _ in 0..25 {
+            DirBuilder::new().recursive(true).mode(0o700).create(&path).context("create", &path)?;
+            if path.symlink_metadata().context("inspect", &path)?.is_symlink() {
+                return Err(Error::invalid(format!("the spool {} is a symlink", shown(&path)))
+                    .with_hint("remove it, or put the folder itself there"));
+            }
+            let lock =
+                match File::options().write(true).create(true).truncate(false).open(&lock_path) {
+                    Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
+                    result => result.context("open", &lock_path)?,
+                };
+            match lock.try_lock() {
+                Ok(()) if lock.metadata().context("inspect", &lock_path)?.nlink() > 0 => {
+                    return Ok(Self { path, lock });
+                }
+                Err(TryLockError::Error(cause)) => {
+                    return Err(Error::io("lock", &lock_path, &cause));
+                }
+                _ => std::thread::sleep(Duration::from_millis(20)),
+            }
+        }
+        let out = shown(out);
+        Err(Error::new(Kind::Os(libc::EBUSY), format!("another safetfs is staging {out}"))
+            .with_hint(format!(
+                "`safetfs status` shows its mount; if it is committing, `safetfs wait {out}`"
+            )))
+    }
+
+    pub(super) fn journal(&self) -> PathBuf {
+        self.path.join("journal")
+    }
+
+    /// The journal that counts from the moment that a commit replaces OUT.
+    pub(super) fn next_journal(&self) -> PathBuf {
+        self.path.join("journal.next")
+    }
+
+    /// Where a commit builds the new OUT.
+    pub(super) fn output(&self) -> PathBuf {
+        self.path.join("output")
+    }
+
+    pub(super) fn data_folder(&self) -> PathBuf {
+        self.path.join("data")
+    }
+
+    pub(super) fn data(&self, number: u64) -> PathBuf {
+        self.data_folder().join(number.to_string())
+    }
+
+    /// Advice to waiters, so a failure to write it fails nothing.
+    pub fn report(&self, report: &Report) {
+        let mut line = serde_json::to_vec(report).unwrap_or_default();
+        line.push(b'\n');
+        // The padding takes room now in which a full disk can be reported later.
+        line.resize(line.len().max(4096), b' ');
+        let _ = self.lock.write_all_at(&line, 0);
+    }
+
+    /// Drops all but the lock. The journals go first, so that a crash leaves no half a staging.
+    pub(super) fn clear(&self) -> Result<()> {
+        remove(&self.journal())?;
+        remove(&self.next_journal())?;
+        sync_folder(&self.path)?;
+        let rest = storage::list(&self.path)?;
+        rest.iter().filter(|path| !path.ends_with("lock")).try_for_each(|path| remove(path))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.clear()?;
+        remove(&self.path.join("lock"))?;
+        // This fails if the next daemon has already moved in.
+        let _ = std::fs::remove_dir(&self.path);
+        sync_folder(folder_of(&self.path))
+    }
+}
+
+/// Follows the daemon that stages an OUT. The lock file stays readable after its spool is gone.
+pub(crate) struct Watcher(File);
+
+impl Watcher {
+    /// `None` if `out` has no spool.
+    pub fn of(out: &Path) -> Result<Option<Self>> {
+        let path = path_for(&storage::absolute(out)?).join("lock");
+        match File::open(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            result => result.map(|file| Some(Self(file))).context("open", &path),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let is_held = matches!(self.0.try_lock_shared(), Err(TryLockError::WouldBlock));
+        let _ = self.0.unlock();
+        !is_held
+    }
+
+    /// `None` if it was caught half written.
+    pub fn report(&self) -> Option<Report> {
+        let mut bytes = vec![0; self.0.metadata().ok()?.len() as usize];
+        self.0.read_exact_at(&mut bytes, 0).ok()?;
+        serde_json::from_slice(bytes.split(|&byte| byte == b'\n').next()?).ok()
+    }
+}

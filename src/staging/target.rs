@@ -1,0 +1,177 @@
+//! OUT: whether it may be replaced, and replacing it in one step.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
+
+use super::copy::Progress;
+use super::fingerprint::Stamp;
+use super::output::Output;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::storage::{self, folder_of};
+use crate::error::{Context, Error, Result, shown};
+use crate::format::shard_index::EXTENSION;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    /// Absolute. If it is a symlink, that is what gets replaced.
+    pub path: PathBuf,
+    pub max_shard_size: Option<u64>,
+    /// Whether any file there may be replaced.
+    force: bool,
+    is_folder: bool,
+}
+
+/// What is at OUT.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Occupant {
+    Nothing,
+    /// A file, or an empty folder: a rename replaces those.
+    Replaceable,
+    /// A folder that this staging wrote.
+    OurFolder,
+}
+
+impl Target {
+    /// One file if its name ends in `.safetensors`, and otherwise a folder.
+    pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        let is_folder = !storage::name_of(out).ends_with(EXTENSION);
+        if max_shard_size.is_some() && !is_folder {
+            return Err(Error::usage(format!(
+                "{} is one file, so it cannot have shards",
+                shown(out)
+            ))
+            .with_hint("with --max-shard-size, give a folder as the output"));
+        }
+        Ok(Self { path: storage::absolute(out)?, max_shard_size, force, is_folder })
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.is_folder
+    }
+
+    /// Whether replacing OUT replaces `source`. A part of a source is refused.
+    pub(super) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
+        let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
+        if self.is_folder || !source.origin.files.iter().any(|file| leads_here(&file.path)) {
+            return Ok(false);
+        }
+        if source.origin.is_sharded() {
+            return Err(Error::invalid(format!(
+                "{} is one of the source's shards",
+                shown(&self.path)
+            ))
+            .with_hint("write to a new folder, or mount that shard alone"));
+        }
+        Ok(true)
+    }
+
+    /// Fails unless OUT may be replaced. `ours` is what it is allowed to be.
+    pub(super) fn check(&self, ours: Option<&Stamp>) -> Result<Occupant> {
+        let path = &self.path;
+        let status = match path.symlink_metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Occupant::Nothing),
+            result => result.context("inspect", path)?,
+        };
+        let is_ours = || ours.map_or(Ok(false), |stamp| stamp.matches(path));
+        let is_mount_point =
+            || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
+        let (what, hint) = match self.is_folder {
+            false if status.is_dir() => ("is a folder", "choose another output"),
+            true if status.is_symlink() => ("is a symlink", "give the folder's real path"),
+            true if !status.is_dir() => (
+                "is a file, but an output that does not end in .safetensors is a folder",
+                "choose a new folder, or a name that ends in .safetensors",
+            ),
+            true if is_mount_point()? => ("is a mount point", "choose a new folder inside it"),
+            true if storage::list(path)?.is_empty() => return Ok(Occupant::Replaceable),
+            true if is_ours()? => return Ok(Occupant::OurFolder),
+            false if self.force || is_ours()? => return Ok(Occupant::Replaceable),
+            true if ours.is_some() => ("was changed after this staging wrote it", "move it away"),
+            true => ("is not empty", "choose a new or empty folder"),
+            false if ours.is_some() => (
+                "was changed by something else during this staging",
+                "move it away, or mount with --force to replace it",
+            ),
+            false => ("already exists", "give --force to replace it"),
+        };
+        Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
+    }
+
+    /// Gives `new` the mode and, where we may, the owner of what it replaces.
+    pub(super) fn pass_on_permissions(&self, new: &Path) -> Result<()> {
+        let Ok(old) = self.path.metadata() else { return Ok(()) };
+        let _ = std::os::unix::fs::chown(new, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| std::os::unix::fs::chown(new, None, Some(old.gid())));
+        match std::fs::set_permissions(new, old.permissions()) {
+            // As on FAT, where files have no modes of their own.
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) =>
+            {
+                Ok(())
+            }
+            result => result.context("set the mode of", new),
+        }
+    }
+
+    /// Puts `new` in OUT's place. An earlier folder of ours ends up at `new`.
+    pub(super) fn replace(&self, new: &Path, occupant: Occupant) -> Result<()> {
+        let flags = match occupant {
+            Occupant::Nothing => RenameFlags::NOREPLACE,
+            Occupant::Replaceable => RenameFlags::empty(),
+            Occupant::OurFolder => RenameFlags::EXCHANGE,
+        };
+        match renameat_with(CWD, new, CWD, &self.path, flags) {
+            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) if occupant == Occupant::OurFolder => {
+                let message =
+                    format!("the file system of {} cannot swap two folders", shown(&self.path));
+                Err(Error::invalid(message)
+                    .with_hint("move the earlier commit away, and commit again"))
+            }
+            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
+                std::fs::rename(new, &self.path).context("replace", &self.path)
+            }
+            result => result.context("replace", &self.path),
+        }
+    }
+
+    /// A whole commit, where there is no staging to keep.
+    pub(super) fn write(&self, output: &Output, progress: Progress<'_>) -> Result<()> {
+        self.check(None)?;
+        let folder = folder_of(&self.path);
+        let scratch = tempfile::Builder::new().prefix(".safetfs-").tempdir_in(folder);
+        let scratch = scratch.map_err(|cause| {
+            // tempfile wraps the errno away; the folder's own answer has it.
+            let denied = rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).err();
+            Error::io("write in", folder, &denied.map_or(cause, Into::into))
+        })?;
+        let new = scratch.path().join("output");
+        output.write(&new, self, progress)?;
+        self.replace(&new, self.check(None)?)?;
+        drop(scratch);
+        sync_folder(folder)
+    }
+}
+
+pub(super) fn sync_folder(path: &Path) -> Result<()> {
+    match File::open(path).and_then(|folder| folder.sync_all()) {
+        // Some network file systems have no such call.
+        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+        result => result.context("sync", path),
+    }
+}
+
+/// Removes a file or a folder, if it is there.
+pub(super) fn remove(path: &Path) -> Result<()> {
+    let removed = path.symlink_metadata().and_then(|status| {
+        if status.is_dir() { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) }
+    });
+    match removed {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.context("remove", path),
+    }
+}

@@ -16,7 +16,9 @@ def tmp(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / ".state"))
     yield folder
     for point in reversed(mounts_under(folder)):
-        if run("unmount", point, code=None).returncode and point in mounts_under(folder):
+        if run("unmount", point, "--discard", code=None).returncode and point in mounts_under(
+            folder
+        ):
             os.system(f"fusermount3 -uz '{point}'")
     assert not mounts_under(folder)
     shutil.rmtree(folder)

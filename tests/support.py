@@ -5,9 +5,11 @@ import os
 import struct
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from safetensors import deserialize, safe_open
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = Path(os.environ.get("SAFETFS", ROOT / "target/debug/safetfs"))
@@ -116,3 +118,31 @@ def raw_files(folder):
 def real_model(name):
     patterns = ["model.safetensors", "*config.json", "tokenizer.json"]
     return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+def contents(path):
+    """The tensors of a file or of a folder's shards, as safetensors reads them."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    found = [pair for file in files for pair in deserialize(file.read_bytes())]
+    return {name: (each["dtype"], each["shape"], bytes(each["data"])) for name, each in found}
+
+
+def metadata_of(path):
+    with safe_open(path, "np") as file:
+        return file.metadata()
+
+
+def spool_of(out):
+    return out.with_name(f".{out.name}.spool")
+
+
+@contextmanager
+def disk(folder, kind, size):
+    """A file system of its own, in an image file."""
+    folder.mkdir()
+    shell(f"truncate -s {size} {folder}.img; PATH=$PATH:/sbin; mkfs.{kind} -q {folder}.img")
+    shell(f"mount -o loop {folder}.img {folder}")
+    try:
+        yield folder
+    finally:
+        shell(f"umount -l {folder}")

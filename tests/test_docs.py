@@ -3,8 +3,9 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
-from support import EXAMPLE, ROOT, run, shell
+from support import EXAMPLE, ROOT, build, contents, metadata_of, run, shell, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRANSCRIPTS = [
@@ -30,3 +31,31 @@ def test_transcript(tmp, block):
 def test_links(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+RECIPES = re.findall(
+    r"^### (.*?)\n[^#]*?```sh\n(.*?)```", (ROOT / "docs/staging.md").read_text(), re.S | re.M
+)
+TINY = contents(EXAMPLE)
+ONES = ("F32", [2, 8], np.ones(16, np.float32).tobytes())
+RESULTS = {
+    "Rename by prefix": {name.replace("layers.", "blocks."): t for name, t in TINY.items()},
+    "Drop tensors": {name: t for name, t in TINY.items() if not name.endswith(".bias")},
+    "Edit metadata in place": TINY,
+    "Add a tensor": TINY | {"head.weight": ONES},
+    "Merge": TINY | {"extra": ONES},
+    "Reshard": TINY,
+    "Build from raw files": {"zeros": ("BF16", [2, 3], bytes(12))},
+}
+
+
+@pytest.mark.parametrize("title", RESULTS)
+def test_recipe(tmp, title):
+    assert [name for name, _ in RECIPES] == list(RESULTS)
+    shutil.copy(EXAMPLE, tmp / "model.safetensors")
+    write(tmp / "adapter.safetensors", build({"extra": ONES}))
+    shell(dict(RECIPES)[title], cwd=tmp)
+    out = next(tmp.glob("out*"), tmp / "model.safetensors")
+    assert contents(out) == RESULTS[title]
+    if "metadata" in title:
+        assert metadata_of(out) == {"format": "pt", "license": "mit"}

@@ -48,7 +48,8 @@ def test_a_dead_mount_is_cleared(tmp, mount, cure):
     point = mount(EXAMPLE)
     kill(point, signal.SIGKILL)
     assert "dead" in run("status", point, code=1).stdout
-    assert "dead mount" in run(cure, *[EXAMPLE] * (cure == "mount"), point).stderr
+    assert Path(status(point)["log"]).exists()
+    run(cure, *[EXAMPLE] * (cure == "mount"), point)
     assert len(mounts_under(tmp)) == (cure == "mount")
 
 
@@ -124,7 +125,12 @@ def test_an_ordinary_user_s_mount_is_private(tmp, root):
 @pytest.mark.parametrize("mounter", ["user", "env"], ids=["user", "root"])
 @pytest.mark.parametrize(
     ("permit", "readable"),
-    [("chmod 644", True), ("chmod 640", False), ("setfacl -m u:1:---", False)],
+    [
+        ("chmod 644", True),
+        ("chmod 640", False),
+        ("setfacl -m u:1:---", False),
+        ("mkdir -m 700 p; chown 65534 p; mv m p; ln -s p/m m; chmod 644", False),
+    ],
 )
 def test_allow_other_follows_the_source_s_permissions(tmp, root, mounter, permit, readable):
     script = f"""
@@ -180,3 +186,49 @@ def test_an_ending_daemon_leaves_the_next_mount_alone(tmp):
     os.kill(first, signal.SIGCONT)
     eventually(lambda: has_ended(first))
     assert (tmp / "m/tensors/step").read_bytes() == STEP
+
+
+def test_a_stopped_daemon_does_not_stop_the_commands(mount):
+    point = mount(EXAMPLE)
+    pid = status(point)["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert status(point)["state"] == "unreachable"
+        run("unmount", point)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_the_daemon_keeps_nothing_of_its_caller_s(tmp):
+    shell(f"said=$(flock lock safetfs mount {EXAMPLE} m 3>&1); flock -n lock true", cwd=tmp)
+
+
+def test_two_mounts_at_once_do_not_stack(tmp):
+    for _ in range(10):
+        shell(f"for n in 1 2 3; do safetfs mount {EXAMPLE} m & done; wait", cwd=tmp)
+        assert len(mounts_under(tmp)) == 1
+        run("unmount", tmp / "m")
+
+
+def test_a_signal_finds_a_mount_whose_parent_was_renamed(tmp):
+    shell(f"safetfs mount {EXAMPLE} before/m; mv before after", cwd=tmp)
+    kill(tmp / "after/m", signal.SIGTERM)
+    assert not mounts_under(tmp)
+
+
+def test_an_ordinary_user_stages_and_only_they_commit(tmp, root):
+    script = """
+        user safetfs mount m home/mnt --output home/o.safetensors -o allow_other
+        user mv home/mnt/staging/step home/mnt/staging/steps
+        fails other rm -f home/mnt/staging/steps
+        fails other safetfs commit home/mnt
+        fails safetfs unmount --discard home/mnt
+        user cmp m home/mnt/model/m.safetensors
+        user safetfs unmount home/mnt
+        user safetfs mount m home/mnt
+        user cmp m home/mnt/model/m.safetensors
+        safetfs ls home/o.safetensors slices
+    """
+    said = in_namespace(tmp, script, fuse_conf="user_allow_other\n")
+    assert said.count("only its owner") == 2
+    assert said.endswith("steps\n")

@@ -174,8 +174,9 @@ def assert_read_only(root):
     assert not os.access(file, os.W_OK)
 
 
-def test_read_only(mount):
+def test_read_only(tmp, mount):
     assert_read_only(mount(EXAMPLE))
+    assert_read_only(mount(EXAMPLE, "--output", tmp / "out"))
 
 
 def test_sizes_and_times_suit_ordinary_tools(tmp, mount):

@@ -1,0 +1,97 @@
+"""Commits, and writes into staging."""
+
+import os
+import shutil
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from . import harness
+from .harness import BINARY, TENSOR, heading, mounted, race, ratios, run
+
+LOAD_AND_SAVE = """
+import os, sys, time
+from safetensors.numpy import load_file, save_file
+start = time.perf_counter()
+save_file(load_file(sys.argv[1]), sys.argv[2])
+os.fsync(os.open(sys.argv[2], os.O_RDONLY))
+print(time.perf_counter() - start, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+EDITS = {
+    "rename": f"mv {TENSOR} renamed",
+    "metadata": """echo '{"format": "pt", "note": "edited"}' >__metadata__.json""",
+    "drop a tensor": "rm classification_head.out_proj.bias",
+}
+
+
+def commits(folder: Path, title: str, edits: list[str], with_safetensors: bool) -> None:
+    source, out = Path(shutil.copy(harness.model(), folder)), folder / "out.safetensors"
+    peaks: dict[str, float] = {}
+
+    def afresh() -> None:
+        out.unlink(missing_ok=True)
+        run("sync", "-f", folder)
+
+    def copy() -> float:
+        afresh()
+        return run("cp", "--reflink=never", source, out) + run("sync", out)
+
+    def load_and_save() -> float:
+        afresh()
+        seconds, peak = harness.output(sys.executable, "-c", LOAD_AND_SAVE, source, out).split()
+        peaks["safetensors"] = int(peak) / 1024
+        return float(seconds)
+
+    def commit(edit: str) -> float:
+        afresh()
+        with mounted(source, folder / "mnt", "--output", out) as root:
+            run("sh", "-c", f"cd {root}/staging && {EDITS[edit]}")
+            seconds = run(BINARY, "commit", root)
+            peaks["safetfs"] = max(peaks.get("safetfs", 0), harness.memory(harness.daemon(root)))
+        return seconds
+
+    jobs = {"cp, sync": copy, **{edit: partial(commit, edit) for edit in edits}}
+    if with_safetensors:
+        jobs["safetensors load, save, fsync"] = load_and_save
+    heading(title, "", *jobs)
+    ratios("1.6 GB", race(jobs))
+    print("\nPeak memory:", ", ".join(f"{name} {peak:.0f} MiB" for name, peak in peaks.items()))
+    out.unlink()
+    source.unlink()
+
+
+def staged_writes(scratch: Path) -> None:
+    def dd(path: Path, block: int, *more: str) -> float:
+        count = (256 << 20) // block
+        seconds = run("dd", "if=/dev/zero", f"of={path}", f"bs={block}", f"count={count}", *more)
+        path.unlink()
+        os.sync()
+        time.sleep(0.1)
+        return seconds
+
+    source = harness.ROOT / "examples/tiny.safetensors"
+    with mounted(source, scratch / "mnt", "--output", scratch / "small.safetensors") as root:
+        heading("Writing 256 MiB with `dd`", "Blocks", "bare disk", "staging")
+        for label, block in (("4k", 4096), ("1M", 1 << 20)):
+            for more in ([], ["conv=fsync"]):
+                paths = (scratch / "bare", root / "staging/new")
+                jobs = {str(path): partial(dd, path, block, *more) for path in paths}
+                ratios(" ".join([label, *more]), race(jobs))
+
+
+def main(scratch: Path) -> None:
+    commits(scratch, "Committing", ["rename", "drop a tensor"], with_safetensors=True)
+    staged_writes(scratch)
+    if os.geteuid() != 0:
+        print("\nXFS was not measured: mounting its image needs root")
+        return
+    image, folder = scratch / "xfs.img", scratch / "xfs"
+    folder.mkdir()
+    run("truncate", "-s", "5G", image)
+    run("mkfs.xfs", "-q", image)
+    run("mount", "-o", "loop", image, folder)
+    try:
+        commits(folder, "Committing on XFS", ["rename", "metadata"], with_safetensors=False)
+    finally:
+        run("umount", "-l", folder)

@@ -1,0 +1,307 @@
+"""Nothing staged is lost, and OUT is wholly old or wholly new."""
+
+import collections
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import (
+    EXAMPLE,
+    ROOT,
+    build,
+    contents,
+    disk,
+    eventually,
+    has_ended,
+    kill,
+    metadata_of,
+    mounts_under,
+    run,
+    shell,
+    spool_of,
+    status,
+    write,
+)
+
+STEPS = "openat,mkdir,pwrite64,copy_file_range,chmod,fsync,fdatasync,rename,renameat2,unlink,unlinkat,rmdir"
+SOURCE = {"a": b"aaaa", "b": b"bbbb", "c": b"cccc", "gone": b"g"}
+RESULT = {"moved": b"aaaa", "b": b"bXbb", "c": b"cccc"}
+EDITS = "mv a moved; mv gone .kept; printf X | dd of=b bs=1 seek=1 conv=notrunc; sync b ."
+OUTPUTS = {"file": "out.safetensors", "in place": "in/model.safetensors", "folder": "out"}
+
+
+def tensors_at(out):
+    return {name: tensor[2] for name, tensor in contents(out).items()} if out.exists() else None
+
+
+class Scene:
+    """A mount with edits staged. Its OUT already holds an earlier commit, if `again`."""
+
+    def __init__(self, folder, output, again):
+        shutil.rmtree(folder, ignore_errors=True)
+        write(folder / "in/model.safetensors", build(SOURCE))
+        write(folder / "in/config.json", b"{}")
+        self.point, self.out = folder / "mnt", folder / OUTPUTS[output]
+        self.command = ("mount", folder / "in", self.point, "--output", self.out)
+        run(*self.command)
+        if again:
+            run("commit", self.point)
+        shell(EDITS, cwd=self.point / "staging")
+        self.old, self.pid = tensors_at(self.out), status(self.point)["pid"]
+
+    @contextmanager
+    def traced(self, *options):
+        """Traces the daemon's main thread, which is the one that commits."""
+        log = self.point.with_name("trace")
+        command = ["strace", "-y", "-o", log, "-e", f"trace={STEPS}", *options, "-p", str(self.pid)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
+            assert b"attached" in tracer.stderr.readline()
+            try:
+                yield log
+            finally:
+                tracer.terminate()
+
+    def assert_recovers(self, was_final=False):
+        now = tensors_at(self.out)
+        assert now in (self.old, RESULT)
+        if self.out.is_dir():
+            assert (self.out / "config.json").read_bytes() == b"{}"
+        if not has_ended(self.pid):
+            os.kill(self.pid, signal.SIGKILL)
+            eventually(lambda: has_ended(self.pid))
+        if was_final and now == RESULT and not (spool_of(self.out) / "journal").exists():
+            return
+        run(*self.command)
+        staged = {name: (self.point / "staging" / name).read_bytes() for name in RESULT}
+        assert staged == RESULT
+        if not (was_final and now == RESULT):
+            assert (self.point / "staging/.kept").read_bytes() == b"g"
+        run("unmount", self.point)
+        assert tensors_at(self.out) == RESULT
+        assert not spool_of(self.out).exists()
+
+
+def each_step(log, within):
+    """`strace -e inject` terms for each traced call that is about a path `within`."""
+    seen = collections.Counter()
+    for call, rest in re.findall(r"^(\w+)\((.*)", log.read_text(), re.M):
+        seen[call] += 1
+        if str(within) in rest:
+            yield f"inject={call}:when={seen[call]}"
+
+
+FAULTS = pytest.mark.parametrize("fault", ["error=EIO", "signal=KILL"])
+
+
+@FAULTS
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize(("command", "again"), [("unmount", False), ("commit", True)])
+def test_a_fault_at_every_step_of_a_commit(tmp, root, output, fault, command, again):
+    scene = Scene(tmp / "scene", output, again)
+    with scene.traced() as log:
+        run(command, scene.point)
+    steps = list(each_step(log, tmp / "scene"))
+    assert len(steps) > 20
+    scene.assert_recovers(was_final=command == "unmount")
+    for step in steps:
+        print(step)
+        scene = Scene(tmp / "scene", output, again)
+        with scene.traced("-e", f"{step}:{fault}"):
+            done = run(command, scene.point, code=None)
+        if done.returncode == 0:
+            assert tensors_at(scene.out) == RESULT
+        elif command == "commit" and fault == "error=EIO" and steps.index(step) % 2:
+            run("commit", scene.point)
+            assert tensors_at(scene.out) == RESULT
+        scene.assert_recovers(was_final=command == "unmount")
+
+
+@FAULTS
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize("crash", ["renameat2", "rename"], ids=["old OUT", "new OUT"])
+def test_a_fault_at_every_step_of_a_resume(tmp, root, output, fault, crash):
+    def crashed():
+        scene = Scene(tmp / "scene", output, again=True)
+        with scene.traced("-e", f"inject={crash}:signal=KILL"):
+            run("commit", scene.point, code=1)
+        eventually(lambda: has_ended(scene.pid))
+        run("unmount", scene.point)
+        assert tensors_at(scene.out) == (RESULT if crash == "rename" else scene.old)
+        return scene
+
+    def resume(scene, *options):
+        tracer = ["strace", "-y", "-o", tmp / "trace", "-e", f"trace={STEPS}", *options]
+        if run(*scene.command, prefix=tracer, code=None).returncode == 0:
+            scene.pid = status(scene.point)["pid"]
+        scene.assert_recovers()
+
+    resume(crashed())
+    steps = list(each_step(tmp / "trace", tmp / "scene"))
+    assert len(steps) > 10
+    for step in steps:
+        print(step)
+        resume(crashed(), "-e", f"{step}:{fault}")
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_the_order_of_syncs_and_renames(tmp, root, output):
+    scene = Scene(tmp / "scene", output, again=False)
+    with scene.traced() as log:
+        run("unmount", scene.point)
+    text = log.read_text().replace(str(spool_of(scene.out)), "SPOOL").replace(str(scene.out), "OUT")
+    text = text.replace(f"<{scene.out.parent}>", "<PARENT>")
+    calls = re.findall(
+        r'^(fsync|rename|unlink)\w*\(.*?[<"]((?:SPOOL|PARENT)[^>"]*).* = 0$', text, re.M
+    )
+    inside = ["/model.safetensors", "/config.json"] if output == "folder" else []
+    assert [" ".join(call) for call in calls][: 9 + len(inside)] == [
+        "fsync SPOOL",
+        *(f"fsync SPOOL/output{name}" for name in [*inside, ""]),
+        "fsync SPOOL/journal.next",
+        "fsync SPOOL",
+        "rename SPOOL/output",
+        "fsync PARENT",
+        "rename SPOOL/journal.next",
+        "fsync SPOOL",
+        "unlink SPOOL/journal",
+    ]
+
+
+def abort(point):
+    connection = os.minor(point.stat().st_dev)
+    script = (
+        f"mount -t fusectl none {point.parent}/in; echo 1 >{point.parent}/in/{connection}/abort"
+    )
+    shell(f"unshare --mount sh -c '{script}'")
+
+
+@pytest.mark.parametrize("ending", ["signal", "abort", "--keep"])
+def test_endings_that_do_not_commit(tmp, root, ending):
+    scene = Scene(tmp / "scene", "file", again=False)
+    if ending == "signal":
+        os.kill(scene.pid, signal.SIGTERM)
+    elif ending == "abort":
+        abort(scene.point)
+    else:
+        run("unmount", scene.point, ending)
+    assert "run the same mount command" in run("wait", scene.out, code=1).stderr
+    assert not scene.out.exists()
+    assert not mounts_under(tmp)
+    scene.assert_recovers()
+
+
+def test_plain_umount_and_wait(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    shell(f"touch {scene.point}/staging/stray; fusermount3 -u {scene.point}")
+    assert "stray: has no dtype" in run("wait", scene.out, code=1).stderr
+    assert "resumed" in run(*scene.command).stderr
+    shell(f"rm {scene.point}/staging/stray; fusermount3 -u {scene.point}")
+    for _ in range(2):
+        assert "wrote" in run("wait", scene.out).stderr
+    assert tensors_at(scene.out) == RESULT
+    run("wait", tmp / "typo.safetensors", code=1)
+
+
+def test_discarding(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    with open(scene.point / "index.json"):
+        assert "busy" in run("unmount", "--discard", scene.point, code=1).stderr
+    shell(f"fusermount3 -u {scene.point}; safetfs wait {scene.out}")
+    assert tensors_at(scene.out) == RESULT
+
+    scene = Scene(tmp / "scene", "file", again=False)
+    kill(scene.point, signal.SIGKILL)
+    run(*scene.command, "--discard")
+    (scene.point / "staging/a").unlink()
+    run("unmount", "--discard", scene.point)
+    assert not list(scene.out.parent.glob("*out*"))
+
+
+def test_a_file_that_was_open_at_a_crash_is_in_doubt(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    descriptor = os.open(scene.point / "staging/b", os.O_WRONLY)
+    os.write(descriptor, b"F")
+    os.fsync(descriptor)
+    kill(scene.point, signal.SIGKILL)
+    run(*scene.command)
+    with pytest.raises(OSError, match=r"connect"):
+        os.close(descriptor)
+    assert "b: was open for writing" in run("unmount", scene.point, code=1).stderr
+    shell(f"touch {scene.point}/staging/b; safetfs unmount {scene.point}")
+    assert tensors_at(scene.out) == RESULT | {"b": b"FXbb"}
+
+
+def test_what_a_power_cut_may_have_lost_is_in_doubt(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    (scene.point / "staging/c").write_bytes(b"CCCC")
+    status(scene.point)
+    kill(scene.point, signal.SIGKILL)
+    journal = spool_of(scene.out) / "journal"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    lines = journal.read_text().replace(boot, "earlier").split("\n")[:-1]
+    # Cut the journal where the file was closed but not yet synced, in the middle of a record.
+    while '"unsynced":true' not in lines[-1]:
+        lines.pop()
+    journal.write_text("\n".join(lines) + '\n{"remove":{"na')
+    run(*scene.command)
+    (problem,) = status(scene.point)["pending"]["problems"]
+    assert (problem["file"], "machine stopped" in problem["problem"]) == ("c", True)
+
+
+def test_a_changed_source_is_not_resumed(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    (scene.point / "staging/new").write_bytes(b"precious")
+    run("unmount", "--keep", scene.point)
+    source = tmp / "scene/in/model.safetensors"
+    shell(f"cp -p {source} {tmp}/original")
+    source.write_bytes(build(SOURCE | {"a": b"AAAA"}))
+    shell(f"touch -r {tmp}/original {source}")
+    assert f"{spool_of(scene.out)}/files" in run(*scene.command, code=1).stderr
+    assert (spool_of(scene.out) / "files/new").read_bytes() == b"precious"
+    shell(f"mv {tmp}/original {source}")
+    run(*scene.command)
+    assert (scene.point / "staging/new").read_bytes() == b"precious"
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_a_full_disk(tmp, root, output):
+    with disk(tmp / "small", "ext4", "8M") as folder:
+        scene = Scene(folder / "scene", output, again=False)
+        shell(f"! cat /dev/zero >{folder}/filler")
+        shell(f"! head -c 9M /dev/zero | cp /dev/stdin {scene.point}/staging/big")
+        assert "big: had a write that failed" in run("commit", scene.point, code=1).stderr
+        shell(f"rm {scene.point}/staging/big; ! cat /dev/zero >>{folder}/filler")
+        for _ in range(2):
+            assert "No space left" in run("unmount", scene.point, code=1).stderr
+            assert tensors_at(scene.out) == scene.old
+            run(*scene.command)
+        run("unmount", "--keep", scene.point)
+        (folder / "filler").unlink()
+        scene.assert_recovers()
+
+
+def test_a_version_1_spool_still_opens(tmp, mount):
+    """The fixture is kept as it was written. A new format adds its own beside it."""
+    fixture, out = ROOT / "tests/fixtures/spool-v1", tmp / "out.safetensors"
+    source = write(tmp / "m", (fixture / "source.safetensors").read_bytes())
+    os.utime(source, (1_700_000_000, 1_700_000_000))
+    shutil.copytree(fixture / "spool", spool_of(out))
+    run("unmount", mount(source, "--output", out))
+    expected = contents(source)
+    expected["steps"] = ("I64", [], b"\xb0X" + expected.pop("step")[2][2:])
+    expected["new"] = ("U8", [3], b"new")
+    del expected["layers.1.bias"]
+    assert (contents(out), metadata_of(out)) == (expected, {"format": "pt", "note": "v1"})
+
+
+def test_a_newer_spool_is_left_alone(tmp):
+    journal = write(spool_of(tmp / "out") / "journal", b'{"version": 2}\n')
+    assert (
+        "newer safetfs" in run("mount", EXAMPLE, tmp / "m", "--output", tmp / "out", code=1).stderr
+    )
+    assert journal.exists()

@@ -1,0 +1,159 @@
+"""What a commit may replace, and what it writes."""
+
+import json
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load, save
+from support import EXAMPLE, build, contents, disk, index_of, run, shell, spool_of, write
+
+
+@pytest.fixture
+def source(tmp):
+    return write(tmp / "m.safetensors", build({"z": b"zzz", "a": ("F32", [1], b"aaaa")}))
+
+
+def data_offset(path):
+    return 8 + int.from_bytes(path.read_bytes()[:8], "little")
+
+
+def test_a_rename_leaves_the_data_where_it_was(tmp, mount, source):
+    before, point = data_offset(source), mount(source, "--output", source)
+    (point / "staging/z").rename(point / "staging" / ("long" * 50))
+    run("unmount", point)
+    assert data_offset(source) % 4096 == before % 4096
+    assert source.read_bytes()[data_offset(source) :] == b"zzzaaaa"
+    assert contents(source)["long" * 50][2] == b"zzz"
+    assert not spool_of(source).exists()
+
+
+def test_anything_more_is_canonical(tmp, mount, source):
+    point = mount(source, "--output", tmp / "out.safetensors")
+    np.save(point / "staging/n.npy", np.ones(2))
+    run("unmount", point)
+    assert (tmp / "out.safetensors").read_bytes() == save(
+        load(source.read_bytes()) | {"n": np.ones(2)}
+    )
+
+
+def test_an_untouched_staging(tmp, mount, source):
+    before = source.stat()
+    run("unmount", mount(source, "--output", source))
+    assert (source.stat().st_ino, source.stat().st_mtime) == (before.st_ino, before.st_mtime)
+    run("create", tmp / "new.safetensors", tmp / "mnt")
+    assert os.listdir(tmp / "mnt/staging") == []
+    shell("umount mnt || fusermount3 -u mnt; safetfs wait new.safetensors", cwd=tmp)
+    assert not list(tmp.glob("*new*"))
+    run("unmount", mount(source, "--output", tmp / "copy.safetensors"))
+    assert contents(tmp / "copy.safetensors") == contents(source)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "words", "reason"),
+    [
+        ("touch o.safetensors", ["o.safetensors"], "--force"),
+        ("ln m.safetensors o.safetensors", ["o.safetensors"], "--force"),
+        ("mkdir o.safetensors", ["o.safetensors", "--force"], "is a folder"),
+        ("mkdir o; touch o/x", ["o", "--force"], "not empty"),
+        ("touch o.bin", ["o.bin", "--force"], "is a file"),
+        ("mkdir d; ln -s d o", ["o"], "symlink"),
+        ("", ["mnt/o.safetensors"], "overlaps the mount point"),
+        ("", ["mnt"], "overlaps the mount point"),
+        ("", ["absent/o.safetensors"], "absent"),
+    ],
+)
+def test_refused_outputs(tmp, source, prepare, words, reason):
+    shell(prepare, cwd=tmp)
+    assert reason in run("mount", source, "mnt", "--output", *words, cwd=tmp, code=1).stderr
+    assert not list(tmp.glob("**/*.spool"))
+
+
+def test_modes(tmp, source):
+    out = tmp / "o.safetensors"
+    shell(f"umask 027; safetfs mount {source} mnt --output {out}; safetfs unmount mnt", cwd=tmp)
+    assert out.stat().st_mode & 0o777 == 0o640
+    out.chmod(0o604)
+    shell(f"safetfs mount {EXAMPLE} mnt --output {out} --force; safetfs unmount mnt", cwd=tmp)
+    assert (out.stat().st_mode & 0o777, contents(out)) == (0o604, contents(EXAMPLE))
+
+
+def test_a_cache_s_symlink_is_replaced_and_its_blob_kept(tmp, mount):
+    blob = write(tmp / "blobs/1234", EXAMPLE.read_bytes())
+    link = tmp / "snapshot/model.safetensors"
+    link.parent.mkdir()
+    link.symlink_to("../blobs/1234")
+    point = mount(link.parent, "--output", link)
+    (point / "staging/step").unlink()
+    run("unmount", point)
+    assert blob.read_bytes() == EXAMPLE.read_bytes()
+    assert not link.is_symlink()
+    assert "step" not in contents(link)
+
+
+@pytest.mark.parametrize(
+    ("out", "meddling"),
+    [
+        ("o.safetensors", "echo >>o.safetensors"),
+        ("m.safetensors", "echo >t; mv t m.safetensors"),
+        ("o", "touch o/notes"),
+    ],
+)
+def test_only_our_own_unchanged_commit_is_replaced(tmp, mount, source, out, meddling):
+    point = mount(source, "--output", tmp / out)
+    for old, new in ("zy", "yx"):
+        (point / "staging" / old).rename(point / "staging" / new)
+        run("commit", point)
+        assert set(contents(tmp / out)) == {"a", new}
+    shell(f"{meddling}; rm {point}/staging/a", cwd=tmp)
+    for command in ("commit", "unmount"):
+        assert "was changed" in run(command, point, code=1).stderr
+    shutil.move(tmp / out, tmp / "theirs")
+    run("unmount", point)
+    assert set(contents(tmp / out)) == {"x"}
+
+
+def test_shards_are_kept_or_merged(tmp, mount):
+    write(tmp / "in/1", build({"a": b"a" * 9, "b": b"b"}, {"format": "pt"}))
+    write(tmp / "in/2.safetensors", build({"c": b"c"}, {"format": "pt"}))
+    write(tmp / "in/m.safetensors.index.json", index_of(a="1", b="1", c="2.safetensors"))
+    said = run("mount", tmp / "in", tmp / "m", "--output", tmp / "in/2.safetensors", code=1).stderr
+    assert "one of the source's shards" in said
+    point = mount(tmp / "in", "--output", tmp / "kept")
+    (point / "staging/a").rename(point / "staging/z")
+    run("unmount", point)
+    one, two = (f"m-0000{n}-of-00002.safetensors" for n in (1, 2))
+    index = json.loads((tmp / "kept/m.safetensors.index.json").read_text())
+    assert index == {"metadata": {"total_size": 11}, "weight_map": {"b": one, "c": two, "z": one}}
+    run("check", tmp / "kept")
+    run("unmount", mount(tmp / "kept", "--output", tmp / "merged", "--max-shard-size", "1GB"))
+    assert os.listdir(tmp / "merged") == ["m.safetensors"]
+    assert contents(tmp / "merged") == contents(tmp / "kept")
+
+
+def test_two_daemons_cannot_share_an_output(tmp, mount, source):
+    point = mount(source, "--output", source)
+    (point / "staging/z").unlink()
+    said = run("mount", source, tmp / "b", "--output", source, "--discard", code=1).stderr
+    assert "another safetfs" in said
+    run("unmount", point)
+    assert set(contents(source)) == {"a"}
+
+
+def test_xfs_shares_the_unedited_data(tmp, root, mount):
+    noise = random.Random(0).randbytes
+    tensors = {f"t{number}": noise(700_001) for number in range(60)}
+    with disk(tmp / "xfs", "xfs", "320M") as folder:
+        assert "mount point" in run("create", folder, tmp / "m", code=1).stderr
+        point = mount(write(folder / "m", build(tensors)), "--output", folder / "o.safetensors")
+        shell(
+            "mv t0 first; printf EDIT | dd of=t30 conv=notrunc; sync -f " + str(folder),
+            point / "staging",
+        )
+        free = shutil.disk_usage(folder).free
+        run("unmount", point)
+        assert free - shutil.disk_usage(folder).free < 8_000_000
+        tensors |= {"first": tensors.pop("t0"), "t30": b"EDIT" + tensors["t30"][4:]}
+        assert {n: t[2] for n, t in contents(folder / "o.safetensors").items()} == tensors

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result, shown};
-use crate::fs::CARD_NAME;
+use crate::format::CARD_NAME;
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
@@ -48,6 +48,8 @@ pub(crate) enum Request {
     /// What an unmount means while this connection lasts. A command that dies takes it along, so
     /// that a later unmount cannot discard anything by accident.
     Intend(Ending),
+    /// The unmount has happened, so the intent lasts. A bind mount can keep the daemon serving.
+    Confirm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

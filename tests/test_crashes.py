@@ -1,6 +1,7 @@
 """Nothing staged is lost, and OUT is wholly old or wholly new."""
 
 import collections
+import ctypes
 import os
 import re
 import shutil
@@ -28,10 +29,12 @@ from support import (
     write,
 )
 
-STEPS = "openat,mkdir,pwrite64,copy_file_range,chmod,fsync,fdatasync,rename,renameat2,unlink,unlinkat,rmdir"
-SOURCE = {"a": b"aaaa", "b": b"bbbb", "c": b"cccc", "gone": b"g"}
-RESULT = {"moved": b"aaaa", "b": b"bXbb", "c": b"cccc"}
+STEPS = "openat,mkdir,pwrite64,copy_file_range,chmod,fsync,fdatasync,/^rename,/^unlink,rmdir"
+SOURCE = {"a": b"a" * 5000, "b": b"bbbb", "c": b"cccc", "gone": b"g"}
+RESULT = {"moved": b"a" * 5000, "b": b"bXbb", "c": b"cccc"}
 EDITS = "mv a moved; mv gone .kept; printf X | dd of=b bs=1 seek=1 conv=notrunc; sync b ."
+# Left for the daemon to sync, which it then does after a failed commit.
+UNSYNCED = "printf aa | dd of=moved conv=notrunc"
 OUTPUTS = {"file": "out.safetensors", "in place": "in/model.safetensors", "folder": "out"}
 
 
@@ -111,6 +114,7 @@ def test_a_fault_at_every_step_of_a_commit(tmp, root, output, fault, command, ag
     for step in steps:
         print(step)
         scene = Scene(tmp / "scene", output, again)
+        shell(UNSYNCED, cwd=scene.point / "staging")
         with scene.traced("-e", f"{step}:{fault}"):
             done = run(command, scene.point, code=None)
         if done.returncode == 0:
@@ -159,7 +163,7 @@ def test_the_order_of_syncs_and_renames(tmp, root, output):
         r'^(fsync|rename|unlink)\w*\(.*?[<"]((?:SPOOL|PARENT)[^>"]*).* = 0$', text, re.M
     )
     inside = ["/model.safetensors", "/config.json"] if output == "folder" else []
-    assert [" ".join(call) for call in calls][: 9 + len(inside)] == [
+    assert [" ".join(call) for call in calls if "/data/" not in call[1]][: 9 + len(inside)] == [
         "fsync SPOOL",
         *(f"fsync SPOOL/output{name}" for name in [*inside, ""]),
         "fsync SPOOL/journal.next",
@@ -259,7 +263,7 @@ def test_a_changed_source_is_not_resumed(tmp):
     run("unmount", "--keep", scene.point)
     source = tmp / "scene/in/model.safetensors"
     shell(f"cp -p {source} {tmp}/original")
-    source.write_bytes(build(SOURCE | {"a": b"AAAA"}))
+    source.write_bytes(build(SOURCE | {"a": b"A" * 5000}))
     shell(f"touch -r {tmp}/original {source}")
     assert f"{spool_of(scene.out)}/files" in run(*scene.command, code=1).stderr
     assert (spool_of(scene.out) / "files/new").read_bytes() == b"precious"
@@ -305,3 +309,27 @@ def test_a_newer_spool_is_left_alone(tmp):
         "newer safetfs" in run("mount", EXAMPLE, tmp / "m", "--output", tmp / "out", code=1).stderr
     )
     assert journal.exists()
+
+
+def test_a_forced_unmount_does_not_commit_an_open_file(tmp, root):
+    scene = Scene(tmp / "scene", "file", again=False)
+    descriptor = os.open(scene.point / "staging/b", os.O_WRONLY)
+    os.close(os.dup(descriptor))
+    os.write(descriptor, b"F")
+    force_and_detach = 3
+    assert ctypes.CDLL(None).umount2(bytes(scene.point), force_and_detach) == 0
+    assert "open for writing" in run("wait", scene.out, code=1).stderr
+    with pytest.raises(OSError, match="connect"):
+        os.close(descriptor)
+
+
+def test_discarding_outlasts_a_bind_mount(tmp, root):
+    scene = Scene(tmp / "scene", "file", again=False)
+    script = f"""
+        mkdir bound; mount --bind {scene.point} bound
+        timeout 3 safetfs unmount --discard {scene.point} 2>&1 || umount bound
+        safetfs wait {scene.out} 2>&1
+    """
+    said = shell(script, cwd=tmp)
+    assert ("still mounted" in said, "discarded" in said) == (True, True)
+    assert not scene.out.exists()

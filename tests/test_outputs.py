@@ -157,3 +157,24 @@ def test_xfs_shares_the_unedited_data(tmp, root, mount):
         assert free - shutil.disk_usage(folder).free < 8_000_000
         tensors |= {"first": tensors.pop("t0"), "t30": b"EDIT" + tensors["t30"][4:]}
         assert {n: t[2] for n, t in contents(folder / "o.safetensors").items()} == tensors
+
+
+@pytest.mark.parametrize("out", ["m.safetensors", "o.safetensors"])
+def test_a_commit_that_was_overwritten_is_not_taken_for_done(tmp, mount, source, out):
+    point = mount(source, "--output", tmp / out, "--force")
+    shell(f"rm {point}/staging/z; safetfs commit {point}; cp {EXAMPLE} t; mv t {out}", cwd=tmp)
+    assert "was changed" in run("unmount", point, code=1).stderr
+    shell(f"rm {out}; safetfs unmount {point}", cwd=tmp)
+    assert set(contents(tmp / out)) == {"a"}
+
+
+def test_a_folder_is_written_again_when_its_other_inputs_change(tmp, source):
+    write(tmp / "in/config.json", b"old")
+    source.rename(tmp / "in/m.safetensors")
+    said = run("mount", "in", "mnt", "--output", "in/n.safetensors", cwd=tmp, code=1).stderr
+    assert "second checkpoint" in said
+    shell("safetfs mount in mnt --output o; safetfs commit mnt; printf new >in/config.json", tmp)
+    shell("safetfs commit mnt; safetfs unmount --keep mnt", tmp)
+    assert (tmp / "o/config.json").read_text() == "new"
+    shell("safetfs mount in mnt --output o --max-shard-size 4; safetfs unmount mnt", tmp)
+    assert len(list((tmp / "o").glob("*.safetensors"))) == 2

@@ -56,6 +56,13 @@ def point(tmp, mount):
             "mv __metadata__ m",
         ),
         ("mv step 50%", "50%", "escaped", "mv 50% 50%25"),
+        (
+            "sed -i s/F16/BF16/ layers.0.bias.json; mv layers.0.bias.json layers.1.bias.json",
+            "layers.1.bias",
+            "a move put it",
+            "rm layers.1.bias.json",
+        ),
+        ("sed -i '' layers.0.bias; mv layers.0.bias step", "step", "a move put it", "rm step.json"),
         ("mv layers.0.bias step", "step", "a move put it", "rm step.json"),
         ("mv layers.0.bias.json step.json", "step", "a move put it", "rm step.json"),
         (

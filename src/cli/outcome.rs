@@ -23,7 +23,17 @@ pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
 
 /// Waits for the daemon that stages `out` to end, and gives its result.
 pub(super) fn of_daemon(watcher: &Watcher, out: &Path) -> Result<Outcome> {
-    follow(watcher, || watcher.has_ended());
+    let mut since = Some(Instant::now());
+    follow(watcher, || {
+        if since.take_if(|since| since.elapsed().as_secs() >= 2).is_some()
+            && matches!(watcher.report(), Some(Report::Mounted))
+        {
+            output::note(
+                "waiting: it is still mounted somewhere, such as in a bind mount or a container",
+            );
+        }
+        watcher.has_ended()
+    });
     match watcher.report() {
         Some(Report::Ended(outcome)) => outcome,
         _ => Err(Error::invalid(format!(

@@ -52,6 +52,7 @@ impl Arguments {
         client.ask::<()>(&Request::Intend(ending))?;
         let watcher = Watcher::of(&client.output)?;
         point::unmount(&mount.point, false)?;
+        let _ = client.ask::<()>(&Request::Confirm);
         let Some(watcher) = watcher else { return Ok(SUCCESS) };
         match outcome::of_daemon(&watcher, &client.output) {
             Err(kept) if self.keep => output::note(&kept.report()),

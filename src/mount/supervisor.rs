@@ -14,10 +14,11 @@ use signal_hook::iterator::Signals;
 
 use super::table::{self, Mount};
 use super::{point, state};
+use crate::checkpoint::content::Progress;
 use crate::control::{self, Contact, Ending, Request};
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::{Disconnection, Session};
-use crate::staging::{Outcome, Progress, Report, Staging};
+use crate::staging::{Outcome, Report, Staging};
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
@@ -86,6 +87,10 @@ fn converse(
                 let _ = events.send(Event::Commit(sender));
                 control::send(stream, &outcome.recv().map_err(io::Error::other)?)?;
             }
+            Request::Confirm => {
+                std::mem::forget(intents.pop());
+                control::send(stream, &Result::<()>::Ok(()))?;
+            }
             Request::Intend(ending) => {
                 *intent.lock() = Arc::downgrade(intents.push_mut(Arc::new(ending)));
                 control::send(stream, &Result::<()>::Ok(()))?;
@@ -146,6 +151,15 @@ impl Supervisor {
             .find(|mount| mount.is_ours() && Some(&mount.device) == self.device.as_ref())
     }
 
+    /// The kernel drops this entry with the file system, once no file of it is open.
+    fn is_unused(&self) -> bool {
+        let entry = PathBuf::from("/sys/class/bdi").join(self.device.as_deref().unwrap_or("none"));
+        (0..20).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            !entry.exists()
+        })
+    }
+
     fn disconnected(&self, how: io::Result<Disconnection>) -> (Ending, Result<()>) {
         // A broken connection leaves its mount behind. After an unmount, though, a new and live
         // mount may already have our device number.
@@ -153,7 +167,7 @@ impl Supervisor {
         let ending = if matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none() {
             log::info!("unmounted");
             let intent = self.stage.as_ref().and_then(|stage| stage.intent.lock().upgrade());
-            self.stage.iter().for_each(|stage| stage.staging.close_flushed());
+            self.stage.iter().for_each(|stage| stage.staging.close_flushed(|| self.is_unused()));
             intent.map_or(Ending::Commit, |ending| *ending)
         } else {
             log::warn!("the connection to the kernel was aborted");
@@ -171,6 +185,7 @@ fn reporting(
     commit: impl FnOnce(Progress<'_>) -> Result<Outcome>,
 ) -> Result<Outcome> {
     let mut last = Instant::now();
+    staging.spool.report(&Report::Committing { done: 0, total: 1 });
     let outcome = commit(&mut |done, total| {
         if last.elapsed() > Duration::from_millis(100) {
             staging.spool.report(&Report::Committing { done, total });

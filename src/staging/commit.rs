@@ -6,15 +6,17 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::changes::{Changes, Outcome, Pending};
+use super::directory::Directory;
 use super::file::{Base, Staged};
 use super::fingerprint::{Fingerprint, Stamp};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
 use super::output::Output;
 use super::target::{remove, sync_folder};
-use super::{Progress, Staging, copy};
+use super::{Staging, copy};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::storage::{self, StoredFile, folder_of};
+use crate::checkpoint::content::Progress;
+use crate::checkpoint::storage::{self, Identity, StoredFile, folder_of};
 use crate::error::{Context, Error, Result};
 use crate::format::{metadata, names};
 
@@ -31,7 +33,8 @@ struct Moment {
 /// The staged files as changes to a new source.
 struct Rebased {
     source: Arc<Checkpoint>,
-    files: HashMap<Arc<str>, Staged>,
+    /// `None` when the staging ends, so that the new source is all that is left of it.
+    files: Option<HashMap<Arc<str>, Staged>>,
 }
 
 impl Staging {
@@ -56,9 +59,26 @@ impl Staging {
     fn is_current(&self, moment: &Moment) -> Result<bool> {
         let is_untouched = moment.changes == Changes::default();
         Ok(match &moment.head.committed {
-            _ if is_untouched && self.is_in_place => true,
-            Some(stamp) => !moment.is_dirty && stamp.matches(&self.target.path)?,
-            None => is_untouched && moment.source.origin.files.is_empty(),
+            Some(stamp) => {
+                let is_same = !moment.is_dirty || (is_untouched && self.is_in_place);
+                is_same
+                    && moment.head.recipe == self.recipe()
+                    && stamp.matches(&self.target.path)?
+            }
+            None => is_untouched && (self.is_in_place || moment.source.origin.files.is_empty()),
+        })
+    }
+
+    /// A digest of what a folder output depends on besides the staged files.
+    fn recipe(&self) -> Option<String> {
+        self.target.is_folder().then(|| {
+            let files = self.companions.entries.iter().filter(|each| each.status.is_file());
+            let files = files.map(|each| {
+                (&each.relative, each.path.metadata().ok().as_ref().map(Identity::from))
+            });
+            let inputs =
+                format!("{:?} {:?}", self.target.max_shard_size, files.collect::<Vec<_>>());
+            names::digest(inputs.as_bytes())
         })
     }
 
@@ -70,6 +90,13 @@ impl Staging {
             && let Err(error) = self.target.check(moment.head.our_output(self.is_in_place).as_ref())
         {
             moment.plan.note(&storage::name_of(&self.target.path), &error);
+        }
+        for file in moment.source.origin.files.iter().filter(|_| !committed) {
+            if let Err(error) = file.check_unchanged() {
+                let cure =
+                    "copy out the staged files that you need, or restore the source and its time";
+                moment.plan.note(&storage::name_of(&file.path), &error.with_hint(cure));
+            }
         }
         let Moment { plan, changes, .. } = moment;
         let changes = if committed { Changes::default() } else { changes };
@@ -122,26 +149,30 @@ impl Staging {
     ) -> Result<Outcome> {
         let (ours, new) = (moment.head.our_output(self.is_in_place), self.spool.output());
         self.target.check(ours.as_ref())?;
+        let recipe = self.recipe();
         let (output, outcome) =
             Output::of(&moment.plan, &moment.source, &self.companions, &self.target)?;
         output.write(&new, &self.target, progress)?;
 
-        let mut head = Head { committed: Some(Stamp::of(&new)?), ..moment.head.clone() };
+        let mut head = Head { committed: Some(Stamp::of(&new)?), recipe, ..moment.head.clone() };
         let mut rebased = None;
         if self.is_in_place {
             let file =
                 StoredFile::adopt(File::open(&new).context("open", &new)?, &self.target.path)?;
             head.sources = vec![Fingerprint::of(&file)?];
             let source = Arc::new(Checkpoint::from_file(file, &self.target.path)?);
-            rebased = (!is_last).then(|| self.rebase(moment, source)).transpose()?;
+            rebased = Some(if is_last {
+                Rebased { source, files: None }
+            } else {
+                self.rebase(moment, source)?
+            });
         }
         let state = self.state.lock();
         let mut records = match &rebased {
-            Some(Rebased { source, files }) => state
+            Some(Rebased { source, files: Some(files) }) => state
                 .directory
                 .snapshot(source, files.iter().map(|(name, file)| (&**name, file)).collect()),
-            // The new source is all that is left of the staging.
-            None if self.is_in_place => Vec::new(),
+            Some(_) => Vec::new(),
             None => {
                 let files = state.directory.files().map(|(name, entry)| (&**name, &entry.file));
                 state.directory.snapshot(&moment.source, files.collect::<BTreeMap<_, _>>())
@@ -156,8 +187,13 @@ impl Staging {
 
         let mut state = self.state.lock();
         (state.journal, state.directory.is_dirty) = (journal, false);
-        if let Some(Rebased { source, files }) = rebased {
-            state.directory.rebase(source, files);
+        match rebased {
+            Some(Rebased { source, files: Some(files) }) => state.directory.rebase(source, files),
+            // Nothing that refers to the old source may reach the new journal.
+            Some(Rebased { source, .. }) => {
+                state.directory = Directory::new(&source, moment.head.created);
+            }
+            None => {}
         }
         Ok(outcome)
     }
@@ -206,7 +242,7 @@ impl Staging {
             files.insert(name.clone(), Staged { base, ..file });
         }
         sync_folder(&self.spool.data_folder())?;
-        Ok(Rebased { source, files })
+        Ok(Rebased { source, files: Some(files) })
     }
 
     /// Completes a commit that has replaced OUT, or undoes one that has not, then sweeps up. It can

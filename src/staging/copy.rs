@@ -4,11 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::checkpoint::content::Shared;
+use crate::checkpoint::content::{Progress, Shared};
 use crate::error::{Context, Result};
-
-/// Is told the bytes done and the total. An error from it stops the work.
-pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 
 const CHUNK: u64 = 1 << 20;
 /// The most that is copied before the disk is told to start on it.

@@ -48,8 +48,8 @@ pub(super) struct Open {
     pub data: Option<Arc<File>>,
     /// Pinned when the file is removed: a commit in place could change what its base means.
     pub base: Option<Shared>,
-    /// Whether `close` has been called since the last write.
-    pub is_flushed: bool,
+    /// When `close` was called, if that was since the last write.
+    pub flushed: Option<std::time::Instant>,
     pub has_failed: bool,
 }
 
@@ -187,7 +187,8 @@ impl Directory {
         {
             sidecar.file.history.partner = raw.was.map(|(name, _)| name);
         }
-        if self.numbers.contains_key(&to) {
+        let replaced = self.named(&to).map(|entry| entry.file.history.clone());
+        if replaced.is_some() {
             self.remove(&to)?;
         }
         self.numbers.remove(from);
@@ -195,7 +196,15 @@ impl Directory {
         self.is_dirty = true;
         let now = self.tick();
         let entry = self.entry(number)?;
-        (entry.name, entry.file.history.moved) = (Some(to), now);
+        entry.name = Some(to);
+        let history = &mut entry.file.history;
+        match replaced {
+            // `sed -i`, rsync and editors write a tensor's file by renaming a new one over it.
+            Some(old) if old.was.is_some() && history.was.is_none() => {
+                (history.was, history.moved) = (old.was, old.moved);
+            }
+            _ => history.moved = now,
+        }
         Ok(())
     }
 

@@ -67,9 +67,14 @@ pub(super) struct History {
 impl History {
     /// Whether this sidecar was written for `raw`, and did not just end up beside it.
     pub fn vouches_for(&self, raw: &Self) -> bool {
-        let is_partner =
-            raw.was.as_ref().is_some_and(|(name, _)| self.partner.as_ref() == Some(name));
-        self.written > raw.moved || (self.written > 0 && is_partner)
+        match &self.partner {
+            Some(partner) => raw.was.as_ref().is_some_and(|(name, _)| name == partner),
+            None => self.written > raw.moved,
+        }
+    }
+
+    pub fn write(&mut self, now: u64) {
+        (self.written, self.partner) = (now, None);
     }
 }
 

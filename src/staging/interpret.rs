@@ -13,7 +13,7 @@ use crate::format::dtype::Spec;
 use crate::format::metadata::{self, Metadata};
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION};
 use crate::format::sidecar::{self, Sidecar};
-use crate::format::{json, layout, names};
+use crate::format::{layout, names};
 use crate::view::npy;
 
 /// A file of the directory.
@@ -68,11 +68,6 @@ impl Item {
     fn is_written(&self) -> bool {
         self.history.written > 0
     }
-
-    fn read_json<T>(&self, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-        json::check_length(self.content.len())?;
-        parse(&self.content.read_vec(0, self.content.len())?)
-    }
 }
 
 impl Plan {
@@ -82,7 +77,7 @@ impl Plan {
         let (mut metadata, mut imports) = (None, Vec::new());
         for item in items {
             let name = &*item.name;
-            let is_ignored = name.starts_with('.') || name.ends_with('~');
+            let is_ignored = names::is_hidden(name);
             plan.check_doubt(item, is_ignored);
             if is_ignored {
                 plan.ignored.push(name.to_owned());
@@ -166,7 +161,7 @@ impl Plan {
 
     fn add_metadata(&mut self, file: Option<&Item>, imported: Vec<(&Item, Metadata)>) {
         if let Some(item) = file {
-            match item.read_json(metadata::from_file) {
+            match item.content.read_json(metadata::from_file) {
                 Ok(metadata) => self.metadata = metadata,
                 Err(error) => self.note(&item.name, &error),
             }
@@ -207,11 +202,12 @@ impl Plan {
                 }
             };
         };
-        let parse = |item: &'a Item| item.read_json(sidecar::parse).map_err(|error| (item, error));
+        let parse =
+            |item: &'a Item| item.content.read_json(sidecar::parse).map_err(|error| (item, error));
         let sidecar = group.sidecar.map(parse).transpose()?;
         let was = group.raw.and_then(|raw| raw.history.was.as_ref()).map(|(name, _)| name.clone());
         let known = [sidecar.as_ref().and_then(|sidecar| sidecar.name.as_deref()), was.as_deref()];
-        let name = true_name(stem, known).map_err(|error| (main, error))?;
+        let name = names::decode(stem, known).map_err(|error| (main, error))?;
 
         let edited = group.raw.filter(|item| item.is_written());
         if let Some(import) = self.tensors.get_mut(&name) {
@@ -235,25 +231,6 @@ impl Plan {
 fn twice(name: &str, other_file: &str) -> Error {
     let problem = format!("writes the tensor {}, and so does {}", quoted(name), quoted(other_file));
     doubtful(problem, "remove or rename one of them")
-}
-
-/// The tensor name that `stem` is the escape of. A cut one has to be among the `known`.
-fn true_name(stem: &str, known: [Option<&str>; 2]) -> Result<String> {
-    let known = known.into_iter().flatten().find(|name| names::escape(name) == stem);
-    known.map(str::to_owned).or_else(|| Some(names::unescape(stem)?.into_owned())).ok_or_else(
-        || {
-            let cure = if names::is_cut(stem) {
-                "give the tensor's whole name as \"name\" in its sidecar".to_owned()
-            } else {
-                format!(
-                    "for a tensor called {}, name it {}",
-                    quoted(stem),
-                    quoted(&names::escape(stem))
-                )
-            };
-            doubtful("is not how a tensor's name is escaped", cure)
-        },
-    )
 }
 
 type Beside<'a> = Option<(&'a Item, &'a Sidecar)>;

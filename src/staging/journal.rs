@@ -24,11 +24,13 @@ pub(super) struct Head {
     pub sources: Vec<Fingerprint>,
     /// What this staging last made of OUT.
     pub committed: Option<Stamp>,
+    /// What else went into that commit, if it was a folder.
+    pub recipe: Option<String>,
 }
 
 impl Head {
     pub fn new(created: Time, sources: Vec<Fingerprint>) -> Self {
-        Self { version: VERSION, created, sources, committed: None }
+        Self { version: VERSION, created, sources, committed: None, recipe: None }
     }
 
     /// What OUT may be, for this staging to replace it.

@@ -14,6 +14,8 @@ mod operations;
 mod output;
 mod pack;
 mod resume;
+#[cfg(feature = "python")]
+pub(crate) mod save;
 mod spool;
 mod target;
 
@@ -22,7 +24,6 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Outcome, Pending};
-pub(crate) use self::copy::Progress;
 use self::directory::Directory;
 use self::journal::{Journal, Record};
 pub(crate) use self::operations::Edit;

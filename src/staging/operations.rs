@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use super::directory::{Entry, Open};
 use super::file::{Doubt, Staged, Time};
@@ -126,7 +126,7 @@ impl Staging {
         let open = state.directory.entry(number)?.open.get_or_insert_default();
         open.handles += 1;
         open.writers += u32::from(for_writing);
-        open.is_flushed &= !for_writing;
+        open.flushed = open.flushed.filter(|_| !for_writing);
         Ok(())
     }
 
@@ -136,7 +136,7 @@ impl Staging {
         });
         let mut state = self.state.lock();
         let open = state.open_part(number)?;
-        open.is_flushed = false;
+        open.flushed = None;
         open.has_failed |= written.is_err();
         written?;
         // The journal learns of this at the next flush. Until then it has the file as open.
@@ -147,7 +147,8 @@ impl Staging {
             Arc::make_mut(&mut file.edits).insert(offset..end);
             file.size = file.size.max(end);
         }
-        (file.history.written, file.unsynced) = (now, true);
+        file.history.write(now);
+        file.unsynced = true;
         file.mtime = to_time(SystemTime::now());
         Ok(())
     }
@@ -185,7 +186,7 @@ impl Staging {
             (file.mode, file.mtime) = (mode, mtime);
             if let Some(size) = edit.size {
                 file.resize(size);
-                file.history.written = now;
+                file.history.write(now);
             }
         })?;
         // Only to give the space back: nothing past the edits is ever read.
@@ -202,7 +203,7 @@ impl Staging {
     pub fn flush(&self, number: u64) -> Result<()> {
         let mut state = self.state.lock();
         state.update(number, |_| {})?;
-        state.open_part(number)?.is_flushed = true;
+        state.open_part(number)?.flushed = Some(Instant::now());
         Ok(())
     }
 
@@ -238,11 +239,15 @@ impl Staging {
         })
     }
 
-    /// After an unmount, which can drop the kernel's notice that a file was closed.
-    pub fn close_flushed(&self) {
+    /// An unmount can drop the kernel's notice that a file was closed just before it. A forced one
+    /// also cuts off files that are really open, so `is_unused` has to confirm that none is.
+    pub fn close_flushed(&self, is_unused: impl FnOnce() -> bool) {
         let mut state = self.state.lock();
-        for number in state.directory.writing.clone() {
-            if state.open_part(number).is_ok_and(|open| open.is_flushed) {
+        let is_recent = |open: &mut Open| open.flushed.is_some_and(|at| at.elapsed().as_secs() < 2);
+        let mut closed = state.directory.writing.clone();
+        closed.retain(|&number| state.open_part(number).is_ok_and(is_recent));
+        if !closed.is_empty() && is_unused() {
+            for number in closed {
                 let _ = self.close(&mut state, number);
             }
         }

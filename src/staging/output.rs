@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Outcome;
-use super::copy::{self, Progress};
+use super::copy;
 use super::interpret::Plan;
 use super::target::{Target, sync_folder};
 use crate::checkpoint::companions::Companions;
+use crate::checkpoint::content::Progress;
 use crate::checkpoint::content::{self, Shared};
 use crate::checkpoint::storage::StoredFile;
 use crate::checkpoint::{Checkpoint, Tensor, serialize};
@@ -96,7 +97,7 @@ impl Output {
                 std::fs::create_dir(each).context("create", each)?;
                 continue;
             };
-            let file = File::create_new(each).context("create", each)?;
+            let file = File::create_new(each).context("write", &target.path)?;
             copy::copy(content, &file, &target.path, &mut |done, _| {
                 progress(before + done, total)
             })?;

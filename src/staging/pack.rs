@@ -5,12 +5,14 @@ use std::path::Path;
 use super::file::History;
 use super::interpret::{self, Item, Plan};
 use super::output::Output;
-use super::{Outcome, Progress, Target};
+use super::{Outcome, Target};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content;
+use crate::checkpoint::content::Progress;
 use crate::checkpoint::storage::{self, LazyFile, name_of};
 use crate::error::{Error, Result, shown};
+use crate::format::names;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
     let (mut items, mut unusable) = (Vec::new(), Vec::new());
@@ -19,7 +21,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
         if storage::absolute(&path)? == target.path {
             continue;
         }
-        let content = if name.starts_with('.') || name.ends_with('~') {
+        let content = if names::is_hidden(&name) {
             Ok(content::bytes([]))
         } else if path.file_name().is_some_and(|name| name.to_str().is_none()) {
             Err(Error::invalid("has a name that is not UTF-8").with_hint("rename it"))

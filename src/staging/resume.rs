@@ -25,6 +25,12 @@ impl Staging {
         target: Target,
         discard: bool,
     ) -> Result<Self> {
+        if source.origin.is_unpacked {
+            return Err(Error::invalid(
+                "a mount or a folder of raw files cannot be the source of a staging",
+            )
+            .with_hint("give the checkpoint itself, or the mount's model/ folder"));
+        }
         let is_in_place = target.is_in_place(source)?;
         let sources =
             source.origin.files.iter().map(Fingerprint::of).collect::<Result<Vec<_>>>()?;
@@ -126,8 +132,8 @@ fn other_source(spool: &Spool, records: &[Record]) -> Error {
         shown(&spool.path)
     ))
     .with_hint(format!(
-        "mount the source as it was to resume, or give --discard to drop them. The staged files \
-         are in {}{partial}",
+        "mount the source as it was, time included, to resume, or give --discard to drop them. The staged files \
+         are in {}{partial}; the journal beside that lists renames and removals",
         shown(&folder)
     ))
 }

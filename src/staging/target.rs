@@ -1,6 +1,7 @@
 //! OUT: whether it may be replaced, and replacing it in one step.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,10 +9,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
-use super::copy::Progress;
 use super::fingerprint::Stamp;
 use super::output::Output;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::content::Progress;
 use crate::checkpoint::storage::{self, folder_of};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
@@ -21,7 +22,7 @@ pub(crate) struct Target {
     /// Absolute. If it is a symlink, that is what gets replaced.
     pub path: PathBuf,
     pub max_shard_size: Option<u64>,
-    /// Whether any file there may be replaced.
+    /// Whether a file that was there before may be replaced.
     force: bool,
     is_folder: bool,
 }
@@ -50,6 +51,17 @@ impl Target {
         Ok(Self { path: storage::absolute(out)?, max_shard_size, force, is_folder })
     }
 
+    /// One file under any name, which replaces what is there.
+    #[cfg(feature = "python")]
+    pub(super) fn file(out: &Path) -> Result<Self> {
+        Ok(Self {
+            path: storage::absolute(out)?,
+            max_shard_size: None,
+            force: true,
+            is_folder: false,
+        })
+    }
+
     pub fn is_folder(&self) -> bool {
         self.is_folder
     }
@@ -58,6 +70,7 @@ impl Target {
     pub(super) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
         if self.is_folder || !source.origin.files.iter().any(|file| leads_here(&file.path)) {
+            self.check_keeps_meaning(source)?;
             return Ok(false);
         }
         if source.origin.is_sharded() {
@@ -68,6 +81,22 @@ impl Target {
             .with_hint("write to a new folder, or mount that shard alone"));
         }
         Ok(true)
+    }
+
+    /// A folder that has no index and no `model.safetensors` would stop meaning its checkpoint once
+    /// OUT stood in it, and the same command could then not resume.
+    fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
+        let origin = &source.origin;
+        let is_settled = origin.index.is_some()
+            || origin.files.iter().any(|f| f.path.ends_with("model.safetensors"));
+        if self.is_folder || is_settled || origin.folder.as_deref() != self.path.parent() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{} would be a second checkpoint in the source's folder",
+            shown(&self.path)
+        ))
+        .with_hint("put it elsewhere, or give the source as files instead of their folder"))
     }
 
     /// Fails unless OUT may be replaced. `ours` is what it is allowed to be.
@@ -82,6 +111,9 @@ impl Target {
             || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
         let (what, hint) = match self.is_folder {
             false if status.is_dir() => ("is a folder", "choose another output"),
+            false if path.metadata().is_ok_and(|target| !target.is_file()) => {
+                ("is not a regular file", "choose another output")
+            }
             true if status.is_symlink() => ("is a symlink", "give the folder's real path"),
             true if !status.is_dir() => (
                 "is a file, but an output that does not end in .safetensors is a folder",
@@ -90,13 +122,14 @@ impl Target {
             true if is_mount_point()? => ("is a mount point", "choose a new folder inside it"),
             true if storage::list(path)?.is_empty() => return Ok(Occupant::Replaceable),
             true if is_ours()? => return Ok(Occupant::OurFolder),
-            false if self.force || is_ours()? => return Ok(Occupant::Replaceable),
+            false if (self.force && ours.is_none()) || is_ours()? => {
+                return Ok(Occupant::Replaceable);
+            }
             true if ours.is_some() => ("was changed after this staging wrote it", "move it away"),
             true => ("is not empty", "choose a new or empty folder"),
-            false if ours.is_some() => (
-                "was changed by something else during this staging",
-                "move it away, or mount with --force to replace it",
-            ),
+            false if ours.is_some() => {
+                ("was changed by something else during this staging", "move it away")
+            }
             false => ("already exists", "give --force to replace it"),
         };
         Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
@@ -143,16 +176,12 @@ impl Target {
     pub(super) fn write(&self, output: &Output, progress: Progress<'_>) -> Result<()> {
         self.check(None)?;
         let folder = folder_of(&self.path);
-        let scratch = tempfile::Builder::new().prefix(".safetfs-").tempdir_in(folder);
-        let scratch = scratch.map_err(|cause| {
-            // tempfile wraps the errno away; the folder's own answer has it.
-            let denied = rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).err();
-            Error::io("write in", folder, &denied.map_or(cause, Into::into))
-        })?;
-        let new = scratch.path().join("output");
-        output.write(&new, self, progress)?;
-        self.replace(&new, self.check(None)?)?;
-        drop(scratch);
+        // Not inside a folder of its own, which a staging could not hold.
+        let new = folder
+            .join(format!(".safetfs-{:016x}", RandomState::new().hash_one(std::process::id())));
+        let written =
+            output.write(&new, self, progress).and_then(|()| self.replace(&new, self.check(None)?));
+        written.inspect_err(|_| drop(remove(&new)))?;
         sync_folder(folder)
     }
 }

@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     NotFound,
     /// The command line is wrong.
     Usage,
+    /// Host or device memory ran out.
+    OutOfMemory,
     /// A signal asked for the work to stop.
     Interrupted,
 }

@@ -35,7 +35,12 @@ mod control;
 
 mod mount;
 
+pub mod gpu_export;
+
 mod cli;
+
+#[cfg(feature = "python")]
+mod python;
 
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

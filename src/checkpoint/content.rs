@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use super::storage::StoredFile;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::format::json;
 
 pub(crate) type Shared = Arc<dyn Content>;
+
+/// Is told the bytes done and the total. An error from it stops the work.
+pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 
 pub(crate) trait Content: Send + Sync {
     fn len(&self) -> u64;
@@ -31,6 +35,23 @@ impl dyn Content + '_ {
     /// The one run of a file that holds all of this content.
     pub fn plain(&self) -> Option<Extent> {
         self.extent(0).filter(|extent| extent.length == self.len())
+    }
+
+    /// For a range that comes from outside the crate.
+    pub fn check_range(&self, offset: u64, length: usize) -> Result<()> {
+        if offset.checked_add(length as u64).is_none_or(|end| end > self.len()) {
+            return Err(Error::invalid(format!(
+                "cannot read {length} bytes at offset {offset} of {}",
+                self.len()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Parses a whole JSON file, unless it is over the limit. Errors are predicates.
+    pub fn read_json<T>(&self, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+        json::check_length(self.len())?;
+        parse(&self.read_vec(0, self.len())?)
     }
 
     pub fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {

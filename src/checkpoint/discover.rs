@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
 
 use super::storage::{self, StoredFile, name_of};
-use super::{Checkpoint, shards};
+use super::{Checkpoint, shards, unpacked};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
 use crate::format::sniff;
@@ -20,6 +20,9 @@ pub(super) fn open(source: &Path) -> Result<Checkpoint> {
     }
     if !source.is_dir() {
         return open_file(source);
+    }
+    if let Some(checkpoint) = unpacked::open(source) {
+        return checkpoint;
     }
     let mut checkpoint = open_folder(source)?;
     checkpoint.origin.folder = Some(source.canonicalize().context("find", source)?);

@@ -3,10 +3,12 @@
 pub(crate) mod companions;
 pub(crate) mod content;
 mod discover;
+pub(crate) mod parallel;
 pub(crate) mod serialize;
 mod shards;
 pub(crate) mod storage;
 mod tensor;
+pub(crate) mod unpacked;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -39,6 +41,8 @@ pub(crate) struct Origin {
     pub folder: Option<PathBuf>,
     /// Whether it is exactly one file, and that file conforms.
     pub is_verbatim: bool,
+    /// Whether any of it is a mount or a folder of raw files, which `files` does not cover.
+    pub is_unpacked: bool,
 }
 
 impl Origin {
@@ -48,7 +52,8 @@ impl Origin {
 }
 
 impl Checkpoint {
-    /// Opens a `.safetensors` file, a shard index or a model's folder.
+    /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
+    /// a mount's `tensors/` folder.
     ///
     /// # Errors
     /// If it cannot be read, or its bytes cannot be trusted. The error says why.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::storage::{StoredFile, folder_of};
 use super::{Checkpoint, Tensor};
 use crate::error::{Error, Kind, Result, counted, quoted, shown, some_of};
-use crate::format::{json, shard_index};
+use crate::format::shard_index;
 
 /// Opens every shard of `owner`, or lists all that are missing.
 pub(super) fn open_all(paths: &[PathBuf], owner: &Path) -> Result<Vec<Checkpoint>> {
@@ -27,10 +27,8 @@ pub(super) fn open_all(paths: &[PathBuf], owner: &Path) -> Result<Vec<Checkpoint
 /// Opens the shards that an index names. Their headers are the truth: the index only decides
 /// between two copies of a tensor.
 pub(super) fn open_index(file: Arc<StoredFile>, path: &Path) -> Result<Checkpoint> {
-    let whole = file.content();
-    let index = json::check_length(whole.len())
-        .and_then(|()| shard_index::parse(&whole.read_vec(0, whole.len())?))
-        .map_err(|error| error.about(shown(path)))?;
+    let index =
+        file.content().read_json(shard_index::parse).map_err(|error| error.about(shown(path)))?;
     let paths: Vec<_> = index.shards.iter().map(|shard| path.with_file_name(shard)).collect();
     let mut parts = open_all(&paths, path)?;
 
@@ -88,6 +86,7 @@ pub(super) fn merge(parts: Vec<Checkpoint>) -> Result<Checkpoint> {
                 }
             }
         }
+        merged.origin.is_unpacked |= part.origin.is_unpacked;
         merged.origin.files.extend(part.origin.files);
         merged.warnings.extend(part.warnings);
     }

@@ -105,12 +105,20 @@ impl Content for Whole {
 pub(crate) struct LazyFile {
     path: PathBuf,
     identity: Identity,
+    /// Whether its inode number is known.
+    has_inode: bool,
 }
 
 impl LazyFile {
     pub fn content(path: &Path) -> Result<Shared> {
         let file = StoredFile::open(path)?;
-        Ok(Arc::new(Self { path: file.path.clone(), identity: file.identity() }))
+        Ok(Arc::new(Self { path: file.path.clone(), identity: file.identity(), has_inode: true }))
+    }
+
+    /// A file of a mount, not looked at until it is read. All files of a tree have the time of
+    /// `sibling`, so another checkpoint mounted on the same folder is noticed.
+    pub fn in_mount(path: PathBuf, size: u64, sibling: Identity) -> Shared {
+        Arc::new(Self { path, identity: Identity { size, ..sibling }, has_inode: false })
     }
 }
 
@@ -121,7 +129,8 @@ impl Content for LazyFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let file = StoredFile::open(&self.path)?;
-        check_same(&self.path, self.identity, file.identity())?;
+        let inode = if self.has_inode { self.identity.inode } else { file.identity().inode };
+        check_same(&self.path, Identity { inode, ..self.identity }, file.identity())?;
         Whole(file).read_at(offset, buffer)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::content::Shared;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 
 /// A tensor that has not been read yet. Cloning one copies no data.
@@ -42,12 +42,7 @@ impl Tensor {
     /// # Errors
     /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let (wanted, nbytes) = (buffer.len() as u64, self.nbytes());
-        if offset.checked_add(wanted).is_none_or(|end| end > nbytes) {
-            return Err(Error::invalid(format!(
-                "cannot read {wanted} bytes at offset {offset} of a tensor of {nbytes} bytes"
-            )));
-        }
+        self.content.check_range(offset, buffer.len())?;
         self.content.read_at(offset, buffer)
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::{Exit, SUCCESS};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Result};
 use crate::fs::Tree;
 
 /// Print files of the tree, with no mount
@@ -19,11 +19,7 @@ pub(super) struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let tree = Tree::of(super::open(&[self.source])?);
-        let contents = self.paths.iter().map(|path| match tree.resolve(path)? {
-            node if node.is_folder() => Err(Error::invalid(format!("{} is a folder", shown(path)))
-                .with_hint("`safetfs ls` lists it")),
-            node => tree.content(&node),
-        });
+        let contents = self.paths.iter().map(|path| tree.file_at(path));
         // Not `Stdout`, which would search tensor data for newlines.
         let name = Path::new("standard output");
         let mut out =

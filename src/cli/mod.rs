@@ -4,6 +4,7 @@ mod cat;
 mod check;
 mod commit;
 mod create;
+mod export;
 mod info;
 mod ls;
 mod mount;
@@ -47,6 +48,7 @@ enum Command {
     Cat(cat::Arguments),
     Pack(pack::Arguments),
     Check(check::Arguments),
+    Export(export::Arguments),
 }
 
 /// The exit code of a command that ran to its end.
@@ -98,6 +100,7 @@ impl Command {
             Self::Commit(arguments) => arguments.run(),
             Self::Wait(arguments) => arguments.run(),
             Self::Pack(arguments) => arguments.run(),
+            Self::Export(arguments) => arguments.run(),
             Self::Check(arguments) => arguments.run(),
         }
     }

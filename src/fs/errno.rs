@@ -17,6 +17,7 @@ pub(super) fn answer<T>(request: impl FnOnce() -> Result<T>) -> Result<T, i32> {
         Kind::NotFound => libc::ENOENT,
         Kind::Usage => libc::EINVAL,
         Kind::Invalid => libc::EIO,
+        Kind::OutOfMemory => libc::ENOMEM,
         Kind::Interrupted => libc::EINTR,
     };
     if error.report() != Error::errno(code).report() {

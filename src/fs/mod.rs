@@ -15,6 +15,3 @@ mod volume;
 
 pub(crate) use tree::{Attributes, Tree};
 pub(crate) use volume::Volume;
-
-/// The unlisted file in which a daemon describes itself.
-pub(crate) const CARD_NAME: &str = ".safetfs";

@@ -7,17 +7,17 @@ use std::path::{Component, Path};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use super::CARD_NAME;
 use super::access::Access;
 use super::model_folder::ModelFolder;
 use super::node::{Kind, Node};
 use super::rendition::Rendition;
-use crate::checkpoint::Checkpoint;
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::{self, Shared};
+use crate::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result, shown};
+use crate::format::dtype::{Dtype, Spec};
 use crate::format::shard_index::EXTENSION;
-use crate::format::{metadata, names};
+use crate::format::{CARD_NAME, metadata, names};
 use crate::staging::Staging;
 
 const ROOT: &[(&str, Kind)] = &[
@@ -259,6 +259,29 @@ impl Tree {
             Kind::Companion => self.model_folder.0[number].content.clone().ok_or_else(absent)?,
             Kind::Staged => self.staging()?.content(number as u64),
             _ => Err(Error::errno(libc::EISDIR)),
+        }
+    }
+
+    /// The tensors that a path stands for, with their names: all of a tree or its `tensors/`, one
+    /// tensor or slice, or any other file as bytes.
+    pub fn tensors_at(&self, path: &Path) -> Result<Vec<(String, Tensor)>> {
+        let node = self.resolve(path)?;
+        if matches!(node.kind, Kind::Root | Kind::Tensors) {
+            let rendition = &self.renditions[usize::from(node.rendition)];
+            let named =
+                |number| rendition.tensor(number).map(|(name, tensor)| (name.to_owned(), tensor));
+            return (0..self.checkpoint().tensors.len()).map(named).collect();
+        }
+        let content = self.file_at(path)?;
+        let spec = Spec::new(Dtype::U8, [content.len()]);
+        Ok(vec![(path.to_string_lossy().into_owned(), Tensor { spec, content })])
+    }
+
+    pub fn file_at(&self, path: &Path) -> Result<Shared> {
+        match self.resolve(path)? {
+            node if node.is_folder() => Err(Error::invalid(format!("{} is a folder", shown(path)))
+                .with_hint("`safetfs ls` lists it")),
+            node => self.content(&node),
         }
     }
 

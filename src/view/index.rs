@@ -8,8 +8,15 @@ use crate::error::{Error, Result, quoted};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Item {
     At(i64),
-    Range { start: Option<i64>, stop: Option<i64>, step: Option<i64> },
+    Range {
+        start: Option<i64>,
+        stop: Option<i64>,
+        step: Option<i64>,
+    },
     Ellipsis,
+    /// Python's `None`, which has no spelling in a path.
+    #[cfg_attr(not(feature = "python"), expect(dead_code))]
+    NewAxis,
 }
 
 impl Item {

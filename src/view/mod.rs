@@ -1,8 +1,10 @@
 //! Content made from content.
 
+pub(crate) mod array;
 mod cast;
 pub(crate) mod index;
+mod locate;
 pub(crate) mod npy;
 mod records;
 pub(crate) mod slice;
-pub(crate) mod strided;
+mod strided;

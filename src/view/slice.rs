@@ -35,6 +35,7 @@ impl Tensor {
                     shape.push(selection.count);
                     selections.push(selection);
                 }
+                Item::NewAxis => shape.push(1),
                 Item::Ellipsis => {}
             }
         }

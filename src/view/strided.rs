@@ -28,17 +28,29 @@ pub(crate) fn elements(
     first: u64,
     mut axes: Vec<Axis>,
 ) -> Option<Shared> {
+    let run = take_run(&mut axes);
+    for axis in &mut axes {
+        axis.stride = dtype.bytes_of(axis.stride.unsigned_abs())? as i64 * axis.stride.signum();
+    }
+    axes.push(Axis { count: dtype.bytes_of(run)?, stride: 1 });
+    Some(bytes(source, dtype.bytes_of(first)?, axes))
+}
+
+/// Takes off the innermost axes that are adjacent in the source, and gives their length.
+fn take_run(axes: &mut Vec<Axis>) -> u64 {
     axes.retain(|axis| axis.count > 1);
     let mut run = 1;
     while let Some(axis) = axes.pop_if(|axis| axis.stride == run as i64) {
         run *= axis.count;
     }
-    for axis in &mut axes {
-        axis.stride = dtype.bytes_of(axis.stride.unsigned_abs())? as i64 * axis.stride.signum();
-    }
-    let (start, run) = (dtype.bytes_of(first)?, dtype.bytes_of(run)?);
+    run
+}
+
+/// As [`elements`], counted in bytes.
+pub(crate) fn bytes(source: &Shared, start: u64, mut axes: Vec<Axis>) -> Shared {
+    let run = take_run(&mut axes);
     if axes.is_empty() {
-        return Some(content::range(source, start, run));
+        return content::range(source, start, run);
     }
     let mut length = run;
     let mut steps = Vec::with_capacity(axes.len());
@@ -47,7 +59,7 @@ pub(crate) fn elements(
         length *= axis.count;
     }
     steps.reverse();
-    Some(Arc::new(Strided { source: source.clone(), start, run, steps, length }))
+    Arc::new(Strided { source: source.clone(), start, run, steps, length })
 }
 
 /// An axis with its strides in bytes, in the source and in the result.

@@ -1,0 +1,103 @@
+//! Spreading reads over threads. They last for one call, so a `fork` finds none missing.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::content::{Progress, Shared};
+use crate::error::Result;
+
+/// The most that one thread reads at a time, and so how long an interruption can take.
+pub(crate) const CHUNK: u64 = 8 << 20;
+
+/// More than there are cores, since some will be waiting for the disk.
+pub(crate) fn workers() -> usize {
+    (2 * std::thread::available_parallelism().map_or(1, usize::from)).min(16)
+}
+
+/// A part of one of several contents.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub content: usize,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// Cuts contents into batches of at most `size` bytes, in the order of their files: small ones
+/// share a batch, and large ones span several.
+pub(crate) fn batches(contents: &[&Shared], size: u64) -> Vec<Vec<Piece>> {
+    let mut order: Vec<_> = (0..contents.len()).collect();
+    order.sort_by_cached_key(|&n| {
+        contents[n].extent(0).map(|run| (run.file.path.clone(), run.offset))
+    });
+    let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+    for content in order {
+        for offset in (0..contents[content].len()).step_by(size as usize) {
+            let length = size.min(contents[content].len() - offset);
+            let piece = Piece { content, offset, length };
+            match batches.last_mut() {
+                Some(batch) if length <= room => batch.push(piece),
+                _ => {
+                    batches.push(vec![piece]);
+                    room = size;
+                }
+            }
+            room -= length;
+        }
+    }
+    batches
+}
+
+/// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
+/// which alone calls `progress`. The first error stops them all.
+pub(crate) fn each<W: Send>(
+    batches: &[Vec<Piece>],
+    workers: &mut [W],
+    work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
+    progress: Progress<'_>,
+) -> Result<()> {
+    let size = |batch: &[Piece]| batch.iter().map(|piece| piece.length).sum::<u64>();
+    let total = batches.iter().map(|batch| size(batch)).sum();
+    let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let drain = |worker: &mut W, progress: Progress<'_>| {
+        while let Some(batch) = batches.get(next.fetch_add(1, Relaxed)) {
+            let result = work(worker, batch).and_then(|()| {
+                progress(done.fetch_add(size(batch) as usize, Relaxed) as u64 + size(batch), total)
+            });
+            result.inspect_err(|_| next.store(batches.len(), Relaxed))?;
+        }
+        Ok(())
+    };
+    let Some((own, others)) = workers.split_first_mut() else { return Ok(()) };
+    std::thread::scope(|scope| {
+        // A thread that cannot be started only leaves more for the rest.
+        let spawn = |worker| {
+            std::thread::Builder::new()
+                .spawn_scoped(scope, || drain(worker, &mut |_, _| Ok(())))
+                .ok()
+        };
+        let threads: Vec<_> =
+            others.iter_mut().take(batches.len().saturating_sub(1)).filter_map(spawn).collect();
+        let result = drain(own, progress);
+        let joined =
+            threads.into_iter().map(|t| t.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
+        joined.fold(result, Result::and)
+    })
+}
+
+/// Reads each content to the address beside it.
+///
+/// # Safety
+/// Each address is the start of as many writable bytes as its content has, which nothing else
+/// uses during the call.
+pub(crate) unsafe fn read(jobs: &[(&Shared, usize)], progress: Progress<'_>) -> Result<()> {
+    let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
+    let fill = |(): &mut (), batch: &[Piece]| {
+        batch.iter().try_for_each(|piece| {
+            let (content, address) = jobs[piece.content];
+            let start = (address + piece.offset as usize) as *mut u8;
+            // SAFETY: pieces lie within their contents and apart, and each is read only once.
+            let buffer = unsafe { std::slice::from_raw_parts_mut(start, piece.length as usize) };
+            content.read_at(piece.offset, buffer)
+        })
+    };
+    each(&batches, &mut vec![(); if batches.len() > 1 { workers() } else { 1 }], fill, progress)
+}

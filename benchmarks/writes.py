@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +52,10 @@ def commits(folder: Path, title: str, edits: list[str], with_safetensors: bool) 
             peaks["safetfs"] = max(peaks.get("safetfs", 0), harness.memory(harness.daemon(root)))
         return seconds
 
-    jobs = {"cp, sync": copy, **{edit: partial(commit, edit) for edit in edits}}
+    jobs: dict[str, Callable[[], float]] = {
+        "cp, sync": copy,
+        **{edit: partial(commit, edit) for edit in edits},
+    }
     if with_safetensors:
         jobs["safetensors load, save, fsync"] = load_and_save
     heading(title, "", *jobs)

@@ -41,3 +41,15 @@ need_python() {
   # The system's certificates and a patient timeout, as pip has: proxies need both.
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
 }
+
+# Sets macos_toolchain to a Rust that can type-check for macOS. Fails if there is none to be had.
+need_macos_toolchain() {
+  local target=aarch64-apple-darwin version=1.96.0
+  macos_toolchain=$(rustc --print sysroot)
+  [ ! -d "$macos_toolchain/lib/rustlib/$target" ] || return 0
+  macos_toolchain=$PWD/target/macos-toolchain
+  [ ! -d "$macos_toolchain/lib/rustlib/$target" ] || return 0
+  command -v micromamba >/dev/null &&
+    micromamba create --yes --quiet --prefix "$macos_toolchain" --channel conda-forge \
+      "rust=$version" "rust-std-$(uname -m)-unknown-linux-gnu=$version" "rust-std-$target=$version"
+}

@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,7 +33,14 @@ def run(*words, code=0, text=True, prefix=(), **options):
     return done
 
 
-def shell(script, cwd=None):
+def python(script, *words, **options):
+    command = [sys.executable, "-c", "if True:" + script, *words]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def shell(script, cwd=None, timeout=240):
     path = f"{BINARY.parent}:{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
@@ -41,7 +49,7 @@ def shell(script, cwd=None):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

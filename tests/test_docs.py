@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import EXAMPLE, ROOT, build, contents, metadata_of, run, shell, write
+from support import EXAMPLE, ROOT, build, contents, metadata_of, python, run, shell, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRANSCRIPTS = [
@@ -59,3 +59,14 @@ def test_recipe(tmp, title):
     assert contents(out) == RESULTS[title]
     if "metadata" in title:
         assert metadata_of(out) == {"format": "pt", "license": "mit"}
+
+
+def test_python_examples(tmp):
+    write(tmp / "examples/tiny.safetensors", EXAMPLE.read_bytes())
+    blocks = [
+        block
+        for page in PAGES
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    ]
+    python(" import safetfs\n" + "".join(blocks), cwd=tmp)
+    assert contents(tmp / "rows.safetensors")["rows"][1] == [4, 8]

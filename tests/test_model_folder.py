@@ -3,8 +3,6 @@
 import json
 import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import save
 from safetensors.torch import load_file
-from support import SMOL, build, bytes_read, index_of, real_model, run, status, write
+from support import SMOL, build, bytes_read, index_of, python, real_model, run, status, write
 from transformers import AutoModelForCausalLM
 
 
@@ -97,7 +95,7 @@ def test_stock_safe_open(mount, shards, backend):
 
 @pytest.mark.parametrize("mode", ["rw", "direct_io"])
 def test_page_faults_from_many_threads(mount, shards, mode):
-    script = """if True:
+    script = """
         import sys, torch
         from concurrent.futures import ThreadPoolExecutor
         from safetensors.torch import load_file
@@ -107,4 +105,4 @@ def test_page_faults_from_many_threads(mount, shards, mode):
     """
     folders = (mount(shards, "-o", mode) / "model", real_model(SMOL))
     files = [folder / "model.safetensors" for folder in folders]
-    subprocess.run([sys.executable, "-c", script, *files], check=True, timeout=200)
+    python(script, *files)

@@ -1,0 +1,86 @@
+"""Loading a whole model into Python, and a few rows of it."""
+
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetfs
+
+from . import harness
+from .harness import TENSOR, evict, heading, mounted, race, ratios, row, run
+from .loaders import LOADERS
+
+
+def whole_model(scratch: Path) -> None:
+    source, peaks = harness.model(), {}
+    with ExitStack() as stack:
+        root = stack.enter_context(mounted(source, scratch / "mnt"))
+        workers = {}
+        for name in LOADERS:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.loaders",
+                name,
+                str(root if "mount" in name else source),
+            ]
+            worker = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+            workers[name] = stack.enter_context(worker)
+
+        def load(name: str, is_cold: bool) -> float:
+            worker = workers[name]
+            assert worker.stdin
+            assert worker.stdout
+            if is_cold:
+                evict(source)
+            print(file=worker.stdin, flush=True)
+            seconds, peaks[name] = map(float, worker.stdout.readline().split())
+            # Let it give its memory back before the next one starts.
+            time.sleep(0.3)
+            return seconds
+
+        cold = race({name: partial(load, name, True) for name in LOADERS})
+        run("cat", source)
+        warm = race({name: partial(load, name, False) for name in LOADERS})
+
+    bare, size = next(iter(LOADERS)), source.stat().st_size / 2**20
+    title = f"1.6 GB into owned memory; bare: {warm[bare]:.2f} s warm, {cold[bare]:.2f} s cold"
+    heading(title, "Loader", "warm", "cold", "peak memory over the tensors")
+    for name in LOADERS:
+        figures = (warm[name] / warm[bare], cold[name] / cold[bare], peaks[name] / size)
+        row(name, *(f"{figure:.2f}x" for figure in figures))
+
+
+def four_rows() -> None:
+    source = harness.model()
+
+    def read(module: Any, framework: str, backend: str) -> float:
+        start = time.perf_counter()
+        for _ in range(20):
+            with module.safe_open(source, framework, backend=backend) as file:
+                file.get_slice(TENSOR)[1000:1004].sum()
+        return (time.perf_counter() - start) / 20
+
+    peers = {
+        "safetensors, mmap": (safetensors, "mmap"),
+        "safetfs, mmap": (safetfs, "mmap"),
+        "safetfs, pread": (safetfs, "pread"),
+    }
+    heading("Four rows of a 206 MB tensor, open included", "Framework", *peers)
+    for framework in ("np", "pt"):
+        ratios(
+            framework,
+            race({name: partial(read, m, framework, b) for name, (m, b) in peers.items()}),
+        )
+
+
+def main(scratch: Path) -> None:
+    whole_model(scratch)
+    four_rows()

@@ -1,0 +1,100 @@
+import warnings
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from .. import _devices
+from .._errors import SafetensorError
+from .._native import Exporter, Lazy, Tensor
+from . import spelling
+from .base import Framework
+
+
+class Adapter(Framework):
+    """torch holds F4 as pairs, so its last axis is half the checkpoint's."""
+
+    name = "torch"
+    has_devices = True
+
+    def _layout(self, tensor: Lazy | Tensor) -> tuple[torch.dtype, list[int]]:
+        shape = list(tensor.shape)
+        if tensor.dtype != "F4":
+            return self.dtype_in(torch, tensor.dtype), shape
+        if not shape or shape[-1] % 2:
+            raise SafetensorError(
+                f"torch holds F4 in pairs, so the last axis of {shape} must be even"
+            )
+        return self.dtype_in(torch, "float4_e2m1fn_x2"), [*shape[:-1], shape[-1] // 2]
+
+    def _empty(self, tensor: Lazy | Tensor) -> torch.Tensor:
+        dtype, shape = self._layout(tensor)
+        return torch.empty(shape, dtype=dtype, device=str(self.device))
+
+    def wrap(self, tensor: Tensor) -> Any:
+        dtype, shape = self._layout(tensor)
+        if tensor.nbytes == 0:
+            return self._empty(tensor)
+        if tensor.device != "cpu":
+            return from_dlpack(tensor._bytes()).view(dtype).reshape(shape)
+        if self.writable:
+            flat = torch.frombuffer(tensor, dtype=dtype)
+        else:
+            # torch has no read-only tensors, and warns of what the caller has asked for.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                flat = torch.frombuffer(tensor, dtype=dtype)
+        # Detached, it is no view, and so can be given to anything that a new tensor can.
+        return flat.view(shape).detach().to(str(self.device))
+
+    @cached_property
+    def _exporter(self) -> Exporter:
+        return _devices.exporter(self.device)
+
+    def load(self, tensors: list[Lazy]) -> list[Any]:
+        if self.device.kind == "cuda":
+            return self._load_cuda(tensors)
+        # An older torch cannot take a Metal buffer, and gets a copy like any other device.
+        if self.device.kind == "mps" and torch.__version__ >= "2.9":
+            return [self.wrap(tensor) for tensor in self._exporter.read(tensors)]
+        if self.device.kind == "meta":
+            return [self._empty(tensor) for tensor in tensors]
+        if self.device == _devices.CPU:
+            return super().load(tensors)
+        return self._load_and_move(tensors)
+
+    def _load_and_move(self, tensors: list[Lazy]) -> list[Any]:
+        """One at a time, so that the host never holds more."""
+        return [Framework.load(self, [tensor])[0] for tensor in tensors]
+
+    def _load_cuda(self, tensors: list[Lazy]) -> list[Any]:
+        """Fills torch's own allocations: any other would bypass its caching allocator."""
+        if getattr(torch.version, "hip", None):
+            return self._load_and_move(tensors)
+        if self.device.number is None:
+            current = torch.cuda.current_device() if torch.cuda.is_available() else 0
+            self.device = self.device._replace(number=current)
+        exporter = self._exporter
+        results = [self._empty(tensor) for tensor in tensors]
+        # Work that is still queued may be using the memory that the allocator has just reused.
+        stream = torch.cuda.current_stream(self.device.number).cuda_stream
+        exporter.fill(tensors, [result.data_ptr() for result in results], stream)
+        return results
+
+    @staticmethod
+    def borrow(value: Any) -> Lazy:
+        if value.layout != torch.strided or value.is_meta:
+            raise ValueError(
+                "a sparse or meta tensor has no data to save: make it a dense one first"
+            )
+        tensor = value.detach().resolve_conj().resolve_neg()
+        if tensor.is_cuda and not getattr(torch.version, "hip", None):
+            with torch.cuda.device(tensor.device):
+                return Lazy.from_dlpack(tensor.contiguous())
+        tensor, name, shape = tensor.cpu(), spelling(tensor.dtype), list(tensor.shape)
+        if name.endswith("_x2"):
+            packed = tensor.view(torch.uint8).contiguous()
+            pairs = shape.pop() if shape else 1
+            return Lazy.borrow(packed, packed.data_ptr(), "F4", [*shape, 2 * pairs])
+        strides = [stride * tensor.element_size() for stride in tensor.stride()]
+        return Lazy.borrow(tensor, tensor.data_ptr(), name, shape, strides)

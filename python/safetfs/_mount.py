@@ -1,0 +1,99 @@
+"""`mount`. The daemon is a process of its own: one that served its own reads would deadlock."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ._errors import SafetensorError
+from ._sources import StrPath, open_source, paths_of
+
+
+def _run(*words: StrPath) -> str:
+    import subprocess
+
+    # -P keeps a folder called safetfs in the working directory from being taken for the package.
+    command = [sys.executable, "-P", "-m", "safetfs", *words]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise SafetensorError(done.stderr.strip().removeprefix("error: "))
+    return done.stdout
+
+
+def _stop(pid: int) -> None:
+    """Has the daemon unmount without committing, even if files are open, and waits for it."""
+    with suppress(ProcessLookupError, FileNotFoundError):
+        os.kill(pid, signal.SIGTERM)
+        # It is not our child, so it may stay a zombie, whose only thread is its first.
+        process = Path("/proc", str(pid))
+        while len(os.listdir(process / "task")) > 1 or ") Z " not in (process / "stat").read_text():
+            time.sleep(0.005)
+
+
+@contextmanager
+def mount(
+    source: StrPath | Sequence[StrPath] | None,
+    output: StrPath | None = None,
+    *,
+    mount_point: StrPath | None = None,
+    max_shard_size: int | str | None = None,
+    force: bool = False,
+    discard: bool = False,
+    direct_io: bool = False,
+) -> Iterator[Path]:
+    """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
+
+    With an `output`, leaving the block commits `staging/` or raises. After an exception nothing is
+    committed, and the same call resumes the changes. With no `source`, the staging starts empty.
+    """
+    import tempfile
+
+    switches = {"--force": force, "--discard": discard, "--direct-io": direct_io}
+    options = [switch for switch, is_on in switches.items() if is_on]
+    options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
+    if source is not None:
+        # Here its errors and warnings are Python's own.
+        open_source(source)
+        words = ["mount", *map(os.path.abspath, paths_of(source))]
+        options += [] if output is None else [f"--output={os.fspath(output)}"]
+    elif output is not None:
+        words = ["create", os.path.abspath(output)]
+    else:
+        raise ValueError("give a source, an output or both")
+
+    root = Path(
+        tempfile.mkdtemp(prefix="safetfs-") if mount_point is None else mount_point
+    ).absolute()
+    owner = os.getpid()
+    try:
+        _run(*words, root, *options)
+        pid = json.loads((root / ".safetfs").read_text())["pid"]
+        try:
+            yield root
+            if output is not None and os.getpid() == owner:
+                _run("unmount", root)
+        except BaseException as error:
+            if output is not None:
+                error.add_note(f"Changes staged for {output} are kept: mount it again to resume.")
+            raise
+        finally:
+            if os.getpid() == owner:
+                _leave(root, pid)
+    finally:
+        if mount_point is None and os.getpid() == owner:
+            with suppress(OSError):
+                root.rmdir()
+
+
+def _leave(root: Path, pid: int) -> None:
+    """Makes sure that nothing stays mounted."""
+    try:
+        os.statvfs(root)
+    except OSError:
+        _run("unmount", root)
+    if (root / ".safetfs").exists():
+        _stop(pid)

@@ -1,0 +1,54 @@
+"""Opening whatever a caller gives as a checkpoint."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import IO, TypeAlias
+
+from ._errors import CheckpointWarning
+from ._native import Source
+
+StrPath: TypeAlias = str | os.PathLike[str]
+AnySource: TypeAlias = StrPath | Sequence[StrPath] | IO[bytes]
+
+
+def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
+    several = [given] if isinstance(given, (str, bytes, os.PathLike)) else given
+    if not several:
+        raise ValueError("no checkpoint was given: the list of paths is empty")
+    return [os.fsdecode(path) for path in several]
+
+
+def open_source(given: AnySource) -> Source:
+    if isinstance(given, io.BytesIO):
+        return from_bytes(given.getvalue())
+    if isinstance(given, (str, bytes, os.PathLike, Sequence)):
+        return _warned(Source(paths_of(given)))
+    if not hasattr(given, "fileno"):
+        raise TypeError(f"expected a path, a list of paths or an open file, not {type(given)}")
+    if given.writable():
+        given.flush()
+    name = getattr(given, "name", None)
+    return _warned(
+        Source.from_descriptor(given.fileno(), name if isinstance(name, str) else "file")
+    )
+
+
+def from_bytes(data: bytes) -> Source:
+    return _warned(Source.from_bytes(data if isinstance(data, bytes) else bytes(memoryview(data))))
+
+
+def metadata_of(source: Source) -> dict[str, str] | None:
+    pairs = source.metadata()
+    return None if pairs is None else dict(pairs)
+
+
+def _warned(source: Source) -> Source:
+    for message in source.warnings():
+        level = 1
+        while sys._getframe(level - 1).f_code.co_filename.startswith(os.path.dirname(__file__)):
+            level += 1
+        warnings.warn(message, CheckpointWarning, stacklevel=level)
+    return source

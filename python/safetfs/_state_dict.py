@@ -1,0 +1,97 @@
+"""`load_state_dict`."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from . import _frameworks
+from ._errors import SafetensorError
+from ._indexing import select
+from ._native import Lazy
+from ._sources import AnySource, metadata_of, open_source
+
+#: How much is read ahead of a transform, which may well drop or shrink what it is given.
+_BATCH_BYTES = 256 << 20
+
+
+class StateDict(dict[str, Any]):
+    """Tensors by name, and what was true of them when they were loaded."""
+
+    #: In bytes.
+    total_size: int
+    #: The framework's own dtypes.
+    dtypes: set[Any]
+    device: str
+    metadata: dict[str, str]
+
+    def json_metadata(self, key: str = "config", default: Any = None) -> Any:
+        """A metadata value parsed as JSON, or `default` if there is no such key."""
+        try:
+            return json.loads(self.metadata[key]) if key in self.metadata else default
+        except ValueError as error:
+            raise SafetensorError(f"the metadata value {key!r} is not JSON: {error}") from None
+
+
+def _batches(tensors: dict[str, Lazy], limit: float) -> Iterator[dict[str, Lazy]]:
+    batch: dict[str, Lazy] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if batch and size + tensor.nbytes > limit:
+            yield batch
+            batch, size = {}, 0
+        batch[name] = tensor
+        size += tensor.nbytes
+    yield batch
+
+
+def _put(tensors: dict[str, Any], name: str, tensor: Any, giver: str) -> None:
+    if name in tensors:
+        raise SafetensorError(f"{giver} gave the name {name!r} to two tensors")
+    tensors[name] = tensor
+
+
+def load_state_dict(
+    paths: AnySource,
+    framework: str = "pt",
+    device: object = "cpu",
+    rename: Callable[[str], str | None] | None = None,
+    transform: Callable[[str, Any], Iterable[tuple[str, Any]] | None] | None = None,
+    slices: Callable[[str, tuple[int, ...]], Any] | None = None,
+    dtype: object = None,
+) -> StateDict:
+    """Reads a checkpoint, or a list of shards, into memory of its own.
+
+    The steps apply in this order, and the later ones see the new name.
+
+    Args:
+        rename: gives a tensor's new name, or None to skip it unread.
+        slices: gives an index from a name and a shape, or None for the whole. Only that is read.
+        dtype: casts F64, F32, F16 and BF16 tensors to one of those, as they are read.
+        transform: gives any number of (name, tensor) pairs for each tensor.
+    """
+    adapter, source = _frameworks.get(framework, device, "pread"), open_source(paths)
+    wanted: dict[str, Lazy] = {}
+    for stored_name in source.names():
+        name = rename(stored_name) if rename else stored_name
+        if name is None:
+            continue
+        tensor = source.tensor(stored_name)
+        if slices and (index := slices(name, tuple(tensor.shape))) is not None:
+            tensor = select(tensor, index)
+        _put(
+            wanted,
+            name,
+            tensor if dtype is None else tensor.cast(_frameworks.spelling(dtype)),
+            "rename",
+        )
+
+    result = StateDict()
+    for batch in _batches(wanted, _BATCH_BYTES if transform else float("inf")):
+        for pair in zip(batch, adapter.load(list(batch.values())), strict=True):
+            for name, loaded in (transform(*pair) or ()) if transform else [pair]:
+                _put(result, name, loaded, "transform")
+    result.total_size = sum(map(adapter.nbytes, result.values()))
+    result.dtypes = {loaded.dtype for loaded in result.values()}
+    result.device = str(adapter.device)
+    result.metadata = metadata_of(source) or {}
+    return result

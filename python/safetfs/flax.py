@@ -1,0 +1,26 @@
+"""The functions of `safetensors.flax`."""
+
+from jax import Array
+
+from . import _frameworks
+from ._open import safe_open
+from ._serialize import Metadata, serialize, serialize_file
+from ._sources import AnySource, StrPath, from_bytes
+
+__all__ = ["load", "load_file", "save", "save_file"]
+
+
+def save(tensors: dict[str, Array], metadata: Metadata = None) -> bytes:
+    return serialize(tensors, metadata)
+
+
+def save_file(tensors: dict[str, Array], filename: StrPath, metadata: Metadata = None) -> None:
+    serialize_file(tensors, filename, metadata)
+
+
+def load(data: bytes) -> dict[str, Array]:
+    return _frameworks.get("flax").load_all(from_bytes(data))
+
+
+def load_file(filename: AnySource, *, backend: str = "mmap") -> dict[str, Array]:
+    return safe_open(filename, "flax", backend=backend).get_tensors()

@@ -1,0 +1,152 @@
+"""Saving, against safetensors."""
+
+import array
+import os
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import safetfs
+import torch
+from support import EXAMPLE, contents, metadata_of, python, shell
+
+GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+
+
+def test_numpy_arrays_save_their_logical_values(tmp):
+    records = np.array([(1, 2.5), (3, 4.5)], dtype="u1,f8")
+    odd = {
+        "transposed": GRID.T,
+        "reversed": GRID[::-1, :, ::-2],
+        "broadcast": np.broadcast_to(GRID[0, 0], (5, 4)),
+        "windows": np.lib.stride_tricks.sliding_window_view(np.arange(200_000), 3),
+        "big": GRID.astype(">i8").T,
+        "complex": (GRID + 1j).astype(">c8"),
+        "field": records["f1"],
+        "scalar": np.float16(3),
+    }
+    plain = {name: np.array(a, a.dtype.newbyteorder("<"), order="C") for name, a in odd.items()}
+    safetfs.numpy.save_file(odd, tmp / "m", {"k": "v"})
+    assert (tmp / "m").read_bytes() == safetensors.numpy.save(plain, {"k": "v"})
+
+
+def test_torch_views_save_their_logical_values():
+    grid = torch.tensor(GRID)
+    odd = {
+        "t": grid.bfloat16().mT,
+        "conj": (grid + 1j).conj(),
+        "grad": grid.clone().requires_grad_()[1:, ::2],
+    }
+    plain = {name: t.detach().resolve_conj().contiguous() for name, t in odd.items()}
+    assert safetfs.torch.save(odd) == safetensors.torch.save(plain)
+
+
+def test_what_cannot_be_saved_leaves_the_old_file(tmp):
+    (tmp / "m").write_bytes(b"old")
+    for tensors, metadata, error in [
+        ({"__metadata__": GRID}, None, safetfs.SafetensorError),
+        ({"w": GRID.astype(complex)}, None, safetfs.SafetensorError),
+        ({"w": np.array([None])}, None, safetfs.SafetensorError),
+        ({"w": [1, 2]}, None, ValueError),
+        ({"w": torch.eye(2).to_sparse()}, None, ValueError),
+        ({"w": GRID}, {"epoch": 3}, TypeError),
+    ]:
+        with pytest.raises(error):
+            safetfs.numpy.save_file(tensors, tmp / "m", metadata)
+    with pytest.raises(safetfs.SafetensorError, match="not a regular file"):
+        os.mkfifo(tmp / "pipe") or safetfs.numpy.save_file({}, tmp / "pipe")
+    assert (sorted(os.listdir(tmp)), (tmp / "m").read_bytes()) == (["m", "pipe"], b"old")
+
+
+def test_saves_are_atomic_and_durable(tmp):
+    save = 'import safetfs; safetfs.serialize_file({}, "m", {})'
+    calls = shell(
+        f"umask 022; strace -e trace=fsync,renameat2 -qq python -c '{save}' 2>&1", cwd=tmp
+    )
+    assert [line.split("(")[0] for line in calls.splitlines()] == ["fsync", "renameat2", "fsync"]
+    assert ((tmp / "m").stat().st_mode & 0o777, metadata_of(tmp / "m")) == (0o644, {})
+
+
+def test_saving_over_the_file_that_the_tensors_are_mapped_from(tmp):
+    safetfs.numpy.save_file({"w": np.arange(100_000)}, tmp / "m")
+    safetfs.numpy.save_file({"v": safetfs.numpy.load_file(tmp / "m")["w"]}, tmp / "m")
+    assert np.array_equal(safetensors.numpy.load_file(tmp / "m")["v"], np.arange(100_000))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float4_e2m1fn_x2"])
+def test_tensor_specs(dtype):
+    fields = {
+        "dtype": dtype,
+        "shape": [6, 4 if dtype == "float32" else 16],
+        "data_ptr": GRID.ctypes.data,
+    }
+    ours, theirs = (m.TensorSpec(**fields, data_len=96) for m in (safetfs, safetensors))
+    assert repr(ours) == repr(theirs)
+    assert safetfs.serialize({"w": ours}) == safetensors.serialize({"w": theirs})
+    with pytest.raises(safetfs.SafetensorError, match="needs 96"):
+        safetfs.serialize({"w": safetfs.TensorSpec(**fields, data_len=95)})
+
+
+def tied():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_tied_weights(tmp):
+    model, other = tied(), tied()
+    with pytest.raises(RuntimeError, match="share memory"):
+        safetfs.torch.save(model.state_dict())
+    safetfs.torch.save_model(model, tmp / "ours")
+    safetensors.torch.save_model(model, tmp / "theirs")
+    assert (tmp / "ours").read_bytes() == (tmp / "theirs").read_bytes()
+    assert safetfs.torch.load_model(other, tmp / "ours") == (set(), [])
+    assert torch.equal(other(torch.ones(3)), model(torch.ones(3)))
+    with pytest.raises(RuntimeError, match="Missing"):
+        safetfs.torch.load_model(other, EXAMPLE)
+    ours, theirs = (
+        m.load_model(other, EXAMPLE, strict=False) for m in (safetfs.torch, safetensors.torch)
+    )
+    assert (ours[0], sorted(ours[1])) == (theirs[0], sorted(theirs[1]))
+
+
+class Producer:
+    """Speaks only the first version of DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__ = lambda: array.__dlpack__()
+
+
+def test_writer_takes_any_producer_or_buffer(tmp):
+    given = {"torch": torch.tensor(GRID), "jax": jnp.asarray(GRID), "dlpack": Producer(GRID.T)}
+    given |= {"bytes": b"abc", "array": array.array("h", [1, -2])}
+    with safetfs.Writer(tmp / "m", {"k": "v"}) as writer:
+        for name, value in given.items():
+            writer.add(name, value)
+        with pytest.raises(safetfs.SafetensorError, match="twice"):
+            writer.add("jax", GRID)
+        assert os.listdir(tmp) == []
+    expected = {"torch": GRID, "jax": GRID, "dlpack": GRID.T.copy()}
+    expected |= {"bytes": np.frombuffer(b"abc", "u1"), "array": np.array([1, -2], "i2")}
+    assert (tmp / "m").read_bytes() == safetensors.numpy.save(expected, {"k": "v"})
+
+
+def test_a_writer_that_fails_writes_nothing(tmp):
+    with pytest.raises(KeyError), safetfs.Writer(tmp / "m") as writer:  # noqa: PT012
+        writer.add("w", GRID)
+        raise KeyError
+    assert os.listdir(tmp) == []
+
+
+def test_writer_keeps_no_tensor(tmp):
+    script = """
+        import sys, safetfs, numpy
+        with safetfs.Writer(sys.argv[1]) as writer:
+            for n in range(60):
+                writer.add(str(n), numpy.full(5_000_000, n, "u1"))
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """
+    assert int(python(script, tmp / "m")) < 150_000
+    assert contents(tmp / "m")["59"][2] == bytes([59]) * 5_000_000

@@ -1,0 +1,53 @@
+//! Calling into Rust: without the GIL, interruptibly, and with errors as Python's.
+
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
+use pyo3::prelude::*;
+
+use crate::checkpoint::content::Progress;
+use crate::error::{Error, Kind, Result};
+use crate::format::dtype::Dtype;
+
+pyo3::import_exception!(safetfs._errors, SafetensorError);
+pyo3::import_exception!(safetfs._errors, SliceError);
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        match error.kind {
+            // Python picks the subclass, such as FileNotFoundError, from the number.
+            Kind::Os(code) => PyOSError::new_err((code, error.report())),
+            Kind::OutOfMemory => PyMemoryError::new_err(error.report()),
+            Kind::Interrupted => PyKeyboardInterrupt::new_err(()),
+            Kind::Invalid | Kind::NotFound | Kind::Usage => {
+                SafetensorError::new_err(error.report())
+            }
+        }
+    }
+}
+
+pub(super) fn dtype(spelling: &str) -> Result<Dtype> {
+    Dtype::from_spelling(spelling).map_err(|error| error.about("a tensor"))
+}
+
+/// Runs long work. Its progress reports let Python's signal handlers run, and what they raise
+/// stops it.
+pub(super) fn interruptibly<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce(Progress<'_>) -> Result<T> + Send,
+) -> PyResult<T> {
+    let mut raised = None;
+    let result = py.detach(|| {
+        let mut checked = Instant::now();
+        work(&mut |_, _| {
+            // Taking the GIL can mean a wait behind a busy thread, so not too often.
+            if checked.elapsed() > Duration::from_millis(50) {
+                #[expect(clippy::redundant_closure_for_method_calls, reason = "lifetimes need it")]
+                let signalled = Python::attach(|py| py.check_signals());
+                (raised, checked) = (signalled.err(), Instant::now());
+            }
+            if raised.is_some() { Err(Error::interrupted()) } else { Ok(()) }
+        })
+    });
+    raised.map_or_else(|| Ok(result?), Err)
+}

@@ -1,0 +1,171 @@
+//! A tensor that has not been read.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PySlice, PyTuple};
+
+use super::call::{self, SliceError};
+use super::dlpack;
+use super::host::Held;
+use crate::checkpoint::Tensor;
+use crate::checkpoint::content::{self, Shared};
+use crate::error::{Error, Result};
+use crate::format::dtype::Spec;
+use crate::gpu_export::{Buffer, Memory};
+use crate::view::array;
+use crate::view::index::Item;
+
+#[pyclass(frozen, module = "safetfs._native")]
+pub(super) struct Lazy(pub Tensor);
+
+pub(super) fn tensors(lazies: Vec<PyRef<'_, Lazy>>) -> Vec<Tensor> {
+    lazies.into_iter().map(|lazy| lazy.0.clone()).collect()
+}
+
+/// An array in someone else's memory. `memory` is given how far before the first element the
+/// lowest byte lies; `strides` are in bytes, and `None` for a dense array.
+pub(super) fn foreign(
+    spec: Spec,
+    strides: Option<&[i64]>,
+    is_big_endian: bool,
+    memory: impl FnOnce(u64) -> Arc<dyn Memory>,
+) -> Result<Tensor> {
+    let nbytes = spec
+        .nbytes()
+        .ok_or_else(|| Error::invalid(format!("{spec} is not a whole number of bytes")))?;
+    let Some(strides) = strides.filter(|_| nbytes > 0) else {
+        return Ok(Tensor { spec, content: Arc::new(Buffer::new(memory(0), nbytes)) });
+    };
+    if spec.dtype.bits() < 8 || strides.len() != spec.shape.len() {
+        return Err(Error::invalid(format!("{spec} cannot have the strides {strides:?}"))
+            .with_hint("make the tensor contiguous"));
+    }
+    let reach = || spec.shape.iter().zip(strides).map(|(&size, stride)| (size as i64 - 1) * stride);
+    let below = reach().map(|bytes| bytes.min(0).unsigned_abs()).sum::<u64>();
+    let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.bits() / 8;
+    let source: Shared = Arc::new(Buffer::new(memory(below), span));
+    Ok(array::tensor(&source, spec, below, strides, is_big_endian))
+}
+
+fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
+    // Saturating, as Python's own slices are.
+    let integer = |value: &Bound<'_, PyAny>| {
+        let value = value.py().import("operator")?.call_method1("index", (value,))?;
+        value.extract().or_else(|_| PyResult::Ok(if value.gt(0)? { i64::MAX } else { i64::MIN }))
+    };
+    if let Ok(slice) = value.cast::<PySlice>() {
+        let bound = |name| {
+            Some(slice.getattr(name)?)
+                .filter(|bound| !bound.is_none())
+                .map(|b| integer(&b))
+                .transpose()
+        };
+        return Ok(Item::Range {
+            start: bound("start")?,
+            stop: bound("stop")?,
+            step: bound("step")?,
+        });
+    }
+    Ok(match value {
+        _ if value.is_none() => Item::NewAxis,
+        _ if value.is(value.py().Ellipsis()) => Item::Ellipsis,
+        _ if value.is_instance_of::<PyBool>() => {
+            return Err(SliceError::new_err("a bool is not an index"));
+        }
+        _ => Item::At(integer(value)?),
+    })
+}
+
+#[pymethods]
+impl Lazy {
+    #[staticmethod]
+    fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(py.detach(|| Tensor::open(path))?))
+    }
+
+    /// The caller vouches that `owner` keeps the array's memory alive.
+    #[staticmethod]
+    #[pyo3(signature = (owner, address, dtype, shape, strides = None, big_endian = false))]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+    fn borrow(
+        owner: Py<PyAny>,
+        address: usize,
+        dtype: &str,
+        shape: Vec<u64>,
+        strides: Option<Vec<i64>>,
+        big_endian: bool,
+    ) -> PyResult<Self> {
+        let memory =
+            |below: u64| Arc::new(Held { address: address - below as usize, _owner: owner }) as _;
+        Ok(Self(foreign(
+            Spec::new(call::dtype(dtype)?, shape),
+            strides.as_deref(),
+            big_endian,
+            memory,
+        )?))
+    }
+
+    #[staticmethod]
+    fn from_dlpack(producer: &Bound<'_, PyAny>) -> PyResult<Self> {
+        dlpack::import(producer).map(Self)
+    }
+
+    /// `parts`, which are alike, along new axes that start at `axis` of a result of `shape`.
+    #[staticmethod]
+    fn stack(
+        parts: Vec<PyRef<'_, Self>>,
+        dtype: &str,
+        shape: Vec<u64>,
+        axis: usize,
+    ) -> PyResult<Self> {
+        let (spec, count) = (Spec::new(call::dtype(dtype)?, shape), parts.len() as u64);
+        let joined = content::concat(tensors(parts).into_iter().map(|part| part.content));
+        spec.check_length(joined.len()).map_err(|error| error.about("the selection"))?;
+        let outer: u64 = spec.shape.iter().take(axis).product();
+        let run = joined.len().checked_div(count * outer).unwrap_or(0);
+        if run * count * outer != joined.len() {
+            return Err(SliceError::new_err(format!(
+                "the index cuts through a byte of {} data",
+                spec.dtype
+            )));
+        }
+        let layout = Spec::new(crate::Dtype::U8, [outer, count, run]);
+        let content =
+            array::tensor(&joined, layout, 0, &[run as i64, (outer * run) as i64, 1], false)
+                .content;
+        Ok(Self(Tensor { spec, content }))
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.0.dtype().name()
+    }
+
+    #[getter]
+    fn shape(&self) -> &[u64] {
+        self.0.shape()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.nbytes()
+    }
+
+    fn select(&self, index: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let items = index.iter().map(|value| item(&value)).collect::<PyResult<Vec<_>>>()?;
+        self.0.select(&items).map(Self).map_err(|error| SliceError::new_err(error.report()))
+    }
+
+    fn cast(&self, dtype: &str) -> PyResult<Self> {
+        let dtype = call::dtype(dtype)?;
+        if !dtype.is_castable() {
+            return Err(Error::invalid(format!(
+                "floats are cast to F64, F32, F16 or BF16, not to {dtype}"
+            ))
+            .into());
+        }
+        Ok(Self(self.0.cast(dtype)))
+    }
+}

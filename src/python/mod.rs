@@ -1,0 +1,43 @@
+//! `safetfs._native`: convert, call, map the error. The package in `python/` is the interface.
+
+mod call;
+mod dlpack;
+mod host;
+mod lazy;
+mod saving;
+mod source;
+mod tensor;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        lazy::Lazy,
+        saving::{Writer, serialize, serialize_file},
+        source::Source,
+        tensor::{Exporter, Tensor, read},
+    };
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyo3::pyfunction]
+    fn run_command_line(py: pyo3::Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {
+        py.detach(|| crate::cli::run(words))
+    }
+
+    /// The header's name for a dtype, however it is spelt.
+    #[pyo3::pyfunction]
+    fn dtype_name(spelling: &str) -> pyo3::PyResult<&'static str> {
+        Ok(super::call::dtype(spelling)?.name())
+    }
+
+    /// The frameworks' names for the dtypes, by the header's.
+    #[pyo3::pyfunction]
+    fn dtype_aliases() -> Vec<(&'static str, &'static str)> {
+        crate::Dtype::ALL.iter().map(|dtype| (dtype.name(), dtype.alias())).collect()
+    }
+}

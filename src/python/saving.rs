@@ -1,0 +1,70 @@
+//! Writing checkpoints.
+
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::call::interruptibly;
+use super::lazy::Lazy;
+use crate::checkpoint::content::Shared;
+use crate::checkpoint::{parallel, serialize::canonical};
+use crate::error::Result;
+use crate::format::metadata::Metadata;
+use crate::staging::save;
+
+type Pairs = Option<Vec<(String, String)>>;
+type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
+
+fn file_of(tensors: &Named<'_>, metadata: Pairs) -> Result<Shared> {
+    let tensors = tensors.iter().map(|(name, lazy)| (name.as_str(), &lazy.0));
+    canonical(metadata.map(Metadata::from_iter).as_ref(), tensors)
+}
+
+#[pyfunction]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+pub(super) fn serialize<'py>(
+    py: Python<'py>,
+    tensors: Named<'_>,
+    metadata: Pairs,
+) -> PyResult<Bound<'py, PyBytes>> {
+    let file = file_of(&tensors, metadata)?;
+    PyBytes::new_with(py, file.len() as usize, |bytes| {
+        let job = [(&file, bytes.as_mut_ptr() as usize)];
+        // SAFETY: the object has the file's length, and Python has not been given it yet.
+        interruptibly(py, |progress| unsafe { parallel::read(&job, progress) })
+    })
+}
+
+#[pyfunction]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+pub(super) fn serialize_file(
+    py: Python<'_>,
+    tensors: Named<'_>,
+    path: PathBuf,
+    metadata: Pairs,
+) -> PyResult<()> {
+    let file = file_of(&tensors, metadata)?;
+    interruptibly(py, |progress| save::save(&path, file, progress))
+}
+
+#[pyclass(frozen, module = "safetfs._native")]
+pub(super) struct Writer(Mutex<save::Writer>);
+
+#[pymethods]
+impl Writer {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(py.detach(move || save::Writer::new(&path))?.into()))
+    }
+
+    fn add(&self, py: Python<'_>, name: String, tensor: &Lazy) -> PyResult<()> {
+        interruptibly(py, |progress| self.0.lock().add(name, &tensor.0, progress))
+    }
+
+    fn finish(&self, py: Python<'_>, metadata: Pairs) -> PyResult<()> {
+        let metadata = metadata.map(Metadata::from_iter);
+        interruptibly(py, |progress| self.0.lock().finish(metadata.as_ref(), progress))
+    }
+}

@@ -1,0 +1,60 @@
+//! An open checkpoint.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use super::host::Held;
+use super::lazy::Lazy;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::content::Shared;
+use crate::checkpoint::storage::StoredFile;
+use crate::error::Context;
+use crate::gpu_export::Buffer;
+
+#[pyclass(frozen, module = "safetfs._native")]
+pub(super) struct Source(Checkpoint);
+
+#[pymethods]
+impl Source {
+    #[new]
+    fn new(py: Python<'_>, paths: Vec<PathBuf>) -> PyResult<Self> {
+        Ok(Self(py.detach(move || Checkpoint::open_all(&paths))?))
+    }
+
+    /// Duplicates the descriptor, and never moves its position.
+    #[staticmethod]
+    fn from_descriptor(py: Python<'_>, descriptor: u16, name: PathBuf) -> PyResult<Self> {
+        // SAFETY: the caller holds the file open, and it is duplicated with the GIL held.
+        let owned = unsafe { BorrowedFd::borrow_raw(RawFd::from(descriptor)) }.try_clone_to_owned();
+        let file = StoredFile::adopt(owned.context("use", &name)?.into(), &name)?;
+        Ok(Self(py.detach(move || Checkpoint::from_file(file, &name))?))
+    }
+
+    #[staticmethod]
+    fn from_bytes(data: PyBackedBytes) -> PyResult<Self> {
+        let (address, length) = (data.as_ptr() as usize, data.len() as u64);
+        let whole: Shared = Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
+        Ok(Self(Checkpoint::from_content(&whole, "the data")?))
+    }
+
+    /// In the order of their data.
+    fn names(&self) -> Vec<&str> {
+        self.0.tensors().map(|(name, _)| name).collect()
+    }
+
+    fn metadata(&self) -> Option<Vec<(&str, &str)>> {
+        self.0.metadata.as_ref().map(|_| self.0.metadata().collect())
+    }
+
+    fn warnings(&self) -> &[String] {
+        self.0.warnings()
+    }
+
+    fn tensor(&self, name: &str) -> PyResult<Lazy> {
+        Ok(Lazy(self.0.tensor(name)?.clone()))
+    }
+}

@@ -1,0 +1,231 @@
+//! A tensor that has been read, and the calls that read them.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::call::interruptibly;
+use super::lazy::{Lazy, tensors};
+use super::{dlpack, host};
+use crate::format::dtype::{Dtype, Spec};
+use crate::gpu_export::{self, Buffer, Device, Place};
+
+/// A tensor in memory, for any DLPack consumer. On the host it is also a buffer of bytes.
+#[pyclass(frozen, module = "safetfs")]
+pub(super) struct Tensor {
+    spec: Spec,
+    buffer: Buffer,
+    writable: bool,
+}
+
+fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Vec<Tensor> {
+    tensors
+        .into_iter()
+        .zip(buffers)
+        .map(|(tensor, buffer)| Tensor { spec: tensor.spec, buffer, writable })
+        .collect()
+}
+
+#[pyfunction]
+#[pyo3(signature = (lazies, mapped = false, writable = true))]
+pub(super) fn read(
+    py: Python<'_>,
+    lazies: Vec<PyRef<'_, Lazy>>,
+    mapped: bool,
+    writable: bool,
+) -> PyResult<Vec<Tensor>> {
+    let tensors = tensors(lazies);
+    let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, writable, progress))?;
+    Ok(wrap(tensors, buffers, writable))
+}
+
+#[pyclass(frozen, module = "safetfs._native")]
+pub(super) struct Exporter(Mutex<gpu_export::Exporter>);
+
+#[pymethods]
+impl Exporter {
+    #[new]
+    #[pyo3(signature = (device, host_memory = None))]
+    fn new(py: Python<'_>, device: &str, host_memory: Option<&str>) -> PyResult<Self> {
+        let host_memory = host_memory.map(crate::mount::options::parse_size).transpose()?;
+        let exporter = py.detach(|| gpu_export::Exporter::new(device.parse()?))?;
+        Ok(Self(Mutex::new(
+            host_memory.into_iter().fold(exporter, gpu_export::Exporter::with_host_memory),
+        )))
+    }
+
+    #[pyo3(signature = (lazies, pinned = false))]
+    fn read(
+        &self,
+        py: Python<'_>,
+        lazies: Vec<PyRef<'_, Lazy>>,
+        pinned: bool,
+    ) -> PyResult<Vec<Tensor>> {
+        let tensors = tensors(lazies);
+        let buffers = interruptibly(py, |progress| self.0.lock().load(&tensors, pinned, progress))?;
+        Ok(wrap(tensors, buffers, true))
+    }
+
+    fn fill(
+        &self,
+        py: Python<'_>,
+        lazies: Vec<PyRef<'_, Lazy>>,
+        addresses: Vec<u64>,
+        stream: usize,
+    ) -> PyResult<()> {
+        let jobs: Vec<_> = tensors(lazies).into_iter().zip(addresses).collect();
+        interruptibly(py, |progress| {
+            // SAFETY: the one caller passes new allocations of the right sizes, and their stream.
+            unsafe {
+                self.0
+                    .lock()
+                    .to_addresses(&jobs, stream, |done, total| progress(done, total).is_ok())
+            }
+        })
+    }
+}
+
+impl Tensor {
+    fn gpu(&self) -> Option<Device> {
+        match self.buffer.memory.place() {
+            Place::Host(_) => None,
+            Place::Cuda { index, .. } => Some(Device::Cuda(index)),
+            Place::Metal { .. } => Some(Device::Metal),
+        }
+    }
+
+    fn copy_to(&self, py: Python<'_>, device: Option<Device>) -> PyResult<Buffer> {
+        let source =
+            [crate::Tensor { spec: self.spec.clone(), content: Arc::new(self.buffer.clone()) }];
+        let mut copies = interruptibly(py, |progress| match device {
+            None => host::load(&source, false, true, progress),
+            Some(device) => gpu_export::Exporter::new(device)?.load(&source, false, progress),
+        })?;
+        Ok(copies.remove(0))
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    /// As a header spells it, such as "BF16".
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.spec.dtype.name()
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.spec.shape)
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.buffer.nbytes()
+    }
+
+    /// "cpu", "cuda:N" or "mps".
+    #[getter]
+    fn device(&self) -> String {
+        self.gpu().map_or("cpu".to_owned(), |device| device.to_string())
+    }
+
+    /// The same memory as a vector of bytes.
+    fn _bytes(&self) -> Self {
+        Self {
+            spec: Spec::new(Dtype::U8, [self.nbytes()]),
+            buffer: self.buffer.clone(),
+            writable: self.writable,
+        }
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<safetfs.Tensor {} on {}>", self.spec, self.device())
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        dlpack::device(self.buffer.memory.place())
+    }
+
+    /// The data is complete before a Tensor exists, so no stream has anything to wait for.
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<isize>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let own = self.__dlpack_device__();
+        let device = match dl_device.unwrap_or(own) {
+            wanted if wanted == own => self.gpu(),
+            (1, 0) => None,
+            (2, index @ 0..) => Some(Device::Cuda(index as u32)),
+            (8, 0) => Some(Device::Metal),
+            other => {
+                return Err(PyBufferError::new_err(format!(
+                    "cannot export to the device {other:?}"
+                )));
+            }
+        };
+        if device.is_none() && self.gpu().is_none() && stream.is_some_and(|stream| stream != -1) {
+            return Err(PyValueError::new_err(
+                "a tensor on the CPU has no streams: pass stream=None",
+            ));
+        }
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        // A legacy capsule cannot say that its memory is read-only.
+        let needs_copy = device != self.gpu() || !(self.writable || is_versioned);
+        let (buffer, flags) = match copy {
+            Some(false) if needs_copy => {
+                return Err(PyBufferError::new_err("this export needs a copy"));
+            }
+            _ if needs_copy || copy == Some(true) => {
+                (self.copy_to(py, device)?, DlpackFlags::IS_COPIED)
+            }
+            _ if self.writable => (self.buffer.clone(), DlpackFlags::empty()),
+            _ => (self.buffer.clone(), DlpackFlags::READ_ONLY),
+        };
+        Ok(if is_versioned {
+            dlpack::export::<DLManagedTensorVersioned>(&self.spec, buffer, flags)?
+                .into_pyobject(py)?
+        } else {
+            dlpack::export::<DLManagedTensor>(&self.spec, buffer, flags)?.into_pyobject(py)?
+        })
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3's signature for this slot")]
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut pyo3::ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let tensor = this.get();
+        let (Place::Host(address) | Place::Metal { contents: address, .. }) =
+            tensor.buffer.memory.place()
+        else {
+            return Err(PyBufferError::new_err(format!("the tensor is on {}", tensor.device())));
+        };
+        let (length, read_only) = (tensor.nbytes() as isize, c_int::from(!tensor.writable));
+        // SAFETY: Python gives a view to fill, which then holds `this` and so the memory.
+        match unsafe {
+            pyo3::ffi::PyBuffer_FillInfo(
+                view,
+                this.as_ptr(),
+                address as *mut _,
+                length,
+                read_only,
+                flags,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

@@ -72,7 +72,9 @@ def test_export_of_paths_and_mounts(driver, mount):
     assert (
         "verified" in driver.export("slices/large/::-3", "model/m.safetensors", "--verify").stdout
     )
-    driver.source = mount(driver.source)
+    driver.source = mount(EXAMPLE) / "as/f32"
+    assert "1.1 kB to cuda:1" in driver.export("--verify").stdout
+    driver.source = driver.source.parents[1]
     assert "pinned memory" in driver.export("--verify", "--pinned").stdout
     assert driver.report()["copies"] == 0
 

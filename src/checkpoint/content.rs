@@ -21,6 +21,16 @@ pub(crate) trait Content: Send + Sync {
     fn extent(&self, _offset: u64) -> Option<Extent> {
         None
     }
+
+    /// False while even a small read would first have to go through a whole tensor.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    /// Does that work, in a way that can be followed and stopped.
+    fn prepare(&self, _progress: Progress<'_>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A run of a stored file.

@@ -3,6 +3,7 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use super::progress::Bar;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
 use crate::fs::Tree;
@@ -25,6 +26,9 @@ impl Arguments {
         let mut out =
             File::from(std::io::stdout().as_fd().try_clone_to_owned().context("use", name)?);
         for content in contents.collect::<Result<Vec<_>>>()? {
+            let mut bar = Bar::new("reading");
+            content.prepare(&mut |done, total| bar.update(done, total))?;
+            drop(bar);
             content.stream(|chunk| out.write_all(chunk).context("write to", name))?;
         }
         Ok(SUCCESS)

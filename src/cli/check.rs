@@ -2,15 +2,20 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, counted};
+use crate::error::{Result, counted, printable};
+use crate::view::stats::{self, Stats};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
+    /// Also read every tensor, and fail on NaN or infinity
+    #[arg(long)]
+    values: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -20,23 +25,57 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let opened = Checkpoint::open_all(&self.sources);
         let warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings);
-        let ok = opened.is_ok() && warnings.is_empty();
-        if self.json {
-            let error = opened.as_ref().err();
-            let error =
-                error.map(|error| json!({"message": error.to_string(), "hint": error.hint()}));
-            output::print_json(&json!({"ok": ok, "warnings": warnings, "error": error}))?;
-        } else {
-            for warning in warnings {
-                output::warn(warning);
-            }
-            let verdict = if ok { "ok" } else { "readable, but other loaders may refuse it" };
-            let checkpoint = opened?;
-            let tensors = counted(checkpoint.tensors.len(), "tensor");
-            output::print(|out| {
-                writeln!(out, "{verdict}: {tensors}, {}", output::size(checkpoint.nbytes()))
-            })?;
+        for warning in warnings.iter().filter(|_| !self.json) {
+            output::warn(warning);
         }
+        let checked = opened.as_ref().map_err(Clone::clone).and_then(|checkpoint| {
+            Ok((checkpoint, if self.values { non_finite(checkpoint)? } else { Vec::new() }))
+        });
+        let ok = warnings.is_empty() && checked.as_ref().is_ok_and(|(_, found)| found.is_empty());
+        let printed = if self.json {
+            let error = checked
+                .as_ref()
+                .err()
+                .map(|error| json!({"message": error.to_string(), "hint": error.hint()}));
+            let mut report = json!({"ok": ok, "warnings": warnings, "error": error});
+            if let (true, Ok((_, found))) = (self.values, &checked) {
+                let found = found
+                    .iter()
+                    .map(|&(name, Stats { nan, inf, .. })| (name, json!({"nan": nan, "inf": inf})));
+                report["non_finite"] = found.collect();
+            }
+            output::print_json(&report)
+        } else {
+            let (checkpoint, found) = checked?;
+            let verdict = match found.len() {
+                0 if ok => "ok".to_owned(),
+                0 => "readable, but other loaders may refuse it".to_owned(),
+                count => format!("NaN or infinity in {count} of"),
+            };
+            output::print(|out| {
+                for (name, Stats { nan, inf, .. }) in &found {
+                    writeln!(out, "{}: {nan} NaN, {inf} infinite", printable(name))?;
+                }
+                let colon = if found.is_empty() { ":" } else { "" };
+                let (tensors, size) = (
+                    counted(checkpoint.tensors.len(), "tensor"),
+                    output::size(checkpoint.nbytes()),
+                );
+                writeln!(out, "{verdict}{colon} {tensors}, {size}")
+            })
+        };
+        output::despite_closed_pipe(printed)?;
         Ok(if ok { SUCCESS } else { FAILURE })
     }
+}
+
+fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, Stats)>> {
+    // The F6 formats have no code for either, so however they are packed there is none to find.
+    let floats = output::naturally(checkpoint)
+        .into_iter()
+        .filter(|(_, t)| t.dtype().has_values() && !t.dtype().is_integer());
+    let (names, tensors): (Vec<_>, Vec<_>) = floats.unzip();
+    let mut bar = Bar::new("checking");
+    let stats = stats::of_all(&tensors, &mut |done, total| bar.update(done, total))?;
+    Ok(names.into_iter().zip(stats).filter(|(_, stats)| stats.nan + stats.inf > 0).collect())
 }

@@ -3,10 +3,13 @@
 mod cat;
 mod check;
 mod commit;
+mod completions;
 mod create;
+mod diff;
 mod export;
 mod info;
 mod ls;
+mod man;
 mod mount;
 mod outcome;
 mod output;
@@ -48,7 +51,10 @@ enum Command {
     Cat(cat::Arguments),
     Pack(pack::Arguments),
     Check(check::Arguments),
+    Diff(diff::Arguments),
     Export(export::Arguments),
+    Completions(completions::Arguments),
+    Man(man::Arguments),
 }
 
 /// The exit code of a command that ran to its end.
@@ -75,15 +81,17 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
         log::error!("{message}");
         output::tell("error", &message);
     }));
+    // As in diff(1), where 1 is an answer.
+    let trouble = if matches!(command, Command::Diff(_)) { USAGE } else { FAILURE };
     match std::panic::catch_unwind(|| command.run()) {
         Ok(Ok(exit)) => exit,
         // The reader has all that it wants, as with `| head`.
         Ok(Err(error)) if error.kind == Kind::Os(libc::EPIPE) => SUCCESS,
         Ok(Err(error)) => {
             output::tell("error", &error.report());
-            if error.kind == Kind::Usage { USAGE } else { FAILURE }
+            if error.kind == Kind::Usage { USAGE } else { trouble }
         }
-        Err(_) => FAILURE,
+        Err(_) => trouble,
     }
 }
 
@@ -101,6 +109,9 @@ impl Command {
             Self::Wait(arguments) => arguments.run(),
             Self::Pack(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
+            Self::Diff(arguments) => arguments.run(),
+            Self::Completions(arguments) => arguments.run(),
+            Self::Man(arguments) => arguments.run(),
             Self::Check(arguments) => arguments.run(),
         }
     }

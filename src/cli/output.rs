@@ -5,12 +5,35 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::error::{Context, Result, printable};
+use crate::checkpoint::{Checkpoint, Tensor};
+use crate::error::{Context, Kind, Result, printable};
 
 /// Writes to stdout through a buffer.
 pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     write(&mut out).and_then(|()| out.flush()).context("write to", Path::new("standard output"))
+}
+
+/// For a command whose exit code is its answer, whether or not anyone read all of its output.
+pub(super) fn despite_closed_pipe(printed: Result<()>) -> Result<()> {
+    printed.or_else(|error| if error.kind == Kind::Os(libc::EPIPE) { Ok(()) } else { Err(error) })
+}
+
+/// The tensors, with `layers.2` before `layers.10`.
+pub(super) fn naturally(checkpoint: &Checkpoint) -> Vec<(&str, &Tensor)> {
+    let mut tensors: Vec<_> = checkpoint.tensors().collect();
+    tensors.sort_by_cached_key(|&(name, _)| {
+        // Each run of digits gets its length before it, so that plain order is numeric.
+        let mut key = Vec::with_capacity(name.len() + 8);
+        for run in name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+            if run[0].is_ascii_digit() {
+                key.extend([b'0', run.len().min(255) as u8]);
+            }
+            key.extend(run);
+        }
+        key
+    });
+    tensors
 }
 
 pub(super) fn print_json(report: &impl Serialize) -> Result<()> {

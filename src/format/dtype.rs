@@ -85,6 +85,11 @@ impl Dtype {
         Self::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ")
     }
 
+    /// How many whole elements `bytes` hold.
+    pub(crate) fn elements_in(self, bytes: u64) -> u64 {
+        (u128::from(bytes) * 8 / u128::from(self.bits())) as u64
+    }
+
     /// The bytes that `elements` take, unless they end inside a byte or exceed any file.
     pub(crate) fn bytes_of(self, elements: u64) -> Option<u64> {
         let bits = u128::from(elements) * u128::from(self.bits());

@@ -9,6 +9,7 @@ pub(crate) mod names;
 pub(crate) mod npy;
 pub(crate) mod shard_index;
 pub(crate) mod sidecar;
+pub(crate) mod small_floats;
 pub(crate) mod sniff;
 
 /// The most bytes that a header, an index or any other JSON input may have.

@@ -76,3 +76,19 @@ pub(crate) fn parse(start: &[u8]) -> Result<Header> {
         length: (prefix + length) as u64,
     })
 }
+
+/// The header of a C-order, little-endian array. `None` for a dtype that NumPy lacks.
+pub(crate) fn header(spec: &Spec) -> Option<Vec<u8>> {
+    let (code, _) = CODES.iter().find(|(_, dtype)| *dtype == spec.dtype)?;
+    let order = if spec.dtype.bits() == 8 { '|' } else { '<' };
+    let sizes = spec.shape.iter().map(u64::to_string).collect::<Vec<_>>().join(", ");
+    let comma = if spec.shape.len() == 1 { "," } else { "" };
+    let text = format!(
+        "{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}{comma}), }}"
+    );
+    // The data starts on a multiple of 64, so that a mapping of it is aligned.
+    let prefix = MAGIC.len() + 4;
+    let length = (prefix + text.len() + 1).next_multiple_of(64) - prefix;
+    let padded = format!("{text:0$}\n", length - 1);
+    Some([MAGIC, &[1, 0], &(length as u16).to_le_bytes(), padded.as_bytes()].concat())
+}

@@ -1,6 +1,6 @@
 //! The adapter to fuser. It only translates: the behaviour is in [`Volume`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -13,13 +13,14 @@ use fuser::{
     Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner, MountOption,
     OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
     ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
-    SessionACL, TimeOrNow, WriteFlags,
+    RequestId, SessionACL, TimeOrNow, WriteFlags,
 };
 
 use parking_lot::Mutex;
 
 use super::Volume;
 use super::errno::answer;
+use super::reader::Reader;
 use super::volume::{Caching, Found, Opened};
 use crate::error::{Error, Result};
 use crate::staging::Edit;
@@ -63,7 +64,8 @@ impl Session {
             });
         }
         let backings = (!flags.contains(&"no_passthrough")).then(Mutex::default);
-        fuser::Session::new(Adapter { volume, backings }, at, &config).map(Self)
+        fuser::Session::new(Adapter { volume, backings, slow: Arc::default() }, at, &config)
+            .map(Self)
     }
 
     /// Lets go of the mount in the process that has forked its daemon, without unmounting.
@@ -96,6 +98,8 @@ struct Adapter {
     /// `None` without passthrough. Every open of an inode must be served in the same way, so the
     /// first one's answer is kept.
     backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
+    /// The slow reads that are still wanted.
+    slow: Arc<Mutex<HashSet<RequestId>>>,
 }
 
 /// Replies to a request with its result, or with its errno.
@@ -146,6 +150,31 @@ fn entry(reply: ReplyEntry, request: impl FnOnce() -> Result<Found>) {
 
 fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
     respond!(reply, request(), |()| reply.ok());
+}
+
+impl Adapter {
+    /// On a thread of its own, so that no number of them can hold up other requests.
+    fn read_slowly(
+        &self,
+        id: RequestId,
+        reader: Arc<Reader>,
+        offset: u64,
+        size: usize,
+        reply: ReplyData,
+    ) {
+        let slow = self.slow.clone();
+        slow.lock().insert(id);
+        // If the thread cannot start, dropping the reply answers EIO.
+        let _ = std::thread::Builder::new().spawn(move || {
+            let mut is_wanted = |_, _| {
+                if slow.lock().contains(&id) { Ok(()) } else { Err(Error::errno(libc::EINTR)) }
+            };
+            let read =
+                reader.content.prepare(&mut is_wanted).and_then(|()| reader.read(offset, size));
+            slow.lock().remove(&id);
+            respond!(reply, read, |data| reply.data(data.bytes()));
+        });
+    }
 }
 
 impl Filesystem for Adapter {
@@ -243,7 +272,7 @@ impl Filesystem for Adapter {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -253,12 +282,26 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         respond!(reply, self.volume.reader(handle.0), |reader| {
+            if !reader.content.is_ready() {
+                return self.read_slowly(
+                    request.request_id(),
+                    reader,
+                    offset,
+                    size as usize,
+                    reply,
+                );
+            }
             respond!(reply, reader.read(offset, size as usize), |data| reply.data(data.bytes()));
             let _ = answer(|| {
                 reader.read_ahead();
                 Ok(())
             });
         });
+    }
+
+    fn interrupt(&self, _: &Request, interrupted: RequestId) -> Result<(), Errno> {
+        self.slow.lock().remove(&interrupted);
+        Ok(())
     }
 
     fn release(

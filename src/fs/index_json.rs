@@ -1,17 +1,16 @@
 //! `index.json`: every tensor, and where its bytes are.
 
 use std::fmt::Write as _;
-use std::ops::Range;
-use std::sync::Arc;
 
-use crate::checkpoint::Checkpoint;
+use super::rendition::Tensors;
 use crate::checkpoint::content::{self, Shared};
 use crate::format::{json, names, sidecar};
 
 /// How many entries are rendered at a time. The whole text can be larger than the daemon may be.
 const PAGE: usize = 256;
 
-pub(super) fn content(checkpoint: &Arc<Checkpoint>) -> Shared {
+pub(super) fn content(tensors: &Tensors) -> Shared {
+    let checkpoint = &tensors.checkpoint;
     let mut head = String::from("{\n\"version\": 1,\n\"files\": {");
     // JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
     let files = checkpoint.origin.files.iter().filter_map(|file| Some((file.path.to_str()?, file)));
@@ -20,10 +19,10 @@ pub(super) fn content(checkpoint: &Arc<Checkpoint>) -> Shared {
         let _ = write!(head, "{}\n  {path}: {}", comma(number), serde_json::json!(identity));
     }
     head.push_str("\n},\n\"tensors\": {");
-    let count = checkpoint.tensors.len();
-    let pages = (0..count).step_by(PAGE).map(|first| {
-        let checkpoint = checkpoint.clone();
-        content::rendered(move || page(&checkpoint, first..count.min(first + PAGE)))
+
+    let pages = (0..checkpoint.tensors.len()).step_by(PAGE).map(|first| {
+        let tensors = tensors.clone();
+        content::rendered(move || page(&tensors, first))
     });
     content::concat(
         [content::bytes(head)].into_iter().chain(pages).chain([content::bytes("\n}\n}\n")]),
@@ -34,9 +33,9 @@ fn comma(number: usize) -> &'static str {
     if number == 0 { "" } else { "," }
 }
 
-fn page(checkpoint: &Checkpoint, numbers: Range<usize>) -> String {
+fn page(tensors: &Tensors, first: usize) -> String {
     let mut text = String::new();
-    for (number, (name, tensor)) in numbers.clone().zip(&checkpoint.tensors[numbers]) {
+    for (number, (name, tensor)) in (first..first + PAGE).zip(tensors.from(first)) {
         let path = json::string(&format!("tensors/{}", names::escape(name)));
         let (name, members) = (json::string(name), sidecar::members(&tensor.spec));
         let _ = write!(text, "{}\n  {name}: {{\"path\": {path}, {members}", comma(number));

@@ -23,12 +23,16 @@ kinds! {
     SliceFolder,
     /// `all.json`
     WholeSidecar,
+    /// `all.npy`
+    WholeArray,
     /// Any other file of a slice folder.
     Slice,
     /// `model/`, or a companion folder in it.
     ModelFolder,
     ModelFile,
     Companion,
+    /// `as/`
+    Casts,
     Staging,
     Staged,
 }
@@ -56,8 +60,8 @@ impl Node {
     }
 
     pub fn is_folder(&self) -> bool {
-        use Kind::{ModelFolder, Root, SliceFolder, Slices, Staging, Tensors};
-        matches!(self.kind, Root | Tensors | Slices | SliceFolder | ModelFolder | Staging)
+        use Kind::{Casts, ModelFolder, Root, SliceFolder, Slices, Staging, Tensors};
+        matches!(self.kind, Root | Tensors | Slices | SliceFolder | ModelFolder | Casts | Staging)
     }
 
     /// Everything that a folder lists is numbered by arithmetic, and so costs no memory.

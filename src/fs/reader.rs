@@ -57,7 +57,7 @@ pub(super) fn fetch(content: &Shared, offset: u64, size: usize) -> Result<Buffer
 }
 
 pub(super) struct Reader {
-    content: Shared,
+    pub content: Shared,
     ahead: Option<Mutex<Ahead>>,
 }
 

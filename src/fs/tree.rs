@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::{Component, Path};
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::access::Access;
 use super::model_folder::ModelFolder;
 use super::node::{Kind, Node};
-use super::rendition::Rendition;
+use super::rendition::{CASTS, Rendition};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::{self, Shared};
 use crate::checkpoint::{Checkpoint, Tensor};
@@ -20,15 +20,18 @@ use crate::format::shard_index::EXTENSION;
 use crate::format::{CARD_NAME, metadata, names};
 use crate::staging::Staging;
 
+/// An `as/` tree has all but the last two.
 const ROOT: &[(&str, Kind)] = &[
     ("index.json", Kind::Index),
     ("metadata.json", Kind::Metadata),
     ("tensors", Kind::Tensors),
     ("slices", Kind::Slices),
     ("model", Kind::ModelFolder),
+    ("as", Kind::Casts),
     ("staging", Kind::Staging),
 ];
-const SLICE_FOLDER: &[(&str, Kind)] = &[("all.json", Kind::WholeSidecar)];
+const SLICE_FOLDER: &[(&str, Kind)] =
+    &[("all.json", Kind::WholeSidecar), ("all.npy", Kind::WholeArray)];
 
 pub(crate) struct Attributes {
     pub is_folder: bool,
@@ -63,7 +66,7 @@ pub(crate) struct Tree {
 
 impl Tree {
     pub fn new(
-        checkpoint: Arc<Checkpoint>,
+        checkpoint: &Arc<Checkpoint>,
         companions: &Companions,
         staging: Option<Arc<Staging>>,
     ) -> Self {
@@ -80,7 +83,7 @@ impl Tree {
                 .collect(),
             model_name: checkpoint.stem() + EXTENSION,
             model_folder: ModelFolder::new(companions, access, modified),
-            renditions: vec![Rendition::new(checkpoint)],
+            renditions: Rendition::all(checkpoint),
             staging,
             card: OnceLock::new(),
             access,
@@ -91,11 +94,11 @@ impl Tree {
     /// The tree with no mount.
     pub fn of(checkpoint: Checkpoint) -> Self {
         let companions = Companions::of(&checkpoint, &[]);
-        Self::new(checkpoint.into(), &companions, None)
+        Self::new(&checkpoint.into(), &companions, None)
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.renditions[0].checkpoint
+        &self.renditions[0].tensors.checkpoint
     }
 
     /// Whether `allow_other` lets everyone read it.
@@ -133,6 +136,7 @@ impl Tree {
 
     pub fn parent(&self, folder: &Node) -> Node {
         match folder.kind {
+            Kind::Root if folder.rendition > 0 => Node::ROOT.to(Kind::Casts, 0),
             Kind::SliceFolder => folder.to(Kind::Slices, 0),
             Kind::ModelFolder if folder.number > 0 => {
                 folder.to(Kind::ModelFolder, self.model_folder.0[folder.number].parent)
@@ -144,9 +148,17 @@ impl Tree {
     /// The entries that a folder has whatever the checkpoint.
     fn fixed(&self, folder: &Node) -> Vec<(&str, Node)> {
         let entries: &[(&str, Kind)] = match folder.kind {
+            Kind::Casts => {
+                let tree = |((name, _), rendition)| (name, Node { rendition, ..Node::ROOT });
+                return CASTS.into_iter().zip(1..).map(tree).collect();
+            }
+            Kind::Root if folder.rendition > 0 => &ROOT[..ROOT.len() - 2],
             Kind::Root => &ROOT[..ROOT.len() - usize::from(self.staging.is_none())],
             Kind::Tensors => &[(metadata::FILE_NAME, Kind::TensorsMetadata)],
-            Kind::SliceFolder => SLICE_FOLDER,
+            Kind::SliceFolder if self.checkpoint().tensors[folder.number].dtype().has_values() => {
+                SLICE_FOLDER
+            }
+            Kind::SliceFolder => &SLICE_FOLDER[..1],
             Kind::ModelFolder if folder.number == 0 => &[(&self.model_name, Kind::ModelFile)],
             _ => &[],
         };
@@ -251,9 +263,10 @@ impl Tree {
             Kind::Card => self.card.get().cloned().ok_or_else(absent),
             Kind::Index => Ok(rendition.index()),
             Kind::Metadata | Kind::TensorsMetadata => Ok(rendition.metadata()),
-            Kind::Raw => Ok(rendition.tensor(number)?.1.content),
+            Kind::Raw => Ok(rendition.tensors.get(number)?.1.content),
             Kind::Sidecar => rendition.sidecar(number),
             Kind::WholeSidecar => rendition.slice_file(number, "all.json"),
+            Kind::WholeArray => rendition.slice_file(number, "all.npy"),
             Kind::Slice => rendition.slice_file(number, node.name.as_deref().unwrap_or_default()),
             Kind::ModelFile => rendition.model(),
             Kind::Companion => self.model_folder.0[number].content.clone().ok_or_else(absent)?,
@@ -267,10 +280,8 @@ impl Tree {
     pub fn tensors_at(&self, path: &Path) -> Result<Vec<(String, Tensor)>> {
         let node = self.resolve(path)?;
         if matches!(node.kind, Kind::Root | Kind::Tensors) {
-            let rendition = &self.renditions[usize::from(node.rendition)];
-            let named =
-                |number| rendition.tensor(number).map(|(name, tensor)| (name.to_owned(), tensor));
-            return (0..self.checkpoint().tensors.len()).map(named).collect();
+            let tensors = self.renditions[usize::from(node.rendition)].tensors.from(0);
+            return Ok(tensors.map(|(name, tensor)| (name.to_owned(), tensor)).collect());
         }
         let content = self.file_at(path)?;
         let spec = Spec::new(Dtype::U8, [content.len()]);
@@ -288,7 +299,9 @@ impl Tree {
     /// Fails if a file that these bytes come from has been written to.
     pub fn check_unchanged(&self, node: &Node) -> Result<()> {
         let extent = match node.kind {
-            Kind::Raw | Kind::Slice => self.checkpoint().tensors[node.number].content.extent(0),
+            Kind::Raw | Kind::Slice | Kind::WholeArray => {
+                self.checkpoint().tensors[node.number].content.extent(0)
+            }
             Kind::Companion => self.content(node)?.extent(0),
             Kind::ModelFile => {
                 return self
@@ -331,9 +344,15 @@ impl Tree {
         // Only tensors count in full, so that `du` gives the checkpoint's size. The rest report one
         // block and not none, which `tar -S` would take for a file of zeros.
         let blocks = match node.kind {
-            Kind::Raw | Kind::Sidecar | Kind::TensorsMetadata | Kind::Staged => size.div_ceil(512),
+            Kind::Raw | Kind::Sidecar | Kind::TensorsMetadata | Kind::Staged
+                if node.rendition == 0 =>
+            {
+                size.div_ceil(512)
+            }
             _ => size.min(1),
         };
+        // F16 and BF16 files have equal sizes, so with equal times rsync would take one for the other.
+        let modified = modified - Duration::from_secs(2 * u64::from(node.rendition));
         let Access { uid, gid, mode } = access;
         let mode = if is_folder { mode | (mode & 0o444) >> 2 } else { mode };
         Ok(Attributes { is_folder, size, blocks, modified, mode, uid, gid })

@@ -125,7 +125,8 @@ impl Volume {
             return Err(Error::errno(libc::EROFS));
         } else {
             let content = self.tree.content(&node)?;
-            if self.direct_io {
+            // A read through the page cache cannot be interrupted.
+            if self.direct_io || !content.is_ready() {
                 caching = Caching::Direct;
             } else if self.tree.check_unchanged(&node).is_err() {
                 caching = Caching::Drop;

@@ -32,7 +32,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         None => Some(state::log_path(&point.path)?),
     };
     logging::start(log.as_deref())?;
-    let (tree, staging) = open(checkpoint.into(), &point.path, options, warn)?;
+    let (tree, staging) = open(&checkpoint.into(), &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
 
     let text = |path: &Path| path.to_string_lossy().into_owned();
@@ -86,7 +86,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
 }
 
 fn open(
-    checkpoint: Arc<Checkpoint>,
+    checkpoint: &Arc<Checkpoint>,
     point: &Path,
     options: &Options,
     warn: &dyn Fn(&str),
@@ -97,9 +97,9 @@ fn open(
     let output = target.as_ref().map(|target| apart_from(point, "output", target.path.clone()));
     let output = output.transpose()?;
     let companions =
-        Arc::new(Companions::of(&checkpoint, &[point, output.as_deref().unwrap_or(point)]));
+        Arc::new(Companions::of(checkpoint, &[point, output.as_deref().unwrap_or(point)]));
     companions.warnings.iter().for_each(|warning| warn(warning));
-    let start = |target| Staging::start(&checkpoint, companions.clone(), target, options.discard);
+    let start = |target| Staging::start(checkpoint, companions.clone(), target, options.discard);
     let staging = target.map(start).transpose()?.map(Arc::new);
     if let Some(staging) = staging.as_ref().filter(|staging| staging.has_changes()) {
         warn(&format!("resumed the changes staged in {}", shown(&staging.spool.path)));

@@ -1,13 +1,12 @@
 //! Casts between float dtypes, rounding once, to nearest even.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::records::records;
 use crate::checkpoint::Tensor;
-use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 
 impl Dtype {
@@ -25,7 +24,7 @@ impl Tensor {
         self.converted(to)
     }
 
-    /// `to` is castable, and [`Tensor::singles`] can read this tensor.
+    /// `to` is castable, and this tensor holds floats.
     pub(super) fn converted(&self, to: Dtype) -> Self {
         let (source, width) = (self.clone(), to.bits() as usize / 8);
         let content = records(self.elements(), width, move |first, out| {
@@ -34,7 +33,12 @@ impl Tensor {
                 nearest_singles(&source.stored(first, count)?, out);
                 return Ok(());
             }
-            let singles = source.singles(first, count)?;
+            let singles = match source.dtype() {
+                Dtype::F64 => {
+                    source.stored(first, count)?.into_iter().map(rounded_to_odd).collect()
+                }
+                _ => source.singles(first, count)?,
+            };
             match to {
                 Dtype::BF16 => to_bf16(&singles, out),
                 Dtype::F16 => {
@@ -48,23 +52,6 @@ impl Tensor {
             Ok(())
         });
         Self { spec: Spec::new(to, self.shape()), content }
-    }
-
-    /// `count` values of `T` as they are stored, from the `first`.
-    pub(super) fn stored<T: Pod>(&self, first: u64, count: usize) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); count];
-        self.content.read_at(first * size_of::<T>() as u64, cast_slice_mut(&mut values))?;
-        Ok(values)
-    }
-
-    /// Elements of a float tensor as f32: exactly, except that F64 is rounded to odd.
-    pub(super) fn singles(&self, first: u64, count: usize) -> Result<Vec<f32>> {
-        Ok(match self.dtype() {
-            Dtype::F64 => self.stored(first, count)?.into_iter().map(rounded_to_odd).collect(),
-            Dtype::F16 => self.stored::<f16>(first, count)?.to_f32_vec(),
-            Dtype::BF16 => from_bf16(&self.stored(first, count)?),
-            _ => self.stored(first, count)?,
-        })
     }
 }
 
@@ -100,13 +87,4 @@ fn to_bf16(singles: &[f32], out: &mut [u8]) {
         let bits = if single.is_nan() { bits & 0x8000_0000 | 0x7FC0_0000 } else { rounded };
         *out = ((bits >> 16) as u16).to_le_bytes();
     }
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn from_bf16(halves: &[u16]) -> Vec<f32> {
-    let mut singles = vec![0.0; halves.len()];
-    for (single, &half) in singles.iter_mut().zip(halves) {
-        *single = f32::from_bits(u32::from(half) << 16);
-    }
-    singles
 }

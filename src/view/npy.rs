@@ -2,8 +2,9 @@
 
 use super::array;
 use crate::checkpoint::Tensor;
-use crate::checkpoint::content::Shared;
+use crate::checkpoint::content::{self, Shared};
 use crate::error::Result;
+use crate::format::dtype::Dtype;
 use crate::format::npy;
 
 /// The array in an `.npy` file, little-endian and row-major. Errors are predicates.
@@ -19,4 +20,12 @@ pub(crate) fn read(file: &Shared) -> Result<Tensor> {
         array::dense_strides(spec.dtype, sizes.rev()).into_iter().rev().collect()
     };
     Ok(array::tensor(file, spec, header.length, &strides, header.is_big_endian))
+}
+
+/// An `.npy` file of a tensor that has values. What NumPy lacks is widened exactly to float32.
+pub(super) fn content(tensor: &Tensor) -> Shared {
+    match npy::header(&tensor.spec) {
+        Some(header) => content::concat([content::bytes(header), tensor.content.clone()]),
+        None => content(&tensor.converted(Dtype::F32)),
+    }
 }

@@ -14,14 +14,15 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).resolve().parents[1]
-BINARY = ROOT / "target/release/safetfs"
-ROUNDS = 7
+BINARY = Path(os.environ.get("SAFETFS", ROOT / "target/release/safetfs"))
+ROUNDS = 5
+MODEL = "facebook/bart-large-mnli"
 #: The largest tensor of the model: F32 [50265, 1024], 206 MB.
 TENSOR = "model.shared.weight"
 
 
 def model() -> Path:
-    return Path(hf_hub_download("facebook/bart-large-mnli", "model.safetensors"))
+    return Path(hf_hub_download(MODEL, "model.safetensors"))
 
 
 def run(*words: object) -> float:

@@ -1,5 +1,6 @@
 """Loading a whole model into Python, and a few rows of it."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import safetensors
 import safetfs
+from huggingface_hub import hf_hub_download
 
 from . import harness
 from .harness import TENSOR, evict, heading, mounted, race, ratios, row, run
@@ -81,6 +83,41 @@ def four_rows() -> None:
         )
 
 
+def from_pretrained(scratch: Path) -> None:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    hf_hub_download(harness.MODEL, "config.json")
+    shards = scratch / "shards"
+    with mounted(
+        harness.model().parent, scratch / "mnt", "--output", shards, "--max-shard-size=400MB"
+    ):
+        pass
+
+    def load(folder: Path) -> float:
+        start = time.perf_counter()
+        # Its weights are mapped, and have not been read until they are used.
+        for parameter in AutoModel.from_pretrained(folder).parameters():
+            parameter.detach().sum()
+        return time.perf_counter() - start
+
+    def merged(loads: int) -> float:
+        with mounted(shards, scratch / "mnt") as root:
+            seconds = [load(root / "model") for _ in range(loads)][-1]
+            gc.collect()
+        return seconds
+
+    jobs = {
+        "the shards": partial(load, shards),
+        "model/, first": partial(merged, 1),
+        "model/, repeated": partial(merged, 2),
+    }
+    heading("`from_pretrained` on five shards, then a sum of every weight", "", *jobs)
+    ratios("time", race(jobs))
+
+
 def main(scratch: Path) -> None:
     whole_model(scratch)
     four_rows()
+    from_pretrained(scratch)

@@ -1,7 +1,9 @@
 """Reading through a mount, beside the bare file and bindfs."""
 
+import mmap
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,10 +19,24 @@ def dd(block: str, path: Path) -> float:
     return run("dd", f"if={path}", "of=/dev/null", f"bs={block}")
 
 
+def touch_mapping(path: Path) -> float:
+    start = time.perf_counter()
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        mapped[:: mmap.PAGESIZE]
+    return time.perf_counter() - start
+
+
+def four_at_once(path: Path) -> float:
+    """Each reads a quarter."""
+    one = f"dd if={path} of=/dev/null bs=1M count=50 skip=$((50 * n))"
+    return run("sh", "-c", f"for n in 0 1 2 3; do {one} & done; wait")
+
+
 READERS: dict[str, Reader] = {
     "cat": partial(run, "cat"),
-    "dd 4k": partial(dd, "4k"),
-    "dd 1M": partial(dd, "1M"),
+    **{f"dd {block}": partial(dd, block) for block in ("512", "4k", "128k", "1M")},
+    "mmap": touch_mapping,
+    "4 x dd 1M": four_at_once,
 }
 
 
@@ -64,7 +80,11 @@ def tensor_reads(scratch: Path) -> None:
         for state in ("first", "repeated", "cold"):
             for label, reader in READERS.items():
                 jobs = {name: partial(timed, reader, state, *pair) for name, pair in paths.items()}
-                ratios(f"{label}, {state}", race(jobs))
+                # A round trip for each small block takes seconds. One such row shows it.
+                is_slow = label == "dd 512" or (label == "dd 4k" and state != "first")
+                if is_slow:
+                    del jobs["--direct-io"]
+                ratios(f"{label}, {state}", race(jobs), *["not run"] * is_slow)
 
         heading("Slices of it, first read, by `dd bs=1M`", "Slice", "all, bare", *list(paths)[2:])
         for index in (":,:512", ":,:128", ":,::2", "::-1"):
@@ -76,31 +96,31 @@ def tensor_reads(scratch: Path) -> None:
             ratios(f"`{index}`", race(jobs))
 
         run("sh", "-c", f"cat {cached}/tensors/* {cached}/slices/*/::-1 || true")
-        print(f"\nDaemon's peak after reading everything: {peak(cached):.0f} MiB")
+        peak = harness.memory(harness.daemon(cached))
+        print(f"\nDaemon's peak after reading everything: {peak:.0f} MiB")
 
 
-def peak(point: Path) -> float:
-    return harness.memory(harness.daemon(point))
-
-
-def listing(scratch: Path) -> None:
-    names = {f"model.layers.{number}.mlp.weight": [16] for number in range(100_000)}
-    source = harness.sparse_checkpoint(scratch / "many", names)
-    with mounted(source, scratch / "mnt") as root:
-        shutil.copytree(root / "tensors", scratch / "copy", copy_function=shutil.copyfile)
-        run("cat", root / "index.json")
-        most = peak(root)
-    (scratch / "copy").chmod(0o700)
-
-    def through_mount(passes: int) -> float:
-        with mounted(source, scratch / "mnt") as root:
-            return [run("ls", "-l", root / "tensors") for _ in range(passes)][-1]
-
-    on_disk = partial(run, "ls", "-l", scratch / "copy")
-    heading("`ls -l` of 100,000 tensors and their sidecars", "Listing", "disk, cached", "safetfs")
-    for label, passes in (("first", 1), ("repeated", 2)):
-        ratios(label, race({"disk": on_disk, "safetfs": partial(through_mount, passes)}))
-    print(f"\nDaemon's peak with 100,000 tensors, all read: {most:.0f} MiB")
+def whole_files(scratch: Path) -> None:
+    source = harness.model()
+    with (
+        mounted(source, scratch / "a") as a,
+        mounted(source, scratch / "b", "-o", "no_passthrough") as b,
+    ):
+        files = {
+            "bare file": source,
+            "safetfs": a / "model" / source.name,
+            "no passthrough": b / "model" / source.name,
+        }
+        heading("model/ of the untouched 1.6 GB file", "Read", *files)
+        ratios(
+            "dd 1M, first",
+            race(
+                {
+                    name: partial(timed, READERS["dd 1M"], "first", path, source)
+                    for name, path in files.items()
+                }
+            ),
+        )
 
 
 def mounting(scratch: Path) -> None:
@@ -118,5 +138,5 @@ def mounting(scratch: Path) -> None:
 
 def main(scratch: Path) -> None:
     tensor_reads(scratch)
-    listing(scratch)
+    whole_files(scratch)
     mounting(scratch)

@@ -102,7 +102,7 @@ def test_diff(tmp):
         return {each["name"]: each["max_abs_diff"] for each in report[kind]}
 
     def gap(name):
-        return np.abs(pairs[name][0].astype("f8") - pairs[name][1]).max()
+        return np.abs(pairs[name][0] - pairs[name][1]).max()
 
     assert (report["added"], report["removed"], report["unchanged"]) == (["new"], ["gone"], 1)
     assert gaps("changed") == {

@@ -1,5 +1,7 @@
 """Devices, as people spell them."""
 
+import atexit
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -30,9 +32,20 @@ def parse(device: object) -> Device:
     kind, number = match.groups()
     if kind == "cpu":
         return CPU
-    return Device("cuda" if kind == "gpu" else kind, None if number is None else int(number))
+    if kind in ("cuda", "gpu"):
+        return Device("cuda", int(number or 0))
+    return Device(kind, None if number is None else int(number))
+
+
+@functools.cache
+def _exporter(device: str, limit: str | None, process: int) -> Exporter:
+    return Exporter(device, limit)
+
+
+# While the driver is still there to take its memory back.
+atexit.register(_exporter.cache_clear)
 
 
 def exporter(device: Device) -> Exporter:
-    limit = os.environ.get("SAFETFS_HOST_MEMORY") or None
-    return Exporter(str(device), limit)
+    """One for each device and process, so that pinned memory is bounded and is pinned once."""
+    return _exporter(str(device), os.environ.get("SAFETFS_HOST_MEMORY") or None, os.getpid())

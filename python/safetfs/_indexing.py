@@ -15,7 +15,10 @@ def select(tensor: Lazy, index: Any) -> Lazy:
 def _is_basic(item: Any) -> bool:
     if item is None or item is ... or isinstance(item, slice):
         return True
-    return hasattr(item, "__index__") and getattr(item, "ndim", 0) == 0
+    is_scalar = getattr(item, "ndim", 0) == 0 and not isinstance(item, (list, tuple, range))
+    if is_scalar and "bool" in str(getattr(item, "dtype", type(item))):
+        raise SliceError("a single bool is not an index: use None for a new axis")
+    return is_scalar and hasattr(item, "__index__")
 
 
 def _gather(tensor: Lazy, items: tuple[Any, ...]) -> Lazy:

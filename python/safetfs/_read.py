@@ -12,11 +12,12 @@ def read(path: StrPath, device: object = "cpu", pinned: bool = False) -> Tensor:
     Args:
         device: "cpu", "cuda:N", a CUDA index or "mps".
         pinned: leave it in page-locked host memory, from which copies to CUDA are fastest.
+            It is allocated through `device`, or through cuda:0 if that is "cpu".
     """
     place, tensors = _devices.parse(device), [Lazy.open(path)]
     if place.kind not in ("cpu", "cuda", "mps"):
         raise SafetensorError(f"read() cannot reach {place}: read on the CPU and move the result")
     if place == _devices.CPU and not pinned:
         return _native.read(tensors)[0]
-    gpu = _devices.Device("cuda") if place == _devices.CPU else place
+    gpu = _devices.parse("cuda") if place == _devices.CPU else place
     return _devices.exporter(gpu).read(tensors, pinned)[0]

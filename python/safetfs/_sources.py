@@ -22,12 +22,15 @@ def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
 
 
 def open_source(given: AnySource) -> Source:
-    if isinstance(given, io.BytesIO):
-        return from_bytes(given.getvalue())
     if isinstance(given, (str, bytes, os.PathLike, Sequence)):
         return _warned(Source(paths_of(given)))
-    if not hasattr(given, "fileno"):
+    if not hasattr(given, "read"):
         raise TypeError(f"expected a path, a list of paths or an open file, not {type(given)}")
+    # The descriptor of a gzip stream, say, does not have the bytes that the object gives.
+    raw = getattr(getattr(given, "file", given), "raw", given)
+    if not isinstance(raw, io.FileIO):
+        given.seek(0)
+        return from_bytes(given.read())
     if given.writable():
         given.flush()
     name = getattr(given, "name", None)

@@ -1,6 +1,7 @@
 """`load_state_dict`."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,6 +24,10 @@ class StateDict(dict[str, Any]):
     dtypes: set[Any]
     device: str
     metadata: dict[str, str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as the tensors alone, in a class that `torch.load` trusts."""
+        return OrderedDict, (), None, None, iter(self.items())
 
     def json_metadata(self, key: str = "config", default: Any = None) -> Any:
         """A metadata value parsed as JSON, or `default` if there is no such key."""

@@ -49,6 +49,8 @@ def test_load_state_dict(tmp):
         "cpu",
     )
     assert (state.json_metadata(), state.json_metadata("absent")) == ({"n": 1}, None)
+    torch.save(state, tmp / "pickled")
+    assert torch.equal(torch.load(tmp / "pickled")["k"], state["k"])
     with pytest.raises(safetfs.SafetensorError, match="two tensors"):
         safetfs.load_state_dict(EXAMPLE, rename=lambda name: "same")
 
@@ -57,7 +59,7 @@ def test_load_state_dict(tmp):
     ("framework", "dtype"),
     [
         ("np", np.float32),
-        ("np", np.dtype("f4")),
+        ("np", np.dtype(">f4")),
         ("jax", jnp.float32),
         ("tf", "F32"),
         ("mlx", "float32"),

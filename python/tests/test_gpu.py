@@ -168,15 +168,17 @@ def test_capsules_free_their_memory_exactly_once(driver, mount, version):
                 self.capsule = tensor.__dlpack__(max_version={version})
             def __dlpack__(self, **_):
                 return self.capsule
+        Once(device="cuda:0"), Once(device="cuda:0")
+        ring = live()
         unused = Once(pinned=True)
-        assert live() == 1
+        assert live() == ring + 1
         del unused
         consumed = numpy.from_dlpack(Once(pinned=True))
-        assert live() == 1
+        assert live() == ring + 1
         del consumed
         try: numpy.from_dlpack(Once(device="cuda:0"))
         except (BufferError, RuntimeError): print("refused")
-        assert live() == 0
+        assert live() == ring
     """
     assert driver.python(script, mount(driver.source)) == "refused\n"
 

@@ -1,5 +1,6 @@
 """Reading, against safetensors and NumPy."""
 
+import gzip
 import importlib
 import inspect
 import io
@@ -152,7 +153,7 @@ def test_slices_follow_numpy(tmp_path, framework, backend):
                 view[index]
         else:
             assert raw(view[index])[1:] == raw(expected)[1:], index
-    for bad in (9, (0,) * 5, slice(0, 1, 0), [9], True):
+    for bad in (9, (0,) * 5, slice(0, 1, 0), [9], True, np.True_, torch.tensor(True)):
         with pytest.raises(safetfs.SafetensorError):
             view[bad]
 
@@ -179,9 +180,9 @@ def test_slices_read_only_what_they_need(tmp_path, backend):
 @pytest.mark.parametrize("padding", range(8))
 def test_tensors_are_aligned_and_their_own(tmp_path, backend, padding):
     data = build({"pad": bytes(padding), "w": ("F64", [50_000], bytes(400_000))})
-    file = safetfs.safe_open(write(tmp_path / "m", data), "np", backend=backend)
+    file = safetfs.safe_open(write(tmp_path / "m", data), "pt", backend=backend)
     first = file.get_tensor("w")
-    assert first.ctypes.data % 8 == 0
+    assert first.data_ptr() % 8 == 0
     first += 1
     assert not file.get_tensor("w").any()
     assert (tmp_path / "m").read_bytes() == data
@@ -254,7 +255,12 @@ def test_every_kind_of_source(tmp, mount):
     shutil.copytree(root / "tensors", tmp / "copy")
     with open(EXAMPLE, "rb") as file:
         sources = [root, root / "tensors", root / "model", tmp / "copy", file, [str(EXAMPLE)]]
-        for source in [*sources, io.BytesIO(EXAMPLE.read_bytes()), os.fsencode(EXAMPLE)]:
+        for source in [
+            *sources,
+            io.BytesIO(EXAMPLE.read_bytes()),
+            gzip.open(write(tmp / "z", gzip.compress(EXAMPLE.read_bytes()))),  # noqa: SIM115
+            os.fsencode(EXAMPLE),
+        ]:
             assert loaded(source) == EXAMPLE.read_bytes(), source
         handle = safetfs._safe_open_handle(f=file, framework="np")
     assert handle.get_tensor("step") == 1200
@@ -350,3 +356,17 @@ def test_data_loader_workers_inherit_an_open_file(tmp):
         print(*map(int, torch.utils.data.DataLoader(file.keys(), **options)))
     """
     assert python(script, tmp / "m") == "0 1 2 3\n"
+
+
+def test_numpy_arrays_outlive_their_file_as_with_safetensors(tmp):
+    safetensors.numpy.save_file({"w": np.ones(50_000)}, tmp / "m")
+    array = safetfs.numpy.load_file(tmp / "m")["w"]
+    (tmp / "m").write_bytes(bytes(500_000))
+    assert array.sum() == 50_000
+
+
+def test_tensors_outlive_their_mount(tmp):
+    safetensors.numpy.save_file({"w": np.ones(50_000)}, tmp / "m")
+    with safetfs.mount(tmp / "m", tmp / "out") as root:
+        tensor = safetfs.torch.load_file(root / "as/f32/model")["w"]
+    assert tensor.sum() == 50_000

@@ -45,10 +45,13 @@ def test_torch_views_save_their_logical_values():
 
 def test_what_cannot_be_saved_leaves_the_old_file(tmp):
     (tmp / "m").write_bytes(b"old")
+    freed = torch.ones(1000)
+    freed.untyped_storage().resize_(0)
     for tensors, metadata, error in [
         ({"__metadata__": GRID}, None, safetfs.SafetensorError),
         ({"w": GRID.astype(complex)}, None, safetfs.SafetensorError),
         ({"w": np.array([None])}, None, safetfs.SafetensorError),
+        ({"w": freed}, None, safetfs.SafetensorError),
         ({"w": [1, 2]}, None, ValueError),
         ({"w": torch.eye(2).to_sparse()}, None, ValueError),
         ({"w": GRID}, {"epoch": 3}, TypeError),
@@ -150,3 +153,19 @@ def test_writer_keeps_no_tensor(tmp):
     """
     assert int(python(script, tmp / "m")) < 150_000
     assert contents(tmp / "m")["59"][2] == bytes([59]) * 5_000_000
+
+
+def test_a_signal_handler_cannot_deadlock_a_writer(tmp):
+    script = """
+        import signal, sys, numpy, safetfs
+        writer = safetfs.Writer(sys.argv[1])
+        writer.add("small", numpy.ones(1))
+        signal.signal(signal.SIGALRM, lambda *_: writer.close())
+        huge = numpy.broadcast_to(numpy.ones(1000), (1_000_000, 1000))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        try: writer.add("huge", huge)
+        except safetfs.SafetensorError as error: print(error)
+        writer.close()
+    """
+    assert "signal handler" in python(script, tmp / "m")
+    assert list(contents(tmp / "m")) == ["small"]

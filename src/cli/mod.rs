@@ -81,6 +81,14 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
         log::error!("{message}");
         output::tell("error", &message);
     }));
+    // By default glibc hands a freed block of 128 KiB straight back to the kernel, and the page
+    // faults on getting it again were half the time of a scan.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set thresholds of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
     // As in diff(1), where 1 is an answer.
     let trouble = if matches!(command, Command::Diff(_)) { USAGE } else { FAILURE };
     match std::panic::catch_unwind(|| command.run()) {

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -33,7 +34,11 @@ const REQUEST_BYTES: u32 = 1 << 20;
 const THREADS: usize = 8;
 
 /// A mount that the kernel has accepted. Its requests wait until [`Session::run`].
-pub(crate) struct Session(fuser::Session<Adapter>);
+pub(crate) struct Session {
+    inner: fuser::Session<Adapter>,
+    volume: Arc<Volume>,
+    crowding: Receiver<()>,
+}
 
 impl Session {
     /// `flags` are options of mount(8), already checked.
@@ -64,13 +69,14 @@ impl Session {
             });
         }
         let backings = (!flags.contains(&"no_passthrough")).then(Mutex::default);
-        fuser::Session::new(Adapter { volume, backings, slow: Arc::default() }, at, &config)
-            .map(Self)
+        let (crowded, crowding) = mpsc::sync_channel(0);
+        let adapter = Adapter { volume: volume.clone(), backings, slow: Arc::default(), crowded };
+        Ok(Self { inner: fuser::Session::new(adapter, at, &config)?, volume, crowding })
     }
 
     /// Lets go of the mount in the process that has forked its daemon, without unmounting.
     pub fn leave(self) {
-        let descriptor = self.0.as_fd().as_raw_fd();
+        let descriptor = self.inner.as_fd().as_raw_fd();
         std::mem::forget(self);
         // SAFETY: its owner has just been forgotten, so nothing uses or closes it again.
         drop(unsafe { OwnedFd::from_raw_fd(descriptor) });
@@ -78,8 +84,17 @@ impl Session {
 
     /// Serves until the connection ends.
     pub fn run(self) -> io::Result<Disconnection> {
-        let device = self.0.as_fd().try_clone_to_owned()?;
-        self.0.run()?;
+        let device = self.inner.as_fd().try_clone_to_owned()?;
+        let notifier = self.inner.notifier();
+        // Not from a request's thread: the kernel holds the folder's lock during a look-up.
+        std::thread::spawn(move || {
+            for () in self.crowding {
+                for (folder, name) in self.volume.inodes.names() {
+                    let _ = notifier.inval_entry(INodeNo(folder), OsStr::new(&*name));
+                }
+            }
+        });
+        self.inner.run()?;
         // fuser ends in the same way for both. The device still tells them apart.
         Ok(match rustix::io::read(device, &mut vec![0; 2 * REQUEST_BYTES as usize]) {
             Err(rustix::io::Errno::NODEV) => Disconnection::Unmounted,
@@ -100,6 +115,8 @@ struct Adapter {
     backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
     /// The slow reads that are still wanted.
     slow: Arc<Mutex<HashSet<RequestId>>>,
+    /// Asks for the kernel to be told to forget its slices.
+    crowded: SyncSender<()>,
 }
 
 /// Replies to a request with its result, or with its errno.
@@ -200,6 +217,9 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         entry(reply, || self.volume.lookup(parent.0, name));
+        if self.volume.inodes.is_crowded() {
+            let _ = self.crowded.try_send(());
+        }
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use super::node::Node;
+use super::node::{Kind, Node};
 use crate::error::{Error, Result};
 
 /// Nodes with their look-up counts. Unlike a hash map, a B-tree gives memory back as it empties.
@@ -37,6 +37,19 @@ impl Inodes {
         }
     }
 
+    /// The kernel forgets only when it is short of memory itself, so past this it has to be asked.
+    pub fn is_crowded(&self) -> bool {
+        self.0.lock().len() > 50_000
+    }
+
+    /// Each slice's folder and name.
+    pub fn names(&self) -> Vec<(u64, Box<str>)> {
+        let name = |(node, _): &(Node, u64)| {
+            Some((node.to(Kind::SliceFolder, node.number).inode(), node.name.clone()?))
+        };
+        self.0.lock().values().filter_map(name).collect()
+    }
+
     pub fn get(&self, inode: u64) -> Result<Node> {
         Node::from_inode(inode)
             .or_else(|| self.0.lock().get(&inode).map(|(node, _)| node.clone()))
@@ -47,7 +60,6 @@ impl Inodes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fs::node::Kind;
 
     #[test]
     fn a_slice_lives_until_every_look_up_is_forgotten() {

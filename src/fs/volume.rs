@@ -17,7 +17,7 @@ use crate::staging::{Edit, Staging};
 
 pub(crate) struct Volume {
     pub tree: Tree,
-    inodes: Inodes,
+    pub(super) inodes: Inodes,
     handles: RwLock<HashMap<u64, Handle>>,
     next_handle: AtomicU64,
     direct_io: bool,

@@ -72,6 +72,17 @@ pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
     Ok(storage::hops(&storage::absolute(path)?).last().unwrap_or_default())
 }
 
+/// Whether a file is on a safetfs mount.
+#[cfg(feature = "python")]
+pub(crate) fn is_in_ours(status: &std::fs::Metadata) -> bool {
+    let device = std::os::unix::fs::MetadataExt::dev(status) as rustix::fs::Dev;
+    // A file system with no device of its own has major number 0.
+    rustix::fs::major(device) == 0 && {
+        let device = format!("0:{}", rustix::fs::minor(device));
+        all().iter().any(|mount| mount.is_ours() && mount.device == device)
+    }
+}
+
 /// The topmost mount at a located path.
 pub(crate) fn at(point: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.point == point)

@@ -1,7 +1,9 @@
 //! Calling into Rust: without the GIL, interruptibly, and with errors as Python's.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use parking_lot::ReentrantMutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 
@@ -28,6 +30,24 @@ impl From<Error> for PyErr {
 
 pub(super) fn dtype(spelling: &str) -> Result<Dtype> {
     Dtype::from_spelling(spelling).map_err(|error| error.about("a tensor"))
+}
+
+/// A lock that a signal handler can find held by its own thread, and is then refused.
+pub(super) struct Exclusive<T>(ReentrantMutex<RefCell<T>>);
+
+impl<T> Exclusive<T> {
+    pub fn new(value: T) -> Self {
+        Self(ReentrantMutex::new(RefCell::new(value)))
+    }
+
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
+        let guard = self.0.lock();
+        let mut value = guard.try_borrow_mut().map_err(|_| {
+            Error::invalid("a signal handler cannot use what the call that it interrupted is using")
+                .with_hint("set a flag in the handler, and act on it once the call returns")
+        })?;
+        work(&mut value)
+    }
 }
 
 /// Runs long work. Its progress reports let Python's signal handlers run, and what they raise

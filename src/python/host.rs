@@ -11,6 +11,7 @@ use crate::checkpoint::content::{Extent, Progress};
 use crate::checkpoint::{Tensor, parallel};
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu_export::{Buffer, Memory, Place};
+use crate::mount::table;
 
 /// Below this size, reading costs less than mapping.
 const WORTH_MAPPING: u64 = 64 << 10;
@@ -104,6 +105,10 @@ fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
     let mut mappings = HashMap::new();
     for (file, span) in spans.into_iter().filter(|_| MAPPINGS.load(Relaxed) < MAX_MAPPINGS) {
         span.file.check_unchanged()?;
+        // A mapping would keep a mount busy, and crash the process once the mount had ended.
+        if table::is_in_ours(&span.file.status) {
+            continue;
+        }
         // What cannot be mapped can still be read.
         mappings.extend(map(&span, writable).ok().map(|mapping| (file, Arc::new(mapping))));
     }

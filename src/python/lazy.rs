@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PySlice, PyTuple};
+use pyo3::types::{PySlice, PyTuple};
 
 use super::call::{self, SliceError};
 use super::dlpack;
@@ -71,9 +71,6 @@ fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
     Ok(match value {
         _ if value.is_none() => Item::NewAxis,
         _ if value.is(value.py().Ellipsis()) => Item::Ellipsis,
-        _ if value.is_instance_of::<PyBool>() => {
-            return Err(SliceError::new_err("a bool is not an index"));
-        }
         _ => Item::At(integer(value)?),
     })
 }

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::call::interruptibly;
+use super::call::{Exclusive, interruptibly};
 use super::lazy::Lazy;
 use crate::checkpoint::content::Shared;
 use crate::checkpoint::{parallel, serialize::canonical};
@@ -50,21 +49,23 @@ pub(super) fn serialize_file(
 }
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Writer(Mutex<save::Writer>);
+pub(super) struct Writer(Exclusive<save::Writer>);
 
 #[pymethods]
 impl Writer {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(py.detach(move || save::Writer::new(&path))?.into()))
+        Ok(Self(Exclusive::new(py.detach(move || save::Writer::new(&path))?)))
     }
 
     fn add(&self, py: Python<'_>, name: String, tensor: &Lazy) -> PyResult<()> {
-        interruptibly(py, |progress| self.0.lock().add(name, &tensor.0, progress))
+        interruptibly(py, |progress| self.0.with(|writer| writer.add(name, &tensor.0, progress)))
     }
 
     fn finish(&self, py: Python<'_>, metadata: Pairs) -> PyResult<()> {
         let metadata = metadata.map(Metadata::from_iter);
-        interruptibly(py, |progress| self.0.lock().finish(metadata.as_ref(), progress))
+        interruptibly(py, |progress| {
+            self.0.with(|writer| writer.finish(metadata.as_ref(), progress))
+        })
     }
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
-use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::call::interruptibly;
+use super::call::{Exclusive, interruptibly};
 use super::lazy::{Lazy, tensors};
 use super::{dlpack, host};
 use crate::format::dtype::{Dtype, Spec};
@@ -46,7 +45,7 @@ pub(super) fn read(
 }
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Exporter(Mutex<gpu_export::Exporter>);
+pub(super) struct Exporter(Exclusive<gpu_export::Exporter>);
 
 #[pymethods]
 impl Exporter {
@@ -55,7 +54,7 @@ impl Exporter {
     fn new(py: Python<'_>, device: &str, host_memory: Option<&str>) -> PyResult<Self> {
         let host_memory = host_memory.map(crate::mount::options::parse_size).transpose()?;
         let exporter = py.detach(|| gpu_export::Exporter::new(device.parse()?))?;
-        Ok(Self(Mutex::new(
+        Ok(Self(Exclusive::new(
             host_memory.into_iter().fold(exporter, gpu_export::Exporter::with_host_memory),
         )))
     }
@@ -68,7 +67,9 @@ impl Exporter {
         pinned: bool,
     ) -> PyResult<Vec<Tensor>> {
         let tensors = tensors(lazies);
-        let buffers = interruptibly(py, |progress| self.0.lock().load(&tensors, pinned, progress))?;
+        let buffers = interruptibly(py, |progress| {
+            self.0.with(|exporter| exporter.load(&tensors, pinned, progress))
+        })?;
         Ok(wrap(tensors, buffers, true))
     }
 
@@ -81,12 +82,9 @@ impl Exporter {
     ) -> PyResult<()> {
         let jobs: Vec<_> = tensors(lazies).into_iter().zip(addresses).collect();
         interruptibly(py, |progress| {
+            let go_on = |done, total| progress(done, total).is_ok();
             // SAFETY: the one caller passes new allocations of the right sizes, and their stream.
-            unsafe {
-                self.0
-                    .lock()
-                    .to_addresses(&jobs, stream, |done, total| progress(done, total).is_ok())
-            }
+            self.0.with(|exporter| unsafe { exporter.to_addresses(&jobs, stream, go_on) })
         })
     }
 }

@@ -1,5 +1,6 @@
 //! How the values of two tensors differ.
 
+use bytemuck::try_cast_slice;
 use multiversion::multiversion;
 
 use super::scan::scan;
@@ -67,6 +68,14 @@ impl Difference {
         if !exists || !dtype.has_values() {
             return Ok(Self { exists, ..Self::default() });
         }
+        // F32 needs no decoding, so no second copy.
+        if let (Dtype::F32, Ok(ours), Ok(theirs)) =
+            (dtype, try_cast_slice(&ours), try_cast_slice(&theirs))
+            && let largest = largest_gap(ours, theirs)
+            && largest.is_finite()
+        {
+            return Ok(Self { exists, largest, non_finite: 0 });
+        }
         let block = |bytes| Tensor {
             spec: Spec::new(dtype, [count as u64]),
             content: content::bytes(bytes),
@@ -76,13 +85,14 @@ impl Difference {
 }
 
 /// Not finite if any value is not. Magnitudes sort as their bits do, with NaN above all.
+/// It is rounded to f32, so it can also overflow.
 #[multiversion(targets("x86_64+avx2"))]
 fn largest_gap(left: &[f32], right: &[f32]) -> f64 {
     let mut largest = 0;
     for (&a, &b) in left.iter().zip(right) {
-        largest = (f64::from(a) - f64::from(b)).abs().to_bits().cast_signed().max(largest);
+        largest = (a - b).abs().to_bits().max(largest);
     }
-    f64::from_bits(largest.cast_unsigned())
+    f32::from_bits(largest).into()
 }
 
 /// Whether two tensors can be compared element by element, in row-major order.

@@ -112,43 +112,73 @@ impl Stats {
     }
 }
 
-trait Float: Copy + Default + PartialOrd + Into<f64> {}
-impl Float for f32 {}
-impl Float for f64 {}
+trait Float: Copy + Into<f64> {
+    /// An integer that sorts as the float does. The least and greatest of integers vectorise.
+    type Key: Copy + Ord;
+    fn key(self) -> Self::Key;
+    fn from_key(key: Self::Key) -> Self;
+    fn is_zero(self) -> bool;
+}
+
+macro_rules! float {
+    ($float:ty, $key:ty) => {
+        impl Float for $float {
+            type Key = $key;
+            fn key(self) -> $key {
+                let bits = self.to_bits().cast_signed();
+                bits ^ (bits >> (<$key>::BITS - 1) & <$key>::MAX)
+            }
+            fn from_key(key: $key) -> Self {
+                Self::from_bits(Self::from_bits(key.cast_unsigned()).key().cast_unsigned())
+            }
+            fn is_zero(self) -> bool {
+                self == 0.0
+            }
+        }
+    };
+}
+float!(f32, i32);
+float!(f64, i64);
 
 /// Right only if all `values` are finite; otherwise the mean is not.
-#[multiversion(targets("x86_64+avx2+fma"))]
 fn moments<T: Float>(values: &[T]) -> Stats {
     let Some(&first) = values.first() else { return Stats::default() };
-    let (rows, rest) = values.as_chunks::<LANES>();
-    let (mut low, mut high, mut sums) = ([first; LANES], [first; LANES], [0.0; LANES]);
-    for row in rows {
-        for lane in 0..LANES {
-            low[lane] = if low[lane] < row[lane] { low[lane] } else { row[lane] };
-            high[lane] = if high[lane] > row[lane] { high[lane] } else { row[lane] };
-            sums[lane] += row[lane].into();
-        }
-    }
-    let rest = || rest.iter().map(|&value| value.into());
-    let count = values.len() as f64;
-    let mean = sums.into_iter().chain(rest()).sum::<f64>() / count;
-    let mut squares = [0.0; LANES];
-    for row in rows {
-        for lane in 0..LANES {
-            let deviation = row[lane].into() - mean;
-            squares[lane] += deviation * deviation;
-        }
-    }
-    let squares: f64 = squares.into_iter().chain(rest().map(|value| (value - mean).powi(2))).sum();
+    let ((min, max, zeros), count) = (extremes(first, values), values.len() as f64);
+    let mean = sum_of(values, |value| value) / count;
+    // Rounding could otherwise put the mean of equal values beside them.
+    let mean = if mean.is_finite() { mean.clamp(min, max) } else { mean };
+    let std = (sum_of(values, |value| (value - mean) * (value - mean)) / count).sqrt();
     Stats {
-        zeros: values.iter().map(|&value| u32::from(value == T::default())).sum::<u32>().into(),
+        zeros: zeros.into(),
         finite: values.len() as u64,
-        min: low.map(T::into).into_iter().chain(rest()).fold(f64::INFINITY, f64::min),
-        max: high.map(T::into).into_iter().chain(rest()).fold(f64::NEG_INFINITY, f64::max),
+        min,
+        max,
         mean,
-        std: (squares / count).sqrt(),
+        std,
         ..Stats::default()
     }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn extremes<T: Float>(first: T, values: &[T]) -> (f64, f64, u32) {
+    let (mut low, mut high, mut zeros) = (first.key(), first.key(), 0);
+    for &value in values {
+        (low, high) = (low.min(value.key()), high.max(value.key()));
+        zeros += u32::from(value.is_zero());
+    }
+    (T::from_key(low).into(), T::from_key(high).into(), zeros)
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn sum_of<T: Float, F: Fn(f64) -> f64>(values: &[T], term: F) -> f64 {
+    let (rows, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for row in rows {
+        for (sum, &value) in sums.iter_mut().zip(row) {
+            *sum += term(value.into());
+        }
+    }
+    sums.into_iter().chain(rest.iter().map(|&value| term(value.into()))).sum()
 }
 
 /// Each tensor has values.

@@ -55,5 +55,6 @@ def borrow(name: str, value: Any) -> Lazy:
 
 def spelling(dtype: object) -> str:
     """The name within any framework's way of printing a dtype."""
-    text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
-    return "".join(re.findall(r"\w+", text)[-1:])
+    text = dtype.__name__ if isinstance(dtype, type) else str(getattr(dtype, "name", dtype))
+    word = "".join(re.findall(r"\w+", text)[-1:]).lower()
+    return "float64" if dtype is float else {"half": "float16", "double": "float64"}.get(word, word)

@@ -16,12 +16,14 @@ class Framework(ABC):
     name: ClassVar[str]
     #: Whether a device other than the CPU can be asked for.
     has_devices: ClassVar[bool] = False
+    #: Whether safetensors maps its tensors. Where it copies, programs go on to overwrite the file.
+    maps_writable: ClassVar[bool] = False
 
     def __init__(self, device: Device, mapped: bool, writable: bool) -> None:
         if device != CPU and not self.has_devices:
             raise SafetensorError(f"Device {device} is not supported for framework {self.name}")
         self.device = device
-        self.mapped = mapped
+        self.mapped = mapped and (self.maps_writable or not writable)
         self.writable = writable
 
     @abstractmethod

@@ -1,5 +1,4 @@
 import warnings
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,9 +6,20 @@ from torch.utils.dlpack import from_dlpack
 
 from .. import _devices
 from .._errors import SafetensorError
-from .._native import Exporter, Lazy, Tensor
+from .._native import Lazy, Tensor
 from . import spelling
 from .base import Framework
+
+
+def _check_storage(tensor: torch.Tensor) -> None:
+    """FSDP frees a parameter's storage under it, and a DTensor has none of its own."""
+    if tensor.numel() == 0:
+        return
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+    is_elsewhere = tensor.device.type not in ("cpu", "cuda")
+    if not is_elsewhere and (tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() < needed):
+        raise SafetensorError("it has no memory of its own: gather it first, as by full_tensor()")
 
 
 class Adapter(Framework):
@@ -17,6 +27,7 @@ class Adapter(Framework):
 
     name = "torch"
     has_devices = True
+    maps_writable = True
 
     def _layout(self, tensor: Lazy | Tensor) -> tuple[torch.dtype, list[int]]:
         shape = list(tensor.shape)
@@ -47,16 +58,15 @@ class Adapter(Framework):
         # Detached, it is no view, and so can be given to anything that a new tensor can.
         return flat.view(shape).detach().to(str(self.device))
 
-    @cached_property
-    def _exporter(self) -> Exporter:
-        return _devices.exporter(self.device)
+    def nbytes(self, value: Any) -> int:
+        return int(value.numel() * value.element_size())
 
     def load(self, tensors: list[Lazy]) -> list[Any]:
         if self.device.kind == "cuda":
             return self._load_cuda(tensors)
         # An older torch cannot take a Metal buffer, and gets a copy like any other device.
         if self.device.kind == "mps" and torch.__version__ >= "2.9":
-            return [self.wrap(tensor) for tensor in self._exporter.read(tensors)]
+            return [self.wrap(tensor) for tensor in _devices.exporter(self.device).read(tensors)]
         if self.device.kind == "meta":
             return [self._empty(tensor) for tensor in tensors]
         if self.device == _devices.CPU:
@@ -71,10 +81,7 @@ class Adapter(Framework):
         """Fills torch's own allocations: any other would bypass its caching allocator."""
         if getattr(torch.version, "hip", None):
             return self._load_and_move(tensors)
-        if self.device.number is None:
-            current = torch.cuda.current_device() if torch.cuda.is_available() else 0
-            self.device = self.device._replace(number=current)
-        exporter = self._exporter
+        exporter = _devices.exporter(self.device)
         results = [self._empty(tensor) for tensor in tensors]
         # Work that is still queued may be using the memory that the allocator has just reused.
         stream = torch.cuda.current_stream(self.device.number).cuda_stream
@@ -88,6 +95,7 @@ class Adapter(Framework):
                 "a sparse or meta tensor has no data to save: make it a dense one first"
             )
         tensor = value.detach().resolve_conj().resolve_neg()
+        _check_storage(tensor)
         if tensor.is_cuda and not getattr(torch.version, "hip", None):
             with torch.cuda.device(tensor.device):
                 return Lazy.from_dlpack(tensor.contiguous())

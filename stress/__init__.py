@@ -1,0 +1,1 @@
+"""Scale and stress checks. Run them with scripts/stress."""

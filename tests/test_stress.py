@@ -1,0 +1,10 @@
+import sys
+
+import pytest
+from support import BINARY, ROOT, shell
+
+
+@pytest.mark.parametrize("part", ["scale", "limits", "crowd"])
+def test_quick_stress(tmp, part):
+    said = shell(f"SAFETFS={BINARY} TMPDIR={tmp} {sys.executable} -m stress --quick {part}", ROOT)
+    assert said.endswith("all passed\n")

@@ -5,6 +5,7 @@
 //! later request's bytes, while another thread answers the next.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use crate::checkpoint::content::Shared;
 use crate::error::Result;
 
+const PAGE: usize = 4096;
 /// How many requests ahead of a reader we get.
 const DEPTH: usize = 2;
 /// Below this size, a request's time is the round trip and not the bytes.
@@ -26,12 +28,13 @@ static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct Buffer {
     bytes: Vec<u8>,
-    length: usize,
+    /// Starts on a page, so that the kernel copies each page in one aligned piece.
+    used: Range<usize>,
 }
 
 impl Buffer {
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes[..self.length]
+        &self.bytes[self.used.clone()]
     }
 }
 
@@ -46,12 +49,14 @@ impl Drop for Buffer {
 pub(super) fn fetch(content: &Shared, offset: u64, size: usize) -> Result<Buffer> {
     let length = content.len().saturating_sub(offset).min(size as u64) as usize;
     IN_USE.fetch_add(1, Relaxed);
-    let mut buffer = Buffer { bytes: SPARE.lock().pop().unwrap_or_default(), length };
-    if buffer.bytes.len() < length {
-        buffer.bytes = vec![0; length];
+    let mut bytes = SPARE.lock().pop().unwrap_or_default();
+    if bytes.len() < length + PAGE {
+        bytes = vec![0; length + PAGE];
     }
+    let start = bytes.as_ptr().align_offset(PAGE);
+    let mut buffer = Buffer { bytes, used: start..start + length };
     if length > 0 {
-        content.read_at(offset, &mut buffer.bytes[..length])?;
+        content.read_at(offset, &mut buffer.bytes[start..][..length])?;
     }
     Ok(buffer)
 }

@@ -1,7 +1,7 @@
 //! Calling a file that is not a checkpoint by its name.
 
 use super::json::BOM;
-use crate::error::Error;
+use crate::error::{Error, quoted};
 
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;
@@ -60,6 +60,24 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Error> {
         _ if is_json(start) => ("is JSON text, not a safetensors file", AGAIN),
         _ if start.iter().all(|&byte| byte == 0) => {
             ("begins with zeros, as a download does before its data arrives", AGAIN)
+        }
+        _ if start.len() >= 8 && !start.iter().any(|byte| matches!(byte, 0..=8 | 14..=31)) => {
+            let line = String::from_utf8_lossy(start)
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .chars()
+                .take(60)
+                .collect::<String>();
+            return Some(
+                Error::invalid(format!(
+                    "is text, not a safetensors file or an index: it begins {}",
+                    quoted(&line)
+                ))
+                .with_hint(
+                    "a failed download can hold an error message; an index must begin with {",
+                ),
+            );
         }
         _ => return None,
     };

@@ -1,114 +1,35 @@
-//! The adapter to fuser. It only translates: the behaviour is in [`Volume`].
+//! Requests. This only translates: the behaviour is in [`Volume`].
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::SyncSender;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    AccessFlags, BackingId, BsdFileFlags, Config, Errno, FileAttr, FileHandle, FileType,
-    Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner, MountOption,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
-    RequestId, SessionACL, TimeOrNow, WriteFlags,
+    AccessFlags, BackingId, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem,
+    FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner,
+    RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use parking_lot::Mutex;
 
-use super::Volume;
-use super::errno::answer;
-use super::reader::Reader;
-use super::volume::{Caching, Found, Opened};
 use crate::error::{Error, Result};
+use crate::fs::Volume;
+use crate::fs::errno::answer;
+use crate::fs::reader::Reader;
+use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::Edit;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
 /// The largest request, and the block size that tools are told to use.
-const REQUEST_BYTES: u32 = 1 << 20;
-/// Enough to keep a disk's queue busy while some wait for it.
-const THREADS: usize = 8;
+pub(super) const REQUEST_BYTES: u32 = 1 << 20;
 
-/// A mount that the kernel has accepted. Its requests wait until [`Session::run`].
-pub(crate) struct Session {
-    inner: fuser::Session<Adapter>,
-    volume: Arc<Volume>,
-    crowding: Receiver<()>,
-}
-
-impl Session {
-    /// `flags` are options of mount(8), already checked.
-    pub fn mount(volume: Arc<Volume>, at: &Path, name: &str, flags: &[&str]) -> io::Result<Self> {
-        let mut config = Config::default();
-        config.n_threads = Some(THREADS);
-        // `MountOption::Subtype` is lost when root mounts without fusermount3.
-        config.mount_options = vec![
-            MountOption::FSName(name.to_owned()),
-            MountOption::CUSTOM("subtype=safetfs".to_owned()),
-        ];
-        if volume.tree.staging.is_none() {
-            config.mount_options.push(MountOption::RO);
-        }
-        for &flag in flags {
-            config.mount_options.push(match flag {
-                "ro" | "no_passthrough" => continue,
-                "noexec" => MountOption::NoExec,
-                "noatime" => MountOption::NoAtime,
-                "auto_unmount" => MountOption::AutoUnmount,
-                "default_permissions" => MountOption::DefaultPermissions,
-                "allow_other" | "allow_root" => {
-                    let all = flag == "allow_other";
-                    config.acl = if all { SessionACL::All } else { SessionACL::RootAndOwner };
-                    MountOption::DefaultPermissions
-                }
-                other => MountOption::CUSTOM(other.to_owned()),
-            });
-        }
-        let backings = (!flags.contains(&"no_passthrough")).then(Mutex::default);
-        let (crowded, crowding) = mpsc::sync_channel(0);
-        let adapter = Adapter { volume: volume.clone(), backings, slow: Arc::default(), crowded };
-        Ok(Self { inner: fuser::Session::new(adapter, at, &config)?, volume, crowding })
-    }
-
-    /// Lets go of the mount in the process that has forked its daemon, without unmounting.
-    pub fn leave(self) {
-        let descriptor = self.inner.as_fd().as_raw_fd();
-        std::mem::forget(self);
-        // SAFETY: its owner has just been forgotten, so nothing uses or closes it again.
-        drop(unsafe { OwnedFd::from_raw_fd(descriptor) });
-    }
-
-    /// Serves until the connection ends.
-    pub fn run(self) -> io::Result<Disconnection> {
-        let device = self.inner.as_fd().try_clone_to_owned()?;
-        let notifier = self.inner.notifier();
-        // Not from a request's thread: the kernel holds the folder's lock during a look-up.
-        std::thread::spawn(move || {
-            for () in self.crowding {
-                for (folder, name) in self.volume.inodes.names() {
-                    let _ = notifier.inval_entry(INodeNo(folder), OsStr::new(&*name));
-                }
-            }
-        });
-        self.inner.run()?;
-        // fuser ends in the same way for both. The device still tells them apart.
-        Ok(match rustix::io::read(device, &mut vec![0; 2 * REQUEST_BYTES as usize]) {
-            Err(rustix::io::Errno::NODEV) => Disconnection::Unmounted,
-            _ => Disconnection::Aborted,
-        })
-    }
-}
-
-pub(crate) enum Disconnection {
-    Unmounted,
-    Aborted,
-}
-
-struct Adapter {
+pub(super) struct Adapter {
     volume: Arc<Volume>,
     /// `None` without passthrough. Every open of an inode must be served in the same way, so the
     /// first one's answer is kept.
@@ -170,6 +91,10 @@ fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
 }
 
 impl Adapter {
+    pub fn new(volume: Arc<Volume>, passthrough: bool, crowded: SyncSender<()>) -> Self {
+        Self { volume, backings: passthrough.then(Mutex::default), slow: Arc::default(), crowded }
+    }
+
     /// On a thread of its own, so that no number of them can hold up other requests.
     fn read_slowly(
         &self,

@@ -14,4 +14,5 @@ mod tree;
 mod volume;
 
 pub(crate) use tree::{Attributes, Tree};
+#[cfg(target_os = "linux")]
 pub(crate) use volume::Volume;

@@ -80,33 +80,17 @@ def assert_identical(found, expected):
     assert found[is_number].tobytes() == expected[is_number].tobytes()
 
 
-def rounded_once_to_bf16(doubles):
-    """ml_dtypes goes through float32, and so can round twice."""
-    exponent = np.maximum(np.frexp(doubles)[1], -125)
-    return np.ldexp(np.rint(np.ldexp(doubles, 8 - exponent)), exponent - 8).astype(TYPES["BF16"])
-
-
 @pytest.mark.parametrize("source", ["F64", "F32", "F16", "BF16"])
 @pytest.mark.parametrize("target", ["F32", "F16", "BF16"])
 def test_casts(tmp, source, target):
     values = patterns(source)
     file = write(tmp / "m", build({"w": stored(source, values)}))
     found = np.frombuffer(view(file, f"as/{target.lower()}/tensors/w"), TYPES[target])
-    if (source, target) == ("F64", "BF16"):
-        assert_identical(found, rounded_once_to_bf16(values))
-    else:
-        assert_identical(
-            found, (values if source == "F64" else values.astype("f4")).astype(TYPES[target])
-        )
-    # From F64, some releases of torch round twice.
-    if source != "F64" or target == "F32":
-        theirs = load_file(file)["w"].to(getattr(torch, TYPES[target].name))
-        assert_identical(found, theirs.view(torch.uint8).numpy().view(TYPES[target]))
-
-
-def test_where_ml_dtypes_rounds_twice():
-    double = np.array([1 + 2.0**-8 + 2.0**-40])
-    assert (rounded_once_to_bf16(double)[0], double.astype(TYPES["BF16"])[0]) == (1 + 2.0**-7, 1)
+    assert_identical(
+        found, (values if source == "F64" else values.astype("f4")).astype(TYPES[target])
+    )
+    theirs = load_file(file)["w"].to(getattr(torch, TYPES[target].name))
+    assert_identical(found, theirs.view(torch.uint8).numpy().view(TYPES[target]))
 
 
 def expected_stats(values):

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetfs
 from huggingface_hub import hf_hub_download
@@ -42,10 +43,13 @@ def whole_model(scratch: Path) -> None:
             assert worker.stdout
             if is_cold:
                 evict(source)
+            # In a virtual machine, memory that was just in use is far cheaper to get again. This
+            # keeps a loader's time from depending on which one ran before it.
+            np.ones(2 * source.stat().st_size, np.uint8)
             print(file=worker.stdin, flush=True)
             seconds, peaks[name] = map(float, worker.stdout.readline().split())
             # Let it give its memory back before the next one starts.
-            time.sleep(0.3)
+            time.sleep(0.1)
             return seconds
 
         cold = race({name: partial(load, name, True) for name in LOADERS})

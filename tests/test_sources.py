@@ -102,7 +102,7 @@ REFUSED = {
     "zeros": bytes(4096),
     'it begins "Entry not found"': b"Entry not found",
     'it begins "// edited"': b'// edited\n{"weight_map": {}}',
-    "does not begin with a header": bytes(range(2, 200)),
+    "does not begin with a header": b"\1" * 200,
     "not a shard index": b'{"architectures": ["GPT2"]}',
     "over the limit of 100,000,000": struct.pack("<Q", 100_000_001) + b"{",
     "more than 64 dimensions": build({"a": ("U8", [8] + [1] * 64, A)}),

@@ -1,6 +1,8 @@
 //! The tree, and serving it to the kernel.
 
 mod access;
+#[cfg(target_os = "linux")]
+mod buffer;
 mod errno;
 #[cfg(target_os = "linux")]
 pub(crate) mod fuse;
@@ -8,9 +10,11 @@ mod index_json;
 mod inodes;
 mod model_folder;
 mod node;
+#[cfg(target_os = "linux")]
 mod reader;
 mod rendition;
 mod tree;
+#[cfg(target_os = "linux")]
 mod volume;
 
 pub(crate) use tree::{Attributes, Tree};

@@ -5,61 +5,20 @@
 //! later request's bytes, while another thread answers the next.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::buffer::Buffer;
 use crate::checkpoint::content::Shared;
 use crate::error::Result;
 
-const PAGE: usize = 4096;
 /// How many requests ahead of a reader we get.
 const DEPTH: usize = 2;
 /// Below this size, a request's time is the round trip and not the bytes.
 const WORTHWHILE: usize = 64 << 10;
 /// Reading ahead stops while this many buffers are in use, however many files are open.
 const MAX_BUFFERS: usize = 20;
-
-/// The last one returned is the next one taken, while it is still in the processor's cache.
-static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-static IN_USE: AtomicUsize = AtomicUsize::new(0);
-
-pub(super) struct Buffer {
-    bytes: Vec<u8>,
-    /// Starts on a page, so that the kernel copies each page in one aligned piece.
-    used: Range<usize>,
-}
-
-impl Buffer {
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes[self.used.clone()]
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        SPARE.lock().push(std::mem::take(&mut self.bytes));
-        IN_USE.fetch_sub(1, Relaxed);
-    }
-}
-
-/// Reads `size` bytes; fewer only at the end of the content.
-pub(super) fn fetch(content: &Shared, offset: u64, size: usize) -> Result<Buffer> {
-    let length = content.len().saturating_sub(offset).min(size as u64) as usize;
-    IN_USE.fetch_add(1, Relaxed);
-    let mut bytes = SPARE.lock().pop().unwrap_or_default();
-    if bytes.len() < length + PAGE {
-        bytes = vec![0; length + PAGE];
-    }
-    let start = bytes.as_ptr().align_offset(PAGE);
-    let mut buffer = Buffer { bytes, used: start..start + length };
-    if length > 0 {
-        content.read_at(offset, &mut buffer.bytes[start..][..length])?;
-    }
-    Ok(buffer)
-}
 
 pub(super) struct Reader {
     pub content: Shared,
@@ -92,7 +51,7 @@ impl Reader {
         });
         early
             .and_then(|slot| slot.lock().take())
-            .map_or_else(|| fetch(&self.content, offset, size), Ok)
+            .map_or_else(|| Buffer::fetch(&self.content, offset, size), Ok)
     }
 
     /// To be called once a read has been answered.
@@ -100,7 +59,7 @@ impl Reader {
         while let Some(mut ahead) = self.ahead.as_ref().map(Mutex::lock) {
             let (next, size) = ahead.expected;
             let offset = next + (ahead.fetched.len() * size) as u64;
-            let has_room = ahead.fetched.len() < DEPTH && IN_USE.load(Relaxed) < MAX_BUFFERS;
+            let has_room = ahead.fetched.len() < DEPTH && Buffer::in_use() < MAX_BUFFERS;
             if !(ahead.is_steady && has_room && offset < self.content.len()) {
                 return;
             }
@@ -109,7 +68,7 @@ impl Reader {
             ahead.fetched.push_back(slot.clone());
             drop(ahead);
             // A failure is reported by the request itself, which tries again.
-            *filling = fetch(&self.content, offset, size).ok();
+            *filling = Buffer::fetch(&self.content, offset, size).ok();
         }
     }
 }

@@ -135,7 +135,8 @@ impl Volume {
                 .plain()
                 .filter(|all| all.length == all.file.status.len())
                 .map(|all| all.file);
-            Handle::Fixed(Arc::new(Reader::new(content, self.direct_io)))
+            let is_direct = self.direct_io || flags & libc::O_DIRECT != 0;
+            Handle::Fixed(Arc::new(Reader::new(content, is_direct)))
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);
         self.handles.write().insert(number, handle);

@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 use crate::fs::Volume;
+use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
 use crate::fs::reader::Reader;
 use crate::fs::volume::{Caching, Found, Opened};
@@ -26,8 +27,6 @@ use crate::staging::Edit;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
-/// The largest request, and the block size that tools are told to use.
-pub(super) const REQUEST_BYTES: u32 = 1 << 20;
 
 pub(super) struct Adapter {
     volume: Arc<Volume>,
@@ -137,6 +136,8 @@ impl Filesystem for Adapter {
         // Neither can fail: the kernel has offered the first, and the second is within range.
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_write(REQUEST_BYTES);
+        // This fails where the kernel's own limit is lower already.
+        let _ = config.set_max_readahead(REQUEST_BYTES);
         Ok(())
     }
 

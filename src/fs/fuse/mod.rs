@@ -11,8 +11,9 @@ use std::sync::mpsc::{self, Receiver};
 
 use fuser::{Config, INodeNo, MountOption, SessionACL};
 
-use self::adapter::{Adapter, REQUEST_BYTES};
+use self::adapter::Adapter;
 use super::Volume;
+use super::buffer::REQUEST_BYTES;
 
 /// Enough to keep a disk's queue busy while some wait for it.
 const THREADS: usize = 8;

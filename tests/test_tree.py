@@ -224,3 +224,17 @@ def test_reading_ahead_follows_a_reader_that_changes_its_pace(tmp, mount):
             for _ in range(generator.randrange(8)):
                 expected = data[file.tell() :][:size]
                 assert file.read(size) == expected
+
+
+@MODES
+@pytest.mark.parametrize("block", ["4097", "1M", "5M"])
+def test_a_reader_can_ask_for_direct_io(tmp, mount, mode, block):
+    data = random.Random(5).randbytes(6_000_003)
+    root = mount(write(tmp / "m", build({"w": data})), *mode)
+    shell(f"dd if={root}/tensors/w of=copy bs={block} iflag=direct", cwd=tmp)
+    assert (tmp / "copy").read_bytes() == data
+
+
+def test_root_widens_the_read_ahead_of_its_own_mount(mount, root):
+    device = mount(EXAMPLE).stat().st_dev
+    assert Path(f"/sys/class/bdi/0:{os.minor(device)}/read_ahead_kb").read_text() == "512\n"

@@ -56,6 +56,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     })?;
     let point = point.keep();
     let device = table::at(&point).map(|mount| mount.device);
+    widen_read_ahead(device.as_deref(), volume.tree.checkpoint());
 
     if !options.foreground && !fork_daemon(&point)? {
         // Dropping the session would unmount it. With its descriptor closed here, a daemon
@@ -115,6 +116,17 @@ fn open(
         libc::malloc_trim(0);
     }
     Ok((tree, staging))
+}
+
+/// Has the kernel fetch more at a time, from the source and from this mount alone. Only root may
+/// ask for the second, and both are only advice.
+fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
+    for file in &source.origin.files {
+        let _ = rustix::fs::fadvise(&file.handle, 0, None, rustix::fs::Advice::Sequential);
+    }
+    if let Some(device) = device {
+        let _ = std::fs::write(table::settings_of(device).join("read_ahead_kb"), "512");
+    }
 }
 
 /// A daemon that wrote inside its own mount would wait for itself.

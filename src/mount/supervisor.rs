@@ -151,9 +151,8 @@ impl Supervisor {
             .find(|mount| mount.is_ours() && Some(&mount.device) == self.device.as_ref())
     }
 
-    /// The kernel drops this entry with the file system, once no file of it is open.
     fn is_unused(&self) -> bool {
-        let entry = PathBuf::from("/sys/class/bdi").join(self.device.as_deref().unwrap_or("none"));
+        let entry = table::settings_of(self.device.as_deref().unwrap_or("none"));
         (0..20).any(|_| {
             std::thread::sleep(Duration::from_millis(10));
             !entry.exists()

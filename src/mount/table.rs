@@ -31,6 +31,11 @@ impl Mount {
     }
 }
 
+/// The kernel's settings for one mounted file system. They go with it, once no file of it is open.
+pub(super) fn settings_of(device: &str) -> PathBuf {
+    Path::new("/sys/class/bdi").join(device)
+}
+
 /// Every mount, oldest first. Empty where there is no /proc.
 pub(crate) fn all() -> Vec<Mount> {
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();

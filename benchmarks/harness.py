@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 import statistics
 import struct
 import subprocess
@@ -40,12 +41,13 @@ def output(*words: object) -> str:
 
 
 def race(contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Each contender's median. The order rotates, and a first round only warms up."""
-    names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(ROUNDS + 1):
-        turn = number % len(names)
-        for name in names[turn:] + names[:turn]:
+    """Each contender's median. A first round only warms up.
+
+    The order is shuffled, so that none always inherits the caches of the same neighbour.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS + 1):
+        for name in random.sample(list(contenders), len(contenders)):
             times[name].append(contenders[name]())
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 

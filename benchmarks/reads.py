@@ -4,7 +4,7 @@ import mmap
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,8 @@ from .harness import TENSOR, evict, heading, mounted, race, ratios, run
 Reader = Callable[[Path], float]
 
 
-def dd(block: str, path: Path) -> float:
-    return run("dd", f"if={path}", "of=/dev/null", f"bs={block}")
+def dd(block: str, path: Path, flags: Sequence[str] = ()) -> float:
+    return run("dd", f"if={path}", "of=/dev/null", f"bs={block}", *flags)
 
 
 def touch_mapping(path: Path) -> float:
@@ -85,6 +85,15 @@ def tensor_reads(scratch: Path) -> None:
                 if is_slow:
                     del jobs["--direct-io"]
                 ratios(f"{label}, {state}", race(jobs), *["not run"] * is_slow)
+
+        heading("`dd bs=1M iflag=direct` on the default mount", "Read", "bare file", "safetfs")
+        for state in ("first", "cold"):
+            direct_dd = partial(dd, "1M", flags=["iflag=direct"])
+            jobs = {
+                "bare file": partial(timed, READERS["dd 1M"], state, bare, bare),
+                "safetfs": partial(timed, direct_dd, state, *paths["safetfs"]),
+            }
+            ratios(state, race(jobs))
 
         heading("Slices of it, first read, by `dd bs=1M`", "Slice", "all, bare", *list(paths)[2:])
         for index in (":,:512", ":,:128", ":,::2", "::-1"):

@@ -22,6 +22,7 @@ from support import (
     kill,
     metadata_of,
     mounts_under,
+    python,
     run,
     shell,
     spool_of,
@@ -236,8 +237,29 @@ def test_a_file_that_was_open_at_a_crash_is_in_doubt(tmp):
     with pytest.raises(OSError, match=r"connect"):
         os.close(descriptor)
     assert "b: was open for writing" in run("unmount", scene.point, code=1).stderr
+    shell(": >>b; printf Y | dd of=b bs=1 seek=3 conv=notrunc", cwd=scene.point / "staging")
+    assert "b: was open for writing" in run("unmount", scene.point, code=1).stderr
     shell(f"touch {scene.point}/staging/b; safetfs unmount {scene.point}")
-    assert tensors_at(scene.out) == RESULT | {"b": b"FXbb"}
+    assert tensors_at(scene.out) == RESULT | {"b": b"FXbY"}
+
+
+@pytest.mark.parametrize("cure", ["touch w", "cat ../tensors/w >w", "cp ../tensors/w w"])
+def test_a_mapping_that_failed_to_be_written_back_stays_in_doubt(tmp, root, mount, cure):
+    old = bytes([7]) * 2_000_000
+    with disk(tmp / "small", "ext4", "16M") as folder:
+        point = mount(write(tmp / "m", build({"w": old})), "--output", folder / "o.safetensors")
+        shell(f"! cat /dev/zero >{folder}/filler")
+        # Nothing tells this writer that its pages were refused.
+        python(" import sys, numpy; numpy.memmap(sys.argv[1])[:] = 1", point / "staging/w")
+        assert "w: had a write that failed" in run("commit", point, code=1).stderr
+        (folder / "filler").unlink()
+        with open(point / "staging/w", "r+b") as file:
+            seen = file.read()
+        assert seen != bytes([1]) * len(old)
+        assert "w: had a write that failed" in run("commit", point, code=1).stderr
+        shell(cure, cwd=point / "staging")
+        run("unmount", point)
+        assert tensors_at(folder / "o.safetensors") == {"w": seen if "touch" in cure else old}
 
 
 def test_what_a_power_cut_may_have_lost_is_in_doubt(tmp):

@@ -119,7 +119,9 @@ impl Volume {
             (self.inodes.get(inode)?, flags & libc::O_ACCMODE != libc::O_RDONLY);
         let (mut caching, mut whole) = (Caching::Keep, None);
         let handle = if node.kind == Kind::Staged {
-            self.tree.staging()?.open(node.number as u64, for_writing)?;
+            if !self.tree.staging()?.open(node.number as u64, for_writing)? {
+                caching = Caching::Drop;
+            }
             Handle::Staged { number: node.number as u64, for_writing }
         } else if for_writing {
             return Err(Error::errno(libc::EROFS));

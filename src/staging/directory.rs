@@ -51,6 +51,8 @@ pub(super) struct Open {
     /// When `close` was called, if that was since the last write.
     pub flushed: Option<std::time::Instant>,
     pub has_failed: bool,
+    /// The doubt that it was in when it was opened for writing, and will be in again once closed.
+    pub inherited: Option<Doubt>,
 }
 
 /// The files of an untouched staging.

@@ -47,7 +47,7 @@ impl Staging {
             let Ok(entry) = state.directory.entry(number) else { continue };
             // The kernel reports a failed write-back once, and may have dropped the pages.
             if let (Some(open), Err(_)) = (&mut entry.open, &outcome) {
-                open.has_failed = true;
+                open.has_failed |= open.writers > 0;
             }
             let recorded = state.update(number, |file| {
                 if outcome.is_ok() {

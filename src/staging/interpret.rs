@@ -112,7 +112,7 @@ impl Plan {
     }
 
     fn check_doubt(&mut self, item: &Item, is_ignored: bool) {
-        const AGAIN: &str = "write it again or remove it; if you know it is whole, `touch` it";
+        const AGAIN: &str = "replace it or remove it; once you know that it is whole, `touch` it";
         let (problem, cure) = match item.history.doubt {
             Some(Doubt::Open) => ("is open for writing", "let its writer finish and close it"),
             Some(_) if is_ignored => return,

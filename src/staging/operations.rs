@@ -26,6 +26,8 @@ pub(crate) struct Edit {
     pub size: Option<u64>,
     pub mode: Option<u16>,
     pub modified: Option<SystemTime>,
+    /// Whether the times are set by a call such as `touch`, and not by the kernel after a write.
+    pub is_touch: bool,
 }
 
 pub(super) fn to_time(time: SystemTime) -> Time {
@@ -107,13 +109,14 @@ impl Staging {
         state.directory.find(name)
     }
 
-    pub fn open(&self, number: u64, for_writing: bool) -> Result<()> {
+    /// Returns false if the kernel may have cached writes that never got here.
+    pub fn open(&self, number: u64, for_writing: bool) -> Result<bool> {
         let _gate = for_writing.then(|| self.gate.read());
         let mut state = self.state.lock();
+        let earlier = state.directory.entry(number)?.file.history.doubt;
         if for_writing {
             let file = &state.directory.entry(number)?.file;
             let has_settled_edits = !file.edits.is_empty() && !file.unsynced;
-            let earlier = file.history.doubt;
             state.update(number, |file| file.history.doubt = Some(Doubt::Open))?;
             // Edits are overwritten in place, so the disk must know first that they are in doubt.
             if has_settled_edits && let Err(error) = state.journal.sync()() {
@@ -125,8 +128,11 @@ impl Staging {
         let open = state.directory.entry(number)?.open.get_or_insert_default();
         open.handles += 1;
         open.writers += u32::from(for_writing);
-        open.flushed = open.flushed.filter(|_| !for_writing);
-        Ok(())
+        if for_writing {
+            open.flushed = None;
+            open.inherited = earlier.filter(|&doubt| doubt != Doubt::Open).or(open.inherited);
+        }
+        Ok(!open.has_failed && earlier != Some(Doubt::WriteFailed))
     }
 
     pub fn write(&self, number: u64, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -177,17 +183,25 @@ impl Staging {
         let mtime = edit.modified.or(edit.size.map(|_| SystemTime::now())).map(to_time);
         let file = &state.directory.entry(number)?.file;
         let (mode, mtime, data) = (mode.or(file.mode), mtime.unwrap_or(file.mtime), file.data);
-        if edit.size.is_none() && (mode, mtime) == (file.mode, file.mtime) {
+        // Opening a file in doubt, or writing a part of it, says nothing about the rest.
+        let is_emptied = edit.size == Some(0);
+        let ends_doubt = is_emptied || edit.is_touch;
+        if edit.size.is_none() && !ends_doubt && (mode, mtime) == (file.mode, file.mtime) {
             return Ok(());
         }
-        let now = state.directory.tick();
+        let (now, is_open) = (state.directory.tick(), state.directory.writing.contains(&number));
         state.update(number, |file| {
+            file.history.doubt.take_if(|_| ends_doubt && !is_open);
             (file.mode, file.mtime) = (mode, mtime);
             if let Some(size) = edit.size {
                 file.resize(size);
                 file.history.write(now);
             }
         })?;
+        if let Ok(open) = state.open_part(number) {
+            open.inherited.take_if(|_| ends_doubt);
+            open.has_failed &= !is_emptied;
+        }
         // Only to give the space back: nothing past the edits is ever read.
         if let (Some(size), Some(data)) = (edit.size, data)
             && let Ok(file) = File::options().write(true).open(self.spool.data(data))
@@ -227,10 +241,11 @@ impl Staging {
     }
 
     fn close(&self, state: &mut State, number: u64) -> Result<()> {
-        let has_failed = std::mem::take(&mut state.open_part(number)?.has_failed);
+        let open = state.open_part(number)?;
+        let failed = std::mem::take(&mut open.has_failed).then_some(Doubt::WriteFailed);
+        let doubt = failed.or(open.inherited.take());
         state.directory.writing.remove(&number);
         self.released.notify_all();
-        let doubt = has_failed.then_some(Doubt::WriteFailed);
         state.update(number, |file| file.history.doubt = doubt).inspect_err(|_| {
             if let Ok(entry) = state.directory.entry(number) {
                 entry.file.history.doubt = Some(Doubt::WriteFailed);

@@ -373,7 +373,7 @@ impl Filesystem for Adapter {
         _: Option<u32>,
         _: Option<u32>,
         size: Option<u64>,
-        _: Option<TimeOrNow>,
+        atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
         _: Option<SystemTime>,
         _: Option<FileHandle>,
@@ -388,7 +388,8 @@ impl Filesystem for Adapter {
             TimeOrNow::SpecificTime(time) => time,
             TimeOrNow::Now => SystemTime::now(),
         });
-        let edit = Edit { size, mode: mode.map(|mode| mode as u16), modified };
+        let (mode, is_touch) = (mode.map(|mode| mode as u16), atime.is_some());
+        let edit = Edit { size, mode, modified, is_touch };
         respond!(reply, self.volume.edit(inode.0, edit), |found| reply
             .attr(&TTL, &file_attr(&found)));
     }

@@ -355,3 +355,19 @@ def test_discarding_outlasts_a_bind_mount(tmp, root):
     said = shell(script, cwd=tmp)
     assert ("still mounted" in said, "discarded" in said) == (True, True)
     assert not scene.out.exists()
+
+
+def test_the_journal_grows_no_faster_than_scattered_edits(tmp, mount):
+    expected, out = bytearray(400 * 8192), tmp / "o.safetensors"
+    source, sizes = write(tmp / "m", build({"w": bytes(expected)})), []
+    for half in (0, 1):
+        point = mount(source, "--output", out)
+        for offset in range(half * len(expected) // 2, (half + 1) * len(expected) // 2, 8192):
+            with open(point / "staging/w", "r+b") as file:
+                os.pwrite(file.fileno(), b"x", offset)
+            expected[offset] = ord("x")
+        run("unmount", point, "--keep")
+        sizes.append(len((spool_of(out) / "journal").read_bytes().rstrip()))
+    assert sizes[1] < 2.5 * sizes[0]
+    run("unmount", mount(source, "--output", out))
+    assert tensors_at(out) == {"w": expected}

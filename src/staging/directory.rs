@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
+
 use super::file::{Base, Doubt, History, Overlay, Staged, Time};
 use super::interpret::Item;
 use super::journal::Record;
@@ -37,6 +39,8 @@ pub(super) struct Entry {
     /// `None` for a file that was removed while open.
     pub name: Option<Arc<str>>,
     pub file: Staged,
+    /// The edits that the journal has not been told of.
+    pub unrecorded: RangeSet<u64>,
     pub open: Option<Box<Open>>,
 }
 
@@ -123,7 +127,8 @@ impl Directory {
 
     fn insert(&mut self, name: Arc<str>, file: Staged) {
         self.numbers.insert(name.clone(), self.next_number);
-        self.entries.insert(self.next_number, Entry { name: Some(name), file, open: None });
+        let entry = Entry { name: Some(name), file, unrecorded: RangeSet::new(), open: None };
+        self.entries.insert(self.next_number, entry);
         self.next_number += 1;
     }
 
@@ -135,9 +140,8 @@ impl Directory {
                 self.clock = self.clock.max(written).max(moved).max(file.data.unwrap_or(0));
                 let unsynced = file.unsynced;
                 if let Some(entry) = self.named(&name) {
-                    let earlier = std::mem::replace(&mut entry.file, *file);
-                    self.is_dirty |=
-                        earlier.history.written != written || moved != earlier.history.moved;
+                    let earlier = entry.file.advance(*file);
+                    self.is_dirty |= (earlier.written, earlier.moved) != (written, moved);
                 } else {
                     self.insert(name.clone(), *file);
                     self.is_dirty = true;
@@ -245,7 +249,7 @@ impl Directory {
             if let Some(open) = entry.open.as_mut().filter(|_| entry.file.data != file.data) {
                 open.data = None;
             }
-            entry.file = file;
+            (entry.file, entry.unrecorded) = (file, RangeSet::new());
         }
     }
 

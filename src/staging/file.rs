@@ -97,6 +97,17 @@ pub(super) struct Staged {
 }
 
 impl Staged {
+    /// Takes on a later state, whose edits add to these. Returns the history that it had.
+    pub fn advance(&mut self, later: Self) -> History {
+        let earlier = std::mem::replace(self, later);
+        let added = std::mem::replace(&mut self.edits, earlier.edits);
+        if !added.is_empty() {
+            Arc::make_mut(&mut self.edits).extend(added.iter().cloned());
+        }
+        self.resize(self.size);
+        earlier.history
+    }
+
     pub fn resize(&mut self, size: u64) {
         self.size = size;
         self.base_length = self.base_length.min(size);

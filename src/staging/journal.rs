@@ -47,7 +47,7 @@ pub(super) enum Record {
     Start {
         boot: String,
     },
-    /// A file is new, or is now in this state.
+    /// A file is new, or is now in this state. Its edits add to those that it had.
     Put {
         name: Arc<str>,
         file: Box<Staged>,

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use super::directory::Open;
+use super::directory::{Entry, Open};
 use super::file::{Doubt, Staged, Time};
 use super::journal::Record;
 use super::{Staging, State};
@@ -50,12 +50,14 @@ impl State {
     /// Changes a file, in the journal first.
     pub(super) fn update(&mut self, number: u64, change: impl FnOnce(&mut Staged)) -> Result<()> {
         let entry = self.directory.entry(number)?;
-        let mut file = entry.file.clone();
+        let Some(name) = entry.name.clone() else {
+            change(&mut entry.file);
+            return Ok(());
+        };
+        let mut file = Staged { edits: entry.unrecorded.clone().into(), ..entry.file.clone() };
         change(&mut file);
-        if let Some(name) = entry.name.clone() {
-            return self.record(Record::Put { name, file: file.into() });
-        }
-        entry.file = file;
+        self.record(Record::Put { name, file: file.into() })?;
+        self.directory.entry(number)?.unrecorded.clear();
         Ok(())
     }
 
@@ -147,8 +149,9 @@ impl Staging {
         // The journal learns of this at the next flush. Until then it has the file as open.
         let (now, end) = (state.directory.tick(), offset + bytes.len() as u64);
         state.directory.is_dirty = true;
-        let file = &mut state.directory.entry(number)?.file;
+        let Entry { file, unrecorded, .. } = state.directory.entry(number)?;
         if end > offset {
+            unrecorded.insert(offset..end);
             Arc::make_mut(&mut file.edits).insert(offset..end);
             file.size = file.size.max(end);
         }

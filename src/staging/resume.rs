@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::directory::Directory;
+use super::file::Staged;
 use super::fingerprint::Fingerprint;
 use super::journal::{Head, Journal, Record};
 use super::operations::to_time;
@@ -103,10 +104,12 @@ fn recover(spool: &Spool, target: &Target) -> Result<Option<(Journal, Vec<Record
 
 /// Links the staged data under its names, so that it can be used without the source.
 fn other_source(spool: &Spool, records: &[Record]) -> Error {
-    let mut files = std::collections::BTreeMap::new();
+    let mut files = std::collections::BTreeMap::<_, Staged>::new();
     for record in records {
         match record {
-            Record::Put { name, file } => drop(files.insert(name, file)),
+            Record::Put { name, file } => {
+                drop(files.entry(name).or_default().advance(*file.clone()))
+            }
             Record::Remove { name } => drop(files.remove(name)),
             Record::Rename { from, to } => match files.remove(from) {
                 Some(file) => drop(files.insert(to, file)),

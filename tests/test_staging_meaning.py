@@ -181,3 +181,12 @@ def test_pack_refuses_what_it_cannot_use(tmp):
     (tmp / "in/sub").rename(tmp / "in/.git")
     assert json.loads(run("pack", tmp / "in", tmp / "out", "--json").stdout)["tensors"] == 1
     assert sorted(path.name for path in tmp.iterdir()) == ["in", "out"]
+
+
+def test_a_sidecar_does_not_vouch_for_the_next_holder_of_its_old_name(tmp, mount):
+    tensors = {"a": ("BF16", [1], b"aa"), "b": ("F16", [1], b"bb")}
+    source = write(tmp / "m.safetensors", build(tensors))
+    point = mount(source, "--output", source)
+    script = "sed -i '' a.json; mv a t; mv a.json t.json; mv b a; rm b.json; safetfs commit .."
+    shell(f"{script}; mv a t", cwd=point / "staging")
+    assert "t: was F16 [1], but a move" in run("commit", point, code=1).stderr

@@ -227,6 +227,8 @@ impl Staging {
                 }
                 None => generated.filter(reads_the_same),
             };
+            // It is a name in the old source, which may now be another tensor's.
+            file.history.partner = None;
             if base.is_some() {
                 (file.base_length, file.data, file.edits, file.unsynced) =
                     (file.size, None, Arc::default(), false);

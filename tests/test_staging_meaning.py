@@ -190,3 +190,10 @@ def test_a_sidecar_does_not_vouch_for_the_next_holder_of_its_old_name(tmp, mount
     script = "sed -i '' a.json; mv a t; mv a.json t.json; mv b a; rm b.json; safetfs commit .."
     shell(f"{script}; mv a t", cwd=point / "staging")
     assert "t: was F16 [1], but a move" in run("commit", point, code=1).stderr
+
+
+def test_pack_does_not_overwrite_its_own_input(tmp):
+    model = write(tmp / "in/model.safetensors", EXAMPLE.read_bytes())
+    np.save(tmp / "in/head.npy", np.ones(2))
+    assert "one of the files" in run("pack", tmp / "in", model, "--force", code=1).stderr
+    assert model.read_bytes() == EXAMPLE.read_bytes()

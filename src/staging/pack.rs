@@ -19,7 +19,13 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
     for path in storage::list(folder)? {
         let name = name_of(&path);
         if storage::absolute(&path)? == target.path {
-            continue;
+            if path.is_dir() {
+                continue;
+            }
+            let message = format!("the output {} is one of the files to pack", shown(&path));
+            return Err(Error::invalid(message).with_hint(
+                "write elsewhere to keep its tensors, or remove it first to drop them",
+            ));
         }
         let content = if names::is_hidden(&name) {
             Ok(content::bytes([]))

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Failure, Result, shown};
 use crate::format::CARD_NAME;
+use crate::staging::RESUME;
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
@@ -79,7 +80,11 @@ pub(crate) fn address(socket: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_pathname(socket)
 }
 
-pub(crate) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn answer(stream: &UnixStream, result: Result<impl Serialize>) -> io::Result<()> {
+    send(stream, &result.map_err(Failure::from))
+}
+
+fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     stream.write_all(&line)
@@ -120,12 +125,11 @@ impl Client {
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        send(&self.stream, request).and_then(|()| receive(&self.stream)).unwrap_or_else(|_| {
-            Err(Error::invalid(format!(
-                "the daemon that stages {} has stopped",
-                shown(&self.output)
-            ))
-            .with_hint("the staged changes are kept: run the same mount command to resume"))
-        })
+        let answer = send(&self.stream, request).and_then(|()| receive(&self.stream));
+        let answer: Result<T, Failure> = answer.map_err(|_| {
+            Error::invalid(format!("the daemon that stages {} has stopped", shown(&self.output)))
+                .with_hint(format!("the staged changes are kept: {RESUME}"))
+        })?;
+        answer.map_err(Failure::into_error)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,7 @@ pub(crate) enum Kind {
 }
 
 /// A failure. It prints as the cause; [`Error::hint`] has the cure.
-#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub(crate) kind: Kind,
@@ -120,6 +121,34 @@ impl Error {
             None => self.message.clone(),
         }
     }
+}
+
+/// An [`Error`] on its way from a daemon to a command. This keeps its form out of the public API.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Failure {
+    kind: Kind,
+    message: String,
+    hint: Option<String>,
+}
+
+impl From<Error> for Failure {
+    fn from(Error { kind, message, hint }: Error) -> Self {
+        Self { kind, message, hint }
+    }
+}
+
+impl Failure {
+    pub fn into_error(self) -> Error {
+        Error { kind: self.kind, message: self.message, hint: self.hint }
+    }
+}
+
+/// Turns a panic into an error of this work alone. The panic hook has already logged it.
+pub(crate) fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        Err(Error::invalid("internal error")
+            .with_hint("this is a bug: please report it, with the log"))
+    })
 }
 
 fn describe(cause: &io::Error) -> String {

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import json
 import os
 import re
 import shutil
@@ -194,7 +195,7 @@ def test_endings_that_do_not_commit(tmp, root, ending):
         abort(scene.point)
     else:
         run("unmount", scene.point, ending)
-    assert "run the same mount command" in run("wait", scene.out, code=1).stderr
+    assert "same mount command, without --discard" in run("wait", scene.out, code=1).stderr
     assert not scene.out.exists()
     assert not mounts_under(tmp)
     scene.assert_recovers()
@@ -221,7 +222,7 @@ def test_discarding(tmp):
 
     scene = Scene(tmp / "scene", "file", again=False)
     kill(scene.point, signal.SIGKILL)
-    run(*scene.command, "--discard")
+    assert "discarded the changes" in run(*scene.command, "--discard").stderr
     (scene.point / "staging/a").unlink()
     run("unmount", "--discard", scene.point)
     assert not list(scene.out.parent.glob("*out*"))
@@ -371,3 +372,36 @@ def test_the_journal_grows_no_faster_than_scattered_edits(tmp, mount):
     assert sizes[1] < 2.5 * sizes[0]
     run("unmount", mount(source, "--output", out))
     assert tensors_at(out) == {"w": expected}
+
+
+def test_every_unmount_reports_in_json(tmp, mount):
+    def unmounted(point, *options):
+        said = json.loads(run("unmount", point, "--json", *options).stdout)
+        return said["output"], [key for key in ("written", "kept", "discarded") if said[key]]
+
+    assert unmounted(mount(EXAMPLE)) == (None, [])
+    scene = Scene(tmp / "scene", "file", again=False)
+    assert unmounted(scene.point, "--keep") == (str(scene.out), ["kept"])
+    run(*scene.command)
+    kill(scene.point, signal.SIGKILL)
+    assert unmounted(scene.point) == (None, ["kept"])
+    run(*scene.command)
+    assert unmounted(scene.point) == (str(scene.out), ["written"])
+
+
+def test_keeping_fails_if_the_changes_cannot_be_synced(tmp, root):
+    scene = Scene(tmp / "scene", "file", again=False)
+    with scene.traced("-e", "inject=fdatasync:error=EIO"):
+        shell("mv moved elsewhere", cwd=scene.point / "staging")
+        assert "cannot sync" in run("unmount", scene.point, "--keep", code=1).stderr
+
+
+def test_a_torn_journal_resumes_once_it_is_cut_as_the_hint_says(tmp):
+    scene = Scene(tmp / "scene", "file", again=False)
+    run("unmount", scene.point, "--keep")
+    journal = spool_of(scene.out) / "journal"
+    journal.write_text(journal.read_text().rstrip(" ") + '{"rem     "name":"c"}}\n"committed"\n')
+    said = run(*scene.command, code=1).stderr
+    assert "delete that one and those after it" in said
+    shell(f"sed -i '{re.search(r'at line ([0-9]+)', said)[1]},$d' {journal}")
+    scene.assert_recovers()

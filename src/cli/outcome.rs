@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Error, Result, counted, printable, shown};
-use crate::staging::{Outcome, Report, Watcher};
+use crate::error::{Error, Failure, Result, counted, printable, shown};
+use crate::staging::{Outcome, RESUME, Report, Watcher};
 
 /// Shows the daemon's progress until `is_done`.
 pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
@@ -35,12 +35,12 @@ pub(super) fn of_daemon(watcher: &Watcher, out: &Path) -> Result<Outcome> {
         watcher.has_ended()
     });
     match watcher.report() {
-        Some(Report::Ended(outcome)) => outcome,
+        Some(Report::Ended(outcome)) => outcome.map_err(Failure::into_error),
         _ => Err(Error::invalid(format!(
             "the daemon that staged {} stopped before it was done",
             shown(out)
         ))
-        .with_hint("the staged changes are kept: run the same mount command to resume")),
+        .with_hint(format!("the staged changes are kept: {RESUME}"))),
     }
 }
 
@@ -54,10 +54,11 @@ pub(super) struct Format {
 impl Format {
     pub fn show(&self, outcome: &Outcome) -> Result<Exit> {
         outcome.warnings.iter().for_each(|warning| output::warn(warning));
-        let out = printable(&outcome.output);
         if self.json {
-            output::print_json(outcome)?;
-        } else if outcome.written {
+            return output::print_json(outcome).map(|()| SUCCESS);
+        }
+        let Some(out) = outcome.output.as_deref().map(printable) else { return Ok(SUCCESS) };
+        if outcome.written {
             let (tensors, size) =
                 (counted(outcome.tensors, "tensor"), output::size(outcome.nbytes));
             output::note(&format!("wrote {out}: {tensors}, {size}"));
@@ -67,6 +68,8 @@ impl Format {
                     counted(kept, "tensor")
                 ));
             }
+        } else if outcome.kept {
+            output::note(&format!("kept the changes staged for {out}: {RESUME}"));
         } else if outcome.discarded {
             output::note(&format!("discarded the changes staged for {out}"));
         } else {

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use super::{Exit, SUCCESS, outcome, output};
+use super::{Exit, outcome, output};
 use crate::control::{Client, Ending, Request};
 use crate::error::{Result, shown};
 use crate::mount::point;
 use crate::mount::table::{self, Mount};
-use crate::staging::{Pending, Watcher};
+use crate::staging::{Outcome, Pending, RESUME, Watcher};
 
 /// Unmount, and wait for the commit if there is a staging; also clears a dead mount
 #[derive(clap::Args)]
@@ -24,6 +24,10 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
+        self.format.show(&self.unmount()?)
+    }
+
+    fn unmount(&self) -> Result<Outcome> {
         let mount = table::ours_at(&self.mount_point)?;
         // Standing in the mount ourselves would make it busy.
         let _ = std::env::set_current_dir("/");
@@ -31,7 +35,7 @@ impl Arguments {
         if mount.is_read_only {
             let unmounted = point::unmount(&mount.point, false);
             return unmounted
-                .map(|()| SUCCESS)
+                .map(|()| Outcome::default())
                 .or_else(|error| if mount.is_dead() { clear(&mount) } else { Err(error) });
         }
         if mount.is_dead() {
@@ -53,20 +57,17 @@ impl Arguments {
         let watcher = Watcher::of(&client.output)?;
         point::unmount(&mount.point, false)?;
         let _ = client.ask::<()>(&Request::Confirm);
-        let Some(watcher) = watcher else { return Ok(SUCCESS) };
-        match outcome::of_daemon(&watcher, &client.output) {
-            Err(kept) if self.keep => output::note(&kept.report()),
-            outcome => return self.format.show(&outcome?),
-        }
-        Ok(SUCCESS)
+        let Some(watcher) = watcher else { return Ok(Outcome::nothing_written(&client.output)) };
+        let outcome = outcome::of_daemon(&watcher, &client.output)?;
+        if self.keep { Ok(outcome) } else { outcome.unless_kept() }
     }
 }
 
-fn clear(mount: &Mount) -> Result<Exit> {
+fn clear(mount: &Mount) -> Result<Outcome> {
     point::unmount(&mount.point, true)?;
     output::warn(&format!("cleared a dead mount at {}", shown(&mount.point)));
     if !mount.is_read_only {
-        output::note("hint: its staged changes are kept: run the same mount command to resume");
+        output::note(&format!("hint: its staged changes are kept: {RESUME}"));
     }
-    Ok(SUCCESS)
+    Ok(Outcome { kept: !mount.is_read_only, ..Outcome::default() })
 }

@@ -18,13 +18,11 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let out = storage::absolute(&self.output)?;
         let outcome = match Watcher::of(&out)? {
-            Some(watcher) => outcome::of_daemon(&watcher, &out)?,
+            Some(watcher) => outcome::of_daemon(&watcher, &out)?.unless_kept()?,
             // Only a staging that ended well has no spool.
             None => match crate::mount::last_outcome(&out) {
                 Some(outcome) => outcome,
-                None if out.exists() => {
-                    Outcome { output: out.to_string_lossy().into_owned(), ..Outcome::default() }
-                }
+                None if out.exists() => Outcome::nothing_written(&out),
                 None => {
                     return Err(Error::invalid(format!(
                         "{} does not exist, and nothing is staged for it",

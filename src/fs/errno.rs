@@ -1,16 +1,13 @@
 //! The one place where errors become errno.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, catching_panics};
 
 /// Runs one request. An errno cannot carry a reason, so the log gets it; and a panic fails this
 /// request alone.
 pub(super) fn answer<T>(request: impl FnOnce() -> Result<T>) -> Result<T, i32> {
-    let error = match catch_unwind(AssertUnwindSafe(request)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => error,
-        Err(_) => return Err(libc::EIO),
+    let error = match catching_panics(request) {
+        Ok(value) => return Ok(value),
+        Err(error) => error,
     };
     let code = match error.kind {
         Kind::Os(code) => code,

@@ -100,11 +100,9 @@ fn open(
     let companions =
         Arc::new(Companions::of(checkpoint, &[point, output.as_deref().unwrap_or(point)]));
     companions.warnings.iter().for_each(|warning| warn(warning));
-    let start = |target| Staging::start(checkpoint, companions.clone(), target, options.discard);
+    let start =
+        |target| Staging::start(checkpoint, companions.clone(), target, options.discard, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
-    if let Some(staging) = staging.as_ref().filter(|staging| staging.has_changes()) {
-        warn(&format!("resumed the changes staged in {}", shown(&staging.spool.path)));
-    }
     let tree = Tree::new(checkpoint, &companions, staging.clone());
     if options.flags.contains(&"allow_other") && !tree.is_public() {
         warn("not everyone can read the source, so not everyone can read the mount");

@@ -16,9 +16,9 @@ use super::table::{self, Mount};
 use super::{point, state};
 use crate::checkpoint::content::Progress;
 use crate::control::{self, Contact, Ending, Request};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
 use crate::fs::fuse::{Disconnection, Session};
-use crate::staging::{Outcome, Report, Staging};
+use crate::staging::{Outcome, RESUME, Report, Staging};
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
@@ -81,19 +81,19 @@ fn converse(
     let mut intents = Vec::new();
     loop {
         match control::receive(stream)? {
-            Request::Status => control::send(stream, &staging.pending())?,
+            Request::Status => control::answer(stream, staging.pending())?,
             Request::Commit => {
                 let (sender, outcome) = mpsc::channel();
                 let _ = events.send(Event::Commit(sender));
-                control::send(stream, &outcome.recv().map_err(io::Error::other)?)?;
+                control::answer(stream, outcome.recv().map_err(io::Error::other)?)?;
             }
             Request::Confirm => {
                 std::mem::forget(intents.pop());
-                control::send(stream, &Result::<()>::Ok(()))?;
+                control::answer(stream, Ok(()))?;
             }
             Request::Intend(ending) => {
                 *intent.lock() = Arc::downgrade(intents.push_mut(Arc::new(ending)));
-                control::send(stream, &Result::<()>::Ok(()))?;
+                control::answer(stream, Ok(()))?;
             }
         }
     }
@@ -137,7 +137,7 @@ impl Supervisor {
                     let _ =
                         reply.send(outcome.inspect_err(|error| log::error!("{}", error.report())));
                 }
-                (_, Some(staging)) => staging.sync().unwrap_or_else(|error| log::error!("{error}")),
+                (_, Some(staging)) => sync(staging),
                 (_, None) => {}
             }
         };
@@ -185,13 +185,14 @@ fn reporting(
 ) -> Result<Outcome> {
     let mut last = Instant::now();
     staging.spool.report(&Report::Committing { done: 0, total: 1 });
-    let outcome = commit(&mut |done, total| {
+    let mut progress = |done, total| {
         if last.elapsed() > Duration::from_millis(100) {
             staging.spool.report(&Report::Committing { done, total });
             last = Instant::now();
         }
         if is_stopping.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
-    })?;
+    };
+    let outcome = catching_panics(|| commit(&mut progress))?;
     outcome.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if outcome.written {
         log::info!("committed {}", shown(&staging.target.path));
@@ -202,30 +203,29 @@ fn reporting(
 fn conclude(staging: &Staging, ending: Ending, is_stopping: &AtomicBool) -> Result<()> {
     let outcome = match ending {
         Ending::Commit => reporting(staging, is_stopping, |progress| staging.finish(progress)),
-        Ending::Discard => Ok(Outcome { discarded: true, ..staging.nothing_written() }),
-        Ending::Keep => {
-            staging.await_releases();
-            if staging.has_changes() {
-                Err(Error::invalid("unmounted without committing"))
-            } else {
-                Ok(staging.nothing_written())
-            }
+        Ending::Discard => {
+            Ok(Outcome { discarded: true, ..Outcome::nothing_written(&staging.target.path) })
         }
+        Ending::Keep => staging.keep(),
     };
     let outcome = outcome.map(|mut outcome| {
-        state::set_outcome(&staging.target.path, Some(&outcome));
-        if let Err(error) = staging.spool.remove() {
-            outcome.warnings.push(format!("the spool is left behind: {error}"));
+        if !outcome.kept {
+            state::set_outcome(&staging.target.path, Some(&outcome));
+            if let Err(error) = staging.spool.remove() {
+                outcome.warnings.push(format!("the spool is left behind: {error}"));
+            }
         }
         outcome
     });
     let outcome = outcome.map_err(|error| {
-        staging.sync().unwrap_or_else(|error| log::error!("{error}"));
+        sync(staging);
         let spool = shown(&staging.spool.path);
-        error.and_hint(&format!(
-            "the staged changes are kept in {spool}: run the same mount command to resume"
-        ))
+        error.and_hint(&format!("the staged changes are kept in {spool}: {RESUME}"))
     });
-    staging.spool.report(&Report::Ended(outcome.clone()));
-    outcome.map(drop)
+    staging.spool.report(&Report::Ended(outcome.clone().map_err(Failure::from)));
+    outcome?.unless_kept().map(drop)
+}
+
+fn sync(staging: &Staging) {
+    catching_panics(|| staging.sync()).unwrap_or_else(|error| log::error!("{error}"));
 }

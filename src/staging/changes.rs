@@ -1,15 +1,18 @@
 //! How a plan differs from its source, for people and for scripts.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::RESUME;
 use super::interpret::{self, Plan, Problem};
 use crate::checkpoint::Checkpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Changes {
     pub added: Vec<String>,
     pub removed: Vec<String>,
@@ -69,7 +72,8 @@ impl Plan {
 }
 
 /// What a commit would do now.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Pending {
     #[serde(flatten)]
     pub changes: Changes,
@@ -85,16 +89,35 @@ impl Pending {
     }
 }
 
-/// What a commit did.
+/// What a commit or an unmount did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Outcome {
-    pub output: String,
-    /// False if there was nothing new to write, or it was discarded.
+    /// `None` for a mount that had no staging, or was dead.
+    pub output: Option<String>,
+    /// False if there was nothing new to write, or it was discarded or kept.
     pub written: bool,
     pub discarded: bool,
+    /// Whether the changes stay in the spool, uncommitted.
+    pub kept: bool,
     pub tensors: usize,
     pub nbytes: u64,
     /// With imports: how many of the source's tensors remain beside them.
     pub kept_beside_imports: Option<usize>,
     pub warnings: Vec<String>,
+}
+
+impl Outcome {
+    pub fn nothing_written(out: &Path) -> Self {
+        Self { output: Some(out.to_string_lossy().into_owned()), ..Self::default() }
+    }
+
+    /// For whoever expected a commit, changes that were only kept are a failure.
+    pub fn unless_kept(self) -> Result<Self> {
+        if self.kept {
+            return Err(Error::invalid("unmounted without committing")
+                .with_hint(format!("the staged changes are kept: {RESUME}")));
+        }
+        Ok(self)
+    }
 }

@@ -112,8 +112,16 @@ impl Staging {
             || state.directory.files().any(|(_, entry)| entry.file.history.doubt.is_some())
     }
 
-    pub fn nothing_written(&self) -> Outcome {
-        Outcome { output: self.target.path.to_string_lossy().into_owned(), ..Outcome::default() }
+    /// Ends the staging with no commit. After a signal the kernel can still send changes; from here
+    /// on none is answered, so none is acknowledged and then lost.
+    pub fn keep(&self) -> Result<Outcome> {
+        self.await_releases();
+        std::mem::forget(self.gate.write());
+        let kept = self.has_changes();
+        if kept {
+            self.sync()?;
+        }
+        Ok(Outcome { kept, ..Outcome::nothing_written(&self.target.path) })
     }
 
     /// The last commit, after which the spool is only fit to be removed.
@@ -133,7 +141,7 @@ impl Staging {
         let moment = self.moment()?;
         interpret::refuse(&moment.plan.problems)?;
         if self.is_current(&moment)? {
-            return Ok(self.nothing_written());
+            return Ok(Outcome::nothing_written(&self.target.path));
         }
         let written = self.replace_output(&moment, is_last, progress);
         // After a failure this gives back the space that the attempt took.

@@ -60,6 +60,6 @@ impl Staging {
         }
         let sync_journal = state.journal.sync();
         drop(state);
-        result.and(sync_journal())
+        result.and(sync_journal().inspect_err(|_| self.state.lock().journal.unsynced = true))
     }
 }

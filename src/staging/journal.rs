@@ -115,7 +115,8 @@ impl Journal {
         };
         let damaged = |number: usize| {
             Error::invalid(format!("{} is damaged at line {number}", shown(path))).with_hint(
-                "repair or delete that line, or give --discard to drop the staged changes",
+                "a power cut can tear its last lines: delete that one and those after it to resume \
+                 from just before, or give --discard to drop the staged changes",
             )
         };
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');

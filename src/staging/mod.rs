@@ -35,6 +35,9 @@ pub(crate) use self::target::Target;
 use crate::checkpoint::companions::Companions;
 use crate::error::Result;
 
+/// How to get back to the changes in a spool.
+pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
+
 /// A copy-on-write copy of a checkpoint's `tensors/` folder, kept in a spool.
 pub(crate) struct Staging {
     pub target: Target,

@@ -54,13 +54,12 @@ impl Output {
         let kept =
             plan.tensors.values().filter(|each| !each.is_import && each.was.is_some()).count();
         let mut outcome = Outcome {
-            output: target.path.to_string_lossy().into_owned(),
             written: true,
-            discarded: false,
             tensors: placed.len(),
             nbytes: placed.iter().map(|each| each.tensor.nbytes()).sum(),
             kept_beside_imports: (has_imports && !source.tensors.is_empty()).then_some(kept),
             warnings: plan.warnings.clone(),
+            ..Outcome::nothing_written(&target.path)
         };
         if !target.is_folder() {
             return Ok((Self::File(single_file(metadata, &placed, source)?), outcome));

@@ -25,6 +25,7 @@ impl Staging {
         companions: Arc<Companions>,
         target: Target,
         discard: bool,
+        warn: &dyn Fn(&str),
     ) -> Result<Self> {
         if source.origin.is_unpacked {
             return Err(Error::invalid(
@@ -38,18 +39,20 @@ impl Staging {
         let spool = Spool::lock(&target.path)?;
         let fresh = Head::new(to_time(SystemTime::now()), sources);
         let taken = (|| {
-            let left = match recover(&spool, &target) {
-                Ok(left) => {
-                    left.filter(|(_, records)| !discard && records.iter().any(Record::is_change))
-                }
+            let mut left = match recover(&spool, &target) {
+                Ok(left) => left.filter(|(_, records)| records.iter().any(Record::is_change)),
                 Err(error) if !discard => return Err(error),
                 Err(_) => None,
             };
+            let is_dropping = left.take_if(|_| discard).is_some();
             let head = left.as_ref().map_or(&fresh, |(journal, _)| &journal.head);
             if let Some((_, records)) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, records));
             }
             target.check(head.our_output(is_in_place).as_ref())?;
+            if is_dropping {
+                warn(&format!("discarded the changes staged in {}", shown(&spool.path)));
+            }
             left.map_or_else(|| Ok((begin(&spool, fresh)?, Vec::new())), Ok)
         })();
         let (journal, records) = taken.inspect_err(|_| {
@@ -73,6 +76,9 @@ impl Staging {
         let (gate, state, released) = (RwLock::new(()), Mutex::new(state), Condvar::new());
         let staging = Self { target, is_in_place, companions, spool, gate, state, released };
         staging.settle()?;
+        if staging.has_changes() {
+            warn(&format!("resumed the changes staged in {}", shown(&staging.spool.path)));
+        }
         Ok(staging)
     }
 }
@@ -108,7 +114,7 @@ fn other_source(spool: &Spool, records: &[Record]) -> Error {
     for record in records {
         match record {
             Record::Put { name, file } => {
-                drop(files.entry(name).or_default().advance(*file.clone()))
+                files.entry(name).or_default().advance(*file.clone());
             }
             Record::Remove { name } => drop(files.remove(name)),
             Record::Rename { from, to } => match files.remove(from) {

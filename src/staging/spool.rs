@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Outcome;
 use super::target::{remove, sync_folder};
 use crate::checkpoint::storage::{self, folder_of};
-use crate::error::{Context, Error, Kind, Result, shown};
+use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::names;
 
 /// What the daemon is doing, kept in the lock file for whoever waits on it.
@@ -20,7 +20,7 @@ use crate::format::names;
 pub(crate) enum Report {
     Mounted,
     Committing { done: u64, total: u64 },
-    Ended(Result<Outcome>),
+    Ended(Result<Outcome, Failure>),
 }
 
 pub(crate) struct Spool {

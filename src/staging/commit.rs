@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use super::changes::{Changes, Outcome, Pending};
 use super::directory::Directory;
+use super::disk::{remove, sync_folder};
 use super::file::{Base, Staged};
 use super::fingerprint::{Fingerprint, Stamp};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
 use super::output::Output;
-use super::target::{remove, sync_folder};
 use super::{Staging, copy};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::content::Progress;

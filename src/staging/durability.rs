@@ -4,8 +4,8 @@ use std::fs::File;
 
 use super::Staging;
 use super::directory::Entry;
+use super::disk::sync_folder;
 use super::file::Doubt;
-use super::target::sync_folder;
 use crate::error::{Context, Result};
 
 impl Staging {

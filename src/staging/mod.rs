@@ -6,6 +6,7 @@ mod changes;
 mod commit;
 mod copy;
 mod directory;
+mod disk;
 mod durability;
 mod file;
 mod fingerprint;

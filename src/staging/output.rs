@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Outcome;
 use super::copy;
+use super::disk::{remove, sync_folder};
 use super::interpret::Plan;
-use super::target::{Target, sync_folder};
+use super::target::Target;
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::Progress;
 use crate::checkpoint::content::{self, Shared};
-use crate::checkpoint::storage::StoredFile;
+use crate::checkpoint::storage::{StoredFile, folder_of};
 use crate::checkpoint::{Checkpoint, Tensor, serialize};
 use crate::error::{Context, Result, some_of};
 use crate::format::layout::Padding;
@@ -77,6 +79,20 @@ impl Output {
                 .push(format!("other weights in the source's folder are left out: {names}"));
         }
         Ok((Self::Folder(files), outcome))
+    }
+
+    /// A whole commit, where there is no staging to keep.
+    pub fn commit(&self, target: &Target, progress: Progress<'_>) -> Result<()> {
+        target.check(None)?;
+        let folder = folder_of(&target.path);
+        // Not inside a folder of its own, which a staging could not hold.
+        let new = folder
+            .join(format!(".safetfs-{:016x}", RandomState::new().hash_one(std::process::id())));
+        let written = self
+            .write(&new, target, progress)
+            .and_then(|()| target.replace(&new, target.check(None)?));
+        written.inspect_err(|_| drop(remove(&new)))?;
+        sync_folder(folder)
     }
 
     /// Writes it durably at `path`, which is new, with the permissions that `target` should get.

@@ -52,7 +52,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
             .with_hint("give a folder of raw files with sidecars, .npy or .safetensors files"));
     }
     let (output, outcome) =
-        Output::of(&plan, &Checkpoint::default(), &Companions::default(), target)?;
-    target.write(&output, progress)?;
+        Output::of(&plan, &Checkpoint::empty(), &Companions::default(), target)?;
+    output.commit(target, progress)?;
     Ok(outcome)
 }

@@ -6,12 +6,12 @@ use std::time::SystemTime;
 use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::directory::Directory;
+use super::disk::{remove, sync_folder};
 use super::file::Staged;
 use super::fingerprint::Fingerprint;
 use super::journal::{Head, Journal, Record};
 use super::operations::to_time;
 use super::spool::{Report, Spool};
-use super::target::{remove, sync_folder};
 use super::{Staging, State, Target};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::companions::Companions;

@@ -18,7 +18,7 @@ use crate::format::metadata::Metadata;
 
 /// Replaces `path` atomically and durably.
 pub(crate) fn save(path: &Path, content: Shared, progress: Progress<'_>) -> Result<()> {
-    Target::file(path)?.write(&Output::File(content), progress)
+    Output::File(content).commit(&Target::file(path)?, progress)
 }
 
 /// Takes tensors one at a time. The header comes first in the file and is known last, so their
@@ -67,6 +67,6 @@ impl Writer {
         let tensors: Vec<_> = tensors.collect();
         let file =
             serialize::canonical(metadata, self.tensors.keys().map(String::as_str).zip(&tensors))?;
-        self.target.write(&Output::File(file), progress)
+        Output::File(file).commit(&self.target, progress)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
-use super::target::{remove, sync_folder};
+use super::disk::{remove, sync_folder};
 use crate::checkpoint::storage::{self, folder_of};
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::names;

@@ -1,7 +1,5 @@
 //! OUT: whether it may be replaced, and replacing it in one step.
 
-use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,9 +8,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
 use super::fingerprint::Stamp;
-use super::output::Output;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::Progress;
 use crate::checkpoint::storage::{self, folder_of};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
@@ -170,37 +166,5 @@ impl Target {
             }
             result => result.context("replace", &self.path),
         }
-    }
-
-    /// A whole commit, where there is no staging to keep.
-    pub(super) fn write(&self, output: &Output, progress: Progress<'_>) -> Result<()> {
-        self.check(None)?;
-        let folder = folder_of(&self.path);
-        // Not inside a folder of its own, which a staging could not hold.
-        let new = folder
-            .join(format!(".safetfs-{:016x}", RandomState::new().hash_one(std::process::id())));
-        let written =
-            output.write(&new, self, progress).and_then(|()| self.replace(&new, self.check(None)?));
-        written.inspect_err(|_| drop(remove(&new)))?;
-        sync_folder(folder)
-    }
-}
-
-pub(super) fn sync_folder(path: &Path) -> Result<()> {
-    match File::open(path).and_then(|folder| folder.sync_all()) {
-        // Some network file systems have no such call.
-        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => Ok(()),
-        result => result.context("sync", path),
-    }
-}
-
-/// Removes a file or a folder, if it is there.
-pub(super) fn remove(path: &Path) -> Result<()> {
-    let removed = path.symlink_metadata().and_then(|status| {
-        if status.is_dir() { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) }
-    });
-    match removed {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-        result => result.context("remove", path),
     }
 }

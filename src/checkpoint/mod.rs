@@ -23,7 +23,7 @@ use crate::format::metadata::Metadata;
 use crate::format::{header, sniff};
 
 /// Metadata and named tensors. Opening one reads only its headers.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub(crate) metadata: Option<Metadata>,
     /// In the order of their data.
@@ -52,6 +52,11 @@ impl Origin {
 }
 
 impl Checkpoint {
+    pub(crate) fn empty() -> Self {
+        let (metadata, tensors, origin, warnings) = Default::default();
+        Self { metadata, tensors, origin, warnings }
+    }
+
     /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
     /// a mount's `tensors/` folder.
     ///
@@ -64,13 +69,16 @@ impl Checkpoint {
     /// Opens several sources as one namespace.
     ///
     /// # Errors
-    /// As [`Checkpoint::open`], and if two of them have a tensor of the same name.
+    /// As [`Checkpoint::open`], if there are none, and if two have a tensor of the same name.
     pub fn open_all(sources: &[impl AsRef<Path>]) -> Result<Self> {
-        if let [source] = sources {
-            return discover::open(source.as_ref());
+        match sources {
+            [] => Err(Error::usage("no checkpoint was given: the list of paths is empty")),
+            [source] => discover::open(source.as_ref()),
+            _ => {
+                let parts = sources.iter().map(|source| discover::open(source.as_ref()));
+                shards::merge(parts.collect::<Result<_>>()?)
+            }
         }
-        let parts = sources.iter().map(|source| discover::open(source.as_ref()));
-        shards::merge(parts.collect::<Result<_>>()?)
     }
 
     /// The tensors, in the order of their data.

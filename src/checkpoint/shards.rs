@@ -67,7 +67,7 @@ pub(super) fn open_index(file: Arc<StoredFile>, path: &Path) -> Result<Checkpoin
 }
 
 pub(super) fn merge(parts: Vec<Checkpoint>) -> Result<Checkpoint> {
-    let mut merged = Checkpoint::default();
+    let mut merged = Checkpoint::empty();
     merged.tensors.reserve(parts.iter().map(|part| part.tensors.len()).sum());
     merged.origin.is_verbatim = matches!(&parts[..], [only] if only.origin.is_verbatim);
     let mut conflicts = indexmap::IndexSet::new();

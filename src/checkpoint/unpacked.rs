@@ -46,7 +46,7 @@ pub(super) fn open(folder: &Path) -> Option<Result<Checkpoint>> {
         let mut checkpoint = Checkpoint {
             metadata: Some(metadata).filter(|metadata| !metadata.is_empty()),
             origin: Origin { is_unpacked: true, ..Origin::default() },
-            ..Checkpoint::default()
+            ..Checkpoint::empty()
         };
         if tensors.ends_with("tensors") && is_mounted_tree(folder_of(&tensors)) {
             add_indexed(&mut checkpoint, folder_of(&tensors))?;

@@ -24,7 +24,7 @@ impl Arguments {
         let Self { output, mount_point, serving } = self;
         let options =
             serving.options(Options { output: Some(output), mount_point, ..Options::default() })?;
-        crate::mount::start(Checkpoint::default(), &options, &output::warn)?;
+        crate::mount::start(Checkpoint::empty(), &options, &output::warn)?;
         Ok(SUCCESS)
     }
 }

@@ -8,8 +8,8 @@ use crate::error::{Error, Result, quoted};
 
 macro_rules! dtypes {
     ($($variant:ident $name:literal $bits:literal $alias:literal,)*) => {
-        /// The element type of a tensor. The order is that of safetensors, which lays a file
-        /// out by it.
+        /// The element type of a tensor. It serializes as its name. The order is that of
+        /// safetensors, which lays a file out by it, so a new dtype may come between two others.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum Dtype {
@@ -26,8 +26,7 @@ macro_rules! dtypes {
             }
 
             /// The width of one element.
-            #[must_use]
-            pub const fn bits(self) -> u64 {
+            pub(crate) const fn bits(self) -> u64 {
                 match self { $(Self::$variant => $bits,)* }
             }
 
@@ -83,6 +82,11 @@ impl Dtype {
 
     pub(crate) fn list() -> String {
         Self::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The bytes that one element takes by itself.
+    pub(crate) fn width(self) -> u64 {
+        self.bits().div_ceil(8)
     }
 
     /// How many whole elements `bytes` hold.

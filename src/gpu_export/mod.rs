@@ -32,7 +32,8 @@ use crate::checkpoint::content::Progress;
 use crate::checkpoint::{Tensor, parallel};
 use crate::error::{Error, Result, quoted};
 
-/// An accelerator. It parses from and prints as `cuda:N` or `mps`.
+/// An accelerator. It prints as `cuda:N` or `mps`, and also parses from torch's other spellings:
+/// `cuda`, `N` and `mps:0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {

@@ -90,7 +90,7 @@ fn map(run: &Extent, writable: bool) -> Result<Mapping> {
 /// one; those of two calls never do, so writing to one cannot show in the other.
 fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
     let is_fit = |tensor: &Tensor, run: &Extent| {
-        run.length >= WORTH_MAPPING && run.offset.is_multiple_of(tensor.dtype().bits().div_ceil(8))
+        run.length >= WORTH_MAPPING && run.offset.is_multiple_of(tensor.dtype().width())
     };
     let runs =
         tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));

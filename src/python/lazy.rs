@@ -44,7 +44,7 @@ pub(super) fn foreign(
     }
     let reach = || spec.shape.iter().zip(strides).map(|(&size, stride)| (size as i64 - 1) * stride);
     let below = reach().map(|bytes| bytes.min(0).unsigned_abs()).sum::<u64>();
-    let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.bits() / 8;
+    let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.width();
     let source: Shared = Arc::new(Buffer::new(memory(below), span));
     Ok(array::tensor(&source, spec, below, strides, is_big_endian))
 }

@@ -10,7 +10,7 @@ pub(crate) fn dense_strides(dtype: Dtype, sizes: impl Iterator<Item = u64>) -> V
     let next = |stride: &mut i64, size: u64| {
         Some(std::mem::replace(stride, stride.wrapping_mul(size as i64)))
     };
-    sizes.scan(dtype.bits() as i64 / 8, next).collect()
+    sizes.scan(dtype.width() as i64, next).collect()
 }
 
 /// The array whose first element is at byte `first` of `source`, with `strides` in bytes, as a
@@ -27,7 +27,7 @@ pub(crate) fn tensor(
     }
     // Each half of a complex number is swapped by itself.
     let parts = if spec.dtype == Dtype::C64 { 2 } else { 1 };
-    let width = spec.dtype.bits() / 8 / parts;
+    let width = spec.dtype.width() / parts;
     let (first, step) = if is_big_endian { (first + width - 1, -1) } else { (first, 1) };
     let axes = spec.shape.iter().copied().zip(strides.iter().copied());
     let axes = axes

@@ -15,9 +15,14 @@ def storage_size(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().nbytes()
 
 
-def _end(tensor: torch.Tensor) -> int:
+def reach(tensor: torch.Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size()
+
+
+def _end(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() + reach(tensor)
 
 
 def _groups(tensors: Tensors) -> list[list[str]]:

@@ -7,6 +7,7 @@ from torch.utils.dlpack import from_dlpack
 from .. import _devices
 from .._errors import SafetensorError
 from .._native import Lazy, Tensor
+from .._tied import reach
 from . import spelling
 from .base import Framework
 
@@ -15,8 +16,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
     """FSDP frees a parameter's storage under it, and a DTensor has none of its own."""
     if tensor.numel() == 0:
         return
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+    needed = int(tensor.storage_offset()) * tensor.element_size() + reach(tensor)
     is_elsewhere = tensor.device.type not in ("cpu", "cuda")
     if not is_elsewhere and (tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() < needed):
         raise SafetensorError("it has no memory of its own: gather it first, as by full_tensor()")

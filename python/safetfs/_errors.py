@@ -7,4 +7,4 @@ class SliceError(SafetensorError, IndexError):
 
 
 class CheckpointWarning(UserWarning):
-    """A checkpoint departs from the format, but can be read."""
+    """Something to know that stops nothing, as when a checkpoint departs from the format."""

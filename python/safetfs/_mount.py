@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ._errors import SafetensorError
-from ._sources import StrPath, open_source, paths_of
+from ._native import Source
+from ._sources import StrPath, paths_of, warn
 
 
-def _run(*words: StrPath) -> str:
+def _run(*words: StrPath) -> list[str]:
+    """Runs a command, and returns its warnings."""
     import subprocess
 
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
@@ -21,7 +23,8 @@ def _run(*words: StrPath) -> str:
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
-    return done.stdout
+    lines = done.stderr.split("\n")
+    return [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
 
 
 def _stop(pid: int) -> None:
@@ -48,7 +51,8 @@ def mount(
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
 
     With an `output`, leaving the block commits `staging/` or raises. After an exception nothing is
-    committed, and the same call resumes the changes. With no `source`, the staging starts empty.
+    committed; the next call resumes the changes with a warning, or with `discard` drops them. With
+    no `source`, the staging starts empty.
     """
     import tempfile
 
@@ -56,8 +60,8 @@ def mount(
     options = [switch for switch, is_on in switches.items() if is_on]
     options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
     if source is not None:
-        # Here its errors and warnings are Python's own.
-        open_source(source)
+        # Here its errors are Python's own.
+        Source(paths_of(source))
         words = ["mount", *map(os.path.abspath, paths_of(source))]
         options += [] if output is None else [f"--output={os.fspath(output)}"]
     elif output is not None:
@@ -70,15 +74,20 @@ def mount(
     ).absolute()
     owner = os.getpid()
     try:
-        _run(*words, root, *options)
+        said = _run(*words, root, *options)
         pid = json.loads((root / ".safetfs").read_text())["pid"]
         try:
+            # A filter can make a warning an exception, which must not leave the mount behind.
+            for message in said:
+                warn(message)
             yield root
-            if output is not None and os.getpid() == owner:
-                _run("unmount", root)
+            said = _run("unmount", root) if output is not None and os.getpid() == owner else []
         except BaseException as error:
             if output is not None:
-                error.add_note(f"Changes staged for {output} are kept: mount it again to resume.")
+                error.add_note(
+                    f"Changes staged for {output} are kept: "
+                    "mount it again, without discard=True, to resume."
+                )
             raise
         finally:
             if os.getpid() == owner:
@@ -87,6 +96,8 @@ def mount(
         if mount_point is None and os.getpid() == owner:
             with suppress(OSError):
                 root.rmdir()
+    for message in said:
+        warn(message)
 
 
 def _leave(root: Path, pid: int) -> None:

@@ -1,5 +1,6 @@
 """Opening whatever a caller gives as a checkpoint."""
 
+import contextlib
 import io
 import os
 import sys
@@ -48,10 +49,15 @@ def metadata_of(source: Source) -> dict[str, str] | None:
     return None if pairs is None else dict(pairs)
 
 
+def warn(message: str) -> None:
+    """Warns on behalf of the first caller outside this package."""
+    ours, level = (os.path.dirname(__file__), contextlib.__file__), 1
+    while sys._getframe(level - 1).f_code.co_filename.startswith(ours):
+        level += 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
 def _warned(source: Source) -> Source:
     for message in source.warnings():
-        level = 1
-        while sys._getframe(level - 1).f_code.co_filename.startswith(os.path.dirname(__file__)):
-            level += 1
-        warnings.warn(message, CheckpointWarning, stacklevel=level)
+        warn(message)
     return source

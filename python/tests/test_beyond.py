@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 import weakref
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import safetensors.torch
 import safetfs
 import torch
-from support import EXAMPLE, ROOT, SMOL, bytes_read, contents, real_model, shell, spool_of
+from support import EXAMPLE, ROOT, SMOL, bytes_read, contents, real_model, shell, spool_of, write
 
 TORCH_DTYPES = ["bool", "uint8", "int64", "uint16", "float16", "bfloat16", "complex64"]
 TORCH_DTYPES += ["float4_e2m1fn_x2", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
@@ -153,13 +154,24 @@ def test_mount_keeps_the_changes_when_it_cannot_commit(tmp):
     with pytest.raises(KeyError), safetfs.mount(None, out) as root:  # noqa: PT012
         (root / "staging/w").write_bytes(b"x")
         raise KeyError
-    with pytest.raises(safetfs.SafetensorError, match="w: has no dtype"), safetfs.mount(None, out):
+    resumed = partial(pytest.warns, safetfs.CheckpointWarning, match="resumed the changes")
+    refused = pytest.raises(safetfs.SafetensorError, match="w: has no dtype")
+    with resumed() as caught, refused, safetfs.mount(None, out):
         pass
+    assert [warning.filename for warning in caught] == [__file__]
     assert not out.exists()
-    with safetfs.mount(None, out) as root:
+    with resumed(), safetfs.mount(None, out) as root:
         (root / "staging/w.json").write_text('{"dtype": "U8", "shape": []}')
     assert contents(out) == {"w": ("U8", [], b"x")}
     assert not spool_of(out).exists()
+
+
+def test_mount_passes_on_what_a_commit_leaves_out(tmp):
+    write(tmp / "in/model.safetensors", EXAMPLE.read_bytes())
+    write(tmp / "in/pytorch_model.bin", b"")
+    warned = pytest.warns(safetfs.CheckpointWarning, match="left out.*pytorch_model.bin")
+    with warned, safetfs.mount(tmp / "in", tmp / "out"):
+        pass
 
 
 def test_mount_ends_even_while_a_file_is_open(tmp):

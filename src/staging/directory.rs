@@ -20,8 +20,8 @@ pub(super) struct Directory {
     pub source: Arc<Checkpoint>,
     created: Time,
     /// By a number that a file keeps until the daemon ends. Listings follow it, so that renames
-    /// during one neither repeat nor hide a file.
-    pub entries: BTreeMap<u64, Entry>,
+    /// during one neither repeat nor hide a file. Boxed, since a tree filled in order is half empty.
+    pub entries: BTreeMap<u64, Box<Entry>>,
     numbers: HashMap<Arc<str>, u64>,
     next_number: u64,
     /// Orders writes and renames, and numbers the data files.
@@ -61,18 +61,14 @@ pub(super) struct Open {
 
 /// The files of an untouched staging.
 fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str>, Staged)> {
+    let untouched = Staged { mtime: created, ..Staged::default() };
     let file = move |base: Base, was| {
         let size = base.content(source).map_or(0, |content| content.len());
         let history = History { was, ..History::default() };
-        Staged {
-            size,
-            base_length: size,
-            base: Some(base),
-            mtime: created,
-            history,
-            ..Staged::default()
-        }
+        Staged { size, base_length: size, base: Some(base), history, ..untouched.clone() }
     };
+    let has_source = !source.origin.files.is_empty();
+    let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
     let tensors = source.tensors().flat_map(move |(name, tensor)| {
         let (file_name, name) = (names::escape(name), Arc::<str>::from(name));
         let raw = file(Base::Tensor(name.clone()), Some((name.clone(), tensor.spec.clone())));
@@ -81,8 +77,6 @@ fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str
             (format!("{file_name}.json").into(), file(Base::Sidecar(name), None)),
         ]
     });
-    let has_source = !source.origin.files.is_empty();
-    let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
     metadata.into_iter().chain(tensors)
 }
 
@@ -114,21 +108,21 @@ impl Directory {
     }
 
     pub fn entry(&mut self, number: u64) -> Result<&mut Entry> {
-        self.entries.get_mut(&number).ok_or_else(|| Error::errno(libc::ESTALE))
+        self.entries.get_mut(&number).map(Box::as_mut).ok_or_else(|| Error::errno(libc::ESTALE))
     }
 
     fn named(&mut self, name: &str) -> Option<&mut Entry> {
-        self.entries.get_mut(self.numbers.get(name)?)
+        Some(self.entries.get_mut(self.numbers.get(name)?)?)
     }
 
     pub fn files(&self) -> impl Iterator<Item = (&Arc<str>, &Entry)> {
-        self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, entry)))
+        self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, &**entry)))
     }
 
     fn insert(&mut self, name: Arc<str>, file: Staged) {
         self.numbers.insert(name.clone(), self.next_number);
         let entry = Entry { name: Some(name), file, unrecorded: RangeSet::new(), open: None };
-        self.entries.insert(self.next_number, entry);
+        self.entries.insert(self.next_number, entry.into());
         self.next_number += 1;
     }
 
@@ -157,7 +151,7 @@ impl Directory {
 
     fn start(&mut self, boot: String) {
         let has_rebooted = boot.is_empty() || boot != self.boot;
-        for Entry { file, .. } in self.entries.values_mut() {
+        for file in self.entries.values_mut().map(|entry| &mut entry.file) {
             file.history.doubt = match file.history.doubt {
                 Some(Doubt::Open) => Some(Doubt::Interrupted),
                 None if has_rebooted && file.unsynced => Some(Doubt::PowerLoss),

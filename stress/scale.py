@@ -103,6 +103,13 @@ JOBS: dict[str, tuple[Callable[[Path, int, Cost], None], int, int]] = {
 }
 
 
+def cost_of(job: Callable[[Path, int, Cost], None], size: int, scratch: Path) -> Cost:
+    cost = Cost()
+    with TemporaryDirectory(dir=scratch) as folder:
+        job(Path(folder), size, cost)
+    return cost
+
+
 def main(scratch: Path, quick: bool) -> None:
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
@@ -116,11 +123,11 @@ def main(scratch: Path, quick: bool) -> None:
         "over a tenth's",
     )
     for label, (job, full_size, quick_size) in JOBS.items():
-        size, cost = quick_size if quick else full_size, Cost()
-        for each in (size // 10, size):
-            with TemporaryDirectory(dir=scratch) as folder:
-                job(Path(folder), each, cost)
-        small_time, small_peak, seconds, peak = cost
+        size = quick_size if quick else full_size
+        # The shorter run is the noisier, so it gets a median.
+        tenths = sorted(cost_of(job, size // 10, scratch) for _ in range(1 if quick else 3))
+        small_time, small_peak = tenths[len(tenths) // 2]
+        seconds, peak = cost_of(job, size, scratch)
         growth = (f"{seconds / small_time:.1f}x", f"{peak / small_peak:.1f}x")
         row(f"{size:,} {label}", f"{seconds:.2f} s", growth[0], f"{peak:.0f} MiB", growth[1])
         # Quadratic growth would be 100x; this leaves room for noise and for caches.

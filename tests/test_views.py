@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 from fractions import Fraction
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -278,3 +279,12 @@ def test_slow_reads_stall_nothing_and_can_be_interrupted(tmp, mount):
         reader.terminate()
     assert [reader.wait(60) for reader in readers] == [-15] * 10
     eventually(lambda: len(os.listdir(threads)) <= idle + 1)
+
+
+def test_many_pictures_at_once_all_arrive(tmp, mount):
+    values = np.random.default_rng(0).normal(size=(600, 600)).astype("f4")
+    source = write(tmp / "m", build({"w": ("F32", values.shape, values.tobytes())}))
+    picture = mount(source) / "slices/w/all.png"
+    with ThreadPoolExecutor(20) as pool:
+        found = set(pool.map(lambda _: picture.read_bytes(), range(20)))
+    assert found == {run("cat", source, "slices/w/all.png", text=False).stdout}

@@ -13,6 +13,8 @@ mod node;
 #[cfg(target_os = "linux")]
 mod reader;
 mod rendition;
+#[cfg(target_os = "linux")]
+mod slow;
 mod tree;
 #[cfg(target_os = "linux")]
 mod volume;

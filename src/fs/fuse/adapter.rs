@@ -1,6 +1,6 @@
 //! Requests. This only translates: the behaviour is in [`Volume`].
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
@@ -22,6 +22,7 @@ use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
 use crate::fs::reader::Reader;
+use crate::fs::slow::SlowReads;
 use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::Edit;
 
@@ -33,8 +34,7 @@ pub(super) struct Adapter {
     /// `None` without passthrough. Every open of an inode must be served in the same way, so the
     /// first one's answer is kept.
     backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
-    /// The slow reads that are still wanted.
-    slow: Arc<Mutex<HashSet<RequestId>>>,
+    slow: Arc<SlowReads>,
     /// Asks for the kernel to be told to forget its slices.
     crowded: SyncSender<()>,
 }
@@ -104,15 +104,10 @@ impl Adapter {
         reply: ReplyData,
     ) {
         let slow = self.slow.clone();
-        slow.lock().insert(id);
+        slow.expect(id.0);
         // If the thread cannot start, dropping the reply answers EIO.
         let _ = std::thread::Builder::new().spawn(move || {
-            let mut is_wanted = |_, _| {
-                if slow.lock().contains(&id) { Ok(()) } else { Err(Error::errno(libc::EINTR)) }
-            };
-            let read =
-                reader.content.prepare(&mut is_wanted).and_then(|()| reader.read(offset, size));
-            slow.lock().remove(&id);
+            let read = slow.prepare(id.0, &reader.content).and_then(|()| reader.read(offset, size));
             respond!(reply, read, |data| reply.data(data.bytes()));
         });
     }
@@ -246,7 +241,7 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, interrupted: RequestId) -> Result<(), Errno> {
-        self.slow.lock().remove(&interrupted);
+        self.slow.interrupt(interrupted.0);
         Ok(())
     }
 

@@ -238,7 +238,8 @@ def test_a_file_that_was_open_at_a_crash_is_in_doubt(tmp):
     with pytest.raises(OSError, match=r"connect"):
         os.close(descriptor)
     assert "b: was open for writing" in run("unmount", scene.point, code=1).stderr
-    shell(": >>b; printf Y | dd of=b bs=1 seek=3 conv=notrunc", cwd=scene.point / "staging")
+    others = ": >>b; printf Y | dd of=b bs=1 seek=3 conv=notrunc; touch -r c b; touch -a b"
+    shell(f"{others}; tar cf /dev/stdout --atime-preserve b | wc", cwd=scene.point / "staging")
     assert "b: was open for writing" in run("unmount", scene.point, code=1).stderr
     shell(f"touch {scene.point}/staging/b; safetfs unmount {scene.point}")
     assert tensors_at(scene.out) == RESULT | {"b": b"FXbY"}
@@ -405,3 +406,23 @@ def test_a_torn_journal_resumes_once_it_is_cut_as_the_hint_says(tmp):
     assert "delete that one and those after it" in said
     shell(f"sed -i '{re.search(r'at line ([0-9]+)', said)[1]},$d' {journal}")
     scene.assert_recovers()
+
+
+@pytest.mark.parametrize("accept", ["touch w", "touch -c w"])
+def test_rsync_in_place_learns_of_a_full_disk(tmp, root, mount, accept):
+    """It holds a second descriptor to read, which takes the kernel's one report of the error."""
+    new = write(tmp / "w", bytes([1]) * 2**20)
+    with disk(tmp / "small", "ext4", "16M") as folder:
+        out = folder / "o.safetensors"
+        point = mount(write(tmp / "m", build({"w": bytes(2**20)})), "--output", out)
+        os.utime(new, (1, 1))
+        shell(f"! cat /dev/zero >{folder}/filler")
+        said = shell(f"rsync -a --inplace {new} {point}/staging/w 2>&1 || echo failed")
+        assert "No space left" in said
+        assert said.endswith("failed\n")
+        (folder / "filler").unlink()
+        assert "w: had a write that failed" in run("commit", point, code=1).stderr
+        shell(accept, cwd=point / "staging")
+        seen = (point / "staging/w").read_bytes()
+        run("unmount", point)
+        assert tensors_at(out) == {"w": seen}

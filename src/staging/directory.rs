@@ -35,13 +35,32 @@ pub(super) struct Directory {
     pub unsynced: BTreeSet<u64>,
 }
 
+#[derive(Default)]
 pub(super) struct Entry {
     /// `None` for a file that was removed while open.
     pub name: Option<Arc<str>>,
     pub file: Staged,
     /// The edits that the journal has not been told of.
     pub unrecorded: RangeSet<u64>,
+    /// Whether the kernel may have cached writes that never got here.
+    pub has_stale_cache: bool,
     pub open: Option<Box<Open>>,
+}
+
+impl Entry {
+    /// Notes that some of what was written may not be stored.
+    pub fn fail(&mut self, error: &Error) {
+        self.has_stale_cache = true;
+        if let Some(open) = self.open.as_mut().filter(|open| open.writers > 0) {
+            open.failure = Some(error.clone());
+        }
+    }
+
+    /// The kernel reports a failed write once, to whichever process closes the file first, even a
+    /// reader. So its writers are told here.
+    pub fn check_writes(&self) -> Result<()> {
+        self.open.as_ref().and_then(|open| open.failure.clone()).map_or(Ok(()), Err)
+    }
 }
 
 /// What an entry has while it is open.
@@ -54,7 +73,8 @@ pub(super) struct Open {
     pub base: Option<Shared>,
     /// When `close` was called, if that was since the last write.
     pub flushed: Option<std::time::Instant>,
-    pub has_failed: bool,
+    /// Why a write or a sync has failed since it was opened for writing.
+    pub failure: Option<Error>,
     /// The doubt that it was in when it was opened for writing, and will be in again once closed.
     pub inherited: Option<Doubt>,
 }
@@ -121,7 +141,7 @@ impl Directory {
 
     fn insert(&mut self, name: Arc<str>, file: Staged) {
         self.numbers.insert(name.clone(), self.next_number);
-        let entry = Entry { name: Some(name), file, unrecorded: RangeSet::new(), open: None };
+        let entry = Entry { name: Some(name), file, ..Entry::default() };
         self.entries.insert(self.next_number, entry.into());
         self.next_number += 1;
     }

@@ -11,7 +11,8 @@ use crate::error::{Context, Result};
 impl Staging {
     /// Makes one file durable, and the names of all.
     pub fn sync_file(&self, number: u64) -> Result<()> {
-        self.sync_files(&[number])
+        self.sync_files(&[number])?;
+        self.state.lock().directory.entry(number)?.check_writes()
     }
 
     /// Makes every closed file durable, and the names of all.
@@ -46,8 +47,8 @@ impl Staging {
         for (number, written, outcome) in synced {
             let Ok(entry) = state.directory.entry(number) else { continue };
             // The kernel reports a failed write-back once, and may have dropped the pages.
-            if let (Some(open), Err(_)) = (&mut entry.open, &outcome) {
-                open.has_failed |= open.writers > 0;
+            if let Err(error) = &outcome {
+                entry.fail(error);
             }
             let recorded = state.update(number, |file| {
                 if outcome.is_ok() {

@@ -26,7 +26,7 @@ pub(crate) struct Edit {
     pub size: Option<u64>,
     pub mode: Option<u16>,
     pub modified: Option<SystemTime>,
-    /// Whether the times are set by a call such as `touch`, and not by the kernel after a write.
+    /// Whether both times are set to the present, as by `touch` and not by `rsync -a` or a write.
     pub is_touch: bool,
 }
 
@@ -134,7 +134,7 @@ impl Staging {
             open.flushed = None;
             open.inherited = earlier.filter(|&doubt| doubt != Doubt::Open).or(open.inherited);
         }
-        Ok(!open.has_failed && earlier != Some(Doubt::WriteFailed))
+        Ok(!std::mem::take(&mut state.directory.entry(number)?.has_stale_cache))
     }
 
     pub fn write(&self, number: u64, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -142,10 +142,11 @@ impl Staging {
             file.write_all_at(bytes, offset).context("write", &self.spool.data(data))
         });
         let mut state = self.state.lock();
-        let open = state.open_part(number)?;
-        open.flushed = None;
-        open.has_failed |= written.is_err();
-        written?;
+        state.open_part(number)?.flushed = None;
+        if let Err(error) = written {
+            state.directory.entry(number)?.fail(&error);
+            return Err(error);
+        }
         // The journal learns of this at the next flush. Until then it has the file as open.
         let (now, end) = (state.directory.tick(), offset + bytes.len() as u64);
         state.directory.is_dirty = true;
@@ -203,7 +204,7 @@ impl Staging {
         })?;
         if let Ok(open) = state.open_part(number) {
             open.inherited.take_if(|_| ends_doubt);
-            open.has_failed &= !is_emptied;
+            open.failure.take_if(|_| is_emptied);
         }
         // Only to give the space back: nothing past the edits is ever read.
         if let (Some(size), Some(data)) = (edit.size, data)
@@ -220,7 +221,7 @@ impl Staging {
         let mut state = self.state.lock();
         state.update(number, |_| {})?;
         state.open_part(number)?.flushed = Some(Instant::now());
-        Ok(())
+        state.directory.entry(number)?.check_writes()
     }
 
     pub fn release(&self, number: u64, was_writing: bool) -> Result<()> {
@@ -245,7 +246,7 @@ impl Staging {
 
     fn close(&self, state: &mut State, number: u64) -> Result<()> {
         let open = state.open_part(number)?;
-        let failed = std::mem::take(&mut open.has_failed).then_some(Doubt::WriteFailed);
+        let failed = open.failure.take().map(|_| Doubt::WriteFailed);
         let doubt = failed.or(open.inherited.take());
         state.directory.writing.remove(&number);
         self.released.notify_all();

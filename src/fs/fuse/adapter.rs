@@ -370,7 +370,7 @@ impl Filesystem for Adapter {
         size: Option<u64>,
         atime: Option<TimeOrNow>,
         mtime: Option<TimeOrNow>,
-        _: Option<SystemTime>,
+        ctime: Option<SystemTime>,
         _: Option<FileHandle>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -383,7 +383,11 @@ impl Filesystem for Adapter {
             TimeOrNow::SpecificTime(time) => time,
             TimeOrNow::Now => SystemTime::now(),
         });
-        let (mode, is_touch) = (mode.map(|mode| mode as u16), atime.is_some());
+        // With the write-back cache, the kernel gives a present mtime as a copy of the ctime.
+        let is_present =
+            matches!(mtime, Some(TimeOrNow::Now)) || (modified.is_some() && modified == ctime);
+        let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));
+        let mode = mode.map(|mode| mode as u16);
         let edit = Edit { size, mode, modified, is_touch };
         respond!(reply, self.volume.edit(inode.0, edit), |found| reply
             .attr(&TTL, &file_attr(&found)));

@@ -385,7 +385,7 @@ def test_every_unmount_reports_in_json(tmp, mount):
     assert unmounted(scene.point, "--keep") == (str(scene.out), ["kept"])
     run(*scene.command)
     kill(scene.point, signal.SIGKILL)
-    assert unmounted(scene.point) == (None, ["kept"])
+    assert unmounted(scene.point, "--keep") == (None, ["kept"])
     run(*scene.command)
     assert unmounted(scene.point) == (str(scene.out), ["written"])
 
@@ -426,3 +426,12 @@ def test_rsync_in_place_learns_of_a_full_disk(tmp, root, mount, accept):
         seen = (point / "staging/w").read_bytes()
         run("unmount", point)
         assert tensors_at(out) == {"w": seen}
+
+
+@pytest.mark.parametrize(("options", "undone"), [([], "commit"), (["--discard"], "discard")])
+def test_clearing_a_dead_staging_is_no_success(tmp, options, undone):
+    scene = Scene(tmp / "scene", "file", again=False)
+    kill(scene.point, signal.SIGKILL)
+    assert f"could not {undone}" in run("unmount", scene.point, *options, code=1).stderr
+    assert not mounts_under(tmp)
+    scene.assert_recovers()

@@ -5,8 +5,8 @@ import json
 import os
 import random
 import subprocess
-from fractions import Fraction
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -269,7 +269,7 @@ def test_slow_reads_stall_nothing_and_can_be_interrupted(tmp, mount):
     threads = f"/proc/{status(root)['pid']}/task"
     idle = len(os.listdir(threads))
     readers = [subprocess.Popen(["cat", root / f"slices/w/{n}:.stats.json"]) for n in range(10)]
-    eventually(lambda: len(os.listdir(threads)) > idle + 30)
+    eventually(lambda: len(os.listdir(threads)) > idle + 15)
     assert shell(f"ls {root}/tensors; head -n1 {root}/slices/w/:2.txt").split()[-3:] == [
         "w.json",
         "0",

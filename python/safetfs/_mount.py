@@ -105,6 +105,6 @@ def _leave(root: Path, pid: int) -> None:
     try:
         os.statvfs(root)
     except OSError:
-        _run("unmount", root)
+        _run("unmount", root, "--keep")
     if (root / ".safetfs").exists():
         _stop(pid)

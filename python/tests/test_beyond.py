@@ -2,6 +2,7 @@
 
 import gc
 import re
+import signal
 import sys
 import weakref
 from functools import partial
@@ -12,7 +13,18 @@ import pytest
 import safetensors.torch
 import safetfs
 import torch
-from support import EXAMPLE, ROOT, SMOL, bytes_read, contents, real_model, shell, spool_of, write
+from support import (
+    EXAMPLE,
+    ROOT,
+    SMOL,
+    bytes_read,
+    contents,
+    kill,
+    real_model,
+    shell,
+    spool_of,
+    write,
+)
 
 TORCH_DTYPES = ["bool", "uint8", "int64", "uint16", "float16", "bfloat16", "complex64"]
 TORCH_DTYPES += ["float4_e2m1fn_x2", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
@@ -164,6 +176,13 @@ def test_mount_keeps_the_changes_when_it_cannot_commit(tmp):
         (root / "staging/w.json").write_text('{"dtype": "U8", "shape": []}')
     assert contents(out) == {"w": ("U8", [], b"x")}
     assert not spool_of(out).exists()
+
+
+def test_mount_raises_if_its_daemon_has_died(tmp):
+    refused = pytest.raises(safetfs.SafetensorError, match="could not commit")
+    with refused, safetfs.mount(EXAMPLE, tmp / "out.safetensors") as root:
+        kill(root, signal.SIGKILL)
+    assert not root.exists()
 
 
 def test_mount_passes_on_what_a_commit_leaves_out(tmp):

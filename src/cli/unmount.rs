@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use super::{Exit, outcome, output};
+use super::{Exit, outcome};
 use crate::control::{Client, Ending, Request};
-use crate::error::{Result, shown};
+use crate::error::{Error, Result, shown};
 use crate::mount::point;
 use crate::mount::table::{self, Mount};
 use crate::staging::{Outcome, Pending, RESUME, Watcher};
@@ -36,10 +36,10 @@ impl Arguments {
             let unmounted = point::unmount(&mount.point, false);
             return unmounted
                 .map(|()| Outcome::default())
-                .or_else(|error| if mount.is_dead() { clear(&mount) } else { Err(error) });
+                .or_else(|error| if mount.is_dead() { self.clear(&mount) } else { Err(error) });
         }
         if mount.is_dead() {
-            return clear(&mount);
+            return self.clear(&mount);
         }
         let client = Client::connect(&mount.point)?;
         let ending = match (self.discard, self.keep) {
@@ -61,13 +61,21 @@ impl Arguments {
         let outcome = outcome::of_daemon(&watcher, &client.output)?;
         if self.keep { Ok(outcome) } else { outcome.unless_kept() }
     }
-}
 
-fn clear(mount: &Mount) -> Result<Outcome> {
-    point::unmount(&mount.point, true)?;
-    output::warn(&format!("cleared a dead mount at {}", shown(&mount.point)));
-    if !mount.is_read_only {
-        output::note(&format!("hint: its staged changes are kept: {RESUME}"));
+    fn clear(&self, mount: &Mount) -> Result<Outcome> {
+        point::unmount(&mount.point, true)?;
+        let cleared = format!("cleared a dead mount at {}", shown(&mount.point));
+        if mount.is_read_only || self.keep {
+            let kept = !mount.is_read_only;
+            return Ok(Outcome { kept, warnings: vec![cleared], ..Outcome::default() });
+        }
+        // Only its daemon knew where the spool is.
+        Err(if self.discard {
+            Error::invalid(format!("{cleared}, but could not discard its staged changes"))
+                .with_hint("give --discard to the next mount with that output")
+        } else {
+            Error::invalid(format!("{cleared}, but could not commit its staging"))
+                .with_hint(format!("the staged changes are kept: {RESUME}"))
+        })
     }
-    Ok(Outcome { kept: !mount.is_read_only, ..Outcome::default() })
 }

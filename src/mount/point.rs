@@ -110,9 +110,10 @@ pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
         Ok(_) if said.contains("write access") => {
             (said, "choose a mount point that you own".to_owned())
         }
-        Ok(_) if said.contains("auto_unmount") || said.contains("AutoUnmount") => {
-            (said, "add allow_other, or leave auto_unmount out".to_owned())
-        }
+        Ok(_) if said.contains("auto_unmount") || said.contains("AutoUnmount") => (
+            "this fusermount3 allows auto_unmount only on a mount that others may use".to_owned(),
+            "add allow_other, or leave auto_unmount out".to_owned(),
+        ),
         Ok(_) => (said, format!("a container needs `--cap-add SYS_ADMIN`; {NO_MOUNT_NEEDED}")),
     };
     Error::invalid(format!("cannot mount on {}: {why}", shown(point))).with_hint(hint)

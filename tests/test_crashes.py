@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    BINARY,
     EXAMPLE,
     ROOT,
     build,
@@ -435,3 +436,30 @@ def test_clearing_a_dead_staging_is_no_success(tmp, options, undone):
     assert f"could not {undone}" in run("unmount", scene.point, *options, code=1).stderr
     assert not mounts_under(tmp)
     scene.assert_recovers()
+
+
+@pytest.mark.parametrize("busy", ["pread64", "fsync"])
+def test_a_stuck_disk_or_commit_does_not_stall_listings(tmp, root, mount, busy):
+    """More readers, or more writers behind a commit, than the daemon has threads."""
+    names = [f"t{number}" for number in range(20)]
+    source = write(tmp / "m", build(dict.fromkeys(names, bytes(5000))))
+    point = mount(source, "--output", tmp / "o.safetensors")
+    staged, pid = [point / "staging" / name for name in names], status(point)["pid"]
+    assert all(path.exists() for path in staged)
+    stall = f"strace -f -o /dev/null -e trace={busy} -e inject={busy}:delay_enter=100s -p {pid}"
+    with subprocess.Popen(stall.split(), stderr=subprocess.PIPE) as tracer:
+        try:
+            assert b"attached" in tracer.stderr.readline()
+            jobs, words = [], ["dd", "of=/dev/null", "iflag=direct", "status=none"]
+            if busy == "fsync":
+                jobs.append(subprocess.Popen([BINARY, "commit", point]))
+                eventually(lambda: ") t " in Path(f"/proc/{pid}/stat").read_text())
+            for path in staged:
+                command = ["touch", path] if busy == "fsync" else [*words, f"if={path}"]
+                jobs.append(subprocess.Popen(command))
+            for job in jobs:
+                eventually(lambda job=job: Path(f"/proc/{job.pid}/wchan").read_text() != "0")
+            assert len(shell(f"ls {point}/tensors", timeout=30).split()) == 41
+        finally:
+            tracer.terminate()
+    assert {job.wait(60) for job in jobs} == {0}

@@ -7,6 +7,7 @@ import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -269,15 +270,18 @@ def test_slow_reads_stall_nothing_and_can_be_interrupted(tmp, mount):
     threads = f"/proc/{status(root)['pid']}/task"
     idle = len(os.listdir(threads))
     readers = [subprocess.Popen(["cat", root / f"slices/w/{n}:.stats.json"]) for n in range(10)]
-    eventually(lambda: len(os.listdir(threads)) > idle + 15)
+    waits = [Path(f"/proc/{reader.pid}/wchan") for reader in readers]
+    eventually(lambda: len(os.listdir(threads)) >= idle + 4)
+    eventually(lambda: all(wait.read_text() != "0" for wait in waits))
     assert shell(f"ls {root}/tensors; head -n1 {root}/slices/w/:2.txt").split()[-3:] == [
         "w.json",
         "0",
         "0",
     ]
-    for reader in readers:
+    # One at a time, so that some are still waiting for their turn.
+    for reader in reversed(readers):
         reader.terminate()
-    assert [reader.wait(60) for reader in readers] == [-15] * 10
+        assert reader.wait(60) == -15
     eventually(lambda: len(os.listdir(threads)) <= idle + 1)
 
 

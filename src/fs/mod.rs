@@ -8,13 +8,13 @@ mod errno;
 pub(crate) mod fuse;
 mod index_json;
 mod inodes;
+#[cfg(target_os = "linux")]
+mod lane;
 mod model_folder;
 mod node;
 #[cfg(target_os = "linux")]
 mod reader;
 mod rendition;
-#[cfg(target_os = "linux")]
-mod slow;
 mod tree;
 #[cfg(target_os = "linux")]
 mod volume;

@@ -21,20 +21,29 @@ use crate::error::{Error, Result};
 use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
-use crate::fs::reader::Reader;
-use crate::fs::slow::SlowReads;
+use crate::fs::lane::{Check, Lane};
 use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::Edit;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
+/// Enough to keep a disk's queue busy while some wait for it.
+const READS: usize = 6;
+/// Reads that first go through a whole tensor. Each uses every core, and holds a few MiB.
+const SCANS: usize = 4;
+/// Changes to `staging/`, which wait for as long as a commit takes.
+const CHANGES: usize = 2;
+/// Some are always free for look-ups and listings.
+pub(super) const THREADS: usize = READS + SCANS + CHANGES + 2;
 
 pub(super) struct Adapter {
     volume: Arc<Volume>,
     /// `None` without passthrough. Every open of an inode must be served in the same way, so the
     /// first one's answer is kept.
     backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
-    slow: Arc<SlowReads>,
+    reads: Lane,
+    scans: Lane,
+    changes: Lane,
     /// Asks for the kernel to be told to forget its slices.
     crowded: SyncSender<()>,
 }
@@ -91,25 +100,13 @@ fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
 
 impl Adapter {
     pub fn new(volume: Arc<Volume>, passthrough: bool, crowded: SyncSender<()>) -> Self {
-        Self { volume, backings: passthrough.then(Mutex::default), slow: Arc::default(), crowded }
+        let [reads, scans, changes] = [READS, SCANS, CHANGES].map(Lane::new);
+        Self { volume, backings: passthrough.then(Mutex::default), reads, scans, changes, crowded }
     }
 
-    /// On a thread of its own, so that no number of them can hold up other requests.
-    fn read_slowly(
-        &self,
-        id: RequestId,
-        reader: Arc<Reader>,
-        offset: u64,
-        size: usize,
-        reply: ReplyData,
-    ) {
-        let slow = self.slow.clone();
-        slow.expect(id.0);
-        // If the thread cannot start, dropping the reply answers EIO.
-        let _ = std::thread::Builder::new().spawn(move || {
-            let read = slow.prepare(id.0, &reader.content).and_then(|()| reader.read(offset, size));
-            respond!(reply, read, |data| reply.data(data.bytes()));
-        });
+    fn change(&self, request: &Request, job: impl FnOnce(&Volume) + Send + 'static) {
+        let volume = self.volume.clone();
+        self.changes.run(request.request_id().0, move |_| job(&volume));
     }
 }
 
@@ -192,7 +189,13 @@ impl Filesystem for Adapter {
         respond!(reply, self.volume.list(inode.0, offset, add), |()| reply.ok());
     }
 
-    fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        if flags.0 & libc::O_ACCMODE != libc::O_RDONLY {
+            return self.change(request, move |volume| {
+                respond!(reply, volume.open(inode.0, flags.0), |opened| reply
+                    .opened(FileHandle(opened.handle), open_flags(&opened)));
+            });
+        }
         respond!(reply, self.volume.open(inode.0, flags.0), |opened| {
             if let (Some(file), Some(backings)) = (&opened.whole, &self.backings) {
                 let mut backings = backings.lock();
@@ -222,26 +225,37 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        respond!(reply, self.volume.reader(handle.0), |reader| {
-            if !reader.content.is_ready() {
-                return self.read_slowly(
-                    request.request_id(),
-                    reader,
-                    offset,
-                    size as usize,
-                    reply,
-                );
-            }
-            respond!(reply, reader.read(offset, size as usize), |data| reply.data(data.bytes()));
+        let reader = match answer(|| self.volume.reader(handle.0)) {
+            Ok(reader) => reader,
+            Err(code) => return reply.error(Errno::from_i32(code)),
+        };
+        let lane = match &reader.content {
+            content if !content.is_ready() => Some(&self.scans),
+            // Such as a sidecar, or the file that `status` reads.
+            content if content.len() <= 4096 => None,
+            _ => Some(&self.reads),
+        };
+        let job = move |check: Check<'_>| {
+            let read = || {
+                check()?;
+                reader.content.prepare(&mut |_, _| check())?;
+                reader.read(offset, size as usize)
+            };
+            respond!(reply, read(), |data| reply.data(data.bytes()));
             let _ = answer(|| {
                 reader.read_ahead();
                 Ok(())
             });
-        });
+        };
+        match lane {
+            Some(lane) => lane.run(request.request_id().0, job),
+            None => job(&|| Ok(())),
+        }
     }
 
+    // Only scans: a page fault whose read failed would be a SIGBUS.
     fn interrupt(&self, _: &Request, interrupted: RequestId) -> Result<(), Errno> {
-        self.slow.interrupt(interrupted.0);
+        self.scans.interrupt(interrupted.0);
         Ok(())
     }
 
@@ -264,7 +278,7 @@ impl Filesystem for Adapter {
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -274,24 +288,22 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let create = || {
-            let found = self.volume.create(parent.0, name, mode)?;
-            Ok((self.volume.open(found.inode, flags)?, file_attr(&found)))
-        };
-        respond!(reply, create(), |(opened, attr)| {
-            reply.created(
-                &TTL,
-                &attr,
-                Generation(0),
-                FileHandle(opened.handle),
-                open_flags(&opened),
-            );
+        let name = name.to_owned();
+        self.change(request, move |volume| {
+            let create = || {
+                let found = volume.create(parent.0, &name, mode)?;
+                Ok((volume.open(found.inode, flags)?, file_attr(&found)))
+            };
+            respond!(reply, create(), |(opened, attr)| {
+                let (handle, flags) = (FileHandle(opened.handle), open_flags(&opened));
+                reply.created(&TTL, &attr, Generation(0), handle, flags);
+            });
         });
     }
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -300,7 +312,8 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        entry(reply, || self.volume.create(parent.0, name, mode));
+        let name = name.to_owned();
+        self.change(request, move |volume| entry(reply, || volume.create(parent.0, &name, mode)));
     }
 
     fn mkdir(
@@ -336,13 +349,14 @@ impl Filesystem for Adapter {
         done(reply, || Err(self.volume.refusal(parent.0)));
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        done(reply, || self.volume.remove(parent.0, name));
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.change(request, move |volume| done(reply, || volume.remove(parent.0, &name)));
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -354,15 +368,16 @@ impl Filesystem for Adapter {
         if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
             return reply.error(Errno::EINVAL);
         }
-        done(reply, || {
-            self.volume.rename((parent.0, name), (new_parent.0, new_name), flags.is_empty())
+        let (from, to) = (name.to_owned(), new_name.to_owned());
+        self.change(request, move |volume| {
+            done(reply, || volume.rename((parent.0, &from), (new_parent.0, &to), flags.is_empty()));
         });
     }
 
     // A new owner is accepted and ignored: `cp -p`, `tar` and `rsync -a` set one when run as root.
     fn setattr(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         mode: Option<u32>,
         _: Option<u32>,
@@ -389,8 +404,10 @@ impl Filesystem for Adapter {
         let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));
         let mode = mode.map(|mode| mode as u16);
         let edit = Edit { size, mode, modified, is_touch };
-        respond!(reply, self.volume.edit(inode.0, edit), |found| reply
-            .attr(&TTL, &file_attr(&found)));
+        self.change(request, move |volume| {
+            respond!(reply, volume.edit(inode.0, edit), |found| reply
+                .attr(&TTL, &file_attr(&found)));
+        });
     }
 
     fn write(
@@ -411,7 +428,7 @@ impl Filesystem for Adapter {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -419,10 +436,12 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        done(reply, || match mode {
-            0 => self.volume.extend(inode.0, offset + length),
-            libc::FALLOC_FL_KEEP_SIZE => Ok(()),
-            _ => Err(Error::errno(libc::EOPNOTSUPP)),
+        self.change(request, move |volume| {
+            done(reply, || match mode {
+                0 => volume.extend(inode.0, offset + length),
+                libc::FALLOC_FL_KEEP_SIZE => Ok(()),
+                _ => Err(Error::errno(libc::EOPNOTSUPP)),
+            });
         });
     }
 

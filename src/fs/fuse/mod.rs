@@ -11,12 +11,9 @@ use std::sync::mpsc::{self, Receiver};
 
 use fuser::{Config, INodeNo, MountOption, SessionACL};
 
-use self::adapter::Adapter;
+use self::adapter::{Adapter, THREADS};
 use super::Volume;
 use super::buffer::REQUEST_BYTES;
-
-/// Enough to keep a disk's queue busy while some wait for it.
-const THREADS: usize = 8;
 
 /// A mount that the kernel has accepted. Its requests wait until [`Session::run`].
 pub(crate) struct Session {

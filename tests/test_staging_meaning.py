@@ -197,3 +197,12 @@ def test_pack_does_not_overwrite_its_own_input(tmp):
     np.save(tmp / "in/head.npy", np.ones(2))
     assert "one of the files" in run("pack", tmp / "in", model, "--force", code=1).stderr
     assert model.read_bytes() == EXAMPLE.read_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["F32", "F16"])
+def test_a_transposed_array_larger_than_a_band(tmp, dtype):
+    array = np.random.default_rng(0).normal(size=(2051, 2503)).astype("f4").T
+    write(tmp / "in/w.json", json.dumps({"dtype": dtype}).encode())
+    np.save(tmp / "in/w.npy", array)
+    expected = array.astype({"F32": "f4", "F16": "f2"}[dtype]).tobytes()
+    assert contents(packed(tmp)) == {"w": (dtype, [2503, 2051], expected)}

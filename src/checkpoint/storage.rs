@@ -47,9 +47,7 @@ pub(crate) struct StoredFile {
 
 impl StoredFile {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-        let opened = open_to_keep(File::options().read(true).custom_flags(libc::O_NONBLOCK), path);
-        Self::adopt(opened.context("open", path)?, path)
+        Self::adopt(open_to_read(path)?, path)
     }
 
     pub fn adopt(handle: File, path: &Path) -> Result<Arc<Self>> {
@@ -128,7 +126,9 @@ impl Content for LazyFile {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let file = StoredFile::open(&self.path)?;
+        let handle = open_to_read(&self.path)?;
+        let status = handle.metadata().context("inspect", &self.path)?;
+        let file = Arc::new(StoredFile { path: self.path.clone(), handle, status });
         let inode = if self.has_inode { self.identity.inode } else { file.identity().inode };
         check_same(&self.path, Identity { inode, ..self.identity }, file.identity())?;
         Whole(file).read_at(offset, buffer)
@@ -142,6 +142,12 @@ fn check_same(path: &Path, then: Identity, now: Identity) -> Result<()> {
     let how = if now.size < then.size { "truncated" } else { "changed" };
     Err(Error::new(Kind::Os(libc::EIO), format!("{} was {how} after it was opened", shown(path)))
         .with_hint("once its writer has finished, mount or open it again"))
+}
+
+fn open_to_read(path: &Path) -> Result<File> {
+    // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+    open_to_keep(File::options().read(true).custom_flags(libc::O_NONBLOCK), path)
+        .context("open", path)
 }
 
 /// Opens a file that will be kept open. Shards can outnumber the usual soft limit on open files,

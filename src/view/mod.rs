@@ -1,6 +1,7 @@
 //! Content made from content.
 
 pub(crate) mod array;
+mod banded;
 mod cast;
 pub(crate) mod compare;
 pub(crate) mod index;

@@ -1,6 +1,6 @@
 //! Tensors from and as `.npy` files.
 
-use super::array;
+use super::{array, banded};
 use crate::checkpoint::Tensor;
 use crate::checkpoint::content::{self, Shared};
 use crate::error::Result;
@@ -19,7 +19,11 @@ pub(crate) fn read(file: &Shared) -> Result<Tensor> {
     } else {
         array::dense_strides(spec.dtype, sizes.rev()).into_iter().rev().collect()
     };
-    Ok(array::tensor(file, spec, header.length, &strides, header.is_big_endian))
+    let mut tensor = array::tensor(file, spec, header.length, &strides, header.is_big_endian);
+    if header.is_fortran_order {
+        tensor.content = banded::content(tensor.content);
+    }
+    Ok(tensor)
 }
 
 /// An `.npy` file of a tensor that has values. What NumPy lacks is widened exactly to float32.

@@ -178,3 +178,11 @@ def test_a_folder_is_written_again_when_its_other_inputs_change(tmp, source):
     assert (tmp / "o/config.json").read_text() == "new"
     shell("safetfs mount in mnt --output o --max-shard-size 4; safetfs unmount mnt", tmp)
     assert len(list((tmp / "o").glob("*.safetensors"))) == 2
+
+
+def test_a_header_over_the_limit_is_found_before_unmounting(tmp, mount):
+    point = mount(EXAMPLE, "--output", tmp / "o.safetensors")
+    write(point / "staging/__metadata__.json", b'{"a": "%s"}' % (b"x" * 99_999_900))
+    said = run("unmount", point, code=1).stderr
+    assert "over the limit" in said
+    assert "stays mounted" in said

@@ -59,7 +59,9 @@ pub(crate) fn header<'a>(
         return Err(Error::invalid(format!(
             "the header would have {length} bytes, over the limit of 100,000,000"
         ))
-        .with_hint("write a folder of shards instead, with --max-shard-size"));
+        .with_hint(
+            "write a folder of shards instead, with --max-shard-size, or shorten the metadata",
+        ));
     }
     bytes.resize(length as usize, b' ');
     bytes[..PREFIX as usize].copy_from_slice(&(length - PREFIX).to_le_bytes());

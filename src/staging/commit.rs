@@ -91,6 +91,13 @@ impl Staging {
         {
             moment.plan.note(&storage::name_of(&self.target.path), &error);
         }
+        if !committed
+            && moment.plan.problems.is_empty()
+            && let Err(error) =
+                Output::of(&moment.plan, &moment.source, &self.companions, &self.target)
+        {
+            moment.plan.note(&storage::name_of(&self.target.path), &error);
+        }
         for file in moment.source.origin.files.iter().filter(|_| !committed) {
             if let Err(error) = file.check_unchanged() {
                 let cure =

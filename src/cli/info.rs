@@ -1,15 +1,16 @@
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Exit, SUCCESS, output};
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Result, counted, printable};
-use crate::format::dtype::Dtype;
+use crate::format::dtype::{Dtype, Spec};
 
 /// Show totals, metadata and a table of the tensors
 #[derive(clap::Args)]
@@ -28,6 +29,23 @@ pub(super) struct Arguments {
 struct Totals {
     tensors: u64,
     parameters: u64,
+    nbytes: u64,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    files: Vec<Cow<'a, str>>,
+    parameters: u64,
+    nbytes: u64,
+    dtypes: BTreeMap<Dtype, Totals>,
+    metadata: IndexMap<&'a str, &'a str>,
+    tensors: IndexMap<&'a str, Described<'a>>,
+}
+
+#[derive(Serialize)]
+struct Described<'a> {
+    #[serde(flatten)]
+    spec: &'a Spec,
     nbytes: u64,
 }
 
@@ -50,16 +68,16 @@ impl Arguments {
         let files = &checkpoint.origin.files;
         if self.json {
             let tensors = output::naturally(&checkpoint).into_iter().map(|(name, tensor)| {
-                (name, json!({"dtype": tensor.dtype(), "shape": tensor.shape(), "nbytes": tensor.nbytes()}))
+                (name, Described { spec: &tensor.spec, nbytes: tensor.nbytes() })
             });
-            output::print_json(&json!({
-                "files": files.iter().map(|file| file.path.to_string_lossy()).collect::<Vec<_>>(),
-                "parameters": all.parameters,
-                "nbytes": all.nbytes,
-                "dtypes": dtypes,
-                "metadata": checkpoint.metadata.clone().unwrap_or_default(),
-                "tensors": tensors.collect::<Value>(),
-            }))?;
+            output::print_json(&Report {
+                files: files.iter().map(|file| file.path.to_string_lossy()).collect(),
+                parameters: all.parameters,
+                nbytes: all.nbytes,
+                dtypes,
+                metadata: checkpoint.metadata().collect(),
+                tensors: tensors.collect(),
+            })?;
             return Ok(SUCCESS);
         }
         let mut by_dtype = vec![["dtype", "tensors", "parameters", "size"].map(str::to_owned)];
@@ -98,8 +116,10 @@ impl Arguments {
 
     fn write_metadata(&self, out: &mut dyn Write, key: &str, value: &str) -> io::Result<()> {
         let (most_lines, widest) = if self.all { (usize::MAX, usize::MAX) } else { (40, 300) };
-        let nested = serde_json::from_str::<Value>(value)
-            .ok()
+        // Parsed, JSON can take forty times its size.
+        let nested = Some(value)
+            .filter(|value| value.len() <= 4 << 20)
+            .and_then(|value| serde_json::from_str::<Value>(value).ok())
             .filter(|json| json.is_object() || json.is_array());
         let text = nested.map_or_else(|| printable(value), |json| format!("{json:#}"));
         let lines = text

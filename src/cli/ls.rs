@@ -1,6 +1,7 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde::Serialize;
 
 use super::{Exit, SUCCESS, output};
 use crate::checkpoint::storage;
@@ -22,6 +23,13 @@ pub(super) struct Arguments {
     json: bool,
 }
 
+#[derive(Serialize)]
+struct Listed<'a> {
+    name: &'a str,
+    r#type: &'a str,
+    size: u64,
+}
+
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let tree = Tree::of(super::open(&[self.source])?);
@@ -39,9 +47,9 @@ impl Arguments {
         if self.json {
             let entries = entries.iter().map(|(name, attributes)| {
                 let kind = if attributes.is_folder { "folder" } else { "file" };
-                json!({"name": name, "type": kind, "size": attributes.size})
+                Listed { name, r#type: kind, size: attributes.size }
             });
-            output::print_json(&json!({ "entries": entries.collect::<Vec<_>>() }))?;
+            output::print_json(&BTreeMap::from([("entries", entries.collect::<Vec<_>>())]))?;
             return Ok(SUCCESS);
         }
         output::print(|out| {

@@ -1,12 +1,15 @@
 //! Spreading reads over threads. They last for one call, so a `fork` finds none missing.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::content::{Progress, Shared};
 use crate::error::Result;
 
 /// The most that one thread reads at a time, and so how long an interruption can take.
 pub(crate) const CHUNK: u64 = 8 << 20;
+/// The most batches in a row that one thread takes. Taken singly, they keep the kernel from reading
+/// ahead for any thread.
+const RUN: usize = 8;
 
 /// More than there are cores, since some will be waiting for the disk.
 pub(crate) fn workers() -> usize {
@@ -57,12 +60,20 @@ pub(crate) fn each<W: Send>(
     let size = |batch: &[Piece]| batch.iter().map(|piece| piece.length).sum::<u64>();
     let total = batches.iter().map(|batch| size(batch)).sum();
     let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let (has_failed, shares) = (AtomicBool::new(false), 2 * workers.len());
+    // Runs shorten towards the end, so that the workers finish together.
+    let end_of_run = |start: usize| start + ((batches.len() - start) / shares).clamp(1, RUN);
+    let claim = || {
+        let advance = |start| (start < batches.len()).then(|| end_of_run(start));
+        let start = next.fetch_update(Relaxed, Relaxed, advance).ok()?;
+        Some(&batches[start..end_of_run(start)])
+    };
     let drain = |worker: &mut W, progress: Progress<'_>| {
-        while let Some(batch) = batches.get(next.fetch_add(1, Relaxed)) {
+        for batch in std::iter::from_fn(claim).flatten().take_while(|_| !has_failed.load(Relaxed)) {
             let result = work(worker, batch).and_then(|()| {
                 progress(done.fetch_add(size(batch) as usize, Relaxed) as u64 + size(batch), total)
             });
-            result.inspect_err(|_| next.store(batches.len(), Relaxed))?;
+            result.inspect_err(|_| has_failed.store(true, Relaxed))?;
         }
         Ok(())
     };

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -64,6 +65,14 @@ def ratios(label: str, times: Mapping[str, float], *more: str) -> None:
     """A row of the first contender's time, and the others' as multiples of it."""
     base, *others = times.values()
     row(label, f"{base * 1000:.4g} ms", *(f"{each / base:.2f}x" for each in others), *more)
+
+
+def recycle_memory(size: int) -> None:
+    """Uses and frees memory, so that a job's time does not depend on which one ran before it.
+
+    In a virtual machine, memory that was just in use can be several times cheaper to get again.
+    """
+    np.ones(size, np.uint8)
 
 
 def evict(path: Path) -> None:

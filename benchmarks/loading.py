@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
 import safetfs
 from huggingface_hub import hf_hub_download
@@ -43,9 +42,7 @@ def whole_model(scratch: Path) -> None:
             assert worker.stdout
             if is_cold:
                 evict(source)
-            # In a virtual machine, memory that was just in use is far cheaper to get again. This
-            # keeps a loader's time from depending on which one ran before it.
-            np.ones(2 * source.stat().st_size, np.uint8)
+            harness.recycle_memory(2 * source.stat().st_size)
             print(file=worker.stdin, flush=True)
             seconds, peaks[name] = map(float, worker.stdout.readline().split())
             # Let it give its memory back before the next one starts.

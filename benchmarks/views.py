@@ -27,6 +27,7 @@ def casting(scratch: Path) -> None:
     def afresh(job: Callable[[], float]) -> float:
         out.unlink(missing_ok=True)
         run("sync", "-f", scratch)
+        harness.recycle_memory(2 * source.stat().st_size)
         return job()
 
     def with_torch() -> float:

@@ -33,6 +33,7 @@ def commits(folder: Path, title: str, edits: list[str], with_safetensors: bool) 
     def afresh() -> None:
         out.unlink(missing_ok=True)
         run("sync", "-f", folder)
+        harness.recycle_memory(2 * source.stat().st_size)
 
     def copy() -> float:
         afresh()

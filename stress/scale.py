@@ -16,6 +16,7 @@ from benchmarks.harness import (
     memory,
     mounted,
     output,
+    recycle_memory,
     row,
     run,
     sparse_checkpoint,
@@ -103,8 +104,9 @@ JOBS: dict[str, tuple[Callable[[Path, int, Cost], None], int, int]] = {
 }
 
 
-def cost_of(job: Callable[[Path, int, Cost], None], size: int, scratch: Path) -> Cost:
+def cost_of(job: Callable[[Path, int, Cost], None], size: int, scratch: Path, spare: int) -> Cost:
     cost = Cost()
+    recycle_memory(spare)
     with TemporaryDirectory(dir=scratch) as folder:
         job(Path(folder), size, cost)
     return cost
@@ -122,12 +124,16 @@ def main(scratch: Path, quick: bool) -> None:
         "peak",
         "over a tenth's",
     )
+    # Room for the page cache of the largest job.
+    spare = (
+        0 if quick else min(6 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3)
+    )
     for label, (job, full_size, quick_size) in JOBS.items():
         size = quick_size if quick else full_size
         # The shorter run is the noisier, so it gets a median.
-        tenths = sorted(cost_of(job, size // 10, scratch) for _ in range(1 if quick else 3))
+        tenths = sorted(cost_of(job, size // 10, scratch, spare) for _ in range(1 if quick else 3))
         small_time, small_peak = tenths[len(tenths) // 2]
-        seconds, peak = cost_of(job, size, scratch)
+        seconds, peak = cost_of(job, size, scratch, spare)
         growth = (f"{seconds / small_time:.1f}x", f"{peak / small_peak:.1f}x")
         row(f"{size:,} {label}", f"{seconds:.2f} s", growth[0], f"{peak:.0f} MiB", growth[1])
         # Quadratic growth would be 100x; this leaves room for noise and for caches.

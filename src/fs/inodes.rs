@@ -42,6 +42,10 @@ impl Inodes {
         self.0.lock().len() > 50_000
     }
 
+    pub fn numbers(&self) -> Vec<u64> {
+        self.0.lock().keys().copied().collect()
+    }
+
     /// Each slice's folder and name.
     pub fn names(&self) -> Vec<(u64, Box<str>)> {
         let name = |(node, _): &(Node, u64)| {

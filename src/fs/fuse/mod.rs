@@ -1,15 +1,15 @@
 //! The only code that knows fuser: a session with the kernel, and the adapter for its requests.
 
 mod adapter;
+mod eviction;
 
-use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use fuser::{Config, INodeNo, MountOption, SessionACL};
+use fuser::{Config, MountOption, SessionACL};
 
 use self::adapter::{Adapter, THREADS};
 use super::Volume;
@@ -67,13 +67,10 @@ impl Session {
     /// Serves until the connection ends.
     pub fn run(self) -> io::Result<Disconnection> {
         let device = self.inner.as_fd().try_clone_to_owned()?;
-        let notifier = self.inner.notifier();
-        // Not from a request's thread: the kernel holds the folder's lock during a look-up.
+        let (notifier, for_evicting) = (self.inner.notifier(), device.try_clone()?);
         std::thread::spawn(move || {
             for () in self.crowding {
-                for (folder, name) in self.volume.inodes.names() {
-                    let _ = notifier.inval_entry(INodeNo(folder), OsStr::new(&*name));
-                }
+                eviction::evict(&self.volume.inodes, &for_evicting, &notifier);
             }
         });
         self.inner.run()?;

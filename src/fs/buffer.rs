@@ -58,6 +58,7 @@ fn take_memory() -> Result<&'static mut [u8]> {
     if spare.is_empty()
         && let Ok(page) = MmapMut::map_anon(HUGE_PAGE)
     {
+        #[cfg(target_os = "linux")]
         let _ = page.advise(memmap2::Advice::HugePage);
         spare.extend(Box::leak(Box::new(page)).chunks_exact_mut(REQUEST_BYTES as usize));
     }

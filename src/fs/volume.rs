@@ -50,6 +50,13 @@ pub(super) enum Caching {
     Direct,
 }
 
+fn asks_for_direct_io(flags: i32) -> bool {
+    cfg_select! {
+        target_os = "linux" => flags & libc::O_DIRECT != 0,
+        _ => { let _ = flags; false }
+    }
+}
+
 impl Volume {
     pub fn new(tree: Tree, direct_io: bool) -> Self {
         let (inodes, handles) = Default::default();
@@ -137,8 +144,10 @@ impl Volume {
                 .plain()
                 .filter(|all| all.length == all.file.status.len())
                 .map(|all| all.file);
-            let is_direct = self.direct_io || flags & libc::O_DIRECT != 0;
-            Handle::Fixed(Arc::new(Reader::new(content, is_direct)))
+            Handle::Fixed(Arc::new(Reader::new(
+                content,
+                self.direct_io || asks_for_direct_io(flags),
+            )))
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);
         self.handles.write().insert(number, handle);

@@ -137,7 +137,7 @@ def test_a_fault_at_every_step_of_a_resume(tmp, root, output, fault, crash):
         with scene.traced("-e", f"inject={crash}:signal=KILL"):
             run("commit", scene.point, code=1)
         eventually(lambda: has_ended(scene.pid))
-        run("unmount", scene.point)
+        run("unmount", scene.point, "--keep")
         assert tensors_at(scene.out) == (RESULT if crash == "rename" else scene.old)
         return scene
 

@@ -238,17 +238,21 @@ impl Volume {
         self.attributes(inode)
     }
 
-    pub(super) fn write(&self, inode: u64, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub(super) fn write(
+        &self,
+        inode: u64,
+        offset: u64,
+        bytes: &[u8],
+        is_write_back: bool,
+    ) -> Result<()> {
         let (staging, number) = self.staged(inode, Kind::Staged)?;
-        staging.write(number, offset, bytes)
+        staging.write(number, offset, bytes, is_write_back)
     }
 
     /// Makes a file at least `size` long.
     pub(super) fn extend(&self, inode: u64, size: u64) -> Result<()> {
-        if size > self.attributes(inode)?.attributes.size {
-            self.edit(inode, Edit { size: Some(size), ..Edit::default() })?;
-        }
-        Ok(())
+        let (staging, number) = self.staged(inode, Kind::Staged)?;
+        staging.extend(number, size)
     }
 
     pub(super) fn sync(&self, inode: u64) -> Result<()> {

@@ -51,7 +51,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     })()
     .inspect_err(|_: &Error| {
         if let Some(staging) = staging.filter(|staging| !staging.has_changes()) {
-            let _ = staging.spool.remove();
+            let _ = staging.remove_spool();
         }
     })?;
     let point = point.keep();

@@ -211,7 +211,7 @@ fn conclude(staging: &Staging, ending: Ending, is_stopping: &AtomicBool) -> Resu
     let outcome = outcome.map(|mut outcome| {
         if !outcome.kept {
             state::set_outcome(&staging.target.path, Some(&outcome));
-            if let Err(error) = staging.spool.remove() {
+            if let Err(error) = staging.remove_spool() {
                 outcome.warnings.push(format!("the spool is left behind: {error}"));
             }
         }

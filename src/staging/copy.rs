@@ -1,11 +1,14 @@
 //! Copying content into a file, as fast as the file system allows.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
-use crate::checkpoint::content::{Progress, Shared};
+use super::disk::Disk;
+use crate::checkpoint::content::{Extent, Progress, Shared};
 use crate::error::{Context, Result};
+use crate::format::layout::BLOCK;
 
 const CHUNK: u64 = 1 << 20;
 /// The most that is copied before the disk is told to start on it.
@@ -13,6 +16,7 @@ const STRETCH: u64 = 32 << 20;
 
 /// `name` is what errors call the file.
 pub(super) fn copy(
+    disk: &dyn Disk,
     content: &Shared,
     file: &File,
     name: &Path,
@@ -20,111 +24,73 @@ pub(super) fn copy(
 ) -> Result<()> {
     let (mut offset, mut started, total) = (0, 0, content.len());
     let mut buffer = vec![0; CHUNK.min(total) as usize];
-    let mut kernel = kernel::Copier::default();
+    let mut kernel_can_copy = true;
     while offset < total {
         progress(offset, total)?;
-        let mut length = kernel.copy(content, offset, file, name)?;
+        let mut length = 0;
+        if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
+            // File systems refuse with all kinds of errors. A real fault shows again below.
+            length = disk.copy(&run, file, offset).unwrap_or(0);
+            kernel_can_copy = length > 0;
+            run.file.check_unchanged()?;
+        }
         if length == 0 {
-            // Ending on a whole chunk lets the kernel take over again.
-            length = (CHUNK - offset % CHUNK).min(total - offset);
+            length = rest_of_chunk(content, offset);
             let chunk = &mut buffer[..length as usize];
             content.read_at(offset, chunk)?;
-            file.write_all_at(chunk, offset).context("write", name)?;
+            disk.write(file, offset, chunk).context("write", name)?;
         }
         offset += length;
         if offset - started >= STRETCH {
-            kernel::start_writing(file, started..offset);
+            start_writing(file, started..offset);
             started = offset;
         }
     }
     progress(total, total)
 }
 
+/// Ending on a whole chunk lets the kernel take over again.
+fn rest_of_chunk(content: &Shared, offset: u64) -> u64 {
+    (CHUNK - offset % CHUNK).min(content.len() - offset)
+}
+
+/// The run of a stored file that the kernel should copy to `offset`. XFS and Btrfs then share its
+/// blocks, but only whole ones; unaligned, the call is slower than our own loop.
+fn shareable_run(content: &Shared, offset: u64) -> Option<Extent> {
+    let is_aligned =
+        |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
+    let mut run = content.extent(offset).filter(is_aligned)?;
+    while run.length < STRETCH
+        && offset + run.length < content.len()
+        && let Some(next) = content.extent(offset + run.length)
+        && Arc::ptr_eq(&next.file, &run.file)
+        && next.offset == run.offset + run.length
+    {
+        run.length += next.length;
+    }
+    run.length = run.length.min(STRETCH) / CHUNK * CHUNK;
+    (run.length > 0).then_some(run)
+}
+
+/// The runs that [`copy`] would leave to the kernel.
+pub(super) fn shareable_runs(content: &Shared) -> Vec<Extent> {
+    let (mut runs, mut offset) = (Vec::new(), 0);
+    while offset < content.len() {
+        let run = shareable_run(content, offset);
+        offset += run.as_ref().map_or_else(|| rest_of_chunk(content, offset), |run| run.length);
+        runs.extend(run);
+    }
+    runs
+}
+
+/// Overlaps the disk's work with ours. Any failure shows again in the final fsync.
 #[cfg(target_os = "linux")]
-mod kernel {
-    use std::ops::Range;
-    use std::os::fd::AsRawFd;
-    use std::sync::Arc;
-
-    use rustix::io::Errno;
-
-    use super::{CHUNK, Context, File, Path, Result, STRETCH, Shared};
-    use crate::format::layout::BLOCK;
-
-    #[derive(Default)]
-    pub(super) struct Copier {
-        is_unsupported: bool,
-    }
-
-    impl Copier {
-        /// Has the kernel copy from `offset` on, and says how much. XFS and Btrfs then share
-        /// the extents, but only whole blocks; unaligned, the call is slower than our own loop.
-        pub fn copy(
-            &mut self,
-            content: &Shared,
-            offset: u64,
-            to: &File,
-            name: &Path,
-        ) -> Result<u64> {
-            let is_possible = !self.is_unsupported && offset.is_multiple_of(BLOCK);
-            let first = is_possible.then(|| content.extent(offset)).flatten();
-            let Some(mut run) = first.filter(|run| run.offset.is_multiple_of(BLOCK)) else {
-                return Ok(0);
-            };
-            while run.length < STRETCH
-                && offset + run.length < content.len()
-                && let Some(next) = content.extent(offset + run.length)
-                && Arc::ptr_eq(&next.file, &run.file)
-                && next.offset == run.offset + run.length
-            {
-                run.length += next.length;
-            }
-            let length = run.length.min(STRETCH) / CHUNK * CHUNK;
-            if length == 0 {
-                return Ok(0);
-            }
-            let (from, at) = (&mut run.offset, &mut { offset });
-            let copied = rustix::fs::copy_file_range(
-                &run.file.handle,
-                Some(from),
-                to,
-                Some(at),
-                length as usize,
-            );
-            run.file.check_unchanged()?;
-            match copied {
-                Err(Errno::XDEV | Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP | Errno::PERM) => {
-                    self.is_unsupported = true;
-                    Ok(0)
-                }
-                result => Ok(result.context("write", name)? as u64),
-            }
-        }
-    }
-
-    /// Overlaps the disk's work with ours. Any failure shows again in the final fsync.
-    pub(super) fn start_writing(file: &File, range: Range<u64>) {
-        let (start, length) = (range.start as i64, (range.end - range.start) as i64);
-        // SAFETY: the descriptor is open, and the call touches no memory of ours.
-        unsafe {
-            libc::sync_file_range(file.as_raw_fd(), start, length, libc::SYNC_FILE_RANGE_WRITE)
-        };
-    }
+fn start_writing(file: &File, range: Range<u64>) {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    let (start, length) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    unsafe { libc::sync_file_range(descriptor, start, length, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 #[cfg(not(target_os = "linux"))]
-mod kernel {
-    use super::{File, Path, Result, Shared};
-
-    #[derive(Default)]
-    pub(super) struct Copier {}
-
-    impl Copier {
-        #[expect(clippy::unused_self, clippy::unnecessary_wraps, reason = "as on Linux")]
-        pub fn copy(&mut self, _: &Shared, _: u64, _: &File, _: &Path) -> Result<u64> {
-            Ok(0)
-        }
-    }
-
-    pub(super) fn start_writing(_: &File, _: std::ops::Range<u64>) {}
-}
+fn start_writing(_: &File, _: Range<u64>) {}

@@ -18,7 +18,7 @@ use crate::format::{metadata, names};
 pub(super) struct Directory {
     /// What the bases refer to: the mounted source, or what a commit in place has made of it.
     pub source: Arc<Checkpoint>,
-    created: Time,
+    pub created: Time,
     /// By a number that a file keeps until the daemon ends. Listings follow it, so that renames
     /// during one neither repeat nor hide a file. Boxed, since a tree filled in order is half empty.
     pub entries: BTreeMap<u64, Box<Entry>>,
@@ -26,13 +26,16 @@ pub(super) struct Directory {
     next_number: u64,
     /// Orders writes and renames, and numbers the data files.
     clock: u64,
-    boot: String,
+    /// Where the writes that are not yet synced wait.
+    cache: String,
     /// Whether anything was written, renamed or removed since the last commit.
     pub is_dirty: bool,
     /// The files that are open for writing.
     pub writing: BTreeSet<u64>,
-    /// The files that may have edits to sync.
+    /// The files that have edits to sync.
     pub unsynced: BTreeSet<u64>,
+    /// The data of files that are gone, which the spool still has.
+    pub orphans: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -43,16 +46,25 @@ pub(super) struct Entry {
     /// The edits that the journal has not been told of.
     pub unrecorded: RangeSet<u64>,
     /// Whether the kernel may have cached writes that never got here.
-    pub has_stale_cache: bool,
+    has_stale_cache: bool,
+    /// Whether the journal on the disk may still have it in a state with safe edits.
+    pub disk_may_vouch: bool,
     pub open: Option<Box<Open>>,
 }
 
 impl Entry {
+    /// Returns false if the kernel may have cached writes that never got here.
+    pub fn add_handle(&mut self) -> bool {
+        self.open.get_or_insert_default().handles += 1;
+        !std::mem::take(&mut self.has_stale_cache)
+    }
+
     /// Notes that some of what was written may not be stored.
     pub fn fail(&mut self, error: &Error) {
         self.has_stale_cache = true;
-        if let Some(open) = self.open.as_mut().filter(|open| open.writers > 0) {
-            open.failure = Some(error.clone());
+        match self.open.as_mut().filter(|open| open.writers > 0) {
+            Some(open) => open.failure = Some(error.clone()),
+            None => self.file.history.doubt = Some(Doubt::WriteFailed),
         }
     }
 
@@ -66,11 +78,13 @@ impl Entry {
 /// What an entry has while it is open.
 #[derive(Default)]
 pub(super) struct Open {
-    pub handles: u32,
+    handles: u32,
     pub writers: u32,
+    /// Held from the first write until the last writer is gone.
     pub data: Option<Arc<File>>,
-    /// Pinned when the file is removed: a commit in place could change what its base means.
-    pub base: Option<Shared>,
+    /// Kept so that generated text is made once and not for each read, and so that a commit in
+    /// place cannot change what the base of a removed file means.
+    base: Option<Shared>,
     /// When `close` was called, if that was since the last write.
     pub flushed: Option<std::time::Instant>,
     /// Why a write or a sync has failed since it was opened for writing.
@@ -109,10 +123,11 @@ impl Directory {
             numbers: HashMap::new(),
             next_number: 0,
             clock: 0,
-            boot: String::new(),
+            cache: String::new(),
             is_dirty: false,
             writing: BTreeSet::new(),
             unsynced: BTreeSet::new(),
+            orphans: Vec::new(),
         };
         pristine(source, created).for_each(|(name, file)| directory.insert(name, file));
         directory
@@ -131,8 +146,47 @@ impl Directory {
         self.entries.get_mut(&number).map(Box::as_mut).ok_or_else(|| Error::errno(libc::ESTALE))
     }
 
-    fn named(&mut self, name: &str) -> Option<&mut Entry> {
-        Some(self.entries.get_mut(self.numbers.get(name)?)?)
+    pub fn named(&mut self, name: &str) -> Result<&mut Entry> {
+        self.entry(self.find(name)?)
+    }
+
+    pub fn open_part(&mut self, number: u64) -> Result<&mut Open> {
+        self.entry(number)?.open.as_deref_mut().ok_or_else(|| Error::errno(libc::EBADF))
+    }
+
+    /// Gives what the file had while open, if this was its last handle. Dropping that can close a
+    /// file, so it is left to the caller.
+    pub fn remove_handle(&mut self, number: u64) -> Result<Option<Box<Open>>> {
+        self.open_part(number)?.handles -= 1;
+        let last = self.entry(number)?.open.take_if(|open| open.handles == 0);
+        self.drop_if_gone(number);
+        Ok(last)
+    }
+
+    fn drop_if_gone(&mut self, number: u64) {
+        if self.entry(number).is_ok_and(|entry| entry.name.is_none() && entry.open.is_none()) {
+            self.orphans.extend(self.entries.remove(&number).and_then(|entry| entry.file.data));
+        }
+    }
+
+    pub fn pin_base(&mut self, number: u64) -> Result<()> {
+        let source = self.source.clone();
+        let entry = self.entry(number)?;
+        if let Some(open) = entry.open.as_mut().filter(|open| open.base.is_none()) {
+            open.base = entry.file.base.as_ref().map(|base| base.content(&source)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Must follow every change to whether a file is synced or in doubt.
+    pub fn track(&mut self, number: u64) {
+        let Ok(entry) = self.entry(number) else { return };
+        entry.disk_may_vouch |= entry.file.has_safe_edits();
+        if entry.file.unsynced && entry.name.is_some() {
+            self.unsynced.insert(number);
+        } else {
+            self.unsynced.remove(&number);
+        }
     }
 
     pub fn files(&self) -> impl Iterator<Item = (&Arc<str>, &Entry)> {
@@ -148,19 +202,19 @@ impl Directory {
 
     pub fn apply(&mut self, record: Record) -> Result<()> {
         match record {
-            Record::Start { boot } => self.start(boot),
+            Record::Start { cache } => self.start(cache),
             Record::Put { name, file } => {
                 let History { written, moved, .. } = file.history;
                 self.clock = self.clock.max(written).max(moved).max(file.data.unwrap_or(0));
-                let unsynced = file.unsynced;
-                if let Some(entry) = self.named(&name) {
+                if let Ok(entry) = self.named(&name) {
+                    entry.unrecorded.clear();
                     let earlier = entry.file.advance(*file);
                     self.is_dirty |= (earlier.written, earlier.moved) != (written, moved);
                 } else {
                     self.insert(name.clone(), *file);
                     self.is_dirty = true;
                 }
-                self.unsynced.extend(self.find(&name).ok().filter(|_| unsynced));
+                self.track(self.find(&name)?);
             }
             Record::Rename { from, to } => self.rename(&from, to)?,
             Record::Remove { name } => self.remove(&name)?,
@@ -169,31 +223,32 @@ impl Directory {
         Ok(())
     }
 
-    fn start(&mut self, boot: String) {
-        let has_rebooted = boot.is_empty() || boot != self.boot;
-        for file in self.entries.values_mut().map(|entry| &mut entry.file) {
-            file.history.doubt = match file.history.doubt {
-                Some(Doubt::Open) => Some(Doubt::Interrupted),
-                None if has_rebooted && file.unsynced => Some(Doubt::PowerLoss),
-                doubt => doubt,
-            };
+    fn start(&mut self, cache: String) {
+        let is_cache_lost = cache.is_empty() || cache != self.cache;
+        for (&number, entry) in &mut self.entries {
+            let file = &mut entry.file;
+            if file.history.doubt == Some(Doubt::Open) {
+                // Its writer may have changed bytes that the journal never heard of.
+                file.history.doubt = Some(Doubt::Interrupted);
+                file.unsynced = file.data.is_some();
+                self.unsynced.extend(file.data.map(|_| number));
+                self.is_dirty = true;
+            } else if is_cache_lost && file.unsynced {
+                file.history.doubt.get_or_insert(Doubt::PowerLoss);
+            }
         }
-        self.boot = boot;
+        self.cache = cache;
     }
 
     fn remove(&mut self, name: &str) -> Result<()> {
-        let (number, source) = (self.find(name)?, self.source.clone());
+        let number = self.find(name)?;
+        self.pin_base(number)?;
         self.numbers.remove(name);
         self.writing.remove(&number);
+        self.unsynced.remove(&number);
         self.is_dirty = true;
-        let entry = self.entry(number)?;
-        entry.name = None;
-        match &mut entry.open {
-            Some(open) => {
-                open.base = entry.file.base.as_ref().and_then(|b| b.content(&source).ok());
-            }
-            None => drop(self.entries.remove(&number)),
-        }
+        self.entry(number)?.name = None;
+        self.drop_if_gone(number);
         Ok(())
     }
 
@@ -201,13 +256,13 @@ impl Directory {
         let number = self.find(from)?;
         // A tensor and its edited sidecar are renamed one at a time, and still belong together.
         let stem = from.strip_suffix(".json").unwrap_or(from);
-        if let Some(raw) = self.named(stem).map(|entry| entry.file.history.clone())
-            && let Some(sidecar) = self.named(&format!("{stem}.json"))
+        if let Ok(raw) = self.named(stem).map(|entry| entry.file.history.clone())
+            && let Ok(sidecar) = self.named(&format!("{stem}.json"))
             && sidecar.file.history.vouches_for(&raw)
         {
             sidecar.file.history.partner = raw.was.map(|(name, _)| name);
         }
-        let replaced = self.named(&to).map(|entry| entry.file.history.clone());
+        let replaced = self.named(&to).ok().map(|entry| entry.file.history.clone());
         if replaced.is_some() {
             self.remove(&to)?;
         }
@@ -259,17 +314,19 @@ impl Directory {
     pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, Staged>) {
         self.source = source;
         for (name, file) in files {
-            let Some(entry) = self.named(&name) else { continue };
-            if let Some(open) = entry.open.as_mut().filter(|_| entry.file.data != file.data) {
-                open.data = None;
+            let Ok(number) = self.find(&name) else { continue };
+            let Ok(entry) = self.entry(number) else { continue };
+            if let Some(open) = &mut entry.open {
+                open.base = None;
             }
             (entry.file, entry.unrecorded) = (file, RangeSet::new());
+            self.track(number);
         }
     }
 
     /// The fewest records that turn an untouched staging of `source` into `files`.
     pub fn snapshot(&self, source: &Checkpoint, mut files: BTreeMap<&str, &Staged>) -> Vec<Record> {
-        let mut records = vec![Record::Start { boot: self.boot.clone() }];
+        let mut records = vec![Record::Start { cache: self.cache.clone() }];
         for (name, untouched) in pristine(source, self.created) {
             match files.get(&*name) {
                 None => records.push(Record::Remove { name }),

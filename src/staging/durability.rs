@@ -3,64 +3,90 @@
 use std::fs::File;
 
 use super::Staging;
-use super::directory::Entry;
-use super::disk::sync_folder;
-use super::file::Doubt;
-use crate::error::{Context, Result};
+use super::directory::Directory;
+use super::recorder::Recorder;
+use crate::error::{Context, Error, Result};
+
+/// A file whose data is about to be synced.
+struct Waiting {
+    number: u64,
+    data: u64,
+    /// When it was last written. A later write is not covered by this sync.
+    written: u64,
+}
 
 impl Staging {
     /// Makes one file durable, and the names of all.
     pub fn sync_file(&self, number: u64) -> Result<()> {
-        self.sync_files(&[number])?;
-        self.state.lock().directory.entry(number)?.check_writes()
+        self.sync_files(|_| vec![number])?;
+        self.directory.lock().entry(number)?.check_writes()
     }
 
     /// Makes every closed file durable, and the names of all.
     pub fn sync(&self) -> Result<()> {
-        let state = self.state.lock();
-        let closed = Vec::from_iter(&state.directory.unsynced - &state.directory.writing);
-        let is_needed = state.journal.unsynced || !closed.is_empty();
-        drop(state);
-        if is_needed { self.sync_files(&closed) } else { Ok(()) }
+        self.sync_files(|directory| Vec::from_iter(&directory.unsynced - &directory.writing))
     }
 
-    fn sync_files(&self, numbers: &[u64]) -> Result<()> {
-        let mut synced = Vec::new();
-        for &number in numbers {
-            let mut state = self.state.lock();
-            state.directory.unsynced.remove(&number);
-            let Ok(Entry { file, .. }) = state.directory.entry(number) else { continue };
-            let (Some(data), written) = (file.data, file.history.written) else { continue };
-            let path = self.spool.data(data);
-            let handle = File::open(&path);
-            drop(state);
-            synced.push((
-                number,
-                written,
-                handle.and_then(|h| h.sync_data()).context("sync", &path),
-            ));
-        }
-        let mut result =
-            if synced.is_empty() { Ok(()) } else { sync_folder(&self.spool.data_folder()) };
-        let is_listed = result.is_ok();
-        let mut state = self.state.lock();
-        for (number, written, outcome) in synced {
-            let Ok(entry) = state.directory.entry(number) else { continue };
-            // The kernel reports a failed write-back once, and may have dropped the pages.
-            if let Err(error) = &outcome {
-                entry.fail(error);
+    fn sync_files(&self, choose: impl FnOnce(&Directory) -> Vec<u64>) -> Result<()> {
+        let _syncing = self.syncing.lock();
+        let directory = self.directory.lock();
+        let waiting = choose(&directory).into_iter().filter_map(|number| {
+            let file = &directory.entries.get(&number)?.file;
+            let data = file.data.filter(|_| file.unsynced)?;
+            Some(Waiting { number, data, written: file.history.written })
+        });
+        let mut waiting: Vec<_> = waiting.collect();
+        drop(directory);
+
+        let mut result = Ok(());
+        waiting.retain(|each| {
+            let Err(error) = self.sync_data(each) else { return true };
+            // A file that was removed meanwhile needs no sync.
+            if self.status(each.number).is_ok() {
+                result = Err(error);
             }
-            let recorded = state.update(number, |file| {
-                if outcome.is_ok() {
-                    file.unsynced &= !is_listed || file.history.written != written;
-                } else {
-                    (file.unsynced, file.history.doubt) = (false, Some(Doubt::WriteFailed));
-                }
-            });
-            result = result.and(outcome).and(recorded);
+            false
+        });
+        if !waiting.is_empty() {
+            self.disk().sync_folder(&self.spool.data_folder())?;
         }
-        let sync_journal = state.journal.sync();
-        drop(state);
-        result.and(sync_journal().inspect_err(|_| self.state.lock().journal.unsynced = true))
+        let mut recorder = self.recorder();
+        for Waiting { number, written, .. } in waiting {
+            if self.status(number).is_ok() {
+                recorder.update(number, |file| file.unsynced &= file.history.written != written)?;
+            }
+        }
+        recorder.sync()?;
+        self.remove_orphans(recorder);
+        result
+    }
+
+    fn sync_data(&self, waiting: &Waiting) -> Result<()> {
+        let path = self.spool.data(waiting.data);
+        let file = File::open(&path).context("open", &path)?;
+        let synced = self.disk().sync_data(&file).context("sync", &path);
+        synced.inspect_err(|error| self.note_lost_writes(waiting.number, error))
+    }
+
+    /// The kernel reports a failed write-back once, and may have dropped the pages.
+    fn note_lost_writes(&self, number: u64, error: &Error) {
+        let mut recorder = self.recorder();
+        if let Ok(entry) = self.directory.lock().entry(number) {
+            entry.fail(error);
+        }
+        // Should this fail too, the journal still has the file as open or as not synced.
+        let _ = recorder.update(number, |file| file.unsynced = false);
+    }
+
+    /// The journal on the disk must stop needing a data file before it goes. What is left behind
+    /// here is swept up by the next commit or resume.
+    pub(super) fn remove_orphans(&self, mut recorder: Recorder<'_>) {
+        let orphans = std::mem::take(&mut self.directory.lock().orphans);
+        if !orphans.is_empty() && recorder.sync().is_ok() {
+            drop(recorder);
+            for data in orphans {
+                let _ = self.disk().remove(&self.spool.data(data));
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
@@ -17,13 +18,31 @@ use crate::format::{metadata, sidecar};
 /// Seconds and nanoseconds since 1970.
 pub(crate) type Time = (i64, u32);
 
-/// The part of the source that a file started as.
+pub(super) fn to_time(time: SystemTime) -> Time {
+    const SECOND: i128 = 1_000_000_000;
+    let nanoseconds = match time.duration_since(UNIX_EPOCH) {
+        Ok(after) => after.as_nanos() as i128,
+        Err(before) => -(before.duration().as_nanos() as i128),
+    };
+    (nanoseconds.div_euclid(SECOND) as i64, nanoseconds.rem_euclid(SECOND) as u32)
+}
+
+pub(super) fn from_time((seconds, nanoseconds): Time) -> SystemTime {
+    let whole = Duration::from_secs(seconds.unsigned_abs());
+    let time =
+        if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
+    time.and_then(|t| t.checked_add(Duration::from_nanos(nanoseconds.into()))).unwrap_or(UNIX_EPOCH)
+}
+
+/// What a file started as: mostly, a part of the source.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Base {
     Tensor(Arc<str>),
     Sidecar(Arc<str>),
     Metadata,
+    /// A small file that came from a source which has since been replaced.
+    Text(Arc<str>),
 }
 
 impl Base {
@@ -34,6 +53,7 @@ impl Base {
                 content::bytes(sidecar::to_file(&source.tensor(name)?.spec, Some(name)))
             }
             Self::Metadata => content::bytes(metadata::to_file(source.metadata.as_ref())),
+            Self::Text(text) => content::bytes(text.as_bytes()),
         })
     }
 }
@@ -46,7 +66,7 @@ pub(super) enum Doubt {
     /// It was open when the daemon stopped.
     Interrupted,
     WriteFailed,
-    /// The machine stopped before its data was known to be on the disk.
+    /// The machine or the disk stopped before its data was known to be on the disk.
     PowerLoss,
 }
 
@@ -97,6 +117,11 @@ pub(super) struct Staged {
 }
 
 impl Staged {
+    /// Whether it has edits that would be trusted after a power cut.
+    pub fn has_safe_edits(&self) -> bool {
+        !self.edits.is_empty() && !self.unsynced && self.history.doubt.is_none()
+    }
+
     /// Takes on a later state, whose edits add to these. Returns the history that it had.
     pub fn advance(&mut self, later: Self) -> History {
         let earlier = std::mem::replace(self, later);

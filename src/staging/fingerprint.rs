@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::storage::{self, StoredFile};
 use crate::error::Result;
 use crate::format::names;
+use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Fingerprint {
@@ -64,5 +65,17 @@ impl Stamp {
     /// Whether `path` is as it was when this was taken.
     pub fn matches(&self, path: &Path) -> Result<bool> {
         Ok(*self == Self::of(path)?)
+    }
+
+    /// As [`Stamp::matches`], whatever has become of the other files of a folder.
+    pub fn has_same_weights(&self, path: &Path) -> Result<bool> {
+        let now = Self::of(path)?;
+        let is_weights = |relative: &str| {
+            relative.is_empty()
+                || relative.ends_with(EXTENSION)
+                || relative.ends_with(INDEX_EXTENSION)
+        };
+        let mut weights = self.0.iter().filter(|(relative, _)| is_weights(relative));
+        Ok(weights.all(|(relative, then)| now.0.get(relative) == Some(then)))
     }
 }

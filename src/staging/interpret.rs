@@ -118,7 +118,9 @@ impl Plan {
             Some(_) if is_ignored => return,
             Some(Doubt::Interrupted) => ("was open for writing when the daemon stopped", AGAIN),
             Some(Doubt::WriteFailed) => ("had a write that failed", AGAIN),
-            Some(Doubt::PowerLoss) => ("had not reached the disk when the machine stopped", AGAIN),
+            Some(Doubt::PowerLoss) => {
+                ("had not reached the disk when the machine stopped or the disk dropped out", AGAIN)
+            }
             None => return,
         };
         self.note(&item.name, &doubtful(problem, cure));

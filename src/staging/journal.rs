@@ -1,22 +1,23 @@
 //! The journal: a head, then one line of JSON for each change to the directory.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::disk::Disk;
 use super::file::{Staged, Time};
 use super::fingerprint::{Fingerprint, Stamp};
 use crate::error::{Context, Error, Result, shown};
 
-const VERSION: u32 = 1;
-/// Blank space kept after the last record, so that a full disk still lets files be removed.
+const VERSION: u32 = 2;
+/// Zeros kept after the last record, so that a full disk still lets files be removed. JSON never
+/// holds a zero byte, so they also show which parts of a record did not reach the disk.
 const RESERVE: u64 = 64 << 10;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Head {
     pub version: u32,
     pub created: Time,
@@ -43,9 +44,10 @@ impl Head {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Record {
-    /// A daemon took the spool, during this boot of the machine.
+    /// A daemon took the spool. Its writes wait in this [cache](Disk::cache_name).
     Start {
-        boot: String,
+        #[serde(rename = "boot")]
+        cache: String,
     },
     /// A file is new, or is now in this state. Its edits add to those that it had.
     Put {
@@ -69,17 +71,6 @@ impl Record {
     }
 }
 
-pub(super) struct Journal {
-    pub head: Head,
-    pub path: PathBuf,
-    file: Arc<File>,
-    /// Of the whole records.
-    length: u64,
-    /// With the blank space.
-    capacity: u64,
-    pub unsynced: bool,
-}
-
 fn line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).unwrap_or_default();
     line.push(b'\n');
@@ -87,41 +78,42 @@ fn line(value: &impl Serialize) -> Vec<u8> {
 }
 
 fn parse<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
-    serde_json::from_slice(line.strip_suffix(b"\n")?).ok()
+    serde_json::from_slice(line).ok()
 }
 
-impl Journal {
-    /// Writes a whole journal durably. Its folder is the caller's to sync.
-    pub fn create(path: &Path, head: Head, records: &[Record]) -> Result<Self> {
-        let mut bytes = line(&head);
-        bytes.extend(records.iter().flat_map(line));
-        let length = bytes.len() as u64;
-        bytes.resize((length + RESERVE) as usize, b' ');
-        let file = File::create(path).context("create", path)?;
-        file.write_all_at(&bytes, 0).and_then(|()| file.sync_all()).context("write", path)?;
-        let (path, capacity) = (path.to_owned(), length + RESERVE);
-        Ok(Self { head, path, file: file.into(), length, capacity, unsynced: false })
-    }
+/// A journal as an earlier daemon left it.
+pub(super) struct LeftJournal {
+    pub path: PathBuf,
+    pub head: Head,
+    pub records: Vec<Record>,
+    /// The whole file, with zeros in place of all that follows those records.
+    bytes: Vec<u8>,
+    length: usize,
+}
 
-    /// Reads a journal and changes nothing. `None` if there is none, or not even a whole head.
-    pub fn open(path: &Path) -> Result<Option<(Self, Vec<Record>)>> {
+impl LeftJournal {
+    /// `None` if there is none, or not even a whole head.
+    pub fn read(path: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let bytes = match std::fs::read(path) {
+        let mut bytes = match std::fs::read(path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             result => result.context("read", path)?,
         };
         let damaged = |number: usize| {
             Error::invalid(format!("{} is damaged at line {number}", shown(path))).with_hint(
-                "a power cut can tear its last lines: delete that one and those after it to resume \
-                 from just before, or give --discard to drop the staged changes",
+                "delete that one and those after it to resume from just before, or give --discard \
+                 to drop the staged changes",
             )
         };
+        // A crash can lose any part of what was not synced, so the first gap ends the journal.
+        let is_whole = |line: &&[u8]| line.ends_with(b"\n") && !line.contains(&0);
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
-        let Some(first) = lines.next().filter(|line| line.ends_with(b"\n")) else {
-            return Ok(None);
+        let Some(first) = lines.next().filter(is_whole) else {
+            // Nothing is appended until the head has been synced.
+            return if lines.any(|line| is_whole(&line)) { Err(damaged(1)) } else { Ok(None) };
         };
         if let Some(Versioned { version }) =
             parse(first).filter(|v: &Versioned| v.version > VERSION)
@@ -130,35 +122,113 @@ impl Journal {
                 .with_hint("a newer safetfs wrote it: resume it with that one"));
         }
         let head = parse(first).ok_or_else(|| damaged(1))?;
-        let (mut records, mut length) = (Vec::new(), first.len() as u64);
-        // A crash can leave the last line unfinished, which then has no newline.
-        for line in lines.filter(|line| line.ends_with(b"\n")) {
+        let (mut records, mut length) = (Vec::new(), first.len());
+        for line in lines.take_while(is_whole) {
             records.push(parse(line).ok_or_else(|| damaged(records.len() + 2))?);
-            length += line.len() as u64;
+            length += line.len();
         }
-        let file = File::options().write(true).open(path).context("open", path)?.into();
-        let (path, capacity) = (path.to_owned(), bytes.len() as u64);
-        Ok(Some((Self { head, path, file, length, capacity, unsynced: false }, records)))
+        bytes[length..].fill(0);
+        Ok(Some(Self { path: path.to_owned(), head, records, bytes, length }))
+    }
+
+    /// Makes what was read durable, and erases the rest, which would otherwise follow new records.
+    pub fn take_over(self, disk: &Arc<dyn Disk>) -> Result<(Journal, Vec<Record>)> {
+        let Self { path, head, records, bytes, length } = self;
+        let file = disk.open(&path, File::options().write(true)).context("open", &path)?;
+        Ok((Journal::write(disk, file, path, head, &bytes, length)?, records))
+    }
+}
+
+pub(super) struct Journal {
+    pub head: Head,
+    pub path: PathBuf,
+    disk: Arc<dyn Disk>,
+    /// `None` once it is closed.
+    file: Option<File>,
+    /// Of the whole records.
+    length: u64,
+    /// With the zeros after them.
+    capacity: u64,
+    /// The records since the last sync that succeeded.
+    unsynced: Vec<u8>,
+    has_failed_sync: bool,
+}
+
+impl Journal {
+    /// Writes a whole journal durably. Its folder is the caller's to sync.
+    pub fn create(
+        disk: &Arc<dyn Disk>,
+        path: PathBuf,
+        head: Head,
+        records: &[Record],
+    ) -> Result<Self> {
+        let head = Head { version: VERSION, ..head };
+        let mut bytes = line(&head);
+        bytes.extend(records.iter().flat_map(line));
+        let length = bytes.len();
+        bytes.resize(length + RESERVE as usize, 0);
+        let file = disk.create_new(&path).context("create", &path)?;
+        Self::write(disk, file, path, head, &bytes, length)
+    }
+
+    fn write(
+        disk: &Arc<dyn Disk>,
+        file: File,
+        path: PathBuf,
+        head: Head,
+        bytes: &[u8],
+        length: usize,
+    ) -> Result<Self> {
+        disk.write(&file, 0, bytes).and_then(|()| disk.sync_all(&file)).context("write", &path)?;
+        Ok(Self {
+            head,
+            path,
+            disk: disk.clone(),
+            file: Some(file),
+            length: length as u64,
+            capacity: bytes.len() as u64,
+            unsynced: Vec::new(),
+            has_failed_sync: false,
+        })
+    }
+
+    fn file(&self) -> Result<&File> {
+        self.file.as_ref().ok_or_else(|| Error::errno(libc::ENOTCONN))
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.disk.write(self.file()?, offset, bytes).context("write", &self.path)
     }
 
     /// After a failure the next record overwrites whatever part of this one was written.
     pub fn append(&mut self, record: &Record) -> Result<()> {
         let line = line(record);
-        let end = self.length + line.len() as u64;
-        self.file.write_all_at(&line, self.length).context("write", &self.path)?;
-        (self.length, self.capacity, self.unsynced) = (end, self.capacity.max(end), true);
-        if self.capacity < end + RESERVE / 2
-            && self.file.write_all_at(&vec![b' '; RESERVE as usize], self.capacity).is_ok()
+        self.write_at(self.length, &line)?;
+        self.length += line.len() as u64;
+        self.capacity = self.capacity.max(self.length);
+        self.unsynced.extend(line);
+        if self.capacity < self.length + RESERVE / 2
+            && self.write_at(self.capacity, &vec![0; RESERVE as usize]).is_ok()
         {
             self.capacity += RESERVE;
         }
         Ok(())
     }
 
-    /// Gives the call that makes all records so far durable, to be made with no lock held.
-    pub fn sync(&mut self) -> impl FnOnce() -> Result<()> + use<> {
-        self.unsynced = false;
-        let (file, path) = (self.file.clone(), self.path.clone());
-        move || file.sync_data().context("sync", &path)
+    pub fn sync(&mut self) -> Result<()> {
+        if self.unsynced.is_empty() {
+            return Ok(());
+        }
+        // The kernel does not try again to store what it failed to, unless it is written again.
+        if self.has_failed_sync {
+            self.write_at(self.length - self.unsynced.len() as u64, &self.unsynced)?;
+        }
+        let synced = self.disk.sync_data(self.file()?).context("sync", &self.path);
+        self.has_failed_sync = synced.is_err();
+        synced.map(|()| self.unsynced = Vec::new())
+    }
+
+    pub fn close(&mut self) {
+        self.file = None;
     }
 }

@@ -15,53 +15,64 @@ mod journal;
 mod operations;
 mod output;
 mod pack;
+mod rebase;
+mod recorder;
 mod resume;
+mod room;
 #[cfg(feature = "python")]
 pub(crate) mod save;
 mod spool;
 mod target;
+#[cfg(test)]
+mod tests;
+mod writing;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Outcome, Pending};
 use self::directory::Directory;
-use self::journal::{Journal, Record};
-pub(crate) use self::operations::Edit;
+use self::disk::Disk;
+use self::journal::Journal;
 pub(crate) use self::pack::pack;
 use self::spool::Spool;
 pub(crate) use self::spool::{Report, Watcher};
 pub(crate) use self::target::Target;
+pub(crate) use self::writing::Edit;
 use crate::checkpoint::companions::Companions;
-use crate::error::Result;
 
 /// How to get back to the changes in a spool.
 pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
 
 /// A copy-on-write copy of a checkpoint's `tensors/` folder, kept in a spool.
+///
+/// Its locks are taken in the order in which they stand here.
 pub(crate) struct Staging {
     pub target: Target,
     /// Whether a commit replaces the source itself.
     is_in_place: bool,
     companions: Arc<Companions>,
     pub spool: Spool,
-    /// Shared by whatever changes the directory, and held alone by a commit. Taken before `state`.
+    /// Shared by the calls that begin a change, and held alone by a commit.
     gate: RwLock<()>,
-    state: Mutex<State>,
+    /// Shared by writes and held alone by a truncation, which would cut off a write in flight.
+    resizing: RwLock<()>,
+    /// The kernel reports a failed write-back to only one sync, so they take turns.
+    syncing: Mutex<()>,
+    /// Held, through a [`recorder::Recorder`], by whatever changes a file.
+    journal: Mutex<Journal>,
+    /// Never held during I/O, so that a stalled disk stalls no listing.
+    directory: Mutex<Directory>,
     /// Signalled when a writer lets go of a file.
     released: Condvar,
+    /// Set with the journal held. From then on every change is refused.
+    has_ended: AtomicBool,
 }
 
-struct State {
-    directory: Directory,
-    journal: Journal,
-}
-
-impl State {
-    /// Every change goes this way, so the journal always rebuilds the directory.
-    fn record(&mut self, record: Record) -> Result<()> {
-        self.journal.append(&record)?;
-        self.directory.apply(record)
+impl Staging {
+    fn disk(&self) -> &dyn Disk {
+        &*self.target.disk
     }
 }

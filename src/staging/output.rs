@@ -1,16 +1,13 @@
 //! The files that a plan becomes: one checkpoint, or a model's folder.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Outcome;
-use super::copy;
-use super::disk::{remove, sync_folder};
 use super::interpret::Plan;
 use super::target::Target;
+use super::{Outcome, copy, room};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::Progress;
 use crate::checkpoint::content::{self, Shared};
@@ -91,8 +88,8 @@ impl Output {
         let written = self
             .write(&new, target, progress)
             .and_then(|()| target.replace(&new, target.check(None)?));
-        written.inspect_err(|_| drop(remove(&new)))?;
-        sync_folder(folder)
+        written.inspect_err(|_| drop(target.disk.remove(&new)))?;
+        target.disk.sync_folder(folder)
     }
 
     /// Writes it durably at `path`, which is new, with the permissions that `target` should get.
@@ -105,28 +102,31 @@ impl Output {
                 [(path.to_owned(), None)].into_iter().chain(inside).collect()
             }
         };
-        let total = files.iter().filter_map(|(_, content)| Some(content.as_ref()?.len())).sum();
+        let contents: Vec<_> = files.iter().filter_map(|(_, content)| *content).collect();
+        target.check_writable()?;
+        room::check(&contents, &target.path)?;
+        let (disk, total) = (&*target.disk, contents.iter().map(|content| content.len()).sum());
         let mut before = 0;
         for (each, content) in &files {
             let Some(content) = content else {
-                std::fs::create_dir(each).context("create", each)?;
+                disk.create_folder(each, 0o777).context("create", each)?;
                 continue;
             };
-            let file = File::create_new(each).context("write", &target.path)?;
-            copy::copy(content, &file, &target.path, &mut |done, _| {
+            let file = disk.create_new(each).context("write", &target.path)?;
+            copy::copy(disk, content, &file, &target.path, &mut |done, _| {
                 progress(before + done, total)
             })?;
             before += content.len();
             if each == path {
                 target.pass_on_permissions(path)?;
             }
-            file.sync_all().context("write", &target.path)?;
+            disk.sync_all(&file).context("write", &target.path)?;
         }
         if let Self::Folder(_) = self {
             target.pass_on_permissions(path)?;
         }
         let mut folders = files.iter().rev().filter(|(_, content)| content.is_none());
-        folders.try_for_each(|(folder, _)| sync_folder(folder))
+        folders.try_for_each(|(folder, _)| disk.sync_folder(folder))
     }
 }
 

@@ -3,20 +3,18 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use parking_lot::{Condvar, Mutex, RwLock};
+use parking_lot::Mutex;
 
 use super::directory::Directory;
-use super::disk::{remove, sync_folder};
-use super::file::Staged;
-use super::fingerprint::Fingerprint;
-use super::journal::{Head, Journal, Record};
-use super::operations::to_time;
+use super::file::{Staged, to_time};
+use super::fingerprint::{Fingerprint, Stamp};
+use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
-use super::{Staging, State, Target};
+use super::{Staging, Target};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::storage::folder_of;
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Kind, Result, shown};
 
 impl Staging {
     /// With `discard`, a left-over spool is dropped instead of resumed.
@@ -36,24 +34,30 @@ impl Staging {
         let is_in_place = target.is_in_place(source)?;
         let sources =
             source.origin.files.iter().map(Fingerprint::of).collect::<Result<Vec<_>>>()?;
-        let spool = Spool::lock(&target.path)?;
+        let spool = Spool::lock(&target)?;
         let fresh = Head::new(to_time(SystemTime::now()), sources);
         let taken = (|| {
+            if is_in_place {
+                check_not_replaced(&fresh, &target)?;
+            }
             let mut left = match recover(&spool, &target) {
-                Ok(left) => left.filter(|(_, records)| records.iter().any(Record::is_change)),
+                Ok(left) => left.filter(|left| left.records.iter().any(Record::is_change)),
                 Err(error) if !discard => return Err(error),
                 Err(_) => None,
             };
             let is_dropping = left.take_if(|_| discard).is_some();
-            let head = left.as_ref().map_or(&fresh, |(journal, _)| &journal.head);
-            if let Some((_, records)) = left.as_ref().filter(|_| head.sources != fresh.sources) {
-                return Err(other_source(&spool, records));
+            let head = left.as_ref().map_or(&fresh, |left| &left.head);
+            if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
+                return Err(other_source(&spool, &target, &left.records));
             }
             target.check(head.our_output(is_in_place).as_ref())?;
             if is_dropping {
                 warn(&format!("discarded the changes staged in {}", shown(&spool.path)));
             }
-            left.map_or_else(|| Ok((begin(&spool, fresh)?, Vec::new())), Ok)
+            match left {
+                Some(left) => left.take_over(&target.disk),
+                None => Ok((begin(&spool, &target, fresh)?, Vec::new())),
+            }
         })();
         let (journal, records) = taken.inspect_err(|_| {
             if [spool.journal(), spool.next_journal()]
@@ -69,47 +73,91 @@ impl Staging {
             Error::invalid(format!("{} names a file that it does not have", shown(&journal.path)))
                 .with_hint("give --discard to drop the staged changes")
         })?;
-        let mut state = State { directory, journal };
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        state.record(Record::Start { boot: boot.trim().to_owned() })?;
         spool.report(&Report::Mounted);
-        let (gate, state, released) = (RwLock::new(()), Mutex::new(state), Condvar::new());
-        let staging = Self { target, is_in_place, companions, spool, gate, state, released };
+        let (journal, directory) = (Mutex::new(journal), Mutex::new(directory));
+        let (gate, resizing, syncing, released, has_ended) = Default::default();
+        let staging = Self {
+            target,
+            is_in_place,
+            companions,
+            spool,
+            gate,
+            resizing,
+            syncing,
+            journal,
+            directory,
+            released,
+            has_ended,
+        };
+        let cache = staging.disk().cache_name(&staging.spool.path);
+        staging.recorder().record(Record::Start { cache })?;
         staging.settle()?;
+        staging.fill_out_lost_data()?;
         if staging.has_changes() {
             warn(&format!("resumed the changes staged in {}", shown(&staging.spool.path)));
         }
+        if let Err(error) = staging.target.check_writable() {
+            warn(&error.report());
+        }
         Ok(staging)
+    }
+
+    /// A crash can leave the data of a file in doubt short or missing. The rest is made to read as
+    /// zeros, so that its owner can look at what there is.
+    fn fill_out_lost_data(&self) -> Result<()> {
+        let directory = self.directory.lock();
+        let files = directory.files().map(|(_, entry)| &entry.file);
+        let in_doubt = files.filter(|file| file.history.doubt.is_some());
+        let lengths: Vec<_> =
+            in_doubt.filter_map(|file| Some((file.data?, file.edits.last()?.end))).collect();
+        drop(directory);
+        for (data, length) in lengths {
+            let (file, path) = (self.spool.open_data(data)?, self.spool.data(data));
+            if file.metadata().context("inspect", &path)?.len() < length {
+                self.disk().set_length(&file, length).context("write", &path)?;
+            }
+        }
+        Ok(())
     }
 }
 
-fn begin(spool: &Spool, head: Head) -> Result<Journal> {
+/// The daemon that had the spool until now may have committed after we opened the source.
+fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
+    if head.our_output(true) == Some(Stamp::of(&target.path)?) || !target.path.exists() {
+        return Ok(());
+    }
+    let message = format!("{} was replaced while it was being mounted", shown(&target.path));
+    Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("mount it again"))
+}
+
+fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
+    let (disk, data) = (&target.disk, spool.data_folder());
     spool.clear()?;
-    std::fs::create_dir(spool.data_folder()).context("create", &spool.data_folder())?;
-    let journal = Journal::create(&spool.journal(), head, &[])?;
-    sync_folder(&spool.path)?;
-    sync_folder(folder_of(&spool.path))?;
+    disk.create_folder(&data, 0o777).context("create", &data)?;
+    let journal = Journal::create(disk, spool.journal(), head, &[])?;
+    disk.sync_folder(&spool.path)?;
+    disk.sync_folder(folder_of(&spool.path))?;
     Ok(journal)
 }
 
 /// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
-fn recover(spool: &Spool, target: &Target) -> Result<Option<(Journal, Vec<Record>)>> {
-    let next = match Journal::open(&spool.next_journal()) {
+fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
+    let next = match LeftJournal::read(&spool.next_journal()) {
         // It is synced before OUT is touched, so a damaged one never came into force.
         Err(error) if error.raw_os_error().is_none() => None,
         result => result?,
     };
-    if let Some(stamp) = next.as_ref().and_then(|(journal, _)| journal.head.committed.as_ref())
+    if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
         && stamp.matches(&target.path)?
         && !stamp.matches(&spool.output())?
     {
         return Ok(next);
     }
-    Journal::open(&spool.journal())
+    LeftJournal::read(&spool.journal())
 }
 
 /// Links the staged data under its names, so that it can be used without the source.
-fn other_source(spool: &Spool, records: &[Record]) -> Error {
+fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
     let mut files = std::collections::BTreeMap::<_, Staged>::new();
     for record in records {
         match record {
@@ -124,8 +172,8 @@ fn other_source(spool: &Spool, records: &[Record]) -> Error {
             Record::Start { .. } | Record::Committed => {}
         }
     }
-    let folder = spool.path.join("files");
-    let _ = remove(&folder).map(|()| std::fs::create_dir(&folder));
+    let folder = spool.links();
+    let _ = target.disk.remove_if_there(&folder).map(|()| std::fs::create_dir(&folder));
     let mut partial = "";
     for (name, file) in files.into_iter().filter(|(name, _)| !name.contains('/')) {
         let Some(data) = file.data else { continue };

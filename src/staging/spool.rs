@@ -1,15 +1,16 @@
 //! The folder beside OUT that holds a staging: its lock, and the names of what is in it.
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Outcome;
-use super::disk::{remove, sync_folder};
+use super::disk::Disk;
+use super::{Outcome, Target};
 use crate::checkpoint::storage::{self, folder_of};
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::names;
@@ -26,6 +27,7 @@ pub(crate) enum Report {
 pub(crate) struct Spool {
     pub path: PathBuf,
     lock: File,
+    disk: Arc<dyn Disk>,
 }
 
 fn path_for(out: &Path) -> PathBuf {
@@ -34,15 +36,23 @@ fn path_for(out: &Path) -> PathBuf {
     out.with_file_name(format!(".{name}.spool"))
 }
 
+fn is_at(file: &File, path: &Path) -> bool {
+    matches!((file.metadata(), path.metadata()), (Ok(held), Ok(named)) if held.ino() == named.ino())
+}
+
 impl Spool {
-    /// Creates the spool of `out` if there is none, and locks it.
-    pub(super) fn lock(out: &Path) -> Result<Self> {
+    /// Creates the spool of `target` if there is none, and locks it.
+    pub(super) fn lock(target: &Target) -> Result<Self> {
+        let (out, disk) = (&target.path, target.disk.clone());
         let path = path_for(out);
         let lock_path = path.join("lock");
         // A waiter holds the lock for an instant, and an ending daemon removes the file.
         for _ in 0..25 {
-            DirBuilder::new().recursive(true).mode(0o700).create(&path).context("create", &path)?;
-            if path.symlink_metadata().context("inspect", &path)?.is_symlink() {
+            match disk.create_folder(&path, 0o700) {
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                result => result.context("create", &path)?,
+            }
+            if path.is_symlink() {
                 return Err(Error::invalid(format!("the spool {} is a symlink", shown(&path)))
                     .with_hint("remove it, or put the folder itself there"));
             }
@@ -52,9 +62,7 @@ impl Spool {
                     result => result.context("open", &lock_path)?,
                 };
             match lock.try_lock() {
-                Ok(()) if lock.metadata().context("inspect", &lock_path)?.nlink() > 0 => {
-                    return Ok(Self { path, lock });
-                }
+                Ok(()) if is_at(&lock, &lock_path) => return Ok(Self { path, lock, disk }),
                 Err(TryLockError::Error(cause)) => {
                     return Err(Error::io("lock", &lock_path, &cause));
                 }
@@ -90,6 +98,23 @@ impl Spool {
         self.data_folder().join(number.to_string())
     }
 
+    pub(super) fn open_data(&self, number: u64) -> Result<File> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true);
+        self.disk.open(&self.data(number), &options).context("open", &self.data(number))
+    }
+
+    /// The numbers of the data files. NFS adds files of its own, which are left alone.
+    pub(super) fn list_data(&self) -> Result<Vec<u64>> {
+        let paths = storage::list(&self.data_folder())?;
+        Ok(paths.iter().filter_map(|path| storage::name_of(path).parse().ok()).collect())
+    }
+
+    /// Where the staged data is linked under its names, when its source is gone.
+    pub(super) fn links(&self) -> PathBuf {
+        self.path.join("files")
+    }
+
     /// Advice to waiters, so a failure to write it fails nothing.
     pub fn report(&self, report: &Report) {
         let mut line = serde_json::to_vec(report).unwrap_or_default();
@@ -97,23 +122,32 @@ impl Spool {
         // The padding takes room now in which a full disk can be reported later.
         line.resize(line.len().max(4096), b' ');
         let _ = self.lock.write_all_at(&line, 0);
+        // Exiting would do this too, but not while closing a stalled source holds it up.
+        if matches!(report, Report::Ended(_)) {
+            let _ = self.lock.unlock();
+        }
     }
 
     /// Drops all but the lock. The journals go first, so that a crash leaves no half a staging.
     pub(super) fn clear(&self) -> Result<()> {
-        remove(&self.journal())?;
-        remove(&self.next_journal())?;
-        sync_folder(&self.path)?;
+        self.disk.remove_if_there(&self.journal())?;
+        self.disk.remove_if_there(&self.next_journal())?;
+        self.disk.sync_folder(&self.path)?;
         let rest = storage::list(&self.path)?;
-        rest.iter().filter(|path| !path.ends_with("lock")).try_for_each(|path| remove(path))
+        let mut rest = rest.iter().filter(|path| !path.ends_with("lock"));
+        rest.try_for_each(|path| self.disk.remove_if_there(path))
     }
 
-    pub fn remove(&self) -> Result<()> {
+    pub(super) fn remove(&self) -> Result<()> {
         self.clear()?;
-        remove(&self.path.join("lock"))?;
-        // This fails if the next daemon has already moved in.
+        // Waiters hold the lock file open, and NFS keeps a removed file in its folder until it is
+        // closed. So it leaves the spool first.
+        let (lock, aside) = (self.path.join("lock"), self.path.with_added_extension("lock"));
+        std::fs::rename(&lock, &aside).context("remove", &lock)?;
+        // These fail if the next daemon has already moved in.
+        let _ = std::fs::remove_file(&aside);
         let _ = std::fs::remove_dir(&self.path);
-        sync_folder(folder_of(&self.path))
+        self.disk.sync_folder(folder_of(&self.path))
     }
 }
 

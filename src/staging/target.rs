@@ -3,17 +3,19 @@
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::fs::{Access, RenameFlags};
 use rustix::io::Errno;
 
+use super::disk::{Disk, RealDisk};
 use super::fingerprint::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::storage::{self, folder_of};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Target {
     /// Absolute. If it is a symlink, that is what gets replaced.
     pub path: PathBuf,
@@ -21,6 +23,8 @@ pub(crate) struct Target {
     /// Whether a file that was there before may be replaced.
     force: bool,
     is_folder: bool,
+    /// Holds OUT, and the spool beside it.
+    pub(super) disk: Arc<dyn Disk>,
 }
 
 /// What is at OUT.
@@ -44,18 +48,14 @@ impl Target {
             ))
             .with_hint("with --max-shard-size, give a folder as the output"));
         }
-        Ok(Self { path: storage::absolute(out)?, max_shard_size, force, is_folder })
+        let (path, disk) = (storage::absolute(out)?, Arc::new(RealDisk));
+        Ok(Self { path, max_shard_size, force, is_folder, disk })
     }
 
     /// One file under any name, which replaces what is there.
     #[cfg(feature = "python")]
     pub(super) fn file(out: &Path) -> Result<Self> {
-        Ok(Self {
-            path: storage::absolute(out)?,
-            max_shard_size: None,
-            force: true,
-            is_folder: false,
-        })
+        Ok(Self { is_folder: false, ..Self::new(out, None, true)? })
     }
 
     pub fn is_folder(&self) -> bool {
@@ -131,6 +131,19 @@ impl Target {
         Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
     }
 
+    /// A folder can be put in the place of another only if both may be written.
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if self.is_folder && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
+        {
+            let out = shown(&self.path);
+            return Err(Error::invalid(format!(
+                "the output {out} is a folder that you may not write"
+            ))
+            .with_hint(format!("run `chmod u+w {out}` before committing")));
+        }
+        Ok(())
+    }
+
     /// Gives `new` the mode and, where we may, the owner of what it replaces.
     pub(super) fn pass_on_permissions(&self, new: &Path) -> Result<()> {
         let Ok(old) = self.path.metadata() else { return Ok(()) };
@@ -154,17 +167,20 @@ impl Target {
             Occupant::Replaceable => RenameFlags::empty(),
             Occupant::OurFolder => RenameFlags::EXCHANGE,
         };
-        match renameat_with(CWD, new, CWD, &self.path, flags) {
-            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) if occupant == Occupant::OurFolder => {
+        let renamed = self.disk.rename_with(new, &self.path, flags);
+        match renamed.as_ref().err().and_then(Errno::from_io_error) {
+            Some(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP)
+                if occupant == Occupant::OurFolder =>
+            {
                 let message =
                     format!("the file system of {} cannot swap two folders", shown(&self.path));
                 Err(Error::invalid(message)
                     .with_hint("move the earlier commit away, and commit again"))
             }
-            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
-                std::fs::rename(new, &self.path).context("replace", &self.path)
+            Some(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
+                self.disk.rename(new, &self.path).context("replace", &self.path)
             }
-            result => result.context("replace", &self.path),
+            _ => renamed.context("replace", &self.path),
         }
     }
 }

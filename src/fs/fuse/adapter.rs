@@ -417,12 +417,13 @@ impl Filesystem for Adapter {
         _: FileHandle,
         offset: u64,
         data: &[u8],
-        _: WriteFlags,
+        flags: WriteFlags,
         _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        respond!(reply, self.volume.write(inode.0, offset, data), |()| reply
+        let is_write_back = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
+        respond!(reply, self.volume.write(inode.0, offset, data, is_write_back), |()| reply
             .written(data.len() as u32));
     }
 

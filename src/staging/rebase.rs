@@ -1,0 +1,87 @@
+//! Describing the staged files without the old source, which a commit in place is about to replace.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
+
+use super::file::{Base, Staged};
+use super::interpret::{Item, Plan};
+use super::{Staging, copy};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::content::Shared;
+use crate::error::{Context, Result};
+use crate::format::{metadata, names};
+
+/// Text up to this size is kept in the journal. Each rename leaves a sidecar behind, and a data
+/// file for each would cost a sync.
+const MAX_TEXT: u64 = 4096;
+
+impl Staging {
+    /// What the new `source` has is referred to; the rest is copied into the spool.
+    pub(super) fn rebase(
+        &self,
+        items: &[Item],
+        plan: &Plan,
+        source: &Checkpoint,
+    ) -> Result<HashMap<Arc<str>, Staged>> {
+        let raw = plan.tensors.iter().filter(|(_, planned)| !planned.is_import);
+        let tensors: HashMap<_, _> = raw.map(|(name, planned)| (&planned.file, name)).collect();
+        let (mut files, mut copies) = (HashMap::new(), Vec::new());
+        for item in items {
+            let mut file = self.directory.lock().named(&item.name)?.file.clone();
+            // It is a name in the old source, which may now be another tensor's.
+            file.history.partner = None;
+            let needs_old_source = file.base_length > 0;
+            file.base = match tensors.get(&item.name) {
+                Some(&tensor) => {
+                    let name = Arc::<str>::from(tensor.as_str());
+                    file.history.was = Some((name.clone(), source.tensor(tensor)?.spec.clone()));
+                    Some(Base::Tensor(name))
+                }
+                None => match generated_base(item, source) {
+                    None if needs_old_source => text_base(&item.content)?,
+                    base => base,
+                },
+            };
+            if file.base.is_some() {
+                (file.base_length, file.data, file.edits) = (file.size, None, Arc::default());
+                file.unsynced = false;
+            } else if needs_old_source {
+                let data = self.directory.lock().tick();
+                let path = copies.push_mut(self.spool.data(data));
+                let copied = self.spool.open_data(data)?;
+                copy::copy(self.disk(), &item.content, &copied, path, &mut |_, _| Ok(()))?;
+                file.edits = Arc::new(std::iter::once(0..file.size).collect());
+                (file.base_length, file.data, file.unsynced) = (0, Some(data), false);
+            }
+            files.insert(item.name.clone(), file);
+        }
+        // After all are written, so that the file system can store them together.
+        for path in &copies {
+            File::open(path)
+                .and_then(|file| self.disk().sync_data(&file))
+                .context("write", path)?;
+        }
+        self.disk().sync_folder(&self.spool.data_folder())?;
+        Ok(files)
+    }
+}
+
+/// The sidecar or the metadata of `source` that reads as `item` does.
+fn generated_base(item: &Item, source: &Checkpoint) -> Option<Base> {
+    let base = match &*item.name {
+        metadata::FILE_NAME => Base::Metadata,
+        name => Base::Sidecar(names::unescape(name.strip_suffix(".json")?)?.into()),
+    };
+    let new = base.content(source).ok().filter(|new| new.len() == item.content.len())?;
+    let [new, old] = [&new, &item.content].map(|content| content.read_vec(0, content.len()).ok());
+    (new? == old?).then_some(base)
+}
+
+fn text_base(content: &Shared) -> Result<Option<Base>> {
+    if content.len() > MAX_TEXT {
+        return Ok(None);
+    }
+    let text = String::from_utf8(content.read_vec(0, content.len())?);
+    Ok(text.ok().map(|text| Base::Text(text.into())))
+}

@@ -1,0 +1,86 @@
+//! The one way to change the staged files: in the journal first, and then in memory.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::MutexGuard;
+
+use super::Staging;
+use super::file::Staged;
+use super::journal::{Journal, Record};
+use crate::checkpoint::storage::folder_of;
+use crate::error::{Context, Error, Result};
+
+/// While one exists, nobody else changes a file. What its holder has checked therefore stays true.
+pub(super) struct Recorder<'a> {
+    staging: &'a Staging,
+    pub journal: MutexGuard<'a, Journal>,
+}
+
+impl Staging {
+    /// For work that may follow the staging's end, such as the last sync.
+    pub(super) fn recorder(&self) -> Recorder<'_> {
+        Recorder { staging: self, journal: self.journal.lock() }
+    }
+
+    /// After a signal the kernel can still send changes. They fail, so that none is acknowledged
+    /// and then lost.
+    pub(super) fn begin_change(&self) -> Result<Recorder<'_>> {
+        let recorder = self.recorder();
+        if self.has_ended.load(Relaxed) { Err(Error::errno(libc::ENOTCONN)) } else { Ok(recorder) }
+    }
+}
+
+impl Recorder<'_> {
+    pub fn end_staging(&self) {
+        self.staging.has_ended.store(true, Relaxed);
+    }
+
+    pub fn record(&mut self, record: Record) -> Result<()> {
+        self.journal.append(&record)?;
+        self.staging.directory.lock().apply(record)
+    }
+
+    /// Changes a file, and tells the journal of the writes to it since it last heard.
+    pub fn update(&mut self, number: u64, change: impl FnOnce(&mut Staged)) -> Result<()> {
+        let mut directory = self.staging.directory.lock();
+        let entry = directory.entry(number)?;
+        let Some(name) = entry.name.clone() else {
+            change(&mut entry.file);
+            return Ok(());
+        };
+        let mut file = Staged { edits: entry.unrecorded.clone().into(), ..entry.file.clone() };
+        drop(directory);
+        change(&mut file);
+        self.record(Record::Put { name, file: file.into() })
+    }
+
+    /// Makes every record so far durable.
+    pub fn sync(&mut self) -> Result<()> {
+        self.promote_journal()?;
+        self.journal.sync()
+    }
+
+    /// The journal that a commit wrote counts only once the new OUT is durable.
+    pub fn promote_journal(&mut self) -> Result<()> {
+        let Staging { spool, target, .. } = self.staging;
+        let (current, next) = (spool.journal(), spool.next_journal());
+        if self.journal.path == next {
+            target.disk.sync_folder(folder_of(&target.path))?;
+            target.disk.rename(&next, &current).context("rename", &next)?;
+            self.journal.path = current;
+        }
+        Ok(())
+    }
+
+    /// Must come before any change to the bytes of a file's data. After a power cut the journal
+    /// could otherwise vouch for bytes that are gone.
+    pub fn prepare_to_overwrite(&mut self, number: u64) -> Result<()> {
+        if self.staging.directory.lock().entry(number)?.disk_may_vouch {
+            self.sync()?;
+            let mut directory = self.staging.directory.lock();
+            let entry = directory.entry(number)?;
+            entry.disk_may_vouch = entry.file.has_safe_edits();
+        }
+        Ok(())
+    }
+}

@@ -69,7 +69,12 @@ impl Arguments {
         let Self { sources, mount_point, output, serving } = self;
         let options =
             serving.options(Options { sources, mount_point, output, ..Options::default() })?;
-        crate::mount::start(super::open(&options.sources)?, &options, &output::warn)?;
+        let mount = || crate::mount::start(super::open(&options.sources)?, &options, &output::warn);
+        match mount() {
+            // The last commit of an earlier mount has just replaced the source.
+            Err(error) if error.raw_os_error() == Some(libc::ESTALE) => mount()?,
+            result => result?,
+        }
         Ok(SUCCESS)
     }
 }

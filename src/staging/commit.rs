@@ -157,7 +157,11 @@ impl Staging {
         self.bring_up_to_date(false, progress)
     }
 
-    fn bring_up_to_date(&self, is_last: bool, progress: Progress<'_>) -> Result<Outcome> {
+    pub(super) fn bring_up_to_date(
+        &self,
+        is_last: bool,
+        progress: Progress<'_>,
+    ) -> Result<Outcome> {
         let _gate = self.gate.write();
         self.settle()?;
         // Only a sync tells whether the kernel has failed to store some edits, and dropped them.

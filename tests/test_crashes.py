@@ -329,7 +329,7 @@ def test_a_version_1_spool_still_opens(tmp, mount):
 
 
 def test_a_newer_spool_is_left_alone(tmp):
-    journal = write(spool_of(tmp / "out") / "journal", b'{"version": 2}\n')
+    journal = write(spool_of(tmp / "out") / "journal", b'{"version": 99}\n')
     assert (
         "newer safetfs" in run("mount", EXAMPLE, tmp / "m", "--output", tmp / "out", code=1).stderr
     )
@@ -370,7 +370,7 @@ def test_the_journal_grows_no_faster_than_scattered_edits(tmp, mount):
                 os.pwrite(file.fileno(), b"x", offset)
             expected[offset] = ord("x")
         run("unmount", point, "--keep")
-        sizes.append(len((spool_of(out) / "journal").read_bytes().rstrip()))
+        sizes.append(len((spool_of(out) / "journal").read_bytes().rstrip(b"\0")))
     assert sizes[1] < 2.5 * sizes[0]
     run("unmount", mount(source, "--output", out))
     assert tensors_at(out) == {"w": expected}
@@ -402,7 +402,7 @@ def test_a_torn_journal_resumes_once_it_is_cut_as_the_hint_says(tmp):
     scene = Scene(tmp / "scene", "file", again=False)
     run("unmount", scene.point, "--keep")
     journal = spool_of(scene.out) / "journal"
-    journal.write_text(journal.read_text().rstrip(" ") + '{"rem     "name":"c"}}\n"committed"\n')
+    journal.write_text(journal.read_text().rstrip("\0") + '{"rem     "name":"c"}}\n"committed"\n')
     said = run(*scene.command, code=1).stderr
     assert "delete that one and those after it" in said
     shell(f"sed -i '{re.search(r'at line ([0-9]+)', said)[1]},$d' {journal}")
@@ -463,3 +463,14 @@ def test_a_stuck_disk_or_commit_does_not_stall_listings(tmp, root, mount, busy):
         finally:
             tracer.terminate()
     assert {job.wait(60) for job in jobs} == {0}
+
+
+def test_after_a_failed_write_the_size_is_what_a_commit_takes(tmp, root, mount):
+    with disk(tmp / "small", "ext4", "16M") as folder:
+        point = mount(EXAMPLE, "--output", folder / "o.safetensors")
+        shell(f"! cat /dev/zero >{folder}/filler; ! yes | head -c 1M >{point}/staging/new")
+        (folder / "filler").unlink()
+        size, seen = (point / "staging/new").stat().st_size, (point / "staging/new").read_bytes()
+        write(point / "staging/new.json", b'{"dtype": "U8", "shape": [%d]}' % size)
+        shell(f"touch {point}/staging/new; safetfs unmount {point}")
+        assert (len(seen), tensors_at(folder / "o.safetensors")["new"]) == (size, seen)

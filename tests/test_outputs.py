@@ -3,12 +3,28 @@
 import json
 import os
 import random
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load, save
-from support import EXAMPLE, build, contents, disk, index_of, run, shell, spool_of, write
+from support import (
+    BINARY,
+    EXAMPLE,
+    build,
+    contents,
+    disk,
+    eventually,
+    index_of,
+    run,
+    shell,
+    spool_of,
+    status,
+    write,
+)
 
 
 @pytest.fixture
@@ -186,3 +202,65 @@ def test_a_header_over_the_limit_is_found_before_unmounting(tmp, mount):
     said = run("unmount", point, code=1).stderr
     assert "over the limit" in said
     assert "stays mounted" in said
+
+
+def test_the_companions_of_a_commit_may_be_edited(tmp, mount, source):
+    write(tmp / "in/config.json", b"old")
+    source.rename(tmp / "in/model.safetensors")
+    point = mount(tmp / "in", "--output", tmp / "o")
+    shell(
+        f"rm {point}/staging/z; safetfs commit {point}; printf new | tee o/config.json o/notes", tmp
+    )
+    assert "nothing to commit" in run("unmount", point).stderr
+    assert ((tmp / "o/config.json").read_text(), set(contents(tmp / "o"))) == ("new", {"a"})
+    assert not spool_of(tmp / "o").exists()
+
+
+@pytest.mark.parametrize(("kind", "size"), [("ext4", 30), ("xfs", 320)])
+def test_a_commit_that_cannot_fit_says_so_before_it_writes(tmp, root, kind, size):
+    with disk(tmp / "small", kind, f"{size}M") as folder:
+        data = bytes([1]) * (shutil.disk_usage(folder).free * 2 // 3)
+        source, point = write(folder / "m", build({"a": data, "b": b"b"})), tmp / "mnt"
+        run("mount", source, point, "--output", folder / "o.safetensors")
+        (point / "staging/b").unlink()
+        io = Path(f"/proc/{status(point)['pid']}/io")
+        said = run("commit", point, code=1).stderr
+        assert re.search(
+            r"No space left on device: it needs [\d.]+ MB, and [\d.]+ MB are free", said
+        )
+        assert int(io.read_text().split()[3]) < 1_000_000
+        # Blocks that are shared need no room.
+        shell("cp ../tensors/b b; mv a c", cwd=point / "staging")
+        run("commit", point, code=0 if kind == "xfs" else 1)
+        run("unmount", point, "--discard")
+
+
+def test_left_over_sidecars_cost_no_syncs_and_outlast_the_source(tmp, root, mount):
+    sizes = range(1, 300)
+    source = write(tmp / "m.safetensors", build({f"t{size}": bytes(size) for size in sizes}))
+    point = mount(source, "--output", source)
+    shell("for n in t*[0-8]; do mv $n u$n; done; rm t*9", cwd=point / "staging")
+    tracer = f"strace -f -o {tmp}/trace -e trace=fsync,fdatasync -p {status(point)['pid']}"
+    with subprocess.Popen(tracer.split(), stderr=subprocess.PIPE) as tracing:
+        assert b"attached" in tracing.stderr.readline()
+        run("commit", point)
+        tracing.terminate()
+    assert 0 < (tmp / "trace").read_text().count("sync(") < 20
+    run("unmount", point, "--keep")
+    point = mount(source, "--output", source)
+    for size in sizes:
+        assert json.loads((point / f"staging/t{size}.json").read_text())["shape"] == [size]
+
+
+def test_a_mount_that_races_a_commit_in_place_gets_the_new_file(tmp, root, mount, source):
+    point = mount(source, "--output", source)
+    (point / "staging/z").unlink()
+    # The second mount stops after it has opened the source, and before it takes the spool.
+    tracer = f"strace -f -o {tmp}/trace -P {spool_of(source)} -e inject=mkdir:delay_enter=2s:when=1"
+    words = [*tracer.split(), BINARY, "mount", "-f", source, tmp / "b", "--output", source]
+    with subprocess.Popen(words) as second:
+        eventually(lambda: (tmp / "b").exists() and "mkdir" in (tmp / "trace").read_text())
+        run("unmount", point)
+        eventually(lambda: second.poll() is not None or (tmp / "b/staging").exists())
+        assert sorted(os.listdir(tmp / "b/slices")) == ["a"]
+        run("unmount", tmp / "b")

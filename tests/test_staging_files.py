@@ -194,3 +194,20 @@ def test_random_operations_match_an_ordinary_directory(tmp, seed):
             kill(tmp / "mnt", signal.SIGKILL)
             run(*command)
         assert files_of(staging) == files_of(model)
+
+
+def test_fallocate_during_write_back_keeps_what_was_written(tmp, mount):
+    names, half = [f"t{number}" for number in range(600)], b"A" * 32768
+    source = write(tmp / "m", build(dict.fromkeys(names, bytes(65536))))
+    point = mount(source, "--output", tmp / "o.safetensors")
+    for name in names:
+        descriptor = os.open(point / "staging" / name, os.O_WRONLY | os.O_TRUNC)
+        os.write(descriptor, half)
+        # This starts write-back, as the kernel may at any time.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fallocate(descriptor, 0, 4096)
+        os.write(descriptor, half)
+        os.close(descriptor)
+    run("unmount", point)
+    found = contents(tmp / "o.safetensors")
+    assert [name for name in names if found[name][2] != half * 2] == []

@@ -1,5 +1,6 @@
 //! The files that come with a model: its config, its tokenizer, and so on.
 
+use std::collections::HashSet;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -57,7 +58,7 @@ impl Companions {
         let origin = &checkpoint.origin;
         if let Some(folder) = &origin.folder {
             let own = origin.files.iter().chain(&origin.index).map(|file| file.path.as_path());
-            let excluded: Vec<_> = own.chain(excluded.iter().copied()).collect();
+            let excluded: HashSet<_> = own.chain(excluded.iter().copied()).collect();
             if let Err(error) = found.walk(folder, Path::new(""), &excluded, &mut Vec::new()) {
                 found.warnings.push(format!("companion files are left out: {error}"));
             }
@@ -70,7 +71,7 @@ impl Companions {
         &mut self,
         folder: &Path,
         relative: &Path,
-        excluded: &[&Path],
+        excluded: &HashSet<&Path>,
         above: &mut Vec<(u64, u64)>,
     ) -> Result<()> {
         let own = folder.metadata().context("inspect", folder)?;
@@ -78,7 +79,7 @@ impl Companions {
         above.push((own.dev(), own.ino()));
         for path in paths {
             let name = name_of(&path).into_owned();
-            if name.starts_with('.') || excluded.contains(&path.as_path()) {
+            if name.starts_with('.') || excluded.contains(path.as_path()) {
                 continue;
             }
             let relative = relative.join(path.file_name().unwrap_or_default());

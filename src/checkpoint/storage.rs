@@ -1,5 +1,6 @@
 //! Local files: the only code that knows where a source's bytes are kept.
 
+use std::collections::HashMap;
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -22,6 +23,16 @@ pub(crate) struct Identity {
     pub mtime: i64,
     pub mtime_nsec: i64,
     pub inode: u64,
+}
+
+impl Identity {
+    /// Fails if the file has been written to. Its inode number has no say in that.
+    fn check_unchanged(self, now: Self, path: &Path) -> Result<()> {
+        if now == (Self { inode: now.inode, ..self }) {
+            return Ok(());
+        }
+        Err(changed(path, if now.size < self.size { "truncated" } else { "changed" }))
+    }
 }
 
 impl From<&Metadata> for Identity {
@@ -51,11 +62,7 @@ impl StoredFile {
     }
 
     pub fn adopt(handle: File, path: &Path) -> Result<Arc<Self>> {
-        let status = handle.metadata().context("inspect", path)?;
-        if !status.is_file() {
-            return Err(Error::invalid(format!("{} is not a regular file", shown(path)))
-                .with_hint("tensors are read at random, so a pipe or device must be saved first"));
-        }
+        let status = regular_status(&handle, path)?;
         let path = absolute(path).unwrap_or_else(|_| path.to_owned());
         Ok(Arc::new(Self { path, handle, status }))
     }
@@ -71,11 +78,27 @@ impl StoredFile {
     /// Fails if the file has been written to since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
         let now = Identity::from(&self.handle.metadata().context("inspect", &self.path)?);
-        check_same(&self.path, self.identity(), now)
+        self.identity().check_unchanged(now, &self.path)
     }
 
     pub fn content(self: &Arc<Self>) -> Shared {
         Arc::new(Whole(self.clone()))
+    }
+}
+
+/// Opens many files. Resolving a folder takes a system call for each one above it, so this
+/// resolves each only once.
+#[derive(Default)]
+pub(super) struct Opener(HashMap<PathBuf, PathBuf>);
+
+impl Opener {
+    pub fn open(&mut self, path: &Path) -> Result<Arc<StoredFile>> {
+        let handle = open_to_read(path)?;
+        let status = regular_status(&handle, path)?;
+        let folder = (self.0.entry(folder_of(path).to_owned()))
+            .or_insert_with_key(|folder| folder.canonicalize().unwrap_or_else(|_| folder.clone()));
+        let path = folder.join(path.file_name().unwrap_or_default());
+        Ok(Arc::new(StoredFile { path, handle, status }))
     }
 }
 
@@ -87,7 +110,8 @@ impl Content for Whole {
     }
 
     // Not mmap, which gives zeros or SIGBUS once a file is truncated. A writer moves the mtime
-    // before it changes a byte, so checking after the read vouches for what was read.
+    // before it changes a byte, so checking after the read vouches for what was read. Only a store
+    // to a page that is already writable in a shared mapping leaves no trace.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = self.0.handle.read_exact_at(buffer, offset);
         self.0.check_unchanged()?;
@@ -103,20 +127,33 @@ impl Content for Whole {
 pub(crate) struct LazyFile {
     path: PathBuf,
     identity: Identity,
-    /// Whether its inode number is known.
-    has_inode: bool,
+    /// Its [`change_time`]. `None` if neither that nor its inode number is known.
+    changed: Option<(i64, i64)>,
 }
 
 impl LazyFile {
     pub fn content(path: &Path) -> Result<Shared> {
-        let file = StoredFile::open(path)?;
-        Ok(Arc::new(Self { path: file.path.clone(), identity: file.identity(), has_inode: true }))
+        let status = regular_status(&open_to_read(path)?, path)?;
+        let path = if path.is_absolute() { path.to_owned() } else { absolute(path)? };
+        Ok(Arc::new(Self {
+            path,
+            identity: Identity::from(&status),
+            changed: Some(change_time(&status)),
+        }))
     }
 
     /// A file of a mount, not looked at until it is read. All files of a tree have the time of
     /// `sibling`, so another checkpoint mounted on the same folder is noticed.
     pub fn in_mount(path: PathBuf, size: u64, sibling: Identity) -> Shared {
-        Arc::new(Self { path, identity: Identity { size, ..sibling }, has_inode: false })
+        Arc::new(Self { path, identity: Identity { size, ..sibling }, changed: None })
+    }
+
+    /// Whether `file`, which has the same size and modification time, is this one.
+    fn is(&self, file: &StoredFile) -> bool {
+        self.changed.is_none_or(|changed| {
+            file.status.ino() == self.identity.inode
+                || (change_time(&file.status) == changed && renumbers_inodes(&file.handle))
+        })
     }
 }
 
@@ -129,25 +166,57 @@ impl Content for LazyFile {
         let handle = open_to_read(&self.path)?;
         let status = handle.metadata().context("inspect", &self.path)?;
         let file = Arc::new(StoredFile { path: self.path.clone(), handle, status });
-        let inode = if self.has_inode { self.identity.inode } else { file.identity().inode };
-        check_same(&self.path, Identity { inode, ..self.identity }, file.identity())?;
+        self.identity.check_unchanged(file.identity(), &self.path)?;
+        if !self.is(&file) {
+            return Err(changed(&self.path, "replaced"));
+        }
         Whole(file).read_at(offset, buffer)
     }
 }
 
-fn check_same(path: &Path, then: Identity, now: Identity) -> Result<()> {
-    if now == then {
-        return Ok(());
+/// The time of a file's last change of any kind, which `cp -p` and `touch` cannot carry over.
+fn change_time(status: &Metadata) -> (i64, i64) {
+    (status.ctime(), status.ctime_nsec())
+}
+
+/// Whether a file's file system may give it a new inode number once the kernel has forgotten it.
+fn renumbers_inodes(handle: &File) -> bool {
+    const FUSE: i128 = 0x6573_5546;
+    const NFS: i128 = 0x6969;
+    const CIFS: i128 = 0xFF53_4D42;
+    const SMB2: i128 = 0xFE53_4D42;
+    const PLAN_9: i128 = 0x0102_1997;
+    const FAT: i128 = 0x4D44;
+    const EXFAT: i128 = 0x2011_BAB0;
+    rustix::fs::fstatfs(handle).is_ok_and(|system| {
+        [FUSE, NFS, CIFS, SMB2, PLAN_9, FAT, EXFAT].contains(&system.f_type.into())
+    })
+}
+
+fn changed(path: &Path, how: &str) -> Error {
+    Error::new(Kind::Os(libc::EIO), format!("{} was {how} after it was opened", shown(path)))
+        .with_hint("once its writer has finished, mount or open it again")
+}
+
+fn regular_status(handle: &File, path: &Path) -> Result<Metadata> {
+    let status = handle.metadata().context("inspect", path)?;
+    if !status.is_file() {
+        return Err(Error::invalid(format!("{} is not a regular file", shown(path)))
+            .with_hint("tensors are read at random, so a pipe or device must be saved first"));
     }
-    let how = if now.size < then.size { "truncated" } else { "changed" };
-    Err(Error::new(Kind::Os(libc::EIO), format!("{} was {how} after it was opened", shown(path)))
-        .with_hint("once its writer has finished, mount or open it again"))
+    Ok(status)
 }
 
 fn open_to_read(path: &Path) -> Result<File> {
     // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-    open_to_keep(File::options().read(true).custom_flags(libc::O_NONBLOCK), path)
-        .context("open", path)
+    match open_to_keep(File::options().read(true).custom_flags(libc::O_NONBLOCK), path) {
+        // Another process has a lease on it, and has just been told to give that up.
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && path.is_file() => {
+            open_to_keep(File::options().read(true), path)
+        }
+        opened => opened,
+    }
+    .context("open", path)
 }
 
 /// Opens a file that will be kept open. Shards can outnumber the usual soft limit on open files,
@@ -199,4 +268,21 @@ pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 /// The last part of a path, as text.
 pub(crate) fn name_of(path: &Path) -> std::borrow::Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_file_may_get_a_new_inode_number() {
+        let [then, now] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        for file in [&then, &now] {
+            file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        }
+        let file = StoredFile { path: "m".into(), handle: now, status: then.metadata().unwrap() };
+        file.check_unchanged().unwrap();
+        file.handle.set_modified(SystemTime::now()).unwrap();
+        file.check_unchanged().unwrap_err();
+    }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::storage::{self, Identity, LazyFile, StoredFile, folder_of, name_of};
+use super::storage::{self, Identity, LazyFile, folder_of, name_of};
 use super::{Checkpoint, Origin, Tensor, content};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::dtype::{Dtype, Spec};
@@ -59,7 +59,7 @@ pub(super) fn open(folder: &Path) -> Option<Result<Checkpoint>> {
 }
 
 fn parse_file<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
-    StoredFile::open(path)?.content().read_json(parse).map_err(|error| error.about(shown(path)))
+    LazyFile::content(path)?.read_json(parse).map_err(|error| error.about(shown(path)))
 }
 
 /// Reads straight from each source that is still the file that was mounted, and otherwise
@@ -69,11 +69,9 @@ fn add_indexed(checkpoint: &mut Checkpoint, tree: &Path) -> Result<()> {
     let sibling = Identity::from(&path.metadata().context("inspect", &path)?);
     let text = std::fs::read_to_string(&path).context("read", &path)?;
     let index: Index = json::parse(&text).map_err(|error| error.about(shown(&path)))?;
+    let mut opener = storage::Opener::default();
     let reachable = index.files.iter().filter_map(|(path, identity)| {
-        Some((
-            path,
-            StoredFile::open(path).ok().filter(|file| file.identity() == *identity)?.content(),
-        ))
+        Some((path, opener.open(path).ok().filter(|file| file.identity() == *identity)?.content()))
     });
     let reachable: HashMap<_, _> = reachable.collect();
     for (name, listed) in index.tensors {

@@ -1,6 +1,7 @@
 //! The one error type: a cause, and a cure where there is one.
 
-use std::fmt::Write as _;
+use std::borrow::Cow;
+use std::fmt;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -92,7 +93,7 @@ impl Error {
 
     /// Puts a subject before a message that is a predicate, such as "is empty". Parsers write
     /// those, since they do not know where their bytes came from. An [`Error::io`] has its own.
-    pub(crate) fn about(mut self, subject: impl std::fmt::Display) -> Self {
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
         if !matches!(self.kind, Kind::Os(_)) {
             self.message = format!("{subject} {}", self.message);
         }
@@ -167,45 +168,86 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// `text` with control characters escaped, so that a checkpoint cannot drive a terminal.
-pub(crate) fn printable(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            out.extend(character.escape_default());
-        } else {
-            out.push(character);
+/// Prints text with control characters escaped, so that a checkpoint cannot drive a terminal.
+pub(crate) struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut written = 0;
+        for (at, control) in self.0.char_indices().filter(|(_, each)| each.is_control()) {
+            write!(formatter, "{}{}", &self.0[written..at], control.escape_default())?;
+            written = at + control.len_utf8();
         }
+        formatter.write_str(&self.0[written..])
     }
-    out
+}
+
+/// [`Printable`] as a string, which can be six times as long as `text`.
+pub(crate) fn printable(text: &str) -> String {
+    Printable(text).to_string()
+}
+
+/// At most `most` characters of `text`, with an ellipsis if it has more.
+pub(crate) fn shortened(text: &str, most: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(most) {
+        Some((cut, _)) => format!("{}…", &text[..cut]).into(),
+        None => text.into(),
+    }
 }
 
 /// A name from the input, for a message.
 pub(crate) fn quoted(name: &str) -> String {
-    match name.char_indices().nth(300) {
-        Some((cut, _)) => format!("\"{}…\"", printable(&name[..cut])),
-        None => format!("\"{}\"", printable(name)),
-    }
+    format!("\"{}\"", Printable(&shortened(name, 300)))
 }
 
-/// A path, for a message.
+/// A path, for a message. Only one that is too long to open is cut.
 pub(crate) fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy())
+    printable(&shortened(&path.to_string_lossy(), 4096))
 }
 
-/// The first few names, quoted, and how many more there are.
-pub(crate) fn some_of<S: AsRef<str>>(names: &[S]) -> String {
-    const SHOWN: usize = 5;
-    let first: Vec<_> = names.iter().take(SHOWN).map(|name| quoted(name.as_ref())).collect();
-    let mut text = first.join(", ");
-    if names.len() > SHOWN {
-        let _ = write!(text, " and {} more", names.len() - SHOWN);
+/// Prints the first few names that it was given, quoted, and how many more there were.
+#[derive(Default)]
+pub(crate) struct Examples {
+    first: Vec<String>,
+    more: usize,
+}
+
+impl Examples {
+    pub fn push(&mut self, name: &str) {
+        if self.first.len() < 5 {
+            self.first.push(quoted(name));
+        } else {
+            self.more += 1;
+        }
     }
-    text
+
+    pub fn is_empty(&self) -> bool {
+        self.first.is_empty()
+    }
+}
+
+impl<S: AsRef<str>> FromIterator<S> for Examples {
+    fn from_iter<I: IntoIterator<Item = S>>(names: I) -> Self {
+        let mut examples = Self::default();
+        names.into_iter().for_each(|name| examples.push(name.as_ref()));
+        examples
+    }
+}
+
+impl fmt::Display for Examples {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.first.join(", "))?;
+        if self.more > 0 { write!(formatter, " and {} more", self.more) } else { Ok(()) }
+    }
+}
+
+/// The [`Examples`] of a list.
+pub(crate) fn some_of<S: AsRef<str>>(names: &[S]) -> String {
+    Examples::from_iter(names).to_string()
 }
 
 /// "1 tensor", "2 tensors".
-pub(crate) fn counted(count: impl std::fmt::Display, noun: &str) -> String {
+pub(crate) fn counted(count: impl fmt::Display, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }

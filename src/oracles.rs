@@ -54,7 +54,8 @@ pub fn shard_index(file: &[u8]) {
         assert_eq!(map.len(), index.tensors.len());
         for (name, shard) in map {
             let shard = std::path::Path::new("/").join(shard.as_str().unwrap());
-            assert_eq!(shard, std::path::Path::new("/").join(&index.shards[index.tensors[name]]));
+            let ours = &index.shards[index.shard_of(name).unwrap()];
+            assert_eq!(shard, std::path::Path::new("/").join(ours));
         }
     }
 }

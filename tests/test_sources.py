@@ -1,10 +1,13 @@
 """Every kind of SOURCE, and each row of the table in docs/sources.md."""
 
+import errno
+import fcntl
 import gzip
 import io
 import json
 import os
 import pickle
+import signal
 import struct
 import zipfile
 
@@ -61,6 +64,7 @@ SERVED = {
     "null metadata": (frame({"__metadata__": None}), {}),
     "whitespace": (frame(b"\r\n\t " + ONLY_A + b"\n", A), {"a": A}),
     "unknown fields": (with_field(b'{"y": [1, "]"]}'), {"a": A}),
+    "an entry as an array": (frame({"a": ["U8", [8], [0, 8]]}, A), {"a": A}),
     "128 deep": (with_field(b"[" * 126 + b"]" * 126), {"a": A}),
     "64 dimensions": (build({"a": ("U8", [8] + [1] * 63, A)}), {"a": A}),
     # Lengths whose bytes spell the start of JSON and of a pickle.
@@ -198,6 +202,99 @@ def test_an_index_that_disagrees_with_its_shards(tmp, warning, first, index):
 )
 def test_refused_folders(tmp, files, words):
     assert_refused(tmp, folder_of(tmp, files), *words)
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_only_the_first_missing_shards_are_listed(tmp, has_index):
+    total = 500 if has_index else 999_999
+    names = [f"m-{number:06}-of-{total:06}.safetensors" for number in range(1, 501)]
+    index = {INDEX: index_of(**{name: name for name in names})} if has_index else {}
+    said = run("check", folder_of(tmp, {names[1]: OTHER, **index}), code=1).stderr.splitlines()
+    assert said[0].endswith(f"is missing {total - 1} of {total} shards:")
+    assert said[1:21] == [f"  {tmp}/in/{name}" for name in [names[0], *names[2:21]]]
+    assert said[21:-1] == [f"  and {total - 21} more"]
+
+
+def test_a_shard_whose_symlink_is_broken_is_missing(tmp):
+    folder = folder_of(tmp, {ONE: SHARDS[ONE]})
+    (folder / TWO).symlink_to("gone")
+    assert_refused(tmp, folder, "missing 1 of 2", TWO)
+
+
+def test_counts_past_the_limits(tmp):
+    entries = b",".join(b'"%x":["U8",[0],[0,0]]' % number for number in range(100_001))
+    said = run("check", write(tmp / "m", frame(b"{%b}" % entries)), code=1).stderr
+    assert "more than 100,000 tensors as arrays" in said
+    entries = b",".join(b'"%x":"%x"' % (number, number) for number in range(1_000_001))
+    said = run("check", write(tmp / "i", b'{"weight_map":{%b}}' % entries), code=1).stderr
+    assert "more than 1,000,000 shards" in said
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b" @",
+        b'{"a": @}',
+        b'{"__metadata__": @}',
+        b'{"a": {"shape": @}}',
+        b'{"a": {"shape": [@]}}',
+        b'{"a": {"data_offsets": @}}',
+        b'{"a": {"data_offsets": [@, 0]}}',
+        b'{"a": {"data_offsets": [0, @]}}',
+    ],
+)
+def test_a_misplaced_string_is_quoted_in_part(tmp, header):
+    source = write(tmp / "m", frame(header.replace(b"@", b'"%b"' % (b"x" * 1000))))
+    assert f'string "{"x" * 40}…", expected' in run("check", source, code=1).stderr
+
+
+def test_a_listing_too_long_to_sort_at_once(tmp):
+    names = [str(number * 7919 % 270_001) for number in range(270_000)]
+    source = write(tmp / "m", build(dict.fromkeys(names, b"")))
+    expected = sorted(["__metadata__.json", *names, *(f"{name}.json" for name in names)])
+    assert run("ls", source, "tensors").stdout.split() == expected
+
+
+def test_a_leased_file_opens_once_its_lease_is_given_up(tmp):
+    source = write(tmp / "m", build(BOTH))
+    with open(source, "r+b") as file:
+        usual = signal.signal(
+            signal.SIGIO, lambda *_: fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        )
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            assert run("cat", source, "tensors/a").stdout == A.decode()
+        finally:
+            signal.signal(signal.SIGIO, usual)
+
+
+def raw_folder(folder, data):
+    """A copy of `tensors/`, whose files are opened for each read. Its time is always the same."""
+    write(folder / "__metadata__.json", b"{}")
+    write(folder / "a.json", b'{"dtype": "U8", "shape": [8]}')
+    os.utime(write(folder / "a", data), (0, 0))
+    return folder
+
+
+def test_a_file_that_is_only_renumbered_is_still_read(tmp, mount):
+    # A mount is itself a FUSE file system, and numbers its companions in their order.
+    raw_folder(folder_of(tmp, SHARDS) / "raw", A)
+    run("mount", tmp / "in", tmp / "fuse")
+    root, before = mount(tmp / "fuse/model/raw"), (tmp / "fuse/model/raw/a").stat()
+    run("unmount", tmp / "fuse")
+    write(tmp / "in/earlier", b"")
+    run("mount", tmp / "in", tmp / "fuse")
+    assert (tmp / "fuse/model/raw/a").stat().st_ino != before.st_ino
+    assert (root / "tensors/a").read_bytes() == A
+
+
+def test_a_twin_at_the_same_path_is_not_taken_for_the_file(tmp, mount):
+    first, second = raw_folder(tmp / "1", A), raw_folder(tmp / "2", A.upper())
+    root = mount(first)
+    first.rename(tmp / "gone")
+    second.rename(first)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        (root / "tensors/a").read_bytes()
 
 
 def test_several_files_are_one_namespace(tmp):

@@ -205,6 +205,15 @@ def test_a_source_changed_in_place_gives_errors(tmp, mount, mode, change):
     assert "after it was opened" in Path(status(root)["log"]).read_text()
 
 
+def test_a_source_written_through_a_new_mapping_gives_errors(tmp, mount):
+    os.utime(write(tmp / "m", build({"w": bytes(9000)})), (0, 0))
+    root = mount(tmp / "m")
+    with open(tmp / "m", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[-1] = 1
+        with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+            (root / "tensors/w").read_bytes()
+
+
 @pytest.mark.parametrize("change", ["rm m", "mv other m", "mv m elsewhere", "chmod 400 m"])
 def test_a_source_replaced_or_deleted_is_still_served(tmp, mount, change):
     write(tmp / "other", build({"w": b"new"}))

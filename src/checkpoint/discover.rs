@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
 
+use super::shard_set::ShardSet;
 use super::storage::{self, StoredFile, name_of};
 use super::{Checkpoint, shards, unpacked};
 use crate::error::{Context, Error, Result, shown};
@@ -52,10 +53,10 @@ fn open_folder(folder: &Path) -> Result<Checkpoint> {
     if let Some(path) = index.or_else(|| named(&found.singles, EXTENSION)) {
         return open_file(&path);
     }
-    let complete: Vec<_> = found.sets.iter().filter(|set| set.iter().all(|p| p.exists())).collect();
+    let complete: Vec<_> = found.sets.iter().filter(|set| set.is_complete()).collect();
     match (&found.indexes[..], &found.singles[..], &complete[..], &found.sets[..]) {
         ([], [only], _, []) => open_file(only),
-        ([], [], &[set], _) | ([], [], _, [set]) => shards::merge(shards::open_all(set, folder)?),
+        ([], [], &[set], _) | ([], [], _, [set]) => set.open(folder),
         _ => Err(ambiguous(folder, &found)),
     }
 }
@@ -65,8 +66,7 @@ fn open_folder(folder: &Path) -> Result<Checkpoint> {
 struct Candidates {
     indexes: Vec<PathBuf>,
     singles: Vec<PathBuf>,
-    /// Every shard that each `-0000N-of-0000M` set should have, whether it is there or not.
-    sets: Vec<Vec<PathBuf>>,
+    sets: Vec<ShardSet>,
     folders: Vec<PathBuf>,
 }
 
@@ -89,7 +89,8 @@ impl Candidates {
                 found.singles.push(path);
             }
         }
-        found.sets = sets.into_values().map(whole_set).collect();
+        found.sets =
+            sets.into_iter().map(|((_, total), listed)| ShardSet::new(listed, total)).collect();
         Ok(found)
     }
 
@@ -99,25 +100,12 @@ impl Candidates {
             let _ = write!(lines, "\n  {}", shown(path));
         }
         for set in &self.sets {
-            let present = set.iter().filter(|path| path.exists()).count();
-            let _ = write!(lines, "\n  {} ({present} of {} shards)", shown(&set[0]), set.len());
+            let _ = write!(lines, "\n  {}", set.describe());
         }
         for folder in self.folders.iter().filter(|_| depth > 0) {
             Self::of(folder).unwrap_or_default().describe(depth - 1, lines);
         }
     }
-}
-
-/// Adds the shards that a set lacks. Most sets count from 1. Of those that count from 0, some
-/// give the count as their total and some the last number.
-fn whole_set(mut set: BTreeMap<u32, PathBuf>) -> Vec<PathBuf> {
-    let first = set.values().next().cloned().unwrap_or_default();
-    if let Some(shard) = ShardName::parse(&name_of(&first)) {
-        for number in 1..shard.total + u32::from(shard.number > 0) {
-            set.entry(number).or_insert_with(|| first.with_file_name(shard.sibling(number)));
-        }
-    }
-    set.into_values().collect()
 }
 
 fn ambiguous(folder: &Path, found: &Candidates) -> Error {

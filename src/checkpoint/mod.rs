@@ -5,6 +5,7 @@ pub(crate) mod content;
 mod discover;
 pub(crate) mod parallel;
 pub(crate) mod serialize;
+mod shard_set;
 mod shards;
 pub(crate) mod storage;
 mod tensor;
@@ -99,7 +100,7 @@ impl Checkpoint {
 
     /// The metadata, in its order.
     pub fn metadata(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.metadata.iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()))
+        self.metadata.iter().flat_map(Metadata::iter)
     }
 
     /// The ways in which the source departs from the format, though it can be read.

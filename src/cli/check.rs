@@ -5,7 +5,7 @@ use serde_json::json;
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, counted, printable};
+use crate::error::{Printable, Result, counted};
 use crate::view::stats::{self, Stats};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
@@ -54,7 +54,7 @@ impl Arguments {
             };
             output::print(|out| {
                 for (name, Stats { nan, inf, .. }) in &found {
-                    writeln!(out, "{}: {nan} NaN, {inf} infinite", printable(name))?;
+                    writeln!(out, "{}: {nan} NaN, {inf} infinite", Printable(name))?;
                 }
                 let colon = if found.is_empty() { ":" } else { "" };
                 let (tensors, size) = (

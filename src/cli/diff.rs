@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::{Checkpoint, Tensor};
-use crate::error::{Result, counted, printable, quoted};
+use crate::error::{Printable, Result, counted, quoted};
 use crate::format::dtype::Spec;
 use crate::view::compare;
 
@@ -104,8 +104,7 @@ impl<'a> Report<'a> {
             }
         }
         for (key, _) in old.metadata().chain(new.metadata()) {
-            let value =
-                |checkpoint: &'a Checkpoint| Some(checkpoint.metadata.as_ref()?.get(key)?.as_str());
+            let value = |checkpoint: &'a Checkpoint| checkpoint.metadata.as_ref()?.get(key);
             if value(old) != value(new) {
                 report.metadata.insert(key, Values { old: value(old), new: value(new) });
             }
@@ -120,7 +119,7 @@ impl<'a> Report<'a> {
             [("added", &self.added, new), ("removed", &self.removed, old)]
         {
             for &name in names {
-                writeln!(out, "{label:9}{}: {}", printable(name), checkpoint.tensors[name].spec)?;
+                writeln!(out, "{label:9}{}: {}", Printable(name), checkpoint.tensors[name].spec)?;
             }
         }
         for (label, pairs) in
@@ -136,12 +135,12 @@ impl<'a> Report<'a> {
                 facts.extend((*non_finite > 0).then(|| {
                     format!("NaN or infinity in {}", counted(non_finite, "other change"))
                 }));
-                writeln!(out, "{label:9}{}: {}", printable(name), facts.join(", "))?;
+                writeln!(out, "{label:9}{}: {}", Printable(name), facts.join(", "))?;
             }
         }
         for (key, Values { old, new }) in &self.metadata {
             let [old, new] = [old, new].map(|value| value.map_or("nothing".to_owned(), quoted));
-            writeln!(out, "metadata {}: {old} -> {new}", printable(key))?;
+            writeln!(out, "metadata {}: {old} -> {new}", Printable(key))?;
         }
         Ok(())
     }

@@ -1,16 +1,18 @@
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use indexmap::IndexMap;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::{Exit, SUCCESS, output};
-use crate::checkpoint::{Checkpoint, Tensor};
-use crate::error::{Result, counted, printable};
+use crate::checkpoint::Tensor;
+use crate::error::{Printable, Result, counted};
 use crate::format::dtype::{Dtype, Spec};
+use crate::format::metadata::Metadata;
+
+type Named<'a> = (&'a str, &'a Tensor);
 
 /// Show totals, metadata and a table of the tensors
 #[derive(clap::Args)]
@@ -38,8 +40,9 @@ struct Report<'a> {
     parameters: u64,
     nbytes: u64,
     dtypes: BTreeMap<Dtype, Totals>,
-    metadata: IndexMap<&'a str, &'a str>,
-    tensors: IndexMap<&'a str, Described<'a>>,
+    metadata: &'a Metadata,
+    #[serde(serialize_with = "describe")]
+    tensors: &'a [Named<'a>],
 }
 
 #[derive(Serialize)]
@@ -47,6 +50,14 @@ struct Described<'a> {
     #[serde(flatten)]
     spec: &'a Spec,
     nbytes: u64,
+}
+
+fn describe<S: Serializer>(tensors: &[Named<'_>], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(
+        tensors.iter().map(|(name, tensor)| {
+            (name, Described { spec: &tensor.spec, nbytes: tensor.nbytes() })
+        }),
+    )
 }
 
 impl Totals {
@@ -66,31 +77,27 @@ impl Arguments {
             dtypes.entry(tensor.dtype()).or_default().add(tensor);
         }
         let files = &checkpoint.origin.files;
+        let tensors = output::naturally(&checkpoint);
         if self.json {
-            let tensors = output::naturally(&checkpoint).into_iter().map(|(name, tensor)| {
-                (name, Described { spec: &tensor.spec, nbytes: tensor.nbytes() })
-            });
             output::print_json(&Report {
                 files: files.iter().map(|file| file.path.to_string_lossy()).collect(),
                 parameters: all.parameters,
                 nbytes: all.nbytes,
                 dtypes,
-                metadata: checkpoint.metadata().collect(),
-                tensors: tensors.collect(),
+                metadata: checkpoint.metadata.as_ref().unwrap_or(&Metadata::default()),
+                tensors: &tensors,
             })?;
             return Ok(SUCCESS);
         }
-        let mut by_dtype = vec![["dtype", "tensors", "parameters", "size"].map(str::to_owned)];
-        by_dtype.extend(dtypes.iter().rev().map(
-            |(dtype, Totals { tensors, parameters, nbytes })| {
+        let by_dtype =
+            dtypes.iter().rev().map(|(dtype, Totals { tensors, parameters, nbytes })| {
                 [
                     dtype.to_string(),
                     output::grouped(*tensors),
                     output::grouped(*parameters),
                     output::size(*nbytes),
                 ]
-            },
-        ));
+            });
         output::print(|out| {
             let (parameters, size) = (output::grouped(all.parameters), output::size(all.nbytes));
             let files = if files.is_empty() {
@@ -107,79 +114,108 @@ impl Arguments {
                 .metadata()
                 .try_for_each(|(key, value)| self.write_metadata(out, key, value))?;
             writeln!(out)?;
-            output::table(out, &by_dtype, 3)?;
+            output::table(out, ["dtype", "tensors", "parameters", "size"], by_dtype, 3)?;
             writeln!(out)?;
-            output::table(out, &self.rows(&checkpoint), 2)
+            self.write_tensors(out, &tensors)
         })?;
         Ok(SUCCESS)
     }
 
     fn write_metadata(&self, out: &mut dyn Write, key: &str, value: &str) -> io::Result<()> {
         let (most_lines, widest) = if self.all { (usize::MAX, usize::MAX) } else { (40, 300) };
-        // Parsed, JSON can take forty times its size.
-        let nested = Some(value)
-            .filter(|value| value.len() <= 4 << 20)
-            .and_then(|value| serde_json::from_str::<Value>(value).ok())
-            .filter(|json| json.is_object() || json.is_array());
-        let text = nested.map_or_else(|| printable(value), |json| format!("{json:#}"));
-        let lines = text
-            .lines()
-            .take(most_lines)
-            .map(|line| printable(&line.chars().take(widest).collect::<String>()));
-        let is_cut = text.lines().count() > most_lines
-            || text.lines().any(|line| line.chars().count() > widest);
-        let more = if is_cut { " … (--all shows the rest)" } else { "" };
-        writeln!(out, "{}: {}{more}", printable(key), lines.collect::<Vec<_>>().join("\n"))
+        let indented = indented(value);
+        let mut lines: Box<dyn Iterator<Item = &str>> = match &indented {
+            Some(text) => Box::new(text.lines()),
+            None => Box::new(std::iter::once(value)),
+        };
+        write!(out, "{}: ", Printable(key))?;
+        let mut is_cut = false;
+        for (number, line) in lines.by_ref().take(most_lines).enumerate() {
+            let end = line.char_indices().nth(widest).map_or(line.len(), |(at, _)| at);
+            is_cut |= end < line.len();
+            write!(out, "{}{}", if number == 0 { "" } else { "\n" }, Printable(&line[..end]))?;
+        }
+        let is_cut = is_cut || lines.next().is_some();
+        writeln!(out, "{}", if is_cut { " … (--all shows the rest)" } else { "" })
     }
 
-    /// One for each set of tensors that differ only in the numbers in their names.
-    fn rows(&self, checkpoint: &Checkpoint) -> Vec<[String; 5]> {
-        let mut groups = IndexMap::<_, (&Tensor, Vec<Vec<&str>>)>::new();
-        for (name, tensor) in output::naturally(checkpoint) {
-            let parts = parts(name);
-            let pattern: Vec<_> = parts
-                .iter()
-                .map(|&part| Some(part).filter(|p| self.all || number(p).is_none()))
-                .collect();
-            groups
-                .entry((pattern, tensor.dtype(), tensor.shape()))
-                .or_insert((tensor, Vec::new()))
-                .1
-                .push(parts);
+    /// One row for each set of tensors that differ only in the numbers in their names.
+    fn write_tensors(&self, out: &mut dyn Write, tensors: &[Named<'_>]) -> io::Result<()> {
+        let kind = |&place: &usize| {
+            let (name, tensor) = tensors[place];
+            (pattern(name), tensor.dtype(), tensor.shape())
+        };
+        let mut places: Vec<_> = (0..tensors.len()).collect();
+        if !self.all {
+            places.sort_by_cached_key(kind);
         }
-        let rows = groups.into_values().map(|(tensor, names)| {
-            let part = |place: usize| match names
-                .iter()
-                .filter_map(|name| number(name[place]))
-                .collect::<BTreeSet<_>>()
-            {
-                numbers if numbers.len() > 1 => ranges(numbers),
-                _ => printable(names[0][place]),
-            };
-            let (count, shape) = (names.len() as u64, format!("{:?}", tensor.shape()));
-            let name = (0..names[0].len()).map(part).collect();
+        let mut sets: Vec<_> = places.chunk_by(|a, b| !self.all && kind(a) == kind(b)).collect();
+        sets.sort_unstable_by_key(|set| set[0]);
+        let rows = sets.iter().map(|set| {
+            let (tensor, count) = (tensors[set[0]].1, set.len() as u64);
             [
-                name,
+                folded(set.iter().map(|&place| tensors[place].0).collect()),
                 tensor.dtype().to_string(),
-                shape,
+                format!("{:?}", tensor.shape()),
                 output::grouped(count),
                 output::size(count * tensor.nbytes()),
             ]
         });
-        [["name", "dtype", "shape", "count", "size"].map(str::to_owned)]
-            .into_iter()
-            .chain(rows)
-            .collect()
+        output::table(out, ["name", "dtype", "shape", "count", "size"], rows, 2)
     }
 }
 
-/// A name cut before and after each separator.
-fn parts(name: &str) -> Vec<&str> {
-    const SEPARATORS: [char; 4] = ['.', '_', '/', '-'];
-    let split = |part: &'_ str| part.len() - usize::from(part.ends_with(SEPARATORS));
-    name.split_inclusive(SEPARATORS)
-        .flat_map(|part| <[_; 2]>::from(part.split_at(split(part))))
-        .collect()
+/// A value that is a JSON object or array, with one member to a line.
+fn indented(value: &str) -> Option<String> {
+    // Parsed and indented, each member can take several hundred bytes.
+    let members = || value.bytes().filter(|byte| b"[{,".contains(byte)).count();
+    if value.len() > 4 << 20 || !(1..=250_000).contains(&members()) {
+        return None;
+    }
+    let json = serde_json::from_str::<Value>(value).ok()?;
+    (json.is_object() || json.is_array()).then(|| format!("{json:#}"))
+}
+
+/// Cuts a separator from the front of `name`, or else all that comes before one.
+fn take_part<'a>(name: &mut &'a str) -> &'a str {
+    let end = name.find(['.', '_', '/', '-']).map_or(name.len(), |at| at.max(1));
+    let (part, rest) = name.split_at(end);
+    *name = rest;
+    part
+}
+
+/// A name in which each number is a byte that no text has.
+fn pattern(mut name: &str) -> Box<[u8]> {
+    let mut pattern = Vec::with_capacity(name.len());
+    while !name.is_empty() {
+        let part = take_part(&mut name);
+        pattern.extend(if number(part).is_some() { &[0xFF] } else { part.as_bytes() });
+    }
+    pattern.into()
+}
+
+/// Names of one [`pattern`], as one.
+fn folded(mut names: Vec<&str>) -> String {
+    if let [only] = names[..] {
+        return only.to_owned();
+    }
+    let (mut folded, mut numbers) = (String::new(), Vec::new());
+    while !names[0].is_empty() {
+        let mut part = "";
+        numbers.clear();
+        for name in &mut names {
+            part = take_part(name);
+            numbers.extend(number(part));
+        }
+        numbers.sort_unstable();
+        numbers.dedup();
+        if numbers.len() > 1 {
+            folded.push_str(&ranges(&numbers));
+        } else {
+            folded.push_str(part);
+        }
+    }
+    folded
 }
 
 /// Only a number that prints as it is written.
@@ -190,15 +226,16 @@ fn number(part: &str) -> Option<u64> {
 }
 
 /// `{0..3,7}`
-fn ranges(numbers: BTreeSet<u64>) -> String {
-    let numbers = Vec::from_iter(numbers);
-    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}..{last}"),
-        _ => run[0].to_string(),
-    });
-    let mut runs: Vec<_> = runs.collect();
-    if runs.len() > 6 {
-        runs.splice(3..runs.len() - 1, ["…".to_owned()]);
+fn ranges(sorted: &[u64]) -> String {
+    let runs = || {
+        sorted.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}..{last}"),
+            _ => run[0].to_string(),
+        })
+    };
+    let mut shown: Vec<_> = runs().take(7).collect();
+    if shown.len() > 6 {
+        shown.splice(3.., std::iter::once("…".to_owned()).chain(runs().next_back()));
     }
-    format!("{{{}}}", runs.join(","))
+    format!("{{{}}}", shown.join(","))
 }

@@ -5,8 +5,11 @@ use serde::Serialize;
 
 use super::{Exit, SUCCESS, output};
 use crate::checkpoint::storage;
-use crate::error::{Result, printable};
+use crate::error::{Printable, Result};
 use crate::fs::Tree;
+
+/// How many names are held at a time. A folder can have millions.
+const RUN: usize = 1 << 19;
 
 /// List a folder of the tree, with no mount
 #[derive(clap::Args)]
@@ -24,9 +27,9 @@ pub(super) struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Listed<'a> {
-    name: &'a str,
-    r#type: &'a str,
+struct Listed {
+    name: String,
+    r#type: &'static str,
     size: u64,
 }
 
@@ -34,29 +37,44 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let tree = Tree::of(super::open(&[self.source])?);
         let node = tree.resolve(&self.path)?;
-        let entries: Vec<_> = if node.is_folder() {
-            tree.list(&node, 0)
-                .map(|entry| (entry.name.to_string_lossy().into_owned(), entry.node))
-                .collect()
-        } else {
-            vec![(storage::name_of(&self.path).into_owned(), node)]
+        let name_at = |position| {
+            let entry = tree.list(&node, position).next();
+            entry.map_or_else(
+                || storage::name_of(&self.path).into_owned(),
+                |entry| entry.name.to_string_lossy().into_owned(),
+            )
         };
-        let entries = entries.into_iter().map(|(name, node)| Ok((name, tree.attributes(&node)?)));
-        let mut entries = entries.collect::<Result<Vec<_>>>()?;
-        entries.sort_by(|left, right| left.0.cmp(&right.0));
+        // Each entry's position in the listing, and its size unless it is a folder.
+        let (mut entries, mut position) = (Vec::new(), 0);
+        if !node.is_folder() {
+            entries.push((position, Some(tree.attributes(&node)?.size)));
+        }
+        for entry in tree.list(&node, 0) {
+            let attributes = tree.attributes(&entry.node)?;
+            entries.push((position, (!attributes.is_folder).then_some(attributes.size)));
+            position = entry.next;
+        }
+        for run in entries.chunks_mut(RUN) {
+            run.sort_by_cached_key(|&(position, _)| name_at(position));
+        }
+        if entries.len() > RUN {
+            // This sort finds the runs, and only merges them.
+            entries.sort_by_key(|&(position, _)| name_at(position));
+        }
+        let mut entries = entries.iter().map(|&(position, size)| (name_at(position), size));
         if self.json {
-            let entries = entries.iter().map(|(name, attributes)| {
-                let kind = if attributes.is_folder { "folder" } else { "file" };
-                Listed { name, r#type: kind, size: attributes.size }
+            let entries = entries.map(|(name, size)| {
+                let kind = if size.is_none() { "folder" } else { "file" };
+                Listed { name, r#type: kind, size: size.unwrap_or(0) }
             });
-            output::print_json(&BTreeMap::from([("entries", entries.collect::<Vec<_>>())]))?;
+            output::print_json(&BTreeMap::from([("entries", output::Array(entries))]))?;
             return Ok(SUCCESS);
         }
         output::print(|out| {
-            entries.iter().try_for_each(|(name, attributes)| match printable(name) {
-                name if !self.long => writeln!(out, "{name}"),
-                name if attributes.is_folder => writeln!(out, "{:>12} {name}/", ""),
-                name => writeln!(out, "{:>12} {name}", attributes.size),
+            entries.try_for_each(|(name, size)| match (Printable(&name), size) {
+                (name, _) if !self.long => writeln!(out, "{name}"),
+                (name, None) => writeln!(out, "{:>12} {name}/", ""),
+                (name, Some(size)) => writeln!(out, "{size:>12} {name}"),
             })
         })?;
         Ok(SUCCESS)

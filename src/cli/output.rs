@@ -3,10 +3,10 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::checkpoint::{Checkpoint, Tensor};
-use crate::error::{Context, Kind, Result, printable};
+use crate::error::{Context, Kind, Printable, Result, printable, shortened};
 
 /// Writes to stdout through a buffer.
 pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -37,17 +37,42 @@ pub(super) fn naturally(checkpoint: &Checkpoint) -> Vec<(&str, &Tensor)> {
 }
 
 pub(super) fn print_json(report: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(report).unwrap_or_default();
     print(|out| {
-        // JSON may leave DEL and the C1 controls raw, and terminals obey some of them.
-        for part in text.split_inclusive(|each| ('\x7F'..='\u{9F}').contains(&each)) {
-            match part.char_indices().last().filter(|(_, last)| last.is_control()) {
-                Some((at, last)) => write!(out, "{}\\u{:04x}", &part[..at], u32::from(last))?,
-                None => out.write_all(part.as_bytes())?,
-            }
-        }
+        serde_json::to_writer_pretty(EscapingControls(out), report)?;
         writeln!(out)
     })
+}
+
+/// JSON may leave DEL and the C1 controls raw, and terminals obey some of them. The serializer
+/// writes whole characters, so none is split between two writes.
+struct EscapingControls<'a>(&'a mut dyn Write);
+
+impl Write for EscapingControls<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (control, length) = match *bytes {
+            [0x7F, ..] => (0x7F, 1),
+            [0xC2, control @ 0x80..=0x9F, ..] => (control, 2),
+            _ => {
+                let plain = bytes.iter().skip(1).position(|byte| matches!(byte, 0x7F | 0xC2));
+                let plain = plain.map_or(bytes.len(), |length| length + 1);
+                return self.0.write_all(&bytes[..plain]).map(|()| plain);
+            }
+        };
+        write!(self.0, "\\u{control:04x}").map(|()| length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// A JSON array whose items are made as it is printed.
+pub(super) struct Array<I>(pub I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for Array<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
 }
 
 pub(super) fn warn(message: &str) {
@@ -87,21 +112,31 @@ pub(super) fn grouped(number: u64) -> String {
     }
 }
 
-/// Aligned columns, of which the last `numeric` are set right.
+/// Aligned columns, of which the last `numeric` are set right. The rows are made twice, so that
+/// they need not be kept.
 pub(super) fn table<const N: usize>(
     out: &mut dyn Write,
-    rows: &[[String; N]],
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]> + Clone,
     numeric: usize,
 ) -> io::Result<()> {
     // One very long name is not worth padding every other line for.
-    let width = |column: usize| rows.iter().map(move |row| row[column].chars().count());
-    let widths: [usize; N] =
-        std::array::from_fn(|c| width(c).filter(|&w| w <= 100).max().unwrap_or(0));
+    const WIDEST: usize = 100;
+    let width_of = |cell: &str| printable(&shortened(cell, WIDEST)).chars().count();
+    let rows = std::iter::once(heading.map(str::to_owned)).chain(rows);
+    let mut widths = [0; N];
+    for row in rows.clone() {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = Some(width_of(&cell)).filter(|&own| own <= WIDEST).unwrap_or(0).max(*width);
+        }
+    }
     for row in rows {
-        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-            if column + numeric >= N { format!("{cell:>width$}") } else { format!("{cell:width$}") }
-        });
-        writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
+            let padding = width.saturating_sub(width_of(cell));
+            let (left, right) = if column + numeric >= N { (padding, 0) } else { (0, padding) };
+            let end = if column + 1 == N { "\n" } else { "  " };
+            write!(out, "{:left$}{}{:right$}{end}", "", Printable(cell), "")?;
+        }
     }
     Ok(())
 }

@@ -8,16 +8,18 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
 
 use super::dtype::{Dtype, Spec};
-use super::json::{self, Members, Shape};
+use super::json::{self, NotString, Shape};
 use super::metadata::{self, Metadata};
 use super::{MAX_JSON_BYTES, METADATA_KEY, sniff};
-use crate::error::{Error, Result, counted, quoted, some_of};
+use crate::error::{Error, Examples, Result, counted, quoted};
 
 /// The bytes before the header, which give its length.
 pub(crate) const PREFIX: u64 = 8;
+/// Like the safetensors crate, serde takes an entry as the bare array of its three values. The
+/// format has no such entries, and a header full of them would need twice the memory of any other.
+const MAX_ARRAY_ENTRIES: usize = 100_000;
 const DAMAGED: &str = "the file is damaged or its writer is at fault: download or export it again";
 
 #[derive(Debug)]
@@ -104,11 +106,14 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header> {
     }
     let text = str::from_utf8(bytes)
         .map_err(|cause| Error::invalid(format!("has a header that is not UTF-8: {cause}")))?;
-    let raw: RawHeader<'_> = json::parse(text)?;
+    if json::openings(text).filter(|&opening| opening == (b'[', 1)).count() > MAX_ARRAY_ENTRIES {
+        return Err(Error::invalid("describes more than 100,000 tensors as arrays, not objects"));
+    }
+    let NotString::<RawHeader<'_>>(raw) = json::parse(text)?;
 
-    let metadata = raw.metadata.map(metadata::Parsed::new).transpose()?;
+    let metadata = metadata::Parsed::new(raw.metadata)?;
     warnings.extend(metadata.iter().flat_map(metadata::Parsed::warnings));
-    let mut lower_case = Vec::new();
+    let mut lower_case = Examples::default();
     let mut entries = Vec::with_capacity(raw.entries.len());
     for (name, entry) in raw.entries {
         let dtype = Dtype::from_name(&entry.dtype).ok_or_else(|| {
@@ -117,13 +122,13 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header> {
                 .with_hint(format!("a newer safetfs may know it; this one reads {}", Dtype::list()))
         })?;
         if dtype.name() != entry.dtype {
-            lower_case.push(name.clone());
+            lower_case.push(&name);
         }
-        let (start, end) = entry.data_offsets;
-        entries.push(Entry { name, spec: Spec::new(dtype, entry.shape.0), start, end });
+        let NotString((NotString(start), NotString(end))) = entry.data_offsets;
+        entries.push(Entry { name, spec: Spec::new(dtype, entry.shape.0.0), start, end });
     }
     if !lower_case.is_empty() {
-        warnings.push(format!("spells a dtype in lower case, for {}", some_of(&lower_case)));
+        warnings.push(format!("spells a dtype in lower case, for {lower_case}"));
     }
     Ok(Header { metadata: metadata.map(|parsed| parsed.metadata), entries, warnings })
 }
@@ -137,7 +142,8 @@ fn check_layout(header: &mut Header) -> Result<u64> {
     header.entries.sort_by_key(|entry| (entry.start, entry.end));
 
     let (mut end, mut last) = (0, "");
-    let (mut gap_bytes, mut after_gap, mut misplaced) = (0, Vec::new(), Vec::new());
+    let (mut gap_bytes, mut after_gap, mut misplaced) =
+        (0, Examples::default(), Examples::default());
     for entry in &header.entries {
         let subject = || format!("has a wrong size: tensor {}", quoted(&entry.name));
         let length = entry.end.checked_sub(entry.start).ok_or_else(|| {
@@ -159,18 +165,17 @@ fn check_layout(header: &mut Header) -> Result<u64> {
         (end, last) = (entry.end, &entry.name);
     }
     if gap_bytes > 0 {
-        let (bytes, names) = (counted(gap_bytes, "unused byte"), some_of(&after_gap));
-        header.warnings.push(format!("has gaps in its data: {bytes} before {names}"));
+        let bytes = counted(gap_bytes, "unused byte");
+        header.warnings.push(format!("has gaps in its data: {bytes} before {after_gap}"));
     }
     if !misplaced.is_empty() {
-        let names = some_of(&misplaced);
-        header.warnings.push(format!("places empty tensors inside other tensors: {names}"));
+        header.warnings.push(format!("places empty tensors inside other tensors: {misplaced}"));
     }
     Ok(end)
 }
 
 struct RawHeader<'a> {
-    metadata: Option<Members<&'a RawValue>>,
+    metadata: metadata::Raw,
     entries: Vec<(String, RawEntry<'a>)>,
 }
 
@@ -179,8 +184,8 @@ struct RawHeader<'a> {
 struct RawEntry<'a> {
     #[serde(borrow)]
     dtype: Cow<'a, str>,
-    shape: Shape,
-    data_offsets: (u64, u64),
+    shape: NotString<Shape>,
+    data_offsets: NotString<(NotString<u64>, NotString<u64>)>,
 }
 
 impl<'de> Deserialize<'de> for RawHeader<'de> {
@@ -195,7 +200,7 @@ impl<'de> Deserialize<'de> for RawHeader<'de> {
                 let (mut metadata, mut entries) = (None, Vec::new());
                 while let Some(key) = map.next_key::<String>()? {
                     if key != METADATA_KEY {
-                        let entry = json::value_of(&mut map, &key)?;
+                        let NotString(entry) = json::value_of(&mut map, &key)?;
                         entries.push((key, entry));
                     } else if metadata.replace(json::value_of(&mut map, &key)?).is_some() {
                         return Err(de::Error::duplicate_field(METADATA_KEY));

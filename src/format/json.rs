@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 
-use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{MAX_DIMENSIONS, MAX_JSON_BYTES};
-use crate::error::{Error, Result, printable, quoted};
+use crate::error::{Error, Result, printable, quoted, shortened};
 
 const MAX_DEPTH: usize = 128;
 pub(crate) const BOM: &[u8] = b"\xEF\xBB\xBF";
@@ -50,19 +51,25 @@ fn structure(text: &str) -> impl Iterator<Item = (usize, u8)> {
     })
 }
 
-/// Parses `text`. Errors are predicates.
-pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    // serde_json's own limit does not cover the values that it skips.
+/// The bracket that opens each array or object, and how many are around it.
+pub(crate) fn openings(text: &str) -> impl Iterator<Item = (u8, usize)> {
     let mut depth = 0_usize;
-    for (_, byte) in structure(text) {
+    structure(text).filter_map(move |(_, byte)| {
+        let around = depth;
         match byte {
-            b'[' | b'{' if depth == MAX_DEPTH => {
-                return Err(Error::invalid(format!("has JSON nested over {MAX_DEPTH} deep")));
-            }
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
+        (depth > around).then_some((byte, around))
+    })
+}
+
+/// Parses `text`. Errors are predicates.
+pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    // serde_json's own limit does not cover the values that it skips.
+    if openings(text).any(|(_, around)| around == MAX_DEPTH) {
+        return Err(Error::invalid(format!("has JSON nested over {MAX_DEPTH} deep")));
     }
     serde_json::from_str(text).map_err(|cause| {
         let what = if cause.is_data() { "has unexpected JSON" } else { "has invalid JSON" };
@@ -83,7 +90,7 @@ pub(crate) fn compact(text: &str) -> String {
 
 /// `text` as a JSON string.
 pub(crate) fn string(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+    serde_json::to_string(text).unwrap_or_default()
 }
 
 /// Reads the value of `key`, and names that key if it fails.
@@ -94,32 +101,80 @@ pub(crate) fn value_of<'de, A: MapAccess<'de>, T: Deserialize<'de>>(
     map.next_value().map_err(|cause| de::Error::custom(format!("{}: {cause}", quoted(key))))
 }
 
-/// An object's members in order, repeated keys included: a map would hide those.
-pub(crate) struct Members<T>(pub Vec<(String, T)>);
+/// A `T` that no string can stand for. serde would quote all of a misplaced string in its error,
+/// at up to six bytes for each of the input's, so this shows it only the start.
+pub(crate) struct NotString<T>(pub T);
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Members<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for NotString<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Collect<T>(PhantomData<T>);
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Collect<T> {
-            type Value = Members<T>;
+        struct Forward<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Forward<T> {
+            type Value = T;
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a value")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+                T::deserialize(shortened(text, 40).into_deserializer())
+            }
+            fn visit_unit<E: de::Error>(self) -> Result<T, E> {
+                T::deserialize(().into_deserializer())
+            }
+            fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
+                T::deserialize(value.into_deserializer())
+            }
+            fn visit_u64<E: de::Error>(self, value: u64) -> Result<T, E> {
+                T::deserialize(value.into_deserializer())
+            }
+            fn visit_i64<E: de::Error>(self, value: i64) -> Result<T, E> {
+                T::deserialize(value.into_deserializer())
+            }
+            fn visit_f64<E: de::Error>(self, value: f64) -> Result<T, E> {
+                T::deserialize(value.into_deserializer())
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<T, A::Error> {
+                T::deserialize(SeqAccessDeserializer::new(items))
+            }
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+        deserializer.deserialize_any(Forward(PhantomData)).map(Self)
+    }
+}
+
+/// Takes an object's members one at a time, repeated keys included: a map would hide those.
+pub(crate) trait Collector<'de>: Default {
+    type Value: Deserialize<'de>;
+
+    fn add(&mut self, key: &str, value: Self::Value) -> Result<()>;
+}
+
+/// A collector that has been given all of an object, or the first error that it returned.
+pub(crate) struct Collected<C>(pub Result<C>);
+
+impl<'de, C: Collector<'de>> Deserialize<'de> for Collected<C> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Collect<C>(C);
+        impl<'de, C: Collector<'de>> Visitor<'de> for Collect<C> {
+            type Value = Collected<C>;
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str("an object")
             }
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let mut members = Vec::new();
+            fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
+                let mut added = Ok(());
                 while let Some(key) = map.next_key::<String>()? {
                     let value = value_of(&mut map, &key)?;
-                    members.push((key, value));
+                    added = added.and_then(|()| self.0.add(&key, value));
                 }
-                Ok(Members(members))
+                Ok(Collected(added.map(|()| self.0)))
             }
         }
-        deserializer.deserialize_map(Collect(PhantomData))
+        deserializer.deserialize_map(Collect(C::default()))
     }
 }
 
 /// A shape, refused at the first dimension too many.
-pub(crate) struct Shape(pub Vec<u64>);
+pub(crate) struct Shape(pub Box<[u64]>);
 
 impl<'de> Deserialize<'de> for Shape {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -131,14 +186,14 @@ impl<'de> Deserialize<'de> for Shape {
             }
             fn visit_seq<A: SeqAccess<'de>>(self, mut sizes: A) -> Result<Shape, A::Error> {
                 let mut shape = Vec::new();
-                while let Some(size) = sizes.next_element()? {
+                while let Some(NotString(size)) = sizes.next_element()? {
                     if shape.len() == MAX_DIMENSIONS {
                         let limit = format!("more than {MAX_DIMENSIONS} dimensions");
                         return Err(de::Error::custom(limit));
                     }
                     shape.push(size);
                 }
-                Ok(Shape(shape))
+                Ok(Shape(shape.into()))
             }
         }
         deserializer.deserialize_seq(Collect)

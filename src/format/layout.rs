@@ -1,7 +1,7 @@
 //! Writing the header of a `.safetensors` file.
 
 use std::cmp::Reverse;
-use std::fmt::Write as _;
+use std::io::Write as _;
 
 use super::dtype::{Dtype, Spec};
 use super::header::PREFIX;
@@ -32,9 +32,12 @@ pub(crate) fn header<'a>(
     tensors: impl Iterator<Item = (&'a str, &'a Spec)>,
     padding: Padding,
 ) -> Result<Vec<u8>> {
-    let mut text = "\0".repeat(PREFIX as usize) + "{";
+    let mut bytes = vec![0; PREFIX as usize];
+    bytes.push(b'{');
     if let Some(metadata) = metadata {
-        let _ = write!(text, "\"{METADATA_KEY}\":{},", serde_json::json!(metadata));
+        let _ = write!(bytes, "\"{METADATA_KEY}\":");
+        let _ = serde_json::to_writer(&mut bytes, metadata);
+        bytes.push(b',');
     }
     let mut end = 0;
     for (name, spec) in tensors {
@@ -43,11 +46,10 @@ pub(crate) fn header<'a>(
         end += spec.nbytes().unwrap_or_default();
         let (name, dtype, shape) = (json::string(name), spec.dtype, serde_json::json!(spec.shape));
         let _ = write!(
-            text,
+            bytes,
             r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":[{start},{end}]}},"#
         );
     }
-    let mut bytes = text.into_bytes();
     bytes.pop_if(|last| *last == b',');
     bytes.push(b'}');
     let length = bytes.len() as u64;

@@ -1,39 +1,49 @@
 //! The `__metadata__` of a checkpoint: strings by key, in their order.
 
-use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::json::{self, Members};
-use crate::error::{Error, Result, some_of};
+use super::json::{self, Collected, Collector, NotString};
+use super::string_map::StringMap;
+use crate::error::{Error, Examples, Result};
 
-pub(crate) type Metadata = IndexMap<String, String>;
+pub(crate) type Metadata = StringMap;
 
 /// Where metadata stands among the files of tensors.
 pub(crate) const FILE_NAME: &str = "__metadata__.json";
 
 /// Metadata, and the ways in which its JSON departed from the format.
+#[derive(Default)]
 pub(crate) struct Parsed {
     pub metadata: Metadata,
-    not_strings: Vec<String>,
-    repeated: Vec<String>,
+    not_strings: Examples,
+    repeated: Examples,
+}
+
+/// The JSON of metadata, which may be `null`.
+pub(crate) type Raw = Option<NotString<Collected<Parsed>>>;
+
+impl<'de> Collector<'de> for Parsed {
+    type Value = &'de RawValue;
+
+    /// A value that is not a string becomes its JSON text. Of a repeated key, the last counts.
+    fn add(&mut self, key: &str, raw: &RawValue) -> Result<()> {
+        let value = if raw.get().starts_with('"') {
+            json::parse(raw.get())?
+        } else {
+            self.not_strings.push(key);
+            json::compact(raw.get())
+        };
+        if self.metadata.insert(key, value).is_some() {
+            self.repeated.push(key);
+        }
+        Ok(())
+    }
 }
 
 impl Parsed {
-    /// A value that is not a string becomes its JSON text. Of a repeated key, the last counts.
-    pub fn new(members: Members<&RawValue>) -> Result<Self> {
-        let mut parsed = Self { metadata: Metadata::new(), not_strings: vec![], repeated: vec![] };
-        for (key, raw) in members.0 {
-            let value = if raw.get().starts_with('"') {
-                json::parse(raw.get())?
-            } else {
-                parsed.not_strings.push(key.clone());
-                json::compact(raw.get())
-            };
-            if parsed.metadata.insert(key.clone(), value).is_some() {
-                parsed.repeated.push(key);
-            }
-        }
-        Ok(parsed)
+    pub fn new(raw: Raw) -> Result<Option<Self>> {
+        let Some(NotString(Collected(parsed))) = raw else { return Ok(None) };
+        parsed.map(|parsed| Some(Self { metadata: parsed.metadata.compacted(), ..parsed }))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
@@ -43,23 +53,26 @@ impl Parsed {
         ]
         .into_iter()
         .filter(|(keys, _)| !keys.is_empty())
-        .map(|(keys, what)| format!("{what}: {}", some_of(keys)))
+        .map(|(keys, what)| format!("{what}: {keys}"))
     }
 }
 
 /// The text of `metadata.json`: one key to a line, for `grep`, `sed` and `diff`.
 pub(crate) fn to_file(metadata: Option<&Metadata>) -> String {
-    format!("{:#}\n", serde_json::json!(metadata.unwrap_or(&Metadata::new())))
+    let text = serde_json::to_string_pretty(metadata.unwrap_or(&Metadata::default()));
+    let mut text = text.unwrap_or_default() + "\n";
+    text.shrink_to_fit();
+    text
 }
 
 /// Parses such a file as a person has edited it. Errors are predicates.
 pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata> {
     let text = json::decode(bytes)?;
-    let members = json::parse::<Option<_>>(&text)
+    let raw = json::parse(&text)
         .map_err(|error| error.with_hint(r#"write one JSON object, such as {"format": "pt"}"#))?;
-    let parsed = Parsed::new(members.unwrap_or(Members(Vec::new())))?;
+    let parsed = Parsed::new(raw)?.unwrap_or_default();
     if !parsed.repeated.is_empty() {
-        return Err(Error::invalid(format!("repeats keys: {}", some_of(&parsed.repeated)))
+        return Err(Error::invalid(format!("repeats keys: {}", parsed.repeated))
             .with_hint("keep one value for each"));
     }
     Ok(parsed.metadata)

@@ -2,21 +2,54 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use indexmap::IndexMap;
+use indexmap::IndexSet;
 use serde::Deserialize;
 
-use super::json::{self, Members};
+use super::json::{self, Collected, Collector, NotString};
+use super::string_map::StringMap;
 use crate::error::{Error, Result, quoted};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
 pub(crate) const INDEX_EXTENSION: &str = ".safetensors.index.json";
+/// Each shard is held open, and Linux gives a process about this many descriptors at most.
+const MAX_SHARDS: usize = 1_000_000;
+const REPAIR: &str = "repair the index, or give the shard files themselves";
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct ShardIndex {
     /// Relative to the index's folder and inside it, sorted.
-    pub shards: Vec<PathBuf>,
-    /// For each tensor, its place in `shards`.
-    pub tensors: IndexMap<String, usize>,
+    pub shards: IndexSet<PathBuf>,
+    /// For each tensor, one of `shards`.
+    pub tensors: StringMap,
+}
+
+impl ShardIndex {
+    /// The place in `shards` of the one that a tensor is said to be in.
+    pub fn shard_of(&self, name: &str) -> Option<usize> {
+        self.shards.get_index_of(Path::new(self.tensors.get(name)?))
+    }
+}
+
+impl Collector<'_> for ShardIndex {
+    type Value = String;
+
+    fn add(&mut self, name: &str, file: String) -> Result<()> {
+        let path = inside_folder(&file).ok_or_else(|| {
+            let file = quoted(&file);
+            Error::invalid(format!("has a shard path that leaves its folder: {file}"))
+                .with_hint("move the shard beside the index, and list it by its file name")
+        })?;
+        let earlier = self.tensors.insert(name, path.to_string_lossy());
+        if earlier.is_some_and(|earlier| Path::new(&earlier) != path) {
+            let message = format!("has a duplicate tensor name: {}", quoted(name));
+            return Err(Error::invalid(message).with_hint(REPAIR));
+        }
+        self.shards.insert(path);
+        if self.shards.len() > MAX_SHARDS {
+            return Err(Error::invalid("names more than 1,000,000 shards").with_hint(REPAIR));
+        }
+        Ok(())
+    }
 }
 
 /// Parses an index. Errors are predicates.
@@ -24,35 +57,18 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex> {
     #[derive(Deserialize)]
     #[serde(expecting = "an object with a weight_map")]
     struct Raw {
-        weight_map: Option<Members<String>>,
+        weight_map: Option<NotString<Collected<ShardIndex>>>,
     }
-    const REPAIR: &str = "repair the index, or give the shard files themselves";
 
-    let raw: Raw = json::parse(&json::decode(bytes)?).map_err(|error| error.with_hint(REPAIR))?;
-    let members = raw.weight_map.ok_or_else(|| {
+    let NotString::<Raw>(raw) =
+        json::parse(&json::decode(bytes)?).map_err(|error| error.with_hint(REPAIR))?;
+    let NotString(Collected(index)) = raw.weight_map.ok_or_else(|| {
         Error::invalid("is JSON, but not a shard index: it has no \"weight_map\"")
             .with_hint("give a .safetensors file, its index, or the model's folder")
     })?;
-    let mut tensors = IndexMap::with_capacity(members.0.len());
-    let mut shards = indexmap::IndexSet::new();
-    for (name, file) in members.0 {
-        let path = inside_folder(&file).ok_or_else(|| {
-            let file = quoted(&file);
-            Error::invalid(format!("has a shard path that leaves its folder: {file}"))
-                .with_hint("move the shard beside the index, and list it by its file name")
-        })?;
-        let shard = shards.insert_full(path).0;
-        if tensors.get(&name).is_some_and(|&earlier| earlier != shard) {
-            let message = format!("has a duplicate tensor name: {}", quoted(&name));
-            return Err(Error::invalid(message).with_hint(REPAIR));
-        }
-        tensors.insert(name, shard);
-    }
-    let mut sorted = shards.clone();
-    sorted.sort();
-    let places: Vec<_> = shards.iter().filter_map(|path| sorted.get_index_of(path)).collect();
-    tensors.values_mut().for_each(|shard| *shard = places[*shard]);
-    Ok(ShardIndex { shards: sorted.into_iter().collect(), tensors })
+    let mut index = index?;
+    index.shards.sort_unstable();
+    Ok(index)
 }
 
 /// The text of an index. transformers needs its `metadata`.

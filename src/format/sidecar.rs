@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::dtype::{Dtype, Spec};
-use super::{json, names};
+use super::json::{self, NotString};
+use super::names;
 use crate::error::Result;
 
 /// The members that a sidecar and an entry of `index.json` share.
@@ -33,11 +34,11 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Sidecar> {
     #[serde(expecting = "an object with a dtype and a shape")]
     struct Raw {
         dtype: String,
-        shape: Option<json::Shape>,
+        shape: Option<NotString<json::Shape>>,
         name: Option<String>,
     }
-    let raw: Raw = json::parse(&json::decode(bytes)?)
+    let NotString::<Raw>(raw) = json::parse(&json::decode(bytes)?)
         .map_err(|error| error.with_hint(r#"write it like {"dtype": "F32", "shape": [2, 3]}"#))?;
     let dtype = Dtype::from_spelling(&raw.dtype)?;
-    Ok(Sidecar { dtype, shape: raw.shape.map(|shape| shape.0), name: raw.name })
+    Ok(Sidecar { dtype, shape: raw.shape.map(|NotString(shape)| shape.0.into()), name: raw.name })
 }

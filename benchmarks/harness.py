@@ -100,9 +100,12 @@ def memory(process: Path, field: str = "VmHWM") -> float:
     return int((process / "status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def sparse_checkpoint(path: Path, sizes: Mapping[str, Sequence[int]]) -> Path:
+def sparse_checkpoint(
+    path: Path, sizes: Mapping[str, Sequence[int]], metadata: Mapping[str, str] | None = None
+) -> Path:
     """A checkpoint of U8 zeros that takes no room on disk."""
-    header, end = {}, 0
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for name, shape in sizes.items():
         start, end = end, end + math.prod(shape)
         header[name] = {"dtype": "U8", "shape": shape, "data_offsets": [start, end]}

@@ -314,18 +314,19 @@ def test_a_full_disk(tmp, root, output):
         scene.assert_recovers()
 
 
-def test_a_version_1_spool_still_opens(tmp, mount):
-    """The fixture is kept as it was written. A new format adds its own beside it."""
-    fixture, out = ROOT / "tests/fixtures/spool-v1", tmp / "out.safetensors"
-    source = write(tmp / "m", (fixture / "source.safetensors").read_bytes())
+@pytest.mark.parametrize(("version", "out"), [("v1", "out.safetensors"), ("v2", "m.safetensors")])
+def test_a_spool_of_each_version_still_opens(tmp, mount, version, out):
+    """A fixture is kept as it was written. A new format adds its own beside it."""
+    fixture, out = ROOT / f"tests/fixtures/spool-{version}", tmp / out
+    source = write(tmp / "m.safetensors", (fixture / "source.safetensors").read_bytes())
     os.utime(source, (1_700_000_000, 1_700_000_000))
     shutil.copytree(fixture / "spool", spool_of(out))
     run("unmount", mount(source, "--output", out))
-    expected = contents(source)
+    expected = contents(EXAMPLE)
     expected["steps"] = ("I64", [], b"\xb0X" + expected.pop("step")[2][2:])
     expected["new"] = ("U8", [3], b"new")
     del expected["layers.1.bias"]
-    assert (contents(out), metadata_of(out)) == (expected, {"format": "pt", "note": "v1"})
+    assert (contents(out), metadata_of(out)) == (expected, {"format": "pt", "note": version})
 
 
 def test_a_newer_spool_is_left_alone(tmp):

@@ -7,16 +7,25 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Failure, Result, shown};
+use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::CARD_NAME;
 use crate::staging::RESUME;
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
+/// Sent ahead of an answer that is still being worked on. To a command that does not know of it,
+/// it is white space in the JSON.
+pub(crate) const HEARTBEAT: u8 = b' ';
+/// How long a heartbeat vouches for a daemon.
+const HEARTBEAT_LASTS: Duration = Duration::from_millis(1250);
+/// How long the commands that must not hang wait for a daemon that shows no sign of life.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(2400);
 
 /// What a daemon says of itself. Paths in strings are for people.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,6 +60,9 @@ pub(crate) enum Request {
     Intend(Ending),
     /// The unmount has happened, so the intent lasts. A bind mount can keep the daemon serving.
     Confirm,
+    /// Answered at once, and again with the outcome when the staging ends. Unlike the spool's lock
+    /// file, this needs no disk. A daemon of an earlier release hangs up.
+    Follow,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,23 +102,39 @@ fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&line)
 }
 
-/// Each side waits for the other's line before it sends again, so nothing is read past it.
-pub(crate) fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+pub(crate) fn receive<T: DeserializeOwned>(lines: &mut impl BufRead) -> io::Result<T> {
     let mut line = String::new();
-    BufReader::new(stream).read_line(&mut line)?;
+    lines.read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
+}
+
+/// Does `work` on a thread of its own, and gives up on it at the `deadline`: a call on a mount has
+/// no time limit.
+pub(crate) fn by<T: Send + 'static>(
+    deadline: Instant,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, result) = mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    result.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+}
+
+pub(crate) fn is_timeout(error: &Error) -> bool {
+    error.kind == Kind::Os(libc::ETIMEDOUT)
 }
 
 /// A command's end of the socket.
 pub(crate) struct Client {
-    stream: UnixStream,
+    stream: BufReader<UnixStream>,
     pub output: PathBuf,
+    /// When to stop waiting for an answer. Heartbeats put it off.
+    pub deadline: Option<Instant>,
 }
 
 impl Client {
-    pub fn connect(mount_point: &Path) -> Result<Self> {
+    pub fn connect(mount_point: &Path, card: &Card, deadline: Option<Instant>) -> Result<Self> {
         let name = shown(mount_point);
-        let contact = Card::read(mount_point)?.staging.ok_or_else(|| {
+        let contact = card.staging.clone().ok_or_else(|| {
             Error::invalid(format!("{name} has no staging")).with_hint("mount it with --output OUT")
         })?;
         if contact.owner != rustix::process::geteuid().as_raw() {
@@ -121,15 +149,45 @@ impl Client {
         let stream = stream.context("reach the daemon of", mount_point).map_err(|error| {
             error.with_hint("run this in the container or network namespace that mounted it")
         })?;
-        Ok(Self { stream, output: contact.output.into() })
+        Ok(Self { stream: BufReader::new(stream), output: contact.output.into(), deadline })
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        let answer = send(&self.stream, request).and_then(|()| receive(&self.stream));
-        let answer: Result<T, Failure> = answer.map_err(|_| {
-            Error::invalid(format!("the daemon that stages {} has stopped", shown(&self.output)))
-                .with_hint(format!("the staged changes are kept: {RESUME}"))
-        })?;
+    pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        send(self.stream.get_ref(), request).map_err(|cause| self.explain(&cause))?;
+        self.next_answer()
+    }
+
+    pub fn next_answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let answer = self.skip_heartbeats().and_then(|()| receive(&mut self.stream));
+        let answer: Result<T, Failure> = answer.map_err(|cause| self.explain(&cause))?;
         answer.map_err(Failure::into_error)
+    }
+
+    fn skip_heartbeats(&mut self) -> io::Result<()> {
+        while let Some(deadline) = self.deadline {
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.stream.get_ref().set_read_timeout(Some(left.max(Duration::from_millis(20))))?;
+            match self.stream.fill_buf() {
+                Ok([HEARTBEAT, ..]) => self.stream.consume(1),
+                // With a timeout, a read is not restarted after Ctrl-Z.
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                other => return other.map(drop),
+            }
+            self.deadline = Some(deadline.max(Instant::now() + HEARTBEAT_LASTS));
+        }
+        Ok(())
+    }
+
+    fn explain(&self, cause: &io::Error) -> Error {
+        let daemon = format!("the daemon that stages {}", shown(&self.output));
+        if cause.kind() == io::ErrorKind::WouldBlock {
+            return Error::new(
+                Kind::Os(libc::ETIMEDOUT),
+                format!("{daemon} is making no progress"),
+            )
+            .with_hint("its source or the output's disk may have stalled");
+        }
+        Error::invalid(format!("{daemon} has stopped"))
+            .with_hint(format!("the staged changes are kept: {RESUME}"))
     }
 }

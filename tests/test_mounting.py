@@ -11,6 +11,11 @@ import pytest
 from support import BINARY, EXAMPLE, eventually, has_ended, kill, mounts_under, run, shell, status
 
 STEP = (1200).to_bytes(8, "little")
+# A fusermount3 that says what the real one does when AppArmor refuses its mount point.
+CONFINED = """
+    printf '#!/bin/sh\\necho fusermount3: mount failed: Permission denied >&2; exit 1' >confined
+    chmod 755 confined; mount --bind confined /usr/bin/fusermount3
+"""
 
 
 def test_background_mount_and_unmount(tmp):
@@ -155,6 +160,7 @@ def test_root_s_mount_is_private(tmp, root):
         ("600", "", "", "chmod 666 /dev/fuse"),
         ("666", "mount --bind fuse.conf /usr/bin/fusermount3", "", "apt install fuse3"),
         ("666", "", "-o allow_other", "/etc/fuse.conf"),
+        ("666", CONFINED, "", "/etc/apparmor.d/local/fusermount3"),
         ("666", "mkdir home/mnt", "", "a mount point that you own"),
     ],
 )

@@ -27,14 +27,26 @@ def _run(*words: StrPath) -> list[str]:
     return [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
 
 
-def _stop(pid: int) -> None:
+def _has_exited(pid: int) -> bool:
+    # It is not our child, so it may stay a zombie, whose only thread is its first.
+    process = Path("/proc", str(pid))
+    try:
+        return len(os.listdir(process / "task")) == 1 and ") Z " in (process / "stat").read_text()
+    except (ProcessLookupError, FileNotFoundError):
+        return True
+
+
+def _stop(pid: int, output: str | None) -> None:
     """Has the daemon unmount without committing, even if files are open, and waits for it."""
-    with suppress(ProcessLookupError, FileNotFoundError):
+    with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGTERM)
-        # It is not our child, so it may stay a zombie, whose only thread is its first.
-        process = Path("/proc", str(pid))
-        while len(os.listdir(process / "task")) > 1 or ") Z " not in (process / "stat").read_text():
-            time.sleep(0.005)
+    deadline = time.monotonic() + 2
+    while not _has_exited(pid) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    # A stalled source keeps it from ever exiting, so wait only until it has let go of its spool.
+    if output is not None and not _has_exited(pid):
+        with suppress(SafetensorError):
+            _run("wait", output)
 
 
 @contextmanager
@@ -72,7 +84,7 @@ def mount(
     root = Path(
         tempfile.mkdtemp(prefix="safetfs-") if mount_point is None else mount_point
     ).absolute()
-    owner = os.getpid()
+    owner, out = os.getpid(), None if output is None else os.path.abspath(output)
     try:
         said = _run(*words, root, *options)
         pid = json.loads((root / ".safetfs").read_text())["pid"]
@@ -91,7 +103,7 @@ def mount(
             raise
         finally:
             if os.getpid() == owner:
-                _leave(root, pid)
+                _leave(root, pid, out)
     finally:
         if mount_point is None and os.getpid() == owner:
             with suppress(OSError):
@@ -100,11 +112,13 @@ def mount(
         warn(message)
 
 
-def _leave(root: Path, pid: int) -> None:
+def _leave(root: Path, pid: int, output: str | None) -> None:
     """Makes sure that nothing stays mounted."""
     try:
-        os.statvfs(root)
+        (root / ".safetfs").read_bytes()
+    except FileNotFoundError:
+        pass
     except OSError:
         _run("unmount", root, "--keep")
-    if (root / ".safetfs").exists():
-        _stop(pid)
+    else:
+        _stop(pid, output)

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use super::{Exit, outcome};
-use crate::control::{Client, Request};
+use crate::control::{Card, Client, Request};
 use crate::error::Result;
 use crate::mount::table;
 use crate::staging::Watcher;
@@ -17,7 +17,8 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let client = Client::connect(&table::ours_at(&self.mount_point)?.point)?;
+        let point = table::ours_at(&self.mount_point)?.point;
+        let mut client = Client::connect(&point, &Card::read(&point)?, None)?;
         let watcher = Watcher::of(&client.output)?;
         let asking = std::thread::spawn(move || client.ask(&Request::Commit));
         if let Some(watcher) = watcher {

@@ -1,12 +1,11 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::control::{Card, Client, Request};
+use crate::control::{self, Card, Client, Request};
 use crate::error::{Result, counted, printable};
 use crate::mount::table::{self, Mount};
 use crate::staging::Pending;
@@ -43,6 +42,8 @@ struct Report {
     log: Option<String>,
     output: Option<String>,
     pending: Option<Pending>,
+    /// Why a staging has no `pending`.
+    pending_error: Option<String>,
 }
 
 impl Arguments {
@@ -51,7 +52,13 @@ impl Arguments {
             Some(path) => vec![table::ours_at(path)?],
             None => table::all().into_iter().filter(Mount::is_ours).collect(),
         };
-        let reports: Vec<_> = mounts.iter().map(Report::of).collect();
+        let deadline = Instant::now() + control::PATIENCE;
+        let ask = |mount| std::thread::spawn(move || Report::of(&mount, deadline));
+        let asking: Vec<_> = mounts.into_iter().map(ask).collect();
+        let reports = asking
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let reports: Vec<_> = reports.collect();
         if self.json {
             output::print_json(&serde_json::json!({ "mounts": reports }))?;
         } else if reports.is_empty() {
@@ -64,27 +71,33 @@ impl Arguments {
     }
 }
 
-/// Asks from another thread, so that a stopped daemon does not stop us.
-fn probe(mount: &Mount) -> (State, Option<Card>) {
-    let ((sender, answer), mount) = (mpsc::channel(), mount.clone());
-    std::thread::spawn(move || {
-        let _ = sender.send(if mount.is_dead() {
-            (State::Dead, None)
-        } else {
-            Card::read(&mount.point)
-                .map_or((State::Unreachable, None), |card| (State::Serving, Some(card)))
-        });
-    });
-    answer.recv_timeout(Duration::from_secs(3)).unwrap_or((State::Unreachable, None))
+/// This touches the mount only once, since it is busy meanwhile.
+fn probe(mount: &Mount, deadline: Instant) -> (State, Option<Card>) {
+    let point = mount.point.clone();
+    match control::by(deadline, move || Card::read(&point)) {
+        Some(Ok(card)) => (State::Serving, Some(card)),
+        Some(Err(error)) if table::means_dead(error.raw_os_error()) => (State::Dead, None),
+        _ => (State::Unreachable, None),
+    }
+}
+
+/// The state folder can be on the very disk that has stalled.
+fn left_log(mount: &Mount) -> Option<PathBuf> {
+    let (point, soon) = (mount.point.clone(), Instant::now() + Duration::from_millis(250));
+    control::by(soon, move || crate::mount::left_log(&point))?
 }
 
 impl Report {
-    fn of(mount: &Mount) -> Self {
-        let (state, card) = probe(mount);
+    fn of(mount: &Mount, deadline: Instant) -> Self {
+        let (state, card) = probe(mount, deadline);
+        let pending = card
+            .as_ref()
+            .filter(|card| card.staging.is_some())
+            .map(|card| Client::connect(&mount.point, card, Some(deadline))?.ask(&Request::Status));
         let text = |path: &std::ffi::OsStr| path.to_string_lossy().into_owned();
         let contact = card.as_ref().and_then(|card| card.staging.as_ref());
         let log = card.as_ref().map_or_else(
-            || crate::mount::left_log(&mount.point).map(|path| text(path.as_os_str())),
+            || left_log(mount).map(|path| text(path.as_os_str())),
             |card| card.log.clone(),
         );
         Self {
@@ -99,8 +112,8 @@ impl Report {
             nbytes: card.as_ref().map(|card| card.nbytes),
             log,
             output: contact.map(|contact| text(&contact.output)),
-            pending: contact
-                .and_then(|_| Client::connect(&mount.point).ok()?.ask(&Request::Status).ok()),
+            pending_error: pending.as_ref().and_then(|found| Some(found.as_ref().err()?.report())),
+            pending: pending.and_then(Result::ok),
         }
     }
 
@@ -121,6 +134,12 @@ impl Report {
         }
         self.log.iter().try_for_each(|log| line("log", log))?;
         self.output.iter().try_for_each(|output| line("output", output))?;
+        for (label, text) in ["unknown", ""]
+            .into_iter()
+            .zip(self.pending_error.iter().flat_map(|error| error.lines()))
+        {
+            line(label, text)?;
+        }
         let Some(Pending { changes, committed, ignored, problems }) = &self.pending else {
             return Ok(());
         };

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
+use std::time::Instant;
 
 use super::{Exit, outcome};
-use crate::control::{Client, Ending, Request};
+use crate::control::{self, Card, Client, Ending, Request};
 use crate::error::{Error, Result, shown};
 use crate::mount::point;
 use crate::mount::table::{self, Mount};
@@ -28,38 +29,34 @@ impl Arguments {
     }
 
     fn unmount(&self) -> Result<Outcome> {
+        let deadline = Instant::now() + control::PATIENCE;
         let mount = table::ours_at(&self.mount_point)?;
         // Standing in the mount ourselves would make it busy.
         let _ = std::env::set_current_dir("/");
         // With nothing to commit there is no need to ask the daemon, which may be stuck.
         if mount.is_read_only {
-            let unmounted = point::unmount(&mount.point, false);
-            return unmounted
-                .map(|()| Outcome::default())
-                .or_else(|error| if mount.is_dead() { self.clear(&mount) } else { Err(error) });
+            return point::unmount(&mount.point, false).map(|()| Outcome::default()).or_else(
+                |error| {
+                    let probed = mount.clone();
+                    let is_dead = control::by(deadline, move || probed.is_dead()) == Some(true);
+                    if is_dead { self.clear(&mount) } else { Err(error) }
+                },
+            );
         }
-        if mount.is_dead() {
-            return self.clear(&mount);
-        }
-        let client = Client::connect(&mount.point)?;
-        let ending = match (self.discard, self.keep) {
-            (true, _) => Ending::Discard,
-            (_, true) => Ending::Keep,
-            _ => Ending::Commit,
+        let card = if self.keep {
+            let point = mount.point.clone();
+            control::by(deadline, move || Card::read(&point)).ok_or_else(|| silent(&mount))?
+        } else {
+            Card::read(&mount.point)
         };
-        if ending == Ending::Commit {
-            let pending: Pending = client.ask(&Request::Status)?;
-            pending.check().map_err(|error| {
-                error.with_hint("it stays mounted: cure them and unmount again, or give --discard")
-            })?;
+        match card {
+            Err(error) if table::means_dead(error.raw_os_error()) => self.clear(&mount),
+            card if self.keep => keep(&mount, &card?, deadline),
+            card => {
+                let ending = if self.discard { Ending::Discard } else { Ending::Commit };
+                end_and_watch(&mount, &card?, ending)?.unless_kept()
+            }
         }
-        client.ask::<()>(&Request::Intend(ending))?;
-        let watcher = Watcher::of(&client.output)?;
-        point::unmount(&mount.point, false)?;
-        let _ = client.ask::<()>(&Request::Confirm);
-        let Some(watcher) = watcher else { return Ok(Outcome::nothing_written(&client.output)) };
-        let outcome = outcome::of_daemon(&watcher, &client.output)?;
-        if self.keep { Ok(outcome) } else { outcome.unless_kept() }
     }
 
     fn clear(&self, mount: &Mount) -> Result<Outcome> {
@@ -78,4 +75,63 @@ impl Arguments {
                 .with_hint(format!("the staged changes are kept: {RESUME}"))
         })
     }
+}
+
+/// Unmounts, once the daemon knows what that is to mean. One that had not heard would commit.
+fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
+    let told = client.ask::<()>(&Request::Intend(ending));
+    told.map_err(|error| if control::is_timeout(&error) { silent(mount) } else { error })?;
+    point::unmount(&mount.point, false)?;
+    let _ = client.ask::<()>(&Request::Confirm);
+    Ok(())
+}
+
+/// Waits for as long as the ending takes.
+fn end_and_watch(mount: &Mount, card: &Card, ending: Ending) -> Result<Outcome> {
+    let mut client = Client::connect(&mount.point, card, None)?;
+    if ending == Ending::Commit {
+        let pending: Pending = client.ask(&Request::Status)?;
+        pending.check().map_err(|error| {
+            error.with_hint("it stays mounted: cure them and unmount again, or give --discard")
+        })?;
+    }
+    let watcher = Watcher::of(&client.output)?;
+    end(mount, &mut client, ending)?;
+    let Some(watcher) = watcher else { return Ok(Outcome::nothing_written(&client.output)) };
+    outcome::of_daemon(&watcher, &client.output)
+}
+
+/// Touches neither the source nor the spool, and so can answer by the `deadline`.
+fn keep(mount: &Mount, card: &Card, deadline: Instant) -> Result<Outcome> {
+    let connect = || Client::connect(&mount.point, card, Some(deadline));
+    let mut follower = connect()?;
+    match follower.ask(&Request::Follow) {
+        Ok(()) => end(mount, &mut connect()?, Ending::Keep)?,
+        Err(error) if control::is_timeout(&error) => return Err(silent(mount)),
+        Err(_) => return end_and_watch(mount, card, Ending::Keep),
+    }
+    follower.next_answer().map_err(|error| {
+        if !control::is_timeout(&error) {
+            return error;
+        }
+        let (point, out) = (shown(&mount.point), shown(&follower.output));
+        Error::invalid(format!(
+            "unmounted {point} without committing, but the staged changes may not be on the disk yet"
+        ))
+        .with_hint(format!(
+            "the disk is slow or stalled, or a bind mount or a container has a copy of the mount; \
+             `safetfs wait {out}` returns once the daemon is done"
+        ))
+    })
+}
+
+fn silent(mount: &Mount) -> Error {
+    Error::invalid(format!(
+        "the daemon of {} does not answer; it stays mounted",
+        shown(&mount.point)
+    ))
+    .with_hint(
+        "a daemon that is not told to keep the changes would commit them: if it is stopped, \
+             continue it (`kill -CONT`) or end it (`kill -KILL`), then run this again",
+    )
 }

@@ -52,6 +52,17 @@ pub(crate) struct Entry<'a> {
     pub next: usize,
 }
 
+/// What reading a file can have to wait for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Memory,
+    /// The source, and for a staged file the spool too.
+    Source,
+    /// One pass through the source, after which it is in memory.
+    Scan,
+    Spool,
+}
+
 pub(crate) struct Tree {
     renditions: Vec<Rendition>,
     /// The tensors whose file names were cut, by those file names.
@@ -273,6 +284,35 @@ impl Tree {
             Kind::Staged => self.staging()?.content(number as u64),
             _ => Err(Error::errno(libc::EISDIR)),
         }
+    }
+
+    #[expect(clippy::case_sensitive_file_extension_comparisons, reason = "names here are exact")]
+    pub(super) fn place(&self, node: &Node) -> Place {
+        match (node.kind, node.name.as_deref()) {
+            (Kind::Slice, Some(name))
+                if name.ends_with(".stats.json") || name.ends_with(".png") =>
+            {
+                Place::Scan
+            }
+            (Kind::Slice, Some(name)) if name.ends_with(".json") => Place::Memory,
+            (
+                Kind::Card
+                | Kind::Index
+                | Kind::Metadata
+                | Kind::TensorsMetadata
+                | Kind::Sidecar
+                | Kind::WholeSidecar,
+                _,
+            ) => Place::Memory,
+            (Kind::Staged, _) if self.is_staged_json(node.number as u64) => Place::Spool,
+            _ => Place::Source,
+        }
+    }
+
+    /// No tensor's file has such a name.
+    fn is_staged_json(&self, number: u64) -> bool {
+        let next = self.staging.as_ref().and_then(|staging| staging.next_from(number));
+        next.is_some_and(|(name, found)| found == number && name.ends_with(".json"))
     }
 
     /// The tensors that a path stands for, with their names: all of a tree or its `tensors/`, one

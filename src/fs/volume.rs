@@ -10,6 +10,7 @@ use parking_lot::RwLock;
 use super::inodes::Inodes;
 use super::node::{Kind, Node};
 use super::reader::Reader;
+use super::tree::Place;
 use super::{Attributes, Tree};
 use crate::checkpoint::storage::StoredFile;
 use crate::error::{Error, Result};
@@ -121,6 +122,15 @@ impl Volume {
         Ok(())
     }
 
+    pub(super) fn place(&self, inode: u64) -> Result<Place> {
+        Ok(self.tree.place(&self.inodes.get(inode)?))
+    }
+
+    /// Whether opening it to read can wait for the source.
+    pub(super) fn checks_source(&self, inode: u64) -> bool {
+        !self.is_writable(inode) && self.place(inode).is_ok_and(|place| place == Place::Source)
+    }
+
     pub(super) fn open(&self, inode: u64, flags: i32) -> Result<Opened> {
         let (node, for_writing) =
             (self.inodes.get(inode)?, flags & libc::O_ACCMODE != libc::O_RDONLY);
@@ -137,7 +147,7 @@ impl Volume {
             // A read through the page cache cannot be interrupted.
             if self.direct_io || !content.is_ready() {
                 caching = Caching::Direct;
-            } else if self.tree.check_unchanged(&node).is_err() {
+            } else if self.checks_source(inode) && self.tree.check_unchanged(&node).is_err() {
                 caching = Caching::Drop;
             }
             whole = content
@@ -165,6 +175,10 @@ impl Volume {
                 Reader::new(self.tree.staging()?.content(number)?, false).into()
             }
         })
+    }
+
+    pub(super) fn is_writer(&self, handle: u64) -> bool {
+        matches!(self.handle(handle), Ok(Handle::Staged { for_writing: true, .. }))
     }
 
     pub(super) fn flush(&self, handle: u64) -> Result<()> {

@@ -1,18 +1,17 @@
 //! Starting a mount, from the caller's terminal to the background.
 
 use std::fs::File;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::io::{FdFlags, fcntl_getfd};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::options::Options;
 use super::point::{self, Point};
-use super::supervisor::{Stage, Supervisor};
-use super::{logging, state, table};
+use super::stage::Stage;
+use super::supervisor::Supervisor;
+use super::{descriptors, logging, state, table};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::{Checkpoint, storage};
 use crate::control::{self, Card};
@@ -79,7 +78,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         staging: stage.as_ref().map(|stage| stage.contact.clone()),
     };
     volume.tree.set_card(serde_json::json!(card).to_string());
-    let result = Supervisor { point, device, stage }.run(session, signals);
+    let result = Supervisor::run(point, device, stage, session, signals);
     if let (Err(error), Some(_)) = (&result, log) {
         log::error!("{}", error.report());
     }
@@ -162,22 +161,8 @@ fn fork_daemon(point: &Path) -> Result<bool> {
         rustix::stdio::dup2_stdin(&null)?;
         rustix::stdio::dup2_stdout(&null)?;
         rustix::stdio::dup2_stderr(&null)?;
-        close_inherited();
+        descriptors::close_inherited();
         Ok(true)
     };
     detach().context("start the daemon of", point)
-}
-
-/// A caller's pipe or lock that the daemon kept would stay open for as long as the mount.
-fn close_inherited() {
-    for entry in Path::new("/proc/self/fd").read_dir().into_iter().flatten().flatten() {
-        let Ok(number @ 3..) = entry.file_name().to_string_lossy().parse() else { continue };
-        // SAFETY: it is open, since it was just listed and there is no other thread. All of ours
-        // are close-on-exec, so one that is not was inherited, and nothing here owns it.
-        unsafe {
-            if fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()) {
-                drop(OwnedFd::from_raw_fd(number));
-            }
-        }
-    }
 }

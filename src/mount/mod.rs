@@ -2,12 +2,18 @@
 
 #[cfg(target_os = "linux")]
 mod daemon;
+#[cfg(target_os = "linux")]
+mod descriptors;
 mod logging;
 pub(crate) mod options;
 pub(crate) mod point;
+#[cfg(target_os = "linux")]
+mod stage;
 mod state;
 #[cfg(target_os = "linux")]
 mod supervisor;
+#[cfg(target_os = "linux")]
+mod survey;
 pub(crate) mod table;
 
 #[cfg(target_os = "linux")]

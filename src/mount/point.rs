@@ -4,6 +4,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use super::table;
 use crate::checkpoint::storage::folder_of;
@@ -11,6 +12,8 @@ use crate::error::{Context, Error, Kind, Result, printable, shown};
 
 const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
 const INSTALL: &str = "install the fuse3 package, for example with `sudo apt install fuse3`";
+/// A mount is busy for an instant whenever anything looks at it, such as `safetfs status` or `df`.
+const BUSY_GRACE: Duration = Duration::from_millis(400);
 
 /// An empty folder to mount on. If it had to be created, dropping this removes it again.
 pub(crate) struct Point {
@@ -68,7 +71,7 @@ fn take_turn(parent: &Path) -> Option<File> {
     for _ in 0..400 {
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                std::thread::sleep(std::time::Duration::from_millis(5));
+                std::thread::sleep(Duration::from_millis(5));
             }
             _ => break,
         }
@@ -114,6 +117,19 @@ pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
             "this fusermount3 allows auto_unmount only on a mount that others may use".to_owned(),
             "add allow_other, or leave auto_unmount out".to_owned(),
         ),
+        // A missing capability is "Operation not permitted". This is a security module's refusal.
+        Ok(_)
+            if said.contains("fusermount") && said.contains("mount failed: Permission denied") =>
+        {
+            (
+                said,
+                format!(
+                    "AppArmor may limit where fusermount3 mounts, as on Ubuntu 25.04 and later: choose \
+                 a folder under your home, /mnt or /tmp, or allow this one in \
+                 /etc/apparmor.d/local/fusermount3; {NO_MOUNT_NEEDED}"
+                ),
+            )
+        }
         Ok(_) => (said, format!("a container needs `--cap-add SYS_ADMIN`; {NO_MOUNT_NEEDED}")),
     };
     Error::invalid(format!("cannot mount on {}: {why}", shown(point))).with_hint(hint)
@@ -121,14 +137,26 @@ pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
 
 /// A `lazy` unmount succeeds even while files are open.
 pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
+    let started = Instant::now();
+    while !try_unmount(point, lazy)? {
+        if started.elapsed() > BUSY_GRACE {
+            return Err(busy(point));
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}
+
+/// Returns false if it is busy.
+fn try_unmount(point: &Path, lazy: bool) -> Result<bool> {
     #[cfg(target_os = "linux")]
     {
         use rustix::mount::UnmountFlags;
         let flags = if lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() };
         match rustix::mount::unmount(point, flags) {
             Err(rustix::io::Errno::PERM) => {}
-            Err(rustix::io::Errno::BUSY) => return Err(busy(point)),
-            result => return result.context("unmount", point),
+            Err(rustix::io::Errno::BUSY) => return Ok(false),
+            result => return result.map(|()| true).context("unmount", point),
         }
     }
     let run = |helper| {
@@ -140,8 +168,8 @@ pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
         Error::invalid(message).with_hint(INSTALL)
     })?;
     match printable(String::from_utf8_lossy(&output.stderr).trim()) {
-        _ if output.status.success() => Ok(()),
-        said if said.ends_with("busy") => Err(busy(point)),
+        _ if output.status.success() => Ok(true),
+        said if said.ends_with("busy") => Ok(false),
         said => Err(Error::invalid(format!("cannot unmount {}: {said}", shown(point)))
             .with_hint("only the user who mounted it, or root, can unmount it")),
     }

@@ -1,147 +1,91 @@
-//! A daemon's main thread: it waits for the mount's end, and runs every commit.
+//! A daemon's life once it serves. Its main thread runs every commit, and so can be stuck; other
+//! threads notice the mount's end, and see to it that keeping the changes does not wait.
 
 use std::io;
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Weak};
-use std::thread::spawn;
+use std::sync::{Arc, OnceLock};
+use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use signal_hook::iterator::Signals;
 
+use super::stage::{Daemon, Stage};
 use super::table::{self, Mount};
-use super::{point, state};
+use super::{descriptors, point, state};
 use crate::checkpoint::content::Progress;
-use crate::control::{self, Contact, Ending, Request};
+use crate::control::Ending;
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
-use crate::fs::fuse::{Disconnection, Session};
+use crate::fs::fuse::{Disconnection, Lanes, Session};
 use crate::staging::{Outcome, RESUME, Report, Staging};
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the main thread gets to drop a commit and clear up after it.
+const STOPPING: Duration = Duration::from_millis(500);
 
 enum Event {
-    Disconnected(io::Result<Disconnection>),
-    Signal(i32),
+    /// With how taking the mount off went.
+    End(Ending, Result<()>),
     Commit(Sender<Result<Outcome>>),
 }
 
-/// A staging, and the socket on which commands reach it.
-pub(super) struct Stage {
-    staging: Arc<Staging>,
-    listener: Arc<UnixListener>,
-    pub contact: Contact,
-    /// Alive for as long as the connection that gave it.
-    intent: Arc<Mutex<Weak<Ending>>>,
-}
-
-impl Stage {
-    pub fn listen(staging: Arc<Staging>) -> Result<Self> {
-        use std::hash::{BuildHasher, RandomState};
-        let socket = format!("safetfs-{:016x}", RandomState::new().hash_one(std::process::id()));
-        let listener =
-            control::address(&socket).and_then(|address| UnixListener::bind_addr(&address));
-        state::set_outcome(&staging.target.path, None);
-        let listener = listener.context("listen for commands about", &staging.target.path)?.into();
-        let (output, owner) =
-            (staging.target.path.clone().into(), rustix::process::geteuid().as_raw());
-        Ok(Self {
-            staging,
-            listener,
-            contact: Contact { output, owner, socket },
-            intent: Arc::default(),
-        })
-    }
-
-    fn serve(&self, events: Sender<Event>) {
-        let (listener, staging, intent) =
-            (self.listener.clone(), self.staging.clone(), self.intent.clone());
-        spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let peer = rustix::net::sockopt::socket_peercred(&stream);
-                if peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid()) {
-                    let (staging, intent, events) =
-                        (staging.clone(), intent.clone(), events.clone());
-                    spawn(move || converse(&stream, &staging, &intent, &events));
-                }
-            }
-        });
-    }
-}
-
-fn converse(
-    stream: &UnixStream,
-    staging: &Staging,
-    intent: &Mutex<Weak<Ending>>,
-    events: &Sender<Event>,
-) -> io::Result<()> {
-    let mut intents = Vec::new();
-    loop {
-        match control::receive(stream)? {
-            Request::Status => control::answer(stream, staging.pending())?,
-            Request::Commit => {
-                let (sender, outcome) = mpsc::channel();
-                let _ = events.send(Event::Commit(sender));
-                control::answer(stream, outcome.recv().map_err(io::Error::other)?)?;
-            }
-            Request::Confirm => {
-                std::mem::forget(intents.pop());
-                control::answer(stream, Ok(()))?;
-            }
-            Request::Intend(ending) => {
-                *intent.lock() = Arc::downgrade(intents.push_mut(Arc::new(ending)));
-                control::answer(stream, Ok(()))?;
-            }
-        }
-    }
-}
-
 pub(super) struct Supervisor {
-    pub point: PathBuf,
-    pub device: Option<String>,
-    pub stage: Option<Stage>,
+    point: PathBuf,
+    device: Option<String>,
+    stage: Option<Arc<Stage>>,
+    lanes: Arc<Lanes>,
+    events: Sender<Event>,
+    /// Set by a signal or a disconnection. The first of them decides how the mount ends.
+    is_ending: AtomicBool,
+    /// Whether the changes are to be kept, and any commit given up.
+    is_stopping: AtomicBool,
+    /// Set by the one thread that ends the staging.
+    conclusion: OnceLock<Result<()>>,
+}
+
+impl Daemon for Supervisor {
+    fn commit(&self) -> io::Result<Result<Outcome>> {
+        let (sender, outcome) = mpsc::channel();
+        let _ = self.events.send(Event::Commit(sender));
+        outcome.recv().map_err(io::Error::other)
+    }
+
+    fn is_mounted(&self) -> bool {
+        self.own_mount().is_some()
+    }
 }
 
 impl Supervisor {
-    pub fn run(self, session: Session, mut signals: Signals) -> Result<()> {
-        let (sender, events) = mpsc::channel();
-        let is_stopping = Arc::new(AtomicBool::new(false));
-        let (on_signal, stop) = (sender.clone(), is_stopping.clone());
-        spawn(move || {
-            for signal in &mut signals {
-                stop.store(true, Relaxed);
-                let _ = on_signal.send(Event::Signal(signal));
-            }
-        });
-        self.stage.iter().for_each(|stage| stage.serve(sender.clone()));
-        spawn(move || sender.send(Event::Disconnected(session.run())));
+    pub fn run(
+        point: PathBuf,
+        device: Option<String>,
+        stage: Option<Arc<Stage>>,
+        session: Session,
+        mut signals: Signals,
+    ) -> Result<()> {
+        let ((events, queue), lanes) = (mpsc::channel(), session.lanes.clone());
+        let (is_ending, is_stopping, conclusion) = Default::default();
+        let this = Self { point, device, stage, lanes, events, is_ending, is_stopping, conclusion };
+        let this = Arc::new(this);
+        let (on_signal, on_disconnection) = (this.clone(), this.clone());
+        spawn(move || signals.forever().for_each(|signal| on_signal.signalled(signal)));
+        this.stage.iter().for_each(|stage| stage.clone().serve(this.clone()));
+        spawn(move || on_disconnection.disconnected(session.run()));
 
-        let staging = self.stage.as_ref().map(|stage| &*stage.staging);
-        let (ending, left) = loop {
-            match (events.recv_timeout(SYNC_INTERVAL), staging) {
-                (Ok(Event::Signal(signal)), _) => {
-                    log::info!("unmounting on signal {signal}");
-                    break (
-                        Ending::Keep,
-                        self.own_mount().map_or(Ok(()), |own| point::unmount(&own.point, true)),
-                    );
-                }
-                (Ok(Event::Disconnected(how)), _) => break self.disconnected(how),
+        let staging = this.stage.as_ref().map(|stage| &*stage.staging);
+        let result = loop {
+            match (queue.recv_timeout(SYNC_INTERVAL), staging) {
+                (Ok(Event::End(ending, left)), _) => break this.conclude(ending).and(left),
                 (Ok(Event::Commit(reply)), Some(staging)) => {
-                    let outcome =
-                        reporting(staging, &is_stopping, |progress| staging.commit(progress));
-                    staging.spool.report(&Report::Mounted);
-                    let _ =
-                        reply.send(outcome.inspect_err(|error| log::error!("{}", error.report())));
+                    let _ = reply.send(this.commit_and_stay(staging));
                 }
                 (_, Some(staging)) => sync(staging),
                 (_, None) => {}
             }
         };
-        staging.map_or(Ok(()), |staging| conclude(staging, ending, &is_stopping)).and(left)
+        if this.is_stopping.load(SeqCst) { exit(&result) } else { result }
     }
 
     /// By device, since a folder above it may have been renamed.
@@ -154,60 +98,122 @@ impl Supervisor {
     fn is_unused(&self) -> bool {
         let entry = table::settings_of(self.device.as_deref().unwrap_or("none"));
         (0..20).any(|_| {
-            std::thread::sleep(Duration::from_millis(10));
+            sleep(Duration::from_millis(10));
             !entry.exists()
         })
     }
 
-    fn disconnected(&self, how: io::Result<Disconnection>) -> (Ending, Result<()>) {
+    fn signalled(&self, signal: i32) {
+        self.is_stopping.store(true, SeqCst);
+        let mut left = Ok(());
+        if !self.is_ending.swap(true, SeqCst) {
+            left = self.own_mount().map_or(Ok(()), |own| point::unmount(&own.point, true));
+            log::info!("unmounting on signal {signal}");
+            let _ = self.events.send(Event::End(Ending::Keep, left.clone()));
+        }
+        self.keep_if_stuck(left);
+    }
+
+    fn disconnected(&self, how: io::Result<Disconnection>) {
+        if self.is_ending.swap(true, SeqCst) {
+            return;
+        }
         // A broken connection leaves its mount behind. After an unmount, though, a new and live
         // mount may already have our device number.
         let dead = self.own_mount().filter(Mount::is_dead);
-        let ending = if matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none() {
+        let is_unmounted = matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none();
+        let ending = match &self.stage {
+            _ if !is_unmounted => Ending::Keep,
+            Some(stage) => stage.ending(),
+            None => Ending::Commit,
+        };
+        self.is_stopping.fetch_or(ending == Ending::Keep, SeqCst);
+        if is_unmounted {
             log::info!("unmounted");
-            let intent = self.stage.as_ref().and_then(|stage| stage.intent.lock().upgrade());
+            self.lanes.await_writes();
             self.stage.iter().for_each(|stage| stage.staging.close_flushed(|| self.is_unused()));
-            intent.map_or(Ending::Commit, |ending| *ending)
         } else {
             log::warn!("the connection to the kernel was aborted");
-            Ending::Keep
-        };
+        }
         let cleared = dead.map_or(Ok(()), |dead| point::unmount(&dead.point, true));
-        (ending, how.context("serve", &self.point).and(cleared))
+        let left = how.context("serve", &self.point).and(cleared);
+        let _ = self.events.send(Event::End(ending, left.clone()));
+        if ending == Ending::Keep {
+            self.keep_if_stuck(left);
+        }
+    }
+
+    /// Ends the daemon from this thread, unless the main one does so first.
+    fn keep_if_stuck(&self, left: Result<()>) -> ! {
+        sleep(STOPPING);
+        exit(&self.conclude(Ending::Keep).and(left))
+    }
+
+    fn commit_and_stay(&self, staging: &Staging) -> Result<Outcome> {
+        // A file that is being closed may need one last change.
+        staging.await_releases();
+        let commit = || self.reporting(staging, |progress| staging.commit(progress));
+        let outcome = self.lanes.without_changes(commit);
+        let _ = self.report(staging, &Report::Mounted);
+        outcome.inspect_err(|error| log::error!("{}", error.report()))
+    }
+
+    /// Fails once the daemon is stopping, when another thread may have made the last report.
+    fn report(&self, staging: &Staging, report: &Report) -> Result<()> {
+        self.check_not_stopping().map(|()| staging.spool.report(report))
+    }
+
+    fn check_not_stopping(&self) -> Result<()> {
+        if self.is_stopping.load(SeqCst) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+
+    /// Runs a commit, telling waiters how far it is, until it is stopped.
+    fn reporting(
+        &self,
+        staging: &Staging,
+        commit: impl FnOnce(Progress<'_>) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        let mut last = Instant::now();
+        self.report(staging, &Report::Committing { done: 0, total: 1 })?;
+        let mut progress = |done, total| {
+            if last.elapsed() > Duration::from_millis(100) {
+                self.report(staging, &Report::Committing { done, total })?;
+                last = Instant::now();
+            }
+            self.check_not_stopping()
+        };
+        let outcome = catching_panics(|| commit(&mut progress))?;
+        outcome.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        if outcome.written {
+            log::info!("committed {}", shown(&staging.target.path));
+        }
+        Ok(outcome)
+    }
+
+    fn conclude(&self, ending: Ending) -> Result<()> {
+        let Some(stage) = &self.stage else { return Ok(()) };
+        let staging = &*stage.staging;
+        // This comes before the conclusion is claimed, so that a signal can overtake it.
+        let finished = (ending == Ending::Commit)
+            .then(|| self.reporting(staging, |progress| staging.finish(progress)));
+        let conclusion = self.conclusion.get_or_init(|| {
+            let outcome = finished.unwrap_or_else(|| match ending {
+                Ending::Discard => Ok(Outcome {
+                    discarded: true,
+                    ..Outcome::nothing_written(&staging.target.path)
+                }),
+                _ => staging.keep(),
+            });
+            let outcome = leave_spool(staging, outcome);
+            stage.tell_followers(&outcome);
+            outcome?.unless_kept().map(drop)
+        });
+        conclusion.clone()
     }
 }
 
-/// Runs a commit, telling waiters how far it is, until a signal stops it.
-fn reporting(
-    staging: &Staging,
-    is_stopping: &AtomicBool,
-    commit: impl FnOnce(Progress<'_>) -> Result<Outcome>,
-) -> Result<Outcome> {
-    let mut last = Instant::now();
-    staging.spool.report(&Report::Committing { done: 0, total: 1 });
-    let mut progress = |done, total| {
-        if last.elapsed() > Duration::from_millis(100) {
-            staging.spool.report(&Report::Committing { done, total });
-            last = Instant::now();
-        }
-        if is_stopping.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
-    };
-    let outcome = catching_panics(|| commit(&mut progress))?;
-    outcome.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-    if outcome.written {
-        log::info!("committed {}", shown(&staging.target.path));
-    }
-    Ok(outcome)
-}
-
-fn conclude(staging: &Staging, ending: Ending, is_stopping: &AtomicBool) -> Result<()> {
-    let outcome = match ending {
-        Ending::Commit => reporting(staging, is_stopping, |progress| staging.finish(progress)),
-        Ending::Discard => {
-            Ok(Outcome { discarded: true, ..Outcome::nothing_written(&staging.target.path) })
-        }
-        Ending::Keep => staging.keep(),
-    };
+/// Removes the spool unless it holds changes, and makes the last report.
+fn leave_spool(staging: &Staging, outcome: Result<Outcome>) -> Result<Outcome> {
     let outcome = outcome.map(|mut outcome| {
         if !outcome.kept {
             state::set_outcome(&staging.target.path, Some(&outcome));
@@ -223,9 +229,18 @@ fn conclude(staging: &Staging, ending: Ending, is_stopping: &AtomicBool) -> Resu
         error.and_hint(&format!("the staged changes are kept in {spool}: {RESUME}"))
     });
     staging.spool.report(&Report::Ended(outcome.clone().map_err(Failure::from)));
-    outcome?.unless_kept().map(drop)
+    outcome
 }
 
 fn sync(staging: &Staging) {
     catching_panics(|| staging.sync()).unwrap_or_else(|error| log::error!("{error}"));
+}
+
+/// Ends the process while other threads may be stuck, and files of the mount still open.
+fn exit(result: &Result<()>) -> ! {
+    if let Err(error) = result {
+        log::error!("{}", error.report());
+    }
+    descriptors::hang_up();
+    std::process::exit(result.is_err().into())
 }

@@ -24,11 +24,17 @@ impl Mount {
         self.file_system == "fuse.safetfs"
     }
 
-    /// Whether its daemon is gone. `statfs` always reaches the daemon; `stat` can be cached.
+    /// Whether its daemon is gone. Looking up an absent name always reaches the daemon, and is
+    /// answered from memory; `stat` can be cached, and `statfs` waits for the spool's disk.
     pub fn is_dead(&self) -> bool {
-        use rustix::io::Errno;
-        matches!(rustix::fs::statvfs(&self.point), Err(Errno::NOTCONN | Errno::CONNABORTED))
+        let absent = self.point.join(".absent").symlink_metadata();
+        absent.is_err_and(|error| means_dead(error.raw_os_error()))
     }
+}
+
+/// Whether this errno, from any call on a mount, says that its daemon is gone.
+pub(crate) fn means_dead(code: Option<i32>) -> bool {
+    matches!(code, Some(libc::ENOTCONN | libc::ECONNABORTED))
 }
 
 /// The kernel's settings for one mounted file system. They go with it, once no file of it is open.

@@ -17,33 +17,35 @@ use fuser::{
 
 use parking_lot::Mutex;
 
+use super::callers::{Callers, Until};
+use super::lanes::Lanes;
+use super::reads::{Read, Scans};
 use crate::error::{Error, Result};
 use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
-use crate::fs::lane::{Check, Lane};
+use crate::fs::tree::Place;
 use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::Edit;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
-/// Enough to keep a disk's queue busy while some wait for it.
-const READS: usize = 6;
-/// Reads that first go through a whole tensor. Each uses every core, and holds a few MiB.
-const SCANS: usize = 4;
-/// Changes to `staging/`, which wait for as long as a commit takes.
-const CHANGES: usize = 2;
-/// Some are always free for look-ups and listings.
-pub(super) const THREADS: usize = READS + SCANS + CHANGES + 2;
+/// Read-ahead, write-back and releases share this many places in the kernel. With the usual 16,
+/// reads of a stalled source would fill them, and hold up those of every other file.
+const BACKGROUND_REQUESTS: u16 = u16::MAX;
+/// With this many in use, the kernel leaves out the read-ahead that nobody waits for.
+const CONGESTED: u16 = 12;
+
+/// Every open of an inode must be served in the same way, so the first one's answer is kept.
+type Backings = Mutex<HashMap<INodeNo, Option<BackingId>>>;
 
 pub(super) struct Adapter {
     volume: Arc<Volume>,
-    /// `None` without passthrough. Every open of an inode must be served in the same way, so the
-    /// first one's answer is kept.
-    backings: Option<Mutex<HashMap<INodeNo, Option<BackingId>>>>,
-    reads: Lane,
-    scans: Lane,
-    changes: Lane,
+    /// `None` without passthrough.
+    backings: Option<Arc<Backings>>,
+    lanes: Arc<Lanes>,
+    callers: Arc<Callers>,
+    scans: Arc<Scans>,
     /// Asks for the kernel to be told to forget its slices.
     crowded: SyncSender<()>,
 }
@@ -98,15 +100,64 @@ fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
     respond!(reply, request(), |()| reply.ok());
 }
 
+fn opened(reply: ReplyOpen, inode: INodeNo, opened: &Opened, backings: Option<&Backings>) {
+    let handle = FileHandle(opened.handle);
+    if let (Some(file), Some(backings)) = (&opened.whole, backings) {
+        let mut backings = backings.lock();
+        // This needs privilege, and a source that is not itself on a stacked file system.
+        let backing =
+            backings.entry(inode).or_insert_with(|| reply.open_backing(&file.handle).ok());
+        if let Some(backing) = backing {
+            return reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing);
+        }
+    }
+    reply.opened(handle, open_flags(opened));
+}
+
 impl Adapter {
-    pub fn new(volume: Arc<Volume>, passthrough: bool, crowded: SyncSender<()>) -> Self {
-        let [reads, scans, changes] = [READS, SCANS, CHANGES].map(Lane::new);
-        Self { volume, backings: passthrough.then(Mutex::default), reads, scans, changes, crowded }
+    pub fn new(
+        volume: Arc<Volume>,
+        lanes: Arc<Lanes>,
+        passthrough: bool,
+        crowded: SyncSender<()>,
+    ) -> Self {
+        let (callers, scans) = Default::default();
+        Self { volume, backings: passthrough.then(Arc::default), lanes, callers, scans, crowded }
     }
 
-    fn change(&self, request: &Request, job: impl FnOnce(&Volume) + Send + 'static) {
+    /// Its caller can leave only until it begins: the kernel would never learn of a change that
+    /// was made after it had been told `EINTR`.
+    fn change<R: Send + 'static>(
+        &self,
+        request: &Request,
+        reply: R,
+        fail: fn(R, Errno),
+        job: impl FnOnce(&Volume, R) + Send + 'static,
+    ) {
+        let slot = self.callers.hold(request, Until::Killed, reply, fail);
+        let (volume, lanes) = (self.volume.clone(), self.lanes.clone());
+        self.lanes.changes.run(move || {
+            let _turn = lanes.turn.read();
+            if let Some(reply) = slot.take() {
+                job(&volume, reply);
+            }
+        });
+    }
+
+    /// Saves what has already been written, which does no harm once its caller has left.
+    fn save(
+        &self,
+        request: &Request,
+        reply: ReplyEmpty,
+        job: impl FnOnce(&Volume) -> Result<()> + Send + 'static,
+    ) {
+        let slot = self.callers.hold(request, Until::Killed, reply, ReplyEmpty::error);
         let volume = self.volume.clone();
-        self.changes.run(request.request_id().0, move |_| job(&volume));
+        self.lanes.spool.run(move || match (answer(|| job(&volume)), slot.take()) {
+            (Ok(()), Some(reply)) => reply.ok(),
+            (Err(code), Some(reply)) => reply.error(Errno::from_i32(code)),
+            (_, None) => {}
+        });
     }
 }
 
@@ -130,6 +181,9 @@ impl Filesystem for Adapter {
         let _ = config.set_max_write(REQUEST_BYTES);
         // This fails where the kernel's own limit is lower already.
         let _ = config.set_max_readahead(REQUEST_BYTES);
+        // These fail only for zero.
+        let _ = config.set_max_background(BACKGROUND_REQUESTS);
+        let _ = config.set_congestion_threshold(CONGESTED);
         Ok(())
     }
 
@@ -191,72 +245,63 @@ impl Filesystem for Adapter {
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         if flags.0 & libc::O_ACCMODE != libc::O_RDONLY {
-            return self.change(request, move |volume| {
-                respond!(reply, volume.open(inode.0, flags.0), |opened| reply
-                    .opened(FileHandle(opened.handle), open_flags(&opened)));
+            return self.change(request, reply, ReplyOpen::error, move |volume, reply| {
+                respond!(reply, volume.open(inode.0, flags.0), |file| opened(
+                    reply, inode, &file, None
+                ));
             });
         }
-        respond!(reply, self.volume.open(inode.0, flags.0), |opened| {
-            if let (Some(file), Some(backings)) = (&opened.whole, &self.backings) {
-                let mut backings = backings.lock();
-                // This needs privilege, and a source that is not itself on a stacked file system.
-                let backing =
-                    backings.entry(inode).or_insert_with(|| reply.open_backing(&file.handle).ok());
-                if let Some(backing) = backing {
-                    return reply.opened_passthrough(
-                        FileHandle(opened.handle),
-                        FopenFlags::FOPEN_NOFLUSH,
-                        backing,
-                    );
-                }
-            }
-            reply.opened(FileHandle(opened.handle), open_flags(&opened));
-        });
+        let slot = self.callers.hold(request, Until::Killed, reply, ReplyOpen::error);
+        let (volume, backings) = (self.volume.clone(), self.backings.clone());
+        let job = move || match (answer(|| volume.open(inode.0, flags.0)), slot.take()) {
+            (Ok(file), Some(reply)) => opened(reply, inode, &file, backings.as_deref()),
+            (Err(code), Some(reply)) => reply.error(Errno::from_i32(code)),
+            // The kernel will not release a handle that it never got.
+            (Ok(file), None) => drop(answer(|| volume.release(file.handle))),
+            (Err(_), None) => {}
+        };
+        if self.volume.checks_source(inode.0) { self.lanes.opens.run(job) } else { job() }
     }
 
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let reader = match answer(|| self.volume.reader(handle.0)) {
-            Ok(reader) => reader,
+        let found = answer(|| Ok((self.volume.reader(handle.0)?, self.volume.place(inode.0)?)));
+        let (reader, place) = match found {
+            Ok(found) => found,
             Err(code) => return reply.error(Errno::from_i32(code)),
         };
-        let lane = match &reader.content {
-            content if !content.is_ready() => Some(&self.scans),
-            // Such as a sidecar, or the file that `status` reads.
-            content if content.len() <= 4096 => None,
-            _ => Some(&self.reads),
-        };
-        let job = move |check: Check<'_>| {
-            let read = || {
-                check()?;
-                reader.content.prepare(&mut |_, _| check())?;
-                reader.read(offset, size as usize)
-            };
-            respond!(reply, read(), |data| reply.data(data.bytes()));
-            let _ = answer(|| {
-                reader.read_ahead();
-                Ok(())
-            });
-        };
-        match lane {
-            Some(lane) => lane.run(request.request_id().0, job),
-            None => job(&|| Ok(())),
+        let needs_scan = !reader.content.is_ready();
+        // A scan can take minutes, so Ctrl-C has to get through to a program that handles it. Only
+        // a read that comes straight from a system call has an owner; a page fault has none.
+        let until = if needs_scan && owner.is_some() { Until::Signalled } else { Until::Killed };
+        let reply = self.callers.hold(request, until, reply, ReplyData::error);
+        let read = Read { offset, size: size as usize, reply };
+        match place {
+            Place::Scan if needs_scan => {
+                if self.scans.join(handle, read) {
+                    let scans = self.scans.clone();
+                    self.lanes.scans.run(move || scans.run(handle, &reader));
+                }
+            }
+            Place::Memory | Place::Scan => read.serve(&reader),
+            Place::Spool => self.lanes.spool.run(move || read.serve(&reader)),
+            Place::Source => self.lanes.reads.run(move || read.serve(&reader)),
         }
     }
 
-    // Only scans: a page fault whose read failed would be a SIGBUS.
+    // The kernel tells only of a caller's first signal, and a fatal one may follow. After `EAGAIN`
+    // fuser asks again, at least once a second, for as long as the request is unanswered.
     fn interrupt(&self, _: &Request, interrupted: RequestId) -> Result<(), Errno> {
-        self.scans.interrupt(interrupted.0);
-        Ok(())
+        if self.callers.interrupt(interrupted) { Ok(()) } else { Err(Errno::EAGAIN) }
     }
 
     fn release(
@@ -269,11 +314,25 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        done(reply, || self.volume.release(handle.0));
+        self.scans.stop(handle);
+        let volume = self.volume.clone();
+        let job = move || done(reply, || volume.release(handle.0));
+        if self.volume.is_writer(handle.0) { self.lanes.spool.run(job) } else { job() }
     }
 
-    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        done(reply, || self.volume.flush(handle.0));
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        if self.volume.is_writer(handle.0) {
+            self.save(request, reply, move |volume| volume.flush(handle.0));
+        } else {
+            reply.ok();
+        }
     }
 
     fn create(
@@ -289,7 +348,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        self.change(request, move |volume| {
+        self.change(request, reply, ReplyCreate::error, move |volume, reply| {
             let create = || {
                 let found = volume.create(parent.0, &name, mode)?;
                 Ok((volume.open(found.inode, flags)?, file_attr(&found)))
@@ -313,7 +372,9 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        self.change(request, move |volume| entry(reply, || volume.create(parent.0, &name, mode)));
+        self.change(request, reply, ReplyEntry::error, move |volume, reply| {
+            entry(reply, || volume.create(parent.0, &name, mode));
+        });
     }
 
     fn mkdir(
@@ -351,7 +412,9 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.change(request, move |volume| done(reply, || volume.remove(parent.0, &name)));
+        self.change(request, reply, ReplyEmpty::error, move |volume, reply| {
+            done(reply, || volume.remove(parent.0, &name));
+        });
     }
 
     fn rename(
@@ -369,7 +432,7 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EINVAL);
         }
         let (from, to) = (name.to_owned(), new_name.to_owned());
-        self.change(request, move |volume| {
+        self.change(request, reply, ReplyEmpty::error, move |volume, reply| {
             done(reply, || volume.rename((parent.0, &from), (new_parent.0, &to), flags.is_empty()));
         });
     }
@@ -404,7 +467,7 @@ impl Filesystem for Adapter {
         let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));
         let mode = mode.map(|mode| mode as u16);
         let edit = Edit { size, mode, modified, is_touch };
-        self.change(request, move |volume| {
+        self.change(request, reply, ReplyAttr::error, move |volume, reply| {
             respond!(reply, volume.edit(inode.0, edit), |found| reply
                 .attr(&TTL, &file_attr(&found)));
         });
@@ -412,7 +475,7 @@ impl Filesystem for Adapter {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -423,8 +486,13 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let is_write_back = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
-        respond!(reply, self.volume.write(inode.0, offset, data, is_write_back), |()| reply
-            .written(data.len() as u32));
+        let slot = self.callers.hold(request, Until::Killed, reply, ReplyWrite::error);
+        let volume = self.volume.clone();
+        self.lanes.spool.run_on(data, move |data| {
+            let Some(reply) = slot.take() else { return };
+            respond!(reply, volume.write(inode.0, offset, data, is_write_back), |()| reply
+                .written(data.len() as u32));
+        });
     }
 
     fn fallocate(
@@ -437,7 +505,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.change(request, move |volume| {
+        self.change(request, reply, ReplyEmpty::error, move |volume, reply| {
             done(reply, || match mode {
                 0 => volume.extend(inode.0, offset + length),
                 libc::FALLOC_FL_KEEP_SIZE => Ok(()),
@@ -446,18 +514,31 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        done(reply, || self.volume.sync(inode.0));
+    fn fsync(&self, request: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.save(request, reply, move |volume| volume.sync(inode.0));
     }
 
-    fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        done(reply, || self.volume.sync(inode.0));
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.save(request, reply, move |volume| volume.sync(inode.0));
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
         const BLOCK: u32 = 4096;
-        let (used, free) = self.volume.space();
-        let (used, free) = (used.div_ceil(BLOCK.into()), free / u64::from(BLOCK));
-        reply.statfs(used + free, free, free, 0, 0, BLOCK, 255, BLOCK);
+        let slot = self.callers.hold(request, Until::Killed, reply, ReplyStatfs::error);
+        let volume = self.volume.clone();
+        self.lanes.spool.run(move || {
+            let (used, free) = volume.space();
+            let (used, free) = (used.div_ceil(BLOCK.into()), free / u64::from(BLOCK));
+            if let Some(reply) = slot.take() {
+                reply.statfs(used + free, free, free, 0, 0, BLOCK, 255, BLOCK);
+            }
+        });
     }
 }

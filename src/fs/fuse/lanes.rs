@@ -1,0 +1,50 @@
+//! The lanes of a session. Every request that can wait on a disk or a commit runs in one.
+
+use parking_lot::RwLock;
+
+use crate::fs::lane::Lane;
+
+const OPENS: usize = 2;
+/// Enough to keep a disk's queue busy while some wait for it.
+const READS: usize = 6;
+/// Each uses every core, and holds a few MiB.
+const SCANS: usize = 4;
+const CHANGES: usize = 2;
+const SPOOL: usize = 4;
+/// Two are always free for look-ups, listings, what is in memory, and interrupts.
+pub(super) const THREADS: usize = OPENS + READS + SCANS + CHANGES + SPOOL + 2;
+
+pub(crate) struct Lanes {
+    /// Opens that check the source.
+    pub(super) opens: Lane,
+    /// Reads that may need the source.
+    pub(super) reads: Lane,
+    /// Passes through a whole tensor.
+    pub(super) scans: Lane,
+    /// Changes to `staging/` that wait for as long as a commit takes.
+    pub(super) changes: Lane,
+    /// What needs the spool's disk and nothing else.
+    pub(super) spool: Lane,
+    /// Shared by each change from before it begins.
+    pub(super) turn: RwLock<()>,
+}
+
+impl Lanes {
+    pub(super) fn new() -> Self {
+        let [opens, reads, scans, changes, spool] =
+            [OPENS, READS, SCANS, CHANGES, SPOOL].map(Lane::new);
+        Self { opens, reads, scans, changes, spool, turn: RwLock::default() }
+    }
+
+    /// Keeps changes from beginning during `commit`. The staging would hold them back too, but by
+    /// then they have begun, and their callers can no longer be killed.
+    pub fn without_changes<T>(&self, commit: impl FnOnce() -> T) -> T {
+        let _turn = self.turn.write();
+        commit()
+    }
+
+    /// Waits until the staging has every write and release that has arrived.
+    pub fn await_writes(&self) {
+        self.spool.await_empty();
+    }
+}

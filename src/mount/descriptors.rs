@@ -1,0 +1,42 @@
+//! Letting go of the descriptors that would keep someone else waiting.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::io::{FdFlags, fcntl_getfd};
+
+/// Each open descriptor, with what it leads to.
+fn all() -> impl Iterator<Item = (RawFd, Vec<u8>)> {
+    Path::new("/proc/self/fd").read_dir().into_iter().flatten().flatten().filter_map(|entry| {
+        let target = entry.path().read_link().ok()?.as_os_str().as_bytes().to_vec();
+        Some((entry.file_name().to_str()?.parse().ok()?, target))
+    })
+}
+
+/// A caller's pipe or lock that the daemon kept would stay open for as long as the mount. The
+/// process must have no threads.
+pub(super) fn close_inherited() {
+    for (number, _) in all().filter(|(number, _)| *number >= 3) {
+        // SAFETY: it is open, since it was just listed and there is no other thread. All of ours
+        // are close-on-exec, so one that is not was inherited, and nothing here owns it.
+        unsafe {
+            if fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()) {
+                drop(OwnedFd::from_raw_fd(number));
+            }
+        }
+    }
+}
+
+/// Cuts off the kernel and the commands, just before an exit. A stalled source can keep a process
+/// from ever finishing one, and its descriptors from being closed.
+pub(super) fn hang_up() {
+    let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
+    let is_connection = |target: &[u8]| target == b"/dev/fuse" || target.starts_with(b"socket:");
+    for (number, _) in all().filter(|(_, target)| is_connection(target)) {
+        // SAFETY: the number stays open, so its owner can still use and close it. Nothing that is
+        // done from here on, by a thread that may have reused it, is ever acknowledged.
+        unsafe { libc::dup2(null.as_raw_fd(), number) };
+    }
+}

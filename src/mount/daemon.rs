@@ -4,14 +4,11 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
-
 use super::options::Options;
 use super::point::{self, Point};
 use super::stage::Stage;
 use super::supervisor::Supervisor;
-use super::{descriptors, logging, state, table};
+use super::{descriptors, logging, signals, state, table};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::{Checkpoint, storage};
 use crate::control::{self, Card};
@@ -39,10 +36,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     let sources: Vec<_> = sources.map(|path| text(&path)).collect();
     let (signals, stage, session) = (|| {
         // From before the mount exists, so that no signal can leave it dead.
-        let handled = [SIGINT, SIGTERM, SIGHUP].into_iter();
-        let signals =
-            Signals::new(handled.filter(|&signal| signal != SIGHUP || !is_ignored(signal)));
-        let signals = signals.context("handle signals for", &point.path)?;
+        let signals = signals::catch().context("handle signals for", &point.path)?;
         let stage = staging.clone().map(Stage::listen).transpose()?;
         let name = sources.first().map_or("safetfs", String::as_str);
         let session = Session::mount(volume.clone(), &point.path, name, &options.flags);
@@ -134,16 +128,6 @@ fn apart_from(point: &Path, what: &str, path: std::path::PathBuf) -> Result<std:
         return Err(Error::invalid(message).with_hint("put them side by side"));
     }
     Ok(path)
-}
-
-/// As SIGHUP is under `nohup`.
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
-    }
 }
 
 /// Returns true in the daemon, which has let go of all that belongs to its caller.

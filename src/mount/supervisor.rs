@@ -13,7 +13,7 @@ use signal_hook::iterator::Signals;
 
 use super::stage::{Daemon, Stage};
 use super::table::{self, Mount};
-use super::{descriptors, point, state};
+use super::{descriptors, point, signals, state};
 use crate::checkpoint::content::Progress;
 use crate::control::Ending;
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
@@ -63,14 +63,14 @@ impl Supervisor {
         device: Option<String>,
         stage: Option<Arc<Stage>>,
         session: Session,
-        mut signals: Signals,
+        signals: Signals,
     ) -> Result<()> {
         let ((events, queue), lanes) = (mpsc::channel(), session.lanes.clone());
         let (is_ending, is_stopping, conclusion) = Default::default();
         let this = Self { point, device, stage, lanes, events, is_ending, is_stopping, conclusion };
         let this = Arc::new(this);
         let (on_signal, on_disconnection) = (this.clone(), this.clone());
-        spawn(move || signals.forever().for_each(|signal| on_signal.signalled(signal)));
+        signals::handle(signals, move |signal| on_signal.signalled(signal));
         this.stage.iter().for_each(|stage| stage.clone().serve(this.clone()));
         spawn(move || on_disconnection.disconnected(session.run()));
 

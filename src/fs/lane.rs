@@ -1,8 +1,13 @@
 //! Keeping requests that can take long from taking every thread, so that `ls` always has one.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+
+/// How long a job keeps its thread in the hope of not having its bytes copied. A working disk makes
+/// room well within this, and so the writes that it is behind with stay in the kernel.
+const BEFORE_COPYING: Duration = Duration::from_millis(100);
 
 /// Requests of one kind, of which only so many run at once. The rest wait without a thread.
 pub(super) struct Lane {
@@ -31,6 +36,10 @@ impl Lane {
     /// The same for a job on `bytes`, which are copied only if it has to wait.
     pub fn run_on(&self, bytes: &[u8], job: impl FnOnce(&[u8]) + Send + 'static) {
         let mut state = self.state.lock();
+        if !bytes.is_empty() && state.waiting.is_empty() {
+            let is_full = |state: &mut State| state.running == self.width;
+            self.left.wait_while_for(&mut state, is_full, BEFORE_COPYING);
+        }
         if state.running == self.width {
             let bytes = bytes.to_vec();
             return state.waiting.push_back(Box::new(move || job(&bytes)));
@@ -41,7 +50,11 @@ impl Lane {
             MutexGuard::unlocked(&mut state, job);
         }
         state.running -= 1;
-        self.left.notify_all();
+        if state.running == 0 {
+            self.left.notify_all();
+        } else {
+            self.left.notify_one();
+        }
     }
 
     pub fn await_empty(&self) {

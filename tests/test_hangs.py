@@ -75,13 +75,19 @@ def disk(tmp):
 
 @contextmanager
 def stopped(pid):
+    # The test itself can get stuck, as by closing a file, and then has to be freed to fail.
+    script = f"import os, time; time.sleep({6 * DEADLINE}); os.kill({pid}, {signal.SIGCONT:d})"
+    rescuer = subprocess.Popen([sys.executable, "-S", "-c", script])
     os.kill(pid, signal.SIGSTOP)
     try:
         threads = list(Path(f"/proc/{pid}/task").iterdir())
         eventually(lambda: all(") T " in (thread / "stat").read_text() for thread in threads))
         yield
+        assert rescuer.poll() is None
     finally:
         os.kill(pid, signal.SIGCONT)
+        rescuer.kill()
+        rescuer.wait()
 
 
 def answer(*command, code=0):
@@ -240,30 +246,41 @@ def test_a_stuck_commit_is_given_up(tmp, disk, mount, ending):
     assert_resumes(mount, disk.source, out)
 
 
-def test_a_signal_frees_the_readers_of_a_stalled_source(tmp, disk, mount):
-    point = mount(disk.source)
+@pytest.fixture
+def unclosable(tmp, disk, mount):
+    """A source and its server. Unlike bindfs it hears of each close, so stopping it stops exits."""
+    point = mount(disk.real / "m", "--output", tmp / "inner.safetensors")
+    return next((point / "model").iterdir()), status(point)["pid"]
+
+
+def test_a_daemon_that_cannot_exit_frees_its_readers(disk, mount, unclosable):
+    source, server = unclosable
+    point = mount(source)
     pid = status(point)["pid"]
-    with disk.stalled():
+    with stopped(server):
         readers = [disk.start("cat", point / "tensors" / name) for name in TENSORS]
         await_stuck(*readers)
         os.kill(pid, signal.SIGTERM)
         assert {reader.wait(DEADLINE) for reader in readers} == {1}
-        assert not mounts_under(tmp)
+        assert not mounts_under(point)
+        assert not has_ended(pid)
+    eventually(lambda: has_ended(pid))
 
 
-def test_python_leaves_a_mount_whose_source_has_stalled(tmp, disk):
+def test_python_leaves_a_mount_whose_daemon_cannot_exit(tmp, unclosable):
+    source, server = unclosable
     script = f"""if True:
         import os, safetfs, signal
-        with safetfs.mount("{disk.source}", "{tmp}/o.safetensors", mount_point="{tmp}/m") as root:
+        with safetfs.mount("{source}", "{tmp}/o.safetensors", mount_point="{tmp}/m") as root:
             (root / "staging/t0").unlink()
-            os.kill({disk.server.pid}, signal.SIGSTOP)
+            os.kill({server}, signal.SIGSTOP)
             raise KeyError
     """
     try:
         assert "are kept" in answer(sys.executable, "-c", script, code=1)
     finally:
-        disk.server.send_signal(signal.SIGCONT)
-    assert not mounts_under(tmp)
+        os.kill(server, signal.SIGCONT)
+    assert not mounts_under(tmp / "m")
 
 
 def test_a_stalled_spool_holds_up_only_its_writers(tmp, disk, mount):

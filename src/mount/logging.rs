@@ -36,7 +36,7 @@ fn open(path: &Path) -> std::io::Result<File> {
     OpenOptions::new().create(true).append(true).mode(0o600).open(path)
 }
 
-fn append(file: Option<&mut (File, PathBuf)>, line: &str) -> std::io::Result<()> {
+fn append(file: &mut Option<(File, PathBuf)>, line: &str) -> std::io::Result<()> {
     let Some((file, path)) = file else { return std::io::stderr().write_all(line.as_bytes()) };
     if file.metadata().is_ok_and(|status| status.len() > MAX_BYTES)
         && std::fs::rename(&*path, path.with_added_extension("old")).is_ok()
@@ -68,7 +68,7 @@ impl Log for Logger {
         let line = format!("{time} {} {}\n", record.level(), record.args());
         // A log that cannot be written must not fail the request that it is about.
         let file = self.file.clone();
-        let write = move || drop(append(file.lock().as_mut(), &line));
+        let write = move || drop(append(&mut file.lock(), &line));
         self.is_late.store(control::by(Instant::now() + PATIENCE, write).is_none(), Relaxed);
     }
 

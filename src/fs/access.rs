@@ -1,9 +1,12 @@
 //! Who may read the tree: nobody who cannot read its sources.
 
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{getegid, geteuid};
+
+use crate::checkpoint::storage::folder_of;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Access {
@@ -20,7 +23,7 @@ impl Access {
     }
 
     /// Who can pass through every folder above `path`, and read it.
-    pub fn of_path(path: &Path) -> Self {
+    fn of_path(path: &Path) -> Self {
         let Ok(path) = path.canonicalize() else { return Self::private() };
         let levels =
             path.ancestors().map(|each| Self::of_level(each).unwrap_or_else(Self::private));
@@ -49,5 +52,26 @@ impl Access {
                 mode: if self.gid == other.gid { self.mode & other.mode } else { 0o400 },
             },
         }
+    }
+}
+
+/// Judges many paths, and each folder only once.
+#[derive(Default)]
+pub(super) struct Paths(HashMap<PathBuf, Access>);
+
+impl Paths {
+    /// Who can pass through every folder above the file that `path` leads to, and read it.
+    pub fn access(&mut self, path: &Path) -> Access {
+        let mut path = path.to_owned();
+        for _ in 0..40 {
+            let Ok(target) = path.read_link() else { break };
+            path = folder_of(&path).join(target);
+        }
+        if path.is_dir() {
+            return Access::of_path(&path);
+        }
+        let folder = self.0.entry(folder_of(&path).to_owned());
+        let above = *folder.or_insert_with_key(|folder| Access::of_path(folder));
+        Access::of_level(&path).map_or_else(Access::private, |own| own.and(above))
     }
 }

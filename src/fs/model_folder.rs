@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::access::Access;
+use super::access::{Access, Paths};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::content::Shared;
 use crate::checkpoint::storage::{LazyFile, StoredFile};
@@ -36,6 +36,7 @@ impl ModelFolder {
         let mut members =
             vec![Member { name, parent: 0, children, content: None, size: 0, access, modified }];
         let mut folders = HashMap::from([(Path::new(""), 0)]);
+        let mut paths = Paths::default();
         for (companion, number) in companions.entries.iter().zip(1..) {
             let parent =
                 companion.relative.parent().and_then(|p| folders.get(p)).copied().unwrap_or(0);
@@ -53,7 +54,7 @@ impl ModelFolder {
                 children: Vec::new(),
                 size: content.iter().flatten().map(|content| content.len()).sum(),
                 content,
-                access: access.and(Access::of_path(&companion.path)),
+                access: access.and(paths.access(&companion.path)),
                 modified: companion.status.modified().unwrap_or(modified),
             });
         }

@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use super::access::Access;
+use super::access::{Access, Paths};
 use super::model_folder::ModelFolder;
 use super::node::{Kind, Node};
 use super::rendition::{CASTS, Rendition};
@@ -66,7 +66,7 @@ pub(super) enum Place {
 pub(crate) struct Tree {
     renditions: Vec<Rendition>,
     /// The tensors whose file names were cut, by those file names.
-    cut_names: HashMap<String, usize>,
+    cut_names: HashMap<Box<str>, usize>,
     model_name: String,
     model_folder: ModelFolder,
     pub(super) staging: Option<Arc<Staging>>,
@@ -82,7 +82,8 @@ impl Tree {
         staging: Option<Arc<Staging>>,
     ) -> Self {
         let files = &checkpoint.origin.files;
-        let access = files.iter().map(|file| Access::of_path(&file.path)).reduce(Access::and);
+        let mut paths = Paths::default();
+        let access = files.iter().map(|file| paths.access(&file.path)).reduce(Access::and);
         let access = access.unwrap_or_else(Access::private);
         let modified =
             files.iter().map(|file| file.modified()).max().unwrap_or_else(SystemTime::now);
@@ -90,7 +91,7 @@ impl Tree {
         Self {
             cut_names: file_names
                 .filter(|(file_name, _)| names::is_cut(file_name))
-                .map(|(file_name, number)| (file_name.into_owned(), number))
+                .map(|(file_name, number)| (Box::from(&*file_name), number))
                 .collect(),
             model_name: checkpoint.stem() + EXTENSION,
             model_folder: ModelFolder::new(companions, access, modified),
@@ -273,7 +274,7 @@ impl Tree {
         match node.kind {
             Kind::Card => self.card.get().cloned().ok_or_else(absent),
             Kind::Index => Ok(rendition.index()),
-            Kind::Metadata | Kind::TensorsMetadata => Ok(rendition.metadata()),
+            Kind::Metadata | Kind::TensorsMetadata => Ok(self.renditions[0].metadata()),
             Kind::Raw => Ok(rendition.tensors.get(number)?.1.content),
             Kind::Sidecar => rendition.sidecar(number),
             Kind::WholeSidecar => rendition.slice_file(number, "all.json"),

@@ -21,6 +21,7 @@ use crate::staging::{Staging, Target};
 /// happens before the fork, and so is reported to the caller. The process must have no threads.
 pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&str)) -> Result<()> {
     options.check()?;
+    spare_address_space();
     let point = Point::prepare(&options.mount_point, warn)?;
     let log = match &options.log {
         Some(path) => Some(apart_from(&point.path, "log", storage::absolute(path)?)?),
@@ -107,6 +108,18 @@ fn open(
         libc::malloc_trim(0);
     }
     Ok((tree, staging))
+}
+
+/// glibc reserves 64 MiB of address space for each thread's heap. Under `ulimit -v` that leaves
+/// none for the work, so there the threads share one heap.
+fn spare_address_space() {
+    #[cfg(target_env = "gnu")]
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        // SAFETY: it only changes a setting of the allocator, and there is no other thread yet.
+        unsafe {
+            libc::mallopt(libc::M_ARENA_MAX, 1);
+        }
+    }
 }
 
 /// Has the kernel fetch more at a time, from the source and from this mount alone. Only root may

@@ -374,3 +374,14 @@ def test_ctrl_c_reaches_python_during_a_stalled_scan(disk, mount):
         await_stuck(reader)
         reader.send_signal(signal.SIGINT)
         assert reader.wait(DEADLINE) == 7
+
+
+def test_keeping_waits_for_a_disk_that_is_only_slow(tmp, root, mount):
+    point = mount(EXAMPLE, "--output", tmp / "o.safetensors")
+    slow = f"strace -f -o /dev/null -e inject=fdatasync:delay_enter=200ms -p {status(point)['pid']}"
+    with subprocess.Popen([*slow.split(), "-e", "fdatasync"], stderr=subprocess.PIPE) as tracer:
+        assert b"attached" in tracer.stderr.readline()
+        shell("for n in $(seq 25); do echo $n >.$n; done", cwd=point / "staging")
+        run("unmount", point, "--keep")
+    point = mount(EXAMPLE, "--output", tmp / "o.safetensors")
+    assert (point / "staging/.25").read_text() == "25\n"

@@ -238,3 +238,22 @@ def test_an_ordinary_user_stages_and_only_they_commit(tmp, root):
     said = in_namespace(tmp, script, fuse_conf="user_allow_other\n")
     assert said.count("only its owner") == 2
     assert said.endswith("steps\n")
+
+
+@pytest.mark.parametrize("left", ["", "user mkdir -p home/.o.spool/output/sub"])
+def test_a_read_only_output_folder_does_not_wedge_the_spool(tmp, root, left):
+    """`left` is what a failed commit of an earlier release left there."""
+    script = f"""
+        user mkdir -m 555 home/o
+        user safetfs mount m home/mnt --output home/o 2>&1
+        user mv home/mnt/staging/step home/mnt/staging/steps
+        fails user safetfs unmount home/mnt
+        {left}
+        chmod -R 555 home/.o.spool/output || true
+        user chmod u+w home/o
+        user safetfs mount m home/mnt --output home/o
+        user safetfs unmount home/mnt
+        safetfs ls home/o slices
+    """
+    said = in_namespace(tmp, script)
+    assert (said.count("chmod u+w"), said.endswith("steps\n")) == (2, True)

@@ -119,7 +119,7 @@ fn keep(mount: &Mount, card: &Card, deadline: Instant) -> Result<Outcome> {
             "unmounted {point} without committing, but the staged changes may not be on the disk yet"
         ))
         .with_hint(format!(
-            "the disk is slow or stalled, or a bind mount or a container has a copy of the mount; \
+            "the disk has stalled, or a bind mount or a container has a copy of the mount; \
              `safetfs wait {out}` returns once the daemon is done"
         ))
     })

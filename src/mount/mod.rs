@@ -8,6 +8,8 @@ mod logging;
 pub(crate) mod options;
 pub(crate) mod point;
 #[cfg(target_os = "linux")]
+mod pulse;
+#[cfg(target_os = "linux")]
 mod signals;
 #[cfg(target_os = "linux")]
 mod stage;

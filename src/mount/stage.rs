@@ -7,6 +7,7 @@ use std::thread::spawn;
 
 use parking_lot::Mutex;
 
+use super::pulse::{Pulse, TICK};
 use super::state;
 use super::survey::Survey;
 use crate::control::{self, Contact, Ending, Request};
@@ -26,6 +27,8 @@ pub(super) struct Stage {
     /// Each is alive for as long as the connection that gave it.
     intents: Mutex<Vec<Weak<Ending>>>,
     followers: Mutex<Vec<Weak<UnixStream>>>,
+    /// Of the threads that may be ending the staging.
+    pub pulse: Pulse,
 }
 
 impl Stage {
@@ -38,9 +41,9 @@ impl Stage {
         let listener = listener.context("listen for commands about", &staging.target.path)?;
         let (output, owner) =
             (staging.target.path.clone().into(), rustix::process::geteuid().as_raw());
-        let (contact, (intents, followers)) =
+        let (contact, (intents, followers, pulse)) =
             (Contact { output, owner, socket }, Default::default());
-        Ok(Arc::new(Self { staging, listener, contact, intents, followers }))
+        Ok(Arc::new(Self { staging, listener, contact, intents, followers, pulse }))
     }
 
     pub fn serve(self: Arc<Self>, daemon: Arc<impl Daemon>) {
@@ -88,8 +91,21 @@ impl Stage {
                     let mut followers = self.followers.lock();
                     followers.push(Arc::downgrade(stream));
                     control::answer(stream, Ok(()))?;
+                    drop(followers);
+                    return self.reassure(stream);
                 }
             }
+        }
+    }
+
+    /// Keeps a follower waiting for a disk that is slow, but not for one that has stalled.
+    fn reassure(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut before = self.pulse.processor_time();
+        loop {
+            std::thread::sleep(TICK);
+            // So that no heartbeat lands inside the outcome.
+            let _followers = self.followers.lock();
+            self.pulse.beat(stream, &mut before)?;
         }
     }
 

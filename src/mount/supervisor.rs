@@ -71,7 +71,10 @@ impl Supervisor {
         let this = Arc::new(this);
         let (on_signal, on_disconnection) = (this.clone(), this.clone());
         signals::handle(signals, move |signal| on_signal.signalled(signal));
-        this.stage.iter().for_each(|stage| stage.clone().serve(this.clone()));
+        if let Some(stage) = &this.stage {
+            stage.pulse.add_this_thread();
+            stage.clone().serve(this.clone());
+        }
         spawn(move || on_disconnection.disconnected(session.run()));
 
         let staging = this.stage.as_ref().map(|stage| &*stage.staging);
@@ -146,6 +149,7 @@ impl Supervisor {
     /// Ends the daemon from this thread, unless the main one does so first.
     fn keep_if_stuck(&self, left: Result<()>) -> ! {
         sleep(STOPPING);
+        self.stage.iter().for_each(|stage| stage.pulse.add_this_thread());
         exit(&self.conclude(Ending::Keep).and(left))
     }
 

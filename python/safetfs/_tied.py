@@ -1,6 +1,7 @@
 """torch tensors that share memory, which a checkpoint has no way to say."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 import torch
 
@@ -21,14 +22,27 @@ def reach(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _end(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() + reach(tensor)
+class _Span(NamedTuple):
+    """The bytes that a tensor reaches. Only those of one `space` can be compared."""
+
+    space: tuple[str, int]
+    start: int
+    end: int
+
+
+def _span(tensor: torch.Tensor) -> _Span:
+    storage, start = storage_ptr(tensor), int(tensor.storage_offset()) * tensor.element_size()
+    # Here a storage's pointer is the address of its bytes, so two storages can overlap, as those
+    # of `from_numpy` do. Elsewhere it may be a handle: on MPS, the address of an MTLBuffer object.
+    if tensor.device.type in ("cpu", "cuda"):
+        storage, start = 0, storage + start
+    return _Span((str(tensor.device), storage), start, start + reach(tensor))
 
 
 def _groups(tensors: Tensors) -> list[list[str]]:
-    """The names of each set of tensors whose addresses overlap, sorted."""
+    """The names of each set of tensors whose bytes overlap, sorted."""
     spans = sorted(
-        (str(tensor.device), tensor.data_ptr(), _end(tensor), name)
+        (_span(tensor), name)
         for name, tensor in tensors.items()
         if isinstance(tensor, torch.Tensor)
         and tensor.layout == torch.strided
@@ -36,12 +50,12 @@ def _groups(tensors: Tensors) -> list[list[str]]:
         and tensor.data_ptr()
     )
     groups: list[list[str]] = []
-    reached = ("", 0)
-    for device, start, end, name in spans:
-        if (device, start) >= reached:
+    reached = (("", 0), 0)
+    for span, name in spans:
+        if (span.space, span.start) >= reached:
             groups.append([])
         groups[-1].append(name)
-        reached = max(reached, (device, end))
+        reached = max(reached, (span.space, span.end))
     return [sorted(group) for group in groups if len(group) > 1]
 
 
@@ -61,12 +75,12 @@ def spares(tensors: Tensors, preferred: Container[str] = ()) -> dict[str, str]:
     """For each tensor that need not be saved, the one that has its data."""
     found: dict[str, str] = {}
     for group in _groups(tensors):
-        start = min(tensors[name].data_ptr() for name in group)
-        span = max(_end(tensors[name]) for name in group) - start
+        spans = {name: _span(tensors[name]) for name in group}
+        size = max(span.end for span in spans.values()) - min(span.start for span in spans.values())
         whole = [
             name
-            for name in group
-            if tensors[name].nbytes == span == _end(tensors[name]) - tensors[name].data_ptr()
+            for name, span in spans.items()
+            if tensors[name].nbytes == size == span.end - span.start
         ]
         if not whole:
             raise RuntimeError(f"{group} share memory, and none of them covers it all: clone them")

@@ -2,6 +2,7 @@
 
 import array
 import os
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,6 +114,53 @@ def test_tied_weights(tmp):
         m.load_model(other, EXAMPLE, strict=False) for m in (safetfs.torch, safetensors.torch)
     )
     assert (ours[0], sorted(ours[1])) == (theirs[0], sorted(theirs[1]))
+
+
+class OnMps(torch.Tensor):
+    """As on MPS, its pointers are those of small buffer objects, and not of its bytes."""
+
+    handles = {}  # noqa: RUF012
+    device = torch.device("mps:0")
+
+    def plain(self):
+        return self.as_subclass(torch.Tensor)
+
+    def detach(self):
+        return self.plain().detach()
+
+    def untyped_storage(self):
+        address = self.plain().untyped_storage().data_ptr()
+        handle = self.handles.setdefault(address, 0x6000_0000_0000 + 640 * len(self.handles))
+        return types.SimpleNamespace(data_ptr=lambda: handle)
+
+    def data_ptr(self):
+        return self.untyped_storage().data_ptr() + self.storage_offset() * self.element_size()
+
+
+def test_on_mps_only_tensors_of_one_storage_can_be_tied(tmp):
+    def on_mps(model):
+        state = {name: each.as_subclass(OnMps) for name, each in model.state_dict().items()}
+        model.state_dict = lambda: state
+        return model
+
+    def large():
+        model = torch.nn.Sequential(torch.nn.Embedding(999, 64), *tied(), torch.nn.Linear(64, 64))
+        model.first, model.second = map(torch.nn.Buffer, torch.randn(2, 500))
+        return model
+
+    model, other = large(), on_mps(large())
+    expected = {name: each for name, each in model.state_dict().items() if name != "2.weight"}
+    safetfs.torch.save_model(on_mps(model), tmp / "m")
+    assert (tmp / "m").read_bytes() == safetensors.torch.save(expected, {"2.weight": "1.weight"})
+    assert safetfs.torch.load_model(other, tmp / "m") == (set(), [])
+    with pytest.raises(RuntimeError, match=r": \[\['1.weight', '2.weight'\]\]"):
+        safetfs.torch.save(model.state_dict())
+
+
+def test_on_the_cpu_separate_storages_can_be_tied():
+    tensors = {"all": torch.from_numpy(GRID), "half": torch.from_numpy(GRID[1])}
+    with pytest.raises(RuntimeError, match="share memory"):
+        safetfs.torch.save(tensors)
 
 
 class Producer:

@@ -1,8 +1,11 @@
 /* A stand-in for libcuda, for tests alone. It says nothing about speed.
  *
  * It is as unforgiving as the real driver may be: a copy happens only when its stream is waited
- * for, device addresses crash the processor, and misuse aborts. At exit it writes what is still
- * allocated to the file STAND_IN_REPORT.
+ * for, device addresses crash the processor, and misuse aborts. Freeing waits for nothing, and a
+ * consumer's work may be queued on any device in use, so each free must follow a wait for them all.
+ * At exit it writes what is still allocated to the file STAND_IN_REPORT.
+ *
+ * With -DSTUB it is the toolkit's stub, which aborts if it is loaded though there is a driver.
  *
  *   STAND_IN_FAIL=cuMemAlloc_v2:3:2   the third call of that function returns error 2
  *   STAND_IN_RAISE=cuMemAlloc_v2:3:2  ... raises signal 2 and is slow; STAND_IN_RUN runs a command
@@ -31,9 +34,9 @@ typedef struct Block { char *start; size_t length; int pinned; struct Block *nex
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Block *blocks;
-static long contexts, streams, pending, copies, pinned, pinned_peak, callers_stream;
+static long retained[DEVICES], contexts, streams, pending, copies, pinned, pinned_peak, callers_stream;
 static __thread long current[8];
-static __thread int depth;
+static __thread int depth, waited_for[DEVICES];
 
 static void unlock(int *unused) { (void)unused; pthread_mutex_unlock(&lock); }
 
@@ -68,6 +71,7 @@ static char *behind(uint64_t address, size_t length) {
 
 static char *allocate(size_t length, int is_pinned) {
   REQUIRE(depth && length);
+  memset(waited_for, 0, sizeof waited_for);
   Block *block = malloc(sizeof *block);
   *block = (Block){memset(malloc(length), 0xEE, length), length, is_pinned, blocks};
   if (is_pinned && (pinned += length) > pinned_peak) pinned_peak = pinned;
@@ -78,6 +82,8 @@ static int release(char *start, int is_pinned) {
   Block **link = &blocks;
   while (*link && (*link)->start != start) link = &(*link)->next;
   REQUIRE(depth && *link && (*link)->pinned == is_pinned);
+  for (int device = 0; device < DEVICES; device++) { REQUIRE(waited_for[device] || !retained[device]); }
+  memset(waited_for, 0, sizeof waited_for);
   Block *block = *link;
   *link = block->next;
   pinned -= is_pinned ? block->length : 0;
@@ -94,15 +100,21 @@ static void drain(Copy **stream) {
   }
 }
 
+#ifdef STUB
+__attribute__((constructor)) static void loaded(void) { REQUIRE(getenv("STAND_IN_NO_DRIVER")); }
+int cuInit(unsigned flags) { return 34; }
+#else
 int cuInit(unsigned flags) { ENTER; return flags; }
+#endif
 int cuDeviceGetCount(int *count) { ENTER; *count = DEVICES; return 0; }
 int cuDeviceGet(int *device, int index) { ENTER; REQUIRE(index < DEVICES); *device = index; return 0; }
-int cuDevicePrimaryCtxRetain(long *context, int device) { ENTER; contexts++; *context = device + 1; return 0; }
-int cuDevicePrimaryCtxRelease_v2(int device) { ENTER; REQUIRE(device < DEVICES && contexts--); return 0; }
-int cuCtxPushCurrent_v2(long context) { ENTER; REQUIRE(contexts && depth < 8); current[depth++] = context; return 0; }
+int cuDevicePrimaryCtxRetain(long *context, int device) { ENTER; contexts++, retained[device]++; *context = device + 1; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { ENTER; REQUIRE(device < DEVICES && retained[device]--); contexts--; return 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { ENTER; *flags = 0, *active = retained[device] > 0; return 0; }
+int cuCtxPushCurrent_v2(long context) { ENTER; REQUIRE(retained[context - 1] && depth < 8); current[depth++] = context; return 0; }
 int cuCtxPopCurrent_v2(long *context) { ENTER; REQUIRE(depth); *context = current[--depth]; return 0; }
 int cuCtxGetDevice(int *device) { ENTER; return depth ? (*device = current[depth - 1] - 1, 0) : 201; }
-int cuCtxSynchronize(void) { ENTER; REQUIRE(depth); return 0; }
+int cuCtxSynchronize(void) { ENTER; REQUIRE(depth); waited_for[current[depth - 1] - 1] = 1; return 0; }
 int cuMemAlloc_v2(uint64_t *address, size_t length) { ENTER; *address = (uint64_t)allocate(length, 0) | DEVICE_TAG; return 0; }
 int cuMemFree_v2(uint64_t address) { ENTER; return release(behind(address, 1), 0); }
 int cuMemHostAlloc(void **address, size_t length, unsigned flags) { ENTER; REQUIRE(flags == 1); *address = allocate(length, 1); return 0; }

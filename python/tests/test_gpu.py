@@ -19,7 +19,13 @@ TENSORS = {"large": NOISE(9_000_001), "empty": b""} | {
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-in")
-    shell(f"cc -shared -fPIC -Wall -Werror -O1 -o {folder}/libcuda.so {ROOT}/tests/cuda_stand_in.c")
+    compiler = (
+        f"cc -shared -fPIC -Wall -Werror -Wl,-soname,libcuda.so.1 {ROOT}/tests/cuda_stand_in.c"
+    )
+    shell(
+        f"{compiler} -O1 -o libcuda.so.1; mkdir stubs; {compiler} -DSTUB -o stubs/libcuda.so",
+        folder,
+    )
     return folder
 
 
@@ -132,6 +138,26 @@ def test_devices_that_are_not_there(driver):
         assert "no CUDA driver" in run("export", EXAMPLE, "--device=cuda", code=1).stderr
 
 
+def test_the_toolkit_s_stub_does_not_hide_the_driver(driver, library):
+    driver.variables["LD_LIBRARY_PATH"] = f"{library}/stubs:{library}"
+    assert "verified" in driver.export("--verify").stdout
+    if not ctypes.util.find_library("cuda"):
+        driver.variables["LD_LIBRARY_PATH"] = f"{library}/stubs"
+        assert "`stubs` folder" in driver.export(code=1, no_driver="1").stderr
+
+
+def test_memory_is_freed_only_after_every_device_has_finished(driver, mount):
+    """The stand-in aborts on any other free."""
+    script = """
+        import sys, safetfs
+        path = sys.argv[2] + "/tensors/small9"
+        kept = safetfs.read(path, "cuda:1")
+        safetfs.read(path, "cuda:0"), safetfs.read(path, pinned=True)
+        del kept
+    """
+    driver.python(script, mount(driver.source))
+
+
 def test_the_rust_example(driver):
     command = [BINARY.parent / "examples/export", EXAMPLE, "cuda:0"]
     assert "step: I64 [] at 0x5a" in subprocess.check_output(command, env=driver.env(), text=True)
@@ -161,7 +187,7 @@ def test_capsules_free_their_memory_exactly_once(driver, mount, version):
     """The stand-in counts allocations, and aborts on a second free."""
     script = f"""
         import ctypes, sys, numpy, safetfs
-        live = ctypes.CDLL("libcuda.so").stand_in_blocks
+        live = ctypes.CDLL("libcuda.so.1").stand_in_blocks
         class Once:
             def __init__(self, **place):
                 tensor = safetfs.read(sys.argv[2] + "/tensors/small9", **place)

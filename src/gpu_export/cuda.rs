@@ -1,19 +1,26 @@
-//! CUDA, through cudarc's thin layer over the driver. Its safe layer would not do: it leaves a
-//! context current on the caller's thread, and its pinned memory is write-combined.
+//! CUDA, through the driver's own functions: contexts, memory and streams.
 
+use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::result::DriverError;
 use cudarc::driver::sys::{self, CUresult};
 
+use super::driver::Driver;
 use super::{Backend, Memory, Place};
 use crate::error::{Error, Kind, Result};
 
 /// A device's primary context: the one that torch, CuPy and JAX use too.
 pub(crate) struct Context {
+    driver: &'static Driver,
     index: u32,
     device: sys::CUdevice,
     handle: usize,
+}
+
+/// What a function of the driver writes through its pointer, in place of `value`.
+fn written<T>(mut value: T, call: impl FnOnce(*mut T) -> CUresult) -> Result<T, DriverError> {
+    call(&raw mut value).result().map(|()| value)
 }
 
 fn failure(index: u32, action: &str, cause: DriverError) -> Error {
@@ -24,44 +31,71 @@ fn failure(index: u32, action: &str, cause: DriverError) -> Error {
         ),
         CUresult::CUDA_ERROR_NOT_INITIALIZED => Error::invalid(message)
             .with_hint("CUDA does not survive a fork: start worker processes by spawning"),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Error::invalid(message).with_hint(
+            "install the NVIDIA driver, and take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
+        ),
         _ => Error::invalid(message).with_hint("check the driver and the GPU with `nvidia-smi`"),
+    }
+}
+
+impl Driver {
+    fn count_devices(&self) -> Result<u32, DriverError> {
+        // SAFETY: the driver may be started any number of times, and writes one integer.
+        let count = unsafe {
+            (self.cuInit)(0).result().and_then(|()| written(0, |to| (self.cuDeviceGetCount)(to)))
+        };
+        match count {
+            Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(0),
+            count => Ok(count? as u32),
+        }
+    }
+
+    fn device(&self, index: u32) -> Result<sys::CUdevice, DriverError> {
+        // SAFETY: the driver checks the index, and writes one integer.
+        written(0, |to| unsafe { (self.cuDeviceGet)(to, index as i32) })
+    }
+
+    /// Whether anything in this process has the device's primary context.
+    fn is_in_use(&self, index: u32) -> Result<bool, DriverError> {
+        let (device, mut flags) = (self.device(index)?, 0);
+        // SAFETY: the driver has just given us the device, and writes two integers.
+        let state = |to| unsafe { (self.cuDevicePrimaryCtxGetState)(device, &raw mut flags, to) };
+        Ok(written(0, state)? != 0)
     }
 }
 
 impl Context {
     pub fn open(index: u32) -> Result<Arc<Self>> {
-        // SAFETY: this loads the system's driver library, as any CUDA program does. Without it,
-        // every other call of cudarc would panic.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::invalid("there is no CUDA driver: libcuda.so was not found")
-                .with_hint("install the NVIDIA driver, or start the container with `--gpus all`"));
-        }
-        let count = match result::init().and_then(|()| result::device::get_count()) {
-            Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
-            count => count.map_err(|cause| failure(index, "start CUDA", cause))?,
-        };
-        if i64::from(index) >= i64::from(count) {
+        let driver = Driver::load()?;
+        let count = driver.count_devices().map_err(|cause| failure(index, "start CUDA", cause))?;
+        if index >= count {
             return Err(Error::invalid(format!(
                 "there is no device cuda:{index}: the driver sees {count}"
             ))
             .with_hint("check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"));
         }
         let open = || {
-            let device = result::device::get(index as i32)?;
+            let device = driver.device(index)?;
             // SAFETY: the driver has just given us the device.
-            let handle = unsafe { result::primary_ctx::retain(device) }? as usize;
-            Ok(Arc::new(Self { index, device, handle }))
+            let retain = |to| unsafe { (driver.cuDevicePrimaryCtxRetain)(to, device) };
+            let handle = written(null_mut(), retain)? as usize;
+            Ok(Arc::new(Self { driver, index, device, handle }))
         };
         open().map_err(|cause| failure(index, "open a context", cause))
     }
 
     /// Calls the driver with this context current, then puts the thread's own back.
-    fn call<T>(&self, action: &str, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+    fn call<T>(
+        &self,
+        action: &str,
+        call: impl FnOnce(&Driver) -> Result<T, DriverError>,
+    ) -> Result<T> {
+        let driver = self.driver;
         // SAFETY: the context is retained for as long as `self`, and each push has its pop.
         let result = unsafe {
-            sys::cuCtxPushCurrent_v2(self.handle as sys::CUcontext).result().and_then(|()| {
-                let result = call();
-                sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()).result().and(result)
+            (driver.cuCtxPushCurrent_v2)(self.handle as sys::CUcontext).result().and_then(|()| {
+                let result = call(driver);
+                (driver.cuCtxPopCurrent_v2)(&mut null_mut()).result().and(result)
             })
         };
         result.map_err(|cause| failure(self.index, action, cause))
@@ -70,35 +104,52 @@ impl Context {
     /// # Safety
     /// `stream` is a live stream of this device, or 0.
     pub unsafe fn wait_for(&self, stream: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the stream, and `device` outlives the call that sets it.
-        let wait = || unsafe { result::stream::synchronize(stream as sys::CUstream) };
-        let mut device = -1;
-        // SAFETY: as above. Stream 0 is that of the caller's context, if it has one on this device.
-        if unsafe { sys::cuCtxGetDevice(&raw mut device) }.result().is_ok() && device == self.device
-        {
-            return wait().map_err(|cause| failure(self.index, "wait for a stream", cause));
+        // SAFETY: the caller vouches for the stream.
+        let wait = |driver: &Driver| unsafe { (driver.cuStreamSynchronize)(stream as _).result() };
+        // SAFETY: the driver writes one integer.
+        let current = written(-1, |to| unsafe { (self.driver.cuCtxGetDevice)(to) });
+        // Stream 0 is that of the caller's context, if it has one on this device.
+        if current.is_ok_and(|device| device == self.device) {
+            return wait(self.driver)
+                .map_err(|cause| failure(self.index, "wait for a stream", cause));
         }
         self.call("wait for a stream", wait)
     }
 
     /// Waits for the work of every stream.
-    #[cfg(feature = "python")]
     pub fn wait_for_all(&self) -> Result<()> {
-        self.call("wait for queued work", result::ctx::synchronize)
+        // SAFETY: it needs only a current context.
+        self.call("wait for queued work", |driver| unsafe { (driver.cuCtxSynchronize)().result() })
+    }
+
+    /// Frees memory once no queued work can be using it, which CUDA's own calls do not promise.
+    /// Any device may be copying from pinned memory or from a peer's, so all in use are waited for.
+    /// A context whose wait fails runs no more work.
+    fn free(&self, free: impl FnOnce(&Driver) -> CUresult) {
+        let devices = 0..self.driver.count_devices().unwrap_or(0);
+        for other in devices.filter(|&index| index != self.index) {
+            if self.driver.is_in_use(other).unwrap_or(false) {
+                let _ = Self::open(other).and_then(|context| context.wait_for_all());
+            }
+        }
+        let _ = self.wait_for_all();
+        let _ = self.call("free", |driver| free(driver).result());
     }
 
     /// # Safety
     /// `address` starts `out.len()` bytes of this device's memory.
     pub unsafe fn download(&self, address: u64, out: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for the source, and the copy ends before the call does.
-        self.call("copy to the host", || unsafe { result::memcpy_dtoh_sync(out, address) })
+        self.call("copy to the host", |driver| unsafe {
+            (driver.cuMemcpyDtoH_v2)(out.as_mut_ptr().cast(), address, out.len()).result()
+        })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: this pairs with the retain, and all that was made in the context holds `self`.
-        let _ = unsafe { result::primary_ctx::release(self.device) };
+        let _ = unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }
 
@@ -108,8 +159,10 @@ impl Backend for Arc<Context> {
             return Ok(Box::new(Pinned::new(self, length)?));
         }
         let action = format!("allocate {length} bytes of device memory");
-        // SAFETY: the memory is filled before anyone else is given it.
-        let address = self.call(&action, || unsafe { result::malloc_sync(length) })?;
+        let address = self.call(&action, |driver| {
+            // SAFETY: the memory is filled before anyone else is given it.
+            written(0, |to| unsafe { (driver.cuMemAlloc_v2)(to, length) })
+        })?;
         Ok(Box::new(OnDevice { context: self.clone(), address }))
     }
 }
@@ -132,8 +185,8 @@ impl Memory for OnDevice {
 
 impl Drop for OnDevice {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and freed only here. The driver waits for work that still uses it.
-        let _ = self.context.call("free", || unsafe { result::free_sync(self.address) });
+        // SAFETY: it is ours, and freed only here.
+        self.context.free(|driver| unsafe { (driver.cuMemFree_v2)(self.address) });
     }
 }
 
@@ -145,9 +198,13 @@ struct Pinned {
 impl Pinned {
     fn new(context: &Arc<Context>, length: usize) -> Result<Self> {
         let action = format!("allocate {length} bytes of pinned host memory");
-        // SAFETY: the memory is filled before it is read.
-        let allocate = || unsafe { result::malloc_host(length, sys::CU_MEMHOSTALLOC_PORTABLE) };
-        Ok(Self { context: context.clone(), address: context.call(&action, allocate)? as usize })
+        let address = context.call(&action, |driver| {
+            // SAFETY: the memory is filled before it is read.
+            written(null_mut(), |to| unsafe {
+                (driver.cuMemHostAlloc)(to, length, sys::CU_MEMHOSTALLOC_PORTABLE)
+            })
+        })?;
+        Ok(Self { context: context.clone(), address: address as usize })
     }
 }
 
@@ -160,7 +217,7 @@ impl Memory for Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it is ours, and freed only here.
-        let _ = self.context.call("free", || unsafe { result::free_host(self.address as *mut _) });
+        self.context.free(|driver| unsafe { (driver.cuMemFreeHost)(self.address as *mut _) });
     }
 }
 
@@ -174,15 +231,20 @@ pub(super) struct Slot {
 impl Slot {
     pub fn new(context: &Arc<Context>, length: usize) -> Result<Self> {
         let memory = Pinned::new(context, length)?;
-        let create = || result::stream::create(result::stream::StreamKind::NonBlocking);
-        Ok(Self { memory, length, stream: context.call("create a stream", create)? as usize })
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let stream = context.call("create a stream", |driver| {
+            // SAFETY: the driver writes one handle.
+            written(null_mut(), |to| unsafe { (driver.cuStreamCreate)(to, flags) })
+        })?;
+        Ok(Self { memory, length, stream: stream as usize })
     }
 
     /// Waits until no copy is reading the buffer.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream lives as long as the slot.
-        let wait = || unsafe { result::stream::synchronize(self.stream as sys::CUstream) };
-        self.memory.context.call("copy to the device", wait)
+        self.memory.context.call("copy to the device", |driver| unsafe {
+            (driver.cuStreamSynchronize)(self.stream as _).result()
+        })
     }
 
     /// The buffer, as soon as it may be overwritten.
@@ -198,15 +260,14 @@ impl Slot {
     /// The runs fit the buffer, and their destinations stay valid until [`Slot::wait`].
     pub unsafe fn send(&self, mut runs: impl Iterator<Item = (usize, u64)>) -> Result<()> {
         let mut from = self.memory.address;
-        self.memory.context.call("copy to the device", || {
+        self.memory.context.call("copy to the device", |driver| {
             runs.try_for_each(|(length, to)| {
                 let start = from;
                 from += length;
                 // SAFETY: the caller vouches for both ends, and the buffer is neither rewritten
                 // nor freed without a wait.
                 unsafe {
-                    let bytes = std::slice::from_raw_parts(start as *const u8, length);
-                    result::memcpy_htod_async(to, bytes, self.stream as sys::CUstream)
+                    (driver.cuMemcpyHtoDAsync_v2)(to, start as _, length, self.stream as _).result()
                 }
             })
         })
@@ -217,7 +278,8 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let _ = self.wait();
         // SAFETY: it is ours, and destroyed only here.
-        let destroy = || unsafe { result::stream::destroy(self.stream as sys::CUstream) };
-        let _ = self.memory.context.call("destroy a stream", destroy);
+        let _ = self.memory.context.call("destroy a stream", |driver| unsafe {
+            (driver.cuStreamDestroy_v2)(self.stream as _).result()
+        });
     }
 }

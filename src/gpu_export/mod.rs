@@ -17,6 +17,7 @@
 
 mod buffer;
 pub(crate) mod cuda;
+mod driver;
 #[cfg(target_os = "macos")]
 mod metal;
 mod ring;

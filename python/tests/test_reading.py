@@ -327,20 +327,36 @@ def test_frameworks_are_imported_only_when_used():
     assert python(script) == "\n"
 
 
-def test_reading_releases_the_gil_and_ctrl_c_stops_it(tmp):
-    with open(write(tmp / "m", frame({"w": entry("U8", [8 << 30], 0, 8 << 30)})), "ab") as file:
-        file.truncate(file.tell() + (8 << 30))
-    script = """
-        import os, sys, threading, safetfs.numpy
-        def read(): return int(open("/proc/self/io").read().split()[1])
+@pytest.mark.parametrize(
+    "call",
+    [
+        'safetfs.numpy.load_file(path, backend="pread")',
+        "view[:, ::2047]",
+        "view[::-1, ::9000]",
+        "view[:, range(0, 65536, 2047)]",
+        'safetfs.load_state_dict(path, "np", slices=lambda *_: numpy.s_[:, ::2047], dtype="f16")',
+    ],
+)
+def test_reading_releases_the_gil_and_ctrl_c_stops_it(tmp, call):
+    size = 16 << 30
+    header = frame({"w": entry("F32", [65536, 65536], 0, size)})
+    os.truncate(write(tmp / "m", header), len(header) + size)
+    script = f"""
+        import os, sys, threading, numpy, safetfs.numpy
+        path = sys.argv[1]
+        view = safetfs.safe_open(path, "np").get_slice("w")
+        def read():
+            words = open("/proc/self/io").read().split()
+            return int(words[1]) + 8192 * int(words[5])
         def interrupt():
-            while read() < 100 << 20: pass
+            while read() < start + (200 << 20): threading.Event().wait(0.001)
             os.kill(os.getpid(), 2)
+        start = read()
         threading.Thread(target=interrupt).start()
-        try: safetfs.numpy.load_file(sys.argv[1], backend="pread")
-        except KeyboardInterrupt: print(read())
+        try: {call}
+        except KeyboardInterrupt: print(read() - start)
     """
-    assert int(python(script, tmp / "m")) < 6 << 30
+    assert int(python(script, tmp / "m")) < 3 << 30
 
 
 def test_data_loader_workers_inherit_an_open_file(tmp):

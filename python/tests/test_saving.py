@@ -203,6 +203,30 @@ def test_writer_keeps_no_tensor(tmp):
     assert contents(tmp / "m")["59"][2] == bytes([59]) * 5_000_000
 
 
+@pytest.mark.parametrize(
+    "call",
+    ['safetfs.numpy.save_file({"w": sparse}, path)', 'safetfs.Writer(path).add("w", sparse)'],
+)
+def test_ctrl_c_stops_saving_a_sparse_view(tmp, call):
+    """The view is less than one chunk long. Page faults count how much of its source is touched."""
+    script = f"""
+        import mmap, os, resource, sys, threading, numpy, safetfs.numpy
+        path, pages = sys.argv[1], 1 << 20
+        memory = mmap.mmap(-1, pages << 12, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        sparse = numpy.frombuffer(memory, "u1")[::4096]
+        def faults(): return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        def interrupt():
+            while faults() < start + 20_000: threading.Event().wait(0.001)
+            os.kill(os.getpid(), 2)
+        start = faults()
+        threading.Thread(target=interrupt).start()
+        try: {call}
+        except KeyboardInterrupt: print((faults() - start) / pages)
+    """
+    assert float(python(script, tmp / "m")) < 0.7
+
+
 def test_a_signal_handler_cannot_deadlock_a_writer(tmp):
     script = """
         import signal, sys, numpy, safetfs

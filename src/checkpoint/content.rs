@@ -11,11 +11,23 @@ pub(crate) type Shared = Arc<dyn Content>;
 /// Is told the bytes done and the total. An error from it stops the work.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 
+/// What a read of a file costs besides its bytes. Costs are counted in bytes read and copied.
+const FILE_REQUEST: u64 = 8 << 10;
+/// The same for a read of memory.
+pub(crate) const MEMORY_REQUEST: u64 = 128;
+/// The cost of one step of long work, and so how long an interruption can take.
+pub(crate) const EFFORT: u64 = 16 << 20;
+
 pub(crate) trait Content: Send + Sync {
     fn len(&self) -> u64;
 
     /// Fills all of `buffer`. The caller keeps the range within [`Content::len`].
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// About how dear that read would be: the bytes and the requests that it takes underneath.
+    fn cost(&self, _offset: u64, length: u64) -> u64 {
+        FILE_REQUEST + length
+    }
 
     /// Where the bytes from `offset` on are stored, if they are stored as they read.
     fn extent(&self, _offset: u64) -> Option<Extent> {
@@ -47,6 +59,24 @@ impl dyn Content + '_ {
         self.extent(0).filter(|extent| extent.length == self.len())
     }
 
+    /// How many bytes from `offset`, up to `most`, make one step of work. Where their cost cuts
+    /// them short, they are whole elements of any dtype.
+    pub fn step(&self, offset: u64, most: u64) -> u64 {
+        const GRAIN: u64 = 96;
+        let mut length = most.min(self.len() - offset);
+        let mut cost = self.cost(offset, length);
+        while cost > EFFORT && length > GRAIN {
+            let half = (length / 2).next_multiple_of(GRAIN);
+            let half_cost = self.cost(offset, half);
+            // A few rows of a transpose cost as much as many, so cutting them only adds work.
+            if half_cost > cost / 4 * 3 && cost <= 8 * EFFORT {
+                break;
+            }
+            (length, cost) = (half, half_cost);
+        }
+        length
+    }
+
     /// For a range that comes from outside the crate.
     pub fn check_range(&self, offset: u64, length: usize) -> Result<()> {
         if offset.checked_add(length as u64).is_none_or(|end| end > self.len()) {
@@ -74,10 +104,12 @@ impl dyn Content + '_ {
     pub fn stream(&self, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         const CHUNK: u64 = 1 << 20;
         let mut buffer = vec![0; CHUNK.min(self.len()) as usize];
-        for offset in (0..self.len()).step_by(CHUNK as usize) {
-            let chunk = &mut buffer[..CHUNK.min(self.len() - offset) as usize];
+        let mut offset = 0;
+        while offset < self.len() {
+            let chunk = &mut buffer[..self.step(offset, CHUNK) as usize];
             self.read_at(offset, chunk)?;
             consume(chunk)?;
+            offset += chunk.len() as u64;
         }
         Ok(())
     }
@@ -99,6 +131,10 @@ impl Content for Bytes {
         buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
         Ok(())
     }
+
+    fn cost(&self, _: u64, length: u64) -> u64 {
+        MEMORY_REQUEST + length
+    }
 }
 
 /// `length` bytes of `whole`, from `start`.
@@ -119,6 +155,10 @@ impl Content for Range {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.whole.read_at(self.start + offset, buffer)
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        self.whole.cost(self.start + offset, length)
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {
@@ -167,6 +207,22 @@ impl Content for Concat {
             (offset, buffer) = (offset + count, rest);
         }
         Ok(())
+    }
+
+    // A step has at most so many parts, so that cutting up a million tiny ones does not add them
+    // all up each time.
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let end = offset + length;
+        let parts = self.from(offset);
+        let parts = &parts[..parts.partition_point(|(start, _)| *start < end)];
+        if parts.len() as u64 > EFFORT / FILE_REQUEST {
+            return u64::MAX;
+        }
+        let costs = parts.iter().map(|(start, part)| {
+            let (skip, stop) = (offset.saturating_sub(*start), part.len().min(end - start));
+            part.cost(skip, stop - skip)
+        });
+        costs.fold(0, u64::saturating_add)
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use super::content::{Progress, Shared};
+use super::content::{EFFORT, Progress, Shared};
 use crate::error::Result;
 
-/// The most that one thread reads at a time, and so how long an interruption can take.
+/// The most that one thread reads at a time.
 pub(crate) const CHUNK: u64 = 8 << 20;
 /// The most batches in a row that one thread takes. Taken singly, they keep the kernel from reading
 /// ahead for any thread.
@@ -25,25 +25,29 @@ pub(crate) struct Piece {
 }
 
 /// Cuts contents into batches of at most `size` bytes, in the order of their files: small ones
-/// share a batch, and large ones span several.
+/// share a batch, and large ones span several. Those that are dear to read get smaller batches.
 pub(crate) fn batches(contents: &[&Shared], size: u64) -> Vec<Vec<Piece>> {
     let mut order: Vec<_> = (0..contents.len()).collect();
     order.sort_by_cached_key(|&n| {
         contents[n].extent(0).map(|run| (run.file.path.clone(), run.offset))
     });
-    let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+    let (mut batches, mut bytes, mut effort) = (Vec::<Vec<Piece>>::new(), 0, 0);
     for content in order {
-        for offset in (0..contents[content].len()).step_by(size as usize) {
-            let length = size.min(contents[content].len() - offset);
+        let mut offset = 0;
+        while offset < contents[content].len() {
+            let length = contents[content].step(offset, size);
+            let cost = contents[content].cost(offset, length).min(EFFORT);
             let piece = Piece { content, offset, length };
             match batches.last_mut() {
-                Some(batch) if length <= room => batch.push(piece),
+                Some(batch) if bytes + length <= size && effort + cost <= EFFORT => {
+                    batch.push(piece);
+                }
                 _ => {
                     batches.push(vec![piece]);
-                    room = size;
+                    (bytes, effort) = (0, 0);
                 }
             }
-            room -= length;
+            (offset, bytes, effort) = (offset + length, bytes + length, effort + cost);
         }
     }
     batches
@@ -111,4 +115,61 @@ pub(crate) unsafe fn read(jobs: &[(&Shared, usize)], progress: Progress<'_>) -> 
         })
     };
     each(&batches, &mut vec![(); if batches.len() > 1 { workers() } else { 1 }], fill, progress)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+    use crate::checkpoint::Tensor;
+    use crate::checkpoint::content::{self, Content};
+    use crate::format::dtype::{Dtype, Spec};
+
+    /// Counts a page for each request, and the bytes, and fills in nothing.
+    #[derive(Default)]
+    struct Counting(AtomicU64);
+
+    impl Content for Counting {
+        fn len(&self) -> u64 {
+            1 << 30
+        }
+
+        fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
+            self.0.fetch_add(4096 + buffer.len() as u64, Relaxed);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn no_step_of_a_strided_read_touches_much_of_the_source() {
+        let source = Arc::new(Counting::default());
+        let whole = Tensor { spec: Spec::new(Dtype::F32, [1 << 14; 2]), content: source.clone() };
+        let check = || assert!(source.0.swap(0, Relaxed) <= 2 * EFFORT);
+        for index in [":,::2047", ":,::4000", "::-1,::-300", ":,5", "::2,:3000"] {
+            let slice = whole.slice(index).unwrap();
+            let (plain, cast) = (slice.content.clone(), slice.cast(Dtype::F16).content);
+            let range = content::range(&plain, 1, plain.len() - 1);
+            let joined = content::concat([content::bytes(*b"header"), cast.clone(), range.clone()]);
+            let contents = [&plain, &cast, &range, &joined];
+            let mut ends = [0; 4];
+            for batch in batches(&contents, CHUNK) {
+                for piece in batch {
+                    assert_eq!(piece.offset, ends[piece.content]);
+                    assert!(piece.offset.is_multiple_of(4));
+                    ends[piece.content] += piece.length;
+                    contents[piece.content].read_vec(piece.offset, piece.length).unwrap();
+                }
+                check();
+            }
+            assert_eq!(ends, contents.map(|content| content.len()));
+            joined
+                .stream(|_| {
+                    check();
+                    Ok(())
+                })
+                .unwrap();
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::checkpoint::content::Content;
+use crate::checkpoint::content::{Content, MEMORY_REQUEST};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +84,12 @@ impl Content for Buffer {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         Self::read_at(self, offset, buffer)
+    }
+
+    fn cost(&self, _: u64, length: u64) -> u64 {
+        // A copy from a device takes some microseconds to start.
+        let is_on_device = matches!(self.memory.place(), Place::Cuda { .. });
+        length + if is_on_device { 64 << 10 } else { MEMORY_REQUEST }
     }
 }
 

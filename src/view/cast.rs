@@ -27,7 +27,7 @@ impl Tensor {
     /// `to` is castable, and this tensor holds floats.
     pub(super) fn converted(&self, to: Dtype) -> Self {
         let (source, width) = (self.clone(), to.width() as usize);
-        let content = records(self.elements(), width, move |first, out| {
+        let content = records(self.content.clone(), self.elements(), width, move |first, out| {
             let count = out.len() / width;
             if source.dtype() == Dtype::F64 && to == Dtype::F32 {
                 nearest_singles(&source.stored(first, count)?, out);

@@ -8,16 +8,19 @@ use crate::error::Result;
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
 const BATCH: usize = 1 << 15;
 
-/// `count` records of `width` bytes. `fill` writes whole records, from the one it is given.
+/// `count` records of `width` bytes, each made from an equal share of `source`. `fill` writes whole
+/// records, from the one it is given.
 pub(super) fn records(
+    source: Shared,
     count: u64,
     width: usize,
     fill: impl Fn(u64, &mut [u8]) -> Result<()> + Send + Sync + 'static,
 ) -> Shared {
-    Arc::new(Records { count, width, fill })
+    Arc::new(Records { source, count, width, fill })
 }
 
 struct Records<F> {
+    source: Shared,
     count: u64,
     width: usize,
     fill: F,
@@ -26,6 +29,14 @@ struct Records<F> {
 impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
     fn len(&self) -> u64 {
         self.count * self.width as u64
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let scaled = |at: u64| {
+            (u128::from(at) * u128::from(self.source.len()) / u128::from(self.len().max(1))) as u64
+        };
+        let (start, end) = (scaled(offset), scaled(offset + length));
+        self.source.cost(start, end - start).max(length)
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {

@@ -11,8 +11,8 @@ use crate::format::dtype::Dtype;
 
 /// The most that one covering read fetches: it stays in a core's cache while it is picked over.
 const BLOCK: u64 = 256 << 10;
-/// From a gap of this many bytes, another pread costs less than reading through.
-const FAR: u64 = 8 << 10;
+/// About how much of a file the kernel fetches for a small read.
+const READ_AHEAD: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Axis {
@@ -37,7 +37,7 @@ pub(crate) fn elements(
 }
 
 /// Takes off the innermost axes that are adjacent in the source, and gives their length.
-fn take_run(axes: &mut Vec<Axis>) -> u64 {
+pub(super) fn take_run(axes: &mut Vec<Axis>) -> u64 {
     axes.retain(|axis| axis.count > 1);
     let mut run = 1;
     while let Some(axis) = axes.pop_if(|axis| axis.stride == run as i64) {
@@ -59,7 +59,8 @@ pub(crate) fn bytes(source: &Shared, start: u64, mut axes: Vec<Axis>) -> Shared 
         length *= axis.count;
     }
     steps.reverse();
-    Arc::new(Strided { source: source.clone(), start, run, steps, length })
+    let far = source.cost(start, 1);
+    Arc::new(Strided { source: source.clone(), far, start, run, steps, length })
 }
 
 /// An axis with its strides in bytes, in the source and in the result.
@@ -72,6 +73,8 @@ struct Step {
 
 struct Strided {
     source: Shared,
+    /// From a gap of this many bytes, another request costs less than reading through.
+    far: u64,
     start: u64,
     /// The bytes that are adjacent in both source and result.
     run: u64,
@@ -84,45 +87,64 @@ impl Content for Strided {
         self.length
     }
 
-    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+    fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let mut block = Vec::new();
-        while !buffer.is_empty() {
-            let position = |step: &Step| offset / step.to as u64 % step.count;
-            let from = self.steps.iter().map(|step| position(step) as i64 * step.from).sum::<i64>()
-                + (self.start + offset % self.run) as i64;
-            // The largest box that starts here and fits; failing that, a part of one run.
-            let left = buffer.len() as u64;
-            let fits =
-                |step: &Step| offset.is_multiple_of(step.to as u64) && step.to as u64 <= left;
-            let length = if let Some(outer) = self.steps.iter().position(fits) {
-                let mut steps = self.steps[outer..].to_vec();
-                let size = steps[0].to as u64;
-                steps[0].count = (steps[0].count - position(&steps[0])).min(left / size);
-                let length = steps[0].count * size;
-                self.read_box(from, steps, buffer, &mut block)?;
-                length
-            } else {
-                let length = left.min(self.run - offset % self.run);
-                self.source.read_at(from as u64, &mut buffer[..length as usize])?;
-                length
-            };
-            offset += length;
-            buffer = &mut buffer[length as usize..];
+        for Part { from, to, steps, length } in self.parts(offset, buffer.len() as u64) {
+            let out;
+            (out, buffer) = buffer.split_at_mut(length as usize);
+            self.gather(from, to, &steps, out, &mut block)?;
         }
         Ok(())
     }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let costs = self.parts(offset, length).map(|Part { from, steps, length, .. }| {
+            let dense = |outer| Some((outer, self.dense_span(&steps[outer..])?));
+            let (outer, span) =
+                (0..steps.len()).find_map(dense).unwrap_or((steps.len(), self.run.min(length)));
+            let requests: u64 = steps[..outer].iter().map(|step| step.count).product();
+            // From a file that is not cached, the kernel also reads ahead into each gap.
+            let stride =
+                steps[..outer].last().filter(|_| self.source.extent(from as u64).is_some());
+            let fetched = stride.map_or(0, |step| READ_AHEAD.min(step.from as u64));
+            requests.saturating_mul(self.source.cost(from as u64, span).max(fetched)).max(length)
+        });
+        costs.fold(0, u64::saturating_add)
+    }
+}
+
+/// A box that is turned to walk the source forwards. With no steps, it is one run or less.
+struct Part {
+    from: i64,
+    to: i64,
+    steps: Vec<Step>,
+    length: u64,
 }
 
 impl Strided {
-    /// Turns the box so that it walks the source forwards, then gathers it.
-    fn read_box(
-        &self,
-        mut from: i64,
-        mut steps: Vec<Step>,
-        out: &mut [u8],
-        block: &mut Vec<u8>,
-    ) -> Result<()> {
-        let mut to = 0;
+    /// The parts that make up a range, in order.
+    fn parts(&self, mut offset: u64, length: u64) -> impl Iterator<Item = Part> {
+        let end = offset + length;
+        std::iter::from_fn(move || {
+            let part = (offset < end).then(|| self.largest_part(offset, end - offset))?;
+            offset += part.length;
+            Some(part)
+        })
+    }
+
+    fn largest_part(&self, offset: u64, most: u64) -> Part {
+        let position = |step: &Step| offset / step.to as u64 % step.count;
+        let mut from = self.steps.iter().map(|step| position(step) as i64 * step.from).sum::<i64>()
+            + (self.start + offset % self.run) as i64;
+        let fits = |step: &Step| offset.is_multiple_of(step.to as u64) && step.to as u64 <= most;
+        let Some(outer) = self.steps.iter().position(fits) else {
+            let length = most.min(self.run - offset % self.run);
+            return Part { from, to: 0, steps: Vec::new(), length };
+        };
+        let mut steps = self.steps[outer..].to_vec();
+        let size = steps[0].to as u64;
+        steps[0].count = (steps[0].count - position(&steps[0])).min(most / size);
+        let (mut to, length) = (0, steps[0].count * size);
         steps.retain(|step| step.count > 1);
         for step in steps.iter_mut().filter(|step| step.from < 0) {
             from += step.from * (step.count - 1) as i64;
@@ -130,13 +152,14 @@ impl Strided {
             (step.from, step.to) = (-step.from, -step.to);
         }
         steps.sort_by_key(|step| -step.from);
-        self.gather(from, to, &steps, out, block)
+        Part { from, to, steps, length }
     }
 
     /// The bytes of source that `steps` cover, if no gap in them is far.
     fn dense_span(&self, steps: &[Step]) -> Option<u64> {
         steps.iter().rev().try_fold(self.run, |span, step| {
-            (step.from as u64 <= span + FAR).then(|| span + step.from as u64 * (step.count - 1))
+            (step.from as u64 <= span + self.far)
+                .then(|| span + step.from as u64 * (step.count - 1))
         })
     }
 
@@ -149,7 +172,8 @@ impl Strided {
         block: &mut Vec<u8>,
     ) -> Result<()> {
         let Some((outer, inner)) = steps.split_first() else {
-            return self.source.read_at(from as u64, &mut out[to as usize..][..self.run as usize]);
+            let length = out.len().min(self.run as usize);
+            return self.source.read_at(from as u64, &mut out[to as usize..][..length]);
         };
         let at = |index: u64| (from + outer.from * index as i64, to + outer.to * index as i64);
         let inner_span = self.dense_span(steps).and(self.dense_span(inner));

@@ -42,7 +42,7 @@ fn push_float(cell: &mut String, value: f64, (decimals, digits): (usize, usize))
 pub(super) fn content(tensor: Tensor) -> Shared {
     let (dtype, width) = (tensor.dtype(), width(tensor.dtype()));
     let line = tensor.shape().last().copied().unwrap_or(1);
-    records(tensor.elements(), width + 1, move |first, out| {
+    records(tensor.content.clone(), tensor.elements(), width + 1, move |first, out| {
         let count = out.len() / (width + 1);
         let mut cell = String::new();
         let mut fill = |write: &dyn Fn(&mut String, usize)| -> Result<()> {

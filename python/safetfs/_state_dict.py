@@ -3,6 +3,8 @@
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
+from math import inf
 from typing import Any
 
 from . import _frameworks
@@ -37,10 +39,10 @@ class StateDict(dict[str, Any]):
             raise SafetensorError(f"the metadata value {key!r} is not JSON: {error}") from None
 
 
-def _batches(tensors: dict[str, Lazy], limit: float) -> Iterator[dict[str, Lazy]]:
+def _batches(tensors: Iterable[tuple[str, Lazy]], limit: float) -> Iterator[dict[str, Lazy]]:
     batch: dict[str, Lazy] = {}
     size = 0
-    for name, tensor in tensors.items():
+    for name, tensor in tensors:
         if batch and size + tensor.nbytes > limit:
             yield batch
             batch, size = {}, 0
@@ -78,20 +80,17 @@ def load_state_dict(
     wanted: dict[str, Lazy] = {}
     for stored_name in source.names():
         name = rename(stored_name) if rename else stored_name
-        if name is None:
-            continue
-        tensor = source.tensor(stored_name)
+        if name is not None:
+            _put(wanted, name, source.tensor(stored_name), "rename")
+
+    def narrowed(name: str, tensor: Lazy) -> tuple[str, Lazy]:
         if slices and (index := slices(name, tuple(tensor.shape))) is not None:
             tensor = select(tensor, index)
-        _put(
-            wanted,
-            name,
-            tensor if dtype is None else tensor.cast(_frameworks.spelling(dtype)),
-            "rename",
-        )
+        return name, tensor if dtype is None else tensor.cast(_frameworks.spelling(dtype))
 
     result = StateDict()
-    for batch in _batches(wanted, _BATCH_BYTES if transform else float("inf")):
+    # A batch at a time, since a large mask reads its tensor as soon as it is applied.
+    for batch in _batches(starmap(narrowed, wanted.items()), _BATCH_BYTES if transform else inf):
         for pair in zip(batch, adapter.load(list(batch.values())), strict=True):
             for name, loaded in (transform(*pair) or ()) if transform else [pair]:
                 _put(result, name, loaded, "transform")

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
@@ -10,12 +11,13 @@ use super::call::{self, SliceError};
 use super::dlpack;
 use super::host::Held;
 use crate::checkpoint::Tensor;
-use crate::checkpoint::content::{self, Shared};
+use crate::checkpoint::content::Shared;
 use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
 use crate::gpu_export::{Buffer, Memory};
 use crate::view::array;
 use crate::view::index::Item;
+use crate::view::strided::Axis;
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Lazy(pub Tensor);
@@ -47,6 +49,11 @@ pub(super) fn foreign(
     let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.width();
     let source: Shared = Arc::new(Buffer::new(memory(below), span));
     Ok(array::tensor(&source, spec, below, strides, is_big_endian))
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+fn bad_index(error: Error) -> PyErr {
+    SliceError::new_err(error.report())
 }
 
 fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
@@ -109,32 +116,6 @@ impl Lazy {
         dlpack::import(producer).map(Self)
     }
 
-    /// `parts`, which are alike, along new axes that start at `axis` of a result of `shape`.
-    #[staticmethod]
-    fn stack(
-        parts: Vec<PyRef<'_, Self>>,
-        dtype: &str,
-        shape: Vec<u64>,
-        axis: usize,
-    ) -> PyResult<Self> {
-        let (spec, count) = (Spec::new(call::dtype(dtype)?, shape), parts.len() as u64);
-        let joined = content::concat(tensors(parts).into_iter().map(|part| part.content));
-        spec.check_length(joined.len()).map_err(|error| error.about("the selection"))?;
-        let outer: u64 = spec.shape.iter().take(axis).product();
-        let run = joined.len().checked_div(count * outer).unwrap_or(0);
-        if run * count * outer != joined.len() {
-            return Err(SliceError::new_err(format!(
-                "the index cuts through a byte of {} data",
-                spec.dtype
-            )));
-        }
-        let layout = Spec::new(crate::Dtype::U8, [outer, count, run]);
-        let content =
-            array::tensor(&joined, layout, 0, &[run as i64, (outer * run) as i64, 1], false)
-                .content;
-        Ok(Self(Tensor { spec, content }))
-    }
-
     #[getter]
     fn dtype(&self) -> &'static str {
         self.0.dtype().name()
@@ -150,9 +131,39 @@ impl Lazy {
         self.0.nbytes()
     }
 
+    /// About how dear it is to read, in bytes.
+    #[getter]
+    fn cost(&self) -> u64 {
+        self.0.content.cost(0, self.0.nbytes())
+    }
+
     fn select(&self, index: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let items = index.iter().map(|value| item(&value)).collect::<PyResult<Vec<_>>>()?;
-        self.0.select(&items).map(Self).map_err(|error| SliceError::new_err(error.report()))
+        self.0.select(&items).map(Self).map_err(bad_index)
+    }
+
+    /// Each axis is a count and a stride. The caller has checked the index that they come from.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+    fn gather(
+        &self,
+        py: Python<'_>,
+        shape: Vec<u64>,
+        before: Vec<(u64, i64)>,
+        picks: PyBuffer<i64>,
+        after: Vec<(u64, i64)>,
+    ) -> PyResult<Self> {
+        let [before, after] = [before, after]
+            .map(|axes| axes.into_iter().map(|(count, stride)| Axis { count, stride }).collect());
+        let picks = picks.to_vec(py)?;
+        Ok(Self(py.detach(|| self.0.gather(shape, before, picks, after))))
+    }
+
+    fn unpacked(&self) -> PyResult<Self> {
+        Ok(Self(self.0.unpacked()?))
+    }
+
+    fn packed(&self) -> PyResult<Self> {
+        self.0.packed().map(Self).map_err(bad_index)
     }
 
     fn cast(&self, dtype: &str) -> PyResult<Self> {

@@ -4,15 +4,19 @@ pub(crate) mod array;
 mod banded;
 mod cast;
 pub(crate) mod compare;
+#[cfg(feature = "python")]
+mod gather;
 pub(crate) mod index;
 mod locate;
+#[cfg(feature = "python")]
+mod nibbles;
 pub(crate) mod npy;
 mod picture;
 mod records;
 mod scan;
 mod slice;
 pub(crate) mod stats;
-mod strided;
+pub(crate) mod strided;
 mod text;
 mod values;
 

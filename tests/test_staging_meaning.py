@@ -1,6 +1,7 @@
 """What staged files mean, and each problem."""
 
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -199,10 +200,25 @@ def test_pack_does_not_overwrite_its_own_input(tmp):
     assert model.read_bytes() == EXAMPLE.read_bytes()
 
 
-@pytest.mark.parametrize("dtype", ["F32", "F16"])
-def test_a_transposed_array_larger_than_a_band(tmp, dtype):
-    array = np.random.default_rng(0).normal(size=(2051, 2503)).astype("f4").T
-    write(tmp / "in/w.json", json.dumps({"dtype": dtype}).encode())
-    np.save(tmp / "in/w.npy", array)
+@pytest.mark.parametrize(("stored", "dtype"), [("<f4", "F32"), (">f4", "F16")])
+@pytest.mark.parametrize(
+    "shape", [(4001, 4503), (6_000_001, 3), (3, 6_000_001), (300, 60_001), (261, 263, 265)], ids=str
+)
+def test_a_fortran_array_is_read_once_in_long_runs(tmp, mount, shape, stored, dtype):
+    array = np.random.default_rng(0).random(shape[::-1], "f4").T
+    point = mount(EXAMPLE, "--output", tmp / "out.safetensors")
+    write(point / "staging/w.json", json.dumps({"dtype": dtype}).encode())
+    np.save(point / "staging/w.npy", array.astype(stored))
+
+    def counts():
+        """Bytes read, and calls that read or write."""
+        words = Path(f"/proc/{status(point)['pid']}/io").read_text().split()
+        return np.array([int(words[1]), int(words[5]) + int(words[7])])
+
+    before = counts()
+    run("commit", point)
+    read, calls = counts() - before
     expected = array.astype({"F32": "f4", "F16": "f2"}[dtype]).tobytes()
-    assert contents(packed(tmp)) == {"w": (dtype, [2503, 2051], expected)}
+    assert contents(tmp / "out.safetensors")["w"] == (dtype, list(shape), expected)
+    assert read < 3.1 * array.nbytes
+    assert calls < array.nbytes / 2000

@@ -34,6 +34,12 @@ pub(crate) trait Content: Send + Sync {
         None
     }
 
+    /// Its parts that are transposes, in order, each with where it starts. They are far cheaper
+    /// for a writer that takes them in tiles.
+    fn transposes(&self) -> Vec<(u64, Transpose)> {
+        Vec::new()
+    }
+
     /// False while even a small read would first have to go through a whole tensor.
     fn is_ready(&self) -> bool {
         true
@@ -51,6 +57,13 @@ pub(crate) struct Extent {
     pub file: Arc<StoredFile>,
     pub offset: u64,
     pub length: u64,
+}
+
+/// A row-major array of `shape` that is stored column-major. It is not empty.
+#[derive(Clone)]
+pub(crate) struct Transpose {
+    pub stored: Shared,
+    pub shape: Box<[u64]>,
 }
 
 impl dyn Content + '_ {
@@ -228,6 +241,14 @@ impl Content for Concat {
     fn extent(&self, offset: u64) -> Option<Extent> {
         let (start, part) = self.from(offset).first()?;
         part.extent(offset - start)
+    }
+
+    fn transposes(&self) -> Vec<(u64, Transpose)> {
+        let of_part = |(start, part): &(u64, Shared)| {
+            let start = *start;
+            part.transposes().into_iter().map(move |(at, transpose)| (start + at, transpose))
+        };
+        self.parts.iter().flat_map(of_part).collect()
     }
 }
 

@@ -25,17 +25,30 @@ pub(super) fn copy(
     let (mut offset, mut started, total) = (0, 0, content.len());
     let mut buffer = vec![0; CHUNK.min(total) as usize];
     let mut kernel_can_copy = true;
+    let mut transposes = content.transposes().into_iter().peekable();
     while offset < total {
         progress(offset, total)?;
         let mut length = 0;
-        if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
+        if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
+            transpose.in_tiles(|at, run| {
+                let before = length;
+                disk.write(file, offset + at, run).context("write", name)?;
+                length += run.len() as u64;
+                if length / CHUNK > before / CHUNK {
+                    progress(offset + length, total)
+                } else {
+                    Ok(())
+                }
+            })?;
+        } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
             // File systems refuse with all kinds of errors. A real fault shows again below.
             length = disk.copy(&run, file, offset).unwrap_or(0);
             kernel_can_copy = length > 0;
             run.file.check_unchanged()?;
         }
         if length == 0 {
-            length = rest_of_chunk(content, offset);
+            let end = transposes.peek().map_or(total, |(start, _)| *start);
+            length = content.step(offset, rest_of_chunk(content, offset).min(end - offset));
             let chunk = &mut buffer[..length as usize];
             content.read_at(offset, chunk)?;
             disk.write(file, offset, chunk).context("write", name)?;

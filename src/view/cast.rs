@@ -21,7 +21,8 @@ impl Tensor {
         if self.dtype() == to || !self.dtype().is_castable() {
             return self.clone();
         }
-        self.converted(to)
+        // A transpose is cast in the order in which it is stored, so that it stays one.
+        self.as_stored().map_or_else(|| self.converted(to), |stored| stored.cast(to).transposed())
     }
 
     /// `to` is castable, and this tensor holds floats.

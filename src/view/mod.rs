@@ -1,7 +1,6 @@
 //! Content made from content.
 
 pub(crate) mod array;
-mod banded;
 mod cast;
 pub(crate) mod compare;
 #[cfg(feature = "python")]
@@ -18,6 +17,7 @@ mod slice;
 pub(crate) mod stats;
 pub(crate) mod strided;
 mod text;
+pub(crate) mod transposed;
 mod values;
 
 use crate::checkpoint::Tensor;

@@ -4,7 +4,7 @@ import pytest
 from support import BINARY, ROOT, shell
 
 
-@pytest.mark.parametrize("part", ["scale", "limits", "crowd"])
+@pytest.mark.parametrize("part", ["scale", "limits", "indexing", "crowd"])
 def test_quick_stress(tmp, part):
     said = shell(f"SAFETFS={BINARY} TMPDIR={tmp} {sys.executable} -m stress --quick {part}", ROOT)
     assert said.endswith("all passed\n")

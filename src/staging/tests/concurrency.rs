@@ -30,9 +30,8 @@ fn no_other_call_costs_a_writer_its_bytes() {
             staging.extend(number, (size + 1).min((BLOCK * BLOCKS) as u64)).unwrap();
         },
         &|| {
-            staging
-                .edit(number, Edit { mode: Some(0o600), is_touch: true, ..Edit::default() })
-                .unwrap()
+            let touch = Edit { mode: Some(0o600), is_touch: true, ..Edit::default() };
+            staging.edit(number, touch).unwrap();
         },
         &|| staging.rename("a", "b", true).and_then(|()| staging.rename("b", "a", true)).unwrap(),
         &|| staging.sync_file(number).unwrap(),
@@ -50,7 +49,7 @@ fn no_other_call_costs_a_writer_its_bytes() {
         staging.flush(number).and_then(|()| staging.release(number, true)).unwrap();
         // A read that a commit in place overtakes would find its data file gone.
         let _gate = staging.gate.read();
-        read(staging, number) == [value; BLOCK * BLOCKS]
+        read(staging, number) == vec![value; BLOCK * BLOCKS]
     };
     scope(|scope| {
         for other in others {
@@ -65,7 +64,7 @@ fn no_other_call_costs_a_writer_its_bytes() {
         assert!(all_kept.unwrap(), "written bytes were lost");
     });
     staging.finish(&mut |_, _| Ok(())).unwrap();
-    assert!(load(&staging.target.path).unwrap()["a"] == [40; BLOCK * BLOCKS]);
+    assert!(load(&staging.target.path).unwrap()["a"] == vec![40; BLOCK * BLOCKS]);
 }
 
 #[test]

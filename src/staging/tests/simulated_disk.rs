@@ -23,7 +23,9 @@ use crate::staging::disk::{Disk, RealDisk};
 const SECTOR: usize = 128;
 
 /// What a power cut has left: each path, with its bytes and time unless it is a folder.
-pub(super) struct Remains(Vec<(PathBuf, Option<(Vec<u8>, SystemTime)>)>);
+pub(super) struct Remains(Vec<(PathBuf, Option<StoredBytes>)>);
+
+type StoredBytes = (Vec<u8>, SystemTime);
 
 impl Remains {
     pub fn restore(&self, folder: &Path) {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
-use crate::format::CARD_NAME;
+use crate::format::DAEMON_FILE_NAME;
 use crate::staging::RESUME;
 
 /// Raised only for a change that an older command or daemon would misread.
@@ -29,7 +29,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_millis(2400);
 
 /// What a daemon says of itself. Paths in strings are for people.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct DaemonInfo {
     pub version: u32,
     pub pid: u32,
     pub sources: Vec<String>,
@@ -73,12 +73,12 @@ pub(crate) enum Ending {
     Discard,
 }
 
-impl Card {
+impl DaemonInfo {
     pub fn read(mount_point: &Path) -> Result<Self> {
-        let bytes = std::fs::read(mount_point.join(CARD_NAME))
+        let bytes = std::fs::read(mount_point.join(DAEMON_FILE_NAME))
             .context("reach the daemon of", mount_point)?;
-        let card = serde_json::from_slice::<Self>(&bytes).ok();
-        card.filter(|card| card.version == VERSION).ok_or_else(|| {
+        let info = serde_json::from_slice::<Self>(&bytes).ok();
+        info.filter(|info| info.version == VERSION).ok_or_else(|| {
             Error::invalid(format!("{} is served by another safetfs release", shown(mount_point)))
                 .with_hint("use that release's commands, or unmount it with `fusermount3 -u`")
         })
@@ -132,9 +132,13 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub fn connect(mount_point: &Path, card: &Card, deadline: Option<Instant>) -> Result<Self> {
+    pub fn connect(
+        mount_point: &Path,
+        info: &DaemonInfo,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
         let name = shown(mount_point);
-        let contact = card.staging.clone().ok_or_else(|| {
+        let contact = info.staging.clone().ok_or_else(|| {
             Error::invalid(format!("{name} has no staging")).with_hint("mount it with --output OUT")
         })?;
         if contact.owner != rustix::process::geteuid().as_raw() {

@@ -18,8 +18,10 @@ pub(crate) enum Kind {
     Os(i32),
     /// The input is not what it has to be.
     Invalid,
-    /// No such tensor, slice or path of the tree.
+    /// No such tensor, or path of the tree.
     NotFound,
+    /// A slice or a view that the tensor cannot give.
+    BadSlice,
     /// The command line is wrong.
     Usage,
     /// Host or device memory ran out.
@@ -35,11 +37,13 @@ pub struct Error {
     pub(crate) kind: Kind,
     message: String,
     hint: Option<String>,
+    /// Whether the message only spells out an errno.
+    is_bare: bool,
 }
 
 impl Error {
     pub(crate) fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None }
+        Self { kind, message: message.into(), hint: None, is_bare: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -48,6 +52,10 @@ impl Error {
 
     pub(crate) fn not_found(message: impl Into<String>) -> Self {
         Self::new(Kind::NotFound, message)
+    }
+
+    pub(crate) fn bad_slice(message: impl Into<String>) -> Self {
+        Self::new(Kind::BadSlice, message)
     }
 
     pub(crate) fn usage(message: impl Into<String>) -> Self {
@@ -60,7 +68,8 @@ impl Error {
 
     /// What the operating system would say, for a refusal that is ours.
     pub(crate) fn errno(code: i32) -> Self {
-        Self::new(Kind::Os(code), describe(&io::Error::from_raw_os_error(code)))
+        let message = describe(&io::Error::from_raw_os_error(code));
+        Self { is_bare: true, ..Self::new(Kind::Os(code), message) }
     }
 
     /// `cannot {action} {path}: {cause}`, with the usual cure for that cause.
@@ -76,7 +85,7 @@ impl Error {
             _ => None,
         };
         let message = format!("cannot {action} {}: {}", shown(path), describe(cause));
-        Self { kind: Kind::Os(code), message, hint: hint.map(str::to_owned) }
+        Self { hint: hint.map(str::to_owned), ..Self::new(Kind::Os(code), message) }
     }
 
     pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
@@ -91,13 +100,15 @@ impl Error {
         self.with_hint(hint)
     }
 
-    /// Puts a subject before a message that is a predicate, such as "is empty". Parsers write
-    /// those, since they do not know where their bytes came from. An [`Error::io`] has its own.
-    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
-        if !matches!(self.kind, Kind::Os(_)) {
-            self.message = format!("{subject} {}", self.message);
-        }
+    /// Says what was being attempted, before the cause.
+    pub(crate) fn during(mut self, attempt: impl fmt::Display) -> Self {
+        self.message = format!("{attempt}: {}", self.message);
         self
+    }
+
+    /// False for a bare errno, which leaves nothing for a log to add.
+    pub(crate) fn has_explanation(&self) -> bool {
+        !self.is_bare || self.hint.is_some()
     }
 
     /// What to do about it, when that is known.
@@ -124,6 +135,56 @@ impl Error {
     }
 }
 
+/// What is wrong with some input, said without naming it: "is empty". Parsers return these, since
+/// they do not know where their bytes came from.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{description}")]
+pub(crate) struct Defect {
+    description: String,
+    pub hint: Option<String>,
+}
+
+impl Defect {
+    pub fn new(description: impl Into<String>) -> Self {
+        Self { description: description.into(), hint: None }
+    }
+
+    pub fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// The error that names the input.
+    pub fn about(self, subject: impl fmt::Display) -> Error {
+        Error { hint: self.hint, ..Error::invalid(format!("{subject} {}", self.description)) }
+    }
+}
+
+/// Why some input could not be read and parsed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unusable {
+    #[error(transparent)]
+    Defect(#[from] Defect),
+    /// This already names what it is about.
+    #[error(transparent)]
+    Failed(#[from] Error),
+}
+
+impl Unusable {
+    pub fn about(self, subject: impl fmt::Display) -> Error {
+        match self {
+            Self::Defect(defect) => defect.about(subject),
+            Self::Failed(error) => error,
+        }
+    }
+
+    pub fn hint(&self) -> Option<&str> {
+        match self {
+            Self::Defect(defect) => defect.hint.as_deref(),
+            Self::Failed(error) => error.hint(),
+        }
+    }
+}
+
 /// An [`Error`] on its way from a daemon to a command. This keeps its form out of the public API.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Failure {
@@ -133,14 +194,14 @@ pub(crate) struct Failure {
 }
 
 impl From<Error> for Failure {
-    fn from(Error { kind, message, hint }: Error) -> Self {
+    fn from(Error { kind, message, hint, .. }: Error) -> Self {
         Self { kind, message, hint }
     }
 }
 
 impl Failure {
     pub fn into_error(self) -> Error {
-        Error { kind: self.kind, message: self.message, hint: self.hint }
+        Error { hint: self.hint, ..Error::new(self.kind, self.message) }
     }
 }
 

@@ -23,9 +23,23 @@ mod error;
 
 mod format;
 
+mod storage;
+
+mod tensor;
+
 mod checkpoint;
 
-mod view;
+mod container;
+
+mod source;
+
+mod load;
+
+mod render;
+
+pub mod gpu_export;
+
+mod write;
 
 mod staging;
 
@@ -34,8 +48,6 @@ mod fs;
 mod control;
 
 mod mount;
-
-pub mod gpu_export;
 
 mod cli;
 
@@ -48,8 +60,9 @@ pub mod oracles;
 #[cfg(test)]
 mod testing;
 
-pub use checkpoint::{Checkpoint, Tensor};
+pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use cli::run as run_command_line;
 pub use error::{Error, Result};
 pub use format::dtype::Dtype;
+pub use tensor::Tensor;

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::path::Component;
 
-use crate::checkpoint::{Checkpoint, Tensor, content};
+use crate::checkpoint::Checkpoint;
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::shard_index;
-use crate::view::index::{self, Item};
+use crate::tensor::index::{self, Item};
+use crate::tensor::{Tensor, content};
 
 /// A file conforms here exactly when the safetensors crate reads it, with the same result.
 pub fn header(file: &[u8]) {

@@ -6,7 +6,7 @@ use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted};
-use crate::view::stats::{self, Stats};
+use crate::render::stats::{self, Stats};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
 #[derive(clap::Args)]
@@ -71,7 +71,7 @@ impl Arguments {
 
 fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, Stats)>> {
     // The F6 formats have no code for either, so however they are packed there is none to find.
-    let floats = output::naturally(checkpoint)
+    let floats = output::in_natural_order(checkpoint)
         .into_iter()
         .filter(|(_, t)| t.dtype().has_values() && !t.dtype().is_integer());
     let (names, tensors): (Vec<_>, Vec<_>) = floats.unzip();

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use super::{Exit, outcome};
-use crate::control::{Card, Client, Request};
+use crate::control::{Client, DaemonInfo, Request};
 use crate::error::Result;
-use crate::mount::table;
 use crate::staging::Watcher;
+use crate::storage::mount_table;
 
 /// Write the staged checkpoint to its output, and stay mounted
 #[derive(clap::Args)]
@@ -17,8 +17,8 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let point = table::ours_at(&self.mount_point)?.point;
-        let mut client = Client::connect(&point, &Card::read(&point)?, None)?;
+        let point = mount_table::ours_at(&self.mount_point)?.point;
+        let mut client = Client::connect(&point, &DaemonInfo::read(&point)?, None)?;
         let watcher = Watcher::of(&client.output)?;
         let asking = std::thread::spawn(move || client.ask(&Request::Commit));
         if let Some(watcher) = watcher {

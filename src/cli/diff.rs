@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::checkpoint::{Checkpoint, Tensor};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted, quoted};
 use crate::format::dtype::Spec;
-use crate::view::compare;
+use crate::render::compare;
+use crate::tensor::Tensor;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
 #[derive(clap::Args)]
@@ -70,12 +71,12 @@ impl Arguments {
 impl<'a> Report<'a> {
     fn of(old: &'a Checkpoint, new: &'a Checkpoint) -> Result<Self> {
         let only_in = |one: &'a Checkpoint, other: &Checkpoint| {
-            let names = output::naturally(one).into_iter().map(|(name, _)| name);
+            let names = output::in_natural_order(one).into_iter().map(|(name, _)| name);
             names.filter(|&name| !other.tensors.contains_key(name)).collect()
         };
         let mut report =
             Self { added: only_in(new, old), removed: only_in(old, new), ..Self::default() };
-        let both = output::naturally(old)
+        let both = output::in_natural_order(old)
             .into_iter()
             .filter_map(|(name, a)| Some((name, a, new.tensors.get(name)?)));
         let both: Vec<(_, &Tensor, _)> = both.collect();

@@ -3,11 +3,11 @@ use std::time::Instant;
 
 use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
-use crate::checkpoint::Tensor;
 use crate::error::{Error, Result, counted, quoted};
 use crate::fs::Tree;
 use crate::gpu_export::{Buffer, Device, Exporter};
 use crate::mount::options::parse_size;
+use crate::tensor::Tensor;
 
 /// Load a checkpoint onto a GPU and report the throughput; the buffers end with the command
 #[derive(clap::Args)]

@@ -7,10 +7,10 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::{Exit, SUCCESS, output};
-use crate::checkpoint::Tensor;
 use crate::error::{Printable, Result, counted};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
+use crate::tensor::Tensor;
 
 type Named<'a> = (&'a str, &'a Tensor);
 
@@ -77,7 +77,7 @@ impl Arguments {
             dtypes.entry(tensor.dtype()).or_default().add(tensor);
         }
         let files = &checkpoint.origin.files;
-        let tensors = output::naturally(&checkpoint);
+        let tensors = output::in_natural_order(&checkpoint);
         if self.json {
             output::print_json(&Report {
                 files: files.iter().map(|file| file.path.to_string_lossy()).collect(),

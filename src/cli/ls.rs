@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::{Exit, SUCCESS, output};
-use crate::checkpoint::storage;
 use crate::error::{Printable, Result};
 use crate::fs::Tree;
+use crate::storage;
 
 /// How many names are held at a time. A folder can have millions.
 const RUN: usize = 1 << 19;

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use serde::{Serialize, Serializer};
 
-use crate::checkpoint::{Checkpoint, Tensor};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Kind, Printable, Result, printable, shortened};
+use crate::tensor::Tensor;
 
 /// Writes to stdout through a buffer.
 pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -20,7 +21,7 @@ pub(super) fn despite_closed_pipe(printed: Result<()>) -> Result<()> {
 }
 
 /// The tensors, with `layers.2` before `layers.10`.
-pub(super) fn naturally(checkpoint: &Checkpoint) -> Vec<(&str, &Tensor)> {
+pub(super) fn in_natural_order(checkpoint: &Checkpoint) -> Vec<(&str, &Tensor)> {
     let mut tensors: Vec<_> = checkpoint.tensors().collect();
     tensors.sort_by_cached_key(|&(name, _)| {
         // Each run of digits gets its length before it, so that plain order is numeric.

@@ -4,7 +4,8 @@ use super::mount::Writing;
 use super::progress::Bar;
 use super::{Exit, outcome};
 use crate::error::Result;
-use crate::staging::{self, Target};
+use crate::staging;
+use crate::write::target::Target;
 
 /// Make a checkpoint of an ordinary folder laid out like staging/
 #[derive(clap::Args)]

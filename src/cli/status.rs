@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::control::{self, Card, Client, Request};
+use crate::control::{self, Client, DaemonInfo, Request};
 use crate::error::{Result, counted, printable};
-use crate::mount::table::{self, Mount};
 use crate::staging::Pending;
+use crate::storage::mount_table::{self, Mount};
 
 /// List the mounts and their logs, with pending changes and problems
 #[derive(clap::Args)]
@@ -49,8 +49,8 @@ struct Report {
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let mounts = match &self.mount_point {
-            Some(path) => vec![table::ours_at(path)?],
-            None => table::all().into_iter().filter(Mount::is_ours).collect(),
+            Some(path) => vec![mount_table::ours_at(path)?],
+            None => mount_table::all().into_iter().filter(Mount::is_ours).collect(),
         };
         let deadline = Instant::now() + control::PATIENCE;
         let ask = |mount| std::thread::spawn(move || Report::of(&mount, deadline));
@@ -72,11 +72,11 @@ impl Arguments {
 }
 
 /// This touches the mount only once, since it is busy meanwhile.
-fn probe(mount: &Mount, deadline: Instant) -> (State, Option<Card>) {
+fn probe(mount: &Mount, deadline: Instant) -> (State, Option<DaemonInfo>) {
     let point = mount.point.clone();
-    match control::by(deadline, move || Card::read(&point)) {
-        Some(Ok(card)) => (State::Serving, Some(card)),
-        Some(Err(error)) if table::means_dead(error.raw_os_error()) => (State::Dead, None),
+    match control::by(deadline, move || DaemonInfo::read(&point)) {
+        Some(Ok(info)) => (State::Serving, Some(info)),
+        Some(Err(error)) if mount_table::means_dead(error.raw_os_error()) => (State::Dead, None),
         _ => (State::Unreachable, None),
     }
 }
@@ -89,27 +89,27 @@ fn left_log(mount: &Mount) -> Option<PathBuf> {
 
 impl Report {
     fn of(mount: &Mount, deadline: Instant) -> Self {
-        let (state, card) = probe(mount, deadline);
-        let pending = card
+        let (state, info) = probe(mount, deadline);
+        let pending = info
             .as_ref()
-            .filter(|card| card.staging.is_some())
-            .map(|card| Client::connect(&mount.point, card, Some(deadline))?.ask(&Request::Status));
+            .filter(|info| info.staging.is_some())
+            .map(|info| Client::connect(&mount.point, info, Some(deadline))?.ask(&Request::Status));
         let text = |path: &std::ffi::OsStr| path.to_string_lossy().into_owned();
-        let contact = card.as_ref().and_then(|card| card.staging.as_ref());
-        let log = card.as_ref().map_or_else(
+        let contact = info.as_ref().and_then(|info| info.staging.as_ref());
+        let log = info.as_ref().map_or_else(
             || left_log(mount).map(|path| text(path.as_os_str())),
-            |card| card.log.clone(),
+            |info| info.log.clone(),
         );
         Self {
             mount: text(mount.point.as_os_str()),
             state,
             owner: mount.owner,
-            sources: card
+            sources: info
                 .as_ref()
-                .map_or_else(|| vec![text(mount.source.as_os_str())], |card| card.sources.clone()),
-            pid: card.as_ref().map(|card| card.pid),
-            tensors: card.as_ref().map(|card| card.tensors),
-            nbytes: card.as_ref().map(|card| card.nbytes),
+                .map_or_else(|| vec![text(mount.source.as_os_str())], |info| info.sources.clone()),
+            pid: info.as_ref().map(|info| info.pid),
+            tensors: info.as_ref().map(|info| info.tensors),
+            nbytes: info.as_ref().map(|info| info.nbytes),
             log,
             output: contact.map(|contact| text(&contact.output)),
             pending_error: pending.as_ref().and_then(|found| Some(found.as_ref().err()?.report())),

@@ -2,11 +2,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::{Exit, outcome};
-use crate::control::{self, Card, Client, Ending, Request};
+use crate::control::{self, Client, DaemonInfo, Ending, Request};
 use crate::error::{Error, Result, shown};
 use crate::mount::point;
-use crate::mount::table::{self, Mount};
 use crate::staging::{Outcome, Pending, RESUME, Watcher};
+use crate::storage::mount_table::{self, Mount};
 
 /// Unmount, and wait for the commit if there is a staging; also clears a dead mount
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ impl Arguments {
 
     fn unmount(&self) -> Result<Outcome> {
         let deadline = Instant::now() + control::PATIENCE;
-        let mount = table::ours_at(&self.mount_point)?;
+        let mount = mount_table::ours_at(&self.mount_point)?;
         // Standing in the mount ourselves would make it busy.
         let _ = std::env::set_current_dir("/");
         // With nothing to commit there is no need to ask the daemon, which may be stuck.
@@ -43,18 +43,18 @@ impl Arguments {
                 },
             );
         }
-        let card = if self.keep {
+        let info = if self.keep {
             let point = mount.point.clone();
-            control::by(deadline, move || Card::read(&point)).ok_or_else(|| silent(&mount))?
+            control::by(deadline, move || DaemonInfo::read(&point)).ok_or_else(|| silent(&mount))?
         } else {
-            Card::read(&mount.point)
+            DaemonInfo::read(&mount.point)
         };
-        match card {
-            Err(error) if table::means_dead(error.raw_os_error()) => self.clear(&mount),
-            card if self.keep => keep(&mount, &card?, deadline),
-            card => {
+        match info {
+            Err(error) if mount_table::means_dead(error.raw_os_error()) => self.clear(&mount),
+            info if self.keep => keep(&mount, &info?, deadline),
+            info => {
                 let ending = if self.discard { Ending::Discard } else { Ending::Commit };
-                end_and_watch(&mount, &card?, ending)?.unless_kept()
+                end_and_watch(&mount, &info?, ending)?.unless_kept()
             }
         }
     }
@@ -87,8 +87,8 @@ fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
 }
 
 /// Waits for as long as the ending takes.
-fn end_and_watch(mount: &Mount, card: &Card, ending: Ending) -> Result<Outcome> {
-    let mut client = Client::connect(&mount.point, card, None)?;
+fn end_and_watch(mount: &Mount, info: &DaemonInfo, ending: Ending) -> Result<Outcome> {
+    let mut client = Client::connect(&mount.point, info, None)?;
     if ending == Ending::Commit {
         let pending: Pending = client.ask(&Request::Status)?;
         pending.check().map_err(|error| {
@@ -102,13 +102,13 @@ fn end_and_watch(mount: &Mount, card: &Card, ending: Ending) -> Result<Outcome> 
 }
 
 /// Touches neither the source nor the spool, and so can answer by the `deadline`.
-fn keep(mount: &Mount, card: &Card, deadline: Instant) -> Result<Outcome> {
-    let connect = || Client::connect(&mount.point, card, Some(deadline));
+fn keep(mount: &Mount, info: &DaemonInfo, deadline: Instant) -> Result<Outcome> {
+    let connect = || Client::connect(&mount.point, info, Some(deadline));
     let mut follower = connect()?;
     match follower.ask(&Request::Follow) {
         Ok(()) => end(mount, &mut connect()?, Ending::Keep)?,
         Err(error) if control::is_timeout(&error) => return Err(silent(mount)),
-        Err(_) => return end_and_watch(mount, card, Ending::Keep),
+        Err(_) => return end_and_watch(mount, info, Ending::Keep),
     }
     follower.next_answer().map_err(|error| {
         if !control::is_timeout(&error) {

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use super::{Exit, outcome};
-use crate::checkpoint::storage;
 use crate::error::{Error, Result, shown};
 use crate::staging::{Outcome, Watcher};
+use crate::storage;
 
 /// After a plain `umount`, wait for the commit and exit with its result
 #[derive(clap::Args)]

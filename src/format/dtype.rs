@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Defect, Result, quoted};
 
 macro_rules! dtypes {
     ($($variant:ident $name:literal $bits:literal $alias:literal,)*) => {
@@ -70,12 +70,12 @@ impl Dtype {
     }
 
     /// The dtype as people type it: `BF16`, `bf16`, `bfloat16` or `torch.bfloat16`.
-    pub(crate) fn from_spelling(text: &str) -> Result<Self> {
+    pub(crate) fn from_spelling(text: &str) -> Result<Self, Defect> {
         let word = text.trim().rsplit('.').next().unwrap_or_default();
         Self::from_name(word)
             .or_else(|| Self::ALL.iter().copied().find(|d| d.alias().eq_ignore_ascii_case(word)))
             .ok_or_else(|| {
-                Error::invalid(format!("has the unknown dtype {}", quoted(text)))
+                Defect::new(format!("has the unknown dtype {}", quoted(text)))
                     .with_hint(format!("the dtypes are {}", Self::list()))
             })
     }
@@ -132,8 +132,8 @@ impl Spec {
         self.dtype.bytes_of(self.elements()?)
     }
 
-    /// Fails, with a predicate, unless `length` bytes are exactly such a tensor.
-    pub fn check_length(&self, length: u64) -> Result<()> {
+    /// Fails unless `length` bytes are exactly such a tensor.
+    pub fn check_length(&self, length: u64) -> Result<(), Defect> {
         let needs = match self.nbytes() {
             Some(needed) if needed == length => return Ok(()),
             Some(needed) => format!("needs {needed}"),
@@ -142,7 +142,7 @@ impl Spec {
             }
             None => "is larger than any file".to_owned(),
         };
-        Err(Error::invalid(format!("has {length} bytes, but {self} {needs}")))
+        Err(Defect::new(format!("has {length} bytes, but {self} {needs}")))
     }
 }
 

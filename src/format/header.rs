@@ -1,6 +1,4 @@
 //! Reading the header of a `.safetensors` file.
-//!
-//! Errors and warnings are predicates, to which the caller adds the file's name.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -13,7 +11,7 @@ use super::dtype::{Dtype, Spec};
 use super::json::{self, NotString, Shape};
 use super::metadata::{self, Metadata};
 use super::{MAX_JSON_BYTES, METADATA_KEY, sniff};
-use crate::error::{Error, Examples, Result, counted, quoted};
+use crate::error::{Defect, Examples, Result, counted, quoted};
 
 /// The bytes before the header, which give its length.
 pub(crate) const PREFIX: u64 = 8;
@@ -27,6 +25,7 @@ pub(crate) struct Header {
     pub metadata: Option<Metadata>,
     /// In the order of their data.
     pub entries: Vec<Entry>,
+    /// Each is to follow the file's name.
     pub warnings: Vec<String>,
 }
 
@@ -40,7 +39,7 @@ pub(crate) struct Entry {
 }
 
 /// The header's length, from the first bytes of a file of `file_length` bytes.
-pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64> {
+pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64, Defect> {
     let claimed = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let opens_object = start.get(PREFIX as usize).is_none_or(|byte| b"{ \t\r\n\xEF".contains(byte));
     // A real length can begin with any magic number, so only what is not one gets sniffed.
@@ -53,14 +52,14 @@ pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64> {
         return Err(truncated(PREFIX - file_length, "at least "));
     };
     if length > MAX_JSON_BYTES && !opens_object {
-        return Err(Error::invalid("is not a safetensors file: it does not begin with a header")
+        return Err(Defect::new("is not a safetensors file: it does not begin with a header")
             .with_hint(
                 "look at it with `file` or `head`; a failed download may hold an error message",
             ));
     }
     if length > MAX_JSON_BYTES {
         let message = format!("has a header of {length} bytes, over the limit of 100,000,000");
-        return Err(Error::invalid(message).with_hint("have its writer split it into shards"));
+        return Err(Defect::new(message).with_hint("have its writer split it into shards"));
     }
     if PREFIX + length > file_length {
         return Err(truncated(PREFIX + length - file_length, "at least "));
@@ -68,18 +67,18 @@ pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64> {
     Ok(length)
 }
 
-fn truncated(missing: u64, qualifier: &str) -> Error {
-    Error::invalid(format!("is truncated: {qualifier}{} missing", counted(missing, "byte")))
+fn truncated(missing: u64, qualifier: &str) -> Defect {
+    Defect::new(format!("is truncated: {qualifier}{} missing", counted(missing, "byte")))
         .with_hint("a download or copy stopped early, or is still running: finish or repeat it")
 }
 
 /// Parses a header that `data_length` bytes follow.
-pub(crate) fn parse(bytes: &[u8], data_length: u64) -> Result<Header> {
+pub(crate) fn parse(bytes: &[u8], data_length: u64) -> Result<Header, Defect> {
     let header = parse_json(bytes).and_then(|mut header| {
         let end = check_layout(&mut header)?;
         Ok((header, end))
     });
-    let (mut header, end) = header.map_err(|error| match error.hint() {
+    let (mut header, end) = header.map_err(|error| match error.hint {
         Some(_) => error,
         None => error.with_hint(DAMAGED),
     })?;
@@ -93,7 +92,7 @@ pub(crate) fn parse(bytes: &[u8], data_length: u64) -> Result<Header> {
     Ok(header)
 }
 
-fn parse_json(mut bytes: &[u8]) -> Result<Header> {
+fn parse_json(mut bytes: &[u8]) -> Result<Header, Defect> {
     let mut warnings = Vec::new();
     if let Some(rest) = bytes.strip_prefix(json::BOM) {
         warnings.push("has a byte order mark (BOM) before its header".to_owned());
@@ -105,9 +104,9 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header> {
         warnings.push("has a header padded with NUL bytes instead of spaces".to_owned());
     }
     let text = str::from_utf8(bytes)
-        .map_err(|cause| Error::invalid(format!("has a header that is not UTF-8: {cause}")))?;
+        .map_err(|cause| Defect::new(format!("has a header that is not UTF-8: {cause}")))?;
     if json::openings(text).filter(|&opening| opening == (b'[', 1)).count() > MAX_ARRAY_ENTRIES {
-        return Err(Error::invalid("describes more than 100,000 tensors as arrays, not objects"));
+        return Err(Defect::new("describes more than 100,000 tensors as arrays, not objects"));
     }
     let NotString::<RawHeader<'_>>(raw) = json::parse(text)?;
 
@@ -118,7 +117,7 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header> {
     for (name, entry) in raw.entries {
         let dtype = Dtype::from_name(&entry.dtype).ok_or_else(|| {
             let (name, dtype) = (quoted(&name), quoted(&entry.dtype));
-            Error::invalid(format!("gives tensor {name} the unknown dtype {dtype}"))
+            Defect::new(format!("gives tensor {name} the unknown dtype {dtype}"))
                 .with_hint(format!("a newer safetfs may know it; this one reads {}", Dtype::list()))
         })?;
         if dtype.name() != entry.dtype {
@@ -134,10 +133,10 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header> {
 }
 
 /// Sorts the entries, checks that they tile the data, and returns where they end.
-fn check_layout(header: &mut Header) -> Result<u64> {
+fn check_layout(header: &mut Header) -> Result<u64, Defect> {
     let mut names = HashSet::with_capacity(header.entries.len());
     if let Some(twin) = header.entries.iter().find(|entry| !names.insert(&entry.name)) {
-        return Err(Error::invalid(format!("has a duplicate tensor name: {}", quoted(&twin.name))));
+        return Err(Defect::new(format!("has a duplicate tensor name: {}", quoted(&twin.name))));
     }
     header.entries.sort_by_key(|entry| (entry.start, entry.end));
 
@@ -145,18 +144,20 @@ fn check_layout(header: &mut Header) -> Result<u64> {
     let (mut gap_bytes, mut after_gap, mut misplaced) =
         (0, Examples::default(), Examples::default());
     for entry in &header.entries {
-        let subject = || format!("has a wrong size: tensor {}", quoted(&entry.name));
+        let wrong_size = |how: Defect| {
+            Defect::new(format!("has a wrong size: tensor {} {how}", quoted(&entry.name)))
+        };
         let length = entry.end.checked_sub(entry.start).ok_or_else(|| {
-            Error::invalid("has data_offsets that end before they start").about(subject())
+            wrong_size(Defect::new("has data_offsets that end before they start"))
         })?;
-        entry.spec.check_length(length).map_err(|error| error.about(subject()))?;
+        entry.spec.check_length(length).map_err(wrong_size)?;
         if entry.start < end && length == 0 {
             misplaced.push(&entry.name);
             continue;
         }
         if entry.start < end {
             let (last, name) = (quoted(last), quoted(&entry.name));
-            return Err(Error::invalid(format!("has tensors that overlap: {last} and {name}")));
+            return Err(Defect::new(format!("has tensors that overlap: {last} and {name}")));
         }
         if entry.start > end {
             gap_bytes += entry.start - end;

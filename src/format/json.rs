@@ -8,15 +8,15 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{MAX_DIMENSIONS, MAX_JSON_BYTES};
-use crate::error::{Error, Result, printable, quoted, shortened};
+use crate::error::{Defect, Result, printable, quoted, shortened};
 
 const MAX_DEPTH: usize = 128;
 pub(crate) const BOM: &[u8] = b"\xEF\xBB\xBF";
 
 /// Refuses a length over the limit, before anything is allocated for it.
-pub(crate) fn check_length(length: u64) -> Result<()> {
+pub(crate) fn check_length(length: u64) -> Result<(), Defect> {
     if length > MAX_JSON_BYTES {
-        return Err(Error::invalid(format!(
+        return Err(Defect::new(format!(
             "has {length} bytes of JSON, over the limit of 100,000,000"
         )));
     }
@@ -24,7 +24,7 @@ pub(crate) fn check_length(length: u64) -> Result<()> {
 }
 
 /// The text of a file as editors save it: UTF-8 or UTF-16, with or without a BOM.
-pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Defect> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks::<2>();
         let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
@@ -37,7 +37,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
         [0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes),
         _ => str::from_utf8(bytes.strip_prefix(BOM).unwrap_or(bytes)).ok().map(Cow::Borrowed),
     }
-    .ok_or_else(|| Error::invalid("is not UTF-8 or UTF-16 text").with_hint("save it as UTF-8"))
+    .ok_or_else(|| Defect::new("is not UTF-8 or UTF-16 text").with_hint("save it as UTF-8"))
 }
 
 /// The bytes of `text` that are outside strings, with their positions.
@@ -65,16 +65,16 @@ pub(crate) fn openings(text: &str) -> impl Iterator<Item = (u8, usize)> {
     })
 }
 
-/// Parses `text`. Errors are predicates.
-pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+/// Parses `text`.
+pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Defect> {
     // serde_json's own limit does not cover the values that it skips.
     if openings(text).any(|(_, around)| around == MAX_DEPTH) {
-        return Err(Error::invalid(format!("has JSON nested over {MAX_DEPTH} deep")));
+        return Err(Defect::new(format!("has JSON nested over {MAX_DEPTH} deep")));
     }
     serde_json::from_str(text).map_err(|cause| {
         let what = if cause.is_data() { "has unexpected JSON" } else { "has invalid JSON" };
         let cause: String = cause.to_string().chars().take(600).collect();
-        Error::invalid(format!("{what}: {}", printable(&cause)))
+        Defect::new(format!("{what}: {}", printable(&cause)))
     })
 }
 
@@ -146,11 +146,11 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for NotString<T> {
 pub(crate) trait Collector<'de>: Default {
     type Value: Deserialize<'de>;
 
-    fn add(&mut self, key: &str, value: Self::Value) -> Result<()>;
+    fn add(&mut self, key: &str, value: Self::Value) -> Result<(), Defect>;
 }
 
 /// A collector that has been given all of an object, or the first error that it returned.
-pub(crate) struct Collected<C>(pub Result<C>);
+pub(crate) struct Collected<C>(pub Result<C, Defect>);
 
 impl<'de, C: Collector<'de>> Deserialize<'de> for Collected<C> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

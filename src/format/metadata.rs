@@ -4,7 +4,7 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use crate::error::{Error, Examples, Result};
+use crate::error::{Defect, Examples, Result};
 
 pub(crate) type Metadata = StringMap;
 
@@ -26,7 +26,7 @@ impl<'de> Collector<'de> for Parsed {
     type Value = &'de RawValue;
 
     /// A value that is not a string becomes its JSON text. Of a repeated key, the last counts.
-    fn add(&mut self, key: &str, raw: &RawValue) -> Result<()> {
+    fn add(&mut self, key: &str, raw: &RawValue) -> Result<(), Defect> {
         let value = if raw.get().starts_with('"') {
             json::parse(raw.get())?
         } else {
@@ -41,7 +41,7 @@ impl<'de> Collector<'de> for Parsed {
 }
 
 impl Parsed {
-    pub fn new(raw: Raw) -> Result<Option<Self>> {
+    pub fn new(raw: Raw) -> Result<Option<Self>, Defect> {
         let Some(NotString(Collected(parsed))) = raw else { return Ok(None) };
         parsed.map(|parsed| Some(Self { metadata: parsed.metadata.compacted(), ..parsed }))
     }
@@ -65,14 +65,14 @@ pub(crate) fn to_file(metadata: Option<&Metadata>) -> String {
     text
 }
 
-/// Parses such a file as a person has edited it. Errors are predicates.
-pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata> {
+/// Parses such a file as a person has edited it.
+pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata, Defect> {
     let text = json::decode(bytes)?;
     let raw = json::parse(&text)
         .map_err(|error| error.with_hint(r#"write one JSON object, such as {"format": "pt"}"#))?;
     let parsed = Parsed::new(raw)?.unwrap_or_default();
     if !parsed.repeated.is_empty() {
-        return Err(Error::invalid(format!("repeats keys: {}", parsed.repeated))
+        return Err(Defect::new(format!("repeats keys: {}", parsed.repeated))
             .with_hint("keep one value for each"));
     }
     Ok(parsed.metadata)

@@ -20,4 +20,4 @@ pub(crate) const MAX_DIMENSIONS: usize = 64;
 /// The header's key for metadata, which no tensor can have as its name.
 pub(crate) const METADATA_KEY: &str = "__metadata__";
 /// The unlisted file at the root of a mount in which its daemon describes itself.
-pub(crate) const CARD_NAME: &str = ".safetfs";
+pub(crate) const DAEMON_FILE_NAME: &str = ".safetfs";

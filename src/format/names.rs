@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Defect, Result, quoted};
 
 /// Leaves room for a suffix within the 255 bytes of a file name.
 const MAX_BYTES: usize = 244;
@@ -78,11 +78,14 @@ pub(crate) fn unescape(file_name: &str) -> Option<Cow<'_, str>> {
     (escape(&name) == file_name).then_some(name)
 }
 
-/// As [`unescape`], where a name that was cut may be among the `known`. The error is a predicate.
-pub(crate) fn decode<const N: usize>(file_name: &str, known: [Option<&str>; N]) -> Result<String> {
+/// As [`unescape`], where a name that was cut may be among the `known`.
+pub(crate) fn decode<const N: usize>(
+    file_name: &str,
+    known: [Option<&str>; N],
+) -> Result<String, Defect> {
     let known = known.into_iter().flatten().find(|name| escape(name) == file_name);
     known.map(str::to_owned).or_else(|| Some(unescape(file_name)?.into_owned())).ok_or_else(|| {
-        Error::invalid("is not how a tensor's name is escaped").with_hint(if is_cut(file_name) {
+        Defect::new("is not how a tensor's name is escaped").with_hint(if is_cut(file_name) {
             "give the tensor's whole name as \"name\" in its sidecar".to_owned()
         } else {
             format!(

@@ -2,7 +2,7 @@
 
 use super::MAX_DIMENSIONS;
 use super::dtype::{Dtype, Spec};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Defect, Result, quoted};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// More than any header of a plain array takes.
@@ -31,10 +31,10 @@ pub(crate) struct Header {
     pub length: u64,
 }
 
-/// Parses the start of a file. Errors are predicates.
-pub(crate) fn parse(start: &[u8]) -> Result<Header> {
+/// Parses the start of a file.
+pub(crate) fn parse(start: &[u8]) -> Result<Header, Defect> {
     let damaged =
-        || Error::invalid("is not a whole .npy file").with_hint("write it again with `numpy.save`");
+        || Defect::new("is not a whole .npy file").with_hint("write it again with `numpy.save`");
     let (prefix, length) = match *start.strip_prefix(MAGIC).ok_or_else(damaged)? {
         [1, 0, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
         [2 | 3, 0, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
@@ -50,7 +50,7 @@ pub(crate) fn parse(start: &[u8]) -> Result<Header> {
     let known =
         CODES.iter().find(|(each, _)| *each == code.trim_start_matches(['<', '>', '|', '=']));
     let &(_, dtype) = known.ok_or_else(|| {
-        Error::invalid(format!(
+        Defect::new(format!(
             "has the NumPy dtype {}, which a checkpoint cannot hold",
             quoted(code)
         ))

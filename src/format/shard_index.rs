@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Defect, Result, quoted};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
 pub(crate) const INDEX_EXTENSION: &str = ".safetensors.index.json";
@@ -33,27 +33,27 @@ impl ShardIndex {
 impl Collector<'_> for ShardIndex {
     type Value = String;
 
-    fn add(&mut self, name: &str, file: String) -> Result<()> {
+    fn add(&mut self, name: &str, file: String) -> Result<(), Defect> {
         let path = inside_folder(&file).ok_or_else(|| {
             let file = quoted(&file);
-            Error::invalid(format!("has a shard path that leaves its folder: {file}"))
+            Defect::new(format!("has a shard path that leaves its folder: {file}"))
                 .with_hint("move the shard beside the index, and list it by its file name")
         })?;
         let earlier = self.tensors.insert(name, path.to_string_lossy());
         if earlier.is_some_and(|earlier| Path::new(&earlier) != path) {
             let message = format!("has a duplicate tensor name: {}", quoted(name));
-            return Err(Error::invalid(message).with_hint(REPAIR));
+            return Err(Defect::new(message).with_hint(REPAIR));
         }
         self.shards.insert(path);
         if self.shards.len() > MAX_SHARDS {
-            return Err(Error::invalid("names more than 1,000,000 shards").with_hint(REPAIR));
+            return Err(Defect::new("names more than 1,000,000 shards").with_hint(REPAIR));
         }
         Ok(())
     }
 }
 
-/// Parses an index. Errors are predicates.
-pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex> {
+/// Parses an index.
+pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex, Defect> {
     #[derive(Deserialize)]
     #[serde(expecting = "an object with a weight_map")]
     struct Raw {
@@ -63,7 +63,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex> {
     let NotString::<Raw>(raw) =
         json::parse(&json::decode(bytes)?).map_err(|error| error.with_hint(REPAIR))?;
     let NotString(Collected(index)) = raw.weight_map.ok_or_else(|| {
-        Error::invalid("is JSON, but not a shard index: it has no \"weight_map\"")
+        Defect::new("is JSON, but not a shard index: it has no \"weight_map\"")
             .with_hint("give a .safetensors file, its index, or the model's folder")
     })?;
     let mut index = index?;

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::dtype::{Dtype, Spec};
 use super::json::{self, NotString};
 use super::names;
-use crate::error::Result;
+use crate::error::{Defect, Result};
 
 /// The members that a sidecar and an entry of `index.json` share.
 pub(crate) fn members(spec: &Spec) -> String {
@@ -28,8 +28,7 @@ pub(crate) struct Sidecar {
     pub name: Option<String>,
 }
 
-/// Errors are predicates.
-pub(crate) fn parse(bytes: &[u8]) -> Result<Sidecar> {
+pub(crate) fn parse(bytes: &[u8]) -> Result<Sidecar, Defect> {
     #[derive(Deserialize)]
     #[serde(expecting = "an object with a dtype and a shape")]
     struct Raw {

@@ -1,7 +1,7 @@
 //! Calling a file that is not a checkpoint by its name.
 
 use super::json::BOM;
-use crate::error::{Error, quoted};
+use crate::error::{Defect, quoted};
 
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;
@@ -19,8 +19,8 @@ pub(crate) fn is_json(start: &[u8]) -> bool {
     !has_length && opening(start).starts_with(b"{")
 }
 
-/// What a file that begins with `start` is instead, as a predicate, and what to do about it.
-pub(crate) fn foreign(start: &[u8]) -> Option<Error> {
+/// What a file that begins with `start` is instead, and what to do about it.
+pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
     const AGAIN: &str = "download or copy it again";
     const TORCH: &str =
         "convert it: `safetensors.torch.save_file(torch.load(PATH, weights_only=True), OUT)`";
@@ -70,7 +70,7 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Error> {
                 .take(60)
                 .collect::<String>();
             return Some(
-                Error::invalid(format!(
+                Defect::new(format!(
                     "is text, not a safetensors file or an index: it begins {}",
                     quoted(&line)
                 ))
@@ -81,5 +81,5 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Error> {
         }
         _ => return None,
     };
-    Some(Error::invalid(what).with_hint(hint))
+    Some(Defect::new(what).with_hint(hint))
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{getegid, geteuid};
 
-use crate::checkpoint::storage::folder_of;
+use crate::storage::folder_of;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Access {

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
-use crate::checkpoint::content::Shared;
 use crate::error::{Error, Result};
+use crate::tensor::content::ContentRef;
 
 /// The largest request, and the block size that tools are told to use.
 pub(super) const REQUEST_BYTES: u32 = 1 << 20;
@@ -25,7 +25,7 @@ pub(super) struct Buffer {
 
 impl Buffer {
     /// Reads `size` bytes; fewer only at the end of the content.
-    pub fn fetch(content: &Shared, offset: u64, size: usize) -> Result<Self> {
+    pub fn fetch(content: &ContentRef, offset: u64, size: usize) -> Result<Self> {
         let length = content.len().saturating_sub(offset).min(size as u64) as usize;
         let buffer = Self { memory: take_memory()?, length };
         IN_USE.fetch_add(1, Relaxed);

@@ -1,6 +1,6 @@
 //! The one place where errors become errno.
 
-use crate::error::{Error, Kind, Result, catching_panics};
+use crate::error::{Kind, Result, catching_panics};
 
 /// Runs one request. An errno cannot carry a reason, so the log gets it; and a panic fails this
 /// request alone.
@@ -11,13 +11,13 @@ pub(super) fn answer<T>(request: impl FnOnce() -> Result<T>) -> Result<T, i32> {
     };
     let code = match error.kind {
         Kind::Os(code) => code,
-        Kind::NotFound => libc::ENOENT,
+        Kind::NotFound | Kind::BadSlice => libc::ENOENT,
         Kind::Usage => libc::EINVAL,
         Kind::Invalid => libc::EIO,
         Kind::OutOfMemory => libc::ENOMEM,
         Kind::Interrupted => libc::EINTR,
     };
-    if error.report() != Error::errno(code).report() {
+    if error.has_explanation() {
         log::warn!("{}", error.report());
     }
     Err(code)

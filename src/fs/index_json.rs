@@ -3,13 +3,13 @@
 use std::fmt::Write as _;
 
 use super::rendition::Tensors;
-use crate::checkpoint::content::{self, Shared};
 use crate::format::{json, names, sidecar};
+use crate::tensor::content::{self, ContentRef};
 
 /// How many entries are rendered at a time. The whole text can be larger than the daemon may be.
 const PAGE: usize = 256;
 
-pub(super) fn content(tensors: &Tensors) -> Shared {
+pub(super) fn content(tensors: &Tensors) -> ContentRef {
     let checkpoint = &tensors.checkpoint;
     let mut head = String::from("{\n\"version\": 1,\n\"files\": {");
     // JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.

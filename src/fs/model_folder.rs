@@ -6,10 +6,10 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::access::{Access, Paths};
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::content::Shared;
-use crate::checkpoint::storage::{LazyFile, StoredFile};
 use crate::error::Result;
+use crate::source::companions::Companions;
+use crate::storage::{LazyFile, StoredFile};
+use crate::tensor::content::ContentRef;
 
 /// This many companions are held open, and so outlive being replaced, as the source does. A
 /// folder can have more files than a process may open.
@@ -24,7 +24,7 @@ pub(super) struct Member {
     /// Sorted by name.
     pub children: Vec<usize>,
     /// `None` for a folder. A file that cannot be opened fails when it is used.
-    pub content: Option<Result<Shared>>,
+    pub content: Option<Result<ContentRef>>,
     pub size: u64,
     pub access: Access,
     pub modified: SystemTime,

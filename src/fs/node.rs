@@ -12,7 +12,7 @@ macro_rules! kinds {
 
 kinds! {
     Root,
-    Card,
+    DaemonInfo,
     Index,
     Metadata,
     Tensors,

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::buffer::Buffer;
-use crate::checkpoint::content::Shared;
 use crate::error::Result;
+use crate::tensor::content::ContentRef;
 
 /// How many requests ahead of a reader we get.
 const DEPTH: usize = 2;
@@ -21,7 +21,7 @@ const WORTHWHILE: usize = 64 << 10;
 const MAX_BUFFERS: usize = 20;
 
 pub(super) struct Reader {
-    pub content: Shared,
+    pub content: ContentRef,
     ahead: Option<Mutex<Ahead>>,
 }
 
@@ -35,7 +35,7 @@ struct Ahead {
 }
 
 impl Reader {
-    pub fn new(content: Shared, reads_ahead: bool) -> Self {
+    pub fn new(content: ContentRef, reads_ahead: bool) -> Self {
         Self { content, ahead: reads_ahead.then(Mutex::default) }
     }
 

@@ -4,12 +4,14 @@
 use std::sync::{Arc, OnceLock};
 
 use super::index_json;
-use crate::checkpoint::content::{self, Shared};
-use crate::checkpoint::{Checkpoint, Tensor, serialize};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, quoted};
 use crate::format::dtype::Dtype;
 use crate::format::{metadata, sidecar};
-use crate::view;
+use crate::render;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+use crate::write::serialize;
 
 /// The folders of `as/`, which are the renditions after the source's own.
 pub(super) const CASTS: [(&str, Dtype); 3] =
@@ -36,9 +38,9 @@ impl Tensors {
 
 pub(super) struct Rendition {
     pub tensors: Tensors,
-    index: OnceLock<Shared>,
-    metadata: OnceLock<Shared>,
-    model: OnceLock<Result<Shared>>,
+    index: OnceLock<ContentRef>,
+    metadata: OnceLock<ContentRef>,
+    model: OnceLock<Result<ContentRef>>,
 }
 
 impl Rendition {
@@ -55,16 +57,16 @@ impl Rendition {
         [None].into_iter().chain(CASTS.map(|(_, dtype)| Some(dtype))).map(rendition).collect()
     }
 
-    pub fn index(&self) -> Shared {
+    pub fn index(&self) -> ContentRef {
         self.index.get_or_init(|| index_json::content(&self.tensors)).clone()
     }
 
-    pub fn metadata(&self) -> Shared {
+    pub fn metadata(&self) -> ContentRef {
         let text = || content::bytes(metadata::to_file(self.tensors.checkpoint.metadata.as_ref()));
         self.metadata.get_or_init(text).clone()
     }
 
-    pub fn model(&self) -> Result<Shared> {
+    pub fn model(&self) -> Result<ContentRef> {
         let Tensors { checkpoint, cast } = &self.tensors;
         let is_cast = |tensor: &Tensor| {
             tensor.dtype().is_castable() && cast.is_some_and(|to| to != tensor.dtype())
@@ -82,16 +84,16 @@ impl Rendition {
         self.model.get_or_init(file).clone()
     }
 
-    pub fn sidecar(&self, number: usize) -> Result<Shared> {
+    pub fn sidecar(&self, number: usize) -> Result<ContentRef> {
         let (name, tensor) = self.tensors.get(number)?;
         Ok(content::bytes(sidecar::to_file(&tensor.spec, Some(name))))
     }
 
-    pub fn slice_file(&self, number: usize, file_name: &str) -> Result<Shared> {
+    pub fn slice_file(&self, number: usize, file_name: &str) -> Result<ContentRef> {
         let (name, tensor) = self.tensors.get(number)?;
-        view::slice_file(&tensor, file_name).map_err(|error| {
-            error.about(format!(
-                "no slice {} of {} ({}):",
+        render::slice_file(&tensor, file_name).map_err(|error| {
+            error.during(format!(
+                "no slice {} of {} ({})",
                 quoted(file_name),
                 quoted(name),
                 tensor.spec

@@ -11,14 +11,15 @@ use super::access::{Access, Paths};
 use super::model_folder::ModelFolder;
 use super::node::{Kind, Node};
 use super::rendition::{CASTS, Rendition};
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::content::{self, Shared};
-use crate::checkpoint::{Checkpoint, Tensor};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, shown};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::shard_index::EXTENSION;
-use crate::format::{CARD_NAME, metadata, names};
+use crate::format::{DAEMON_FILE_NAME, metadata, names};
+use crate::source::companions::Companions;
 use crate::staging::Staging;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
 
 /// An `as/` tree has all but the last two.
 const ROOT: &[(&str, Kind)] = &[
@@ -70,7 +71,7 @@ pub(crate) struct Tree {
     model_name: String,
     model_folder: ModelFolder,
     pub(super) staging: Option<Arc<Staging>>,
-    card: OnceLock<Shared>,
+    info: OnceLock<ContentRef>,
     access: Access,
     modified: SystemTime,
 }
@@ -97,7 +98,7 @@ impl Tree {
             model_folder: ModelFolder::new(companions, access, modified),
             renditions: Rendition::all(checkpoint),
             staging,
-            card: OnceLock::new(),
+            info: OnceLock::new(),
             access,
             modified,
         }
@@ -118,9 +119,9 @@ impl Tree {
         self.access.mode & 0o004 != 0
     }
 
-    /// Gives the tree its [`CARD_NAME`] file.
-    pub fn set_card(&self, text: String) {
-        self.card.get_or_init(|| content::bytes(text));
+    /// Gives the tree its [`DAEMON_FILE_NAME`] file.
+    pub fn set_daemon_info(&self, text: String) {
+        self.info.get_or_init(|| content::bytes(text));
     }
 
     pub(super) fn staging(&self) -> Result<&Staging> {
@@ -184,8 +185,8 @@ impl Tree {
         }
         let of_tensor = |kind, file_name| Some(folder.to(kind, self.number_of(file_name)?));
         Ok(match (folder.kind, name.to_str()) {
-            (Kind::Root, Some(CARD_NAME)) if *folder == Node::ROOT => {
-                self.card.get().map(|_| folder.to(Kind::Card, 0))
+            (Kind::Root, Some(DAEMON_FILE_NAME)) if *folder == Node::ROOT => {
+                self.info.get().map(|_| folder.to(Kind::DaemonInfo, 0))
             }
             (Kind::Tensors, Some(name)) => match name.strip_suffix(".json") {
                 Some(stem) => of_tensor(Kind::Sidecar, stem),
@@ -268,11 +269,11 @@ impl Tree {
     }
 
     /// A file's bytes. Getting them, and their length, reads no tensor data.
-    pub fn content(&self, node: &Node) -> Result<Shared> {
+    pub fn content(&self, node: &Node) -> Result<ContentRef> {
         let (rendition, number) = (&self.renditions[usize::from(node.rendition)], node.number);
         let absent = || Error::errno(libc::ENOENT);
         match node.kind {
-            Kind::Card => self.card.get().cloned().ok_or_else(absent),
+            Kind::DaemonInfo => self.info.get().cloned().ok_or_else(absent),
             Kind::Index => Ok(rendition.index()),
             Kind::Metadata | Kind::TensorsMetadata => Ok(self.renditions[0].metadata()),
             Kind::Raw => Ok(rendition.tensors.get(number)?.1.content),
@@ -297,7 +298,7 @@ impl Tree {
             }
             (Kind::Slice, Some(name)) if name.ends_with(".json") => Place::Memory,
             (
-                Kind::Card
+                Kind::DaemonInfo
                 | Kind::Index
                 | Kind::Metadata
                 | Kind::TensorsMetadata
@@ -329,7 +330,7 @@ impl Tree {
         Ok(vec![(path.to_string_lossy().into_owned(), Tensor { spec, content })])
     }
 
-    pub fn file_at(&self, path: &Path) -> Result<Shared> {
+    pub fn file_at(&self, path: &Path) -> Result<ContentRef> {
         match self.resolve(path)? {
             node if node.is_folder() => Err(Error::invalid(format!("{} is a folder", shown(path)))
                 .with_hint("`safetfs ls` lists it")),

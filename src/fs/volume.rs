@@ -12,9 +12,9 @@ use super::node::{Kind, Node};
 use super::reader::Reader;
 use super::tree::Place;
 use super::{Attributes, Tree};
-use crate::checkpoint::storage::StoredFile;
 use crate::error::{Error, Result};
-use crate::staging::{Edit, Staging};
+use crate::staging::{NewAttributes, Staging};
+use crate::storage::StoredFile;
 
 pub(crate) struct Volume {
     pub tree: Tree,
@@ -243,7 +243,7 @@ impl Volume {
         Error::errno(libc::EROFS)
     }
 
-    pub(super) fn edit(&self, inode: u64, edit: Edit) -> Result<Found> {
+    pub(super) fn edit(&self, inode: u64, edit: NewAttributes) -> Result<Found> {
         // `rsync -a` and `tar` set the folder's own mode and time, which mean nothing here.
         if self.staged(inode, Kind::Staging).is_err() {
             let (staging, number) = self.staged(inode, Kind::Staged)?;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use cudarc::driver::result::DriverError;
 use cudarc::driver::sys::{self, CUresult};
 
+use super::Backend;
 use super::driver::Driver;
-use super::{Backend, Memory, Place};
 use crate::error::{Error, Kind, Result};
+use crate::load::buffer::{Memory, Place};
 
 /// A device's primary context: the one that torch, CuPy and JAX use too.
 pub(crate) struct Context {

@@ -4,8 +4,9 @@ use objc2::rc::Retained;
 use objc2::runtime::ProtocolObject;
 use objc2_metal::{MTLBuffer, MTLCreateSystemDefaultDevice, MTLDevice, MTLResourceOptions};
 
-use super::{Backend, Memory, Place};
+use super::Backend;
 use crate::error::{Error, Kind, Result};
+use crate::load::buffer::{Memory, Place};
 
 // Without CoreGraphics, a program that has no window is told that there is no device.
 #[link(name = "CoreGraphics", kind = "framework")]

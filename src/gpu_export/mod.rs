@@ -15,7 +15,6 @@
 //! # Ok::<(), safetfs::Error>(())
 //! ```
 
-mod buffer;
 pub(crate) mod cuda;
 mod driver;
 #[cfg(target_os = "macos")]
@@ -26,12 +25,13 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub use self::buffer::Buffer;
-pub(crate) use self::buffer::{Memory, Place};
 use self::ring::Ring;
-use crate::checkpoint::content::Progress;
-use crate::checkpoint::{Tensor, parallel};
 use crate::error::{Error, Result, quoted};
+pub use crate::load::buffer::Buffer;
+use crate::load::buffer::{Memory, Place};
+use crate::load::parallel;
+use crate::tensor::Tensor;
+use crate::tensor::content::Progress;
 
 /// An accelerator. It prints as `cuda:N` or `mps`, and also parses from torch's other spellings:
 /// `cuda`, `N` and `mps:0`.

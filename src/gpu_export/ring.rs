@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::cuda::{Context, Slot};
-use crate::checkpoint::content::{Progress, Shared};
-use crate::checkpoint::parallel::{self, Piece};
 use crate::error::Result;
+use crate::load::parallel::{self, Piece};
+use crate::tensor::content::{ContentRef, Progress};
 
 const DEFAULT_BUDGET: u64 = 256 << 20;
 const SLOTS_PER_READER: usize = 2;
@@ -35,7 +35,11 @@ impl Ring {
 
     /// # Safety
     /// Each address starts as many bytes of device memory as its content has.
-    pub unsafe fn upload(&mut self, jobs: &[(&Shared, u64)], progress: Progress<'_>) -> Result<()> {
+    pub unsafe fn upload(
+        &mut self,
+        jobs: &[(&ContentRef, u64)],
+        progress: Progress<'_>,
+    ) -> Result<()> {
         let contents: Vec<_> = jobs.iter().map(|job| job.0).collect();
         let (context, slot_size) = (&self.context, self.slot_size as usize);
         let work = |slots: &mut VecDeque<Slot>, batch: &[Piece]| {

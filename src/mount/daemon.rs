@@ -6,16 +6,18 @@ use std::sync::Arc;
 
 use super::options::Options;
 use super::point::{self, Point};
-use super::stage::Stage;
+use super::server::CommandServer;
 use super::supervisor::Supervisor;
-use super::{descriptors, logging, signals, state, table};
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::{Checkpoint, storage};
-use crate::control::{self, Card};
+use super::{descriptors, logging, signals, state};
+use crate::checkpoint::Checkpoint;
+use crate::control::{self, DaemonInfo};
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::Session;
 use crate::fs::{Tree, Volume};
-use crate::staging::{Staging, Target};
+use crate::source::companions::Companions;
+use crate::staging::Staging;
+use crate::storage::{self, mount_table};
+use crate::write::target::Target;
 
 /// Mounts, and serves from this process or a background one. All that can go wrong at start-up
 /// happens before the fork, and so is reported to the caller. The process must have no threads.
@@ -35,13 +37,17 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let sources = options.sources.iter().flat_map(|path| storage::absolute(path));
     let sources: Vec<_> = sources.map(|path| text(&path)).collect();
-    let (signals, stage, session) = (|| {
+    let (signals, server, session) = (|| {
         // From before the mount exists, so that no signal can leave it dead.
         let signals = signals::catch().context("handle signals for", &point.path)?;
-        let stage = staging.clone().map(Stage::listen).transpose()?;
+        let server = staging.clone().map(CommandServer::listen).transpose()?;
         let name = sources.first().map_or("safetfs", String::as_str);
         let session = Session::mount(volume.clone(), &point.path, name, &options.flags);
-        Ok((signals, stage, session.map_err(|cause| point::explain(&options.mount_point, &cause))?))
+        Ok((
+            signals,
+            server,
+            session.map_err(|cause| point::explain(&options.mount_point, &cause))?,
+        ))
     })()
     .inspect_err(|_: &Error| {
         if let Some(staging) = staging.filter(|staging| !staging.has_changes()) {
@@ -49,7 +55,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         }
     })?;
     let point = point.keep();
-    let device = table::at(&point).map(|mount| mount.device);
+    let device = mount_table::at(&point).map(|mount| mount.device);
     widen_read_ahead(device.as_deref(), volume.tree.checkpoint());
 
     if !options.foreground && !fork_daemon(&point)? {
@@ -63,17 +69,17 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     if log.is_some() {
         checkpoint.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     }
-    let card = Card {
+    let info = DaemonInfo {
         version: control::VERSION,
         pid: std::process::id(),
         sources,
         tensors: checkpoint.tensors.len(),
         nbytes: checkpoint.nbytes(),
         log: log.as_deref().map(text),
-        staging: stage.as_ref().map(|stage| stage.contact.clone()),
+        staging: server.as_ref().map(|server| server.contact.clone()),
     };
-    volume.tree.set_card(serde_json::json!(card).to_string());
-    let result = Supervisor::run(point, device, stage, session, signals);
+    volume.tree.set_daemon_info(serde_json::json!(info).to_string());
+    let result = Supervisor::run(point, device, server, session, signals);
     if let (Err(error), Some(_)) = (&result, log) {
         log::error!("{}", error.report());
     }
@@ -129,7 +135,7 @@ fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
         let _ = rustix::fs::fadvise(&file.handle, 0, None, rustix::fs::Advice::Sequential);
     }
     if let Some(device) = device {
-        let _ = std::fs::write(table::settings_of(device).join("read_ahead_kb"), "512");
+        let _ = std::fs::write(mount_table::settings_of(device).join("read_ahead_kb"), "512");
     }
 }
 

@@ -10,15 +10,14 @@ pub(crate) mod point;
 #[cfg(target_os = "linux")]
 mod pulse;
 #[cfg(target_os = "linux")]
-mod signals;
+mod server;
 #[cfg(target_os = "linux")]
-mod stage;
+mod signals;
 mod state;
 #[cfg(target_os = "linux")]
 mod supervisor;
 #[cfg(target_os = "linux")]
 mod survey;
-pub(crate) mod table;
 
 #[cfg(target_os = "linux")]
 pub(crate) use daemon::start;

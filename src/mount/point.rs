@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use super::table;
-use crate::checkpoint::storage::folder_of;
 use crate::error::{Context, Error, Kind, Result, printable, shown};
+use crate::storage::{folder_of, mount_table};
 
 const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
 const INSTALL: &str = "install the fuse3 package, for example with `sudo apt install fuse3`";
@@ -29,9 +28,9 @@ impl Point {
         if created {
             std::fs::create_dir_all(given).context("create the mount point", given)?;
         }
-        let located = table::locate(given)?;
+        let located = mount_table::locate(given)?;
         let turn = take_turn(folder_of(&located));
-        if let Some(mount) = table::at(&located)
+        if let Some(mount) = mount_table::at(&located)
             && mount.is_ours()
         {
             if !mount.is_dead() {

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::storage;
 use crate::error::{Error, Result};
 use crate::format::names;
 use crate::staging::Outcome;
+use crate::storage;
 
 fn folder() -> Option<PathBuf> {
     let uid = rustix::process::geteuid().as_raw();

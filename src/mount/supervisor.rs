@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use signal_hook::iterator::Signals;
 
-use super::stage::{Daemon, Stage};
-use super::table::{self, Mount};
+use super::server::{CommandServer, Daemon};
 use super::{descriptors, point, signals, state};
-use crate::checkpoint::content::Progress;
 use crate::control::Ending;
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
 use crate::staging::{Outcome, RESUME, Report, Staging};
+use crate::storage::mount_table::{self, Mount};
+use crate::tensor::content::Progress;
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
@@ -34,7 +34,7 @@ enum Event {
 pub(super) struct Supervisor {
     point: PathBuf,
     device: Option<String>,
-    stage: Option<Arc<Stage>>,
+    server: Option<Arc<CommandServer>>,
     lanes: Arc<Lanes>,
     events: Sender<Event>,
     /// Set by a signal or a disconnection. The first of them decides how the mount ends.
@@ -61,23 +61,24 @@ impl Supervisor {
     pub fn run(
         point: PathBuf,
         device: Option<String>,
-        stage: Option<Arc<Stage>>,
+        server: Option<Arc<CommandServer>>,
         session: Session,
         signals: Signals,
     ) -> Result<()> {
         let ((events, queue), lanes) = (mpsc::channel(), session.lanes.clone());
         let (is_ending, is_stopping, conclusion) = Default::default();
-        let this = Self { point, device, stage, lanes, events, is_ending, is_stopping, conclusion };
+        let this =
+            Self { point, device, server, lanes, events, is_ending, is_stopping, conclusion };
         let this = Arc::new(this);
         let (on_signal, on_disconnection) = (this.clone(), this.clone());
         signals::handle(signals, move |signal| on_signal.signalled(signal));
-        if let Some(stage) = &this.stage {
-            stage.pulse.add_this_thread();
-            stage.clone().serve(this.clone());
+        if let Some(server) = &this.server {
+            server.pulse.add_this_thread();
+            server.clone().serve(this.clone());
         }
         spawn(move || on_disconnection.disconnected(session.run()));
 
-        let staging = this.stage.as_ref().map(|stage| &*stage.staging);
+        let staging = this.server.as_ref().map(|server| &*server.staging);
         let result = loop {
             match (queue.recv_timeout(SYNC_INTERVAL), staging) {
                 (Ok(Event::End(ending, left)), _) => break this.conclude(ending).and(left),
@@ -93,13 +94,13 @@ impl Supervisor {
 
     /// By device, since a folder above it may have been renamed.
     fn own_mount(&self) -> Option<Mount> {
-        table::all()
+        mount_table::all()
             .into_iter()
             .find(|mount| mount.is_ours() && Some(&mount.device) == self.device.as_ref())
     }
 
     fn is_unused(&self) -> bool {
-        let entry = table::settings_of(self.device.as_deref().unwrap_or("none"));
+        let entry = mount_table::settings_of(self.device.as_deref().unwrap_or("none"));
         (0..20).any(|_| {
             sleep(Duration::from_millis(10));
             !entry.exists()
@@ -125,16 +126,16 @@ impl Supervisor {
         // mount may already have our device number.
         let dead = self.own_mount().filter(Mount::is_dead);
         let is_unmounted = matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none();
-        let ending = match &self.stage {
+        let ending = match &self.server {
             _ if !is_unmounted => Ending::Keep,
-            Some(stage) => stage.ending(),
+            Some(server) => server.ending(),
             None => Ending::Commit,
         };
         self.is_stopping.fetch_or(ending == Ending::Keep, SeqCst);
         if is_unmounted {
             log::info!("unmounted");
             self.lanes.await_writes();
-            self.stage.iter().for_each(|stage| stage.staging.close_flushed(|| self.is_unused()));
+            self.server.iter().for_each(|server| server.staging.close_flushed(|| self.is_unused()));
         } else {
             log::warn!("the connection to the kernel was aborted");
         }
@@ -149,7 +150,7 @@ impl Supervisor {
     /// Ends the daemon from this thread, unless the main one does so first.
     fn keep_if_stuck(&self, left: Result<()>) -> ! {
         sleep(STOPPING);
-        self.stage.iter().for_each(|stage| stage.pulse.add_this_thread());
+        self.server.iter().for_each(|server| server.pulse.add_this_thread());
         exit(&self.conclude(Ending::Keep).and(left))
     }
 
@@ -195,8 +196,8 @@ impl Supervisor {
     }
 
     fn conclude(&self, ending: Ending) -> Result<()> {
-        let Some(stage) = &self.stage else { return Ok(()) };
-        let staging = &*stage.staging;
+        let Some(server) = &self.server else { return Ok(()) };
+        let staging = &*server.staging;
         // This comes before the conclusion is claimed, so that a signal can overtake it.
         let finished = (ending == Ending::Commit)
             .then(|| self.reporting(staging, |progress| staging.finish(progress)));
@@ -209,7 +210,7 @@ impl Supervisor {
                 _ => staging.keep(),
             });
             let outcome = leave_spool(staging, outcome);
-            stage.tell_followers(&outcome);
+            server.tell_followers(&outcome);
             outcome?.unless_kept().map(drop)
         });
         conclusion.clone()

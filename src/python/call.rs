@@ -7,9 +7,9 @@ use parking_lot::ReentrantMutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 
-use crate::checkpoint::content::Progress;
 use crate::error::{Error, Kind, Result};
 use crate::format::dtype::Dtype;
+use crate::tensor::content::Progress;
 
 pyo3::import_exception!(safetfs._errors, SafetensorError);
 pyo3::import_exception!(safetfs._errors, SliceError);
@@ -21,6 +21,7 @@ impl From<Error> for PyErr {
             Kind::Os(code) => PyOSError::new_err((code, error.report())),
             Kind::OutOfMemory => PyMemoryError::new_err(error.report()),
             Kind::Interrupted => PyKeyboardInterrupt::new_err(()),
+            Kind::BadSlice => SliceError::new_err(error.report()),
             Kind::Invalid | Kind::NotFound | Kind::Usage => {
                 SafetensorError::new_err(error.report())
             }

@@ -10,12 +10,13 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::host::Held;
 use super::lazy::foreign;
-use crate::checkpoint::Tensor;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
-use crate::gpu_export::{Buffer, Memory, Place, cuda};
+use crate::gpu_export::{Buffer, cuda};
+use crate::load::buffer::{Memory, Place};
+use crate::load::host::Held;
+use crate::tensor::Tensor;
 
 fn data_type(dtype: Dtype) -> Option<DLDataType> {
     let code = match dtype {

@@ -7,17 +7,16 @@ use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
-use super::call::{self, SliceError};
-use super::dlpack;
-use super::host::Held;
-use crate::checkpoint::Tensor;
-use crate::checkpoint::content::Shared;
+use super::{call, dlpack};
 use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
-use crate::gpu_export::{Buffer, Memory};
-use crate::view::array;
-use crate::view::index::Item;
-use crate::view::strided::Axis;
+use crate::gpu_export::Buffer;
+use crate::load::buffer::Memory;
+use crate::load::host::Held;
+use crate::tensor::content::ContentRef;
+use crate::tensor::index::Item;
+use crate::tensor::strided::Axis;
+use crate::tensor::{Tensor, array};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Lazy(pub Tensor);
@@ -47,13 +46,8 @@ pub(super) fn foreign(
     let reach = || spec.shape.iter().zip(strides).map(|(&size, stride)| (size as i64 - 1) * stride);
     let below = reach().map(|bytes| bytes.min(0).unsigned_abs()).sum::<u64>();
     let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.width();
-    let source: Shared = Arc::new(Buffer::new(memory(below), span));
+    let source: ContentRef = Arc::new(Buffer::new(memory(below), span));
     Ok(array::tensor(&source, spec, below, strides, is_big_endian))
-}
-
-#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
-fn bad_index(error: Error) -> PyErr {
-    SliceError::new_err(error.report())
 }
 
 fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
@@ -139,7 +133,7 @@ impl Lazy {
 
     fn select(&self, index: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let items = index.iter().map(|value| item(&value)).collect::<PyResult<Vec<_>>>()?;
-        self.0.select(&items).map(Self).map_err(bad_index)
+        Ok(Self(self.0.select(&items)?))
     }
 
     /// Each axis is a count and a stride. The caller has checked the index that they come from.
@@ -163,7 +157,7 @@ impl Lazy {
     }
 
     fn packed(&self) -> PyResult<Self> {
-        self.0.packed().map(Self).map_err(bad_index)
+        Ok(Self(self.0.packed()?))
     }
 
     fn cast(&self, dtype: &str) -> PyResult<Self> {

@@ -2,7 +2,6 @@
 
 mod call;
 mod dlpack;
-mod host;
 mod lazy;
 mod saving;
 mod source;

@@ -7,16 +7,17 @@ use pyo3::types::PyBytes;
 
 use super::call::{Exclusive, interruptibly};
 use super::lazy::Lazy;
-use crate::checkpoint::content::Shared;
-use crate::checkpoint::{parallel, serialize::canonical};
 use crate::error::Result;
 use crate::format::metadata::Metadata;
-use crate::staging::save;
+use crate::load::parallel;
+use crate::tensor::content::ContentRef;
+use crate::write::save;
+use crate::write::serialize::canonical;
 
 type Pairs = Option<Vec<(String, String)>>;
 type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
 
-fn file_of(tensors: &Named<'_>, metadata: Pairs) -> Result<Shared> {
+fn file_of(tensors: &Named<'_>, metadata: Pairs) -> Result<ContentRef> {
     let tensors = tensors.iter().map(|(name, lazy)| (name.as_str(), &lazy.0));
     canonical(metadata.map(Metadata::from_iter).as_ref(), tensors)
 }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use super::host::Held;
 use super::lazy::Lazy;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::Shared;
-use crate::checkpoint::storage::StoredFile;
 use crate::error::Context;
 use crate::gpu_export::Buffer;
+use crate::load::host::Held;
+use crate::storage::StoredFile;
+use crate::tensor::content::ContentRef;
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Source(Checkpoint);
@@ -37,7 +37,8 @@ impl Source {
     #[staticmethod]
     fn from_bytes(data: PyBackedBytes) -> PyResult<Self> {
         let (address, length) = (data.as_ptr() as usize, data.len() as u64);
-        let whole: Shared = Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
+        let whole: ContentRef =
+            Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
         Ok(Self(Checkpoint::from_content(&whole, "the data")?))
     }
 

@@ -10,10 +10,12 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::call::{Exclusive, interruptibly};
+use super::dlpack;
 use super::lazy::{Lazy, tensors};
-use super::{dlpack, host};
 use crate::format::dtype::{Dtype, Spec};
-use crate::gpu_export::{self, Buffer, Device, Place};
+use crate::gpu_export::{self, Buffer, Device};
+use crate::load::buffer::Place;
+use crate::load::host;
 
 /// A tensor in memory, for any DLPack consumer. On the host it is also a buffer of bytes.
 #[pyclass(frozen, module = "safetfs")]

@@ -8,18 +8,18 @@ use std::sync::Arc;
 use super::Staging;
 use super::changes::{Changes, Outcome, Pending};
 use super::directory::Directory;
-use super::fingerprint::{Fingerprint, Stamp};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
-use super::output::Output;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::Progress;
-use crate::checkpoint::storage::{self, Identity, StoredFile};
 use crate::error::{Context, Error, Result};
 use crate::format::names;
+use crate::storage::{self, Identity, StoredFile};
+use crate::tensor::content::Progress;
+use crate::write::output::Output;
+use crate::write::stamp::{Fingerprint, Stamp};
 
 /// The directory at one moment, and what it means.
-struct Moment {
+struct Snapshot {
     source: Arc<Checkpoint>,
     items: Vec<Item>,
     plan: Plan,
@@ -29,7 +29,7 @@ struct Moment {
 }
 
 impl Staging {
-    fn moment(&self) -> Result<Moment> {
+    fn snapshot(&self) -> Result<Snapshot> {
         let (journal, directory) = (self.journal.lock(), self.directory.lock());
         let (source, items) = (directory.source.clone(), directory.items(&self.spool)?);
         let (head, is_dirty) = (journal.head.clone(), directory.is_dirty);
@@ -40,23 +40,23 @@ impl Staging {
         if had_tensors && plan.tensors.is_empty() && plan.problems.is_empty() {
             let error = Error::invalid("every tensor was removed, and none added")
                 .with_hint("add a tensor, or drop the changes with `safetfs unmount --discard`");
-            plan.note(".", &error);
+            plan.note(".", error);
         }
         let changes = Changes::between(&source, &plan);
-        Ok(Moment { source, items, plan, changes, head, is_dirty })
+        Ok(Snapshot { source, items, plan, changes, head, is_dirty })
     }
 
     /// Whether OUT holds all that is staged. Its companions are the user's to edit from then on.
-    fn is_current(&self, moment: &Moment) -> Result<bool> {
-        let is_untouched = moment.changes == Changes::default();
-        Ok(match &moment.head.committed {
+    fn is_current(&self, snapshot: &Snapshot) -> Result<bool> {
+        let is_untouched = snapshot.changes == Changes::default();
+        Ok(match &snapshot.head.committed {
             Some(stamp) => {
-                let is_same = !moment.is_dirty || (is_untouched && self.is_in_place);
+                let is_same = !snapshot.is_dirty || (is_untouched && self.is_in_place);
                 is_same
-                    && moment.head.recipe == self.recipe()
+                    && snapshot.head.recipe == self.recipe()
                     && stamp.has_same_weights(&self.target.path)?
             }
-            None => is_untouched && (self.is_in_place || moment.source.origin.files.is_empty()),
+            None => is_untouched && (self.is_in_place || snapshot.source.origin.files.is_empty()),
         })
     }
 
@@ -76,9 +76,9 @@ impl Staging {
     pub fn pending(&self) -> Result<Pending> {
         self.await_releases();
         loop {
-            let moment = self.moment()?;
-            let head = moment.head.clone();
-            let pending = self.pending_at(moment);
+            let snapshot = self.snapshot()?;
+            let head = snapshot.head.clone();
+            let pending = self.pending_at(snapshot);
             // A commit that ended meanwhile would look like someone else's change to OUT.
             if head == self.journal.lock().head {
                 return pending;
@@ -86,28 +86,29 @@ impl Staging {
         }
     }
 
-    fn pending_at(&self, mut moment: Moment) -> Result<Pending> {
-        let committed = self.is_current(&moment)? && moment.plan.problems.is_empty();
+    fn pending_at(&self, mut snapshot: Snapshot) -> Result<Pending> {
+        let committed = self.is_current(&snapshot)? && snapshot.plan.problems.is_empty();
         if !committed
-            && let Err(error) = self.target.check(moment.head.our_output(self.is_in_place).as_ref())
-        {
-            moment.plan.note(&storage::name_of(&self.target.path), &error);
-        }
-        if !committed
-            && moment.plan.problems.is_empty()
             && let Err(error) =
-                Output::of(&moment.plan, &moment.source, &self.companions, &self.target)
+                self.target.check(snapshot.head.our_output(self.is_in_place).as_ref())
         {
-            moment.plan.note(&storage::name_of(&self.target.path), &error);
+            snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
-        for file in moment.source.origin.files.iter().filter(|_| !committed) {
+        if !committed
+            && snapshot.plan.problems.is_empty()
+            && let Err(error) =
+                Output::of(&snapshot.plan, &snapshot.source, &self.companions, &self.target)
+        {
+            snapshot.plan.note(&storage::name_of(&self.target.path), error);
+        }
+        for file in snapshot.source.origin.files.iter().filter(|_| !committed) {
             if let Err(error) = file.check_unchanged() {
                 let cure =
                     "copy out the staged files that you need, or restore the source and its time";
-                moment.plan.note(&storage::name_of(&file.path), &error.with_hint(cure));
+                snapshot.plan.note(&storage::name_of(&file.path), error.with_hint(cure));
             }
         }
-        let Moment { plan, changes, .. } = moment;
+        let Snapshot { plan, changes, .. } = snapshot;
         let changes = if committed { Changes::default() } else { changes };
         Ok(Pending { changes, committed, ignored: plan.ignored, problems: plan.problems })
     }
@@ -166,13 +167,13 @@ impl Staging {
         self.settle()?;
         // Only a sync tells whether the kernel has failed to store some edits, and dropped them.
         let synced = self.sync();
-        let moment = self.moment()?;
-        interpret::refuse(&moment.plan.problems)?;
+        let snapshot = self.snapshot()?;
+        interpret::refuse(&snapshot.plan.problems)?;
         synced?;
-        if self.is_current(&moment)? {
+        if self.is_current(&snapshot)? {
             return Ok(Outcome::nothing_written(&self.target.path));
         }
-        let written = self.replace_output(&moment, is_last, progress);
+        let written = self.replace_output(&snapshot, is_last, progress);
         // After a failure this gives back the space that the attempt took.
         let settled = self.settle();
         written.and_then(|outcome| settled.map(|()| outcome))
@@ -180,26 +181,26 @@ impl Staging {
 
     fn replace_output(
         &self,
-        moment: &Moment,
+        snapshot: &Snapshot,
         is_last: bool,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
-        let (ours, new) = (moment.head.our_output(self.is_in_place), self.spool.output());
+        let (ours, new) = (snapshot.head.our_output(self.is_in_place), self.spool.output());
         self.target.check(ours.as_ref())?;
         let recipe = self.recipe();
         let (output, outcome) =
-            Output::of(&moment.plan, &moment.source, &self.companions, &self.target)?;
+            Output::of(&snapshot.plan, &snapshot.source, &self.companions, &self.target)?;
         output.write(&new, &self.target, progress)?;
 
-        let mut head = Head { committed: Some(Stamp::of(&new)?), recipe, ..moment.head.clone() };
-        let (mut source, mut rebased) = (moment.source.clone(), None);
+        let mut head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
+        let (mut source, mut rebased) = (snapshot.source.clone(), None);
         if self.is_in_place {
             let file =
                 StoredFile::adopt(File::open(&new).context("open", &new)?, &self.target.path)?;
             head.sources = vec![Fingerprint::of(&file)?];
             source = Arc::new(Checkpoint::from_file(file, &self.target.path)?);
             if !is_last {
-                rebased = Some(self.rebase(&moment.items, &moment.plan, &source)?);
+                rebased = Some(self.rebase(&snapshot.items, &snapshot.plan, &source)?);
             }
         }
 
@@ -208,12 +209,12 @@ impl Staging {
         let directory = self.directory.lock();
         let mut records = match &rebased {
             Some(files) => directory
-                .snapshot(&source, files.iter().map(|(name, file)| (&**name, file)).collect()),
+                .as_records(&source, files.iter().map(|(name, file)| (&**name, file)).collect()),
             // The new source is all that is left of a staging that ends in place.
             None if self.is_in_place => Vec::new(),
             None => {
                 let files = directory.files().map(|(name, entry)| (&**name, &entry.file));
-                directory.snapshot(&source, files.collect::<BTreeMap<_, _>>())
+                directory.as_records(&source, files.collect::<BTreeMap<_, _>>())
             }
         };
         drop(directory);
@@ -229,7 +230,7 @@ impl Staging {
         match rebased {
             Some(files) => directory.rebase(source, files),
             // Nothing that refers to the old source may reach the new journal.
-            None if self.is_in_place => *directory = Directory::new(&source, moment.head.created),
+            None if self.is_in_place => *directory = Directory::new(&source, snapshot.head.created),
             None => {}
         }
         directory.is_dirty = false;

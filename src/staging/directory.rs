@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::file::{Base, Doubt, History, Overlay, Staged, Time};
+use super::file::{Base, Doubt, History, Overlay, StagedFile, Time};
 use super::interpret::Item;
 use super::journal::Record;
 use super::spool::Spool;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::{self, Shared};
 use crate::error::{Error, Result};
 use crate::format::{metadata, names};
+use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Directory {
     /// What the bases refer to: the mounted source, or what a commit in place has made of it.
@@ -42,7 +42,7 @@ pub(super) struct Directory {
 pub(super) struct Entry {
     /// `None` for a file that was removed while open.
     pub name: Option<Arc<str>>,
-    pub file: Staged,
+    pub file: StagedFile,
     /// The edits that the journal has not been told of.
     pub unrecorded: RangeSet<u64>,
     /// Whether the kernel may have cached writes that never got here.
@@ -84,7 +84,7 @@ pub(super) struct Open {
     pub data: Option<Arc<File>>,
     /// Kept so that generated text is made once and not for each read, and so that a commit in
     /// place cannot change what the base of a removed file means.
-    base: Option<Shared>,
+    base: Option<ContentRef>,
     /// When `close` was called, if that was since the last write.
     pub flushed: Option<std::time::Instant>,
     /// Why a write or a sync has failed since it was opened for writing.
@@ -94,12 +94,12 @@ pub(super) struct Open {
 }
 
 /// The files of an untouched staging.
-fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str>, Staged)> {
-    let untouched = Staged { mtime: created, ..Staged::default() };
+fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str>, StagedFile)> {
+    let untouched = StagedFile { mtime: created, ..StagedFile::default() };
     let file = move |base: Base, was| {
         let size = base.content(source).map_or(0, |content| content.len());
         let history = History { was, ..History::default() };
-        Staged { size, base_length: size, base: Some(base), history, ..untouched.clone() }
+        StagedFile { size, base_length: size, base: Some(base), history, ..untouched.clone() }
     };
     let has_source = !source.origin.files.is_empty();
     let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
@@ -193,7 +193,7 @@ impl Directory {
         self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, &**entry)))
     }
 
-    fn insert(&mut self, name: Arc<str>, file: Staged) {
+    fn insert(&mut self, name: Arc<str>, file: StagedFile) {
         self.numbers.insert(name.clone(), self.next_number);
         let entry = Entry { name: Some(name), file, ..Entry::default() };
         self.entries.insert(self.next_number, entry.into());
@@ -283,7 +283,7 @@ impl Directory {
         Ok(())
     }
 
-    pub fn content(&self, entry: &Entry, spool: &Spool) -> Result<Shared> {
+    pub fn content(&self, entry: &Entry, spool: &Spool) -> Result<ContentRef> {
         let (file, open) = (&entry.file, entry.open.as_deref());
         let base = match (open.and_then(|open| open.base.clone()), &file.base) {
             (Some(pinned), _) => pinned,
@@ -311,7 +311,7 @@ impl Directory {
     }
 
     /// Moves every file onto a new source. Their names and bytes stay as they are.
-    pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, Staged>) {
+    pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, StagedFile>) {
         self.source = source;
         for (name, file) in files {
             let Ok(number) = self.find(&name) else { continue };
@@ -325,7 +325,11 @@ impl Directory {
     }
 
     /// The fewest records that turn an untouched staging of `source` into `files`.
-    pub fn snapshot(&self, source: &Checkpoint, mut files: BTreeMap<&str, &Staged>) -> Vec<Record> {
+    pub fn as_records(
+        &self,
+        source: &Checkpoint,
+        mut files: BTreeMap<&str, &StagedFile>,
+    ) -> Vec<Record> {
         let mut records = vec![Record::Start { cache: self.cache.clone() }];
         for (name, untouched) in pristine(source, self.created) {
             match files.get(&*name) {
@@ -334,7 +338,7 @@ impl Directory {
                 Some(_) => {}
             }
         }
-        let put = |(name, file): (&str, &Staged)| Record::Put {
+        let put = |(name, file): (&str, &StagedFile)| Record::Put {
             name: name.into(),
             file: file.clone().into(),
         };

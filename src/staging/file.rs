@@ -10,10 +10,10 @@ use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::{self, Content, Extent, Shared};
 use crate::error::{Context, Result};
 use crate::format::dtype::Spec;
 use crate::format::{metadata, sidecar};
+use crate::tensor::content::{self, Content, ContentRef, Extent};
 
 /// Seconds and nanoseconds since 1970.
 pub(crate) type Time = (i64, u32);
@@ -46,7 +46,7 @@ pub(super) enum Base {
 }
 
 impl Base {
-    pub fn content(&self, source: &Checkpoint) -> Result<Shared> {
+    pub fn content(&self, source: &Checkpoint) -> Result<ContentRef> {
         Ok(match self {
             Self::Tensor(name) => source.tensor(name)?.content.clone(),
             Self::Sidecar(name) => {
@@ -100,7 +100,7 @@ impl History {
 
 /// All that the journal keeps of a file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Staged {
+pub(super) struct StagedFile {
     pub size: u64,
     pub base: Option<Base>,
     /// How much of the base shows. Past it, whatever is not edited reads as zeros.
@@ -116,7 +116,7 @@ pub(super) struct Staged {
     pub history: History,
 }
 
-impl Staged {
+impl StagedFile {
     /// Whether it has edits that would be trusted after a power cut.
     pub fn has_safe_edits(&self) -> bool {
         !self.edits.is_empty() && !self.unsynced && self.history.doubt.is_none()
@@ -145,7 +145,7 @@ impl Staged {
 /// A staged file's bytes.
 pub(super) struct Overlay {
     pub size: u64,
-    pub base: Shared,
+    pub base: ContentRef,
     pub edits: Arc<RangeSet<u64>>,
     pub path: PathBuf,
     /// Kept only while the file is open: there can be more staged files than descriptors.

@@ -6,20 +6,21 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Doubt, History};
-use crate::checkpoint::content::Shared;
-use crate::checkpoint::{Checkpoint, Tensor};
-use crate::error::{Error, Result, counted, printable, quoted};
+use crate::checkpoint::Checkpoint;
+use crate::container::npy;
+use crate::error::{Defect, Error, Result, Unusable, counted, printable, quoted};
 use crate::format::dtype::Spec;
 use crate::format::metadata::{self, Metadata};
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION};
 use crate::format::sidecar::{self, Sidecar};
 use crate::format::{layout, names};
-use crate::view::npy;
+use crate::tensor::Tensor;
+use crate::tensor::content::ContentRef;
 
 /// A file of the directory.
-pub(super) struct Item {
+pub(crate) struct Item {
     pub name: Arc<str>,
-    pub content: Shared,
+    pub content: ContentRef,
     pub history: History,
 }
 
@@ -32,7 +33,7 @@ pub(crate) struct Problem {
 }
 
 /// A tensor of the result.
-pub(super) struct Planned {
+pub(crate) struct Planned {
     pub tensor: Tensor,
     /// The file that gives it.
     pub file: Arc<str>,
@@ -42,7 +43,7 @@ pub(super) struct Planned {
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub tensors: BTreeMap<String, Planned>,
     pub metadata: Metadata,
     pub ignored: Vec<String>,
@@ -60,8 +61,8 @@ struct Group<'a> {
     npy: Option<&'a Item>,
 }
 
-fn doubtful(problem: impl Into<String>, cure: impl Into<String>) -> Error {
-    Error::invalid(problem).with_hint(cure)
+fn doubtful(problem: impl Into<String>, cure: impl Into<String>) -> Unusable {
+    Defect::new(problem).with_hint(cure).into()
 }
 
 impl Item {
@@ -97,7 +98,7 @@ impl Plan {
         let imported = plan.add_imports(&imports);
         for (stem, group) in &groups {
             if let Err((item, error)) = plan.add_group(stem, group) {
-                plan.note(&item.name, &error);
+                plan.note(&item.name, error);
                 let was = group.raw.and_then(|raw| raw.history.was.as_ref());
                 plan.troubled.extend(was.map(|(name, _)| name.clone()));
             }
@@ -106,7 +107,8 @@ impl Plan {
         plan
     }
 
-    pub fn note(&mut self, file: &str, error: &Error) {
+    pub fn note(&mut self, file: &str, error: impl Into<Unusable>) {
+        let error = error.into();
         let cure = error.hint().unwrap_or("correct the file, or remove it").to_owned();
         self.problems.push(Problem { file: file.to_owned(), cause: error.to_string(), cure });
     }
@@ -123,11 +125,11 @@ impl Plan {
             }
             None => return,
         };
-        self.note(&item.name, &doubtful(problem, cure));
+        self.note(&item.name, doubtful(problem, cure));
     }
 
     /// Adds a tensor, unless another file has given it already.
-    fn add(&mut self, name: String, planned: Planned) -> Result<()> {
+    fn add(&mut self, name: String, planned: Planned) -> Result<(), Unusable> {
         layout::check_storable(&name, &planned.tensor.spec)?;
         if let Some(earlier) = self.tensors.get(&name) {
             return Err(twice(&name, &earlier.file));
@@ -143,7 +145,7 @@ impl Plan {
             let checkpoint = match Checkpoint::from_content(&item.content, "it") {
                 Ok(checkpoint) => checkpoint,
                 Err(error) => {
-                    self.note(&item.name, &error);
+                    self.note(&item.name, error);
                     continue;
                 }
             };
@@ -154,7 +156,7 @@ impl Plan {
                 let planned =
                     Planned { tensor, file: item.name.clone(), is_import: true, was: None };
                 if let Err(error) = self.add(name, planned) {
-                    self.note(&item.name, &error);
+                    self.note(&item.name, error);
                 }
             }
         }
@@ -165,7 +167,7 @@ impl Plan {
         if let Some(item) = file {
             match item.content.read_json(metadata::from_file) {
                 Ok(metadata) => self.metadata = metadata,
-                Err(error) => self.note(&item.name, &error),
+                Err(error) => self.note(&item.name, error),
             }
         }
         if file.is_some_and(Item::is_written) {
@@ -185,13 +187,13 @@ impl Plan {
                     );
                     let cure =
                         format!("write the metadata that you want to {}", metadata::FILE_NAME);
-                    self.note(&item.name, &doubtful(problem, cure));
+                    self.note(&item.name, doubtful(problem, cure));
                 }
             }
         }
     }
 
-    fn add_group<'a>(&mut self, stem: &str, group: &Group<'a>) -> Result<(), (&'a Item, Error)> {
+    fn add_group<'a>(&mut self, stem: &str, group: &Group<'a>) -> Result<(), (&'a Item, Unusable)> {
         let Some(main) = group.npy.or(group.raw) else {
             return match group.sidecar {
                 Some(item) if item.is_written() && !item.name.ends_with(INDEX_EXTENSION) => {
@@ -209,7 +211,7 @@ impl Plan {
         let sidecar = group.sidecar.map(parse).transpose()?;
         let was = group.raw.and_then(|raw| raw.history.was.as_ref()).map(|(name, _)| name.clone());
         let known = [sidecar.as_ref().and_then(|sidecar| sidecar.name.as_deref()), was.as_deref()];
-        let name = names::decode(stem, known).map_err(|error| (main, error))?;
+        let name = names::decode(stem, known).map_err(|defect| (main, defect.into()))?;
 
         let edited = group.raw.filter(|item| item.is_written());
         if let Some(import) = self.tensors.get_mut(&name) {
@@ -230,14 +232,14 @@ impl Plan {
     }
 }
 
-fn twice(name: &str, other_file: &str) -> Error {
+fn twice(name: &str, other_file: &str) -> Unusable {
     let problem = format!("writes the tensor {}, and so does {}", quoted(name), quoted(other_file));
     doubtful(problem, "remove or rename one of them")
 }
 
 type Beside<'a> = Option<(&'a Item, &'a Sidecar)>;
 
-fn from_raw(raw: &Item, sidecar: Beside<'_>) -> Result<Tensor> {
+fn from_raw(raw: &Item, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
     let was = raw.history.was.as_ref().map(|(_, spec)| spec);
     let sidecar_name = || quoted(&format!("{}.json", raw.name));
     let spec = match sidecar {
@@ -273,7 +275,7 @@ fn from_raw(raw: &Item, sidecar: Beside<'_>) -> Result<Tensor> {
     Ok(Tensor { spec, content: raw.content.clone() })
 }
 
-fn from_npy(item: &Item, replaced: Option<&Item>, sidecar: Beside<'_>) -> Result<Tensor> {
+fn from_npy(item: &Item, replaced: Option<&Item>, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
     let tensor = npy::read(&item.content)?;
     let (has, stem) = (tensor.dtype(), item.name.strip_suffix(".npy").unwrap_or_default());
     let sidecar_name = quoted(&format!("{stem}.json"));

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::disk::Disk;
-use super::file::{Staged, Time};
-use super::fingerprint::{Fingerprint, Stamp};
+use super::file::{StagedFile, Time};
 use crate::error::{Context, Error, Result, shown};
+use crate::write::disk::Disk;
+use crate::write::stamp::{Fingerprint, Stamp};
 
 const VERSION: u32 = 2;
 /// Zeros kept after the last record, so that a full disk still lets files be removed. JSON never
@@ -52,7 +52,7 @@ pub(super) enum Record {
     /// A file is new, or is now in this state. Its edits add to those that it had.
     Put {
         name: Arc<str>,
-        file: Box<Staged>,
+        file: Box<StagedFile>,
     },
     Rename {
         from: Arc<str>,

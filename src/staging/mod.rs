@@ -4,25 +4,17 @@
 
 mod changes;
 mod commit;
-mod copy;
 mod directory;
-mod disk;
 mod durability;
 mod file;
-mod fingerprint;
-mod interpret;
+pub(crate) mod interpret;
 mod journal;
 mod operations;
-mod output;
 mod pack;
 mod rebase;
 mod recorder;
 mod resume;
-mod room;
-#[cfg(feature = "python")]
-pub(crate) mod save;
 mod spool;
-mod target;
 #[cfg(test)]
 mod tests;
 mod writing;
@@ -34,14 +26,14 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Outcome, Pending};
 use self::directory::Directory;
-use self::disk::Disk;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;
 use self::spool::Spool;
 pub(crate) use self::spool::{Report, Watcher};
-pub(crate) use self::target::Target;
-pub(crate) use self::writing::Edit;
-use crate::checkpoint::companions::Companions;
+pub(crate) use self::writing::NewAttributes;
+use crate::source::companions::Companions;
+use crate::write::disk::Disk;
+use crate::write::target::Target;
 
 /// How to get back to the changes in a spool.
 pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Staging;
-use super::file::{Staged, from_time, to_time};
+use super::file::{StagedFile, from_time, to_time};
 use super::journal::Record;
-use crate::checkpoint::content::Shared;
 use crate::error::{Error, Result};
+use crate::tensor::content::ContentRef;
 
 pub(crate) struct Status {
     pub size: u64,
@@ -37,7 +37,7 @@ impl Staging {
         Ok(Status { size: file.size, mode: file.mode, modified: from_time(file.mtime) })
     }
 
-    pub fn content(&self, number: u64) -> Result<Shared> {
+    pub fn content(&self, number: u64) -> Result<ContentRef> {
         let mut directory = self.directory.lock();
         directory.pin_base(number)?;
         directory.content(&directory.entries[&number], &self.spool)
@@ -50,7 +50,7 @@ impl Staging {
             return Err(Error::errno(libc::EEXIST));
         }
         let mtime = to_time(SystemTime::now());
-        let mut file = Staged { mode: Some(mode | 0o600), mtime, ..Staged::default() };
+        let mut file = StagedFile { mode: Some(mode | 0o600), mtime, ..StagedFile::default() };
         file.history.written = self.directory.lock().tick();
         recorder.record(Record::Put { name: name.into(), file: file.into() })?;
         self.directory.lock().find(name)

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
+use super::Outcome;
 use super::file::History;
 use super::interpret::{self, Item, Plan};
-use super::output::Output;
-use super::{Outcome, Target};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::content;
-use crate::checkpoint::content::Progress;
-use crate::checkpoint::storage::{self, LazyFile, name_of};
-use crate::error::{Error, Result, shown};
+use crate::error::{Defect, Error, Result, Unusable, shown};
 use crate::format::names;
+use crate::source::companions::Companions;
+use crate::storage::{self, LazyFile, name_of};
+use crate::tensor::content::{self, Progress};
+use crate::write::output::Output;
+use crate::write::target::Target;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
     let (mut items, mut unusable) = (Vec::new(), Vec::new());
@@ -30,11 +30,13 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
         let content = if names::is_hidden(&name) {
             Ok(content::bytes([]))
         } else if path.file_name().is_some_and(|name| name.to_str().is_none()) {
-            Err(Error::invalid("has a name that is not UTF-8").with_hint("rename it"))
+            Err(Defect::new("has a name that is not UTF-8").with_hint("rename it").into())
         } else if path.is_dir() {
-            Err(Error::invalid("is a folder").with_hint("move it out; a slash in a name is %2F"))
+            Err(Defect::new("is a folder")
+                .with_hint("move it out; a slash in a name is %2F")
+                .into())
         } else {
-            LazyFile::content(&path)
+            LazyFile::content(&path).map_err(Unusable::from)
         };
         let history = History { written: 1, ..History::default() };
         match content {
@@ -44,7 +46,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
     }
     let mut plan = Plan::of(&items);
     for (name, error) in unusable {
-        plan.note(&name, &error);
+        plan.note(&name, error);
     }
     interpret::refuse(&plan.problems)?;
     if plan.tensors.is_empty() && plan.metadata.is_empty() {

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 
-use super::file::{Base, Staged};
+use super::Staging;
+use super::file::{Base, StagedFile};
 use super::interpret::{Item, Plan};
-use super::{Staging, copy};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::content::Shared;
 use crate::error::{Context, Result};
 use crate::format::{metadata, names};
+use crate::tensor::content::ContentRef;
+use crate::write::copy;
 
 /// Text up to this size is kept in the journal. Each rename leaves a sidecar behind, and a data
 /// file for each would cost a sync.
@@ -23,7 +24,7 @@ impl Staging {
         items: &[Item],
         plan: &Plan,
         source: &Checkpoint,
-    ) -> Result<HashMap<Arc<str>, Staged>> {
+    ) -> Result<HashMap<Arc<str>, StagedFile>> {
         let raw = plan.tensors.iter().filter(|(_, planned)| !planned.is_import);
         let tensors: HashMap<_, _> = raw.map(|(name, planned)| (&planned.file, name)).collect();
         let (mut files, mut copies) = (HashMap::new(), Vec::new());
@@ -78,7 +79,7 @@ fn generated_base(item: &Item, source: &Checkpoint) -> Option<Base> {
     (new? == old?).then_some(base)
 }
 
-fn text_base(content: &Shared) -> Result<Option<Base>> {
+fn text_base(content: &ContentRef) -> Result<Option<Base>> {
     if content.len() > MAX_TEXT {
         return Ok(None);
     }

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::MutexGuard;
 
 use super::Staging;
-use super::file::Staged;
+use super::file::StagedFile;
 use super::journal::{Journal, Record};
-use crate::checkpoint::storage::folder_of;
 use crate::error::{Context, Error, Result};
+use crate::storage::folder_of;
 
 /// While one exists, nobody else changes a file. What its holder has checked therefore stays true.
 pub(super) struct Recorder<'a> {
@@ -41,14 +41,14 @@ impl Recorder<'_> {
     }
 
     /// Changes a file, and tells the journal of the writes to it since it last heard.
-    pub fn update(&mut self, number: u64, change: impl FnOnce(&mut Staged)) -> Result<()> {
+    pub fn update(&mut self, number: u64, change: impl FnOnce(&mut StagedFile)) -> Result<()> {
         let mut directory = self.staging.directory.lock();
         let entry = directory.entry(number)?;
         let Some(name) = entry.name.clone() else {
             change(&mut entry.file);
             return Ok(());
         };
-        let mut file = Staged { edits: entry.unrecorded.clone().into(), ..entry.file.clone() };
+        let mut file = StagedFile { edits: entry.unrecorded.clone().into(), ..entry.file.clone() };
         drop(directory);
         change(&mut file);
         self.record(Record::Put { name, file: file.into() })

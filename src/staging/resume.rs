@@ -5,16 +5,17 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use super::Staging;
 use super::directory::Directory;
-use super::file::{Staged, to_time};
-use super::fingerprint::{Fingerprint, Stamp};
+use super::file::{StagedFile, to_time};
 use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
-use super::{Staging, Target};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::storage::folder_of;
 use crate::error::{Context, Error, Kind, Result, shown};
+use crate::source::companions::Companions;
+use crate::storage::folder_of;
+use crate::write::stamp::{Fingerprint, Stamp};
+use crate::write::target::Target;
 
 impl Staging {
     /// With `discard`, a left-over spool is dropped instead of resumed.
@@ -158,7 +159,7 @@ fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
 
 /// Links the staged data under its names, so that it can be used without the source.
 fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
-    let mut files = std::collections::BTreeMap::<_, Staged>::new();
+    let mut files = std::collections::BTreeMap::<_, StagedFile>::new();
     for record in records {
         match record {
             Record::Put { name, file } => {

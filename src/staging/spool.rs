@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::Disk;
-use super::{Outcome, Target};
-use crate::checkpoint::storage::{self, folder_of};
+use super::Outcome;
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::names;
+use crate::storage::{self, folder_of};
+use crate::write::disk::Disk;
+use crate::write::target::Target;
 
 /// What the daemon is doing, kept in the lock file for whoever waits on it.
 #[derive(Serialize, Deserialize)]

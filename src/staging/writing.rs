@@ -12,7 +12,7 @@ use crate::error::{Context, Result};
 
 /// The attributes that a call sets.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Edit {
+pub(crate) struct NewAttributes {
     pub size: Option<u64>,
     pub mode: Option<u16>,
     pub modified: Option<SystemTime>,
@@ -94,10 +94,14 @@ impl Staging {
         if size <= self.status(number)?.size {
             return Ok(());
         }
-        self.set_attributes(&mut recorder, number, Edit { size: Some(size), ..Edit::default() })
+        self.set_attributes(
+            &mut recorder,
+            number,
+            NewAttributes { size: Some(size), ..NewAttributes::default() },
+        )
     }
 
-    pub fn edit(&self, number: u64, edit: Edit) -> Result<()> {
+    pub fn edit(&self, number: u64, edit: NewAttributes) -> Result<()> {
         let (_gate, _resizing) = (self.gate.read(), edit.size.map(|_| self.resizing.write()));
         let mut recorder = self.begin_change()?;
         let before = self.status(number)?.size;
@@ -109,7 +113,12 @@ impl Staging {
         Ok(())
     }
 
-    fn set_attributes(&self, recorder: &mut Recorder<'_>, number: u64, edit: Edit) -> Result<()> {
+    fn set_attributes(
+        &self,
+        recorder: &mut Recorder<'_>,
+        number: u64,
+        edit: NewAttributes,
+    ) -> Result<()> {
         let mode = edit.mode.map(|mode| mode & 0o777 | 0o600);
         let mtime = edit.modified.or(edit.size.map(|_| SystemTime::now())).map(to_time);
         // Opening a file in doubt, or writing a part of it, says nothing about the rest.

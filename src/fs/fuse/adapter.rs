@@ -26,7 +26,7 @@ use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
 use crate::fs::tree::Place;
 use crate::fs::volume::{Caching, Found, Opened};
-use crate::staging::Edit;
+use crate::staging::NewAttributes;
 
 /// Nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
@@ -466,7 +466,7 @@ impl Filesystem for Adapter {
             matches!(mtime, Some(TimeOrNow::Now)) || (modified.is_some() && modified == ctime);
         let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));
         let mode = mode.map(|mode| mode as u16);
-        let edit = Edit { size, mode, modified, is_touch };
+        let edit = NewAttributes { size, mode, modified, is_touch };
         self.change(request, reply, ReplyAttr::error, move |volume, reply| {
             respond!(reply, volume.edit(inode.0, edit), |found| reply
                 .attr(&TTL, &file_attr(&found)));

@@ -7,8 +7,10 @@ use std::thread::scope;
 
 use tempfile::TempDir;
 
-use super::{Edit, SOURCE, Staging, load, read, save, scratch, start, truncation};
-use crate::staging::disk::RealDisk;
+use super::{SOURCE, load, read, save, scratch, start, truncation};
+use crate::staging::Staging;
+use crate::staging::writing::NewAttributes;
+use crate::write::disk::RealDisk;
 
 const BLOCK: usize = 64;
 const BLOCKS: usize = 400;
@@ -30,7 +32,8 @@ fn no_other_call_costs_a_writer_its_bytes() {
             staging.extend(number, (size + 1).min((BLOCK * BLOCKS) as u64)).unwrap();
         },
         &|| {
-            let touch = Edit { mode: Some(0o600), is_touch: true, ..Edit::default() };
+            let touch =
+                NewAttributes { mode: Some(0o600), is_touch: true, ..NewAttributes::default() };
             staging.edit(number, touch).unwrap();
         },
         &|| staging.rename("a", "b", true).and_then(|()| staging.rename("b", "a", true)).unwrap(),

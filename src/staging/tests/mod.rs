@@ -13,10 +13,12 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::disk::Disk;
-use super::{Edit, Staging, Target};
-use crate::checkpoint::{Checkpoint, storage};
+use super::{NewAttributes, Staging};
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::storage;
+use crate::write::disk::Disk;
+use crate::write::target::Target;
 
 /// Bytes by name.
 type Tensors = BTreeMap<String, Vec<u8>>;
@@ -61,6 +63,6 @@ fn read(staging: &Staging, number: u64) -> Vec<u8> {
     content.read_vec(0, content.len()).unwrap()
 }
 
-fn truncation(size: usize) -> Edit {
-    Edit { size: Some(size as u64), ..Edit::default() }
+fn truncation(size: usize) -> NewAttributes {
+    NewAttributes { size: Some(size as u64), ..NewAttributes::default() }
 }

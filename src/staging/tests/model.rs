@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Staging, Tensors, read};
+use super::{Tensors, read};
+use crate::staging::Staging;
 
 /// The bytes of each staged file; `None` for one that is in doubt.
 pub(super) type Found = BTreeMap<String, Option<Vec<u8>>>;

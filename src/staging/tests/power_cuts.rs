@@ -11,8 +11,10 @@ use tempfile::TempDir;
 
 use super::model::{Model, Operation, look_at};
 use super::simulated_disk::{Fault, Remains, SimulatedDisk};
-use super::{Edit, SOURCE, Staging, Tensors, load, read, save, scratch, start, truncation};
+use super::{SOURCE, Tensors, load, read, save, scratch, start, truncation};
 use crate::error::Result;
+use crate::staging::Staging;
+use crate::staging::writing::NewAttributes;
 
 const NAMES: [&str; 4] = ["a", "b", "c", ".d"];
 const LARGEST: usize = 1500;
@@ -93,9 +95,8 @@ impl Run {
             }
             Operation::Truncate(name, size) => staging.edit(find(name), truncation(*size)),
             Operation::Extend(name, size) => staging.extend(find(name), *size as u64),
-            Operation::Touch(name, _) => {
-                staging.edit(find(name), Edit { is_touch: true, ..Edit::default() })
-            }
+            Operation::Touch(name, _) => staging
+                .edit(find(name), NewAttributes { is_touch: true, ..NewAttributes::default() }),
             Operation::Rename(from, to) => staging.rename(from, to, true),
             Operation::Remove(name) => staging.remove(name),
             Operation::SyncFile(name) => staging.sync_file(find(name)),

@@ -1,0 +1,143 @@
+//! Tensors in the processor's memory: read into our own, mapped, or borrowed from Python.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::buffer::{Memory, Place};
+use super::parallel;
+use crate::error::{Context, Error, Kind, Result};
+use crate::gpu_export::Buffer;
+use crate::storage::mount_table;
+use crate::tensor::Tensor;
+use crate::tensor::content::{Extent, Progress};
+
+/// Below this size, reading costs less than mapping.
+const WORTH_MAPPING: u64 = 64 << 10;
+/// A process may have 65,530 mappings by default, and cannot even allocate once they are used up.
+const MAX_MAPPINGS: usize = 30_000;
+static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+
+/// Memory that stays valid for as long as its owner is kept.
+pub(crate) struct Held<T> {
+    pub address: usize,
+    pub _owner: T,
+}
+
+impl<T: Send + Sync> Memory for Held<T> {
+    fn place(&self) -> Place {
+        Place::Host(self.address)
+    }
+}
+
+fn buffer(address: usize, owner: impl Send + Sync + 'static, nbytes: u64) -> Buffer {
+    Buffer::new(Arc::new(Held { address, _owner: owner }), nbytes)
+}
+
+/// Aligned for any dtype and any vector instruction.
+fn allocate(nbytes: u64) -> Result<Buffer> {
+    const ALIGNMENT: usize = 64;
+    const HUGE_PAGE: usize = 2 << 20;
+    let length = nbytes as usize;
+    if length < HUGE_PAGE {
+        let mut bytes = vec![0_u8; length + ALIGNMENT];
+        return Ok(buffer(
+            (bytes.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT),
+            bytes,
+            nbytes,
+        ));
+    }
+    // Page faults are most of the cost of a read from the cache, so ask for huge pages.
+    let map = MmapOptions::new().len(length + HUGE_PAGE).map_anon().map_err(|_| {
+        Error::new(Kind::OutOfMemory, format!("cannot allocate {nbytes} bytes"))
+            .with_hint("read slices of the tensor, or use the mmap backend")
+    })?;
+    let map = MmapRaw::from(map);
+    let start = map.as_ptr().align_offset(HUGE_PAGE);
+    #[cfg(target_os = "linux")]
+    let _ = map.advise_range(memmap2::Advice::HugePage, start, length);
+    Ok(buffer(map.as_mut_ptr() as usize + start, map, nbytes))
+}
+
+struct Mapping {
+    map: MmapRaw,
+    /// Where in the file it starts.
+    offset: u64,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        MAPPINGS.fetch_sub(1, Relaxed);
+    }
+}
+
+fn map(run: &Extent, writable: bool) -> Result<Mapping> {
+    let mut options = MmapOptions::new();
+    options.offset(run.offset).len(run.length as usize).no_reserve_swap();
+    let map = if writable {
+        // SAFETY: the mapping becomes a raw one at once, so Rust assumes nothing of its bytes.
+        unsafe { options.map_copy(&run.file.handle) }.map(MmapRaw::from)
+    } else {
+        options.map_raw_read_only(&run.file.handle)
+    };
+    let map = map.context("map", Path::new(&run.file.path))?;
+    MAPPINGS.fetch_add(1, Relaxed);
+    Ok(Mapping { map, offset: run.offset })
+}
+
+/// A mapping for each tensor that is a large and aligned run of a file. Those of one call share
+/// one; those of two calls never do, so writing to one cannot show in the other.
+fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
+    let is_fit = |tensor: &Tensor, run: &Extent| {
+        run.length >= WORTH_MAPPING && run.offset.is_multiple_of(tensor.dtype().width())
+    };
+    let runs =
+        tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));
+    let runs: Vec<_> = runs.collect();
+    let mut spans = HashMap::<_, Extent>::new();
+    for run in runs.iter().flatten() {
+        let span = spans.entry(Arc::as_ptr(&run.file)).or_insert_with(|| run.clone());
+        let end = (span.offset + span.length).max(run.offset + run.length);
+        span.offset = span.offset.min(run.offset);
+        span.length = end - span.offset;
+    }
+    let mut mappings = HashMap::new();
+    for (file, span) in spans.into_iter().filter(|_| MAPPINGS.load(Relaxed) < MAX_MAPPINGS) {
+        span.file.check_unchanged()?;
+        // A mapping would keep a mount busy, and crash the process once the mount had ended.
+        if mount_table::is_in_ours(&span.file.status) {
+            continue;
+        }
+        // What cannot be mapped can still be read.
+        mappings.extend(map(&span, writable).ok().map(|mapping| (file, Arc::new(mapping))));
+    }
+    let place = |run: Extent| {
+        let mapping = mappings.get(&Arc::as_ptr(&run.file))?;
+        let address = mapping.map.as_mut_ptr() as usize + (run.offset - mapping.offset) as usize;
+        Some(buffer(address, mapping.clone(), run.length))
+    };
+    Ok(runs.into_iter().map(|run| place(run?)).collect())
+}
+
+pub(crate) fn load(
+    tensors: &[Tensor],
+    mapped: bool,
+    writable: bool,
+    progress: Progress<'_>,
+) -> Result<Vec<Buffer>> {
+    let found = if mapped { map_all(tensors, writable)? } else { vec![None; tensors.len()] };
+    let (mut buffers, mut jobs) = (Vec::new(), Vec::new());
+    for (tensor, mapped) in tensors.iter().zip(found) {
+        let is_mapped = mapped.is_some();
+        let buffer = buffers.push_mut(mapped.map_or_else(|| allocate(tensor.nbytes()), Ok)?);
+        if !is_mapped {
+            jobs.push((&tensor.content, buffer.handle() as usize));
+        }
+    }
+    // SAFETY: every address is that of a new buffer of the right size, which only we have.
+    unsafe { parallel::read(&jobs, progress) }?;
+    Ok(buffers)
+}

@@ -1,0 +1,6 @@
+//! Reading tensors into memory, on several threads.
+
+pub(crate) mod buffer;
+#[cfg(feature = "python")]
+pub(crate) mod host;
+pub(crate) mod parallel;

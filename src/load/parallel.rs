@@ -1,0 +1,175 @@
+//! Spreading reads over threads. They last for one call, so a `fork` finds none missing.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use crate::error::Result;
+use crate::tensor::content::{ContentRef, EFFORT, Progress};
+
+/// The most that one thread reads at a time.
+pub(crate) const CHUNK: u64 = 8 << 20;
+/// The most batches in a row that one thread takes. Taken singly, they keep the kernel from reading
+/// ahead for any thread.
+const RUN: usize = 8;
+
+/// More than there are cores, since some will be waiting for the disk.
+pub(crate) fn workers() -> usize {
+    (2 * std::thread::available_parallelism().map_or(1, usize::from)).min(16)
+}
+
+/// A part of one of several contents.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub content: usize,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// Cuts contents into batches of at most `size` bytes, in the order of their files: small ones
+/// share a batch, and large ones span several. Those that are dear to read get smaller batches.
+pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Vec<Vec<Piece>> {
+    let mut order: Vec<_> = (0..contents.len()).collect();
+    order.sort_by_cached_key(|&n| {
+        contents[n].extent(0).map(|run| (run.file.path.clone(), run.offset))
+    });
+    let (mut batches, mut bytes, mut effort) = (Vec::<Vec<Piece>>::new(), 0, 0);
+    for content in order {
+        let mut offset = 0;
+        while offset < contents[content].len() {
+            let length = contents[content].step(offset, size);
+            let cost = contents[content].cost(offset, length).min(EFFORT);
+            let piece = Piece { content, offset, length };
+            match batches.last_mut() {
+                Some(batch) if bytes + length <= size && effort + cost <= EFFORT => {
+                    batch.push(piece);
+                }
+                _ => {
+                    batches.push(vec![piece]);
+                    (bytes, effort) = (0, 0);
+                }
+            }
+            (offset, bytes, effort) = (offset + length, bytes + length, effort + cost);
+        }
+    }
+    batches
+}
+
+/// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
+/// which alone calls `progress`. The first error stops them all.
+pub(crate) fn each<W: Send>(
+    batches: &[Vec<Piece>],
+    workers: &mut [W],
+    work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
+    progress: Progress<'_>,
+) -> Result<()> {
+    let size = |batch: &[Piece]| batch.iter().map(|piece| piece.length).sum::<u64>();
+    let total = batches.iter().map(|batch| size(batch)).sum();
+    let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let (has_failed, shares) = (AtomicBool::new(false), 2 * workers.len());
+    // Runs shorten towards the end, so that the workers finish together.
+    let end_of_run = |start: usize| start + ((batches.len() - start) / shares).clamp(1, RUN);
+    let claim = || {
+        let advance = |start| (start < batches.len()).then(|| end_of_run(start));
+        let start = next.fetch_update(Relaxed, Relaxed, advance).ok()?;
+        Some(&batches[start..end_of_run(start)])
+    };
+    let drain = |worker: &mut W, progress: Progress<'_>| {
+        for batch in std::iter::from_fn(claim).flatten().take_while(|_| !has_failed.load(Relaxed)) {
+            let result = work(worker, batch).and_then(|()| {
+                progress(done.fetch_add(size(batch) as usize, Relaxed) as u64 + size(batch), total)
+            });
+            result.inspect_err(|_| has_failed.store(true, Relaxed))?;
+        }
+        Ok(())
+    };
+    let Some((own, others)) = workers.split_first_mut() else { return Ok(()) };
+    std::thread::scope(|scope| {
+        // A thread that cannot be started only leaves more for the rest.
+        let spawn = |worker| {
+            std::thread::Builder::new()
+                .spawn_scoped(scope, || drain(worker, &mut |_, _| Ok(())))
+                .ok()
+        };
+        let threads: Vec<_> =
+            others.iter_mut().take(batches.len().saturating_sub(1)).filter_map(spawn).collect();
+        let result = drain(own, progress);
+        let joined =
+            threads.into_iter().map(|t| t.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
+        joined.fold(result, Result::and)
+    })
+}
+
+/// Reads each content to the address beside it.
+///
+/// # Safety
+/// Each address is the start of as many writable bytes as its content has, which nothing else
+/// uses during the call.
+pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
+    let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
+    let fill = |(): &mut (), batch: &[Piece]| {
+        batch.iter().try_for_each(|piece| {
+            let (content, address) = jobs[piece.content];
+            let start = (address + piece.offset as usize) as *mut u8;
+            // SAFETY: pieces lie within their contents and apart, and each is read only once.
+            let buffer = unsafe { std::slice::from_raw_parts_mut(start, piece.length as usize) };
+            content.read_at(piece.offset, buffer)
+        })
+    };
+    each(&batches, &mut vec![(); if batches.len() > 1 { workers() } else { 1 }], fill, progress)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+    use crate::format::dtype::{Dtype, Spec};
+    use crate::tensor::Tensor;
+    use crate::tensor::content::{self, Content};
+
+    /// Counts a page for each request, and the bytes, and fills in nothing.
+    #[derive(Default)]
+    struct Counting(AtomicU64);
+
+    impl Content for Counting {
+        fn len(&self) -> u64 {
+            1 << 30
+        }
+
+        fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
+            self.0.fetch_add(4096 + buffer.len() as u64, Relaxed);
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn no_step_of_a_strided_read_touches_much_of_the_source() {
+        let source = Arc::new(Counting::default());
+        let whole = Tensor { spec: Spec::new(Dtype::F32, [1 << 14; 2]), content: source.clone() };
+        let check = || assert!(source.0.swap(0, Relaxed) <= 2 * EFFORT);
+        for index in [":,::2047", ":,::4000", "::-1,::-300", ":,5", "::2,:3000"] {
+            let slice = whole.slice(index).unwrap();
+            let (plain, cast) = (slice.content.clone(), slice.cast(Dtype::F16).content);
+            let range = content::range(&plain, 1, plain.len() - 1);
+            let joined = content::concat([content::bytes(*b"header"), cast.clone(), range.clone()]);
+            let contents = [&plain, &cast, &range, &joined];
+            let mut ends = [0; 4];
+            for batch in batches(&contents, CHUNK) {
+                for piece in batch {
+                    assert_eq!(piece.offset, ends[piece.content]);
+                    assert!(piece.offset.is_multiple_of(4));
+                    ends[piece.content] += piece.length;
+                    contents[piece.content].read_vec(piece.offset, piece.length).unwrap();
+                }
+                check();
+            }
+            assert_eq!(ends, contents.map(|content| content.len()));
+            joined
+                .stream(|_| {
+                    check();
+                    Ok(())
+                })
+                .unwrap();
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A daemon's end of the socket on which commands reach its staging.
+
+use std::io::{self, BufReader};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Weak};
+use std::thread::spawn;
+
+use parking_lot::Mutex;
+
+use super::pulse::{Pulse, TICK};
+use super::state;
+use super::survey::Survey;
+use crate::control::{self, Contact, Ending, Request};
+use crate::error::{Context, Result};
+use crate::staging::{Outcome, Staging};
+
+/// What a conversation needs of the rest of the daemon.
+pub(super) trait Daemon: Send + Sync + 'static {
+    fn commit(&self) -> io::Result<Result<Outcome>>;
+    fn is_mounted(&self) -> bool;
+}
+
+pub(super) struct CommandServer {
+    pub staging: Arc<Staging>,
+    listener: UnixListener,
+    pub contact: Contact,
+    /// Each is alive for as long as the connection that gave it.
+    intents: Mutex<Vec<Weak<Ending>>>,
+    followers: Mutex<Vec<Weak<UnixStream>>>,
+    /// Of the threads that may be ending the staging.
+    pub pulse: Pulse,
+}
+
+impl CommandServer {
+    pub fn listen(staging: Arc<Staging>) -> Result<Arc<Self>> {
+        use std::hash::{BuildHasher, RandomState};
+        let socket = format!("safetfs-{:016x}", RandomState::new().hash_one(std::process::id()));
+        let listener =
+            control::address(&socket).and_then(|address| UnixListener::bind_addr(&address));
+        state::set_outcome(&staging.target.path, None);
+        let listener = listener.context("listen for commands about", &staging.target.path)?;
+        let (output, owner) =
+            (staging.target.path.clone().into(), rustix::process::geteuid().as_raw());
+        let (contact, (intents, followers, pulse)) =
+            (Contact { output, owner, socket }, Default::default());
+        Ok(Arc::new(Self { staging, listener, contact, intents, followers, pulse }))
+    }
+
+    pub fn serve(self: Arc<Self>, daemon: Arc<impl Daemon>) {
+        let survey = Arc::new(Survey::start(self.staging.clone()));
+        spawn(move || {
+            for stream in self.listener.incoming().flatten() {
+                let peer = rustix::net::sockopt::socket_peercred(&stream);
+                if peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid()) {
+                    let (server, survey, daemon) = (self.clone(), survey.clone(), daemon.clone());
+                    spawn(move || {
+                        let mut intent = None;
+                        let _ = server.converse(&stream.into(), &survey, &*daemon, &mut intent);
+                        // The command may have been killed between its unmount and confirming it.
+                        if intent.as_deref() == Some(&Ending::Keep) && !daemon.is_mounted() {
+                            std::mem::forget(intent);
+                        }
+                    });
+                }
+            }
+        });
+    }
+
+    fn converse(
+        &self,
+        stream: &Arc<UnixStream>,
+        survey: &Survey,
+        daemon: &impl Daemon,
+        intent: &mut Option<Arc<Ending>>,
+    ) -> io::Result<()> {
+        let mut lines = BufReader::new(&**stream);
+        loop {
+            match control::receive(&mut lines)? {
+                Request::Status => survey.answer(stream)?,
+                Request::Commit => control::answer(stream, daemon.commit()?)?,
+                Request::Confirm => {
+                    std::mem::forget(intent.take());
+                    control::answer(stream, Ok(()))?;
+                }
+                Request::Intend(ending) => {
+                    self.intents.lock().push(Arc::downgrade(intent.insert(Arc::new(ending))));
+                    control::answer(stream, Ok(()))?;
+                }
+                Request::Follow => {
+                    // Held until it is answered, so that the outcome cannot come first.
+                    let mut followers = self.followers.lock();
+                    followers.push(Arc::downgrade(stream));
+                    control::answer(stream, Ok(()))?;
+                    drop(followers);
+                    return self.reassure(stream);
+                }
+            }
+        }
+    }
+
+    /// Keeps a follower waiting for a disk that is slow, but not for one that has stalled.
+    fn reassure(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut before = self.pulse.processor_time();
+        loop {
+            std::thread::sleep(TICK);
+            // So that no heartbeat lands inside the outcome.
+            let _followers = self.followers.lock();
+            self.pulse.beat(stream, &mut before)?;
+        }
+    }
+
+    /// What an unmount means now. Of commands that race, we cannot tell whose it was, so one that
+    /// keeps the changes wins: that can be made good, and a commit or a discard cannot.
+    pub fn ending(&self) -> Ending {
+        let intents: Vec<_> = self.intents.lock().iter().filter_map(Weak::upgrade).collect();
+        let keep = intents.iter().find(|ending| ***ending == Ending::Keep);
+        keep.or(intents.last()).map_or(Ending::Commit, |ending| **ending)
+    }
+
+    pub fn tell_followers(&self, outcome: &Result<Outcome>) {
+        for stream in self.followers.lock().iter().filter_map(Weak::upgrade) {
+            let _ = control::answer(&stream, outcome.clone());
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! A tensor in other forms: `.npy`, text, statistics, pictures and comparisons.
+
+pub(crate) mod compare;
+mod npy;
+mod picture;
+mod scan;
+pub(crate) mod stats;
+mod text;
+
+use crate::error::Result;
+use crate::format::sidecar;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+/// The file of a tensor's slice folder that has this name: an index, and perhaps a suffix.
+pub(crate) fn slice_file(tensor: &Tensor, file_name: &str) -> Result<ContentRef> {
+    let suffixes = [".stats.json", ".json", ".npy", ".txt", ".png"];
+    let suffix =
+        suffixes.into_iter().find(|suffix| file_name.ends_with(suffix)).unwrap_or_default();
+    let slice = tensor.slice(&file_name[..file_name.len() - suffix.len()])?;
+    if !matches!(suffix, "" | ".json") {
+        slice.check_has_values()?;
+    }
+    Ok(match suffix {
+        ".json" => content::bytes(sidecar::to_file(&slice.spec, None)),
+        ".npy" => npy::content(&slice),
+        ".txt" => text::content(slice),
+        ".stats.json" => stats::content(slice),
+        ".png" => picture::content(slice)?,
+        _ => slice.content,
+    })
+}

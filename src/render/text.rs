@@ -1,0 +1,78 @@
+//! A tensor as text. Every column has one width, so any byte of it can be found by arithmetic.
+
+use std::fmt::Write as _;
+
+use crate::error::Result;
+use crate::format::dtype::Dtype;
+use crate::tensor::Tensor;
+use crate::tensor::content::ContentRef;
+use crate::tensor::records::records;
+
+/// Digits after the point, and of the exponent, with which any f32 or f64 reads back exactly.
+const SINGLE: (usize, usize) = (8, 2);
+const DOUBLE: (usize, usize) = (16, 3);
+
+fn width(dtype: Dtype) -> usize {
+    let float =
+        |(decimals, exponent): (usize, usize)| "-0.".len() + decimals + "e+".len() + exponent;
+    match dtype {
+        Dtype::Bool => 1,
+        Dtype::F64 => float(DOUBLE),
+        Dtype::C64 => 2 * float(SINGLE) + "j".len(),
+        // The digits of the largest value, and a sign.
+        _ if dtype.is_integer() => (1_u128 << dtype.bits()).ilog10() as usize + 2,
+        _ => float(SINGLE),
+    }
+}
+
+/// As C's `%e`, which Rust's own format is not: it has no sign or padding in the exponent.
+fn push_float(cell: &mut String, value: f64, (decimals, digits): (usize, usize)) {
+    if value.is_nan() {
+        return cell.push_str("nan");
+    }
+    let start = cell.len();
+    let _ = write!(cell, "{value:.decimals$e}");
+    if let Some(at) = cell[start..].find('e').map(|at| start + at + 1) {
+        let exponent: i32 = cell[at..].parse().unwrap_or_default();
+        cell.truncate(at);
+        let _ = write!(cell, "{exponent:+0width$}", width = digits + 1);
+    }
+}
+
+pub(super) fn content(tensor: Tensor) -> ContentRef {
+    let (dtype, width) = (tensor.dtype(), width(tensor.dtype()));
+    let line = tensor.shape().last().copied().unwrap_or(1);
+    records(tensor.content.clone(), tensor.elements(), width + 1, move |first, out| {
+        let count = out.len() / (width + 1);
+        let mut cell = String::new();
+        let mut fill = |write: &dyn Fn(&mut String, usize)| -> Result<()> {
+            for (number, record) in out.chunks_exact_mut(width + 1).enumerate() {
+                cell.clear();
+                write(&mut cell, number);
+                cell.push(if (first + number as u64 + 1).is_multiple_of(line) {
+                    '\n'
+                } else {
+                    ' '
+                });
+                let (padding, text) = record.split_at_mut(width + 1 - cell.len());
+                padding.fill(b' ');
+                text.copy_from_slice(cell.as_bytes());
+            }
+            Ok(())
+        };
+        if dtype.is_integer() {
+            let values = tensor.integers(first, count)?;
+            return fill(&|cell, number| cell.push_str(&values[number].to_string()));
+        }
+        let values = tensor.complexes(first, count)?;
+        fill(&|cell, number| {
+            let [real, imaginary] = values[number];
+            push_float(cell, real, if dtype == Dtype::F64 { DOUBLE } else { SINGLE });
+            if dtype == Dtype::C64 {
+                cell.push(if imaginary.is_sign_negative() { '-' } else { '+' });
+                push_float(cell, imaginary.abs(), SINGLE);
+                cell.push('j');
+            }
+        })
+    })
+}

@@ -1,0 +1,39 @@
+//! The tensor that a path of a mount stands for.
+
+use std::path::Path;
+
+use crate::checkpoint::Checkpoint;
+use crate::container::unpacked::{is_mounted_tree, raw_file};
+use crate::error::{Context, Result};
+use crate::format::names;
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// Opens a raw file that has a sidecar, such as `MNT/tensors/NAME` or `MNT/slices/NAME/0:4`.
+    ///
+    /// # Errors
+    /// If either file is missing, or they disagree.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (through_path, _) = raw_file(path)?;
+        let path = path.canonicalize().context("find", path)?;
+        Ok(from_source(&path, through_path.nbytes()).unwrap_or(through_path))
+    }
+}
+
+/// The same tensor by way of its mount's index, which can lead straight to the source file. That
+/// pays only for a tensor larger than the index.
+fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
+    let parts: Vec<_> =
+        path.iter().rev().take(3).map(|part| part.to_str()).collect::<Option<_>>()?;
+    let (depth, file_name, index) = match parts[..] {
+        [index, file_name, "slices"] => (3, file_name, index),
+        [file_name, "tensors", ..] => (2, file_name, "all"),
+        _ => return None,
+    };
+    let tree = path.ancestors().nth(depth).filter(|tree| is_mounted_tree(tree))?;
+    tree.join("index.json").metadata().ok().filter(|status| status.len() < nbytes)?;
+    let checkpoint = Checkpoint::open(tree).ok()?;
+    let tensor = checkpoint.tensor(&names::unescape(file_name)?).ok()?;
+    tensor.content.plain().and_then(|_| tensor.slice(index).ok())
+}

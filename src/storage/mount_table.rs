@@ -1,0 +1,113 @@
+//! The kernel's table of mounts. Unlike `stat`, it answers for a dead mount too.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result, shown};
+use crate::storage;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mount {
+    pub point: PathBuf,
+    /// `major:minor`, which is not used again until this mount is gone.
+    pub device: String,
+    pub file_system: String,
+    pub source: PathBuf,
+    pub owner: Option<u32>,
+    /// Which for one of ours means that it has no staging.
+    pub is_read_only: bool,
+}
+
+impl Mount {
+    pub fn is_ours(&self) -> bool {
+        self.file_system == "fuse.safetfs"
+    }
+
+    /// Whether its daemon is gone. Looking up an absent name always reaches the daemon, and is
+    /// answered from memory; `stat` can be cached, and `statfs` waits for the spool's disk.
+    pub fn is_dead(&self) -> bool {
+        let absent = self.point.join(".absent").symlink_metadata();
+        absent.is_err_and(|error| means_dead(error.raw_os_error()))
+    }
+}
+
+/// Whether this errno, from any call on a mount, says that its daemon is gone.
+pub(crate) fn means_dead(code: Option<i32>) -> bool {
+    matches!(code, Some(libc::ENOTCONN | libc::ECONNABORTED))
+}
+
+/// The kernel's settings for one mounted file system. They go with it, once no file of it is open.
+pub(crate) fn settings_of(device: &str) -> PathBuf {
+    Path::new("/sys/class/bdi").join(device)
+}
+
+/// Every mount, oldest first. Empty where there is no /proc.
+pub(crate) fn all() -> Vec<Mount> {
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    table.split(|&byte| byte == b'\n').filter_map(parse_line).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+    let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
+    let [_, _, device, _, point, .., b"-", file_system, source, options] = fields[..] else {
+        return None;
+    };
+    Some(Mount {
+        point: unescape(point),
+        is_read_only: options.starts_with(b"ro,"),
+        device: text(device),
+        file_system: text(file_system),
+        source: unescape(source),
+        owner: text(options)
+            .split(',')
+            .find_map(|each| each.strip_prefix("user_id=")?.parse().ok()),
+    })
+}
+
+/// The table writes a space, a tab, a newline or a backslash as `\` and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at(part.len().min(3));
+        bytes.push(digits.iter().fold(0, |value, digit| value << 3 | digit & 7));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// `path` as the table would have it. Canonicalizing it whole would fail on a dead mount.
+pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
+    Ok(storage::hops(&storage::absolute(path)?).last().unwrap_or_default())
+}
+
+/// Whether a file is on a safetfs mount.
+#[cfg(feature = "python")]
+pub(crate) fn is_in_ours(status: &std::fs::Metadata) -> bool {
+    let device = std::os::unix::fs::MetadataExt::dev(status) as rustix::fs::Dev;
+    // A file system with no device of its own has major number 0.
+    rustix::fs::major(device) == 0 && {
+        let device = format!("0:{}", rustix::fs::minor(device));
+        all().iter().any(|mount| mount.is_ours() && mount.device == device)
+    }
+}
+
+/// The topmost mount at a located path.
+pub(crate) fn at(point: &Path) -> Option<Mount> {
+    all().into_iter().rfind(|mount| mount.point == point)
+}
+
+/// The safetfs mount at `path`.
+pub(crate) fn ours_at(path: &Path) -> Result<Mount> {
+    let point = locate(path)?;
+    at(&point).filter(Mount::is_ours).ok_or_else(|| {
+        let around =
+            all().into_iter().rfind(|mount| mount.is_ours() && point.starts_with(&mount.point));
+        Error::invalid(format!("{} is not a safetfs mount", shown(path))).with_hint(match around {
+            Some(mount) => format!("it is inside the mount {}", shown(&mount.point)),
+            None => "`safetfs status` lists the mounts".to_owned(),
+        })
+    })
+}

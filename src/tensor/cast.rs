@@ -1,0 +1,91 @@
+//! Casts between float dtypes, rounding once, to nearest even.
+
+use bytemuck::cast_slice;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use multiversion::multiversion;
+
+use super::Tensor;
+use super::records::records;
+use crate::format::dtype::{Dtype, Spec};
+
+impl Dtype {
+    pub(crate) fn is_castable(self) -> bool {
+        matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
+    }
+}
+
+impl Tensor {
+    /// This tensor in another float dtype. Other tensors pass unchanged.
+    pub(crate) fn cast(&self, to: Dtype) -> Self {
+        if self.dtype() == to || !self.dtype().is_castable() {
+            return self.clone();
+        }
+        // A transpose is cast in the order in which it is stored, so that it stays one.
+        self.as_stored().map_or_else(|| self.converted(to), |stored| stored.cast(to).transposed())
+    }
+
+    /// `to` is castable, and this tensor holds floats.
+    pub(crate) fn converted(&self, to: Dtype) -> Self {
+        let (source, width) = (self.clone(), to.width() as usize);
+        let content = records(self.content.clone(), self.elements(), width, move |first, out| {
+            let count = out.len() / width;
+            if source.dtype() == Dtype::F64 && to == Dtype::F32 {
+                nearest_singles(&source.stored(first, count)?, out);
+                return Ok(());
+            }
+            let singles = match source.dtype() {
+                Dtype::F64 => {
+                    source.stored(first, count)?.into_iter().map(rounded_to_odd).collect()
+                }
+                _ => source.singles(first, count)?,
+            };
+            match to {
+                Dtype::BF16 => to_bf16(&singles, out),
+                Dtype::F16 => {
+                    let mut halves = vec![f16::ZERO; count];
+                    halves.convert_from_f32_slice(&singles);
+                    out.copy_from_slice(cast_slice(&halves));
+                }
+                Dtype::F64 => to_doubles(&singles, out),
+                _ => out.copy_from_slice(cast_slice(&singles)),
+            }
+            Ok(())
+        });
+        Self { spec: Spec::new(to, self.shape()), content }
+    }
+}
+
+/// Keeps, in the last bit, that something was cut off. Rounding that to a narrower float then gives
+/// what rounding the double itself would.
+fn rounded_to_odd(double: f64) -> f32 {
+    let nearest = double as f32;
+    let (above, below) =
+        (f64::from(nearest).abs() > double.abs(), f64::from(nearest).abs() < double.abs());
+    f32::from_bits((nearest.to_bits() - u32::from(above)) | u32::from(above || below))
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn nearest_singles(doubles: &[f64], out: &mut [u8]) {
+    for (out, &double) in out.as_chunks_mut().0.iter_mut().zip(doubles) {
+        *out = (double as f32).to_le_bytes();
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn to_doubles(singles: &[f32], out: &mut [u8]) {
+    for (out, &single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+        *out = f64::from(single).to_le_bytes();
+    }
+}
+
+// `half` has these too, but with branches that keep its loops from being vectorised.
+#[multiversion(targets("x86_64+avx2"))]
+fn to_bf16(singles: &[f32], out: &mut [u8]) {
+    for (out, single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+        let bits = single.to_bits();
+        let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+        let bits = if single.is_nan() { bits & 0x8000_0000 | 0x7FC0_0000 } else { rounded };
+        *out = ((bits >> 16) as u16).to_le_bytes();
+    }
+}

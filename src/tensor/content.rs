@@ -1,0 +1,273 @@
+//! Content: anything with a length and a `read_at`.
+
+use std::sync::Arc;
+
+use crate::error::{Defect, Error, Result, Unusable};
+use crate::format::json;
+use crate::storage::StoredFile;
+
+pub(crate) type ContentRef = Arc<dyn Content>;
+
+/// Is told the bytes done and the total. An error from it stops the work.
+pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
+
+/// What a read of a file costs besides its bytes. Costs are counted in bytes read and copied.
+const FILE_REQUEST: u64 = 8 << 10;
+/// The same for a read of memory.
+pub(crate) const MEMORY_REQUEST: u64 = 128;
+/// The cost of one step of long work, and so how long an interruption can take.
+pub(crate) const EFFORT: u64 = 16 << 20;
+
+pub(crate) trait Content: Send + Sync {
+    fn len(&self) -> u64;
+
+    /// Fills all of `buffer`. The caller keeps the range within [`Content::len`].
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// About how dear that read would be: the bytes and the requests that it takes underneath.
+    fn cost(&self, _offset: u64, length: u64) -> u64 {
+        FILE_REQUEST + length
+    }
+
+    /// Where the bytes from `offset` on are stored, if they are stored as they read.
+    fn extent(&self, _offset: u64) -> Option<Extent> {
+        None
+    }
+
+    /// Its parts that are transposes, in order, each with where it starts. They are far cheaper
+    /// for a writer that takes them in tiles.
+    fn transposes(&self) -> Vec<(u64, Transpose)> {
+        Vec::new()
+    }
+
+    /// False while even a small read would first have to go through a whole tensor.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    /// Does that work, in a way that can be followed and stopped.
+    fn prepare(&self, _progress: Progress<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A run of a stored file.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub file: Arc<StoredFile>,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// A row-major array of `shape` that is stored column-major. It is not empty.
+#[derive(Clone)]
+pub(crate) struct Transpose {
+    pub stored: ContentRef,
+    pub shape: Box<[u64]>,
+}
+
+impl dyn Content + '_ {
+    /// The one run of a file that holds all of this content.
+    pub fn plain(&self) -> Option<Extent> {
+        self.extent(0).filter(|extent| extent.length == self.len())
+    }
+
+    /// How many bytes from `offset`, up to `most`, make one step of work. Where their cost cuts
+    /// them short, they are whole elements of any dtype.
+    pub fn step(&self, offset: u64, most: u64) -> u64 {
+        const GRAIN: u64 = 96;
+        let mut length = most.min(self.len() - offset);
+        let mut cost = self.cost(offset, length);
+        while cost > EFFORT && length > GRAIN {
+            let half = (length / 2).next_multiple_of(GRAIN);
+            let half_cost = self.cost(offset, half);
+            // A few rows of a transpose cost as much as many, so cutting them only adds work.
+            if half_cost > cost / 4 * 3 && cost <= 8 * EFFORT {
+                break;
+            }
+            (length, cost) = (half, half_cost);
+        }
+        length
+    }
+
+    /// For a range that comes from outside the crate.
+    pub fn check_range(&self, offset: u64, length: usize) -> Result<()> {
+        if offset.checked_add(length as u64).is_none_or(|end| end > self.len()) {
+            return Err(Error::invalid(format!(
+                "cannot read {length} bytes at offset {offset} of {}",
+                self.len()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Parses a whole JSON file, unless it is over the limit.
+    pub fn read_json<T>(&self, parse: fn(&[u8]) -> Result<T, Defect>) -> Result<T, Unusable> {
+        json::check_length(self.len())?;
+        Ok(parse(&self.read_vec(0, self.len())?)?)
+    }
+
+    pub fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length as usize];
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Passes all of the content to `consume`, in order and in constant memory.
+    pub fn stream(&self, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const CHUNK: u64 = 1 << 20;
+        let mut buffer = vec![0; CHUNK.min(self.len()) as usize];
+        let mut offset = 0;
+        while offset < self.len() {
+            let chunk = &mut buffer[..self.step(offset, CHUNK) as usize];
+            self.read_at(offset, chunk)?;
+            consume(chunk)?;
+            offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+}
+
+/// Content held in memory.
+pub(crate) fn bytes(bytes: impl Into<Vec<u8>>) -> ContentRef {
+    Arc::new(Bytes(bytes.into()))
+}
+
+struct Bytes(Vec<u8>);
+
+impl Content for Bytes {
+    fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        buffer.copy_from_slice(&self.0[offset as usize..][..buffer.len()]);
+        Ok(())
+    }
+
+    fn cost(&self, _: u64, length: u64) -> u64 {
+        MEMORY_REQUEST + length
+    }
+}
+
+/// `length` bytes of `whole`, from `start`.
+pub(crate) fn range(whole: &ContentRef, start: u64, length: u64) -> ContentRef {
+    Arc::new(Range { whole: whole.clone(), start, length })
+}
+
+struct Range {
+    whole: ContentRef,
+    start: u64,
+    length: u64,
+}
+
+impl Content for Range {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.whole.read_at(self.start + offset, buffer)
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        self.whole.cost(self.start + offset, length)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let extent = self.whole.extent(self.start + offset)?;
+        Some(Extent { length: extent.length.min(self.length - offset), ..extent })
+    }
+}
+
+/// `parts`, one after another.
+pub(crate) fn concat(parts: impl IntoIterator<Item = ContentRef>) -> ContentRef {
+    let mut joined = Concat { parts: Vec::new(), length: 0 };
+    for part in parts.into_iter().filter(|part| part.len() > 0) {
+        let start = joined.length;
+        joined.length += part.len();
+        joined.parts.push((start, part));
+    }
+    Arc::new(joined)
+}
+
+struct Concat {
+    /// Each with where it starts. None is empty.
+    parts: Vec<(u64, ContentRef)>,
+    length: u64,
+}
+
+impl Concat {
+    /// The parts from the one that holds `offset` on.
+    fn from(&self, offset: u64) -> &[(u64, ContentRef)] {
+        &self.parts[self.parts.partition_point(|(start, _)| *start <= offset).saturating_sub(1)..]
+    }
+}
+
+impl Content for Concat {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        for (start, part) in self.from(offset) {
+            if buffer.is_empty() {
+                break;
+            }
+            let count = (start + part.len() - offset).min(buffer.len() as u64);
+            let (now, rest) = buffer.split_at_mut(count as usize);
+            part.read_at(offset - start, now)?;
+            (offset, buffer) = (offset + count, rest);
+        }
+        Ok(())
+    }
+
+    // A step has at most so many parts, so that cutting up a million tiny ones does not add them
+    // all up each time.
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let end = offset + length;
+        let parts = self.from(offset);
+        let parts = &parts[..parts.partition_point(|(start, _)| *start < end)];
+        if parts.len() as u64 > EFFORT / FILE_REQUEST {
+            return u64::MAX;
+        }
+        let costs = parts.iter().map(|(start, part)| {
+            let (skip, stop) = (offset.saturating_sub(*start), part.len().min(end - start));
+            part.cost(skip, stop - skip)
+        });
+        costs.fold(0, u64::saturating_add)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let (start, part) = self.from(offset).first()?;
+        part.extent(offset - start)
+    }
+
+    fn transposes(&self) -> Vec<(u64, Transpose)> {
+        let of_part = |(start, part): &(u64, ContentRef)| {
+            let start = *start;
+            part.transposes().into_iter().map(move |(at, transpose)| (start + at, transpose))
+        };
+        self.parts.iter().flat_map(of_part).collect()
+    }
+}
+
+/// Text that `render` makes again for each read, so that only its length stays in memory.
+pub(crate) fn rendered(render: impl Fn() -> String + Send + Sync + 'static) -> ContentRef {
+    Arc::new(Rendered { length: render().len() as u64, render })
+}
+
+struct Rendered<F> {
+    length: u64,
+    render: F,
+}
+
+impl<F: Fn() -> String + Send + Sync> Content for Rendered<F> {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        Bytes((self.render)().into_bytes()).read_at(offset, buffer)
+    }
+}

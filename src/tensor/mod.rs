@@ -1,0 +1,68 @@
+//! Tensors: a dtype, a shape and content; and the slices, casts and transposes of one.
+
+pub(crate) mod array;
+mod cast;
+pub(crate) mod content;
+#[cfg(feature = "python")]
+mod gather;
+pub(crate) mod index;
+#[cfg(feature = "python")]
+mod nibbles;
+pub(crate) mod records;
+mod slice;
+pub(crate) mod strided;
+mod transposed;
+mod values;
+
+use std::fmt;
+
+use self::content::ContentRef;
+use crate::error::Result;
+use crate::format::dtype::{Dtype, Spec};
+
+/// A tensor that has not been read yet. Cloning one copies no data.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) spec: Spec,
+    /// Exactly as long as `spec` needs.
+    pub(crate) content: ContentRef,
+}
+
+impl Tensor {
+    /// The element type.
+    #[must_use]
+    pub fn dtype(&self) -> Dtype {
+        self.spec.dtype
+    }
+
+    /// The size of each axis; empty for a scalar.
+    #[must_use]
+    pub fn shape(&self) -> &[u64] {
+        &self.spec.shape
+    }
+
+    /// The length of its data.
+    #[must_use]
+    pub fn nbytes(&self) -> u64 {
+        self.content.len()
+    }
+
+    pub(crate) fn elements(&self) -> u64 {
+        self.spec.elements().unwrap_or_default()
+    }
+
+    /// Fills `buffer` with its data (little-endian, row-major) from byte `offset` on.
+    ///
+    /// # Errors
+    /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.content.check_range(offset, buffer.len())?;
+        self.content.read_at(offset, buffer)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tensor({})", self.spec)
+    }
+}

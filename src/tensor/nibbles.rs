@@ -1,0 +1,40 @@
+//! F4 with a byte for each element, so that any of them can be picked.
+
+use super::Tensor;
+use super::records::records;
+use crate::error::{Error, Result};
+use crate::format::dtype::{Dtype, Spec};
+use crate::format::small_floats::unpack_f4;
+
+impl Tensor {
+    /// The elements of a tensor that has less than a byte for each, as U8.
+    pub(crate) fn unpacked(&self) -> Result<Self> {
+        self.check_has_values()?;
+        let pairs = self.content.clone();
+        let content = records(pairs.clone(), pairs.len(), 2, move |first, out| {
+            let bytes = pairs.read_vec(first, out.len() as u64 / 2)?;
+            for (out, byte) in out.as_chunks_mut().0.iter_mut().zip(bytes) {
+                *out = unpack_f4(byte);
+            }
+            Ok(())
+        });
+        Ok(Self { spec: Spec::new(Dtype::U8, self.shape()), content })
+    }
+
+    /// The reverse: U8 as F4.
+    pub(crate) fn packed(&self) -> Result<Self> {
+        let (spec, codes) = (Spec::new(Dtype::F4, self.shape()), self.content.clone());
+        let nbytes = spec.nbytes().ok_or_else(|| {
+            Error::bad_slice("the index cuts through a byte of F4 data")
+                .with_hint("take an even number of elements")
+        })?;
+        let content = records(codes.clone(), nbytes, 1, move |first, out| {
+            let codes = codes.read_vec(2 * first, 2 * out.len() as u64)?;
+            for (out, [low, high]) in out.iter_mut().zip(codes.as_chunks().0) {
+                *out = low | high << 4;
+            }
+            Ok(())
+        });
+        Ok(Self { spec, content })
+    }
+}

@@ -1,0 +1,105 @@
+//! `tensor[index]`, planned by arithmetic alone.
+
+use super::index::{self, Item};
+use super::strided::{self, Axis};
+use super::{Tensor, content};
+use crate::error::{Error, Result, counted};
+use crate::format::dtype::Spec;
+
+/// What an index takes from one axis.
+struct Selection {
+    first: u64,
+    count: u64,
+    step: i64,
+}
+
+impl Tensor {
+    /// A part of this tensor, by NumPy's basic indexing without the brackets: `0:4`, `-1`,
+    /// `:,8:16`, `::2`, `...,0`. Reading it reads only what it needs.
+    ///
+    /// # Errors
+    /// If the index is malformed or out of range, or cuts a byte of a 4- or 6-bit dtype.
+    pub fn slice(&self, index: &str) -> Result<Self> {
+        self.select(&index::parse(index)?)
+    }
+
+    pub(crate) fn select(&self, items: &[Item]) -> Result<Self> {
+        let (mut shape, mut selections) = (Vec::new(), Vec::new());
+        for item in expand(items, self.shape().len())? {
+            let axis = selections.len();
+            let size = self.shape().get(axis).copied().unwrap_or_default();
+            match item {
+                Item::At(at) => selections.push(single(at, size, axis)?),
+                Item::Range { start, stop, step } => {
+                    let selection = range(start, stop, step.unwrap_or(1), size)?;
+                    shape.push(selection.count);
+                    selections.push(selection);
+                }
+                Item::NewAxis => shape.push(1),
+                Item::Ellipsis => {}
+            }
+        }
+        let spec = Spec::new(self.dtype(), shape);
+        if spec.shape.contains(&0) {
+            return Ok(Self { spec, content: content::bytes([]) });
+        }
+
+        // Nothing is empty from here on, so every product is at most the tensor's element count.
+        let (mut first, mut stride, mut axes) = (0, 1, Vec::new());
+        for (selection, size) in selections.iter().zip(self.shape()).rev() {
+            first += selection.first * stride;
+            if selection.count > 1 {
+                axes.push(Axis { count: selection.count, stride: selection.step * stride as i64 });
+            }
+            stride *= size;
+        }
+        axes.reverse();
+        let content = strided::elements(&self.content, self.dtype(), first, axes);
+        let content = content.ok_or_else(|| {
+            Error::bad_slice(format!("the slice cuts through a byte of {} data", self.dtype()))
+                .with_hint("take runs that start and end on whole bytes along the last axis")
+        })?;
+        Ok(Self { spec, content })
+    }
+}
+
+/// `items` with one for every axis.
+fn expand(items: &[Item], rank: usize) -> Result<Vec<Item>> {
+    let given =
+        items.iter().filter(|item| matches!(item, Item::At(_) | Item::Range { .. })).count();
+    if items.iter().filter(|&&item| item == Item::Ellipsis).count() > 1 {
+        return Err(Error::bad_slice("an index can have only one ellipsis (...)"));
+    }
+    let missing = rank.checked_sub(given).ok_or_else(|| {
+        let rank = counted(rank, "dimension");
+        Error::bad_slice(format!("too many indices: {given} for a tensor of {rank}"))
+    })?;
+    let at = items.iter().position(|&item| item == Item::Ellipsis).unwrap_or(items.len());
+    Ok([&items[..at], &vec![Item::WHOLE; missing], &items[at..]].concat())
+}
+
+fn single(at: i64, size: u64, axis: usize) -> Result<Selection> {
+    let first = if at < 0 { size.checked_sub(at.unsigned_abs()) } else { Some(at as u64) };
+    let first = first.filter(|&first| first < size).ok_or_else(|| {
+        Error::bad_slice(format!("index {at} is out of range for axis {axis} of size {size}"))
+    })?;
+    Ok(Selection { first, count: 1, step: 1 })
+}
+
+fn range(start: Option<i64>, stop: Option<i64>, step: i64, size: u64) -> Result<Selection> {
+    if step == 0 {
+        return Err(Error::bad_slice("a slice's step cannot be zero"));
+    }
+    let size = i128::from(size);
+    let (low, high) = if step > 0 { (0, size) } else { (-1, size - 1) };
+    let clamp =
+        |bound: i64| (i128::from(bound) + if bound < 0 { size } else { 0 }).clamp(low, high);
+    let first = start.map_or(if step > 0 { low } else { high }, clamp);
+    let end = stop.map_or(if step > 0 { high } else { low }, clamp);
+    let distance = ((end - first) * i128::from(step.signum())).max(0) as u64;
+    Ok(Selection {
+        first: first.max(0) as u64,
+        count: distance.div_ceil(step.unsigned_abs()),
+        step,
+    })
+}

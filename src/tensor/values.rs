@@ -1,0 +1,116 @@
+//! A tensor's elements as numbers.
+
+use bytemuck::{Pod, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use multiversion::multiversion;
+
+use super::Tensor;
+use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
+use crate::format::small_floats;
+
+impl Dtype {
+    pub(crate) fn is_integer(self) -> bool {
+        use Dtype::{Bool, I8, I16, I32, I64, U8, U16, U32, U64};
+        matches!(self, Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
+    }
+
+    /// Whether an f32 holds each of its values exactly.
+    pub(crate) fn fits_single(self) -> bool {
+        self.bits() <= 16 || self == Self::F32
+    }
+
+    /// Whether its bytes can be read as numbers at all.
+    pub(crate) fn has_values(self) -> bool {
+        !matches!(self, Self::F6E2M3 | Self::F6E3M2)
+    }
+}
+
+/// Each reads `count` elements from the `first`.
+impl Tensor {
+    pub(crate) fn check_has_values(&self) -> Result<()> {
+        if self.dtype().has_values() {
+            return Ok(());
+        }
+        Err(Error::bad_slice(format!("{} has no agreed packing", self.dtype()))
+            .with_hint("only its raw bytes and .json are there"))
+    }
+
+    /// As they are stored, where a `T` is one element.
+    pub(crate) fn stored<T: Pod>(&self, first: u64, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        self.content.read_at(first * size_of::<T>() as u64, cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    fn mapped<T: Pod, U>(&self, first: u64, count: usize, map: impl Fn(T) -> U) -> Result<Vec<U>> {
+        Ok(self.stored(first, count)?.into_iter().map(map).collect())
+    }
+
+    /// For a dtype that [fits](Dtype::fits_single) and [has values](Dtype::has_values).
+    pub(crate) fn singles(&self, first: u64, count: usize) -> Result<Vec<f32>> {
+        match self.dtype() {
+            Dtype::F32 => self.stored(first, count),
+            Dtype::F16 => Ok(self.stored::<f16>(first, count)?.to_f32_vec()),
+            Dtype::BF16 => Ok(from_bf16(&self.stored(first, count)?)),
+            Dtype::Bool => self.mapped(first, count, |byte: u8| f32::from(byte != 0)),
+            Dtype::U8 => self.mapped::<u8, _>(first, count, f32::from),
+            Dtype::I8 => self.mapped::<i8, _>(first, count, f32::from),
+            Dtype::U16 => self.mapped::<u16, _>(first, count, f32::from),
+            Dtype::I16 => self.mapped::<i16, _>(first, count, f32::from),
+            Dtype::F4 => {
+                let (table, skip) = (small_floats::table(Dtype::F4), first as usize % 2);
+                let pairs = self.stored::<u8>(first / 2, (skip + count).div_ceil(2))?;
+                let codes =
+                    pairs.into_iter().flat_map(small_floats::unpack_f4).skip(skip).take(count);
+                Ok(codes.map(|code| table[usize::from(code)]).collect())
+            }
+            dtype => {
+                let table = small_floats::table(dtype);
+                self.mapped(first, count, |code: u8| table[usize::from(code)])
+            }
+        }
+    }
+
+    /// A complex number gives its magnitude, and a 64-bit integer may be rounded.
+    pub(crate) fn doubles(&self, first: u64, count: usize) -> Result<Vec<f64>> {
+        match self.dtype() {
+            Dtype::F64 => self.stored(first, count),
+            Dtype::U32 => self.mapped::<u32, _>(first, count, f64::from),
+            Dtype::I32 => self.mapped::<i32, _>(first, count, f64::from),
+            Dtype::U64 => self.mapped(first, count, |value: u64| value as f64),
+            Dtype::I64 => self.mapped(first, count, |value: i64| value as f64),
+            Dtype::C64 => {
+                self.mapped(first, count, |[re, im]: [f32; 2]| f64::from(re).hypot(im.into()))
+            }
+            _ => Ok(self.singles(first, count)?.into_iter().map(f64::from).collect()),
+        }
+    }
+
+    /// For an integer dtype.
+    pub(crate) fn integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
+        match self.dtype() {
+            Dtype::U64 => self.mapped::<u64, _>(first, count, i128::from),
+            Dtype::I64 => self.mapped::<i64, _>(first, count, i128::from),
+            _ => Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect()),
+        }
+    }
+
+    /// Real and imaginary parts.
+    pub(crate) fn complexes(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
+        match self.dtype() {
+            Dtype::C64 => self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from)),
+            _ => Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect()),
+        }
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn from_bf16(halves: &[u16]) -> Vec<f32> {
+    let mut singles = vec![0.0; halves.len()];
+    for (single, &half) in singles.iter_mut().zip(halves) {
+        *single = f32::from_bits(u32::from(half) << 16);
+    }
+    singles
+}

@@ -1,0 +1,109 @@
+//! Copying content into a file, as fast as the file system allows.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::disk::Disk;
+use crate::error::{Context, Result};
+use crate::format::layout::BLOCK;
+use crate::tensor::content::{ContentRef, Extent, Progress};
+
+const CHUNK: u64 = 1 << 20;
+/// The most that is copied before the disk is told to start on it.
+const STRETCH: u64 = 32 << 20;
+
+/// `name` is what errors call the file.
+pub(crate) fn copy(
+    disk: &dyn Disk,
+    content: &ContentRef,
+    file: &File,
+    name: &Path,
+    progress: Progress<'_>,
+) -> Result<()> {
+    let (mut offset, mut started, total) = (0, 0, content.len());
+    let mut buffer = vec![0; CHUNK.min(total) as usize];
+    let mut kernel_can_copy = true;
+    let mut transposes = content.transposes().into_iter().peekable();
+    while offset < total {
+        progress(offset, total)?;
+        let mut length = 0;
+        if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
+            transpose.in_tiles(|at, run| {
+                let before = length;
+                disk.write(file, offset + at, run).context("write", name)?;
+                length += run.len() as u64;
+                if length / CHUNK > before / CHUNK {
+                    progress(offset + length, total)
+                } else {
+                    Ok(())
+                }
+            })?;
+        } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
+            // File systems refuse with all kinds of errors. A real fault shows again below.
+            length = disk.copy(&run, file, offset).unwrap_or(0);
+            kernel_can_copy = length > 0;
+            run.file.check_unchanged()?;
+        }
+        if length == 0 {
+            let end = transposes.peek().map_or(total, |(start, _)| *start);
+            length = content.step(offset, rest_of_chunk(content, offset).min(end - offset));
+            let chunk = &mut buffer[..length as usize];
+            content.read_at(offset, chunk)?;
+            disk.write(file, offset, chunk).context("write", name)?;
+        }
+        offset += length;
+        if offset - started >= STRETCH {
+            start_writing(file, started..offset);
+            started = offset;
+        }
+    }
+    progress(total, total)
+}
+
+/// Ending on a whole chunk lets the kernel take over again.
+fn rest_of_chunk(content: &ContentRef, offset: u64) -> u64 {
+    (CHUNK - offset % CHUNK).min(content.len() - offset)
+}
+
+/// The run of a stored file that the kernel should copy to `offset`. XFS and Btrfs then share its
+/// blocks, but only whole ones; unaligned, the call is slower than our own loop.
+fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
+    let is_aligned =
+        |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
+    let mut run = content.extent(offset).filter(is_aligned)?;
+    while run.length < STRETCH
+        && offset + run.length < content.len()
+        && let Some(next) = content.extent(offset + run.length)
+        && Arc::ptr_eq(&next.file, &run.file)
+        && next.offset == run.offset + run.length
+    {
+        run.length += next.length;
+    }
+    run.length = run.length.min(STRETCH) / CHUNK * CHUNK;
+    (run.length > 0).then_some(run)
+}
+
+/// The runs that [`copy`] would leave to the kernel.
+pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
+    let (mut runs, mut offset) = (Vec::new(), 0);
+    while offset < content.len() {
+        let run = shareable_run(content, offset);
+        offset += run.as_ref().map_or_else(|| rest_of_chunk(content, offset), |run| run.length);
+        runs.extend(run);
+    }
+    runs
+}
+
+/// Overlaps the disk's work with ours. Any failure shows again in the final fsync.
+#[cfg(target_os = "linux")]
+fn start_writing(file: &File, range: Range<u64>) {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    let (start, length) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    unsafe { libc::sync_file_range(descriptor, start, length, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn start_writing(_: &File, _: Range<u64>) {}

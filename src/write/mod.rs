@@ -1,0 +1,11 @@
+//! Writing an output: its layout, copying its bytes, and putting it in place in one step.
+
+pub(crate) mod copy;
+pub(crate) mod disk;
+pub(crate) mod output;
+mod room;
+#[cfg(feature = "python")]
+pub(crate) mod save;
+pub(crate) mod serialize;
+pub(crate) mod stamp;
+pub(crate) mod target;

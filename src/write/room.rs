@@ -1,0 +1,63 @@
+//! Refusing an output that cannot fit, before it fills the disk.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+
+use super::copy;
+use crate::error::{Error, Kind, Result, shown};
+use crate::storage::folder_of;
+use crate::tensor::content::{ContentRef, Extent};
+
+/// Fails if there is surely no room for `contents` beside `out`.
+pub(crate) fn check(contents: &[&ContentRef], out: &Path) -> Result<()> {
+    let folder = folder_of(out);
+    let mut needed: u64 = contents.iter().map(|content| content.len()).sum();
+    let Some(free) = free_bytes(folder).filter(|&free| free < needed) else { return Ok(()) };
+    let mut is_shared = HashMap::new();
+    for run in contents.iter().flat_map(|content| copy::shareable_runs(content)) {
+        if *is_shared.entry(Arc::as_ptr(&run.file)).or_insert_with(|| can_share(&run, folder)) {
+            needed -= run.length;
+        }
+    }
+    if needed <= free {
+        return Ok(());
+    }
+    let [needed, free, lacking] =
+        [needed, free, needed - free].map(|bytes| ByteSize(bytes).display().si());
+    let cause = Error::errno(libc::ENOSPC);
+    let message =
+        format!("cannot write {}: {cause}: it needs {needed}, and {free} are free", shown(out));
+    Err(Error::new(Kind::Os(libc::ENOSPC), message)
+        .with_hint(format!("free at least {lacking} on that file system")))
+}
+
+/// `None` on a file system that does not say.
+fn free_bytes(folder: &Path) -> Option<u64> {
+    let space = rustix::fs::statvfs(folder).ok().filter(|space| space.f_blocks > 0)?;
+    let blocks = if rustix::process::geteuid().is_root() { space.f_bfree } else { space.f_bavail };
+    Some(blocks.saturating_mul(space.f_frsize))
+}
+
+/// Whether a file in `folder` can share the blocks of `run`. Only trying tells.
+#[cfg(target_os = "linux")]
+fn can_share(run: &Extent, folder: &Path) -> bool {
+    use std::os::fd::AsRawFd;
+    let range = libc::file_clone_range {
+        src_fd: run.file.handle.as_raw_fd().into(),
+        src_offset: run.offset,
+        src_length: run.length,
+        dest_offset: 0,
+    };
+    // SAFETY: both descriptors are open, and the call only reads `range`.
+    tempfile::tempfile_in(folder).is_ok_and(
+        |trial| unsafe { libc::ioctl(trial.as_raw_fd(), libc::FICLONERANGE, &range) } == 0,
+    )
+}
+
+#[cfg(not(target_os = "linux"))]
+fn can_share(_: &Extent, _: &Path) -> bool {
+    false
+}

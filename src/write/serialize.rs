@@ -1,0 +1,81 @@
+//! A whole `.safetensors` file as content.
+
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::format::layout::{self, Padding};
+use crate::format::metadata::Metadata;
+use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
+use crate::storage::name_of;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+/// The file that has `tensors` in this order.
+pub(crate) fn in_order(
+    metadata: Option<&Metadata>,
+    tensors: &[(&str, &Tensor)],
+    padding: Padding,
+) -> Result<ContentRef> {
+    let specs = tensors.iter().map(|&(name, tensor)| (name, &tensor.spec));
+    let header = content::bytes(layout::header(metadata, specs, padding)?);
+    let data = tensors.iter().map(|(_, tensor)| tensor.content.clone());
+    Ok(content::concat([header].into_iter().chain(data)))
+}
+
+/// The file that safetensors 0.8 would write, except that metadata keeps its order.
+pub(crate) fn canonical<'a>(
+    metadata: Option<&Metadata>,
+    tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> Result<ContentRef> {
+    let mut tensors = Vec::from_iter(tensors);
+    tensors.sort_unstable_by_key(|&(name, tensor)| layout::canonical_order(name, tensor.dtype()));
+    in_order(metadata, &tensors, Padding::Canonical)
+}
+
+impl Checkpoint {
+    /// One conforming file is its own bytes. Anything else gets the canonical form.
+    pub(crate) fn as_file(&self) -> Result<ContentRef> {
+        match &self.origin.files[..] {
+            [file] if self.origin.is_verbatim => Ok(file.content()),
+            _ => canonical(self.metadata.as_ref(), self.tensors()),
+        }
+    }
+
+    /// What its file or its shards are called, without any ending.
+    pub(crate) fn stem(&self) -> String {
+        let index = self.origin.index.iter().map(|index| name_of(&index.path));
+        let mut stems = index
+            .filter_map(|name| Some(name.strip_suffix(INDEX_EXTENSION)?.to_owned()))
+            .collect::<Vec<_>>();
+        if stems.is_empty() {
+            stems.extend(self.origin.files.iter().map(|file| {
+                let name = name_of(&file.path);
+                let shard = ShardName::parse(&name).filter(|_| self.origin.is_sharded());
+                shard.map_or(name.strip_suffix(EXTENSION).unwrap_or(&name), |s| s.stem).to_owned()
+            }));
+            stems.dedup();
+        }
+        match &stems[..] {
+            [stem] if (1..=200).contains(&stem.len()) => stem.clone(),
+            _ => "model".to_owned(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(1000))]
+
+        #[test]
+        fn canonical_form_is_what_the_crate_writes(file in crate::testing::any_file()) {
+            let checkpoint = Checkpoint::from_content(&content::bytes(&*file), "").unwrap();
+            let reversed = checkpoint.tensors().collect::<Vec<_>>().into_iter().rev();
+            let ours = canonical(checkpoint.metadata.as_ref(), reversed).unwrap();
+            prop_assert_eq!(ours.read_vec(0, ours.len()).unwrap(), file);
+        }
+    }
+}

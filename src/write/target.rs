@@ -1,0 +1,186 @@
+//! OUT: whether it may be replaced, and replacing it in one step.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{Access, RenameFlags};
+use rustix::io::Errno;
+
+use super::disk::{Disk, RealDisk};
+use super::stamp::Stamp;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Context, Error, Result, shown};
+use crate::format::shard_index::EXTENSION;
+use crate::storage::{self, folder_of};
+
+#[derive(Clone)]
+pub(crate) struct Target {
+    /// Absolute. If it is a symlink, that is what gets replaced.
+    pub path: PathBuf,
+    pub max_shard_size: Option<u64>,
+    /// Whether a file that was there before may be replaced.
+    force: bool,
+    is_folder: bool,
+    /// Holds OUT, and the spool beside it.
+    pub(crate) disk: Arc<dyn Disk>,
+}
+
+/// What is at OUT.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Occupant {
+    Nothing,
+    /// A file, or an empty folder: a rename replaces those.
+    Replaceable,
+    /// A folder that this staging wrote.
+    OurFolder,
+}
+
+impl Target {
+    /// One file if its name ends in `.safetensors`, and otherwise a folder.
+    pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        let is_folder = !storage::name_of(out).ends_with(EXTENSION);
+        if max_shard_size.is_some() && !is_folder {
+            return Err(Error::usage(format!(
+                "{} is one file, so it cannot have shards",
+                shown(out)
+            ))
+            .with_hint("with --max-shard-size, give a folder as the output"));
+        }
+        let (path, disk) = (storage::absolute(out)?, Arc::new(RealDisk));
+        Ok(Self { path, max_shard_size, force, is_folder, disk })
+    }
+
+    /// One file under any name, which replaces what is there.
+    #[cfg(feature = "python")]
+    pub(crate) fn file(out: &Path) -> Result<Self> {
+        Ok(Self { is_folder: false, ..Self::new(out, None, true)? })
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.is_folder
+    }
+
+    /// Whether replacing OUT replaces `source`. A part of a source is refused.
+    pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
+        let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
+        if self.is_folder || !source.origin.files.iter().any(|file| leads_here(&file.path)) {
+            self.check_keeps_meaning(source)?;
+            return Ok(false);
+        }
+        if source.origin.is_sharded() {
+            return Err(Error::invalid(format!(
+                "{} is one of the source's shards",
+                shown(&self.path)
+            ))
+            .with_hint("write to a new folder, or mount that shard alone"));
+        }
+        Ok(true)
+    }
+
+    /// A folder that has no index and no `model.safetensors` would stop meaning its checkpoint once
+    /// OUT stood in it, and the same command could then not resume.
+    fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
+        let origin = &source.origin;
+        let is_settled = origin.index.is_some()
+            || origin.files.iter().any(|f| f.path.ends_with("model.safetensors"));
+        if self.is_folder || is_settled || origin.folder.as_deref() != self.path.parent() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{} would be a second checkpoint in the source's folder",
+            shown(&self.path)
+        ))
+        .with_hint("put it elsewhere, or give the source as files instead of their folder"))
+    }
+
+    /// Fails unless OUT may be replaced. `ours` is what it is allowed to be.
+    pub(crate) fn check(&self, ours: Option<&Stamp>) -> Result<Occupant> {
+        let path = &self.path;
+        let status = match path.symlink_metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Occupant::Nothing),
+            result => result.context("inspect", path)?,
+        };
+        let is_ours = || ours.map_or(Ok(false), |stamp| stamp.matches(path));
+        let is_mount_point =
+            || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
+        let (what, hint) = match self.is_folder {
+            false if status.is_dir() => ("is a folder", "choose another output"),
+            false if path.metadata().is_ok_and(|target| !target.is_file()) => {
+                ("is not a regular file", "choose another output")
+            }
+            true if status.is_symlink() => ("is a symlink", "give the folder's real path"),
+            true if !status.is_dir() => (
+                "is a file, but an output that does not end in .safetensors is a folder",
+                "choose a new folder, or a name that ends in .safetensors",
+            ),
+            true if is_mount_point()? => ("is a mount point", "choose a new folder inside it"),
+            true if storage::list(path)?.is_empty() => return Ok(Occupant::Replaceable),
+            true if is_ours()? => return Ok(Occupant::OurFolder),
+            false if (self.force && ours.is_none()) || is_ours()? => {
+                return Ok(Occupant::Replaceable);
+            }
+            true if ours.is_some() => ("was changed after this staging wrote it", "move it away"),
+            true => ("is not empty", "choose a new or empty folder"),
+            false if ours.is_some() => {
+                ("was changed by something else during this staging", "move it away")
+            }
+            false => ("already exists", "give --force to replace it"),
+        };
+        Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
+    }
+
+    /// A folder can be put in the place of another only if both may be written.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_folder && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
+        {
+            let out = shown(&self.path);
+            return Err(Error::invalid(format!(
+                "the output {out} is a folder that you may not write"
+            ))
+            .with_hint(format!("run `chmod u+w {out}` before committing")));
+        }
+        Ok(())
+    }
+
+    /// Gives `new` the mode and, where we may, the owner of what it replaces.
+    pub(crate) fn pass_on_permissions(&self, new: &Path) -> Result<()> {
+        let Ok(old) = self.path.metadata() else { return Ok(()) };
+        let _ = std::os::unix::fs::chown(new, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| std::os::unix::fs::chown(new, None, Some(old.gid())));
+        match std::fs::set_permissions(new, old.permissions()) {
+            // As on FAT, where files have no modes of their own.
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) =>
+            {
+                Ok(())
+            }
+            result => result.context("set the mode of", new),
+        }
+    }
+
+    /// Puts `new` in OUT's place. An earlier folder of ours ends up at `new`.
+    pub(crate) fn replace(&self, new: &Path, occupant: Occupant) -> Result<()> {
+        let flags = match occupant {
+            Occupant::Nothing => RenameFlags::NOREPLACE,
+            Occupant::Replaceable => RenameFlags::empty(),
+            Occupant::OurFolder => RenameFlags::EXCHANGE,
+        };
+        let renamed = self.disk.rename_with(new, &self.path, flags);
+        match renamed.as_ref().err().and_then(Errno::from_io_error) {
+            Some(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP)
+                if occupant == Occupant::OurFolder =>
+            {
+                let message =
+                    format!("the file system of {} cannot swap two folders", shown(&self.path));
+                Err(Error::invalid(message)
+                    .with_hint("move the earlier commit away, and commit again"))
+            }
+            Some(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
+                self.disk.rename(new, &self.path).context("replace", &self.path)
+            }
+            _ => renamed.context("replace", &self.path),
+        }
+    }
+}

@@ -44,7 +44,7 @@ RESULTS = {
     "Drop tensors": {name: t for name, t in TINY.items() if not name.endswith(".bias")},
     "Edit metadata in place": TINY,
     "Add a tensor": TINY | {"head.weight": ONES},
-    "Merge": TINY | {"extra": ONES},
+    "Add the tensors of another file": TINY | {"extra": ONES},
     "Reshard": TINY,
     "Build from raw files": {"zeros": ("BF16", [2, 3], bytes(12))},
 }
@@ -54,7 +54,7 @@ RESULTS = {
 def test_recipe(tmp, title):
     assert [name for name, _ in RECIPES] == list(RESULTS)
     shutil.copy(EXAMPLE, tmp / "model.safetensors")
-    write(tmp / "adapter.safetensors", build({"extra": ONES}))
+    write(tmp / "classifier.safetensors", build({"extra": ONES}))
     shell(dict(RECIPES)[title], cwd=tmp)
     out = next(tmp.glob("out*"), tmp / "model.safetensors")
     assert contents(out) == RESULTS[title]

@@ -1,74 +1,123 @@
 //! Metadata and named tensors, with where they came from.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use indexmap::IndexMap;
 
-use crate::error::{Error, Result, Unusable, quoted, shown};
+use crate::error::{Error, Result, quoted};
 use crate::format::metadata::Metadata;
-use crate::format::{header, sniff};
-use crate::source::{discover, shards};
-use crate::storage::StoredFile;
+use crate::storage::{BlobRef, Location};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
 /// Metadata and named tensors. Opening one reads only its headers.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    pub(crate) metadata: Option<Metadata>,
+    pub(crate) metadata: Option<Arc<Metadata>>,
     /// In the order of their data.
     pub(crate) tensors: IndexMap<String, Tensor>,
     pub(crate) origin: Origin,
+    /// A conforming `.safetensors` file that is exactly this checkpoint, if its container is one.
+    pub(crate) as_safetensors: Option<BlobRef>,
+    /// Where its companion files are, when the SOURCE was a folder or an index.
+    pub(crate) folder: Option<Location>,
+    /// None until they are asked for, since most uses need none.
+    pub(crate) companions: Arc<Companions>,
     pub(crate) warnings: Vec<String>,
 }
 
 /// Where a checkpoint came from.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Origin {
-    pub files: Vec<Arc<StoredFile>>,
-    pub index: Option<Arc<StoredFile>>,
-    /// Where its companion files are, when the SOURCE was a folder or an index.
-    pub folder: Option<PathBuf>,
-    /// Whether it is exactly one file, and that file conforms.
-    pub is_verbatim: bool,
-    /// Whether any of it is a mount or a folder of raw files, which `files` does not cover.
-    pub is_unpacked: bool,
+pub(crate) enum Origin {
+    /// It is new, or was only ever in memory.
+    #[default]
+    Nowhere,
+    File(BlobRef),
+    Shards {
+        files: Vec<BlobRef>,
+        index: Option<BlobRef>,
+    },
+    /// A mount or a folder of raw files, merged with any `other_files`.
+    RawFiles {
+        other_files: Vec<BlobRef>,
+    },
 }
 
 impl Origin {
+    /// The files that hold its tensors, apart from raw ones.
+    pub fn files(&self) -> &[BlobRef] {
+        match self {
+            Self::Nowhere => &[],
+            Self::File(file) => std::slice::from_ref(file),
+            Self::Shards { files, .. } | Self::RawFiles { other_files: files } => files,
+        }
+    }
+
+    pub fn index(&self) -> Option<&BlobRef> {
+        match self {
+            Self::Shards { index, .. } => index.as_ref(),
+            Self::Nowhere | Self::File(_) | Self::RawFiles { .. } => None,
+        }
+    }
+
     pub fn is_sharded(&self) -> bool {
-        self.files.len() > 1 || self.index.is_some()
+        matches!(self, Self::Shards { .. })
+    }
+}
+
+/// The files that come with a model: its config, its tokenizer, and so on.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Companions {
+    /// Each folder comes before what is in it.
+    pub entries: Vec<Companion>,
+    /// Weights other than the checkpoint's own, which are not companions.
+    pub other_weights: Vec<String>,
+    /// What could not be listed.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Companion {
+    /// From the model's folder.
+    pub relative: PathBuf,
+    /// `None` for one that an edit has made.
+    pub location: Option<Location>,
+    /// As it was when listed; `None` for a folder. A file that cannot be opened fails when used.
+    pub content: Option<Result<ContentRef>>,
+    pub modified: SystemTime,
+}
+
+impl Companion {
+    /// Its bytes as they are now; `None` for a folder.
+    pub fn reopen(&self) -> Result<Option<ContentRef>> {
+        match (&self.content, &self.location) {
+            (Some(_), Some(location)) => {
+                Ok(Some(content::stored(&location.open_without_holding()?)))
+            }
+            (content, _) => content.clone().transpose(),
+        }
     }
 }
 
 impl Checkpoint {
     pub(crate) fn empty() -> Self {
-        let (metadata, tensors, origin, warnings) = Default::default();
-        Self { metadata, tensors, origin, warnings }
+        let (metadata, tensors, origin, as_safetensors, folder, companions, warnings) =
+            Default::default();
+        Self { metadata, tensors, origin, as_safetensors, folder, companions, warnings }
     }
 
-    /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
-    /// a mount's `tensors/` folder.
-    ///
-    /// # Errors
-    /// If it cannot be read, or its bytes cannot be trusted. The error says why.
-    pub fn open(source: impl AsRef<Path>) -> Result<Self> {
-        Self::open_all(&[source])
-    }
-
-    /// Opens several sources as one namespace.
-    ///
-    /// # Errors
-    /// As [`Checkpoint::open`], if there are none, and if two have a tensor of the same name.
-    pub fn open_all(sources: &[impl AsRef<Path>]) -> Result<Self> {
-        match sources {
-            [] => Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => discover::open(source.as_ref()),
-            _ => {
-                let parts = sources.iter().map(|source| discover::open(source.as_ref()));
-                shards::merge(parts.collect::<Result<_>>()?)
-            }
+    /// Other tensors, with everything else as it is here.
+    pub(crate) fn with_tensors(&self, tensors: IndexMap<String, Tensor>) -> Self {
+        Self {
+            metadata: self.metadata.clone(),
+            tensors,
+            origin: self.origin.clone(),
+            as_safetensors: None,
+            folder: self.folder.clone(),
+            companions: self.companions.clone(),
+            warnings: self.warnings.clone(),
         }
     }
 
@@ -90,7 +139,7 @@ impl Checkpoint {
 
     /// The metadata, in its order.
     pub fn metadata(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.metadata.iter().flat_map(Metadata::iter)
+        self.metadata.iter().flat_map(|metadata| metadata.iter())
     }
 
     /// The ways in which the source departs from the format, though it can be read.
@@ -101,35 +150,5 @@ impl Checkpoint {
 
     pub(crate) fn nbytes(&self) -> u64 {
         self.tensors.values().map(Tensor::nbytes).sum()
-    }
-
-    pub(crate) fn from_file(file: Arc<StoredFile>, name: &Path) -> Result<Self> {
-        let checkpoint = Self::from_content(&file.content(), &shown(name))?;
-        let is_verbatim = checkpoint.warnings.is_empty();
-        Ok(Self {
-            origin: Origin { files: vec![file], is_verbatim, ..Origin::default() },
-            ..checkpoint
-        })
-    }
-
-    /// Reads the header of a whole `.safetensors` file, which messages call `label`.
-    pub(crate) fn from_content(whole: &ContentRef, label: &str) -> Result<Self> {
-        let read = || {
-            let start = whole.read_vec(0, sniff::LENGTH.min(whole.len()))?;
-            let length = header::length(&start, whole.len())?;
-            let data = header::PREFIX + length;
-            Ok((header::parse(&whole.read_vec(header::PREFIX, length)?, whole.len() - data)?, data))
-        };
-        let (header, data) = read().map_err(|error: Unusable| error.about(label))?;
-        let tensors = header.entries.into_iter().map(|entry| {
-            let content = content::range(whole, data + entry.start, entry.end - entry.start);
-            (entry.name, Tensor { spec: entry.spec, content })
-        });
-        Ok(Self {
-            metadata: header.metadata,
-            tensors: tensors.collect(),
-            origin: Origin::default(),
-            warnings: header.warnings.iter().map(|warning| format!("{label} {warning}")).collect(),
-        })
     }
 }

@@ -33,6 +33,8 @@ mod container;
 
 mod source;
 
+mod edit;
+
 mod load;
 
 mod render;
@@ -54,6 +56,8 @@ mod cli;
 #[cfg(feature = "python")]
 mod python;
 
+#[cfg(test)]
+mod conformance;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod oracles;

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::path::Component;
 
-use crate::checkpoint::Checkpoint;
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::shard_index;
 use crate::tensor::index::{self, Item};
@@ -11,7 +10,7 @@ use crate::tensor::{Tensor, content};
 
 /// A file conforms here exactly when the safetensors crate reads it, with the same result.
 pub fn header(file: &[u8]) {
-    let ours = Checkpoint::from_content(&content::bytes(file), "file");
+    let ours = crate::container::safetensors::read(&content::bytes(file), "file");
     match (ours, safetensors::SafeTensors::deserialize(file)) {
         (Ok(ours), Ok(theirs)) => {
             // The crate silently takes the last of a repeated key.
@@ -24,7 +23,10 @@ pub fn header(file: &[u8]) {
                 assert_eq!(tensor.content.read_vec(0, tensor.nbytes()).unwrap(), view.data());
             }
             let (_, header) = safetensors::SafeTensors::read_metadata(file).unwrap();
-            assert_eq!(&ours.metadata.map(HashMap::from_iter), header.metadata());
+            assert_eq!(
+                &ours.metadata.map(|ours| HashMap::from_iter((*ours).clone())),
+                header.metadata()
+            );
         }
         (Ok(ours), Err(theirs)) => {
             // The crate overflows on an empty tensor whose other axes are huge, and decodes the

@@ -60,7 +60,7 @@ proptest! {
 
     #[test]
     fn headers_agree_with_the_crate(file in any_file()) {
-        crate::Checkpoint::from_content(&crate::tensor::content::bytes(&*file), "").unwrap();
+        crate::container::safetensors::read(&crate::tensor::content::bytes(&*file), "").unwrap();
         oracles::header(&file);
     }
 

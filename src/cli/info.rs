@@ -76,15 +76,15 @@ impl Arguments {
             all.add(tensor);
             dtypes.entry(tensor.dtype()).or_default().add(tensor);
         }
-        let files = &checkpoint.origin.files;
+        let files = checkpoint.origin.files();
         let tensors = output::in_natural_order(&checkpoint);
         if self.json {
             output::print_json(&Report {
-                files: files.iter().map(|file| file.path.to_string_lossy()).collect(),
+                files: files.iter().map(|file| file.location().path.to_string_lossy()).collect(),
                 parameters: all.parameters,
                 nbytes: all.nbytes,
                 dtypes,
-                metadata: checkpoint.metadata.as_ref().unwrap_or(&Metadata::default()),
+                metadata: checkpoint.metadata.as_deref().unwrap_or(&Metadata::default()),
                 tensors: &tensors,
             })?;
             return Ok(SUCCESS);

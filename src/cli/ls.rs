@@ -37,19 +37,19 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let tree = Tree::of(super::open(&[self.source])?);
         let node = tree.resolve(&self.path)?;
-        let name_at = |position| {
-            let entry = tree.list(&node, position).next();
-            entry.map_or_else(
-                || storage::name_of(&self.path).into_owned(),
-                |entry| entry.name.to_string_lossy().into_owned(),
-            )
+        let own = tree.attributes(&node)?;
+        let name_at = |position| match tree.entry(&node, position) {
+            Ok(Some(entry)) if own.is_folder => entry.name.to_string_lossy().into_owned(),
+            _ => storage::name_of(&self.path).into_owned(),
         };
         // Each entry's position in the listing, and its size unless it is a folder.
         let (mut entries, mut position) = (Vec::new(), 0);
-        if !node.is_folder() {
-            entries.push((position, Some(tree.attributes(&node)?.size)));
+        if !own.is_folder {
+            entries.push((position, Some(own.size)));
         }
-        for entry in tree.list(&node, 0) {
+        while own.is_folder
+            && let Some(entry) = tree.entry(&node, position)?
+        {
             let attributes = tree.attributes(&entry.node)?;
             entries.push((position, (!attributes.is_folder).then_some(attributes.size)));
             position = entry.next;

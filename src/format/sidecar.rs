@@ -7,8 +7,7 @@ use super::json::{self, NotString};
 use super::names;
 use crate::error::{Defect, Result};
 
-/// The members that a sidecar and an entry of `index.json` share.
-pub(crate) fn members(spec: &Spec) -> String {
+fn members(spec: &Spec) -> String {
     let nbytes = spec.nbytes().unwrap_or_default();
     format!(r#""dtype": "{}", "shape": {:?}, "nbytes": {nbytes}"#, spec.dtype, spec.shape)
 }

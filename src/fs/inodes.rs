@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use super::node::{Kind, Node};
+use super::tree::Node;
 use crate::error::{Error, Result};
 
 /// Nodes with their look-up counts. Unlike a hash map, a B-tree gives memory back as it empties.
@@ -48,9 +48,8 @@ impl Inodes {
 
     /// Each slice's folder and name.
     pub fn names(&self) -> Vec<(u64, Box<str>)> {
-        let name = |(node, _): &(Node, u64)| {
-            Some((node.to(Kind::SliceFolder, node.number).inode(), node.name.clone()?))
-        };
+        let name =
+            |(node, _): &(Node, u64)| Some((node.to(node.number).inode(), node.name.clone()?));
         self.0.lock().values().filter_map(name).collect()
     }
 
@@ -68,7 +67,7 @@ mod tests {
     #[test]
     fn a_slice_lives_until_every_look_up_is_forgotten() {
         let inodes = Inodes::default();
-        let slice = Node { kind: Kind::Slice, name: Some("0:4".into()), ..Node::ROOT };
+        let slice = Node { name: Some("0:4".into()), ..Node::ROOT };
         let inode = inodes.remember(&slice);
         assert_eq!(inodes.remember(&slice), inode);
         inodes.forget(inode, 1);
@@ -80,11 +79,7 @@ mod tests {
     #[test]
     fn slices_whose_hashes_collide_stay_apart() {
         let inodes = Inodes::default();
-        let [first, second] = ["0", "1"].map(|name| Node {
-            kind: Kind::Slice,
-            name: Some(name.into()),
-            ..Node::ROOT
-        });
+        let [first, second] = ["0", "1"].map(|name| Node { name: Some(name.into()), ..Node::ROOT });
         inodes.0.lock().insert(second.inode(), (first.clone(), 1));
         assert_eq!(inodes.get(inodes.remember(&second)).unwrap(), second);
         assert_eq!(inodes.get(second.inode()).unwrap(), first);

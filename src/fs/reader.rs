@@ -20,8 +20,32 @@ const WORTHWHILE: usize = 64 << 10;
 /// Reading ahead stops while this many buffers are in use, however many files are open.
 const MAX_BUFFERS: usize = 20;
 
+/// What reading a file can have to wait for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Memory,
+    /// The source, and for a staged file the spool too.
+    Source,
+    /// One pass through the source, after which it is in memory.
+    Scan,
+    Spool,
+}
+
+impl Place {
+    pub fn of(content: &ContentRef) -> Self {
+        if !content.is_ready() {
+            Self::Scan
+        } else if content.inputs().is_empty() {
+            Self::Memory
+        } else {
+            Self::Source
+        }
+    }
+}
+
 pub(super) struct Reader {
     pub content: ContentRef,
+    pub place: Place,
     ahead: Option<Mutex<Ahead>>,
 }
 
@@ -35,8 +59,8 @@ struct Ahead {
 }
 
 impl Reader {
-    pub fn new(content: ContentRef, reads_ahead: bool) -> Self {
-        Self { content, ahead: reads_ahead.then(Mutex::default) }
+    pub fn new(content: ContentRef, place: Place, reads_ahead: bool) -> Self {
+        Self { content, place, ahead: reads_ahead.then(Mutex::default) }
     }
 
     pub fn read(&self, offset: u64, size: usize) -> Result<Buffer> {

@@ -8,13 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::RwLock;
 
 use super::inodes::Inodes;
-use super::node::{Kind, Node};
-use super::reader::Reader;
-use super::tree::Place;
-use super::{Attributes, Tree};
+use super::reader::{Place, Reader};
+use super::tree::{Attributes, Node, Tree, Writable};
 use crate::error::{Error, Result};
 use crate::staging::{NewAttributes, Staging};
-use crate::storage::StoredFile;
+use crate::storage::BlobRef;
 
 pub(crate) struct Volume {
     pub tree: Tree,
@@ -27,7 +25,7 @@ pub(crate) struct Volume {
 #[derive(Clone)]
 enum Handle {
     Fixed(Arc<Reader>),
-    Staged { number: u64, for_writing: bool },
+    Staged { inode: u64, for_writing: bool },
 }
 
 pub(super) struct Found {
@@ -40,7 +38,7 @@ pub(super) struct Opened {
     pub caching: Caching,
     pub needs_flush: bool,
     /// The file that it is the whole of, which the kernel could read for itself.
-    pub whole: Option<Arc<StoredFile>>,
+    pub whole: Option<BlobRef>,
 }
 
 /// How the kernel is to treat an open file.
@@ -93,7 +91,7 @@ impl Volume {
     }
 
     pub(super) fn is_writable(&self, inode: u64) -> bool {
-        self.inodes.get(inode).is_ok_and(|node| matches!(node.kind, Kind::Staging | Kind::Staged))
+        self.writable(inode).is_ok()
     }
 
     /// Offers `add` the entries from `offset` on, each with the offset of the next, until it
@@ -105,59 +103,53 @@ impl Volume {
         mut add: impl FnMut(&OsStr, &Found, u64) -> bool,
     ) -> Result<()> {
         let (folder, offset) = (self.inodes.get(inode)?, offset as usize);
-        let dots = [(".", folder.clone(), 1), ("..", self.tree.parent(&folder), 2)];
-        let dots = dots
-            .into_iter()
-            .skip(offset)
-            .map(|(name, node, next)| (OsStr::new(name).into(), node, next));
-        let entries = self.tree.list(&folder, offset.saturating_sub(2));
-        for (name, node, next) in
-            dots.chain(entries.map(|entry| (entry.name, entry.node, entry.next + 2)))
-        {
-            let found = Found { inode: node.inode(), attributes: self.tree.attributes(&node)? };
-            if add(&name, &found, next as u64) {
-                break;
+        let describe = |node: &Node| {
+            Ok::<_, Error>(Found { inode: node.inode(), attributes: self.tree.attributes(node)? })
+        };
+        let dots = [(".", folder.clone(), 1), ("..", self.tree.parent(&folder)?, 2)];
+        for (name, node, next) in dots.into_iter().skip(offset) {
+            if add(OsStr::new(name), &describe(&node)?, next) {
+                return Ok(());
             }
+        }
+        let mut position = offset.saturating_sub(2);
+        while let Some(entry) = self.tree.entry(&folder, position)?
+            && !add(&entry.name, &describe(&entry.node)?, entry.next as u64 + 2)
+        {
+            position = entry.next;
         }
         Ok(())
     }
 
-    pub(super) fn place(&self, inode: u64) -> Result<Place> {
-        Ok(self.tree.place(&self.inodes.get(inode)?))
-    }
-
     /// Whether opening it to read can wait for the source.
     pub(super) fn checks_source(&self, inode: u64) -> bool {
-        !self.is_writable(inode) && self.place(inode).is_ok_and(|place| place == Place::Source)
+        let content = || self.tree.content(&self.inodes.get(inode)?);
+        !self.is_writable(inode)
+            && content().is_ok_and(|content| Place::of(&content) == Place::Source)
     }
 
     pub(super) fn open(&self, inode: u64, flags: i32) -> Result<Opened> {
-        let (node, for_writing) =
-            (self.inodes.get(inode)?, flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let for_writing = flags & libc::O_ACCMODE != libc::O_RDONLY;
         let (mut caching, mut whole) = (Caching::Keep, None);
-        let handle = if node.kind == Kind::Staged {
-            if !self.tree.staging()?.open(node.number as u64, for_writing)? {
+        let handle = if for_writing || self.is_writable(inode) {
+            let (staging, number) = self.staged_file(inode)?;
+            if !staging.open(number, for_writing)? {
                 caching = Caching::Drop;
             }
-            Handle::Staged { number: node.number as u64, for_writing }
-        } else if for_writing {
-            return Err(Error::errno(libc::EROFS));
+            Handle::Staged { inode, for_writing }
         } else {
-            let content = self.tree.content(&node)?;
+            let content = self.tree.content(&self.inodes.get(inode)?)?;
+            let place = Place::of(&content);
             // A read through the page cache cannot be interrupted.
-            if self.direct_io || !content.is_ready() {
+            if self.direct_io || place == Place::Scan {
                 caching = Caching::Direct;
-            } else if self.checks_source(inode) && self.tree.check_unchanged(&node).is_err() {
+            } else if content.check_unchanged().is_err() {
                 caching = Caching::Drop;
             }
-            whole = content
-                .plain()
-                .filter(|all| all.length == all.file.status.len())
-                .map(|all| all.file);
-            Handle::Fixed(Arc::new(Reader::new(
-                content,
-                self.direct_io || asks_for_direct_io(flags),
-            )))
+            let all = content.plain().filter(|all| all.length == all.blob.version().size);
+            whole = all.map(|all| all.blob);
+            let reads_ahead = self.direct_io || asks_for_direct_io(flags);
+            Handle::Fixed(Arc::new(Reader::new(content, place, reads_ahead)))
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);
         self.handles.write().insert(number, handle);
@@ -171,8 +163,11 @@ impl Volume {
     pub(super) fn reader(&self, handle: u64) -> Result<Arc<Reader>> {
         Ok(match self.handle(handle)? {
             Handle::Fixed(reader) => reader,
-            Handle::Staged { number, .. } => {
-                Reader::new(self.tree.staging()?.content(number)?, false).into()
+            Handle::Staged { inode, .. } => {
+                let (staging, number) = self.staged_file(inode)?;
+                let content = staging.content(number)?;
+                let place = if content.inputs().is_empty() { Place::Spool } else { Place::Source };
+                Reader::new(content, place, false).into()
             }
         })
     }
@@ -183,7 +178,10 @@ impl Volume {
 
     pub(super) fn flush(&self, handle: u64) -> Result<()> {
         match self.handle(handle)? {
-            Handle::Staged { number, for_writing: true } => self.tree.staging()?.flush(number),
+            Handle::Staged { inode, for_writing: true } => {
+                let (staging, number) = self.staged_file(inode)?;
+                staging.flush(number)
+            }
             _ => Ok(()),
         }
     }
@@ -191,8 +189,9 @@ impl Volume {
     pub(super) fn release(&self, handle: u64) -> Result<()> {
         let handle = self.handles.write().remove(&handle);
         match handle {
-            Some(Handle::Staged { number, for_writing }) => {
-                self.tree.staging()?.release(number, for_writing)
+            Some(Handle::Staged { inode, for_writing }) => {
+                let (staging, number) = self.staged_file(inode)?;
+                staging.release(number, for_writing)
             }
             _ => Ok(()),
         }
@@ -200,38 +199,41 @@ impl Volume {
 
     /// The bytes in use and the bytes free.
     pub(super) fn space(&self) -> (u64, u64) {
-        let disk = self
-            .tree
-            .staging()
-            .ok()
-            .and_then(|staging| rustix::fs::statvfs(&staging.spool.path).ok());
+        let spool = self.tree.staging.as_ref().map(|staging| &staging.spool.path);
+        let disk = spool.and_then(|spool| rustix::fs::statvfs(spool).ok());
         (self.tree.checkpoint().nbytes(), disk.map_or(0, |disk| disk.f_bavail * disk.f_frsize))
     }
 }
 
 /// The requests that change something, which only `staging/` allows.
 impl Volume {
-    /// The staging, and the number in it of a node of this `kind`.
-    fn staged(&self, inode: u64, kind: Kind) -> Result<(&Staging, u64)> {
-        match self.inodes.get(inode)? {
-            node if node.kind == kind => Ok((self.tree.staging()?, node.number as u64)),
-            _ => Err(Error::errno(libc::EROFS)),
+    fn writable(&self, inode: u64) -> Result<Writable<'_>> {
+        self.tree.writable(&self.inodes.get(inode)?).ok_or_else(|| Error::errno(libc::EROFS))
+    }
+
+    /// The staging, and the file's number in it.
+    fn staged_file(&self, inode: u64) -> Result<(&Staging, u64)> {
+        match self.writable(inode)? {
+            Writable::File(staging, number) => Ok((staging, number)),
+            Writable::Folder(_) => Err(Error::errno(libc::EISDIR)),
         }
     }
 
     fn staged_name<'a>(&self, folder: u64, name: &'a OsStr) -> Result<(&Staging, &'a str)> {
-        let (staging, _) = self.staged(folder, Kind::Staging)?;
+        let Writable::Folder(staging) = self.writable(folder)? else {
+            return Err(Error::errno(libc::ENOTDIR));
+        };
         Ok((staging, name.to_str().ok_or_else(|| Error::errno(libc::EILSEQ))?))
     }
 
     /// Makes a node of `mode`'s type, which has to be a regular file.
     pub(super) fn create(&self, folder: u64, name: &OsStr, mode: u32) -> Result<Found> {
-        let (staging, name) = self.staged_name(folder, name)?;
+        let (staging, staged_name) = self.staged_name(folder, name)?;
         if mode & 0o170_000 != 0o100_000 {
             return Err(self.refusal(folder));
         }
-        let number = staging.create(name, mode as u16 & 0o777)?;
-        self.attributes(Node::ROOT.to(Kind::Staged, number as usize).inode())
+        staging.create(staged_name, mode as u16 & 0o777)?;
+        self.lookup(folder, name)
     }
 
     /// Why there can be no folder or link in `folder`.
@@ -245,8 +247,7 @@ impl Volume {
 
     pub(super) fn edit(&self, inode: u64, edit: NewAttributes) -> Result<Found> {
         // `rsync -a` and `tar` set the folder's own mode and time, which mean nothing here.
-        if self.staged(inode, Kind::Staging).is_err() {
-            let (staging, number) = self.staged(inode, Kind::Staged)?;
+        if let Writable::File(staging, number) = self.writable(inode)? {
             staging.edit(number, edit)?;
         }
         self.attributes(inode)
@@ -259,21 +260,21 @@ impl Volume {
         bytes: &[u8],
         is_write_back: bool,
     ) -> Result<()> {
-        let (staging, number) = self.staged(inode, Kind::Staged)?;
+        let (staging, number) = self.staged_file(inode)?;
         staging.write(number, offset, bytes, is_write_back)
     }
 
     /// Makes a file at least `size` long.
     pub(super) fn extend(&self, inode: u64, size: u64) -> Result<()> {
-        let (staging, number) = self.staged(inode, Kind::Staged)?;
+        let (staging, number) = self.staged_file(inode)?;
         staging.extend(number, size)
     }
 
     pub(super) fn sync(&self, inode: u64) -> Result<()> {
-        match (self.staged(inode, Kind::Staged), self.staged(inode, Kind::Staging)) {
-            (Ok((staging, number)), _) => staging.sync_file(number),
-            (_, Ok((staging, _))) => staging.sync(),
-            _ => Ok(()),
+        match self.writable(inode) {
+            Ok(Writable::File(staging, number)) => staging.sync_file(number),
+            Ok(Writable::Folder(staging)) => staging.sync(),
+            Err(_) => Ok(()),
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::tensor::content::{Content, MEMORY_REQUEST};
+use crate::tensor::content::{Content, Found, MEMORY_REQUEST};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Place {
@@ -81,6 +81,8 @@ impl Content for Buffer {
     fn len(&self) -> u64 {
         self.nbytes
     }
+
+    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         Self::read_at(self, offset, buffer)

@@ -1,7 +1,7 @@
 //! Tensors in the processor's memory: read into our own, mapped, or borrowed from Python.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -74,16 +74,16 @@ impl Drop for Mapping {
     }
 }
 
-fn map(run: &Extent, writable: bool) -> Result<Mapping> {
+fn map(run: &Extent, file: BorrowedFd<'_>, writable: bool) -> Result<Mapping> {
     let mut options = MmapOptions::new();
     options.offset(run.offset).len(run.length as usize).no_reserve_swap();
     let map = if writable {
         // SAFETY: the mapping becomes a raw one at once, so Rust assumes nothing of its bytes.
-        unsafe { options.map_copy(&run.file.handle) }.map(MmapRaw::from)
+        unsafe { options.map_copy(&file) }.map(MmapRaw::from)
     } else {
-        options.map_raw_read_only(&run.file.handle)
+        options.map_raw_read_only(&file)
     };
-    let map = map.context("map", Path::new(&run.file.path))?;
+    let map = map.context("map", &run.blob.location().path)?;
     MAPPINGS.fetch_add(1, Relaxed);
     Ok(Mapping { map, offset: run.offset })
 }
@@ -99,23 +99,23 @@ fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
     let runs: Vec<_> = runs.collect();
     let mut spans = HashMap::<_, Extent>::new();
     for run in runs.iter().flatten() {
-        let span = spans.entry(Arc::as_ptr(&run.file)).or_insert_with(|| run.clone());
+        let span = spans.entry(Arc::as_ptr(&run.blob).addr()).or_insert_with(|| run.clone());
         let end = (span.offset + span.length).max(run.offset + run.length);
         span.offset = span.offset.min(run.offset);
         span.length = end - span.offset;
     }
     let mut mappings = HashMap::new();
     for (file, span) in spans.into_iter().filter(|_| MAPPINGS.load(Relaxed) < MAX_MAPPINGS) {
-        span.file.check_unchanged()?;
+        span.blob.check_unchanged()?;
         // A mapping would keep a mount busy, and crash the process once the mount had ended.
-        if mount_table::is_in_ours(&span.file.status) {
-            continue;
-        }
+        let descriptor = span.blob.descriptor().filter(|&held| !mount_table::is_in_ours(held));
+        let Some(descriptor) = descriptor else { continue };
         // What cannot be mapped can still be read.
-        mappings.extend(map(&span, writable).ok().map(|mapping| (file, Arc::new(mapping))));
+        mappings
+            .extend(map(&span, descriptor, writable).ok().map(|mapping| (file, Arc::new(mapping))));
     }
     let place = |run: Extent| {
-        let mapping = mappings.get(&Arc::as_ptr(&run.file))?;
+        let mapping = mappings.get(&Arc::as_ptr(&run.blob).addr())?;
         let address = mapping.map.as_mut_ptr() as usize + (run.offset - mapping.offset) as usize;
         Some(buffer(address, mapping.clone(), run.length))
     };

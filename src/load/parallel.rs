@@ -29,7 +29,7 @@ pub(crate) struct Piece {
 pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Vec<Vec<Piece>> {
     let mut order: Vec<_> = (0..contents.len()).collect();
     order.sort_by_cached_key(|&n| {
-        contents[n].extent(0).map(|run| (run.file.path.clone(), run.offset))
+        contents[n].inputs().first().map(|run| (run.blob.location().path.clone(), run.offset))
     });
     let (mut batches, mut bytes, mut effort) = (Vec::<Vec<Piece>>::new(), 0, 0);
     for content in order {
@@ -135,6 +135,8 @@ mod tests {
         fn len(&self) -> u64 {
             1 << 30
         }
+
+        fn visit_inputs(&self, _: u64, _: u64, _: content::Found<'_>) {}
 
         fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
             self.0.fetch_add(4096 + buffer.len() as u64, Relaxed);

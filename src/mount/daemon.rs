@@ -14,7 +14,6 @@ use crate::control::{self, DaemonInfo};
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::Session;
 use crate::fs::{Tree, Volume};
-use crate::source::companions::Companions;
 use crate::staging::Staging;
 use crate::storage::{self, mount_table};
 use crate::write::target::Target;
@@ -31,7 +30,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         None => Some(state::log_path(&point.path)?),
     };
     logging::start(log.as_deref())?;
-    let (tree, staging) = open(&checkpoint.into(), &point.path, options, warn)?;
+    let (tree, staging) = open(checkpoint, &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
 
     let text = |path: &Path| path.to_string_lossy().into_owned();
@@ -87,7 +86,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
 }
 
 fn open(
-    checkpoint: &Arc<Checkpoint>,
+    checkpoint: Checkpoint,
     point: &Path,
     options: &Options,
     warn: &dyn Fn(&str),
@@ -97,13 +96,12 @@ fn open(
     let target = target.transpose()?;
     let output = target.as_ref().map(|target| apart_from(point, "output", target.path.clone()));
     let output = output.transpose()?;
-    let companions =
-        Arc::new(Companions::of(checkpoint, &[point, output.as_deref().unwrap_or(point)]));
-    companions.warnings.iter().for_each(|warning| warn(warning));
-    let start =
-        |target| Staging::start(checkpoint, companions.clone(), target, options.discard, warn);
+    let excluded = [point, output.as_deref().unwrap_or(point)];
+    let checkpoint = &Arc::new(checkpoint.with_companions(&excluded));
+    checkpoint.companions.warnings.iter().for_each(|warning| warn(warning));
+    let start = |target| Staging::start(checkpoint, target, options.discard, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
-    let tree = Tree::new(checkpoint, &companions, staging.clone());
+    let tree = Tree::new(checkpoint, staging.clone());
     if options.flags.contains(&"allow_other") && !tree.is_public() {
         warn("not everyone can read the source, so not everyone can read the mount");
     }
@@ -131,9 +129,7 @@ fn spare_address_space() {
 /// Has the kernel fetch more at a time, from the source and from this mount alone. Only root may
 /// ask for the second, and both are only advice.
 fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
-    for file in &source.origin.files {
-        let _ = rustix::fs::fadvise(&file.handle, 0, None, rustix::fs::Advice::Sequential);
-    }
+    source.origin.files().iter().for_each(|file| file.expect_reads_in_order());
     if let Some(device) = device {
         let _ = std::fs::write(mount_table::settings_of(device).join("read_ahead_kb"), "512");
     }

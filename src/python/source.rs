@@ -9,10 +9,11 @@ use pyo3::pybacked::PyBackedBytes;
 
 use super::lazy::Lazy;
 use crate::checkpoint::Checkpoint;
-use crate::error::Context;
+use crate::container;
+use crate::error::{Context, shown};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
-use crate::storage::StoredFile;
+use crate::storage::local;
 use crate::tensor::content::ContentRef;
 
 #[pyclass(frozen, module = "safetfs._native")]
@@ -30,8 +31,8 @@ impl Source {
     fn from_descriptor(py: Python<'_>, descriptor: u16, name: PathBuf) -> PyResult<Self> {
         // SAFETY: the caller holds the file open, and it is duplicated with the GIL held.
         let owned = unsafe { BorrowedFd::borrow_raw(RawFd::from(descriptor)) }.try_clone_to_owned();
-        let file = StoredFile::adopt(owned.context("use", &name)?.into(), &name)?;
-        Ok(Self(py.detach(move || Checkpoint::from_file(file, &name))?))
+        let file = local::adopt(owned.context("use", &name)?.into(), &name)?;
+        Ok(Self(py.detach(move || container::open_file(&file, &shown(&name)))?))
     }
 
     #[staticmethod]
@@ -39,7 +40,7 @@ impl Source {
         let (address, length) = (data.as_ptr() as usize, data.len() as u64);
         let whole: ContentRef =
             Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
-        Ok(Self(Checkpoint::from_content(&whole, "the data")?))
+        Ok(Self(container::safetensors::read(&whole, "the data")?))
     }
 
     /// In the order of their data.

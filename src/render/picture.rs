@@ -130,7 +130,7 @@ fn encode([down, across]: [Side; 2], pixels: &[u8]) -> Result<Vec<u8>> {
 pub(super) fn content(tensor: Tensor) -> Result<ContentRef> {
     let sides @ [down, across] = sides(&tensor);
     let blank = encode(sides, &vec![0; (down.pixels() * across.pixels()) as usize])?;
-    Ok(summary(blank.len(), move |progress| {
+    Ok(summary(tensor.content.clone(), blank.len(), move |progress| {
         let shades = &shades(&extremes(&tensor, sides, progress)?);
         let line = |y| {
             (0..across.pixels())

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use crate::error::Result;
 use crate::load::parallel::{self, Piece};
 use crate::tensor::Tensor;
-use crate::tensor::content::{Content, ContentRef, Progress};
+use crate::tensor::content::{Content, ContentRef, Found, Progress};
 
 /// Bytes at a time: few enough to stay in a core's cache between passes, and whole elements of
 /// any dtype.
@@ -43,15 +43,17 @@ pub(super) fn scan<T: Default + Send>(
     Ok(totals)
 }
 
-/// A small file that takes a scan to make. Its `length` is known beforehand, and `make` keeps to it.
+/// A small file that takes a scan of `source` to make. Its `length` is known beforehand, and `make` keeps to it.
 pub(super) fn summary(
+    source: ContentRef,
     length: usize,
     make: impl Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,
 ) -> ContentRef {
-    Arc::new(Summary { length, make, made: OnceLock::new() })
+    Arc::new(Summary { source, length, make, made: OnceLock::new() })
 }
 
 struct Summary<F> {
+    source: ContentRef,
     length: usize,
     make: F,
     made: OnceLock<Vec<u8>>,
@@ -60,6 +62,10 @@ struct Summary<F> {
 impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F> {
     fn len(&self) -> u64 {
         self.length as u64
+    }
+
+    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
+        self.source.visit_inputs(0, self.source.len(), found);
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {

@@ -192,7 +192,7 @@ pub(crate) fn of_all(tensors: &[&Tensor], progress: Progress<'_>) -> Result<Vec<
 }
 
 pub(super) fn content(tensor: Tensor) -> ContentRef {
-    summary(FILE_LENGTH, move |progress| {
+    summary(tensor.content.clone(), FILE_LENGTH, move |progress| {
         let stats = of_all(&[&tensor], progress)?[0].to_json(tensor.dtype().is_integer());
         Ok(format!("{:1$}\n", format!("{stats:#}"), FILE_LENGTH - 1).into_bytes())
     })

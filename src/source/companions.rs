@@ -1,13 +1,12 @@
-//! The files that come with a model: its config, its tokenizer, and so on.
+//! Finding the companion files in a model's folder.
 
 use std::collections::HashSet;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Result};
-use crate::storage::{self, name_of};
+use crate::checkpoint::{Checkpoint, Companion, Companions};
+use crate::error::Result;
+use crate::storage::{FileKind, Location, Status};
+use crate::tensor::content;
 
 /// The extensions of weights in any format.
 const WEIGHTS: &[&str] = &[
@@ -34,78 +33,72 @@ const WEIGHTS: &[&str] = &[
     "tflite",
 ];
 
-#[derive(Default)]
-pub(crate) struct Companions {
-    /// Each folder comes before what is in it.
-    pub entries: Vec<Companion>,
-    /// Weights other than the checkpoint's own, which are not companions.
-    pub other_weights: Vec<String>,
-    /// What could not be listed.
-    pub warnings: Vec<String>,
+/// This many companions are held open, and so outlive being replaced, as the source does. A
+/// folder can have more files than a process may open.
+const HELD_OPEN: usize = 256;
+
+impl Checkpoint {
+    /// Lists its companions, once and for all. `excluded` are absolute paths.
+    pub(crate) fn with_companions(self, excluded: &[&Path]) -> Self {
+        let Some(folder) = &self.folder else { return self };
+        let own = self.origin.files().iter().chain(self.origin.index());
+        let own = own.map(|file| file.location().path.as_path());
+        let excluded = own.chain(excluded.iter().copied()).collect();
+        let mut walk = Walk { excluded, above: Vec::new(), found: Companions::default() };
+        let walked = folder.status().and_then(|status| walk.enter(folder, &status, Path::new("")));
+        if let Err(error) = walked {
+            walk.found.warnings.push(format!("companion files are left out: {error}"));
+        }
+        let companions = walk.found.into();
+        Self { companions, ..self }
+    }
 }
 
-pub(crate) struct Companion {
-    pub path: PathBuf,
-    /// From the model's folder.
-    pub relative: PathBuf,
-    pub status: Metadata,
+struct Walk<'a> {
+    excluded: HashSet<&'a Path>,
+    /// The places of the folders being walked, to which a symlink could lead back.
+    above: Vec<Option<(u64, u64)>>,
+    found: Companions,
 }
 
-impl Companions {
-    /// Lists them once and for all. `excluded` are absolute paths.
-    pub fn of(checkpoint: &Checkpoint, excluded: &[&Path]) -> Self {
-        let mut found = Self::default();
-        let origin = &checkpoint.origin;
-        if let Some(folder) = &origin.folder {
-            let own = origin.files.iter().chain(&origin.index).map(|file| file.path.as_path());
-            let excluded: HashSet<_> = own.chain(excluded.iter().copied()).collect();
-            if let Err(error) = found.walk(folder, Path::new(""), &excluded, &mut Vec::new()) {
-                found.warnings.push(format!("companion files are left out: {error}"));
+impl Walk<'_> {
+    fn enter(&mut self, folder: &Location, status: &Status, relative: &Path) -> Result<()> {
+        let children = folder.list()?;
+        self.above.push(status.place);
+        for child in children {
+            let name = child.name();
+            if name.starts_with('.') || self.excluded.contains(child.path.as_path()) {
+                continue;
+            }
+            let relative = relative.join(child.path.file_name().unwrap_or_default());
+            if is_weights(&name) {
+                self.found.other_weights.push(relative.to_string_lossy().into_owned());
+            } else if let Err(error) = self.add(&child, status, &relative) {
+                self.found.warnings.push(format!("a companion file is left out: {error}"));
             }
         }
-        found
+        self.above.pop();
+        Ok(())
     }
 
-    /// `above` has the folders being walked, to which a symlink could lead back.
-    fn walk(
-        &mut self,
-        folder: &Path,
-        relative: &Path,
-        excluded: &HashSet<&Path>,
-        above: &mut Vec<(u64, u64)>,
-    ) -> Result<()> {
-        let own = folder.metadata().context("inspect", folder)?;
-        let paths = storage::list(folder)?;
-        above.push((own.dev(), own.ino()));
-        for path in paths {
-            let name = name_of(&path).into_owned();
-            if name.starts_with('.') || excluded.contains(path.as_path()) {
-                continue;
-            }
-            let relative = relative.join(path.file_name().unwrap_or_default());
-            if is_weights(&name) {
-                self.other_weights.push(relative.to_string_lossy().into_owned());
-                continue;
-            }
-            let added = path.metadata().context("inspect", &path).and_then(|status| {
-                let is_mount = status.dev() != own.dev() && !path.is_symlink();
-                let is_folder =
-                    status.is_dir() && !is_mount && !above.contains(&(status.dev(), status.ino()));
-                if is_folder || status.is_file() {
-                    self.entries.push(Companion {
-                        path: path.clone(),
-                        relative: relative.clone(),
-                        status,
-                    });
-                }
-                if is_folder { self.walk(&path, &relative, excluded, above) } else { Ok(()) }
-            });
-            if let Err(error) = added {
-                self.warnings.push(format!("a companion file is left out: {error}"));
-            }
-        }
-        above.pop();
-        Ok(())
+    fn add(&mut self, at: &Location, parent: &Status, relative: &Path) -> Result<()> {
+        let status = at.status()?;
+        let [device, parent_device] = [&status, parent].map(|each| Some(each.place?.0));
+        let is_mount = device != parent_device && !at.local_path().is_some_and(Path::is_symlink);
+        let is_loop = status.place.is_some() && self.above.contains(&status.place);
+        let blob = match status.kind {
+            FileKind::File if self.found.entries.len() < HELD_OPEN => Some(at.open()),
+            FileKind::File => Some(at.open_without_holding()),
+            FileKind::Folder if !is_mount && !is_loop => None,
+            FileKind::Folder | FileKind::Other => return Ok(()),
+        };
+        self.found.entries.push(Companion {
+            relative: relative.to_owned(),
+            location: Some(at.clone()),
+            content: blob.map(|blob| Ok(content::stored(&blob?))),
+            modified: status.version.modified(),
+        });
+        if status.kind == FileKind::Folder { self.enter(at, &status, relative) } else { Ok(()) }
     }
 }
 

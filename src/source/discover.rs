@@ -2,51 +2,43 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
-use std::path::{Path, PathBuf};
 
 use super::shard_set::ShardSet;
 use super::shards;
 use crate::checkpoint::Checkpoint;
-use crate::container::unpacked;
-use crate::error::{Context, Error, Result, shown};
+use crate::container;
+use crate::error::{Error, Result};
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
 use crate::format::sniff;
-use crate::storage::{self, StoredFile, name_of};
+use crate::storage::Location;
+use crate::tensor::content;
 
-pub(crate) fn open(source: &Path) -> Result<Checkpoint> {
-    if let Some((scheme, _)) = source.to_string_lossy().split_once("://")
-        && scheme.starts_with(|first: char| first.is_ascii_alphabetic())
-        && scheme.chars().all(|each| each.is_ascii_alphanumeric() || "+-.".contains(each))
-    {
-        return Err(Error::invalid(format!("{} is a remote source", shown(source)))
-            .with_hint("only local files are supported: download it first"));
-    }
-    if !source.is_dir() {
+pub(super) fn open(source: &Location) -> Result<Checkpoint> {
+    if !source.is_folder() {
         return open_file(source);
     }
-    if let Some(checkpoint) = unpacked::open(source) {
+    if let Some(checkpoint) = container::open_folder(source) {
         return checkpoint;
     }
-    let mut checkpoint = open_folder(source)?;
-    checkpoint.origin.folder = Some(source.canonicalize().context("find", source)?);
-    Ok(checkpoint)
+    let checkpoint = open_folder(source)?;
+    Ok(Checkpoint { folder: Some(source.resolved()?), ..checkpoint })
 }
 
 /// A checkpoint or an index, under any name.
-fn open_file(path: &Path) -> Result<Checkpoint> {
-    let file = StoredFile::open(path)?;
-    let whole = file.content();
+fn open_file(at: &Location) -> Result<Checkpoint> {
+    let file = at.open()?;
+    let whole = content::stored(&file);
     if sniff::is_json(&whole.read_vec(0, sniff::LENGTH.min(whole.len()))?) {
-        shards::open_index(file, path)
+        shards::open_index(file, at)
     } else {
-        Checkpoint::from_file(file, path)
+        container::open_file(&file, &at.to_string())
     }
 }
 
-fn open_folder(folder: &Path) -> Result<Checkpoint> {
+fn open_folder(folder: &Location) -> Result<Checkpoint> {
     let found = Candidates::of(folder)?;
-    let named = |paths: &[PathBuf], extension: &str| {
-        paths.iter().find(|path| name_of(path).strip_suffix(extension) == Some("model")).cloned()
+    let named = |paths: &[Location], extension: &str| {
+        paths.iter().find(|path| path.name().strip_suffix(extension) == Some("model")).cloned()
     };
     let index = match &found.indexes[..] {
         [only] => Some(only.clone()),
@@ -66,21 +58,21 @@ fn open_folder(folder: &Path) -> Result<Checkpoint> {
 /// What could be the checkpoint of a folder.
 #[derive(Default)]
 struct Candidates {
-    indexes: Vec<PathBuf>,
-    singles: Vec<PathBuf>,
+    indexes: Vec<Location>,
+    singles: Vec<Location>,
     sets: Vec<ShardSet>,
-    folders: Vec<PathBuf>,
+    folders: Vec<Location>,
 }
 
 impl Candidates {
-    fn of(folder: &Path) -> Result<Self> {
+    fn of(folder: &Location) -> Result<Self> {
         let mut found = Self::default();
-        let mut sets = BTreeMap::<_, BTreeMap<u32, PathBuf>>::new();
-        for path in storage::list(folder)? {
-            let name = name_of(&path).into_owned();
+        let mut sets = BTreeMap::<_, BTreeMap<u32, Location>>::new();
+        for path in folder.list()? {
+            let name = path.name().into_owned();
             if name.starts_with("._") {
                 // The resource fork that macOS leaves beside each file on a foreign disk.
-            } else if path.is_dir() {
+            } else if path.is_folder() {
                 found.folders.extend((!name.starts_with('.')).then_some(path));
             } else if name.ends_with(INDEX_EXTENSION) {
                 found.indexes.push(path);
@@ -91,15 +83,17 @@ impl Candidates {
                 found.singles.push(path);
             }
         }
-        found.sets =
-            sets.into_iter().map(|((_, total), listed)| ShardSet::new(listed, total)).collect();
+        found.sets = sets
+            .into_iter()
+            .filter_map(|((_, total), listed)| ShardSet::new(listed, total))
+            .collect();
         Ok(found)
     }
 
     /// One line for each, with those in subfolders down to `depth`.
     fn describe(&self, depth: u32, lines: &mut String) {
         for path in self.indexes.iter().chain(&self.singles) {
-            let _ = write!(lines, "\n  {}", shown(path));
+            let _ = write!(lines, "\n  {path}");
         }
         for set in &self.sets {
             let _ = write!(lines, "\n  {}", set.describe());
@@ -110,15 +104,15 @@ impl Candidates {
     }
 }
 
-fn ambiguous(folder: &Path, found: &Candidates) -> Error {
+fn ambiguous(folder: &Location, found: &Candidates) -> Error {
     let mut lines = String::new();
     found.describe(3, &mut lines);
     if lines.is_empty() {
-        return Error::invalid(format!("{} has no .safetensors file", shown(folder))).with_hint(
+        return Error::invalid(format!("{folder} has no .safetensors file")).with_hint(
             "give the file itself if it has another name; weights in .bin, .pt or .gguf files \
              must be converted first",
         );
     }
-    Error::invalid(format!("{} is ambiguous; its checkpoints are:{lines}", shown(folder)))
+    Error::invalid(format!("{folder} is ambiguous; its checkpoints are:{lines}"))
         .with_hint("give the file, index or subfolder that you mean, or all the shards of one set")
 }

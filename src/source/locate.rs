@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
-use crate::container::unpacked::{is_mounted_tree, raw_file};
+use crate::container::is_mounted_tree;
+use crate::container::raw_folder::raw_file;
 use crate::error::{Context, Result};
-use crate::format::names;
+use crate::format::{names, tree_index};
+use crate::storage::local;
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -15,7 +17,7 @@ impl Tensor {
     /// If either file is missing, or they disagree.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (through_path, _) = raw_file(path)?;
+        let (through_path, _) = raw_file(&local::at(path))?;
         let path = path.canonicalize().context("find", path)?;
         Ok(from_source(&path, through_path.nbytes()).unwrap_or(through_path))
     }
@@ -32,8 +34,9 @@ fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
         _ => return None,
     };
     let tree = path.ancestors().nth(depth).filter(|tree| is_mounted_tree(tree))?;
-    tree.join("index.json").metadata().ok().filter(|status| status.len() < nbytes)?;
+    tree.join(tree_index::FILE_NAME).metadata().ok().filter(|status| status.len() < nbytes)?;
     let checkpoint = Checkpoint::open(tree).ok()?;
     let tensor = checkpoint.tensor(&names::unescape(file_name)?).ok()?;
-    tensor.content.plain().and_then(|_| tensor.slice(index).ok())
+    tensor.content.plain()?.blob.descriptor()?;
+    tensor.slice(index).ok()
 }

@@ -1,24 +1,20 @@
 //! Several files as one namespace.
 
 use std::fmt::Write as _;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Kind, Result, counted, quoted, shown};
+use crate::checkpoint::{Checkpoint, Origin};
+use crate::container;
+use crate::error::{Error, Examples, Kind, Result, counted, quoted};
 use crate::format::shard_index;
 use crate::format::string_map::StringMap;
-use crate::storage::{self, StoredFile, folder_of};
-use crate::tensor::Tensor;
-
-pub(crate) fn is_missing(path: &Path) -> bool {
-    matches!(path.try_exists(), Ok(false))
-}
+use crate::storage::{BlobRef, Location};
+use crate::tensor::{Tensor, content};
 
 /// Fails if `owner` lacks `count` of its `total` shards. Only the first `missing` are looked at.
-pub(crate) fn check_complete(
-    owner: &Path,
-    missing: impl Iterator<Item = PathBuf>,
+pub(super) fn check_complete(
+    owner: &Location,
+    missing: impl Iterator<Item = Location>,
     count: usize,
     total: usize,
 ) -> Result<()> {
@@ -27,9 +23,9 @@ pub(crate) fn check_complete(
         return Ok(());
     }
     let total = counted(total, "shard");
-    let mut message = format!("{} is missing {count} of {total}:", shown(owner));
+    let mut message = format!("{owner} is missing {count} of {total}:");
     for path in missing.take(count.min(LISTED)) {
-        let _ = write!(message, "\n  {}", shown(&path));
+        let _ = write!(message, "\n  {path}");
     }
     if count > LISTED {
         let _ = write!(message, "\n  and {} more", count - LISTED);
@@ -38,20 +34,20 @@ pub(crate) fn check_complete(
         .with_hint("finish the download, or copy them into that folder"))
 }
 
-pub(crate) fn open_all(paths: impl Iterator<Item = PathBuf>) -> Result<Vec<Checkpoint>> {
-    let mut opener = storage::Opener::default();
-    paths.map(|path| Checkpoint::from_file(opener.open(&path)?, &path)).collect()
+pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
+    let files = shards.first().map_or(Ok(Vec::new()), |first| first.store.open_all(shards))?;
+    files.iter().zip(shards).map(|(file, at)| container::open_file(file, &at.to_string())).collect()
 }
 
 /// Opens the shards that an index names. Their headers are the truth: the index only decides
 /// between two copies of a tensor.
-pub(crate) fn open_index(file: Arc<StoredFile>, path: &Path) -> Result<Checkpoint> {
-    let index =
-        file.content().read_json(shard_index::parse).map_err(|error| error.about(shown(path)))?;
-    let paths = index.shards.iter().map(|shard| path.with_file_name(shard));
-    let missing = paths.clone().filter(|path| is_missing(path));
-    check_complete(path, missing.clone(), missing.count(), paths.len())?;
-    let mut parts = open_all(paths)?;
+pub(super) fn open_index(file: BlobRef, at: &Location) -> Result<Checkpoint> {
+    let index = content::stored(&file).read_json(shard_index::parse);
+    let index = index.map_err(|unusable| unusable.about(at))?;
+    let shards = index.shards.iter().map(|shard| at.beside(shard));
+    let missing = shards.clone().filter(Location::is_missing);
+    check_complete(at, missing.clone(), missing.count(), shards.len())?;
+    let mut parts = open_all(&shards.collect::<Vec<_>>())?;
 
     let [mut omitted, mut copies, mut misfiled] = <[Examples; 3]>::default();
     for number in 0..parts.len() {
@@ -80,15 +76,15 @@ pub(crate) fn open_index(file: Arc<StoredFile>, path: &Path) -> Result<Checkpoin
         (misfiled, "names the wrong shard for tensors, which are served"),
     ] {
         if !names.is_empty() {
-            merged.warnings.push(format!("{} {what}: {names}", shown(path)));
+            merged.warnings.push(format!("{at} {what}: {names}"));
         }
     }
-    merged.origin.folder = Some(folder_of(&file.path).to_owned());
-    merged.origin.index = Some(file);
+    merged.folder = Some(file.location().folder());
+    merged.origin = Origin::Shards { files: merged.origin.files().to_vec(), index: Some(file) };
     Ok(merged)
 }
 
-pub(crate) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
     let mut merged = Checkpoint::empty();
     // The first part's tables are taken over, so that one large file is never held twice.
     if let Some(first) = parts.first_mut() {
@@ -96,7 +92,10 @@ pub(crate) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
         merged.metadata = first.metadata.take();
     }
     merged.tensors.reserve_exact(parts.iter().map(|part| part.tensors.len()).sum());
-    merged.origin.is_verbatim = matches!(&parts[..], [only] if only.origin.is_verbatim);
+    merged.origin = merged_origin(&parts);
+    if let [only] = &parts[..] {
+        merged.as_safetensors.clone_from(&only.as_safetensors);
+    }
     let mut conflicts = StringMap::default();
     for part in parts {
         for (name, tensor) in part.tensors {
@@ -107,7 +106,8 @@ pub(crate) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
         }
         match (&mut merged.metadata, part.metadata) {
             (Some(kept), Some(metadata)) => {
-                for (key, value) in &metadata {
+                let kept = Arc::make_mut(kept);
+                for (key, value) in metadata.iter() {
                     match kept.get(key) {
                         None => kept.insert(key, value),
                         Some(first) if first != value => conflicts.insert(key, ""),
@@ -118,8 +118,6 @@ pub(crate) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
             (kept @ None, metadata) => *kept = metadata,
             (Some(_), None) => {}
         }
-        merged.origin.is_unpacked |= part.origin.is_unpacked;
-        merged.origin.files.extend(part.origin.files);
         merged.warnings.extend(part.warnings);
     }
     if !conflicts.is_empty() {
@@ -129,9 +127,21 @@ pub(crate) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
     Ok(merged)
 }
 
+fn merged_origin(parts: &[Checkpoint]) -> Origin {
+    let files: Vec<_> = parts.iter().flat_map(|part| part.origin.files()).cloned().collect();
+    if parts.iter().any(|part| matches!(part.origin, Origin::RawFiles { .. })) {
+        return Origin::RawFiles { other_files: files };
+    }
+    match &files[..] {
+        [only] => Origin::File(only.clone()),
+        _ => Origin::Shards { files, index: None },
+    }
+}
+
 fn duplicate(name: &str, first: &Tensor, second: &Tensor) -> Error {
-    let [first, second] = [first, second].map(|tensor| {
-        tensor.content.extent(0).map_or("a source".to_owned(), |extent| shown(&extent.file.path))
+    let [first, second] = [first, second].map(|tensor| match tensor.content.inputs().first() {
+        Some(input) => input.blob.location().to_string(),
+        None => "a source".to_owned(),
     });
     Error::invalid(format!("duplicate tensor name: {} is in {first} and in {second}", quoted(name)))
         .with_hint("leave one of the files out, or use an index that picks a copy")

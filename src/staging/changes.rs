@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::RESUME;
 use super::interpret::{self, Plan, Problem};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::checkpoint::{Checkpoint, Companions};
+use crate::error::{Error, Result, some_of};
+use crate::write::revision::Revision;
+use crate::write::target::Target;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -46,7 +48,7 @@ impl Changes {
             !kept.contains(name.as_str()) && !plan.troubled.contains(name.as_str())
         };
         changes.removed = source.tensors.keys().filter(is_removed).cloned().collect();
-        changes.metadata = !plan.metadata.iter().eq(source.metadata.iter().flatten());
+        changes.metadata = !plan.metadata.iter().eq(source.metadata());
         changes
     }
 }
@@ -68,6 +70,51 @@ impl Plan {
                 old_name.filter(|&old| source.tensors.contains_key(old) && taken.insert(old));
             (name.as_str(), old_name, planned)
         })
+    }
+
+    /// The checkpoint that a commit would write.
+    pub fn revision<'a>(&self, source: &'a Checkpoint) -> Revision<'a> {
+        let placed = self.lineage(source).map(|(name, old_name, planned)| {
+            let place = old_name.and_then(|old_name| source.tensors.get_index_of(old_name));
+            (place, (name.to_owned(), planned.tensor.clone()))
+        });
+        let mut placed: Vec<_> = placed.collect();
+        placed.sort_by_key(|(place, _)| place.unwrap_or(usize::MAX));
+        let (places, tensors) = placed.into_iter().unzip();
+        // `{}` stands both for no metadata and for empty metadata, so the source decides.
+        let has_metadata =
+            !self.metadata.is_empty() || source.metadata.as_deref() == Some(&self.metadata);
+        let metadata = has_metadata.then(|| self.metadata.clone().into());
+        Revision {
+            checkpoint: Checkpoint { metadata, ..source.with_tensors(tensors) },
+            source,
+            places,
+        }
+    }
+
+    /// What to report once that has been written to `target`.
+    pub fn outcome(&self, source: &Checkpoint, target: &Target) -> Outcome {
+        let planned = || self.tensors.values();
+        let has_imports = planned().any(|planned| planned.is_import);
+        let kept = planned().filter(|each| !each.is_import && each.was.is_some()).count();
+        let mut warnings = self.warnings.clone();
+        if target.is_folder() {
+            let Companions { other_weights, warnings: unlisted, .. } = &*source.companions;
+            warnings.extend(unlisted.iter().cloned());
+            if !other_weights.is_empty() {
+                let names = some_of(other_weights);
+                warnings
+                    .push(format!("other weights in the source's folder are left out: {names}"));
+            }
+        }
+        Outcome {
+            written: true,
+            tensors: self.tensors.len(),
+            nbytes: planned().map(|planned| planned.tensor.nbytes()).sum(),
+            kept_beside_imports: (has_imports && !source.tensors.is_empty()).then_some(kept),
+            warnings,
+            ..Outcome::nothing_written(&target.path)
+        }
     }
 }
 

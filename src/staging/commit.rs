@@ -10,13 +10,14 @@ use super::changes::{Changes, Outcome, Pending};
 use super::directory::Directory;
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Error, Result};
+use crate::checkpoint::{Checkpoint, Origin};
+use crate::container;
+use crate::error::{Context, Error, Result, shown};
 use crate::format::names;
-use crate::storage::{self, Identity, StoredFile};
+use crate::storage::{self, local};
 use crate::tensor::content::Progress;
 use crate::write::output::Output;
-use crate::write::stamp::{Fingerprint, Stamp};
+use crate::write::stamp::Stamp;
 
 /// The directory at one moment, and what it means.
 struct Snapshot {
@@ -53,20 +54,23 @@ impl Staging {
             Some(stamp) => {
                 let is_same = !snapshot.is_dirty || (is_untouched && self.is_in_place);
                 is_same
-                    && snapshot.head.recipe == self.recipe()
+                    && snapshot.head.recipe == self.recipe(&snapshot.source)
                     && stamp.has_same_weights(&self.target.path)?
             }
-            None => is_untouched && (self.is_in_place || snapshot.source.origin.files.is_empty()),
+            None => {
+                is_untouched
+                    && (self.is_in_place || matches!(snapshot.source.origin, Origin::Nowhere))
+            }
         })
     }
 
     /// A digest of what a folder output depends on besides the staged files.
-    fn recipe(&self) -> Option<String> {
+    fn recipe(&self, source: &Checkpoint) -> Option<String> {
         self.target.is_folder().then(|| {
-            let files = self.companions.entries.iter().filter(|each| each.status.is_file());
+            let files = source.companions.entries.iter().filter(|each| each.content.is_some());
             let files = files.map(|each| {
-                let status = each.path.metadata().ok().as_ref().map(Identity::from);
-                (each.relative.as_os_str(), status.map(|is| (is.size, is.mtime, is.mtime_nsec)))
+                let status = each.location.as_ref().and_then(|at| at.status().ok());
+                (each.relative.as_os_str(), status.map(|status| status.version))
             });
             let inputs = serde_json::json!([self.target.max_shard_size, files.collect::<Vec<_>>()]);
             names::digest(inputs.to_string().as_bytes())
@@ -96,16 +100,15 @@ impl Staging {
         }
         if !committed
             && snapshot.plan.problems.is_empty()
-            && let Err(error) =
-                Output::of(&snapshot.plan, &snapshot.source, &self.companions, &self.target)
+            && let Err(error) = Output::of(&snapshot.plan.revision(&snapshot.source), &self.target)
         {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
-        for file in snapshot.source.origin.files.iter().filter(|_| !committed) {
+        for file in snapshot.source.origin.files().iter().filter(|_| !committed) {
             if let Err(error) = file.check_unchanged() {
                 let cure =
                     "copy out the staged files that you need, or restore the source and its time";
-                snapshot.plan.note(&storage::name_of(&file.path), error.with_hint(cure));
+                snapshot.plan.note(&file.location().name(), error.with_hint(cure));
             }
         }
         let Snapshot { plan, changes, .. } = snapshot;
@@ -187,18 +190,20 @@ impl Staging {
     ) -> Result<Outcome> {
         let (ours, new) = (snapshot.head.our_output(self.is_in_place), self.spool.output());
         self.target.check(ours.as_ref())?;
-        let recipe = self.recipe();
-        let (output, outcome) =
-            Output::of(&snapshot.plan, &snapshot.source, &self.companions, &self.target)?;
-        output.write(&new, &self.target, progress)?;
+        let recipe = self.recipe(&snapshot.source);
+        let outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
+        Output::of(&snapshot.plan.revision(&snapshot.source), &self.target)?.write(
+            &new,
+            &self.target,
+            progress,
+        )?;
 
         let mut head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
         let (mut source, mut rebased) = (snapshot.source.clone(), None);
         if self.is_in_place {
-            let file =
-                StoredFile::adopt(File::open(&new).context("open", &new)?, &self.target.path)?;
-            head.sources = vec![Fingerprint::of(&file)?];
-            source = Arc::new(Checkpoint::from_file(file, &self.target.path)?);
+            let file = local::adopt(File::open(&new).context("open", &new)?, &self.target.path)?;
+            head.sources = vec![file.lasting_version()?];
+            source = Arc::new(container::open_file(&file, &shown(&self.target.path))?);
             if !is_last {
                 rebased = Some(self.rebase(&snapshot.items, &snapshot.plan, &source)?);
             }

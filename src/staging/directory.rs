@@ -10,7 +10,7 @@ use super::file::{Base, Doubt, History, Overlay, StagedFile, Time};
 use super::interpret::Item;
 use super::journal::Record;
 use super::spool::Spool;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Origin};
 use crate::error::{Error, Result};
 use crate::format::{metadata, names};
 use crate::tensor::content::{self, ContentRef};
@@ -101,7 +101,7 @@ fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str
         let history = History { was, ..History::default() };
         StagedFile { size, base_length: size, base: Some(base), history, ..untouched.clone() }
     };
-    let has_source = !source.origin.files.is_empty();
+    let has_source = !matches!(source.origin, Origin::Nowhere);
     let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
     let tensors = source.tensors().flat_map(move |(name, tensor)| {
         let (file_name, name) = (names::escape(name), Arc::<str>::from(name));

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::format::dtype::Spec;
 use crate::format::{metadata, sidecar};
-use crate::tensor::content::{self, Content, ContentRef, Extent};
+use crate::tensor::content::{self, Content, ContentRef, Extent, Found};
 
 /// Seconds and nanoseconds since 1970.
 pub(crate) type Time = (i64, u32);
@@ -52,7 +52,7 @@ impl Base {
             Self::Sidecar(name) => {
                 content::bytes(sidecar::to_file(&source.tensor(name)?.spec, Some(name)))
             }
-            Self::Metadata => content::bytes(metadata::to_file(source.metadata.as_ref())),
+            Self::Metadata => content::bytes(metadata::to_file(source.metadata.as_deref())),
             Self::Text(text) => content::bytes(text.as_bytes()),
         })
     }
@@ -155,6 +155,14 @@ pub(super) struct Overlay {
 impl Content for Overlay {
     fn len(&self) -> u64 {
         self.size
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        for gap in
+            self.edits.gaps(&(offset..offset + length)).filter(|gap| gap.start < self.base.len())
+        {
+            self.base.visit_inputs(gap.start, gap.end.min(self.base.len()) - gap.start, found);
+        }
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {

@@ -6,19 +6,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Doubt, History};
-use crate::checkpoint::Checkpoint;
-use crate::container::npy;
+use crate::container::raw_folder::Role;
+use crate::container::{npy, safetensors};
 use crate::error::{Defect, Error, Result, Unusable, counted, printable, quoted};
 use crate::format::dtype::Spec;
 use crate::format::metadata::{self, Metadata};
-use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION};
+use crate::format::shard_index::INDEX_EXTENSION;
 use crate::format::sidecar::{self, Sidecar};
 use crate::format::{layout, names};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
 
 /// A file of the directory.
-pub(crate) struct Item {
+pub(super) struct Item {
     pub name: Arc<str>,
     pub content: ContentRef,
     pub history: History,
@@ -33,7 +33,7 @@ pub(crate) struct Problem {
 }
 
 /// A tensor of the result.
-pub(crate) struct Planned {
+pub(super) struct Planned {
     pub tensor: Tensor,
     /// The file that gives it.
     pub file: Arc<str>,
@@ -43,7 +43,7 @@ pub(crate) struct Planned {
 }
 
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(super) struct Plan {
     pub tensors: BTreeMap<String, Planned>,
     pub metadata: Metadata,
     pub ignored: Vec<String>,
@@ -78,20 +78,15 @@ impl Plan {
         let (mut metadata, mut imports) = (None, Vec::new());
         for item in items {
             let name = &*item.name;
-            let is_ignored = names::is_hidden(name);
-            plan.check_doubt(item, is_ignored);
-            if is_ignored {
-                plan.ignored.push(name.to_owned());
-            } else if name == metadata::FILE_NAME {
-                metadata = Some(item);
-            } else if name.ends_with(EXTENSION) {
-                imports.push(item);
-            } else if let Some(stem) = name.strip_suffix(".json") {
-                groups.entry(stem).or_default().sidecar = Some(item);
-            } else if let Some(stem) = name.strip_suffix(".npy") {
-                groups.entry(stem).or_default().npy = Some(item);
-            } else {
-                groups.entry(name).or_default().raw = Some(item);
+            let role = Role::of(name);
+            plan.check_doubt(item, matches!(role, Role::Ignored));
+            match role {
+                Role::Ignored => plan.ignored.push(name.to_owned()),
+                Role::Metadata => metadata = Some(item),
+                Role::Safetensors => imports.push(item),
+                Role::Sidecar { stem } => groups.entry(stem).or_default().sidecar = Some(item),
+                Role::Npy { stem } => groups.entry(stem).or_default().npy = Some(item),
+                Role::Raw => groups.entry(name).or_default().raw = Some(item),
             }
         }
         imports.sort_by_key(|item| &item.name);
@@ -142,7 +137,7 @@ impl Plan {
     fn add_imports<'a>(&mut self, imports: &[&'a Item]) -> Vec<(&'a Item, Metadata)> {
         let mut metadata = Vec::new();
         for &item in imports {
-            let checkpoint = match Checkpoint::from_content(&item.content, "it") {
+            let checkpoint = match safetensors::read(&item.content, "it") {
                 Ok(checkpoint) => checkpoint,
                 Err(error) => {
                     self.note(&item.name, error);
@@ -151,7 +146,8 @@ impl Plan {
             };
             let warnings = checkpoint.warnings.iter();
             self.warnings.extend(warnings.map(|each| format!("{}: {each}", printable(&item.name))));
-            metadata.extend(checkpoint.metadata.map(|metadata| (item, metadata)));
+            metadata
+                .extend(checkpoint.metadata.map(|metadata| (item, Arc::unwrap_or_clone(metadata))));
             for (name, tensor) in checkpoint.tensors {
                 let planned =
                     Planned { tensor, file: item.name.clone(), is_import: true, was: None };

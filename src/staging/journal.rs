@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{StagedFile, Time};
 use crate::error::{Context, Error, Result, shown};
+use crate::storage::Version;
 use crate::write::disk::Disk;
-use crate::write::stamp::{Fingerprint, Stamp};
+use crate::write::stamp::Stamp;
 
 const VERSION: u32 = 2;
 /// Zeros kept after the last record, so that a full disk still lets files be removed. JSON never
@@ -22,7 +23,7 @@ pub(super) struct Head {
     pub version: u32,
     pub created: Time,
     /// The files that the records are changes to.
-    pub sources: Vec<Fingerprint>,
+    pub sources: Vec<Version>,
     /// What this staging last made of OUT.
     pub committed: Option<Stamp>,
     /// What else went into that commit, if it was a folder.
@@ -30,7 +31,7 @@ pub(super) struct Head {
 }
 
 impl Head {
-    pub fn new(created: Time, sources: Vec<Fingerprint>) -> Self {
+    pub fn new(created: Time, sources: Vec<Version>) -> Self {
         Self { version: VERSION, created, sources, committed: None, recipe: None }
     }
 

@@ -7,7 +7,7 @@ mod commit;
 mod directory;
 mod durability;
 mod file;
-pub(crate) mod interpret;
+mod interpret;
 mod journal;
 mod operations;
 mod pack;
@@ -19,7 +19,6 @@ mod spool;
 mod tests;
 mod writing;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, RwLock};
@@ -31,7 +30,6 @@ pub(crate) use self::pack::pack;
 use self::spool::Spool;
 pub(crate) use self::spool::{Report, Watcher};
 pub(crate) use self::writing::NewAttributes;
-use crate::source::companions::Companions;
 use crate::write::disk::Disk;
 use crate::write::target::Target;
 
@@ -45,7 +43,6 @@ pub(crate) struct Staging {
     pub target: Target,
     /// Whether a commit replaces the source itself.
     is_in_place: bool,
-    companions: Arc<Companions>,
     pub spool: Spool,
     /// Shared by the calls that begin a change, and held alone by a commit.
     gate: RwLock<()>,

@@ -8,8 +8,7 @@ use super::interpret::{self, Item, Plan};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Error, Result, Unusable, shown};
 use crate::format::names;
-use crate::source::companions::Companions;
-use crate::storage::{self, LazyFile, name_of};
+use crate::storage::{self, local, name_of};
 use crate::tensor::content::{self, Progress};
 use crate::write::output::Output;
 use crate::write::target::Target;
@@ -36,7 +35,8 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
                 .with_hint("move it out; a slash in a name is %2F")
                 .into())
         } else {
-            LazyFile::content(&path).map_err(Unusable::from)
+            let file = local::at(&path).open_without_holding();
+            file.map(|file| content::stored(&file)).map_err(Unusable::from)
         };
         let history = History { written: 1, ..History::default() };
         match content {
@@ -53,8 +53,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
         return Err(Error::invalid(format!("{} has no tensors", shown(folder)))
             .with_hint("give a folder of raw files with sidecars, .npy or .safetensors files"));
     }
-    let (output, outcome) =
-        Output::of(&plan, &Checkpoint::empty(), &Companions::default(), target)?;
-    output.commit(target, progress)?;
-    Ok(outcome)
+    let source = Checkpoint::empty();
+    Output::of(&plan.revision(&source), target)?.commit(target, progress)?;
+    Ok(plan.outcome(&source, target))
 }

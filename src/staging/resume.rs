@@ -6,35 +6,37 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use super::Staging;
-use super::directory::Directory;
-use super::file::{StagedFile, to_time};
+use super::directory::{Directory, Entry};
+use super::file::to_time;
 use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Origin};
 use crate::error::{Context, Error, Kind, Result, shown};
-use crate::source::companions::Companions;
 use crate::storage::folder_of;
-use crate::write::stamp::{Fingerprint, Stamp};
+use crate::write::stamp::Stamp;
 use crate::write::target::Target;
 
 impl Staging {
     /// With `discard`, a left-over spool is dropped instead of resumed.
     pub fn start(
         source: &Arc<Checkpoint>,
-        companions: Arc<Companions>,
         target: Target,
         discard: bool,
         warn: &dyn Fn(&str),
     ) -> Result<Self> {
-        if source.origin.is_unpacked {
+        if let Origin::RawFiles { .. } = source.origin {
             return Err(Error::invalid(
                 "a mount or a folder of raw files cannot be the source of a staging",
             )
             .with_hint("give the checkpoint itself, or the mount's model/ folder"));
         }
         let is_in_place = target.is_in_place(source)?;
-        let sources =
-            source.origin.files.iter().map(Fingerprint::of).collect::<Result<Vec<_>>>()?;
+        let sources = source
+            .origin
+            .files()
+            .iter()
+            .map(|file| file.lasting_version())
+            .collect::<Result<Vec<_>>>()?;
         let spool = Spool::lock(&target)?;
         let fresh = Head::new(to_time(SystemTime::now()), sources);
         let taken = (|| {
@@ -80,7 +82,6 @@ impl Staging {
         let staging = Self {
             target,
             is_in_place,
-            companions,
             spool,
             gate,
             resizing,
@@ -159,24 +160,17 @@ fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
 
 /// Links the staged data under its names, so that it can be used without the source.
 fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
-    let mut files = std::collections::BTreeMap::<_, StagedFile>::new();
+    // With no source, records about its untouched files fail. Such a file still displaces another.
+    let mut directory = Directory::new(&Checkpoint::empty().into(), (0, 0));
     for record in records {
-        match record {
-            Record::Put { name, file } => {
-                files.entry(name).or_default().advance(*file.clone());
-            }
-            Record::Remove { name } => drop(files.remove(name)),
-            Record::Rename { from, to } => match files.remove(from) {
-                Some(file) => drop(files.insert(to, file)),
-                None => drop(files.remove(to)),
-            },
-            Record::Start { .. } | Record::Committed => {}
+        if let (Err(_), Record::Rename { to, .. }) = (directory.apply(record.clone()), record) {
+            let _ = directory.apply(Record::Remove { name: to.clone() });
         }
     }
     let folder = spool.links();
     let _ = target.disk.remove_if_there(&folder).map(|()| std::fs::create_dir(&folder));
     let mut partial = "";
-    for (name, file) in files.into_iter().filter(|(name, _)| !name.contains('/')) {
+    for (name, Entry { file, .. }) in directory.files().filter(|(name, _)| !name.contains('/')) {
         let Some(data) = file.data else { continue };
         let is_whole = file.edits.gaps(&(0..file.size)).next().is_none();
         let name = if is_whole { name.to_string() } else { format!("{name}.partial") };

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use super::paths;
 use crate::error::{Error, Result, shown};
-use crate::storage;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Mount {
@@ -80,13 +80,13 @@ fn unescape(field: &[u8]) -> PathBuf {
 
 /// `path` as the table would have it. Canonicalizing it whole would fail on a dead mount.
 pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
-    Ok(storage::hops(&storage::absolute(path)?).last().unwrap_or_default())
+    Ok(paths::hops(&paths::absolute(path)?).last().unwrap_or_default())
 }
 
 /// Whether a file is on a safetfs mount.
 #[cfg(feature = "python")]
-pub(crate) fn is_in_ours(status: &std::fs::Metadata) -> bool {
-    let device = std::os::unix::fs::MetadataExt::dev(status) as rustix::fs::Dev;
+pub(crate) fn is_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
+    let Ok(rustix::fs::Stat { st_dev: device, .. }) = rustix::fs::fstat(file) else { return false };
     // A file system with no device of its own has major number 0.
     rustix::fs::major(device) == 0 && {
         let device = format!("0:{}", rustix::fs::minor(device));

@@ -2,21 +2,24 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
 use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::json;
-use crate::storage::StoredFile;
+use crate::storage::BlobRef;
+use crate::storage::local::FILE_REQUEST;
 
 pub(crate) type ContentRef = Arc<dyn Content>;
 
 /// Is told the bytes done and the total. An error from it stops the work.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 
-/// What a read of a file costs besides its bytes. Costs are counted in bytes read and copied.
-const FILE_REQUEST: u64 = 8 << 10;
-/// The same for a read of memory.
+/// What a read of memory costs besides its bytes. Costs are counted in bytes read and copied.
 pub(crate) const MEMORY_REQUEST: u64 = 128;
 /// The cost of one step of long work, and so how long an interruption can take.
 pub(crate) const EFFORT: u64 = 16 << 20;
+
+pub(crate) type Found<'a> = &'a mut dyn FnMut(Extent);
 
 pub(crate) trait Content: Send + Sync {
     fn len(&self) -> u64;
@@ -28,6 +31,9 @@ pub(crate) trait Content: Send + Sync {
     fn cost(&self, _offset: u64, length: u64) -> u64 {
         FILE_REQUEST + length
     }
+
+    /// Tells `found` of each stored run that such a read may depend on, however it is computed.
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>);
 
     /// Where the bytes from `offset` on are stored, if they are stored as they read.
     fn extent(&self, _offset: u64) -> Option<Extent> {
@@ -51,10 +57,10 @@ pub(crate) trait Content: Send + Sync {
     }
 }
 
-/// A run of a stored file.
+/// A run of a blob.
 #[derive(Clone)]
 pub(crate) struct Extent {
-    pub file: Arc<StoredFile>,
+    pub blob: BlobRef,
     pub offset: u64,
     pub length: u64,
 }
@@ -70,6 +76,20 @@ impl dyn Content + '_ {
     /// The one run of a file that holds all of this content.
     pub fn plain(&self) -> Option<Extent> {
         self.extent(0).filter(|extent| extent.length == self.len())
+    }
+
+    /// The blobs that it comes from, each once, with the first run of it that is used.
+    pub fn inputs(&self) -> Vec<Extent> {
+        let mut inputs = IndexMap::new();
+        self.visit_inputs(0, self.len(), &mut |extent| {
+            inputs.entry(Arc::as_ptr(&extent.blob).addr()).or_insert(extent);
+        });
+        inputs.into_values().collect()
+    }
+
+    /// Fails if a blob that it comes from has changed.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.inputs().iter().try_for_each(|input| input.blob.check_unchanged())
     }
 
     /// How many bytes from `offset`, up to `most`, make one step of work. Where their cost cuts
@@ -128,6 +148,35 @@ impl dyn Content + '_ {
     }
 }
 
+/// All of a blob.
+pub(crate) fn stored(blob: &BlobRef) -> ContentRef {
+    Arc::new(Stored(blob.clone()))
+}
+
+struct Stored(BlobRef);
+
+impl Content for Stored {
+    fn len(&self) -> u64 {
+        self.0.version().size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.0.read_at(offset, buffer)
+    }
+
+    fn cost(&self, _: u64, length: u64) -> u64 {
+        self.0.request_cost() + length
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        found(Extent { blob: self.0.clone(), offset, length });
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        Some(Extent { blob: self.0.clone(), offset, length: self.len() - offset })
+    }
+}
+
 /// Content held in memory.
 pub(crate) fn bytes(bytes: impl Into<Vec<u8>>) -> ContentRef {
     Arc::new(Bytes(bytes.into()))
@@ -148,6 +197,8 @@ impl Content for Bytes {
     fn cost(&self, _: u64, length: u64) -> u64 {
         MEMORY_REQUEST + length
     }
+
+    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
 }
 
 /// `length` bytes of `whole`, from `start`.
@@ -172,6 +223,10 @@ impl Content for Range {
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
         self.whole.cost(self.start + offset, length)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        self.whole.visit_inputs(self.start + offset, length, found);
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {
@@ -202,6 +257,21 @@ impl Concat {
     fn from(&self, offset: u64) -> &[(u64, ContentRef)] {
         &self.parts[self.parts.partition_point(|(start, _)| *start <= offset).saturating_sub(1)..]
     }
+
+    /// The parts that a range touches, each with the offset and length of its share.
+    fn within(
+        &self,
+        offset: u64,
+        length: u64,
+    ) -> impl ExactSizeIterator<Item = (&ContentRef, u64, u64)> {
+        let (parts, end) = (self.from(offset), offset + length);
+        parts[..parts.partition_point(|(start, _)| *start < end)].iter().map(
+            move |(start, part)| {
+                let skip = offset.saturating_sub(*start);
+                (part, skip, part.len().min(end - start) - skip)
+            },
+        )
+    }
 }
 
 impl Content for Concat {
@@ -225,17 +295,17 @@ impl Content for Concat {
     // A step has at most so many parts, so that cutting up a million tiny ones does not add them
     // all up each time.
     fn cost(&self, offset: u64, length: u64) -> u64 {
-        let end = offset + length;
-        let parts = self.from(offset);
-        let parts = &parts[..parts.partition_point(|(start, _)| *start < end)];
+        let parts = self.within(offset, length);
         if parts.len() as u64 > EFFORT / FILE_REQUEST {
             return u64::MAX;
         }
-        let costs = parts.iter().map(|(start, part)| {
-            let (skip, stop) = (offset.saturating_sub(*start), part.len().min(end - start));
-            part.cost(skip, stop - skip)
-        });
-        costs.fold(0, u64::saturating_add)
+        parts.map(|(part, offset, length)| part.cost(offset, length)).fold(0, u64::saturating_add)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        for (part, offset, length) in self.within(offset, length) {
+            part.visit_inputs(offset, length, found);
+        }
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {
@@ -269,5 +339,13 @@ impl<F: Fn() -> String + Send + Sync> Content for Rendered<F> {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         Bytes((self.render)().into_bytes()).read_at(offset, buffer)
+    }
+
+    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
+}
+
+impl std::fmt::Debug for dyn Content {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Content({} bytes)", self.len())
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{self, Content, ContentRef};
+use super::content::{self, Content, ContentRef, Found};
 use super::strided::{Axis, take_run};
 use crate::error::Result;
 use crate::format::dtype::Spec;
@@ -214,6 +214,10 @@ fn pick(block: &[u8], start: u64, places: &[u64], out: &mut [u8], run: usize) {
 impl Content for Gathered {
     fn len(&self) -> u64 {
         self.runs * self.run
+    }
+
+    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
+        self.source.visit_inputs(0, self.source.len(), found);
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {

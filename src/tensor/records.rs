@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::content::{Content, ContentRef};
+use super::content::{Content, ContentRef, Found};
 use crate::error::Result;
 
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
@@ -26,17 +26,29 @@ struct Records<F> {
     fill: F,
 }
 
+impl<F> Records<F> {
+    /// About which offset and length of the source a range is made from.
+    fn share_of_source(&self, offset: u64, length: u64) -> (u64, u64) {
+        let whole = (self.count * self.width as u64).max(1);
+        let scaled =
+            |at| (u128::from(at) * u128::from(self.source.len()) / u128::from(whole)) as u64;
+        (scaled(offset), scaled(offset + length) - scaled(offset))
+    }
+}
+
 impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
     fn len(&self) -> u64 {
         self.count * self.width as u64
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
-        let scaled = |at: u64| {
-            (u128::from(at) * u128::from(self.source.len()) / u128::from(self.len().max(1))) as u64
-        };
-        let (start, end) = (scaled(offset), scaled(offset + length));
-        self.source.cost(start, end - start).max(length)
+        let (start, in_source) = self.share_of_source(offset, length);
+        self.source.cost(start, in_source).max(length)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        let (start, length) = self.share_of_source(offset, length);
+        self.source.visit_inputs(start, length, found);
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {

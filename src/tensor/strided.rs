@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::content::{self, Content, ContentRef};
+use super::content::{self, Content, ContentRef, Found};
 use crate::error::Result;
 use crate::format::dtype::Dtype;
 
@@ -85,6 +85,13 @@ struct Strided {
 impl Content for Strided {
     fn len(&self) -> u64 {
         self.length
+    }
+
+    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
+        let reach = |step: &Step| step.from * (step.count - 1) as i64;
+        let below: u64 = self.steps.iter().map(|step| reach(step).min(0).unsigned_abs()).sum();
+        let span: u64 = self.steps.iter().map(|step| reach(step).unsigned_abs()).sum();
+        self.source.visit_inputs(self.start - below, span + self.run, found);
     }
 
     fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{Content, ContentRef, Transpose};
+use super::content::{Content, ContentRef, Found, Transpose};
 use super::strided::{self, Axis};
 use crate::error::Result;
 
@@ -44,6 +44,10 @@ struct Transposed {
 impl Content for Transposed {
     fn len(&self) -> u64 {
         self.in_order.len()
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        self.in_order.visit_inputs(offset, length, found);
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
@@ -177,6 +181,8 @@ mod tests {
             fn len(&self) -> u64 {
                 self.0
             }
+
+            fn visit_inputs(&self, _: u64, _: u64, _: content::Found<'_>) {}
 
             fn read_at(&self, _: u64, _: &mut [u8]) -> Result<()> {
                 unreachable!()

@@ -44,7 +44,7 @@ pub(crate) fn copy(
             // File systems refuse with all kinds of errors. A real fault shows again below.
             length = disk.copy(&run, file, offset).unwrap_or(0);
             kernel_can_copy = length > 0;
-            run.file.check_unchanged()?;
+            run.blob.check_unchanged()?;
         }
         if length == 0 {
             let end = transposes.peek().map_or(total, |(start, _)| *start);
@@ -73,10 +73,11 @@ fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
     let is_aligned =
         |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
     let mut run = content.extent(offset).filter(is_aligned)?;
+    run.blob.descriptor()?;
     while run.length < STRETCH
         && offset + run.length < content.len()
         && let Some(next) = content.extent(offset + run.length)
-        && Arc::ptr_eq(&next.file, &run.file)
+        && Arc::ptr_eq(&next.blob, &run.blob)
         && next.offset == run.offset + run.length
     {
         run.length += next.length;

@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::fs::{CWD, RenameFlags};
 
 use crate::error::{Context, Result};
-use crate::storage::open_to_keep;
+use crate::storage::local::open_to_keep;
 use crate::tensor::content::Extent;
 
 pub(crate) trait Disk: Send + Sync {
@@ -72,7 +72,8 @@ impl Disk for RealDisk {
 
     #[cfg(target_os = "linux")]
     fn copy(&self, from: &Extent, to: &File, mut offset: u64) -> io::Result<u64> {
-        let (source, mut start, length) = (&from.file.handle, from.offset, from.length as usize);
+        let source = from.blob.descriptor().ok_or(ErrorKind::Unsupported)?;
+        let (mut start, length) = (from.offset, from.length as usize);
         let copied =
             rustix::fs::copy_file_range(source, Some(&mut start), to, Some(&mut offset), length);
         Ok(copied? as u64)

@@ -3,6 +3,7 @@
 pub(crate) mod copy;
 pub(crate) mod disk;
 pub(crate) mod output;
+pub(crate) mod revision;
 mod room;
 #[cfg(feature = "python")]
 pub(crate) mod save;

@@ -18,7 +18,10 @@ pub(crate) fn check(contents: &[&ContentRef], out: &Path) -> Result<()> {
     let Some(free) = free_bytes(folder).filter(|&free| free < needed) else { return Ok(()) };
     let mut is_shared = HashMap::new();
     for run in contents.iter().flat_map(|content| copy::shareable_runs(content)) {
-        if *is_shared.entry(Arc::as_ptr(&run.file)).or_insert_with(|| can_share(&run, folder)) {
+        if *is_shared
+            .entry(Arc::as_ptr(&run.blob).addr())
+            .or_insert_with(|| can_share(&run, folder))
+        {
             needed -= run.length;
         }
     }
@@ -46,7 +49,7 @@ fn free_bytes(folder: &Path) -> Option<u64> {
 fn can_share(run: &Extent, folder: &Path) -> bool {
     use std::os::fd::AsRawFd;
     let range = libc::file_clone_range {
-        src_fd: run.file.handle.as_raw_fd().into(),
+        src_fd: run.blob.descriptor().map_or(-1, |file| file.as_raw_fd().into()),
         src_offset: run.offset,
         src_length: run.length,
         dest_offset: 0,

@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result, quoted};
 use crate::format::dtype::Spec;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
-use crate::storage::{StoredFile, folder_of};
+use crate::storage::{folder_of, local};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef, Progress};
 
@@ -60,7 +60,7 @@ impl Writer {
     pub fn finish(&self, metadata: Option<&Metadata>, progress: Progress<'_>) -> Result<()> {
         let path = &self.target.path;
         let all =
-            StoredFile::adopt(self.waiting.try_clone().context("read", path)?, path)?.content();
+            content::stored(&local::adopt(self.waiting.try_clone().context("read", path)?, path)?);
         let tensors = self.tensors.values().map(|(spec, start, length)| Tensor {
             spec: spec.clone(),
             content: content::range(&all, *start, *length),

@@ -5,7 +5,6 @@ use crate::error::Result;
 use crate::format::layout::{self, Padding};
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
-use crate::storage::name_of;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -34,21 +33,21 @@ pub(crate) fn canonical<'a>(
 impl Checkpoint {
     /// One conforming file is its own bytes. Anything else gets the canonical form.
     pub(crate) fn as_file(&self) -> Result<ContentRef> {
-        match &self.origin.files[..] {
-            [file] if self.origin.is_verbatim => Ok(file.content()),
-            _ => canonical(self.metadata.as_ref(), self.tensors()),
+        match &self.as_safetensors {
+            Some(file) => Ok(content::stored(file)),
+            None => canonical(self.metadata.as_deref(), self.tensors()),
         }
     }
 
     /// What its file or its shards are called, without any ending.
     pub(crate) fn stem(&self) -> String {
-        let index = self.origin.index.iter().map(|index| name_of(&index.path));
+        let index = self.origin.index().into_iter().map(|index| index.location().name());
         let mut stems = index
             .filter_map(|name| Some(name.strip_suffix(INDEX_EXTENSION)?.to_owned()))
             .collect::<Vec<_>>();
         if stems.is_empty() {
-            stems.extend(self.origin.files.iter().map(|file| {
-                let name = name_of(&file.path);
+            stems.extend(self.origin.files().iter().map(|file| {
+                let name = file.location().name();
                 let shard = ShardName::parse(&name).filter(|_| self.origin.is_sharded());
                 shard.map_or(name.strip_suffix(EXTENSION).unwrap_or(&name), |s| s.stem).to_owned()
             }));
@@ -72,9 +71,9 @@ mod tests {
 
         #[test]
         fn canonical_form_is_what_the_crate_writes(file in crate::testing::any_file()) {
-            let checkpoint = Checkpoint::from_content(&content::bytes(&*file), "").unwrap();
+            let checkpoint = crate::container::safetensors::read(&content::bytes(&*file), "").unwrap();
             let reversed = checkpoint.tensors().collect::<Vec<_>>().into_iter().rev();
-            let ours = canonical(checkpoint.metadata.as_ref(), reversed).unwrap();
+            let ours = canonical(checkpoint.metadata.as_deref(), reversed).unwrap();
             prop_assert_eq!(ours.read_vec(0, ours.len()).unwrap(), file);
         }
     }

@@ -13,7 +13,7 @@ use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
-use crate::storage::{self, folder_of};
+use crate::storage::{self, Location, folder_of};
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -65,7 +65,14 @@ impl Target {
     /// Whether replacing OUT replaces `source`. A part of a source is refused.
     pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
-        if self.is_folder || !source.origin.files.iter().any(|file| leads_here(&file.path)) {
+        if self.is_folder
+            || !source
+                .origin
+                .files()
+                .iter()
+                .filter_map(|file| file.location().local_path())
+                .any(leads_here)
+        {
             self.check_keeps_meaning(source)?;
             return Ok(false);
         }
@@ -83,9 +90,12 @@ impl Target {
     /// OUT stood in it, and the same command could then not resume.
     fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
         let origin = &source.origin;
-        let is_settled = origin.index.is_some()
-            || origin.files.iter().any(|f| f.path.ends_with("model.safetensors"));
-        if self.is_folder || is_settled || origin.folder.as_deref() != self.path.parent() {
+        let is_settled = origin.index().is_some()
+            || origin.files().iter().any(|file| file.location().name() == "model.safetensors");
+        if self.is_folder
+            || is_settled
+            || source.folder.as_ref().and_then(Location::local_path) != self.path.parent()
+        {
             return Ok(());
         }
         Err(Error::invalid(format!(

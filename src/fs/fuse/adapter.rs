@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
-use crate::fs::tree::Place;
+use crate::fs::reader::Place;
 use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::NewAttributes;
 
@@ -102,11 +102,11 @@ fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
 
 fn opened(reply: ReplyOpen, inode: INodeNo, opened: &Opened, backings: Option<&Backings>) {
     let handle = FileHandle(opened.handle);
-    if let (Some(file), Some(backings)) = (&opened.whole, backings) {
+    let whole = opened.whole.as_ref().and_then(|whole| whole.descriptor());
+    if let (Some(file), Some(backings)) = (whole, backings) {
         let mut backings = backings.lock();
         // This needs privilege, and a source that is not itself on a stacked file system.
-        let backing =
-            backings.entry(inode).or_insert_with(|| reply.open_backing(&file.handle).ok());
+        let backing = backings.entry(inode).or_insert_with(|| reply.open_backing(file).ok());
         if let Some(backing) = backing {
             return reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing);
         }
@@ -266,7 +266,7 @@ impl Filesystem for Adapter {
     fn read(
         &self,
         request: &Request,
-        inode: INodeNo,
+        _: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -274,9 +274,8 @@ impl Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let found = answer(|| Ok((self.volume.reader(handle.0)?, self.volume.place(inode.0)?)));
-        let (reader, place) = match found {
-            Ok(found) => found,
+        let reader = match answer(|| self.volume.reader(handle.0)) {
+            Ok(reader) => reader,
             Err(code) => return reply.error(Errno::from_i32(code)),
         };
         let needs_scan = !reader.content.is_ready();
@@ -285,7 +284,7 @@ impl Filesystem for Adapter {
         let until = if needs_scan && owner.is_some() { Until::Signalled } else { Until::Killed };
         let reply = self.callers.hold(request, until, reply, ReplyData::error);
         let read = Read { offset, size: size as usize, reply };
-        match place {
+        match reader.place {
             Place::Scan if needs_scan => {
                 if self.scans.join(handle, read) {
                     let scans = self.scans.clone();

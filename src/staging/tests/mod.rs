@@ -55,7 +55,7 @@ fn start(folder: &Path, out: &str, disk: Arc<dyn Disk>) -> Result<Staging> {
     let shard_size = (!out.ends_with(".safetensors")).then_some(2000);
     let mut target = Target::new(&folder.join(out), shard_size, false)?;
     target.disk = disk;
-    Staging::start(&source, Arc::default(), target, false, &|_| {})
+    Staging::start(&source, target, false, &|_| {})
 }
 
 fn read(staging: &Staging, number: u64) -> Vec<u8> {

@@ -1,0 +1,203 @@
+//! One suite of reads, run over every storage, every container and every edit.
+//!
+//! A new one of any kind is added to its list here. Expected values come from the safetensors crate
+//! and from `half`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::tensor::TensorView;
+use tempfile::TempDir;
+
+use crate::checkpoint::Checkpoint;
+use crate::edit::{Cast, Edit};
+use crate::error::Result;
+use crate::format::dtype::Dtype;
+use crate::storage::memory::MemoryStore;
+use crate::storage::{Location, local};
+use crate::tensor::Tensor;
+use crate::write::serialize;
+
+/// F32 matrices by name.
+type Matrices = BTreeMap<&'static str, (usize, usize, Vec<f32>)>;
+/// Bytes by relative path.
+type Files = Vec<(String, Vec<u8>)>;
+
+fn matrices() -> Matrices {
+    let shapes = [("a/b", 3, 5), ("empty", 0, 4), ("wide", 7, 5000)];
+    let values = |count| (0..count).map(|number| number as f32 / 7.0).collect();
+    shapes.map(|(name, rows, columns)| (name, (rows, columns, values(rows * columns)))).into()
+}
+
+/// A folder of some store, and a way to write a file in it.
+struct Place {
+    folder: Location,
+    put: Put,
+}
+
+type Put = Box<dyn Fn(&Path, &[u8])>;
+
+fn local_files() -> Place {
+    let scratch = TempDir::new().unwrap();
+    let folder = local::at(scratch.path().canonicalize().unwrap());
+    let put = move |relative: &Path, bytes: &[u8]| {
+        std::fs::write(scratch.path().join(relative), bytes).unwrap();
+    };
+    Place { folder, put: Box::new(put) }
+}
+
+fn memory() -> Place {
+    let store = Arc::new(MemoryStore::default());
+    let folder = Location { store: store.clone(), path: "/model".into() };
+    Place {
+        folder,
+        put: Box::new(move |relative, bytes| store.put(&Path::new("/model").join(relative), bytes)),
+    }
+}
+
+const STORAGES: &[fn() -> Place] = &[local_files, memory];
+
+fn safetensors_of<'a>(
+    matrices: impl Iterator<Item = (&'a &'static str, &'a (usize, usize, Vec<f32>))>,
+) -> Vec<u8> {
+    let views = matrices.map(|(name, (rows, columns, values))| {
+        let bytes = bytemuck::cast_slice(values);
+        (name, TensorView::new(safetensors::Dtype::F32, vec![*rows, *columns], bytes).unwrap())
+    });
+    safetensors::serialize(views, Some([("format".into(), "pt".into())].into())).unwrap()
+}
+
+fn one_file(matrices: &Matrices) -> Files {
+    vec![("model.safetensors".into(), safetensors_of(matrices.iter()))]
+}
+
+fn shards(matrices: &Matrices) -> Files {
+    let name = |number| format!("model-0000{number}-of-00003.safetensors");
+    matrices
+        .iter()
+        .zip(1..)
+        .map(|(each, n)| (name(n), safetensors_of([each].into_iter())))
+        .collect()
+}
+
+fn shards_and_index(matrices: &Matrices) -> Files {
+    let mut files = shards(matrices);
+    let homes: BTreeMap<_, _> = matrices.keys().zip(files.iter().map(|(name, _)| name)).collect();
+    let index = serde_json::json!({"weight_map": homes}).to_string();
+    files.push(("model.safetensors.index.json".into(), index.into()));
+    files
+}
+
+fn raw_folder(matrices: &Matrices) -> Files {
+    let mut files = vec![("__metadata__.json".into(), br#"{"format": "pt"}"#.to_vec())];
+    for (name, (rows, columns, values)) in matrices {
+        let (name, sidecar) = (
+            name.replace('/', "%2F"),
+            format!(r#"{{"dtype": "F32", "shape": [{rows}, {columns}]}}"#),
+        );
+        files.push((format!("{name}.json"), sidecar.into()));
+        files.push((name, bytemuck::cast_slice(values).to_vec()));
+    }
+    files
+}
+
+const CONTAINERS: &[fn(&Matrices) -> Files] = &[one_file, shards, shards_and_index, raw_folder];
+
+/// The bytes that a value is to become.
+type Encode = fn(f32) -> Vec<u8>;
+
+fn edits() -> Vec<(Box<dyn Edit>, Encode)> {
+    vec![
+        (Box::new(Cast(Dtype::F32)), |value| value.to_le_bytes().into()),
+        (Box::new(Cast(Dtype::F16)), |value| half::f16::from_f32(value).to_le_bytes().into()),
+        (Box::new(Cast(Dtype::BF16)), |value| half::bf16::from_f32(value).to_le_bytes().into()),
+    ]
+}
+
+/// Runs `check` on each edit of each container in each storage.
+fn for_each_checkpoint(check: impl Fn(&Checkpoint, Encode, &Place)) {
+    for (storage, container) in STORAGES.iter().flat_map(|s| CONTAINERS.iter().map(move |c| (s, c)))
+    {
+        for (edit, encode) in edits() {
+            let place = storage();
+            for (name, bytes) in container(&matrices()) {
+                (place.put)(Path::new(&name), &bytes);
+            }
+            let source = Checkpoint::open_at(&place.folder).unwrap();
+            check(&edit.apply(&source.into()).unwrap(), encode, &place);
+        }
+    }
+}
+
+fn read(tensor: &Tensor) -> Result<Vec<u8>> {
+    tensor.content.read_vec(0, tensor.nbytes())
+}
+
+#[test]
+fn names_shapes_and_metadata() {
+    for_each_checkpoint(|checkpoint, _, _| {
+        let shapes: BTreeMap<_, _> =
+            checkpoint.tensors().map(|(name, t)| (name, t.shape().to_vec())).collect();
+        let expected =
+            matrices().into_iter().map(|(name, (r, c, _))| (name, vec![r as u64, c as u64]));
+        assert_eq!(shapes, expected.collect());
+        assert!(checkpoint.metadata().eq([("format", "pt")]) && checkpoint.warnings.is_empty());
+    });
+}
+
+#[test]
+fn any_range_and_any_slice() {
+    for_each_checkpoint(|checkpoint, encode, _| {
+        for (name, (rows, columns, values)) in matrices() {
+            let tensor = checkpoint.tensor(name).unwrap();
+            let whole: Vec<u8> = values.iter().copied().flat_map(encode).collect();
+            for start in [0, 1, 3, 4097].into_iter().filter(|&start| start <= whole.len()) {
+                let mut part = vec![0; (whole.len() - start).min(9001)];
+                tensor.read_at(start as u64, &mut part).unwrap();
+                assert!(whole[start..].starts_with(&part));
+            }
+            assert!(tensor.read_at(whole.len() as u64, &mut [0]).is_err());
+            let places = (0..rows)
+                .rev()
+                .flat_map(|row| (1..columns).step_by(3).map(move |column| row * columns + column));
+            let expected: Vec<u8> = places.flat_map(|place| encode(values[place])).collect();
+            assert!(read(&tensor.slice("::-1,1::3").unwrap()).unwrap() == expected);
+        }
+    });
+}
+
+#[test]
+fn written_out_it_is_a_safetensors_file() {
+    for_each_checkpoint(|checkpoint, encode, _| {
+        let file = serialize::canonical(None, checkpoint.tensors()).unwrap();
+        for file in [file, checkpoint.as_file().unwrap()] {
+            let bytes = file.read_vec(0, file.len()).unwrap();
+            let theirs = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+            for (name, (_, _, values)) in matrices() {
+                let expected: Vec<u8> = values.into_iter().flat_map(encode).collect();
+                assert!(theirs.tensor(name).unwrap().data() == expected);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_tensor_knows_its_input_and_fails_once_that_changes() {
+    for_each_checkpoint(|checkpoint, _, place| {
+        let tensor = checkpoint.tensor("wide").unwrap();
+        let views = [tensor.clone(), tensor.slice("2:,::-2").unwrap(), tensor.transposed()];
+        let input = tensor.content.inputs().pop().unwrap();
+        for view in &views {
+            let [own] = &view.content.inputs()[..] else { panic!("it has one input") };
+            assert!(Arc::ptr_eq(&own.blob, &input.blob) && own.offset >= input.offset);
+            assert!(own.offset + own.length <= input.offset + input.length);
+            view.content.check_unchanged().unwrap();
+        }
+        let size = input.blob.version().size as usize;
+        (place.put)(Path::new(&*input.blob.location().name()), &vec![0; size + 1]);
+        assert!(
+            views.iter().all(|view| read(view).is_err() && view.content.check_unchanged().is_err())
+        );
+    });
+}

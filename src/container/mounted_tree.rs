@@ -1,0 +1,68 @@
+//! A mount, or a tree in one, read by its `index.json`.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::{Container, raw_folder};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Context, Result, printable};
+use crate::format::dtype::Spec;
+use crate::format::tree_index::{self, ListedFile, TreeIndex};
+use crate::format::{DAEMON_FILE_NAME, json};
+use crate::storage::{BlobRef, Location, Version, local};
+use crate::tensor::{Tensor, content};
+
+pub(super) struct MountedTree;
+
+/// Whether `folder` is a mount, or one of its `as/` trees. A copy of one is not: it lacks the
+/// daemon's unlisted file, and its files may have been edited since its index was written.
+pub(crate) fn is_mounted_tree(folder: &Path) -> bool {
+    folder.join(tree_index::FILE_NAME).is_file()
+        && ["", "../.."].iter().any(|up| folder.join(up).join(DAEMON_FILE_NAME).exists())
+}
+
+/// What an index says of a source file. `None` unless it is a local one.
+pub(crate) fn listed_file(blob: &BlobRef) -> Option<ListedFile> {
+    let &Version { size, mtime: (mtime, mtime_nsec), .. } = blob.version();
+    Some(ListedFile { size, mtime, mtime_nsec, inode: blob.inode()? })
+}
+
+impl Container for MountedTree {
+    fn open_folder(&self, folder: &Location) -> Option<Result<Checkpoint>> {
+        folder.local_path()?;
+        let tensors = raw_folder::find(folder)?.resolved().ok()?;
+        let is_mounted = tensors.name() == "tensors" && is_mounted_tree(&tensors.folder().path);
+        is_mounted.then(|| open(&tensors))
+    }
+}
+
+/// Reads straight from each source that is still the file that was mounted, and otherwise through
+/// the mount.
+fn open(tensors: &Location) -> Result<Checkpoint> {
+    let (mut checkpoint, at) =
+        (raw_folder::metadata(tensors)?, tensors.beside(tree_index::FILE_NAME));
+    // All files of a tree have one time, so another checkpoint mounted on the folder is noticed.
+    let version = at.status()?.version;
+    let text = std::fs::read_to_string(&at.path).context("read", &at.path)?;
+    let index: TreeIndex = json::parse(&text).map_err(|defect| defect.about(&at))?;
+    let reachable = index.files.iter().filter_map(|(path, listed)| {
+        let blob = local::at(path).open().ok()?;
+        (listed_file(&blob)? == *listed).then(|| (path, content::stored(&blob)))
+    });
+    let reachable: HashMap<_, _> = reachable.collect();
+    for (name, listed) in index.tensors {
+        let (spec, size) = (Spec::new(listed.dtype, listed.shape), listed.nbytes);
+        spec.check_length(size).map_err(|defect| defect.about(printable(&listed.path)))?;
+        let content = match listed.file.and_then(|file| reachable.get(&file)).zip(listed.offset) {
+            Some((whole, offset)) if offset.saturating_add(size) <= whole.len() => {
+                content::range(whole, offset, size)
+            }
+            _ => {
+                let version = Version { size, ..version.clone() };
+                content::stored(&local::expect(tensors.beside(listed.path).path, version))
+            }
+        };
+        checkpoint.tensors.insert(name, Tensor { spec, content });
+    }
+    Ok(checkpoint)
+}

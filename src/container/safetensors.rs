@@ -1,0 +1,44 @@
+//! A `.safetensors` file.
+
+use std::sync::Arc;
+
+use super::Container;
+use crate::checkpoint::{Checkpoint, Origin};
+use crate::error::{Result, Unusable};
+use crate::format::{header, sniff};
+use crate::storage::BlobRef;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+pub(super) struct Safetensors;
+
+impl Container for Safetensors {
+    fn open_file(&self, file: &BlobRef, label: &str) -> Option<Result<Checkpoint>> {
+        Some(read(&content::stored(file), label).map(|checkpoint| Checkpoint {
+            origin: Origin::File(file.clone()),
+            as_safetensors: checkpoint.warnings.is_empty().then(|| file.clone()),
+            ..checkpoint
+        }))
+    }
+}
+
+/// Reads the header of a whole `.safetensors` file, which messages call `label`.
+pub(crate) fn read(whole: &ContentRef, label: &str) -> Result<Checkpoint> {
+    let read = || {
+        let start = whole.read_vec(0, sniff::LENGTH.min(whole.len()))?;
+        let length = header::length(&start, whole.len())?;
+        let data = header::PREFIX + length;
+        Ok((header::parse(&whole.read_vec(header::PREFIX, length)?, whole.len() - data)?, data))
+    };
+    let (header, data) = read().map_err(|error: Unusable| error.about(label))?;
+    let tensors = header.entries.into_iter().map(|entry| {
+        let content = content::range(whole, data + entry.start, entry.end - entry.start);
+        (entry.name, Tensor { spec: entry.spec, content })
+    });
+    Ok(Checkpoint {
+        metadata: header.metadata.map(Arc::new),
+        tensors: tensors.collect(),
+        warnings: header.warnings.iter().map(|warning| format!("{label} {warning}")).collect(),
+        ..Checkpoint::empty()
+    })
+}

@@ -1,0 +1,212 @@
+//! The tree: what is where, and what it reads as. It needs no kernel: `ls` and `cat` walk it too.
+
+mod access;
+mod documents;
+mod folder;
+mod model;
+mod node;
+mod slices;
+mod staged;
+mod subtree;
+mod tensors;
+mod view;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Component, Path};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use self::documents::Document;
+use self::folder::Folder;
+pub(super) use self::node::Node;
+pub(super) use self::subtree::{Attributes, Writable};
+use self::subtree::{Entry, Subtree};
+use self::view::View;
+use crate::checkpoint::Checkpoint;
+use crate::edit::{Cast, Edit};
+use crate::error::{Error, Result, shown};
+use crate::format::dtype::{Dtype, Spec};
+use crate::format::{DAEMON_FILE_NAME, tree_index};
+use crate::staging::Staging;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+type MakeSubtree = fn(Arc<View>) -> Box<dyn Subtree>;
+
+/// What the root of every view holds.
+const IN_EVERY_VIEW: &[(&str, MakeSubtree)] = &[
+    (tree_index::FILE_NAME, Document::index),
+    ("metadata.json", Document::metadata),
+    ("tensors", tensors::Tensors::of),
+    ("slices", slices::Slices::of),
+    ("model", model::Model::of),
+];
+
+/// The folders of `as/`: each is the view of an edit.
+fn edits() -> [(&'static str, Box<dyn Edit>); 3] {
+    [
+        ("f32", Box::new(Cast(Dtype::F32))),
+        ("f16", Box::new(Cast(Dtype::F16))),
+        ("bf16", Box::new(Cast(Dtype::BF16))),
+    ]
+}
+
+/// Numbers the subtrees of a tree as they are made. The root is made last, and is number 0.
+#[derive(Default)]
+struct Builder {
+    /// From number 1 on.
+    subtrees: Vec<Box<dyn Subtree>>,
+    /// The folder that holds each, unless that is the root.
+    parents: HashMap<u8, u8>,
+}
+
+impl Builder {
+    fn add(&mut self, subtree: Box<dyn Subtree>) -> u8 {
+        self.subtrees.push(subtree);
+        u8::try_from(self.subtrees.len()).expect("a tree has at most 255 subtrees")
+    }
+
+    fn add_folder(&mut self, folder: Folder) -> u8 {
+        let children = folder.children.clone();
+        let number = self.add(Box::new(folder));
+        self.parents.extend(children.into_iter().map(|(_, child)| (child, number)));
+        number
+    }
+
+    fn root_of(&mut self, view: &Arc<View>) -> Folder {
+        let usual = IN_EVERY_VIEW.iter().map(|(name, make)| (*name, self.add(make(view.clone()))));
+        Folder { view: view.clone(), is_root: true, children: usual.collect() }
+    }
+}
+
+pub(crate) struct Tree {
+    subtrees: Vec<Box<dyn Subtree>>,
+    parents: HashMap<u8, u8>,
+    source: Arc<Checkpoint>,
+    is_public: bool,
+    pub(super) staging: Option<Arc<Staging>>,
+    daemon_info: Arc<OnceLock<Result<ContentRef>>>,
+}
+
+impl Tree {
+    pub fn new(source: &Arc<Checkpoint>, staging: Option<Arc<Staging>>) -> Self {
+        let (view, daemon_info) =
+            (Arc::new(View::of_source(source)), Arc::<OnceLock<_>>::default());
+        let mut builder = Builder::default();
+        let mut root = builder.root_of(&view);
+        let edited = edits().into_iter().zip(1..).map(|((name, edit), number)| {
+            // F16 and BF16 files have equal sizes. With equal times, rsync would mix them up.
+            let edited =
+                builder.root_of(&view.edited(edit, Duration::from_secs(2 * number)).into());
+            (name, builder.add_folder(edited))
+        });
+        let edited = Folder { view: view.clone(), is_root: false, children: edited.collect() };
+        root.children.push(("as", builder.add_folder(edited)));
+        let document = Document::given(view.clone(), daemon_info.clone());
+        root.children.push((DAEMON_FILE_NAME, builder.add(document)));
+        if let Some(staging) = &staging {
+            root.children
+                .push(("staging", builder.add(staged::Staged::of(staging.clone(), &view))));
+        }
+        let Builder { mut subtrees, parents } = builder;
+        subtrees.insert(0, Box::new(root));
+        let is_public = view.access.mode & 0o004 != 0;
+        Self { subtrees, parents, source: source.clone(), is_public, staging, daemon_info }
+    }
+
+    /// The tree with no mount.
+    pub fn of(checkpoint: Checkpoint) -> Self {
+        Self::new(&checkpoint.with_companions(&[]).into(), None)
+    }
+
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.source
+    }
+
+    /// Whether `allow_other` lets everyone read it.
+    pub fn is_public(&self) -> bool {
+        self.is_public
+    }
+
+    /// Gives the tree its [`DAEMON_FILE_NAME`] file.
+    pub fn set_daemon_info(&self, text: String) {
+        self.daemon_info.get_or_init(|| Ok(content::bytes(text)));
+    }
+
+    fn subtree(&self, node: &Node) -> &dyn Subtree {
+        &*self.subtrees[usize::from(node.subtree)]
+    }
+
+    pub fn attributes(&self, node: &Node) -> Result<Attributes> {
+        self.subtree(node).attributes(node)
+    }
+
+    /// A file's bytes. Getting them, and their length, reads no tensor data.
+    pub fn content(&self, node: &Node) -> Result<ContentRef> {
+        self.subtree(node).content(node)
+    }
+
+    /// `None` for a name that is simply absent; an error for a slice that cannot be.
+    pub fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
+        self.subtree(folder).lookup(folder, name)
+    }
+
+    /// The first entry of a folder from `position` on.
+    pub fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+        self.subtree(folder).entry(folder, position)
+    }
+
+    pub fn parent(&self, folder: &Node) -> Result<Node> {
+        match folder.number {
+            0 => Ok(Node::top_of(self.parents.get(&folder.subtree).copied().unwrap_or(0))),
+            _ => self.subtree(folder).parent(folder),
+        }
+    }
+
+    pub(super) fn writable(&self, node: &Node) -> Option<Writable<'_>> {
+        self.subtree(node).writable(node)
+    }
+
+    /// The node at `path`, which is relative to the root even if it starts with a slash.
+    pub fn resolve(&self, path: &Path) -> Result<Node> {
+        let mut node = Node::ROOT;
+        for part in path.components() {
+            node = match part {
+                Component::Normal(_) | Component::ParentDir
+                    if !self.attributes(&node)?.is_folder =>
+                {
+                    return Err(Error::not_found(format!("{} goes through a file", shown(path))));
+                }
+                Component::Normal(name) => self.lookup(&node, name)?.ok_or_else(|| {
+                    Error::not_found(format!("the tree has no {}", shown(path)))
+                        .with_hint("`safetfs ls SOURCE tensors` lists the tensors' file names")
+                })?,
+                Component::ParentDir => self.parent(&node)?,
+                _ => node,
+            };
+        }
+        Ok(node)
+    }
+
+    /// The tensors that a path stands for, with their names: all of a tree or its `tensors/`, one
+    /// tensor or slice, or any other file as bytes.
+    pub fn tensors_at(&self, path: &Path) -> Result<Vec<(String, Tensor)>> {
+        let node = self.resolve(path)?;
+        if let Some(checkpoint) = self.subtree(&node).checkpoint(&node) {
+            return Ok(checkpoint?.tensors.clone().into_iter().collect());
+        }
+        let content = self.file_at(path)?;
+        let spec = Spec::new(Dtype::U8, [content.len()]);
+        Ok(vec![(path.to_string_lossy().into_owned(), Tensor { spec, content })])
+    }
+
+    pub fn file_at(&self, path: &Path) -> Result<ContentRef> {
+        let node = self.resolve(path)?;
+        if self.attributes(&node)?.is_folder {
+            let error = Error::invalid(format!("{} is a folder", shown(path)));
+            return Err(error.with_hint("`safetfs ls` lists it"));
+        }
+        self.content(&node)
+    }
+}

@@ -1,0 +1,44 @@
+//! What a path of the tree leads to, and its inode number.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    /// The number of the subtree that it belongs to.
+    pub subtree: u8,
+    /// Which node of that subtree, which numbers them as it likes. Its top is 0.
+    pub number: usize,
+    /// For a file that is not listed and cannot be numbered, as a slice: its name in folder `number`.
+    pub name: Option<Box<str>>,
+}
+
+/// Marks the inode numbers that are hashes, and so cannot be decoded.
+const HASHED: u64 = 1 << 62;
+
+impl Node {
+    pub const ROOT: Self = Self::top_of(0);
+
+    pub const fn top_of(subtree: u8) -> Self {
+        Self { subtree, number: 0, name: None }
+    }
+
+    /// Another node of the same subtree.
+    pub fn to(&self, number: usize) -> Self {
+        Self { subtree: self.subtree, number, name: None }
+    }
+
+    /// Everything that a folder lists is numbered by arithmetic, and so costs no memory.
+    pub fn inode(&self) -> u64 {
+        if self.name.is_some() {
+            let mut hasher = DefaultHasher::new();
+            self.hash(&mut hasher);
+            return HASHED | hasher.finish() >> 3;
+        }
+        1 + ((self.number as u64) << 8 | u64::from(self.subtree))
+    }
+
+    pub fn from_inode(inode: u64) -> Option<Self> {
+        let bits = inode.checked_sub(1).filter(|_| inode & HASHED == 0)?;
+        Some(Self { subtree: bits as u8, number: (bits >> 8) as usize, name: None })
+    }
+}

@@ -1,0 +1,94 @@
+//! What each part of the tree has to answer. None of it reads tensor data.
+
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::time::SystemTime;
+
+use super::access::Access;
+use super::node::Node;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::staging::Staging;
+use crate::tensor::content::ContentRef;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attributes {
+    pub is_folder: bool,
+    pub size: u64,
+    /// Of 512 bytes.
+    pub blocks: u64,
+    pub modified: SystemTime,
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Attributes {
+    /// Only tensors count in full, so that `du` gives the checkpoint's size. Other files report one
+    /// block and not none, which `tar -S` would take for a file of zeros.
+    pub(super) fn file(size: u64, access: Access, modified: SystemTime) -> Self {
+        let Access { uid, gid, mode } = access;
+        Self { is_folder: false, size, blocks: size.min(1), modified, mode, uid, gid }
+    }
+
+    pub(super) fn counted_in_full(self) -> Self {
+        Self { blocks: self.size.div_ceil(512), ..self }
+    }
+
+    pub(super) fn folder(access: Access, modified: SystemTime) -> Self {
+        let mode = access.mode | (access.mode & 0o444) >> 2;
+        Self { is_folder: true, mode, ..Self::file(0, access, modified) }
+    }
+}
+
+/// One entry of a listing.
+pub(crate) struct Entry<'a> {
+    pub name: Cow<'a, OsStr>,
+    pub node: Node,
+    /// The position at which the listing goes on.
+    pub next: usize,
+}
+
+impl Entry<'_> {
+    pub(super) fn at(position: usize, name: impl Into<String>, node: Node) -> Self {
+        Self { name: Cow::Owned(name.into().into()), node, next: position + 1 }
+    }
+}
+
+/// What a node is in the staging.
+pub(crate) enum Writable<'a> {
+    Folder(&'a Staging),
+    File(&'a Staging, u64),
+}
+
+pub(super) trait Subtree: Send + Sync {
+    fn attributes(&self, node: &Node) -> Result<Attributes>;
+
+    fn content(&self, _file: &Node) -> Result<ContentRef> {
+        Err(Error::errno(libc::EISDIR))
+    }
+
+    /// `None` for a name that is simply absent; an error for one that has a reason to be.
+    fn lookup(&self, _folder: &Node, _name: &OsStr) -> Result<Option<Node>> {
+        Ok(None)
+    }
+
+    /// The first entry from `position` on.
+    fn entry(&self, _folder: &Node, _position: usize) -> Result<Option<Entry<'_>>> {
+        Ok(None)
+    }
+
+    /// Asked only of a folder below the top.
+    fn parent(&self, folder: &Node) -> Result<Node> {
+        Ok(folder.to(0))
+    }
+
+    /// The checkpoint whose tensors a folder stands for.
+    fn checkpoint(&self, _folder: &Node) -> Option<Result<&Checkpoint>> {
+        None
+    }
+
+    fn writable(&self, _node: &Node) -> Option<Writable<'_>> {
+        None
+    }
+}

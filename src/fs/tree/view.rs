@@ -1,0 +1,126 @@
+//! A checkpoint as the tree shows it: the source, or an edit of the source.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use super::access::{Access, Paths};
+use super::subtree::Attributes;
+use crate::checkpoint::Checkpoint;
+use crate::edit::Edit;
+use crate::error::{Error, Result};
+use crate::format::{metadata, names};
+use crate::storage::Location;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+pub(super) struct View {
+    /// The view that it is an edit of. The edit is applied when it is first looked into.
+    made_from: Option<(Arc<View>, Box<dyn Edit>)>,
+    checkpoint: OnceLock<Result<Arc<Checkpoint>>>,
+    /// The tensors whose file names were cut, by those file names.
+    cut_names: OnceLock<HashMap<Box<str>, usize>>,
+    metadata: OnceLock<ContentRef>,
+    pub access: Access,
+    /// By relative path. They were judged when mounting, since a listing may not wait for a disk.
+    pub companion_access: Arc<HashMap<PathBuf, Access>>,
+    pub modified: SystemTime,
+    /// How much older than the source's its files seem.
+    pub age: Duration,
+}
+
+impl View {
+    pub fn of_source(checkpoint: &Arc<Checkpoint>) -> Self {
+        let (files, mut paths) = (checkpoint.origin.files(), Paths::default());
+        let mut judge =
+            |at: &Location| at.local_path().map_or_else(Access::private, |path| paths.access(path));
+        let access = files.iter().map(|file| judge(file.location())).reduce(Access::and);
+        let access = access.unwrap_or_else(Access::private);
+        let companions = checkpoint.companions.entries.iter().filter_map(|companion| {
+            Some((companion.relative.clone(), access.and(judge(companion.location.as_ref()?))))
+        });
+        let modified = files.iter().map(|file| file.version().modified()).max();
+        Self {
+            made_from: None,
+            checkpoint: Ok(checkpoint.clone()).into(),
+            cut_names: OnceLock::new(),
+            metadata: OnceLock::new(),
+            access,
+            companion_access: Arc::new(companions.collect()),
+            modified: modified.unwrap_or_else(SystemTime::now),
+            age: Duration::ZERO,
+        }
+    }
+
+    /// Its files seem `older` than this view's.
+    pub fn edited(self: &Arc<Self>, edit: Box<dyn Edit>, older: Duration) -> Self {
+        Self {
+            made_from: Some((self.clone(), edit)),
+            checkpoint: OnceLock::new(),
+            cut_names: OnceLock::new(),
+            metadata: OnceLock::new(),
+            access: self.access,
+            companion_access: self.companion_access.clone(),
+            modified: self.modified - older,
+            age: self.age + older,
+        }
+    }
+
+    pub fn checkpoint(&self) -> Result<&Arc<Checkpoint>> {
+        let apply = || {
+            let (base, edit) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
+            edit.apply(base.checkpoint()?)
+        };
+        self.checkpoint.get_or_init(apply).as_ref().map_err(Error::clone)
+    }
+
+    /// By its place in the checkpoint.
+    pub fn tensor(&self, number: usize) -> Result<(&str, &Tensor)> {
+        let found = self.checkpoint()?.tensors.get_index(number);
+        found.map(|(name, tensor)| (&**name, tensor)).ok_or_else(|| Error::errno(libc::ESTALE))
+    }
+
+    pub fn file_name(&self, number: usize) -> Result<Option<Cow<'_, str>>> {
+        Ok(self.checkpoint()?.tensors.get_index(number).map(|(name, _)| names::escape(name)))
+    }
+
+    pub fn number_of(&self, file_name: &str) -> Result<Option<usize>> {
+        let tensors = &self.checkpoint()?.tensors;
+        if !names::is_cut(file_name) {
+            return Ok(names::unescape(file_name).and_then(|name| tensors.get_index_of(&*name)));
+        }
+        let cut_names = self.cut_names.get_or_init(|| {
+            let all = tensors.keys().map(|name| names::escape(name)).zip(0..);
+            all.filter(|(name, _)| names::is_cut(name))
+                .map(|(name, n)| ((*name).into(), n))
+                .collect()
+        });
+        Ok(cut_names.get(file_name).copied())
+    }
+
+    /// The text of `metadata.json`. It can be 100 MB, so an edit that keeps it shares it.
+    pub fn metadata(&self) -> Result<ContentRef> {
+        let own = &self.checkpoint()?.metadata;
+        if let Some((base, _)) = &self.made_from
+            && base.checkpoint()?.metadata.as_ref().map(Arc::as_ptr)
+                == own.as_ref().map(Arc::as_ptr)
+        {
+            return base.metadata();
+        }
+        Ok(self.metadata.get_or_init(|| content::bytes(metadata::to_file(own.as_deref()))).clone())
+    }
+
+    pub fn file(&self, content: &ContentRef) -> Attributes {
+        Attributes::file(content.len(), self.access, self.modified)
+    }
+
+    pub fn folder(&self) -> Attributes {
+        Attributes::folder(self.access, self.modified)
+    }
+
+    pub fn is_source(&self) -> bool {
+        self.made_from.is_none()
+    }
+}

@@ -165,10 +165,18 @@ def test_a_folder_means(tmp, case):
     assert_served(tmp, folder_of(tmp, FOLDERS[case]), BOTH)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be", "utf-16-le"])
 def test_an_index_as_editors_save_it(tmp, encoding):
-    text = index_of(a=ONE, b=TWO).decode().replace("\n", "\r\n")
+    text = "\N{BYTE ORDER MARK}" + index_of(a=ONE, b=TWO).decode().replace("\n", "\r\n")
     assert_served(tmp, folder_of(tmp, {**SHARDS, "i": text.encode(encoding)}) / "i", BOTH)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le"])
+@pytest.mark.parametrize("blank", ["", "\r\n"])
+def test_an_index_in_utf_16_needs_a_bom(tmp, encoding, blank):
+    text = blank + index_of(a=ONE, b=TWO).decode()
+    index = folder_of(tmp, {**SHARDS, "i": text.encode(encoding)}) / "i"
+    assert_refused(tmp, index, "UTF-16 without a byte order mark", "save it as UTF-8")
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,28 @@ def test_json_as_people_write_it(tmp, encoding, spelling):
     assert packed(tmp).read_bytes()[8:].startswith(b'{"__metadata__":{"z":')
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"dtype": "U8"}'.encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        ('{"dtype": "U8"}'.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
+        ('{"dtype": "U8", "name": "é"}'.encode("latin-1"), "not UTF-8 or UTF-16"),
+    ],
+)
+def test_json_in_another_encoding_is_refused(tmp, text, cause):
+    write(tmp / "in/w", b"w")
+    write(tmp / "in/w.json", text)
+    said = run("pack", tmp / "in", tmp / "out", code=1).stderr
+    assert cause in said
+    assert "save it as UTF-8" in said
+
+
+def test_npy_as_python_2_wrote_it(tmp):
+    header = b"{'descr': '<i2', 'fortran_order': False, 'shape': (1L, 2L), }".ljust(69) + b"\n"
+    write(tmp / "in/w.npy", b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header + b"abcd")
+    assert contents(packed(tmp)) == {"w": ("I16", [1, 2], b"abcd")}
+
+
 def test_pack_refuses_what_it_cannot_use(tmp):
     (tmp / "in").mkdir()
     assert "no tensors" in run("pack", tmp / "in", tmp / "out", code=1).stderr

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 
+use encoding_rs::{Encoding, UTF_8};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
@@ -23,21 +24,17 @@ pub(crate) fn check_length(length: u64) -> Result<(), Defect> {
     Ok(())
 }
 
-/// The text of a file as editors save it: UTF-8 or UTF-16, with or without a BOM.
+/// The text of a file as editors save it: UTF-8, or the encoding that its BOM names.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Defect> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks::<2>();
-        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-        text.ok().filter(|_| rest.is_empty()).map(Cow::Owned)
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=0x7F, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => str::from_utf8(bytes.strip_prefix(BOM).unwrap_or(bytes)).ok().map(Cow::Borrowed),
+    let refusal = |what: &str| Defect::new(what).with_hint("save it as UTF-8");
+    // Such a file is often valid UTF-8 too, and the JSON parser's error would not name the cause.
+    if matches!(bytes, [1..=0x7F, 0, ..] | [0, 1..=0x7F, ..]) {
+        return Err(refusal("looks like UTF-16 without a byte order mark (BOM)"));
     }
-    .ok_or_else(|| Defect::new("is not UTF-8 or UTF-16 text").with_hint("save it as UTF-8"))
+    let (encoding, bom_length) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    encoding
+        .decode_without_bom_handling_and_without_replacement(&bytes[bom_length..])
+        .ok_or_else(|| refusal("is not UTF-8 or UTF-16 text"))
 }
 
 /// The bytes of `text` that are outside strings, with their positions.

@@ -3,12 +3,15 @@
 use std::borrow::Cow;
 use std::fmt::Write as _;
 
+use percent_encoding::{percent_decode_str, percent_encode_byte};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Defect, Result, quoted};
 
 /// Leaves room for a suffix within the 255 bytes of a file name.
 const MAX_BYTES: usize = 244;
+/// The file name of the tensor whose name is empty.
+const EMPTY_NAME: &str = "%";
 const CUT_MARK: &str = "%~";
 const DIGEST_DIGITS: usize = 32;
 /// The endings that say what a file is, so that a tensor's name must not appear to have them.
@@ -17,7 +20,7 @@ const SUFFIXES: [&str; 3] = [".json", ".npy", ".safetensors"];
 /// The file name of a tensor.
 pub(crate) fn escape(name: &str) -> Cow<'_, str> {
     if name.is_empty() {
-        return "%".into();
+        return EMPTY_NAME.into();
     }
     let suffix_dot = SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).map(str::len);
     let is_special = |(at, character): (usize, char)| match character {
@@ -32,9 +35,7 @@ pub(crate) fn escape(name: &str) -> Cow<'_, str> {
     let (mut escaped, mut cut) = (String::new(), 0);
     for (at, character) in name.char_indices() {
         if is_special((at, character)) {
-            for byte in character.encode_utf8(&mut [0; 4]).bytes() {
-                let _ = write!(escaped, "%{byte:02X}");
-            }
+            escaped.extend(character.encode_utf8(&mut [0; 4]).bytes().map(percent_encode_byte));
         } else {
             escaped.push(character);
         }
@@ -62,18 +63,9 @@ pub(crate) fn is_cut(file_name: &str) -> bool {
 
 /// The tensor name whose escape is exactly `file_name`.
 pub(crate) fn unescape(file_name: &str) -> Option<Cow<'_, str>> {
-    let name = match file_name.split_once('%') {
-        None => Cow::Borrowed(file_name),
-        Some(("", "")) => Cow::Borrowed(""),
-        Some((first, rest)) => {
-            let mut bytes = first.as_bytes().to_vec();
-            for part in rest.split('%') {
-                let (digits, plain) = part.split_at_checked(2)?;
-                bytes.push(u8::from_str_radix(digits, 16).ok()?);
-                bytes.extend(plain.bytes());
-            }
-            Cow::Owned(String::from_utf8(bytes).ok()?)
-        }
+    let name = match file_name {
+        EMPTY_NAME => Cow::Borrowed(""),
+        _ => percent_decode_str(file_name).decode_utf8().ok()?,
     };
     (escape(&name) == file_name).then_some(name)
 }

@@ -1,22 +1,23 @@
 //! Calling a file that is not a checkpoint by its name.
 
-use super::json::BOM;
+use encoding_rs::UTF_8;
+
 use crate::error::{Defect, quoted};
 
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;
 
-/// The first characters of text in UTF-8 or UTF-16, as lower-case ASCII.
-fn opening(start: &[u8]) -> Vec<u8> {
-    let start = start.strip_prefix(BOM).unwrap_or(start);
-    let ascii = start.iter().filter(|byte| !matches!(byte, 0 | 0xFE | 0xFF));
-    ascii.skip_while(|byte| byte.is_ascii_whitespace()).map(u8::to_ascii_lowercase).collect()
+/// The first characters of text, in lower case. NULs are skipped as blanks are, so that an index
+/// in UTF-16 without a BOM reaches the JSON reader, which says what is wrong with it.
+fn opening(start: &[u8]) -> String {
+    let (text, ..) = UTF_8.decode(start);
+    text.trim_start_matches(['\0', ' ', '\t', '\r', '\n', '\x0C']).to_ascii_lowercase()
 }
 
 /// Whether a file is JSON text. The top three bytes of a header's length are zero; text's aren't.
 pub(crate) fn is_json(start: &[u8]) -> bool {
     let has_length = start.get(5..8) == Some(&[0; 3]) || start.get(1..3) == Some(&[0; 2]);
-    !has_length && opening(start).starts_with(b"{")
+    !has_length && opening(start).starts_with('{')
 }
 
 /// What a file that begins with `start` is instead, and what to do about it.
@@ -28,7 +29,7 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
     let text = opening(start);
     let (what, hint) = match start {
         [] => ("is empty", AGAIN),
-        _ if text.starts_with(b"version https://git-lfs") => (
+        _ if text.starts_with("version https://git-lfs") => (
             "is a Git LFS pointer, not the checkpoint itself",
             "run `git lfs pull` in its repository",
         ),
@@ -47,7 +48,7 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
         [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [0xFD, b'7', b'z', b'X', b'Z', ..] => {
             ("is compressed", "decompress it first")
         }
-        _ if [&b"<!doctype"[..], b"<html", b"<head", b"<body", b"<?xml", b"<!--"]
+        _ if ["<!doctype", "<html", "<head", "<body", "<?xml", "<!--"]
             .iter()
             .any(|tag| text.starts_with(tag)) =>
         {

@@ -94,7 +94,8 @@ fn lines_printable(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
-/// "548.1 MB": decimal units, as model hubs give sizes.
+/// "548.1 MB": decimal units, as model hubs give sizes. `bytesize` picks the unit before it
+/// rounds, so it would print 999,999 bytes as "1000.0 kB".
 pub(super) fn size(bytes: u64) -> String {
     let (mut value, mut unit) = (bytes as f64, "B");
     for larger in ["kB", "MB", "GB", "TB", "PB"] {
@@ -114,7 +115,7 @@ pub(super) fn grouped(number: u64) -> String {
 }
 
 /// Aligned columns, of which the last `numeric` are set right. The rows are made twice, so that
-/// they need not be kept.
+/// they need not be kept: `tabwriter` keeps them all, and aligns every column the same way.
 pub(super) fn table<const N: usize>(
     out: &mut dyn Write,
     heading: [&str; N],

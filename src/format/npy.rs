@@ -1,4 +1,7 @@
 //! The header of NumPy's `.npy` files.
+//!
+//! The `npyz` crate refuses the shapes that Python 2 wrote, such as `(3L, 4L)`, and its parser
+//! recurses without a limit, so a header of nested brackets would end the daemon.
 
 use super::MAX_DIMENSIONS;
 use super::dtype::{Dtype, Spec};

@@ -1,4 +1,6 @@
 //! The kernel's table of mounts. Unlike `stat`, it answers for a dead mount too.
+//!
+//! A path need not be UTF-8, and the `procfs` crate fails on a table that has such a path.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;

@@ -63,7 +63,46 @@ dtypes! {
     U64 "U64" 64 "uint64",
 }
 
+/// What the elements of a dtype are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NumberKind {
+    Boolean,
+    Integer,
+    /// A float of at most 32 bits.
+    Single,
+    Double,
+    Complex,
+    /// Bits whose packing into bytes is not agreed.
+    Opaque,
+}
+
 impl Dtype {
+    pub(crate) fn number_kind(self) -> NumberKind {
+        match self {
+            Self::Bool => NumberKind::Boolean,
+            Self::U8
+            | Self::I8
+            | Self::U16
+            | Self::I16
+            | Self::U32
+            | Self::I32
+            | Self::U64
+            | Self::I64 => NumberKind::Integer,
+            Self::F4
+            | Self::F8E5M2
+            | Self::F8E4M3
+            | Self::F8E8M0
+            | Self::F8E4M3Fnuz
+            | Self::F8E5M2Fnuz
+            | Self::F16
+            | Self::BF16
+            | Self::F32 => NumberKind::Single,
+            Self::F64 => NumberKind::Double,
+            Self::C64 => NumberKind::Complex,
+            Self::F6E2M3 | Self::F6E3M2 => NumberKind::Opaque,
+        }
+    }
+
     /// The dtype with this header name, in any letter case.
     pub(crate) fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name))

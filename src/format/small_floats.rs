@@ -2,14 +2,17 @@
 
 use std::sync::OnceLock;
 
-use super::dtype::Dtype;
+use super::dtype::Dtype::{
+    self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
+    F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
+};
 
 /// The first of a pair is the low half of its byte, as in torch.
 pub(crate) fn unpack_f4(byte: u8) -> [u8; 2] {
     [byte & 0xF, byte >> 4]
 }
 
-/// The value of each code.
+/// The value of each code of a 4- or 8-bit float.
 pub(crate) fn table(dtype: Dtype) -> &'static [f32; 256] {
     static TABLES: [OnceLock<[f32; 256]>; Dtype::ALL.len()] = [const { OnceLock::new() }; _];
     TABLES[dtype as usize].get_or_init(|| std::array::from_fn(|code| value(dtype, code as i32)))
@@ -17,18 +20,23 @@ pub(crate) fn table(dtype: Dtype) -> &'static [f32; 256] {
 
 fn value(dtype: Dtype, code: i32) -> f32 {
     let (mantissa_bits, bias) = match (dtype, code) {
-        (Dtype::F8E8M0, 0xFF)
-        | (Dtype::F8E4M3Fnuz | Dtype::F8E5M2Fnuz, 0x80)
-        | (Dtype::F8E4M3, 0x7F | 0xFF)
-        | (Dtype::F8E5M2, 0x7D..=0x7F | 0xFD..) => return f32::NAN,
-        (Dtype::F8E5M2, 0x7C) => return f32::INFINITY,
-        (Dtype::F8E5M2, 0xFC) => return f32::NEG_INFINITY,
-        (Dtype::F8E8M0, _) => return 2_f64.powi(code - 127) as f32,
-        (Dtype::F8E5M2, _) => (2, 15),
-        (Dtype::F8E5M2Fnuz, _) => (2, 16),
-        (Dtype::F8E4M3, _) => (3, 7),
-        (Dtype::F8E4M3Fnuz, _) => (3, 8),
-        _ => (1, 1),
+        (F8E8M0, 0xFF)
+        | (F8E4M3Fnuz | F8E5M2Fnuz, 0x80)
+        | (F8E4M3, 0x7F | 0xFF)
+        | (F8E5M2, 0x7D..=0x7F | 0xFD..) => return f32::NAN,
+        (F8E5M2, 0x7C) => return f32::INFINITY,
+        (F8E5M2, 0xFC) => return f32::NEG_INFINITY,
+        (F8E8M0, _) => return 2_f64.powi(code - 127) as f32,
+        (F8E5M2, _) => (2, 15),
+        (F8E5M2Fnuz, _) => (2, 16),
+        (F8E4M3, _) => (3, 7),
+        (F8E4M3Fnuz, _) => (3, 8),
+        (F4, _) => (1, 1),
+        (
+            Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F6E2M3 | F6E3M2 | F16 | BF16 | F32
+            | F64 | C64,
+            _,
+        ) => unreachable!("{dtype} is not a 4- or 8-bit float"),
     };
     let sign = 1 << (dtype.bits() - 1);
     let (exponent, mantissa) = ((code % sign) >> mantissa_bits, code % (1 << mantissa_bits));

@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 
 use crate::error::Result;
-use crate::format::dtype::Dtype;
+use crate::format::dtype::{Dtype, NumberKind};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
 use crate::tensor::records::records;
@@ -15,13 +15,13 @@ const DOUBLE: (usize, usize) = (16, 3);
 fn width(dtype: Dtype) -> usize {
     let float =
         |(decimals, exponent): (usize, usize)| "-0.".len() + decimals + "e+".len() + exponent;
-    match dtype {
-        Dtype::Bool => 1,
-        Dtype::F64 => float(DOUBLE),
-        Dtype::C64 => 2 * float(SINGLE) + "j".len(),
+    match dtype.number_kind() {
+        NumberKind::Boolean => 1,
         // The digits of the largest value, and a sign.
-        _ if dtype.is_integer() => (1_u128 << dtype.bits()).ilog10() as usize + 2,
-        _ => float(SINGLE),
+        NumberKind::Integer => (1_u128 << dtype.bits()).ilog10() as usize + 2,
+        NumberKind::Single | NumberKind::Opaque => float(SINGLE),
+        NumberKind::Double => float(DOUBLE),
+        NumberKind::Complex => 2 * float(SINGLE) + "j".len(),
     }
 }
 
@@ -41,6 +41,7 @@ fn push_float(cell: &mut String, value: f64, (decimals, digits): (usize, usize))
 
 pub(super) fn content(tensor: Tensor) -> ContentRef {
     let (dtype, width) = (tensor.dtype(), width(tensor.dtype()));
+    let kind = dtype.number_kind();
     let line = tensor.shape().last().copied().unwrap_or(1);
     records(tensor.content.clone(), tensor.elements(), width + 1, move |first, out| {
         let count = out.len() / (width + 1);
@@ -67,8 +68,8 @@ pub(super) fn content(tensor: Tensor) -> ContentRef {
         let values = tensor.complexes(first, count)?;
         fill(&|cell, number| {
             let [real, imaginary] = values[number];
-            push_float(cell, real, if dtype == Dtype::F64 { DOUBLE } else { SINGLE });
-            if dtype == Dtype::C64 {
+            push_float(cell, real, if kind == NumberKind::Double { DOUBLE } else { SINGLE });
+            if kind == NumberKind::Complex {
                 cell.push(if imaginary.is_sign_negative() { '-' } else { '+' });
                 push_float(cell, imaginary.abs(), SINGLE);
                 cell.push('j');

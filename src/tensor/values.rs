@@ -1,4 +1,8 @@
 //! A tensor's elements as numbers.
+//!
+//! Each match names every dtype, so that a new one does not compile until it is decoded.
+
+#![deny(clippy::wildcard_enum_match_arm)]
 
 use bytemuck::{Pod, cast_slice_mut};
 use half::f16;
@@ -7,23 +11,26 @@ use multiversion::multiversion;
 
 use super::Tensor;
 use crate::error::{Error, Result};
-use crate::format::dtype::Dtype;
+use crate::format::dtype::Dtype::{
+    self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
+    F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
+};
+use crate::format::dtype::NumberKind;
 use crate::format::small_floats;
 
 impl Dtype {
     pub(crate) fn is_integer(self) -> bool {
-        use Dtype::{Bool, I8, I16, I32, I64, U8, U16, U32, U64};
-        matches!(self, Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
+        matches!(self.number_kind(), NumberKind::Boolean | NumberKind::Integer)
     }
 
     /// Whether an f32 holds each of its values exactly.
     pub(crate) fn fits_single(self) -> bool {
-        self.bits() <= 16 || self == Self::F32
+        self.bits() <= 16 || self == F32
     }
 
     /// Whether its bytes can be read as numbers at all.
     pub(crate) fn has_values(self) -> bool {
-        !matches!(self, Self::F6E2M3 | Self::F6E3M2)
+        self.number_kind() != NumberKind::Opaque
     }
 }
 
@@ -35,6 +42,10 @@ impl Tensor {
         }
         Err(Error::bad_slice(format!("{} has no agreed packing", self.dtype()))
             .with_hint("only its raw bytes and .json are there"))
+    }
+
+    fn not_readable_as(&self, what: &str) -> Error {
+        Error::invalid(format!("{} cannot be read as {what}", self.dtype()))
     }
 
     /// As they are stored, where a `T` is one element.
@@ -51,24 +62,27 @@ impl Tensor {
     /// For a dtype that [fits](Dtype::fits_single) and [has values](Dtype::has_values).
     pub(crate) fn singles(&self, first: u64, count: usize) -> Result<Vec<f32>> {
         match self.dtype() {
-            Dtype::F32 => self.stored(first, count),
-            Dtype::F16 => Ok(self.stored::<f16>(first, count)?.to_f32_vec()),
-            Dtype::BF16 => Ok(from_bf16(&self.stored(first, count)?)),
-            Dtype::Bool => self.mapped(first, count, |byte: u8| f32::from(byte != 0)),
-            Dtype::U8 => self.mapped::<u8, _>(first, count, f32::from),
-            Dtype::I8 => self.mapped::<i8, _>(first, count, f32::from),
-            Dtype::U16 => self.mapped::<u16, _>(first, count, f32::from),
-            Dtype::I16 => self.mapped::<i16, _>(first, count, f32::from),
-            Dtype::F4 => {
-                let (table, skip) = (small_floats::table(Dtype::F4), first as usize % 2);
+            F32 => self.stored(first, count),
+            F16 => Ok(self.stored::<f16>(first, count)?.to_f32_vec()),
+            BF16 => Ok(from_bf16(&self.stored(first, count)?)),
+            Bool => self.mapped(first, count, |byte: u8| f32::from(byte != 0)),
+            U8 => self.mapped::<u8, _>(first, count, f32::from),
+            I8 => self.mapped::<i8, _>(first, count, f32::from),
+            U16 => self.mapped::<u16, _>(first, count, f32::from),
+            I16 => self.mapped::<i16, _>(first, count, f32::from),
+            F4 => {
+                let (table, skip) = (small_floats::table(F4), first as usize % 2);
                 let pairs = self.stored::<u8>(first / 2, (skip + count).div_ceil(2))?;
                 let codes =
                     pairs.into_iter().flat_map(small_floats::unpack_f4).skip(skip).take(count);
                 Ok(codes.map(|code| table[usize::from(code)]).collect())
             }
-            dtype => {
-                let table = small_floats::table(dtype);
+            F8E5M2 | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz => {
+                let table = small_floats::table(self.dtype());
                 self.mapped(first, count, |code: u8| table[usize::from(code)])
+            }
+            F6E2M3 | F6E3M2 | U32 | I32 | U64 | I64 | F64 | C64 => {
+                Err(self.not_readable_as("float32"))
             }
         }
     }
@@ -76,32 +90,40 @@ impl Tensor {
     /// A complex number gives its magnitude, and a 64-bit integer may be rounded.
     pub(crate) fn doubles(&self, first: u64, count: usize) -> Result<Vec<f64>> {
         match self.dtype() {
-            Dtype::F64 => self.stored(first, count),
-            Dtype::U32 => self.mapped::<u32, _>(first, count, f64::from),
-            Dtype::I32 => self.mapped::<i32, _>(first, count, f64::from),
-            Dtype::U64 => self.mapped(first, count, |value: u64| value as f64),
-            Dtype::I64 => self.mapped(first, count, |value: i64| value as f64),
-            Dtype::C64 => {
-                self.mapped(first, count, |[re, im]: [f32; 2]| f64::from(re).hypot(im.into()))
+            F64 => self.stored(first, count),
+            U32 => self.mapped::<u32, _>(first, count, f64::from),
+            I32 => self.mapped::<i32, _>(first, count, f64::from),
+            U64 => self.mapped(first, count, |value: u64| value as f64),
+            I64 => self.mapped(first, count, |value: i64| value as f64),
+            C64 => self.mapped(first, count, |[re, im]: [f32; 2]| f64::from(re).hypot(im.into())),
+            Bool | U8 | I8 | U16 | I16 | F4 | F6E2M3 | F6E3M2 | F8E5M2 | F8E4M3 | F8E8M0
+            | F8E4M3Fnuz | F8E5M2Fnuz | F16 | BF16 | F32 => {
+                Ok(self.singles(first, count)?.into_iter().map(f64::from).collect())
             }
-            _ => Ok(self.singles(first, count)?.into_iter().map(f64::from).collect()),
         }
     }
 
     /// For an integer dtype.
     pub(crate) fn integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
         match self.dtype() {
-            Dtype::U64 => self.mapped::<u64, _>(first, count, i128::from),
-            Dtype::I64 => self.mapped::<i64, _>(first, count, i128::from),
-            _ => Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect()),
+            U64 => self.mapped::<u64, _>(first, count, i128::from),
+            I64 => self.mapped::<i64, _>(first, count, i128::from),
+            Bool | U8 | I8 | U16 | I16 | U32 | I32 => {
+                Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect())
+            }
+            F4 | F6E2M3 | F6E3M2 | F8E5M2 | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | F16
+            | BF16 | F32 | F64 | C64 => Err(self.not_readable_as("integers")),
         }
     }
 
     /// Real and imaginary parts.
     pub(crate) fn complexes(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
         match self.dtype() {
-            Dtype::C64 => self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from)),
-            _ => Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect()),
+            C64 => self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from)),
+            Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F4 | F6E2M3 | F6E3M2 | F8E5M2
+            | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | F16 | BF16 | F32 | F64 => {
+                Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
+            }
         }
     }
 }

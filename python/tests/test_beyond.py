@@ -142,10 +142,11 @@ def test_a_producer_s_memory_is_let_go():
         producer = Producer()
         producer.array = np.ones(3, dtype)
         alive = weakref.ref(producer.array)
-        try:
-            safetfs.serialize({"w": producer})
-        except safetfs.SafetensorError:
-            assert dtype == "c16"
+        if dtype == "c16":
+            with pytest.raises(safetfs.SafetensorError, match="cannot hold the DLPack type"):
+                safetfs.serialize({"w": producer})
+        else:
+            assert safetfs.serialize({"w": producer}).endswith(producer.array.tobytes())
         del producer
         gc.collect()
         assert alive() is None

@@ -14,6 +14,18 @@ with safetfs.mount(sys.argv[1]) as root:
 """
 
 
+def commit_working_tree(repository):
+    """Makes a new repository of the checkout as it is now, since an installer clones only HEAD."""
+    script = f"""
+        git init --quiet --bare {repository}
+        export GIT_DIR={repository} GIT_WORK_TREE={ROOT}
+        git add --all
+        git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false \\
+            commit --quiet --no-verify --message 'The working tree'
+    """
+    shell(script, cwd=ROOT)
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp, way):
@@ -22,7 +34,10 @@ def test_installed_outside_the_checkout(tmp, way):
     if way == "wheel":
         shell(f"maturin build --quiet --out {tmp}/dist", cwd=ROOT, timeout=600)
         assert "-abi3-" in os.listdir(tmp / "dist")[0]
-    package = "dist/*.whl" if way == "wheel" else f"git+file://{ROOT}"
+        package = "dist/*.whl"
+    else:
+        commit_working_tree(tmp / "safetfs.git")
+        package = f"git+file://{tmp}/safetfs.git"
     (tmp / "check.py").write_text(CHECK)
     script = f"""
         {build}

@@ -1,5 +1,6 @@
 """Reading, against safetensors and NumPy."""
 
+import contextlib
 import gzip
 import importlib
 import inspect
@@ -73,6 +74,18 @@ def sample(dtype, shape):
     )
 
 
+def failure_of_safetensors(framework, dtype, name):
+    """Expects the error of safetensors where it is known not to load a sample, and none elsewhere.
+
+    The test has already checked those samples by saving them again.
+    """
+    if framework in ("np", "tf", "flax") and dtype.startswith(("F4", "F8")):
+        return pytest.raises(AttributeError, match=r"'numpy' has no attribute 'float[48]_")
+    if framework == "paddle" and name == "empty" and BITS[dtype] > 8:
+        return pytest.raises(ValueError, match="must be 1 to view uint8")
+    return contextlib.nullcontext()
+
+
 @FRAMEWORKS
 @BACKENDS
 @pytest.mark.parametrize("dtype", BITS)
@@ -95,13 +108,11 @@ def test_every_dtype(tmp_path, framework, backend, dtype):
     if framework == "mlx" and dtype == "F64":
         return  # safetensors gives float32.
     for name in tensors:
-        try:
-            with safetensors.safe_open(path, framework) as file:
-                theirs = raw(file.get_tensor(name))
-        except Exception:
-            assert framework != "pt" and not (dtype == "F32" and name == "small")  # noqa: PT018
-            continue
-        assert raw(ours[name]) == theirs
+        with (
+            safetensors.safe_open(path, framework) as file,
+            failure_of_safetensors(framework, dtype, name),
+        ):
+            assert raw(ours[name]) == raw(file.get_tensor(name))
 
 
 def test_bf16_fp8_and_f4_have_their_values_in_numpy():

@@ -2,10 +2,56 @@ import itertools
 import os
 import shutil
 import tempfile
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 from support import mounts_under, run
+
+# Patterns for "module::test[parameters]". These tests get the marker `slow`.
+SLOW = [
+    # They download real models, or build the package.
+    "test_real_models::*",
+    "test_packaging::test_installed_outside_the_checkout*",
+    "test_model_folder::test_transformers_gives_the_same_logits",
+    "test_model_folder::test_stock_safe_open*",
+    "test_model_folder::test_page_faults_from_many_threads*",
+    "test_views::test_tools_on_a_real_model",
+    "test_beyond::test_two_ranks_each_read_half",
+    "test_reading::test_the_rest_of_the_interface",
+    # They repeat an operation many times, or on much data.
+    "test_stress::*",
+    "test_power_cuts::*",
+    "test_crashes::test_a_fault_at_every_step_*",
+    "test_staging_files::test_fsx",
+    "test_staging_meaning::test_a_fortran_array_is_read_once_*",
+    "test_views::test_slow_reads_stall_nothing_*",
+    "test_views::test_many_pictures_at_once_all_arrive",
+    "test_outputs::test_a_header_over_the_limit_*",
+    "test_outputs::test_left_over_sidecars_*",
+    "test_outputs::test_a_commit_that_cannot_fit_*",
+    "test_sources::test_a_listing_too_long_to_sort_at_once",
+    "test_sources::test_counts_past_the_limits",
+    # They wait for timeouts.
+    "test_hangs::*",
+    # They start a Python that imports a large framework.
+    "test_gpu::*",
+    "test_reading::test_data_loader_workers_*",
+    "test_docs::test_recipe*",
+    "test_docs::test_python_examples",
+]
+# A test is also slow if one of its parameters names a framework that takes long to import.
+SLOW_FRAMEWORKS = ["tf", "tensorflow", "paddle"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = f"{item.path.stem}::{item.name}"
+        parameters = item.name.partition("[")[2].removesuffix("]").split("-")
+        is_listed = any(fnmatchcase(name, pattern) for pattern in SLOW)
+        if is_listed or any(framework in parameters for framework in SLOW_FRAMEWORKS):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Failure, Result, counted, printable, shown};
-use crate::staging::{Outcome, RESUME, Report, Watcher};
+use crate::staging::{Effect, Outcome, RESUME, Report, Watcher};
 
 /// Shows the daemon's progress until `is_done`.
 pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
@@ -58,22 +58,25 @@ impl Format {
             return output::print_json(outcome).map(|()| SUCCESS);
         }
         let Some(out) = outcome.output.as_deref().map(printable) else { return Ok(SUCCESS) };
-        if outcome.written {
-            let (tensors, size) =
-                (counted(outcome.tensors, "tensor"), output::size(outcome.nbytes));
-            output::note(&format!("wrote {out}: {tensors}, {size}"));
-            if let Some(kept) = outcome.kept_beside_imports {
-                output::note(&format!(
-                    "it keeps {} of the source beside those imported",
-                    counted(kept, "tensor")
-                ));
+        match outcome.effect {
+            Effect::Written => {
+                let (tensors, size) =
+                    (counted(outcome.tensors, "tensor"), output::size(outcome.nbytes));
+                output::note(&format!("wrote {out}: {tensors}, {size}"));
+                if let Some(kept) = outcome.kept_beside_imports {
+                    output::note(&format!(
+                        "it keeps {} of the source beside those imported",
+                        counted(kept, "tensor")
+                    ));
+                }
             }
-        } else if outcome.kept {
-            output::note(&format!("kept the changes staged for {out}: {RESUME}"));
-        } else if outcome.discarded {
-            output::note(&format!("discarded the changes staged for {out}"));
-        } else {
-            output::note(&format!("nothing to commit to {out}"));
+            Effect::Kept => {
+                output::note(&format!("kept the changes staged for {out}: {RESUME}"));
+            }
+            Effect::Discarded => {
+                output::note(&format!("discarded the changes staged for {out}"));
+            }
+            Effect::Nothing => output::note(&format!("nothing to commit to {out}")),
         }
         Ok(SUCCESS)
     }

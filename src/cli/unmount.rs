@@ -5,7 +5,7 @@ use super::{Exit, outcome};
 use crate::control::{self, Client, DaemonInfo, Ending, Request};
 use crate::error::{Error, Result, shown};
 use crate::mount::point;
-use crate::staging::{Outcome, Pending, RESUME, Watcher};
+use crate::staging::{Effect, Outcome, Pending, RESUME, Watcher};
 use crate::storage::mount_table::{self, Mount};
 
 /// Unmount, and wait for the commit if there is a staging; also clears a dead mount
@@ -63,8 +63,8 @@ impl Arguments {
         point::unmount(&mount.point, true)?;
         let cleared = format!("cleared a dead mount at {}", shown(&mount.point));
         if mount.is_read_only || self.keep {
-            let kept = !mount.is_read_only;
-            return Ok(Outcome { kept, warnings: vec![cleared], ..Outcome::default() });
+            let effect = if mount.is_read_only { Effect::Nothing } else { Effect::Kept };
+            return Ok(Outcome { effect, warnings: vec![cleared], ..Outcome::default() });
         }
         // Only its daemon knew where the spool is.
         Err(if self.discard {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::format::names;
-use crate::staging::Outcome;
+use crate::staging::{Effect, Outcome};
 use crate::storage;
 
 fn folder() -> Option<PathBuf> {
@@ -54,5 +54,5 @@ pub(super) fn set_outcome(out: &Path, outcome: Option<&Outcome>) {
 
 pub(crate) fn last_outcome(out: &Path) -> Option<Outcome> {
     let outcome: Outcome = serde_json::from_slice(&std::fs::read(file(out, "json")?).ok()?).ok()?;
-    (!outcome.written || out.exists()).then_some(outcome)
+    (outcome.effect != Effect::Written || out.exists()).then_some(outcome)
 }

@@ -16,7 +16,7 @@ use super::{descriptors, point, signals, state};
 use crate::control::Ending;
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
-use crate::staging::{Outcome, RESUME, Report, Staging};
+use crate::staging::{Effect, Outcome, RESUME, Report, Staging};
 use crate::storage::mount_table::{self, Mount};
 use crate::tensor::content::Progress;
 
@@ -189,7 +189,7 @@ impl Supervisor {
         };
         let outcome = catching_panics(|| commit(&mut progress))?;
         outcome.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        if outcome.written {
+        if outcome.effect == Effect::Written {
             log::info!("committed {}", shown(&staging.target.path));
         }
         Ok(outcome)
@@ -204,7 +204,7 @@ impl Supervisor {
         let conclusion = self.conclusion.get_or_init(|| {
             let outcome = finished.unwrap_or_else(|| match ending {
                 Ending::Discard => Ok(Outcome {
-                    discarded: true,
+                    effect: Effect::Discarded,
                     ..Outcome::nothing_written(&staging.target.path)
                 }),
                 _ => staging.keep(),
@@ -220,7 +220,7 @@ impl Supervisor {
 /// Removes the spool unless it holds changes, and makes the last report.
 fn leave_spool(staging: &Staging, outcome: Result<Outcome>) -> Result<Outcome> {
     let outcome = outcome.map(|mut outcome| {
-        if !outcome.kept {
+        if outcome.effect != Effect::Kept {
             state::set_outcome(&staging.target.path, Some(&outcome));
             if let Err(error) = staging.remove_spool() {
                 outcome.warnings.push(format!("the spool is left behind: {error}"));

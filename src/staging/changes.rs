@@ -108,7 +108,7 @@ impl Plan {
             }
         }
         Outcome {
-            written: true,
+            effect: Effect::Written,
             tensors: self.tensors.len(),
             nbytes: planned().map(|planned| planned.tensor.nbytes()).sum(),
             kept_beside_imports: (has_imports && !source.tensors.is_empty()).then_some(kept),
@@ -142,16 +142,56 @@ impl Pending {
 pub(crate) struct Outcome {
     /// `None` for a mount that had no staging, or was dead.
     pub output: Option<String>,
-    /// False if there was nothing new to write, or it was discarded or kept.
-    pub written: bool,
-    pub discarded: bool,
-    /// Whether the changes stay in the spool, uncommitted.
-    pub kept: bool,
+    #[serde(flatten)]
+    pub effect: Effect,
     pub tensors: usize,
     pub nbytes: u64,
     /// With imports: how many of the source's tensors remain beside them.
     pub kept_beside_imports: Option<usize>,
     pub warnings: Vec<String>,
+}
+
+/// What became of the staged changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "EffectKeys", into = "EffectKeys")]
+pub(crate) enum Effect {
+    /// There was nothing new to write.
+    #[default]
+    Nothing,
+    Written,
+    Discarded,
+    /// They stay in the spool, uncommitted.
+    Kept,
+}
+
+/// An [`Effect`] in JSON. Scripts and other releases rely on these keys.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct EffectKeys {
+    written: bool,
+    discarded: bool,
+    kept: bool,
+}
+
+impl From<Effect> for EffectKeys {
+    fn from(effect: Effect) -> Self {
+        Self {
+            written: effect == Effect::Written,
+            discarded: effect == Effect::Discarded,
+            kept: effect == Effect::Kept,
+        }
+    }
+}
+
+impl From<EffectKeys> for Effect {
+    fn from(keys: EffectKeys) -> Self {
+        match keys {
+            EffectKeys { written: true, .. } => Self::Written,
+            EffectKeys { kept: true, .. } => Self::Kept,
+            EffectKeys { discarded: true, .. } => Self::Discarded,
+            _ => Self::Nothing,
+        }
+    }
 }
 
 impl Outcome {
@@ -161,7 +201,7 @@ impl Outcome {
 
     /// For whoever expected a commit, changes that were only kept are a failure.
     pub fn unless_kept(self) -> Result<Self> {
-        if self.kept {
+        if self.effect == Effect::Kept {
             return Err(Error::invalid("unmounted without committing")
                 .with_hint(format!("the staged changes are kept: {RESUME}")));
         }

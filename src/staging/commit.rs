@@ -6,7 +6,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::Staging;
-use super::changes::{Changes, Outcome, Pending};
+use super::changes::{Changes, Effect, Outcome, Pending};
 use super::directory::Directory;
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
@@ -129,11 +129,11 @@ impl Staging {
     pub fn keep(&self) -> Result<Outcome> {
         self.await_releases();
         self.recorder().end_staging();
-        let kept = self.has_changes();
-        if kept {
+        let effect = if self.has_changes() { Effect::Kept } else { Effect::Nothing };
+        if effect == Effect::Kept {
             self.sync()?;
         }
-        Ok(Outcome { kept, ..Outcome::nothing_written(&self.target.path) })
+        Ok(Outcome { effect, ..Outcome::nothing_written(&self.target.path) })
     }
 
     /// Ends the staging, and drops all that its spool holds.

@@ -23,7 +23,7 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-pub(crate) use self::changes::{Outcome, Pending};
+pub(crate) use self::changes::{Effect, Outcome, Pending};
 use self::directory::Directory;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;

@@ -107,7 +107,7 @@ fn keeping_does_not_wait_for_a_commit_and_stops_it() {
             })
         });
         is_stuck.recv().unwrap();
-        assert!(staging.keep().unwrap().kept);
+        assert_eq!(staging.keep().unwrap().effect, crate::staging::Effect::Kept);
         drop(go_on);
         assert!(commit.join().unwrap().is_err());
     });

@@ -4,6 +4,8 @@
 mod daemon;
 #[cfg(target_os = "linux")]
 mod descriptors;
+#[cfg(target_os = "linux")]
+mod intents;
 mod logging;
 pub(crate) mod options;
 pub(crate) mod point;

@@ -7,10 +7,11 @@ use std::thread::spawn;
 
 use parking_lot::Mutex;
 
+use super::intents::{Connection, Intents};
 use super::pulse::{Pulse, TICK};
 use super::state;
 use super::survey::Survey;
-use crate::control::{self, Contact, Ending, Request};
+use crate::control::{self, Contact, Request};
 use crate::error::{Context, Result};
 use crate::staging::{Outcome, Staging};
 
@@ -24,8 +25,8 @@ pub(super) struct CommandServer {
     pub staging: Arc<Staging>,
     listener: UnixListener,
     pub contact: Contact,
-    /// Each is alive for as long as the connection that gave it.
-    intents: Mutex<Vec<Weak<Ending>>>,
+    pub intents: Intents,
+    /// Each is alive for as long as its connection.
     followers: Mutex<Vec<Weak<UnixStream>>>,
     /// Of the threads that may be ending the staging.
     pub pulse: Pulse,
@@ -49,16 +50,17 @@ impl CommandServer {
     pub fn serve(self: Arc<Self>, daemon: Arc<impl Daemon>) {
         let survey = Arc::new(Survey::start(self.staging.clone()));
         spawn(move || {
-            for stream in self.listener.incoming().flatten() {
+            for (connection, stream) in self.listener.incoming().flatten().enumerate() {
                 let peer = rustix::net::sockopt::socket_peercred(&stream);
                 if peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid()) {
                     let (server, survey, daemon) = (self.clone(), survey.clone(), daemon.clone());
                     spawn(move || {
-                        let mut intent = None;
-                        let _ = server.converse(&stream.into(), &survey, &*daemon, &mut intent);
+                        let _ = server.converse(connection, &stream.into(), &survey, &*daemon);
                         // The command may have been killed between its unmount and confirming it.
-                        if intent.as_deref() == Some(&Ending::Keep) && !daemon.is_mounted() {
-                            std::mem::forget(intent);
+                        if server.intents.is_to_keep(connection) && !daemon.is_mounted() {
+                            server.intents.confirm(connection);
+                        } else {
+                            server.intents.withdraw(connection);
                         }
                     });
                 }
@@ -68,10 +70,10 @@ impl CommandServer {
 
     fn converse(
         &self,
+        connection: Connection,
         stream: &Arc<UnixStream>,
         survey: &Survey,
         daemon: &impl Daemon,
-        intent: &mut Option<Arc<Ending>>,
     ) -> io::Result<()> {
         let mut lines = BufReader::new(&**stream);
         loop {
@@ -79,11 +81,11 @@ impl CommandServer {
                 Request::Status => survey.answer(stream)?,
                 Request::Commit => control::answer(stream, daemon.commit()?)?,
                 Request::Confirm => {
-                    std::mem::forget(intent.take());
+                    self.intents.confirm(connection);
                     control::answer(stream, Ok(()))?;
                 }
                 Request::Intend(ending) => {
-                    self.intents.lock().push(Arc::downgrade(intent.insert(Arc::new(ending))));
+                    self.intents.declare(connection, ending);
                     control::answer(stream, Ok(()))?;
                 }
                 Request::Follow => {
@@ -107,14 +109,6 @@ impl CommandServer {
             let _followers = self.followers.lock();
             self.pulse.beat(stream, &mut before)?;
         }
-    }
-
-    /// What an unmount means now. Of commands that race, we cannot tell whose it was, so one that
-    /// keeps the changes wins: that can be made good, and a commit or a discard cannot.
-    pub fn ending(&self) -> Ending {
-        let intents: Vec<_> = self.intents.lock().iter().filter_map(Weak::upgrade).collect();
-        let keep = intents.iter().find(|ending| ***ending == Ending::Keep);
-        keep.or(intents.last()).map_or(Ending::Commit, |ending| **ending)
     }
 
     pub fn tell_followers(&self, outcome: &Result<Outcome>) {

@@ -3,12 +3,12 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use signal_hook::iterator::Signals;
 
 use super::server::{CommandServer, Daemon};
@@ -31,16 +31,25 @@ enum Event {
     Commit(Sender<Result<Outcome>>),
 }
 
+/// It only moves down this list. Whichever of a signal and a disconnection ends `Serving` decides
+/// how the mount ends.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Serving,
+    /// The mount is gone, and a last commit may run.
+    Disconnected,
+    /// The changes are to be kept, and any commit given up.
+    Stopping,
+}
+
 pub(super) struct Supervisor {
     point: PathBuf,
     device: Option<String>,
     server: Option<Arc<CommandServer>>,
     lanes: Arc<Lanes>,
     events: Sender<Event>,
-    /// Set by a signal or a disconnection. The first of them decides how the mount ends.
-    is_ending: AtomicBool,
-    /// Whether the changes are to be kept, and any commit given up.
-    is_stopping: AtomicBool,
+    phase: Mutex<Phase>,
     /// Set by the one thread that ends the staging.
     conclusion: OnceLock<Result<()>>,
 }
@@ -66,9 +75,8 @@ impl Supervisor {
         signals: Signals,
     ) -> Result<()> {
         let ((events, queue), lanes) = (mpsc::channel(), session.lanes.clone());
-        let (is_ending, is_stopping, conclusion) = Default::default();
-        let this =
-            Self { point, device, server, lanes, events, is_ending, is_stopping, conclusion };
+        let (phase, conclusion) = Default::default();
+        let this = Self { point, device, server, lanes, events, phase, conclusion };
         let this = Arc::new(this);
         let (on_signal, on_disconnection) = (this.clone(), this.clone());
         signals::handle(signals, move |signal| on_signal.signalled(signal));
@@ -89,7 +97,11 @@ impl Supervisor {
                 (_, None) => {}
             }
         };
-        if this.is_stopping.load(SeqCst) { exit(&result) } else { result }
+        if this.is_stopping() { exit(&result) } else { result }
+    }
+
+    fn is_stopping(&self) -> bool {
+        *self.phase.lock() == Phase::Stopping
     }
 
     /// By device, since a folder above it may have been renamed.
@@ -108,9 +120,9 @@ impl Supervisor {
     }
 
     fn signalled(&self, signal: i32) {
-        self.is_stopping.store(true, SeqCst);
+        let before = std::mem::replace(&mut *self.phase.lock(), Phase::Stopping);
         let mut left = Ok(());
-        if !self.is_ending.swap(true, SeqCst) {
+        if before == Phase::Serving {
             left = self.own_mount().map_or(Ok(()), |own| point::unmount(&own.point, true));
             log::info!("unmounting on signal {signal}");
             let _ = self.events.send(Event::End(Ending::Keep, left.clone()));
@@ -119,8 +131,9 @@ impl Supervisor {
     }
 
     fn disconnected(&self, how: io::Result<Disconnection>) {
-        if self.is_ending.swap(true, SeqCst) {
-            return;
+        match &mut *self.phase.lock() {
+            phase @ Phase::Serving => *phase = Phase::Disconnected,
+            Phase::Disconnected | Phase::Stopping => return,
         }
         // A broken connection leaves its mount behind. After an unmount, though, a new and live
         // mount may already have our device number.
@@ -128,10 +141,12 @@ impl Supervisor {
         let is_unmounted = matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none();
         let ending = match &self.server {
             _ if !is_unmounted => Ending::Keep,
-            Some(server) => server.ending(),
+            Some(server) => server.intents.ending(),
             None => Ending::Commit,
         };
-        self.is_stopping.fetch_or(ending == Ending::Keep, SeqCst);
+        if ending == Ending::Keep {
+            *self.phase.lock() = Phase::Stopping;
+        }
         if is_unmounted {
             log::info!("unmounted");
             self.lanes.await_writes();
@@ -169,7 +184,7 @@ impl Supervisor {
     }
 
     fn check_not_stopping(&self) -> Result<()> {
-        if self.is_stopping.load(SeqCst) { Err(Error::interrupted()) } else { Ok(()) }
+        if self.is_stopping() { Err(Error::interrupted()) } else { Ok(()) }
     }
 
     /// Runs a commit, telling waiters how far it is, until it is stopped.

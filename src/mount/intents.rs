@@ -1,0 +1,51 @@
+//! What commands have said that their unmount is to mean.
+
+use parking_lot::Mutex;
+
+use crate::control::Ending;
+
+/// The number of a command's connection to the daemon.
+pub(super) type Connection = usize;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Lifetime {
+    /// The command has yet to unmount, so its intent goes if it does.
+    While(Connection),
+    Confirmed,
+}
+
+/// Oldest first.
+#[derive(Default)]
+pub(super) struct Intents(Mutex<Vec<(Ending, Lifetime)>>);
+
+impl Intents {
+    pub fn declare(&self, connection: Connection, ending: Ending) {
+        let mut intents = self.0.lock();
+        intents.retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
+        intents.push((ending, Lifetime::While(connection)));
+    }
+
+    pub fn confirm(&self, connection: Connection) {
+        for (_, lifetime) in self.0.lock().iter_mut() {
+            if *lifetime == Lifetime::While(connection) {
+                *lifetime = Lifetime::Confirmed;
+            }
+        }
+    }
+
+    pub fn withdraw(&self, connection: Connection) {
+        self.0.lock().retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
+    }
+
+    pub fn is_to_keep(&self, connection: Connection) -> bool {
+        self.0.lock().contains(&(Ending::Keep, Lifetime::While(connection)))
+    }
+
+    /// What an unmount means now. Of commands that race, we cannot tell whose it was, so one that
+    /// keeps the changes wins: that can be made good, and a commit or a discard cannot.
+    pub fn ending(&self) -> Ending {
+        let intents = self.0.lock();
+        let keep = intents.iter().find(|(ending, _)| *ending == Ending::Keep);
+        keep.or(intents.last()).map_or(Ending::Commit, |&(ending, _)| ending)
+    }
+}

@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -135,9 +136,11 @@ def whole_files(scratch: Path) -> None:
 def mounting(scratch: Path) -> None:
     trace = scratch / "trace"
     source = harness.model().resolve()
-    command = [harness.BINARY, "mount", source, scratch / "mnt"]
-    run("strace", "-o", trace, "-P", source, "-e", "trace=read,pread64,mmap", *command)
-    run(harness.BINARY, "unmount", scratch / "mnt")
+    tracer = ["strace", "-f", "-o", trace, "-P", source, "-e", "trace=read,pread64,mmap"]
+    command = [harness.BINARY, "mount", "-f", source, scratch / "mnt"]
+    with subprocess.Popen([*tracer, *command], stderr=subprocess.PIPE, text=True) as daemon:
+        assert any(" INFO mounted " in line for line in daemon.stderr or ())
+        run(harness.BINARY, "unmount", scratch / "mnt")
     calls = [line for line in trace.read_text().splitlines() if " = " in line]
     total = sum(int(line.rsplit(" = ")[-1]) for line in calls)
     with open(source, "rb") as file:

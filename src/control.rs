@@ -96,7 +96,7 @@ pub(crate) fn answer(stream: &UnixStream, result: Result<impl Serialize>) -> io:
     send(stream, &result.map_err(Failure::from))
 }
 
-fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     stream.write_all(&line)

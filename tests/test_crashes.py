@@ -142,13 +142,22 @@ def test_a_fault_at_every_step_of_a_resume(tmp, root, output, fault, crash):
         return scene
 
     def resume(scene, *options):
+        """Returns the steps of the start-up. With -f, they are those of the traced process."""
         tracer = ["strace", "-y", "-o", tmp / "trace", "-e", f"trace={STEPS}", *options]
-        if run(*scene.command, prefix=tracer, code=None).returncode == 0:
-            scene.pid = status(scene.point)["pid"]
+        command = [*tracer, BINARY, *scene.command, "-f"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+            said = ""
+            while " INFO mounted " not in said and (line := daemon.stderr.readline()):
+                said += line
+            steps = list(each_step(tmp / "trace", tmp / "scene"))
+            if " INFO mounted " in said:
+                scene.pid = status(scene.point)["pid"]
+                os.kill(scene.pid, signal.SIGKILL)
+        assert "internal error" not in said
         scene.assert_recovers()
+        return steps
 
-    resume(crashed())
-    steps = list(each_step(tmp / "trace", tmp / "scene"))
+    steps = resume(crashed())
     assert len(steps) > 10
     for step in steps:
         print(step)

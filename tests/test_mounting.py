@@ -8,7 +8,18 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import BINARY, EXAMPLE, eventually, has_ended, kill, mounts_under, run, shell, status
+from support import (
+    BINARY,
+    EXAMPLE,
+    eventually,
+    has_ended,
+    kill,
+    mounts_under,
+    run,
+    shell,
+    spool_of,
+    status,
+)
 
 STEP = (1200).to_bytes(8, "little")
 # A fusermount3 that says what the real one does when AppArmor refuses its mount point.
@@ -207,6 +218,75 @@ def test_a_stopped_daemon_does_not_stop_the_commands(mount):
 
 def test_the_daemon_keeps_nothing_of_its_caller_s(tmp):
     shell(f"said=$(flock lock safetfs mount {EXAMPLE} m 3>&1); flock -n lock true", cwd=tmp)
+
+
+def test_a_path_may_name_an_inherited_descriptor(tmp):
+    shell(f"safetfs mount /dev/fd/3 m --log /dev/fd/4 3<{EXAMPLE} 4>log", cwd=tmp)
+    assert (tmp / "m/tensors/step").read_bytes() == STEP
+    assert "mounted" in (tmp / "log").read_text()
+
+
+def test_mounting_reports_in_json(tmp):
+    words = ("create", tmp / "o.safetensors", tmp / "m", "--json")
+    report = json.loads(run(*words).stdout)
+    assert report == {"mount": str(tmp / "m"), "pid": status(tmp / "m")["pid"], "warnings": []}
+    (tmp / "m/staging/new").write_bytes(b"new")
+    kill(tmp / "m", signal.SIGKILL)
+    done = run(*words)
+    warnings = json.loads(done.stdout)["warnings"]
+    assert [warning.split()[0] for warning in warnings] == ["cleared", "resumed"]
+    assert done.stderr == "".join(f"warning: {warning}\n" for warning in warnings)
+
+
+def test_a_refused_source_leaves_nothing_behind(tmp):
+    (tmp / "bad").write_bytes(b"bad")
+    before = set(tmp.rglob("*"))
+    run("mount", "bad", "m", "--output", "o.safetensors", "--log", "log", cwd=tmp, code=1)
+    assert set(tmp.rglob("*")) == before
+
+
+@pytest.mark.parametrize("call", ["flock", "bind", "chdir"])
+def test_a_daemon_that_dies_while_starting_leaves_no_mount(tmp, root, call):
+    """At these it has made the mount point, taken the spool, and mounted."""
+    tracer = ["strace", "-f", "-o", "/dev/null", "-e", f"inject={call}:signal=KILL"]
+    # The command takes a lock as well, but only one.
+    tracer[-1] += ":when=2" * (call == "flock")
+    words = ("mount", EXAMPLE, tmp / "m", "--output", tmp / "o.safetensors")
+    assert "signal 9 while it was starting" in run(*words, prefix=tracer, code=1).stderr
+    assert not mounts_under(tmp)
+    assert not (tmp / "m").exists()
+    run(*words)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("step", ["opening", "new spool", "resuming"])
+def test_a_command_that_is_ended_takes_its_daemon_along(tmp, root, step, number):
+    out, trace = tmp / "o.safetensors", tmp / "trace"
+    words = ("mount", EXAMPLE, tmp / "m", "--output", out)
+    if step == "resuming":
+        run(*words)
+        (tmp / "m/staging/new").write_bytes(b"precious")
+        run("unmount", "--keep", tmp / "m")
+        (tmp / "m").rmdir()
+    # The daemon is stopped at this call, and its command ended meanwhile.
+    call, only = ("openat", ["-P", EXAMPLE]) if step == "opening" else ("bind", [])
+    tracer = ["strace", "-f", "-o", trace, *only, "-e", f"inject={call}:signal=STOP:when=1"]
+    with subprocess.Popen([*tracer, "env", "--default-signal", BINARY, *words]) as traced:
+        eventually(lambda: trace.exists() and "stopped by SIGSTOP" in trace.read_text())
+        stopped = next(line for line in trace.read_text().splitlines() if "stopped by" in line)
+        daemon = int(stopped.split()[0])
+        command = int(Path(f"/proc/{daemon}/stat").read_text().rpartition(") ")[2].split()[1])
+        os.kill(command, number)
+        eventually(lambda: has_ended(command))
+        if step != "opening":
+            os.kill(daemon, signal.SIGCONT)
+        assert traced.wait(30) == -number
+    assert not mounts_under(tmp)
+    assert not (tmp / "m").exists()
+    assert spool_of(out).exists() == (step == "resuming")
+    if step == "resuming":
+        run(*words)
+        assert (tmp / "m/staging/new").read_bytes() == b"precious"
 
 
 def test_two_mounts_at_once_do_not_stack(tmp):

@@ -8,23 +8,24 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ._errors import SafetensorError
 from ._native import Source
 from ._sources import StrPath, paths_of, warn
 
 
-def _run(*words: StrPath) -> list[str]:
-    """Runs a command, and returns its warnings."""
+def _run(*words: StrPath) -> dict[str, Any]:
+    """Runs a command, and returns its report."""
     import subprocess
 
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
-    command = [sys.executable, "-P", "-m", "safetfs", *words]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", "safetfs", *words, "--json"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", stdin=subprocess.DEVNULL)
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
-    lines = done.stderr.split("\n")
-    return [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
+    report: dict[str, Any] = json.loads(done.stdout)
+    return report
 
 
 def _has_exited(pid: int) -> bool:
@@ -86,14 +87,14 @@ def mount(
     ).absolute()
     owner, out = os.getpid(), None if output is None else os.path.abspath(output)
     try:
-        said = _run(*words, root, *options)
-        pid = json.loads((root / ".safetfs").read_text())["pid"]
+        started = _run(*words, root, *options)
         try:
             # A filter can make a warning an exception, which must not leave the mount behind.
-            for message in said:
+            for message in started["warnings"]:
                 warn(message)
             yield root
-            said = _run("unmount", root) if output is not None and os.getpid() == owner else []
+            commits = output is not None and os.getpid() == owner
+            said = _run("unmount", root)["warnings"] if commits else []
         except BaseException as error:
             if output is not None:
                 error.add_note(
@@ -103,7 +104,7 @@ def mount(
             raise
         finally:
             if os.getpid() == owner:
-                _leave(root, pid, out)
+                _leave(root, started["pid"], out)
     finally:
         if mount_point is None and os.getpid() == owner:
             with suppress(OSError):

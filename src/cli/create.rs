@@ -1,10 +1,8 @@
 use std::path::PathBuf;
 
+use super::Exit;
 use super::mount::Serving;
-use super::{Exit, SUCCESS, output};
-use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::mount::options::Options;
 
 /// Mount an empty staging, which becomes OUT on unmount
 #[derive(clap::Args)]
@@ -21,10 +19,6 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let Self { output, mount_point, serving } = self;
-        let options =
-            serving.options(Options { output: Some(output), mount_point, ..Options::default() })?;
-        crate::mount::start(Checkpoint::empty(), &options, &output::warn)?;
-        Ok(SUCCESS)
+        self.serving.mount(Vec::new(), self.mount_point, Some(self.output))
     }
 }

@@ -16,6 +16,8 @@ mod output;
 mod pack;
 mod progress;
 mod status;
+#[cfg(target_os = "linux")]
+mod terminal;
 mod unmount;
 mod wait;
 

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use super::{Exit, SUCCESS, output};
+use super::Exit;
 use crate::error::Result;
-use crate::mount::options::{Options, parse_size};
+use crate::mount::options::parse_size;
 
 /// Mount a checkpoint, and return once the mount answers
 #[derive(clap::Args)]
@@ -40,6 +40,9 @@ pub(super) struct Serving {
     /// Drop the changes that an earlier mount left staged, instead of resuming them
     #[arg(long)]
     discard: bool,
+    /// Print the mount point, the daemon's pid and the warnings as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// How an output is written.
@@ -53,28 +56,50 @@ pub(super) struct Writing {
     pub force: bool,
 }
 
-impl Serving {
-    pub fn options(self, given: Options) -> Result<Options> {
-        let Self { foreground, direct_io, log, options: words, writing, discard } = self;
-        let Writing { max_shard_size, force } = writing;
-        let mut options =
-            Options { foreground, direct_io, log, max_shard_size, force, discard, ..given };
-        words.iter().try_for_each(|word| options.set(word))?;
-        Ok(options)
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        self.serving.mount(self.sources, self.mount_point, self.output)
     }
 }
 
-impl Arguments {
-    pub fn run(self) -> Result<Exit> {
-        let Self { sources, mount_point, output, serving } = self;
-        let options =
-            serving.options(Options { sources, mount_point, output, ..Options::default() })?;
-        let mount = || crate::mount::start(super::open(&options.sources)?, &options, &output::warn);
-        match mount() {
-            // The last commit of an earlier mount has just replaced the source.
-            Err(error) if error.raw_os_error() == Some(libc::ESTALE) => mount()?,
-            result => result?,
+impl Serving {
+    #[cfg(target_os = "linux")]
+    pub fn mount(
+        self,
+        sources: Vec<PathBuf>,
+        mount_point: PathBuf,
+        output: Option<PathBuf>,
+    ) -> Result<Exit> {
+        use crate::mount::{self, options::Options};
+
+        let Self { foreground, direct_io, log, options: words, writing, discard, json } = self;
+        let Writing { max_shard_size, force } = writing;
+        let mut options = Options {
+            sources,
+            mount_point,
+            foreground,
+            direct_io,
+            log,
+            output,
+            max_shard_size,
+            force,
+            discard,
+            ..Options::default()
+        };
+        words.iter().try_for_each(|word| options.set(word))?;
+        let terminal = super::terminal::Terminal::new(json);
+        if foreground {
+            mount::run_in_foreground(&options, &terminal)?;
+        } else {
+            mount::start_in_background(&options, &terminal)?;
         }
-        Ok(SUCCESS)
+        Ok(super::SUCCESS)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    #[expect(clippy::unused_self)]
+    pub fn mount(self, _: Vec<PathBuf>, _: PathBuf, _: Option<PathBuf>) -> Result<Exit> {
+        Err(crate::Error::invalid("mounting needs Linux")
+            .with_hint("`safetfs ls` and `safetfs cat` give the same tree with no mount"))
     }
 }

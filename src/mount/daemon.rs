@@ -1,28 +1,68 @@
-//! Starting a mount, from the caller's terminal to the background.
+//! A daemon's start-up, from opening its source to serving it.
 
-use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use signal_hook::iterator::Signals;
+
+use super::caller::Caller;
 use super::options::Options;
 use super::point::{self, Point};
 use super::server::CommandServer;
 use super::supervisor::Supervisor;
-use super::{descriptors, logging, signals, state};
+use super::{logging, signals, state};
 use crate::checkpoint::Checkpoint;
 use crate::control::{self, DaemonInfo};
 use crate::error::{Context, Error, Result, shown};
-use crate::fs::fuse::Session;
+use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
 use crate::staging::Staging;
 use crate::storage::{self, mount_table};
 use crate::write::target::Target;
 
-/// Mounts, and serves from this process or a background one. All that can go wrong at start-up
-/// happens before the fork, and so is reported to the caller. The process must have no threads.
-pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&str)) -> Result<()> {
-    options.check()?;
+/// A mount that has been announced, and is yet to be served.
+struct Started {
+    point: PathBuf,
+    device: Option<String>,
+    sources: Vec<String>,
+    log: Option<PathBuf>,
+    volume: Arc<Volume>,
+    server: Option<Arc<CommandServer>>,
+    session: Session,
+    signals: Signals,
+}
+
+/// Mounts, and serves from this process until the mount ends. The process must have no threads.
+pub(crate) fn run(options: &Options, caller: &dyn Caller) -> Result<()> {
     spare_address_space();
+    let started = match start(options, caller) {
+        // The last commit of an earlier mount has just replaced the source.
+        Err(error) if error.raw_os_error() == Some(libc::ESTALE) => start(options, caller),
+        started => started,
+    };
+    serve(started?)
+}
+
+/// The one place where a daemon opens its source.
+fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
+    if options.sources.is_empty() {
+        return Ok(Checkpoint::empty());
+    }
+    let checkpoint = Checkpoint::open_all(&options.sources)?;
+    checkpoint.warnings.iter().for_each(|warning| warn(warning));
+    Ok(checkpoint)
+}
+
+/// If this fails, nothing stays mounted and no staged change is lost.
+fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
+    let warn = &|message: &str| caller.warn(message);
+    // The source comes first, so that one that is refused leaves nothing behind. Opening it can
+    // take long, and until then there is nothing to undo.
+    caller.share_fate(true)?;
+    let checkpoint = open_source(options, warn)?;
+    caller.share_fate(false)?;
+
+    options.check()?;
     let point = Point::prepare(&options.mount_point, warn)?;
     let log = match &options.log {
         Some(path) => Some(apart_from(&point.path, "log", storage::absolute(path)?)?),
@@ -30,39 +70,33 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         None => Some(state::log_path(&point.path)?),
     };
     logging::start(log.as_deref())?;
-    let (tree, staging) = open(checkpoint, &point.path, options, warn)?;
+    let (tree, staging) = build_tree(checkpoint, &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
-
-    let text = |path: &Path| path.to_string_lossy().into_owned();
     let sources = options.sources.iter().flat_map(|path| storage::absolute(path));
-    let sources: Vec<_> = sources.map(|path| text(&path)).collect();
-    let (signals, server, session) = (|| {
+    let sources: Vec<_> = sources.map(|path| path.to_string_lossy().into_owned()).collect();
+
+    let mount = || {
         // From before the mount exists, so that no signal can leave it dead.
         let signals = signals::catch().context("handle signals for", &point.path)?;
         let server = staging.clone().map(CommandServer::listen).transpose()?;
         let name = sources.first().map_or("safetfs", String::as_str);
-        let session = Session::mount(volume.clone(), &point.path, name, &options.flags);
-        Ok((
-            signals,
-            server,
-            session.map_err(|cause| point::explain(&options.mount_point, &cause))?,
-        ))
-    })()
-    .inspect_err(|_: &Error| {
+        // Dropping the session unmounts it.
+        let session = Session::mount(volume.clone(), &point.path, name, options.session)
+            .map_err(|cause| point::explain(&options.mount_point, &cause))?;
+        let device = mount_table::at(&point.path).map(|mount| mount.device);
+        widen_read_ahead(device.as_deref(), volume.tree.checkpoint());
+        caller.announce(&point.path, std::process::id())?;
+        Ok(Started { point: point.keep(), device, sources, log, volume, server, session, signals })
+    };
+    mount().inspect_err(|_| {
         if let Some(staging) = staging.filter(|staging| !staging.has_changes()) {
             let _ = staging.remove_spool();
         }
-    })?;
-    let point = point.keep();
-    let device = mount_table::at(&point).map(|mount| mount.device);
-    widen_read_ahead(device.as_deref(), volume.tree.checkpoint());
+    })
+}
 
-    if !options.foreground && !fork_daemon(&point)? {
-        // Dropping the session would unmount it. With its descriptor closed here, a daemon
-        // that died makes the next call fail instead of hang.
-        session.leave();
-        return rustix::fs::statvfs(&point).map(drop).context("reach the daemon of", &point);
-    }
+fn serve(started: Started) -> Result<()> {
+    let Started { point, device, sources, log, volume, server, session, signals } = started;
     let checkpoint = volume.tree.checkpoint();
     log::info!("mounted {} on {}", shown(Path::new(&sources.join(" "))), shown(&point));
     if log.is_some() {
@@ -74,7 +108,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
         sources,
         tensors: checkpoint.tensors.len(),
         nbytes: checkpoint.nbytes(),
-        log: log.as_deref().map(text),
+        log: log.as_ref().map(|path| path.to_string_lossy().into_owned()),
         staging: server.as_ref().map(|server| server.contact.clone()),
     };
     volume.tree.set_daemon_info(serde_json::json!(info).to_string());
@@ -85,7 +119,7 @@ pub(crate) fn start(checkpoint: Checkpoint, options: &Options, warn: &dyn Fn(&st
     result
 }
 
-fn open(
+fn build_tree(
     checkpoint: Checkpoint,
     point: &Path,
     options: &Options,
@@ -102,7 +136,7 @@ fn open(
     let start = |target| Staging::start(checkpoint, target, options.discard, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
     let tree = Tree::new(checkpoint, staging.clone());
-    if options.flags.contains(&"allow_other") && !tree.is_public() {
+    if options.session.audience == Audience::Everyone && !tree.is_public() {
         warn("not everyone can read the source, so not everyone can read the mount");
     }
     // Parsing has freed far more memory than serving will ever ask for again.
@@ -136,32 +170,11 @@ fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
 }
 
 /// A daemon that wrote inside its own mount would wait for itself.
-fn apart_from(point: &Path, what: &str, path: std::path::PathBuf) -> Result<std::path::PathBuf> {
+fn apart_from(point: &Path, what: &str, path: PathBuf) -> Result<PathBuf> {
     if path.starts_with(point) || point.starts_with(&path) {
         let message =
             format!("the {what} {} overlaps the mount point {}", shown(&path), shown(point));
         return Err(Error::invalid(message).with_hint("put them side by side"));
     }
     Ok(path)
-}
-
-/// Returns true in the daemon, which has let go of all that belongs to its caller.
-fn fork_daemon(point: &Path) -> Result<bool> {
-    let detach = || {
-        let null = File::options().read(true).write(true).open("/dev/null")?;
-        // SAFETY: the process has a single thread, so the child may carry on as it likes.
-        match unsafe { libc::fork() } {
-            -1 => return Err(std::io::Error::last_os_error()),
-            0 => {}
-            _ => return Ok(false),
-        }
-        rustix::process::setsid()?;
-        std::env::set_current_dir("/")?;
-        rustix::stdio::dup2_stdin(&null)?;
-        rustix::stdio::dup2_stdout(&null)?;
-        rustix::stdio::dup2_stderr(&null)?;
-        descriptors::close_inherited();
-        Ok(true)
-    };
-    detach().context("start the daemon of", point)
 }

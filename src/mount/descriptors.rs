@@ -15,18 +15,18 @@ fn all() -> impl Iterator<Item = (RawFd, Vec<u8>)> {
     })
 }
 
-/// A caller's pipe or lock that the daemon kept would stay open for as long as the mount. The
-/// process must have no threads.
-pub(super) fn close_inherited() {
-    for (number, _) in all().filter(|(number, _)| *number >= 3) {
+/// Takes over the descriptors that came from the process's caller, but for the standard three. The
+/// process must have no threads, and may call this only once.
+pub(super) fn inherited() -> Vec<OwnedFd> {
+    let take = |(number, _)| {
         // SAFETY: it is open, since it was just listed and there is no other thread. All of ours
         // are close-on-exec, so one that is not was inherited, and nothing here owns it.
         unsafe {
-            if fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()) {
-                drop(OwnedFd::from_raw_fd(number));
-            }
+            (fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()))
+                .then(|| OwnedFd::from_raw_fd(number))
         }
-    }
+    };
+    all().filter(|(number, _)| *number >= 3).filter_map(take).collect()
 }
 
 /// Cuts off the kernel and the commands, just before an exit. A stalled source can keep a process

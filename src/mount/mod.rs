@@ -1,11 +1,16 @@
 //! Starting, serving and ending a mount.
 
 #[cfg(target_os = "linux")]
+mod background;
+#[cfg(target_os = "linux")]
+mod caller;
+#[cfg(target_os = "linux")]
 mod daemon;
 #[cfg(target_os = "linux")]
 mod descriptors;
 #[cfg(target_os = "linux")]
 mod intents;
+#[cfg(target_os = "linux")]
 mod logging;
 pub(crate) mod options;
 pub(crate) mod point;
@@ -21,16 +26,8 @@ mod supervisor;
 #[cfg(target_os = "linux")]
 mod survey;
 
-#[cfg(target_os = "linux")]
-pub(crate) use daemon::start;
 pub(crate) use state::{last_outcome, left_log};
-
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn start(
-    _: crate::Checkpoint,
-    _: &options::Options,
-    _: &dyn Fn(&str),
-) -> crate::Result<()> {
-    Err(crate::Error::invalid("mounting needs Linux")
-        .with_hint("`safetfs ls` and `safetfs cat` give the same tree with no mount"))
-}
+#[cfg(target_os = "linux")]
+pub(crate) use {
+    background::start as start_in_background, caller::Caller, daemon::run as run_in_foreground,
+};

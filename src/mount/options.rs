@@ -3,19 +3,13 @@
 use std::path::PathBuf;
 
 use crate::error::{Error, Result, quoted};
+#[cfg(target_os = "linux")]
+use crate::fs::fuse::{Audience, SessionOptions};
 
-/// The `-o` options that shape the session with the kernel.
-const PASSED: &[&str] = &[
-    "allow_other",
-    "allow_root",
-    "auto_unmount",
-    "default_permissions",
-    "no_passthrough",
-    "noatime",
-    "noexec",
-    "ro",
-];
-/// Those that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
+const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
+    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, output=OUT and \
+    max_shard_size=SIZE";
+/// The options that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
 const IGNORED: &[&str] = &[
     "",
     "_netdev",
@@ -54,18 +48,23 @@ const IGNORED: &[&str] = &[
 
 #[derive(Debug, Default)]
 pub(crate) struct Options {
+    /// Empty for `create`.
     pub sources: Vec<PathBuf>,
     pub mount_point: PathBuf,
     pub foreground: bool,
     pub direct_io: bool,
     pub log: Option<PathBuf>,
-    pub flags: Vec<&'static str>,
+    #[cfg(target_os = "linux")]
+    pub session: SessionOptions,
+    /// Whether `ro` was asked for. A mount with no output is read-only in any case.
+    pub read_only: bool,
     pub output: Option<PathBuf>,
     pub max_shard_size: Option<u64>,
     pub force: bool,
     pub discard: bool,
 }
 
+#[cfg(target_os = "linux")]
 impl Options {
     /// Takes in one `-o` option.
     pub fn set(&mut self, option: &str) -> Result<()> {
@@ -78,13 +77,20 @@ impl Options {
             ("force", None) => self.force = true,
             ("user" | "comment", Some(_)) => {}
             _ if key.starts_with("x-") || IGNORED.contains(&option) => {}
-            _ => self.flags.push(PASSED.iter().find(|&&flag| flag == option).ok_or_else(
-                || {
-                    Error::usage(format!("unknown mount option {}", quoted(option))).with_hint(
-                        format!("the options are {}, direct_io, force, log=FILE, output=OUT and max_shard_size=SIZE", PASSED.join(", ")),
-                    )
-                },
-            )?),
+            _ => match option {
+                "allow_other" => self.session.audience = Audience::Everyone,
+                "allow_root" => self.session.audience = Audience::OwnerAndRoot,
+                "auto_unmount" => self.session.auto_unmount = true,
+                "default_permissions" => self.session.default_permissions = true,
+                "no_passthrough" => self.session.no_passthrough = true,
+                "noatime" => self.session.noatime = true,
+                "noexec" => self.session.noexec = true,
+                "ro" => self.read_only = true,
+                _ => {
+                    let message = format!("unknown mount option {}", quoted(option));
+                    return Err(Error::usage(message).with_hint(KNOWN));
+                }
+            },
         }
         Ok(())
     }
@@ -94,7 +100,7 @@ impl Options {
             return Err(Error::usage("--force, --discard and --max-shard-size need an output")
                 .with_hint("add --output OUT"));
         }
-        if self.output.is_some() && self.flags.contains(&"ro") {
+        if self.output.is_some() && self.read_only {
             return Err(Error::usage("a mount with an output cannot be read-only")
                 .with_hint("leave out `-o ro`"));
         }

@@ -24,7 +24,7 @@ pub(crate) struct Point {
 impl Point {
     pub fn prepare(given: &Path, warn: &dyn Fn(&str)) -> Result<Self> {
         let name = shown(given);
-        let created = matches!(given.try_exists(), Ok(false)) && !given.is_symlink();
+        let created = is_missing(given);
         if created {
             std::fs::create_dir_all(given).context("create the mount point", given)?;
         }
@@ -60,6 +60,24 @@ impl Point {
     pub fn keep(mut self) -> PathBuf {
         self.created = false;
         self.path.clone()
+    }
+}
+
+/// Whether a mount point has to be created.
+pub(super) fn is_missing(given: &Path) -> bool {
+    matches!(given.try_exists(), Ok(false)) && !given.is_symlink()
+}
+
+/// Takes away what a daemon that died while starting has left: its mount, and a folder that it
+/// `created`.
+pub(super) fn clear_up(given: &Path, created: bool) {
+    let Ok(located) = mount_table::locate(given) else { return };
+    let _turn = take_turn(folder_of(&located));
+    if mount_table::at(&located).is_some_and(|mount| mount.is_ours() && mount.is_dead()) {
+        let _ = unmount(&located, true);
+    }
+    if created {
+        let _ = std::fs::remove_dir(&located);
     }
 }
 

@@ -7,7 +7,7 @@ mod lanes;
 mod reads;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -24,6 +24,26 @@ use super::buffer::REQUEST_BYTES;
 /// How often a session looks whether it has ended. Waiting in `poll` would wake for every request.
 const TICK: Duration = Duration::from_millis(200);
 
+/// Whom the kernel lets into a mount.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Audience {
+    #[default]
+    Owner,
+    OwnerAndRoot,
+    Everyone,
+}
+
+/// The `-o` options that shape the session with the kernel. Each switch is named as its option is.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SessionOptions {
+    pub audience: Audience,
+    pub auto_unmount: bool,
+    pub default_permissions: bool,
+    pub no_passthrough: bool,
+    pub noatime: bool,
+    pub noexec: bool,
+}
+
 /// A mount that the kernel has accepted. Its requests wait until [`Session::run`].
 pub(crate) struct Session {
     inner: fuser::Session<Adapter>,
@@ -33,8 +53,12 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// `flags` are options of mount(8), already checked.
-    pub fn mount(volume: Arc<Volume>, at: &Path, name: &str, flags: &[&str]) -> io::Result<Self> {
+    pub fn mount(
+        volume: Arc<Volume>,
+        at: &Path,
+        name: &str,
+        options: SessionOptions,
+    ) -> io::Result<Self> {
         let mut config = Config::default();
         config.n_threads = Some(THREADS);
         // `MountOption::Subtype` is lost when root mounts without fusermount3.
@@ -45,34 +69,26 @@ impl Session {
         if volume.tree.staging.is_none() {
             config.mount_options.push(MountOption::RO);
         }
-        for &flag in flags {
-            config.mount_options.push(match flag {
-                "ro" | "no_passthrough" => continue,
-                "noexec" => MountOption::NoExec,
-                "noatime" => MountOption::NoAtime,
-                "auto_unmount" => MountOption::AutoUnmount,
-                "default_permissions" => MountOption::DefaultPermissions,
-                "allow_other" | "allow_root" => {
-                    let all = flag == "allow_other";
-                    config.acl = if all { SessionACL::All } else { SessionACL::RootAndOwner };
-                    MountOption::DefaultPermissions
-                }
-                other => MountOption::CUSTOM(other.to_owned()),
-            });
-        }
+        config.acl = match options.audience {
+            Audience::Owner => SessionACL::Owner,
+            Audience::OwnerAndRoot => SessionACL::RootAndOwner,
+            Audience::Everyone => SessionACL::All,
+        };
+        let checks_permissions = options.default_permissions || options.audience != Audience::Owner;
+        let switches = [
+            (options.noexec, MountOption::NoExec),
+            (options.noatime, MountOption::NoAtime),
+            (options.auto_unmount, MountOption::AutoUnmount),
+            (checks_permissions, MountOption::DefaultPermissions),
+        ];
+        config
+            .mount_options
+            .extend(switches.into_iter().filter_map(|(is_on, option)| is_on.then_some(option)));
 
         let (crowded, crowding) = mpsc::sync_channel(0);
-        let (lanes, passthrough) = (Arc::new(Lanes::new()), !flags.contains(&"no_passthrough"));
+        let (lanes, passthrough) = (Arc::new(Lanes::new()), !options.no_passthrough);
         let adapter = Adapter::new(volume.clone(), lanes.clone(), passthrough, crowded);
         Ok(Self { inner: fuser::Session::new(adapter, at, &config)?, volume, lanes, crowding })
-    }
-
-    /// Lets go of the mount in the process that has forked its daemon, without unmounting.
-    pub fn leave(self) {
-        let descriptor = self.inner.as_fd().as_raw_fd();
-        std::mem::forget(self);
-        // SAFETY: its owner has just been forgotten, so nothing uses or closes it again.
-        drop(unsafe { OwnedFd::from_raw_fd(descriptor) });
     }
 
     /// Serves until the connection ends. Requests that are stuck then are left behind.

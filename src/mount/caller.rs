@@ -1,0 +1,18 @@
+//! Whoever waits for a mount to start.
+
+use std::path::Path;
+
+use crate::error::Result;
+
+/// The terminal, or for a daemon in the background the command that forked it.
+pub(crate) trait Caller {
+    fn warn(&self, message: &str);
+
+    /// Says that the process `pid` serves `point`. A daemon that cannot say so undoes its mount.
+    fn announce(&self, point: &Path, pid: u32) -> Result<()>;
+
+    /// Whether this process should die at once if the caller does. Fails if it already has.
+    fn share_fate(&self, _is_shared: bool) -> Result<()> {
+        Ok(())
+    }
+}

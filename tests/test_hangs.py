@@ -257,6 +257,9 @@ def test_a_daemon_that_cannot_exit_frees_its_readers(disk, mount, unclosable):
     source, server = unclosable
     point = mount(source)
     pid = status(point)["pid"]
+    # Reading the header has cached the first tensors, whose readers would not get stuck.
+    with open(source, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with stopped(server):
         readers = [disk.start("cat", point / "tensors" / name) for name in TENSORS]
         await_stuck(*readers)

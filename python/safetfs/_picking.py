@@ -49,7 +49,7 @@ def as_array(item: Any) -> NDArray[Any]:
 
 def pick(tensor: Lazy, items: tuple[Any, ...]) -> Lazy:
     """`tensor[items]`, where each item is a basic one or comes from `as_array`."""
-    if tensor.dtype.startswith(("F4", "F6")):
+    if tensor.dtype in ("F4", "F6_E2M3", "F6_E3M2"):
         return pick(tensor.unpacked(), items).packed()
     # All that the index can reach. Selecting it also checks the basic items.
     box = tensor.select(tuple(basic for item in items for basic in _reach(item)))

@@ -9,7 +9,7 @@ import pytest
 import safetfs
 import torch
 from safetfs import _picking
-from support import build, bytes_read, write
+from support import BITS, build, bytes_read, write
 
 DTYPES = {"U8": "u1", "BF16": ml_dtypes.bfloat16, "F32": "f4", "C64": "c8"}
 
@@ -93,6 +93,16 @@ def test_any_index_follows_numpy(tmp_path, route, shape, dtype):
         found = view[index]
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), index
         assert found.tobytes() == expected.tobytes(), index
+
+
+@pytest.mark.parametrize("dtype", [name for name, bits in BITS.items() if bits >= 8])
+def test_lists_and_masks_of_every_dtype(tmp_path, route, dtype):
+    data = random.Random(0).randbytes(3 * BITS[dtype])
+    path = write(tmp_path / "m", build({"w": (dtype, [6, 4], data)}))
+    view = safetfs.safe_open(path, "np").get_slice("w")
+    array = np.frombuffer(data, f"u{BITS[dtype] // 8}").reshape(6, 4)
+    for index in [[4, 0, 4], np.s_[:, [3, 1]], array % 2 == 0]:
+        assert view[index].tobytes() == array[index].tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["F32", "F4"])

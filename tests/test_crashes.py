@@ -104,6 +104,22 @@ def each_step(log, within):
 FAULTS = pytest.mark.parametrize("fault", ["error=EIO", "signal=KILL"])
 
 
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize("lasting", ["", "+"])
+def test_a_fault_at_every_step_that_inspects_a_file(tmp, root, output, lasting):
+    scene = Scene(tmp / "scene", output, again=False)
+    with scene.traced("-e", "trace=statx") as log:
+        run("unmount", scene.point)
+    steps = list(each_step(log, tmp / "scene"))
+    assert steps
+    for step in steps:
+        scene = Scene(tmp / "scene", output, again=False)
+        with scene.traced("-e", "trace=statx", "-e", f"{step}{lasting}:error=EIO"):
+            done = run("unmount", scene.point, code=None)
+        assert done.returncode or tensors_at(scene.out) == RESULT, step
+        scene.assert_recovers(was_final=True)
+
+
 @FAULTS
 @pytest.mark.parametrize("output", OUTPUTS)
 @pytest.mark.parametrize(("command", "again"), [("unmount", False), ("commit", True)])

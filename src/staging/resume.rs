@@ -53,7 +53,9 @@ impl Staging {
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));
             }
-            target.check(head.our_output(is_in_place).as_ref())?;
+            if !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target))? {
+                target.check(head.our_output(is_in_place).as_ref())?;
+            }
             if is_dropping {
                 warn(&format!("discarded the changes staged in {}", shown(&spool.path)));
             }
@@ -125,11 +127,20 @@ impl Staging {
 
 /// The daemon that had the spool until now may have committed after we opened the source.
 fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
-    if head.our_output(true) == Some(Stamp::of(&target.path)?) || !target.path.exists() {
+    let now = Stamp::of(&target.path)?;
+    if now.is_absent() || head.our_output(true) == Some(now) {
         return Ok(());
     }
     let message = format!("{} was replaced while it was being mounted", shown(&target.path));
     Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("mount it again"))
+}
+
+/// Whether OUT has all that a journal holds. Its companions may have been edited since.
+fn is_all_committed(left: &LeftJournal, target: &Target) -> Result<bool> {
+    match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
+        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(&target.path),
+        _ => Ok(false),
+    }
 }
 
 fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {

@@ -1,12 +1,13 @@
 //! Recognising an output later.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION};
+use crate::error::{Context, Result};
+use crate::format::shard_index::EXTENSION;
 use crate::storage::{self, Version, local};
 
 /// All that is at a path, by relative path. A folder has no version of its own.
@@ -24,15 +25,26 @@ impl Stamp {
         Ok(stamp)
     }
 
+    /// Any failure but absence is an error: a guess could take a missing output for a commit.
     fn add(&mut self, path: &Path, relative: &str) -> Result<()> {
-        let version = path.is_file().then(|| local::at(path).open()?.lasting_version());
+        let Some(own) = unless_absent(path.symlink_metadata()).context("inspect", path)? else {
+            return Ok(());
+        };
+        let followed = unless_absent(path.metadata()).context("inspect", path)?;
+        let is_file = followed.is_some_and(|status| status.is_file());
+        let version = is_file.then(|| local::at(path).open()?.lasting_version());
         self.0.insert(relative.to_owned(), version.transpose()?);
-        if path.is_dir() && !path.is_symlink() {
+        if own.is_dir() {
             for child in storage::list(path)? {
                 self.add(&child, &format!("{relative}/{}", storage::name_of(&child)))?;
             }
         }
         Ok(())
+    }
+
+    /// Whether nothing was at the path.
+    pub fn is_absent(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Whether `path` is as it was when this was taken.
@@ -43,12 +55,16 @@ impl Stamp {
     /// As [`Stamp::matches`], whatever has become of the other files of a folder.
     pub fn has_same_weights(&self, path: &Path) -> Result<bool> {
         let now = Self::of(path)?;
-        let is_weights = |relative: &str| {
-            relative.is_empty()
-                || relative.ends_with(EXTENSION)
-                || relative.ends_with(INDEX_EXTENSION)
-        };
+        // Indexes too, and those of variants: `model.safetensors.index.fp16.json`.
+        let is_weights = |relative: &str| relative.is_empty() || relative.contains(EXTENSION);
         let mut weights = self.0.iter().filter(|(relative, _)| is_weights(relative));
-        Ok(weights.all(|(relative, then)| now.0.get(relative) == Some(then)))
+        Ok(!now.is_absent() && weights.all(|(relative, then)| now.0.get(relative) == Some(then)))
+    }
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
     }
 }

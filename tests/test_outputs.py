@@ -1,11 +1,14 @@
 """What a commit may replace, and what it writes."""
 
 import json
+import mmap
 import os
 import random
 import re
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -202,6 +205,42 @@ def test_a_header_over_the_limit_is_found_before_unmounting(tmp, mount):
     said = run("unmount", point, code=1).stderr
     assert "over the limit" in said
     assert "stays mounted" in said
+
+
+def test_staged_files_can_be_read_throughout_commits_in_place(tmp, mount):
+    data = b"a" * (1 << 20)
+    source = write(tmp / "m.safetensors", build({"a": data}))
+    staged, is_done = mount(source, "--output", source) / "staging/a", threading.Event()
+
+    def read():
+        with open(os.open(staged, os.O_DIRECT), "rb", 0) as file, mmap.mmap(-1, len(data)) as into:
+            while not is_done.is_set():
+                assert os.preadv(file.fileno(), [into], 0) == len(data) and into[:] == data
+
+    with ThreadPoolExecutor() as pool:
+        readers = [pool.submit(read) for _ in range(4)]
+        try:
+            for _ in range(30):
+                with staged.open("r+b") as file:
+                    file.seek(8192)
+                    file.write(data[:4096])
+                run("commit", staged.parents[1])
+        finally:
+            is_done.set()
+    assert [reader.result() for reader in readers] == [None] * 4
+
+
+def test_a_kept_commit_resumes_after_its_companions_were_edited(tmp, source):
+    write(tmp / "config.json", b"{}")
+    command = ("mount", tmp, tmp / "mnt", "--output", tmp / "out")
+    run(*command)
+    run("commit", tmp / "mnt")
+    write(tmp / "out/config.json", b"edited")
+    run("unmount", tmp / "mnt", "--keep")
+    run(*command)
+    run("unmount", tmp / "mnt")
+    assert (tmp / "out/config.json").read_bytes() == b"edited"
+    assert contents(tmp / "out") == contents(source)
 
 
 def test_the_companions_of_a_commit_may_be_edited(tmp, mount, source):

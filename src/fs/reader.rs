@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::buffer::Buffer;
 use crate::error::Result;
+use crate::staging::Staging;
 use crate::tensor::content::ContentRef;
 
 /// How many requests ahead of a reader we get.
@@ -47,6 +48,8 @@ pub(super) struct Reader {
     pub content: ContentRef,
     pub place: Place,
     ahead: Option<Mutex<Ahead>>,
+    /// For a staged file, whose `content` may be out of date by the time that it is read.
+    staged: Option<(Arc<Staging>, u64)>,
 }
 
 #[derive(Default)]
@@ -60,10 +63,19 @@ struct Ahead {
 
 impl Reader {
     pub fn new(content: ContentRef, place: Place, reads_ahead: bool) -> Self {
-        Self { content, place, ahead: reads_ahead.then(Mutex::default) }
+        Self { content, place, ahead: reads_ahead.then(Mutex::default), staged: None }
+    }
+
+    pub fn of_staged(staging: &Arc<Staging>, number: u64) -> Result<Self> {
+        let content = staging.content(number)?;
+        let place = if content.inputs().is_empty() { Place::Spool } else { Place::Source };
+        Ok(Self { content, place, ahead: None, staged: Some((staging.clone(), number)) })
     }
 
     pub fn read(&self, offset: u64, size: usize) -> Result<Buffer> {
+        if let Some((staging, number)) = &self.staged {
+            return staging.read(*number, |content| Buffer::fetch(content, offset, size));
+        }
         let early = self.ahead.as_ref().and_then(|ahead| {
             let mut ahead = ahead.lock();
             ahead.is_steady = ahead.expected == (offset, size) && size >= WORTHWHILE;

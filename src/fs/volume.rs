@@ -165,9 +165,7 @@ impl Volume {
             Handle::Fixed(reader) => reader,
             Handle::Staged { inode, .. } => {
                 let (staging, number) = self.staged_file(inode)?;
-                let content = staging.content(number)?;
-                let place = if content.inputs().is_empty() { Place::Spool } else { Place::Source };
-                Reader::new(content, place, false).into()
+                Reader::of_staged(staging, number)?.into()
             }
         })
     }
@@ -212,7 +210,7 @@ impl Volume {
     }
 
     /// The staging, and the file's number in it.
-    fn staged_file(&self, inode: u64) -> Result<(&Staging, u64)> {
+    fn staged_file(&self, inode: u64) -> Result<(&Arc<Staging>, u64)> {
         match self.writable(inode)? {
             Writable::File(staging, number) => Ok((staging, number)),
             Writable::Folder(_) => Err(Error::errno(libc::EISDIR)),

@@ -43,6 +43,22 @@ impl Staging {
         directory.content(&directory.entries[&number], &self.spool)
     }
 
+    /// Runs `read` on a file's bytes, and again if it failed because a truncation or a commit took
+    /// their data away meanwhile.
+    pub fn read<T>(&self, number: u64, read: impl Fn(&ContentRef) -> Result<T>) -> Result<T> {
+        let state = || {
+            let mut directory = self.directory.lock();
+            directory.entry(number).map(|entry| (entry.file.data, entry.file.history.written))
+        };
+        loop {
+            let before = state()?;
+            let result = read(&self.content(number)?);
+            if result.is_ok() || state()? == before {
+                return result;
+            }
+        }
+    }
+
     /// Makes an empty file.
     pub fn create(&self, name: &str, mode: u16) -> Result<u64> {
         let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);

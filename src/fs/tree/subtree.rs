@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::access::Access;
@@ -58,7 +59,7 @@ impl Entry<'_> {
 /// What a node is in the staging.
 pub(crate) enum Writable<'a> {
     Folder(&'a Staging),
-    File(&'a Staging, u64),
+    File(&'a Arc<Staging>, u64),
 }
 
 pub(super) trait Subtree: Send + Sync {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::DAEMON_FILE_NAME;
 use crate::staging::RESUME;
+use crate::storage::mount_table::{self, Mount};
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
@@ -117,6 +118,16 @@ pub(crate) fn by<T: Send + 'static>(
     let (sender, result) = mpsc::channel();
     std::thread::spawn(move || sender.send(work()));
     result.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+}
+
+/// The safetfs mount at `path`, unless finding it takes a disk that does not answer in time.
+pub(crate) fn find_mount(path: &Path, deadline: Instant) -> Result<Mount> {
+    let given = path.to_owned();
+    by(deadline, move || mount_table::ours_at(&given)).unwrap_or_else(|| {
+        let message = format!("cannot find {}: a disk on the way does not answer", shown(path));
+        Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
+            .with_hint("`safetfs status` with no path lists the mounts"))
+    })
 }
 
 pub(crate) fn is_timeout(error: &Error) -> bool {

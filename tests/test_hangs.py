@@ -303,6 +303,35 @@ def test_a_stalled_spool_holds_up_only_its_writers(tmp, disk, mount):
     assert_resumes(mount, source, out)
 
 
+def test_a_stalled_mount_point_holds_up_no_command_or_signal(tmp, disk, mount):
+    source, out, point = disk.real / "m", tmp / "o.safetensors", disk.path / "point"
+    run("mount", source, point, "--output", out)
+    run("mount", source, disk.path / "plain")
+    (point / "staging/t0").rename(point / "staging/moved")
+    (tmp / "link").symlink_to(point)
+    pid = status(point)["pid"]
+    with disk.stalled():
+        assert "no reply" in answer(BINARY, "status", point)
+        assert "does not answer" in answer(BINARY, "status", tmp / "link", code=1)
+        for path in (point, tmp / "link", disk.path / "plain"):
+            assert "does not answer" in answer(BINARY, "unmount", "--keep", path, code=1)
+        os.kill(pid, signal.SIGTERM)
+        assert "changes are kept" in answer(BINARY, "wait", out, code=1)
+        eventually(lambda: has_ended(pid))
+    assert "cleared a dead mount" in answer(BINARY, "unmount", "--keep", point)
+    assert_resumes(mount, source, out)
+
+
+def test_an_unmount_that_was_given_up_on_cannot_commit_later(tmp, root, mount):
+    source, out = write(tmp / "m", build(TENSORS)), tmp / "o.safetensors"
+    point = staged(mount, source, out)
+    pause = ["strace", "-f", "-o", "/dev/null", "-e", "inject=umount2:error=EIO:delay_enter=5s"]
+    assert "does not answer" in answer(*pause, BINARY, "unmount", "--keep", point, code=1)
+    answer("fusermount3", "-u", point)
+    run("wait", out, code=1)
+    assert_resumes(mount, source, out)
+
+
 def test_a_stalled_log_holds_up_nothing(disk, mount):
     point = mount(disk.real / "m", "--log", disk.path / "log")
     with disk.stalled():

@@ -48,11 +48,11 @@ struct Report {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
+        let deadline = Instant::now() + control::PATIENCE;
         let mounts = match &self.mount_point {
-            Some(path) => vec![mount_table::ours_at(path)?],
+            Some(path) => vec![control::find_mount(path, deadline)?],
             None => mount_table::all().into_iter().filter(Mount::is_ours).collect(),
         };
-        let deadline = Instant::now() + control::PATIENCE;
         let ask = |mount| std::thread::spawn(move || Report::of(&mount, deadline));
         let asking: Vec<_> = mounts.into_iter().map(ask).collect();
         let reports = asking

@@ -1,5 +1,5 @@
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Exit, outcome};
 use crate::control::{self, Client, DaemonInfo, Ending, Request};
@@ -7,6 +7,9 @@ use crate::error::{Error, Result, shown};
 use crate::mount::point;
 use crate::staging::{Effect, Outcome, Pending, RESUME, Watcher};
 use crate::storage::mount_table::{self, Mount};
+
+/// What the unmount itself may take after the deadline for the daemon's answers.
+const LAST_STEP: Duration = Duration::from_millis(300);
 
 /// Unmount, and wait for the commit if there is a staging; also clears a dead mount
 #[derive(clap::Args)]
@@ -30,18 +33,20 @@ impl Arguments {
 
     fn unmount(&self) -> Result<Outcome> {
         let deadline = Instant::now() + control::PATIENCE;
-        let mount = mount_table::ours_at(&self.mount_point)?;
+        let limit = self.keep.then_some(deadline);
+        let mount = match limit {
+            Some(deadline) => control::find_mount(&self.mount_point, deadline)?,
+            None => mount_table::ours_at(&self.mount_point)?,
+        };
         // Standing in the mount ourselves would make it busy.
         let _ = std::env::set_current_dir("/");
         // With nothing to commit there is no need to ask the daemon, which may be stuck.
         if mount.is_read_only {
-            return point::unmount(&mount.point, false).map(|()| Outcome::default()).or_else(
-                |error| {
-                    let probed = mount.clone();
-                    let is_dead = control::by(deadline, move || probed.is_dead()) == Some(true);
-                    if is_dead { self.clear(&mount) } else { Err(error) }
-                },
-            );
+            return take_off(&mount, false, limit).map(|()| Outcome::default()).or_else(|error| {
+                let probed = mount.clone();
+                let is_dead = control::by(deadline, move || probed.is_dead()) == Some(true);
+                if is_dead { self.clear(&mount, limit) } else { Err(error) }
+            });
         }
         let info = if self.keep {
             let point = mount.point.clone();
@@ -50,7 +55,9 @@ impl Arguments {
             DaemonInfo::read(&mount.point)
         };
         match info {
-            Err(error) if mount_table::means_dead(error.raw_os_error()) => self.clear(&mount),
+            Err(error) if mount_table::means_dead(error.raw_os_error()) => {
+                self.clear(&mount, limit)
+            }
             info if self.keep => keep(&mount, &info?, deadline),
             info => {
                 let ending = if self.discard { Ending::Discard } else { Ending::Commit };
@@ -59,8 +66,8 @@ impl Arguments {
         }
     }
 
-    fn clear(&self, mount: &Mount) -> Result<Outcome> {
-        point::unmount(&mount.point, true)?;
+    fn clear(&self, mount: &Mount, deadline: Option<Instant>) -> Result<Outcome> {
+        take_off(mount, true, deadline)?;
         let cleared = format!("cleared a dead mount at {}", shown(&mount.point));
         if mount.is_read_only || self.keep {
             let effect = if mount.is_read_only { Effect::Nothing } else { Effect::Kept };
@@ -77,13 +84,23 @@ impl Arguments {
     }
 }
 
+fn take_off(mount: &Mount, lazy: bool, deadline: Option<Instant>) -> Result<()> {
+    match deadline {
+        Some(deadline) => point::unmount_by(deadline + LAST_STEP, &mount.point, lazy),
+        None => point::unmount(&mount.point, lazy),
+    }
+}
+
 /// Unmounts, once the daemon knows what that is to mean. One that had not heard would commit.
 fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
     let told = client.ask::<()>(&Request::Intend(ending));
     told.map_err(|error| if control::is_timeout(&error) { silent(mount) } else { error })?;
-    point::unmount(&mount.point, false)?;
-    let _ = client.ask::<()>(&Request::Confirm);
-    Ok(())
+    let result = take_off(mount, false, client.deadline);
+    // An unmount that was given up on can still happen, and must not commit then.
+    if result.as_ref().err().is_none_or(control::is_timeout) {
+        let _ = client.ask::<()>(&Request::Confirm);
+    }
+    result
 }
 
 /// Waits for as long as the ending takes.
@@ -132,6 +149,7 @@ fn silent(mount: &Mount) -> Error {
     ))
     .with_hint(
         "a daemon that is not told to keep the changes would commit them: if it is stopped, \
-             continue it (`kill -CONT`) or end it (`kill -KILL`), then run this again",
+             continue it (`kill -CONT`) or end it (`kill -KILL`), then run this again; \
+             if the mount point's own disk has stalled, `kill -TERM` ends it and keeps them",
     )
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::control;
 use crate::error::{Context, Error, Kind, Result, printable, shown};
 use crate::storage::{folder_of, mount_table};
 
@@ -162,6 +163,17 @@ pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
         std::thread::sleep(Duration::from_millis(2));
     }
     Ok(())
+}
+
+/// As [`unmount`], but it stops waiting at the `deadline`. The kernel finds a mount only by its
+/// path, which can lead through a disk that has stalled. The unmount may then still happen later.
+pub(crate) fn unmount_by(deadline: Instant, point: &Path, lazy: bool) -> Result<()> {
+    let path = point.to_owned();
+    control::by(deadline, move || unmount(&path, lazy)).unwrap_or_else(|| {
+        let message = format!("cannot unmount {}: a disk does not answer", shown(point));
+        Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
+            .with_hint("any staged changes are kept; unmount it again once the disk is back"))
+    })
 }
 
 /// Returns false if it is busy.

@@ -13,7 +13,7 @@ use signal_hook::iterator::Signals;
 
 use super::server::{CommandServer, Daemon};
 use super::{descriptors, point, signals, state};
-use crate::control::Ending;
+use crate::control::{Ending, PATIENCE};
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
 use crate::staging::{Effect, Outcome, RESUME, Report, Staging};
@@ -123,7 +123,9 @@ impl Supervisor {
         let before = std::mem::replace(&mut *self.phase.lock(), Phase::Stopping);
         let mut left = Ok(());
         if before == Phase::Serving {
-            left = self.own_mount().map_or(Ok(()), |own| point::unmount(&own.point, true));
+            let unmount =
+                |own: Mount| point::unmount_by(Instant::now() + PATIENCE, &own.point, true);
+            left = self.own_mount().map_or(Ok(()), unmount);
             log::info!("unmounting on signal {signal}");
             let _ = self.events.send(Event::End(Ending::Keep, left.clone()));
         }

@@ -11,6 +11,9 @@ use crate::error::{Error, Result, shown};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Mount {
+    id: String,
+    /// The id of the mount that this one is mounted on.
+    parent: String,
     pub point: PathBuf,
     /// `major:minor`, which is not used again until this mount is gone.
     pub device: String,
@@ -53,10 +56,12 @@ pub(crate) fn all() -> Vec<Mount> {
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
-    let [_, _, device, _, point, .., b"-", file_system, source, options] = fields[..] else {
+    let [id, parent, device, _, point, .., b"-", file_system, source, options] = fields[..] else {
         return None;
     };
     Some(Mount {
+        id: text(id),
+        parent: text(parent),
         point: unescape(point),
         is_read_only: options.starts_with(b"ro,"),
         device: text(device),
@@ -101,8 +106,23 @@ pub(crate) fn at(point: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.point == point)
 }
 
-/// The safetfs mount at `path`.
+/// The mount that `point` is sure to lead to, judging by the table alone. A path in the table has no
+/// symlinks, unless another mount has since covered one of its folders.
+fn plainly_at<'a>(table: &'a [Mount], point: &Path) -> Option<&'a Mount> {
+    let mount = table.iter().rfind(|mount| mount.point == point)?;
+    let parent = |child: &&Mount| table.iter().find(|mount| mount.id == child.parent);
+    // The root can be its own parent.
+    let beneath: Vec<_> = std::iter::successors(Some(mount), parent).take(table.len()).collect();
+    let mut on_the_way = table.iter().filter(|other| point.starts_with(&other.point));
+    on_the_way.all(|other| beneath.iter().any(|each| each.id == other.id)).then_some(mount)
+}
+
+/// The safetfs mount at `path`. If that is spelt as in the table, no disk is touched.
 pub(crate) fn ours_at(path: &Path) -> Result<Mount> {
+    let (table, spelt) = (all(), std::path::absolute(path).unwrap_or_default());
+    if let Some(mount) = plainly_at(&table, &spelt).filter(|mount| mount.is_ours()) {
+        return Ok(mount.clone());
+    }
     let point = locate(path)?;
     at(&point).filter(Mount::is_ours).ok_or_else(|| {
         let around =
@@ -112,4 +132,25 @@ pub(crate) fn ours_at(path: &Path) -> Result<Mount> {
             None => "`safetfs status` lists the mounts".to_owned(),
         })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_covered_mount_is_not_taken_from_the_table() {
+        let found = |mounts: &[(u32, u32, &str)], point| {
+            let line = |(id, parent, point): &_| format!("{id} {parent} 0:1 / {point} rw - a b rw");
+            let table: Vec<_> =
+                mounts.iter().filter_map(|each| parse_line(line(each).as_bytes())).collect();
+            plainly_at(&table, Path::new(point)).map(|mount| mount.id.clone())
+        };
+        let (root, ours) = ((1, 1, "/"), (3, 1, "/a/m"));
+        assert_eq!(found(&[root, ours], "/a/./m/").unwrap(), "3");
+        assert_eq!(found(&[root, ours, (4, 3, "/a/m")], "/a/m").unwrap(), "4");
+        assert_eq!(found(&[root, ours], "/a/link/../m"), None);
+        assert_eq!(found(&[root, ours, (4, 1, "/a")], "/a/m"), None);
+        assert_eq!(found(&[root, (2, 1, "/a"), ours], "/a/m"), None);
+    }
 }

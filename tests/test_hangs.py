@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -246,6 +247,23 @@ def test_a_stuck_commit_is_given_up(tmp, disk, mount, ending):
     assert_resumes(mount, disk.source, out)
 
 
+def test_a_signal_frees_a_truncation_that_waits_for_read_ahead(tmp, disk, mount):
+    out = tmp / "o.safetensors"
+    point = staged(mount, disk.source, out)
+    pid = status(point)["pid"]
+    with disk.stalled():
+        reader = disk.start("cat", point / "staging/t1")
+        await_stuck(reader)
+        assert_killable(reader)
+        writer = disk.start("truncate", "--size=0", point / "staging/t1")
+        await_stuck(writer)
+        os.kill(pid, signal.SIGTERM)
+        writer.wait(DEADLINE)
+        assert "changes are kept" in answer(BINARY, "wait", out, code=1)
+        assert not mounts_under(tmp)
+    assert (mount(disk.source, "--output", out) / "staging/moved").read_bytes() == TENSORS["t0"]
+
+
 @pytest.fixture
 def unclosable(tmp, disk, mount):
     """A source and its server. Unlike bindfs it hears of each close, so stopping it stops exits."""
@@ -367,6 +385,22 @@ def test_keeping_outlasts_a_command_that_is_killed_as_it_unmounts(tmp, root, mou
     finally:
         holder.kill()
         holder.wait()
+    run("wait", out, code=1)
+    assert_resumes(mount, source, out)
+
+
+def test_an_idle_daemon_behind_a_bind_mount_shows_no_progress(tmp, root, mount):
+    source, out = write(tmp / "m", build(TENSORS)), tmp / "o.safetensors"
+    point = staged(mount, source, out)
+    name = json.loads((point / ".safetfs").read_text())["staging"]["socket"]
+    shell(f"sync {point}/staging; mkdir copy; mount --bind {point} copy", cwd=tmp)
+    with socket.socket(socket.AF_UNIX) as follower:
+        follower.connect(f"\0{name}")
+        follower.sendall(b'"follow"\n')
+        assert "bind mount" in answer(BINARY, "unmount", "--keep", point, code=1)
+        # That outlasted one periodic sync. Each heartbeat would have made the command wait longer.
+        assert follower.recv(4096) == b'{"Ok":null}\n'
+    answer("umount", tmp / "copy")
     run("wait", out, code=1)
     assert_resumes(mount, source, out)
 

@@ -15,29 +15,49 @@ pub(super) const TICK: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(super) struct Pulse(Mutex<Vec<libc::clockid_t>>);
 
+/// Its thread counts until this is dropped.
+#[must_use]
+pub(super) struct Watch<'a>(&'a Pulse, libc::clockid_t);
+
+/// The processor time that each watched thread had used at one moment.
+pub(super) struct Reading(Vec<(libc::clockid_t, (i64, i64))>);
+
 impl Pulse {
-    pub fn add_this_thread(&self) {
+    pub fn watch_this_thread(&self) -> Option<Watch<'_>> {
         let mut clock = 0;
         // SAFETY: a running thread's own handle is valid, and the call only fills `clock`.
-        if unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) } == 0 {
+        let code = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
+        (code == 0).then(|| {
             self.0.lock().push(clock);
-        }
+            Watch(self, clock)
+        })
     }
 
-    pub fn processor_time(&self) -> Duration {
+    pub fn read(&self) -> Reading {
         let time_of = |&clock| {
             let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-            // SAFETY: the call only fills `time`, and fails for the clock of an ended thread.
+            // SAFETY: the call only fills `time`.
             unsafe { libc::clock_gettime(clock, &raw mut time) };
-            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+            (clock, (time.tv_sec, time.tv_nsec))
         };
-        self.0.lock().iter().map(time_of).sum()
+        Reading(self.0.lock().iter().map(time_of).collect())
     }
 
-    /// Sends a heartbeat if the threads have run since `before`, which is then moved on.
-    pub fn beat(&self, mut stream: &UnixStream, before: &mut Duration) -> io::Result<()> {
-        let has_run = std::mem::replace(before, self.processor_time()) != *before;
+    /// Sends a heartbeat if a thread has run since `before`, which is then moved on. It has to be
+    /// watched both then and now, so that a brief routine job does not pass for progress.
+    pub fn beat(&self, mut stream: &UnixStream, before: &mut Reading) -> io::Result<()> {
+        let now = self.read();
+        let has_run = now.0.iter().any(|(clock, time)| {
+            before.0.iter().any(|(same, earlier)| same == clock && earlier != time)
+        });
+        *before = now;
         // Even an empty write fails once the command has left.
         stream.write(if has_run { &[control::HEARTBEAT] } else { &[] }).map(drop)
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().retain(|&clock| clock != self.1);
     }
 }

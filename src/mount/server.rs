@@ -28,7 +28,7 @@ pub(super) struct CommandServer {
     pub intents: Intents,
     /// Each is alive for as long as its connection.
     followers: Mutex<Vec<Weak<UnixStream>>>,
-    /// Of the threads that may be ending the staging.
+    /// Of the threads that are syncing or ending the staging.
     pub pulse: Pulse,
 }
 
@@ -102,7 +102,7 @@ impl CommandServer {
 
     /// Keeps a follower waiting for a disk that is slow, but not for one that has stalled.
     fn reassure(&self, stream: &UnixStream) -> io::Result<()> {
-        let mut before = self.pulse.processor_time();
+        let mut before = self.pulse.read();
         loop {
             std::thread::sleep(TICK);
             // So that no heartbeat lands inside the outcome.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use signal_hook::iterator::Signals;
 
+use super::pulse::Watch;
 use super::server::{CommandServer, Daemon};
 use super::{descriptors, point, signals, state};
 use crate::control::{Ending, PATIENCE};
@@ -81,7 +82,6 @@ impl Supervisor {
         let (on_signal, on_disconnection) = (this.clone(), this.clone());
         signals::handle(signals, move |signal| on_signal.signalled(signal));
         if let Some(server) = &this.server {
-            server.pulse.add_this_thread();
             server.clone().serve(this.clone());
         }
         spawn(move || on_disconnection.disconnected(session.run()));
@@ -91,13 +91,23 @@ impl Supervisor {
             match (queue.recv_timeout(SYNC_INTERVAL), staging) {
                 (Ok(Event::End(ending, left)), _) => break this.conclude(ending).and(left),
                 (Ok(Event::Commit(reply)), Some(staging)) => {
+                    // A commit begins with a sync, which keeping the changes has to wait for.
+                    let _watch = this.watch_this_thread();
                     let _ = reply.send(this.commit_and_stay(staging));
                 }
-                (_, Some(staging)) => sync(staging),
+                (_, Some(staging)) => {
+                    let _watch = this.watch_this_thread();
+                    sync(staging);
+                }
                 (_, None) => {}
             }
         };
         if this.is_stopping() { exit(&result) } else { result }
+    }
+
+    /// Meanwhile, the work of this thread keeps `unmount --keep` waiting.
+    fn watch_this_thread(&self) -> Option<Watch<'_>> {
+        self.server.as_ref()?.pulse.watch_this_thread()
     }
 
     fn is_stopping(&self) -> bool {
@@ -167,7 +177,6 @@ impl Supervisor {
     /// Ends the daemon from this thread, unless the main one does so first.
     fn keep_if_stuck(&self, left: Result<()>) -> ! {
         sleep(STOPPING);
-        self.server.iter().for_each(|server| server.pulse.add_this_thread());
         exit(&self.conclude(Ending::Keep).and(left))
     }
 
@@ -214,7 +223,7 @@ impl Supervisor {
 
     fn conclude(&self, ending: Ending) -> Result<()> {
         let Some(server) = &self.server else { return Ok(()) };
-        let staging = &*server.staging;
+        let (staging, _watch) = (&*server.staging, self.watch_this_thread());
         // This comes before the conclusion is claimed, so that a signal can overtake it.
         let finished = (ending == Ending::Commit)
             .then(|| self.reporting(staging, |progress| staging.finish(progress)));

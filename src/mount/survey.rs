@@ -23,7 +23,7 @@ impl Survey {
         let pulse = Arc::new(Pulse::default());
         let of_worker = pulse.clone();
         std::thread::spawn(move || {
-            of_worker.add_this_thread();
+            let _watch = of_worker.watch_this_thread();
             for asker in queue.iter().filter_map(|asker| asker.upgrade()) {
                 let _ = asker.send(catching_panics(|| staging.pending()));
             }
@@ -34,7 +34,7 @@ impl Survey {
     /// Sends heartbeats until the answer is ready, but only while the worker gets something done.
     pub fn answer(&self, stream: &UnixStream) -> io::Result<()> {
         let (asker, answer) = mpsc::channel();
-        let (asker, mut before) = (Arc::new(asker), self.pulse.processor_time());
+        let (asker, mut before) = (Arc::new(asker), self.pulse.read());
         self.askers.send(Arc::downgrade(&asker)).map_err(io::Error::other)?;
         loop {
             match answer.recv_timeout(TICK) {

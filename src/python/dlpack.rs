@@ -10,7 +10,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::lazy::foreign;
+use super::foreign::foreign;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
 use crate::gpu_export::{Buffer, cuda};

@@ -7,47 +7,20 @@ use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
+use super::foreign::foreign;
 use super::{call, dlpack};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::format::dtype::Spec;
-use crate::gpu_export::Buffer;
-use crate::load::buffer::Memory;
 use crate::load::host::Held;
-use crate::tensor::content::ContentRef;
+use crate::tensor::Tensor;
 use crate::tensor::index::Item;
 use crate::tensor::strided::Axis;
-use crate::tensor::{Tensor, array};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Lazy(pub Tensor);
 
 pub(super) fn tensors(lazies: Vec<PyRef<'_, Lazy>>) -> Vec<Tensor> {
     lazies.into_iter().map(|lazy| lazy.0.clone()).collect()
-}
-
-/// An array in someone else's memory. `memory` is given how far before the first element the
-/// lowest byte lies; `strides` are in bytes, and `None` for a dense array.
-pub(super) fn foreign(
-    spec: Spec,
-    strides: Option<&[i64]>,
-    is_big_endian: bool,
-    memory: impl FnOnce(u64) -> Arc<dyn Memory>,
-) -> Result<Tensor> {
-    let nbytes = spec
-        .nbytes()
-        .ok_or_else(|| Error::invalid(format!("{spec} is not a whole number of bytes")))?;
-    let Some(strides) = strides.filter(|_| nbytes > 0) else {
-        return Ok(Tensor { spec, content: Arc::new(Buffer::new(memory(0), nbytes)) });
-    };
-    if spec.dtype.bits() < 8 || strides.len() != spec.shape.len() {
-        return Err(Error::invalid(format!("{spec} cannot have the strides {strides:?}"))
-            .with_hint("make the tensor contiguous"));
-    }
-    let reach = || spec.shape.iter().zip(strides).map(|(&size, stride)| (size as i64 - 1) * stride);
-    let below = reach().map(|bytes| bytes.min(0).unsigned_abs()).sum::<u64>();
-    let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.width();
-    let source: ContentRef = Arc::new(Buffer::new(memory(below), span));
-    Ok(array::tensor(&source, spec, below, strides, is_big_endian))
 }
 
 fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
@@ -125,7 +98,7 @@ impl Lazy {
         self.0.nbytes()
     }
 
-    /// About how dear it is to read, in bytes.
+    /// An estimate of what reading it costs, in bytes.
     #[getter]
     fn cost(&self) -> u64 {
         self.0.content.cost(0, self.0.nbytes())

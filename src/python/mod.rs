@@ -2,6 +2,7 @@
 
 mod call;
 mod dlpack;
+mod foreign;
 mod lazy;
 mod saving;
 mod source;

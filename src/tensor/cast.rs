@@ -1,5 +1,7 @@
 //! Casts between float dtypes, rounding once, to nearest even.
 
+#![deny(clippy::wildcard_enum_match_arm)]
+
 use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -7,7 +9,12 @@ use multiversion::multiversion;
 
 use super::Tensor;
 use super::records::records;
-use crate::format::dtype::{Dtype, Spec};
+use crate::error::Error;
+use crate::format::dtype::Dtype::{
+    self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
+    F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
+};
+use crate::format::dtype::Spec;
 
 impl Dtype {
     pub(crate) fn is_castable(self) -> bool {
@@ -30,25 +37,28 @@ impl Tensor {
         let (source, width) = (self.clone(), to.width() as usize);
         let content = records(self.content.clone(), self.elements(), width, move |first, out| {
             let count = out.len() / width;
-            if source.dtype() == Dtype::F64 && to == Dtype::F32 {
+            if source.dtype() == F64 && to == F32 {
                 nearest_singles(&source.stored(first, count)?, out);
                 return Ok(());
             }
-            let singles = match source.dtype() {
-                Dtype::F64 => {
-                    source.stored(first, count)?.into_iter().map(rounded_to_odd).collect()
-                }
-                _ => source.singles(first, count)?,
+            let singles = if source.dtype() == F64 {
+                source.stored(first, count)?.into_iter().map(rounded_to_odd).collect()
+            } else {
+                source.singles(first, count)?
             };
             match to {
-                Dtype::BF16 => to_bf16(&singles, out),
-                Dtype::F16 => {
+                BF16 => to_bf16(&singles, out),
+                F16 => {
                     let mut halves = vec![f16::ZERO; count];
                     halves.convert_from_f32_slice(&singles);
                     out.copy_from_slice(cast_slice(&halves));
                 }
-                Dtype::F64 => to_doubles(&singles, out),
-                _ => out.copy_from_slice(cast_slice(&singles)),
+                F64 => to_doubles(&singles, out),
+                F32 => out.copy_from_slice(cast_slice(&singles)),
+                Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F4 | F6E2M3 | F6E3M2
+                | F8E5M2 | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | C64 => {
+                    return Err(Error::invalid(format!("floats cannot be cast to {to}")));
+                }
             }
             Ok(())
         });

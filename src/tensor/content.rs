@@ -27,7 +27,7 @@ pub(crate) trait Content: Send + Sync {
     /// Fills all of `buffer`. The caller keeps the range within [`Content::len`].
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
-    /// About how dear that read would be: the bytes and the requests that it takes underneath.
+    /// An estimate of what that read costs: the bytes and the requests that it takes underneath.
     fn cost(&self, _offset: u64, length: u64) -> u64 {
         FILE_REQUEST + length
     }

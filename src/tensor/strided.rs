@@ -1,7 +1,8 @@
 //! Content gathered from other content by strides: slices, transposes and byte swaps.
 //!
-//! A read is cut into a few boxes. Each box is fetched in the source's own order: near runs with
-//! one covering read, far runs with a read each.
+//! A read is split into a few rectangular parts, such as the end of one row, some whole rows, and the
+//! start of another. Each part is fetched in the source's own order. Runs of bytes that are close
+//! together share one read that covers them, and runs that are far apart get a read each.
 
 use std::sync::Arc;
 

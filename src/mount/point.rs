@@ -172,7 +172,7 @@ pub(crate) fn unmount_by(deadline: Instant, point: &Path, lazy: bool) -> Result<
     control::by(deadline, move || unmount(&path, lazy)).unwrap_or_else(|| {
         let message = format!("cannot unmount {}: a disk does not answer", shown(point));
         Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
-            .with_hint("any staged changes are kept; unmount it again once the disk is back"))
+            .with_hint("any staged changes are kept; run `safetfs unmount --keep` once it is back"))
     })
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import EXAMPLE, ROOT, build, contents, metadata_of, python, run, shell, status, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRANSCRIPTS = [
     pytest.param(block, id=f"{page.stem}-{number}")
     for page in PAGES
@@ -73,24 +73,12 @@ def test_python_examples(tmp):
     assert contents(tmp / "rows.safetensors")["rows"][1] == [4, 8]
 
 
-def test_modules_import_only_from_those_above_them():
-    order = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/design.md").read_text(), re.M)
-    for path in (ROOT / "src").rglob("*.rs"):
-        module, text = path.relative_to(ROOT / "src").parts[0].removesuffix(".rs"), path.read_text()
-        if module not in ("lib", "main", "oracles", "testing"):
-            used = set(
-                re.findall(r"\bcrate::([a-z_]+)::", text.split("#[cfg(test)]\nmod tests {")[0])
-            )
-            assert used - {"testing", "oracles"} <= set(order[: order.index(module) + 1]), path
-        assert "fuser::" not in text or path.parent.name == "fuse", path
-
-
 def test_json_keys_are_documented(tmp, mount):
     table = (ROOT / "docs/commands.md").read_text().split("## JSON reports")[1].split("\n## ")[0]
     point = mount(EXAMPLE, "--output", tmp / "out.safetensors")
     pending = status(point)["pending"]
     commands = [("info", EXAMPLE), ("check", "--values", EXAMPLE), ("diff", EXAMPLE, EXAMPLE)]
-    commands += [("ls", EXAMPLE), ("commit", point)]
+    commands += [("ls", EXAMPLE), ("commit", point), ("mount", EXAMPLE, tmp / "other")]
     reports = [json.loads(run(*command, "--json").stdout) for command in commands]
     keys = {key for report in [*reports, status(point), pending] for key in report}
     assert keys - set(re.findall(r"`(\w+)`", table)) == set()

@@ -8,6 +8,8 @@ use indexmap::IndexMap;
 
 use crate::error::{Error, Result, quoted};
 use crate::format::metadata::Metadata;
+use crate::format::shard_index::{OwnKeys, ShardName};
+use crate::format::weights_name::WeightsName;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
@@ -19,6 +21,9 @@ pub struct Checkpoint {
     /// In the order of their data.
     pub(crate) tensors: IndexMap<String, Tensor>,
     pub(crate) origin: Origin,
+    pub(crate) layout: Arc<Layout>,
+    /// Whether its tensors may differ from those that were opened.
+    pub(crate) is_edited: bool,
     /// A conforming `.safetensors` file that is exactly this checkpoint, if its container is one.
     pub(crate) as_safetensors: Option<BlobRef>,
     /// Where its companion files are, when the SOURCE was a folder or an index.
@@ -67,6 +72,109 @@ impl Origin {
     }
 }
 
+/// How a checkpoint was divided among files when it was opened. Edits leave this as it is.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    /// That of all the files, merged.
+    pub metadata: Option<Arc<Metadata>>,
+    /// In the order of their tensors. Only a pipeline has more than one.
+    pub components: Vec<Component>,
+    /// Subfolders whose weights a loader needs, and which are therefore companions.
+    pub companion_folders: Vec<PathBuf>,
+}
+
+impl Layout {
+    /// Of a checkpoint that is not a pipeline.
+    pub fn of(component: Component) -> Arc<Self> {
+        let metadata = component.metadata.clone();
+        Arc::new(Self { metadata, components: vec![component], companion_folders: Vec::new() })
+    }
+
+    /// Whether each tensor's name begins with its component's and a dot.
+    pub fn has_prefixes(&self) -> bool {
+        self.components.iter().any(|component| !component.name.is_empty())
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &WeightsFile> {
+        self.components.iter().flat_map(|component| &component.files)
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = &Index> {
+        self.components.iter().filter_map(|component| component.index.as_ref())
+    }
+}
+
+/// Weights that a loader opens as one: a whole model, or a part of a pipeline.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Component {
+    /// Its subfolder, which has no dot. Empty for a whole model.
+    pub name: String,
+    /// In the order of their tensors.
+    pub files: Vec<WeightsFile>,
+    pub index: Option<Index>,
+    /// That of its files, merged.
+    pub metadata: Option<Arc<Metadata>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct WeightsFile {
+    pub blob: BlobRef,
+    pub metadata: Option<Arc<Metadata>>,
+    /// How many of the checkpoint's tensors it gives.
+    pub tensors: usize,
+    pub conforms: bool,
+    /// Whether it also has tensors that the index takes from another file.
+    pub has_unused_copies: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Index {
+    pub blob: BlobRef,
+    pub own: OwnKeys,
+    /// How many values its tensors have in all.
+    pub values: u64,
+    /// Whether the model's config names it, so that a loader opens nothing else.
+    pub is_required: bool,
+}
+
+impl Component {
+    /// How many tensors it had.
+    pub fn len(&self) -> usize {
+        self.files.iter().map(|file| file.tensors).sum()
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.index.is_some() || self.files.len() > 1
+    }
+
+    /// The path of one of its files, from the model's folder.
+    pub fn path(&self, file_name: String) -> PathBuf {
+        [self.name.clone(), file_name].iter().collect()
+    }
+
+    /// The file name of an index that it cannot do without.
+    pub fn required_index(&self) -> Option<String> {
+        let index = self.index.as_ref().filter(|index| index.is_required)?;
+        Some(index.blob.location().name().into_owned())
+    }
+
+    /// What its files are called.
+    pub fn naming(&self) -> WeightsName {
+        let of_files = || {
+            let mut names = self.files.iter().map(|file| {
+                let name = file.blob.location().name();
+                let shard = ShardName::parse(&name).filter(|_| self.is_sharded());
+                shard.map_or_else(|| WeightsName::of_file(&name), |s| WeightsName::of_shard(&s))
+            });
+            names.next().filter(|first| names.all(|name| name == *first))
+        };
+        let index = self.index.as_ref().map(|index| index.blob.location().name());
+        let name = index.and_then(|name| WeightsName::of_index(&name)).or_else(of_files);
+        let name = name.filter(|name| (1..=200).contains(&name.base().len()));
+        name.unwrap_or_else(|| WeightsName::plain("model"))
+    }
+}
+
 /// The files that come with a model: its config, its tokenizer, and so on.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Companions {
@@ -105,7 +213,18 @@ impl Checkpoint {
     pub(crate) fn empty() -> Self {
         let (metadata, tensors, origin, as_safetensors, folder, companions, warnings) =
             Default::default();
-        Self { metadata, tensors, origin, as_safetensors, folder, companions, warnings }
+        let (layout, is_edited) = (Layout::of(Component::default()), false);
+        Self {
+            metadata,
+            tensors,
+            origin,
+            layout,
+            is_edited,
+            as_safetensors,
+            folder,
+            companions,
+            warnings,
+        }
     }
 
     /// Other tensors, with everything else as it is here.
@@ -114,6 +233,8 @@ impl Checkpoint {
             metadata: self.metadata.clone(),
             tensors,
             origin: self.origin.clone(),
+            layout: self.layout.clone(),
+            is_edited: true,
             as_safetensors: None,
             folder: self.folder.clone(),
             companions: self.companions.clone(),

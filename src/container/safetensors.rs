@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Container;
-use crate::checkpoint::{Checkpoint, Origin};
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin, WeightsFile};
 use crate::error::{Result, Unusable};
 use crate::format::{header, sniff};
 use crate::storage::BlobRef;
@@ -14,10 +14,22 @@ pub(super) struct Safetensors;
 
 impl Container for Safetensors {
     fn open_file(&self, file: &BlobRef, label: &str) -> Option<Result<Checkpoint>> {
-        Some(read(&content::stored(file), label).map(|checkpoint| Checkpoint {
-            origin: Origin::File(file.clone()),
-            as_safetensors: checkpoint.warnings.is_empty().then(|| file.clone()),
-            ..checkpoint
+        Some(read(&content::stored(file), label).map(|checkpoint| {
+            let (metadata, conforms) =
+                (checkpoint.metadata.clone(), checkpoint.warnings.is_empty());
+            let files = vec![WeightsFile {
+                blob: file.clone(),
+                metadata: metadata.clone(),
+                tensors: checkpoint.tensors.len(),
+                conforms,
+                has_unused_copies: false,
+            }];
+            Checkpoint {
+                origin: Origin::File(file.clone()),
+                layout: Layout::of(Component { files, metadata, ..Component::default() }),
+                as_safetensors: conforms.then(|| file.clone()),
+                ..checkpoint
+            }
         }))
     }
 }

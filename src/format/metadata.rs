@@ -1,5 +1,7 @@
 //! The `__metadata__` of a checkpoint: strings by key, in their order.
 
+use std::sync::Arc;
+
 use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
@@ -55,6 +57,45 @@ impl Parsed {
         .filter(|(keys, _)| !keys.is_empty())
         .map(|(keys, what)| format!("{what}: {keys}"))
     }
+}
+
+/// An edit of merged metadata, which can be repeated on each file's own.
+pub(crate) struct Change<'a> {
+    old: Option<&'a Arc<Metadata>>,
+    new: Option<&'a Arc<Metadata>>,
+    /// The keys that are new or have a new value.
+    set: Vec<(&'a str, &'a str)>,
+}
+
+impl<'a> Change<'a> {
+    pub fn between(old: Option<&'a Arc<Metadata>>, new: Option<&'a Arc<Metadata>>) -> Self {
+        let pairs = new.filter(|_| !is_shared(old, new)).into_iter().flat_map(|new| new.iter());
+        let set = pairs.filter(|&(key, value)| old.and_then(|old| old.get(key)) != Some(value));
+        Self { old, new, set: set.collect() }
+    }
+
+    /// `own` is part of what was merged into the old metadata.
+    pub fn apply(&self, own: Option<&Arc<Metadata>>) -> Option<Arc<Metadata>> {
+        if is_shared(self.old, self.new) {
+            return own.cloned();
+        }
+        if is_shared(self.old, own) {
+            return self.new.cloned();
+        }
+        let (new, mut result) = (self.new?, Metadata::default());
+        let kept = own.into_iter().flat_map(|own| own.iter());
+        for (key, value) in kept.filter(|(key, _)| new.get(key).is_some()) {
+            result.insert(key, value);
+        }
+        for (key, value) in &self.set {
+            result.insert(key, value);
+        }
+        (!result.is_empty() || own.is_some_and(|own| own.is_empty())).then(|| result.into())
+    }
+}
+
+fn is_shared(left: Option<&Arc<Metadata>>, right: Option<&Arc<Metadata>>) -> bool {
+    left.map(Arc::as_ptr) == right.map(Arc::as_ptr)
 }
 
 /// The text of `metadata.json`: one key to a line, for `grep`, `sed` and `diff`.

@@ -1,12 +1,15 @@
 //! `model.safetensors.index.json`, and the names of shards.
 
+use std::fmt::{Display, Write as _};
 use std::path::{Component, Path, PathBuf};
 
 use indexmap::IndexSet;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
+use super::weights_name::extension_of;
 use crate::error::{Defect, Result, quoted};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
@@ -21,6 +24,48 @@ pub(crate) struct ShardIndex {
     pub shards: IndexSet<PathBuf>,
     /// For each tensor, one of `shards`.
     pub tensors: StringMap,
+    pub own: OwnKeys,
+}
+
+/// All of an index but its `weight_map`. Values are JSON text, so numbers keep their spelling.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct OwnKeys {
+    metadata: StringMap,
+    others: StringMap,
+}
+
+/// The members of an object, as JSON text.
+#[derive(Default)]
+pub(crate) struct Members(pub StringMap);
+
+impl<'de> Collector<'de> for Members {
+    type Value = &'de RawValue;
+
+    fn add(&mut self, key: &str, value: &RawValue) -> Result<(), Defect> {
+        self.0.insert(key, json::compact(value.get()));
+        Ok(())
+    }
+}
+
+impl Members {
+    /// `None` unless `text` is an object.
+    pub fn parse(text: &str) -> Option<StringMap> {
+        let NotString(Collected::<Self>(members)) = json::parse(text).ok()?;
+        Some(members.ok()?.0.compacted())
+    }
+}
+
+impl<'de> Collector<'de> for OwnKeys {
+    type Value = &'de RawValue;
+
+    fn add(&mut self, key: &str, value: &RawValue) -> Result<(), Defect> {
+        match key {
+            "weight_map" => {}
+            "metadata" => self.metadata = Members::parse(value.get()).unwrap_or_default(),
+            _ => drop(self.others.insert(key, json::compact(value.get()))),
+        }
+        Ok(())
+    }
 }
 
 impl ShardIndex {
@@ -60,28 +105,56 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex, Defect> {
         weight_map: Option<NotString<Collected<ShardIndex>>>,
     }
 
-    let NotString::<Raw>(raw) =
-        json::parse(&json::decode(bytes)?).map_err(|error| error.with_hint(REPAIR))?;
+    let text = json::decode(bytes)?;
+    let NotString::<Raw>(raw) = json::parse(&text).map_err(|error| error.with_hint(REPAIR))?;
     let NotString(Collected(index)) = raw.weight_map.ok_or_else(|| {
         Defect::new("is JSON, but not a shard index: it has no \"weight_map\"")
             .with_hint("give a .safetensors file, its index, or the model's folder")
     })?;
     let mut index = index?;
     index.shards.sort_unstable();
+    if let Ok(Collected(own)) = json::parse(&text) {
+        index.own = own?;
+    }
     Ok(index)
 }
 
 /// The text of an index. transformers needs its `metadata`.
+///
+/// `values` are how many the tensors had when `own` was read, and have now. `total_parameters`
+/// leaves out buffers, which a file does not mark, so it moves by their difference.
 pub(crate) fn to_file<'a>(
-    homes: impl IntoIterator<Item = (&'a str, String)>,
-    total: u64,
+    homes: impl IntoIterator<Item = (&'a str, &'a str)>,
+    own: &OwnKeys,
+    total_size: u64,
+    values: [u64; 2],
 ) -> String {
+    let mut metadata = own.metadata.clone();
+    metadata.insert("total_size", total_size.to_string());
+    if let Some(old) = metadata.get("total_parameters").and_then(|old| old.parse::<u64>().ok()) {
+        let new = old.saturating_add(values[1]).checked_sub(values[0]).unwrap_or(values[1]);
+        metadata.insert("total_parameters", new.to_string());
+    }
     let homes: std::collections::BTreeMap<_, _> = homes.into_iter().collect();
-    format!("{:#}\n", serde_json::json!({"metadata": {"total_size": total}, "weight_map": homes}))
+    let homes = object(homes.into_iter().map(|(name, file)| (name, json::string(file))), "  ");
+    let metadata = object(metadata.iter(), "  ");
+    let members = [("metadata", &*metadata)].into_iter().chain(own.others.iter());
+    object(members.chain([("weight_map", &*homes)]), "") + "\n"
+}
+
+/// One member to a line. The values are JSON text.
+fn object<'a>(members: impl Iterator<Item = (&'a str, impl Display)>, indent: &str) -> String {
+    let mut text = "{".to_owned();
+    for (key, value) in members {
+        let comma = if text.len() > 1 { "," } else { "" };
+        let _ = write!(text, "{comma}\n{indent}  {}: {value}", json::string(key));
+    }
+    let _ = write!(text, "\n{indent}}}");
+    text
 }
 
 /// Judged by its text alone: the shards of a Hugging Face cache are symlinks to elsewhere.
-fn inside_folder(file: &str) -> Option<PathBuf> {
+pub(crate) fn inside_folder(file: &str) -> Option<PathBuf> {
     let parts = Path::new(file).components().filter(|part| *part != Component::CurDir);
     let path: PathBuf = parts.collect();
     let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
@@ -95,22 +168,32 @@ pub(crate) struct ShardName<'a> {
     pub number: u32,
     pub total: u32,
     pub digits: usize,
+    /// The extension, after the variant if the name has that here.
+    pub ending: &'a str,
 }
 
 impl<'a> ShardName<'a> {
     pub fn parse(file_name: &'a str) -> Option<Self> {
-        let (rest, total) = file_name.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
+        extension_of(file_name)?;
+        let (rest, end) = file_name.rsplit_once("-of-")?;
+        let (total, ending) = end.split_at(end.find('.')?);
         let (stem, number) = rest.rsplit_once('-')?;
         let value = |text: &str| {
             let is_number = text.len() <= 6 && text.bytes().all(|byte| byte.is_ascii_digit());
             text.parse().ok().filter(|_| is_number)
         };
-        Some(Self { stem, number: value(number)?, total: value(total)?, digits: number.len() })
+        Some(Self {
+            stem,
+            number: value(number)?,
+            total: value(total)?,
+            digits: number.len(),
+            ending,
+        })
     }
 
     /// The name of another shard of the same set.
     pub fn sibling(&self, number: u32) -> String {
-        let Self { stem, total, digits, .. } = *self;
-        format!("{stem}-{number:0digits$}-of-{total:0digits$}{EXTENSION}")
+        let Self { stem, total, digits, ending, .. } = *self;
+        format!("{stem}-{number:0digits$}-of-{total:0digits$}{ending}")
     }
 }

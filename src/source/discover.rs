@@ -29,7 +29,7 @@ fn open_file(at: &Location) -> Result<Checkpoint> {
     let file = at.open()?;
     let whole = content::stored(&file);
     if sniff::is_json(&whole.read_vec(0, sniff::LENGTH.min(whole.len()))?) {
-        shards::open_index(file, at)
+        shards::Listing::read(file, at)?.open()
     } else {
         container::open_file(&file, &at.to_string())
     }

@@ -3,6 +3,7 @@
 mod companions;
 mod discover;
 mod locate;
+mod merged_metadata;
 mod shard_set;
 mod shards;
 

@@ -1,13 +1,14 @@
 //! Several files as one namespace.
 
+use std::collections::BTreeSet;
 use std::fmt::Write as _;
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Origin};
+use super::merged_metadata;
+use crate::checkpoint::{Checkpoint, Component, Index, Layout, Origin};
 use crate::container;
 use crate::error::{Error, Examples, Kind, Result, counted, quoted};
-use crate::format::shard_index;
-use crate::format::string_map::StringMap;
+use crate::format::shard_index::{self, ShardIndex};
 use crate::storage::{BlobRef, Location};
 use crate::tensor::{Tensor, content};
 
@@ -39,64 +40,116 @@ pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
     files.iter().zip(shards).map(|(file, at)| container::open_file(file, &at.to_string())).collect()
 }
 
-/// Opens the shards that an index names. Their headers are the truth: the index only decides
-/// between two copies of a tensor.
-pub(super) fn open_index(file: BlobRef, at: &Location) -> Result<Checkpoint> {
-    let index = content::stored(&file).read_json(shard_index::parse);
-    let index = index.map_err(|unusable| unusable.about(at))?;
-    let shards = index.shards.iter().map(|shard| at.beside(shard));
-    let missing = shards.clone().filter(Location::is_missing);
-    check_complete(at, missing.clone(), missing.count(), shards.len())?;
-    let mut parts = open_all(&shards.collect::<Vec<_>>())?;
+/// An index that has been read.
+pub(super) struct Listing {
+    file: BlobRef,
+    at: Location,
+    index: ShardIndex,
+}
 
-    let [mut omitted, mut copies, mut misfiled] = <[Examples; 3]>::default();
-    for number in 0..parts.len() {
-        let mut tensors = std::mem::take(&mut parts[number].tensors);
-        tensors.retain(|name, _| {
-            match index.shard_of(name) {
-                None => omitted.push(name),
-                Some(chosen) if chosen == number => {}
-                Some(chosen) if parts[chosen].tensors.contains_key(name) => {
-                    copies.push(name);
-                    return false;
+impl Listing {
+    pub fn read(file: BlobRef, at: &Location) -> Result<Self> {
+        let index = content::stored(&file).read_json(shard_index::parse);
+        Ok(Self { index: index.map_err(|unusable| unusable.about(at))?, file, at: at.clone() })
+    }
+
+    fn shards(&self) -> impl ExactSizeIterator<Item = Location> + Clone {
+        self.index.shards.iter().map(|shard| self.at.beside(shard))
+    }
+
+    /// Whether it names shards, none of which exists.
+    pub fn is_stale(&self) -> bool {
+        !self.index.shards.is_empty() && self.shards().all(|shard| shard.is_missing())
+    }
+
+    /// Opens its shards. Their headers are the truth: the index only decides between two copies
+    /// of a tensor.
+    pub fn open(self) -> Result<Checkpoint> {
+        let missing = self.shards().filter(Location::is_missing);
+        check_complete(&self.at, missing.clone(), missing.count(), self.shards().len())?;
+        let mut parts = open_all(&self.shards().collect::<Vec<_>>())?;
+        let Self { file, at, index } = self;
+
+        let [mut omitted, mut copies, mut misfiled, mut absent] = <[Finding; 4]>::default();
+        for number in 0..parts.len() {
+            let mut tensors = std::mem::take(&mut parts[number].tensors);
+            let before = tensors.len();
+            tensors.retain(|name, _| {
+                match index.shard_of(name) {
+                    None => omitted.note(name, &[number]),
+                    Some(chosen) if chosen == number => {}
+                    Some(chosen) if parts[chosen].tensors.contains_key(name) => {
+                        copies.note(name, &[number, chosen]);
+                        return false;
+                    }
+                    Some(_) => misfiled.note(name, &[number]),
                 }
-                Some(_) => misfiled.push(name),
+                true
+            });
+            let components = &mut Arc::make_mut(&mut parts[number].layout).components;
+            for shard in components.iter_mut().flat_map(|component| &mut component.files) {
+                (shard.tensors, shard.has_unused_copies) = (tensors.len(), tensors.len() < before);
             }
-            true
-        });
-        parts[number].tensors = tensors;
-    }
-    let mut merged = merge(parts)?;
-    let listed = index.tensors.iter().map(|(name, _)| name);
-    let absent = listed.filter(|&name| !merged.tensors.contains_key(name)).collect();
-    for (names, what) in [
-        (omitted, "omits tensors that its shards have, which are served"),
-        (absent, "lists tensors that no shard has"),
-        (copies, "picks between two copies of tensors"),
-        (misfiled, "names the wrong shard for tensors, which are served"),
-    ] {
-        if !names.is_empty() {
-            merged.warnings.push(format!("{at} {what}: {names}"));
+            parts[number].tensors = tensors;
         }
+        let mut merged = merge(parts)?;
+        for (name, _) in
+            index.tensors.iter().filter(|(name, _)| !merged.tensors.contains_key(*name))
+        {
+            absent.note(name, index.shard_of(name).as_slice());
+        }
+        for (Finding { names, files }, what, place) in [
+            (omitted, "omits tensors that its shards have, which are served", "in"),
+            (absent, "lists tensors that no shard has", "said to be in"),
+            (copies, "picks between two copies of tensors", "in"),
+            (misfiled, "names the wrong shard for tensors, which are served", "found in"),
+        ] {
+            if !names.is_empty() {
+                let files = files.iter().map(|&number| index.shards[number].to_string_lossy());
+                let files: Examples = files.collect();
+                merged.warnings.push(format!("{at} {what}: {names} ({place} {files})"));
+            }
+        }
+        let values = Tensor::count_values(merged.tensors.values());
+        if let Some(component) = Arc::make_mut(&mut merged.layout).components.first_mut() {
+            let (blob, own) = (file.clone(), index.own);
+            component.index = Some(Index { blob, own, values, is_required: false });
+        }
+        merged.folder = Some(file.location().folder());
+        merged.origin = Origin::Shards { files: merged.origin.files().to_vec(), index: Some(file) };
+        Ok(merged)
     }
-    merged.folder = Some(file.location().folder());
-    merged.origin = Origin::Shards { files: merged.origin.files().to_vec(), index: Some(file) };
-    Ok(merged)
+}
+
+/// The names that a warning is about, and the numbers of the files concerned.
+#[derive(Default)]
+struct Finding {
+    names: Examples,
+    files: BTreeSet<usize>,
+}
+
+impl Finding {
+    fn note(&mut self, name: &str, files: &[usize]) {
+        self.names.push(name);
+        self.files.extend(files);
+    }
 }
 
 pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
     let mut merged = Checkpoint::empty();
-    // The first part's tables are taken over, so that one large file is never held twice.
+    // The first part's table is taken over, so that one large file is never held twice.
     if let Some(first) = parts.first_mut() {
         merged.tensors = std::mem::take(&mut first.tensors);
-        merged.metadata = first.metadata.take();
     }
     merged.tensors.reserve_exact(parts.iter().map(|part| part.tensors.len()).sum());
     merged.origin = merged_origin(&parts);
     if let [only] = &parts[..] {
         merged.as_safetensors.clone_from(&only.as_safetensors);
     }
-    let mut conflicts = StringMap::default();
+    let (metadata, disagreement) = merged_metadata::of(&parts);
+    let files = parts.iter().flat_map(|part| part.layout.files()).cloned().collect();
+    merged.metadata.clone_from(&metadata);
+    merged.layout = Layout::of(Component { files, metadata, ..Component::default() });
     for part in parts {
         for (name, tensor) in part.tensors {
             if let Some(earlier) = merged.tensors.get(&name) {
@@ -104,26 +157,9 @@ pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
             }
             merged.tensors.insert(name, tensor);
         }
-        match (&mut merged.metadata, part.metadata) {
-            (Some(kept), Some(metadata)) => {
-                let kept = Arc::make_mut(kept);
-                for (key, value) in metadata.iter() {
-                    match kept.get(key) {
-                        None => kept.insert(key, value),
-                        Some(first) if first != value => conflicts.insert(key, ""),
-                        Some(_) => None,
-                    };
-                }
-            }
-            (kept @ None, metadata) => *kept = metadata,
-            (Some(_), None) => {}
-        }
         merged.warnings.extend(part.warnings);
     }
-    if !conflicts.is_empty() {
-        let keys: Examples = conflicts.iter().map(|(key, _)| key).collect();
-        merged.warnings.push(format!("the files disagree on metadata; the first counts: {keys}"));
-    }
+    merged.warnings.extend(disagreement);
     Ok(merged)
 }
 

@@ -29,6 +29,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// How many values they have in all.
+    pub(crate) fn count_values<'a>(tensors: impl Iterator<Item = &'a Self>) -> u64 {
+        let count = |tensor: &Self| tensor.shape().iter().copied().fold(1, u64::saturating_mul);
+        tensors.map(count).fold(0, u64::saturating_add)
+    }
+
     /// The element type.
     #[must_use]
     pub fn dtype(&self) -> Dtype {

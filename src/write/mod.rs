@@ -10,3 +10,4 @@ pub(crate) mod save;
 pub(crate) mod serialize;
 pub(crate) mod stamp;
 pub(crate) mod target;
+pub(crate) mod weights;

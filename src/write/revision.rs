@@ -1,16 +1,17 @@
 //! Laying out a changed checkpoint as its source was laid out.
 
-use std::collections::HashMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::serialize;
-use crate::checkpoint::Checkpoint;
+use super::weights::{Member, named};
+use crate::checkpoint::{Checkpoint, Component, WeightsFile};
 use crate::error::Result;
 use crate::format::layout::Padding;
-use crate::format::shard_index::{self, EXTENSION, INDEX_EXTENSION, ShardName};
+use crate::format::metadata::{Change, Metadata};
 use crate::tensor::Tensor;
-use crate::tensor::content::{self, ContentRef};
+use crate::tensor::content::ContentRef;
 
 /// A checkpoint to write, and how it follows from its source.
 pub(crate) struct Revision<'a> {
@@ -21,93 +22,166 @@ pub(crate) struct Revision<'a> {
     pub places: Vec<Option<usize>>,
 }
 
-struct Placed<'a> {
-    name: &'a str,
-    tensor: &'a Tensor,
-    place: Option<usize>,
+/// What becomes of one of the source's files.
+pub(crate) struct RevisedFile<'a> {
+    pub old: &'a WeightsFile,
+    /// Empty if it has no tensors left.
+    pub members: Vec<Member<'a>>,
+    pub content: ContentRef,
+    /// If not, the old file can stay as it is.
+    pub is_changed: bool,
 }
 
 impl Revision<'_> {
-    fn placed(&self) -> Vec<Placed<'_>> {
-        let pairs = self.checkpoint.tensors().zip(&self.places);
-        pairs.map(|((name, tensor), &place)| Placed { name, tensor, place }).collect()
-    }
-
-    /// Leaves the data where it was if it can, so that a file system can share it with the source.
     pub fn single_file(&self) -> Result<ContentRef> {
-        let (placed, metadata) = (self.placed(), self.checkpoint.metadata.as_deref());
-        let fits = |(each, (place, old)): (&Placed<'_>, (usize, &Tensor))| {
-            let new = each.tensor;
-            each.place == Some(place) && (new.dtype(), new.nbytes()) == (old.dtype(), old.nbytes())
-        };
-        let is_same_layout = self.source.origin.files().len() == 1
-            && placed.len() == self.source.tensors.len()
-            && placed.iter().zip(self.source.tensors.values().enumerate()).all(fits);
-        match self.source.tensors.first().and_then(|(_, first)| first.content.extent(0)) {
-            Some(data) if is_same_layout => {
-                serialize::in_order(metadata, &named(&placed), Padding::Like(data.offset))
-            }
-            _ => serialize::canonical(metadata, named(&placed)),
-        }
+        let members: Vec<_> = self.checkpoint.members().collect();
+        let places = (self.source.origin.files().len() == 1).then(|| 0..self.source.tensors.len());
+        self.file(&members, self.checkpoint.metadata.as_deref(), places)
     }
 
-    /// The checkpoint files of a folder, with an index if they are shards.
+    /// The checkpoint files of a folder, with an index for any that are shards.
     pub fn weights(
         &self,
         max_shard_size: Option<u64>,
     ) -> Result<Vec<(PathBuf, Option<ContentRef>)>> {
-        let (placed, source) = (&self.placed(), self.source);
-        let (stem, metadata) = (source.stem(), self.checkpoint.metadata.as_deref());
-        let shards = match max_shard_size {
-            Some(limit) => Some(by_size(placed, limit)).filter(|shards| shards.len() > 1),
-            None => Some(as_before(placed, source))
-                .filter(|s| source.origin.is_sharded() && !s.is_empty()),
-        };
-        let Some(shards) = shards else {
-            let file = self.single_file()?;
-            return Ok(vec![(format!("{stem}{EXTENSION}").into(), Some(file))]);
-        };
-        let set = ShardName { stem: &stem, number: 1, total: shards.len() as u32, digits: 5 };
-        let (mut files, mut homes) = (Vec::new(), HashMap::new());
-        for (shard, number) in shards.into_iter().zip(1..) {
-            homes.extend(shard.iter().map(|each| (each.name, set.sibling(number))));
-            files.push((
-                set.sibling(number).into(),
-                Some(serialize::canonical(metadata, named(shard))?),
-            ));
+        let (change, mut files) = (self.checkpoint.metadata_change(), Vec::new());
+        for (component, members, first) in self.components()? {
+            let metadata = change.apply(component.metadata.as_ref());
+            let mut shards = Vec::new();
+            match max_shard_size.map(|limit| by_size(&members, limit)) {
+                Some(runs) if runs.len() > 1 => {
+                    for run in runs {
+                        let file = serialize::canonical(metadata.as_deref(), named(run))?;
+                        shards.push((file, run.to_vec()));
+                    }
+                }
+                None if component.is_sharded() => {
+                    let revised = self.revise(component, &members, first, &change)?.into_iter();
+                    let used = revised.filter(|file| !file.members.is_empty());
+                    shards.extend(used.map(|file| (file.content, file.members)));
+                }
+                _ => {}
+            }
+            files.extend(if shards.is_empty() {
+                let places = (component.files.len() == 1).then(|| first..first + component.len());
+                component.as_one_file(self.file(&members, metadata.as_deref(), places)?, &members)
+            } else {
+                component.as_shards(&shards)
+            });
         }
-        let index =
-            shard_index::to_file(homes, placed.iter().map(|each| each.tensor.nbytes()).sum());
-        files.push((format!("{stem}{INDEX_EXTENSION}").into(), Some(content::bytes(index))));
+        Ok(files.into_iter().map(|(path, file)| (path, Some(file))).collect())
+    }
+
+    /// The new content of each file of each component. [`Component::index_of`] gives the index.
+    #[expect(dead_code)]
+    pub fn source_files(&self) -> Result<Vec<(&Component, Vec<RevisedFile<'_>>)>> {
+        let change = self.checkpoint.metadata_change();
+        let revised = self.components()?.into_iter().map(|(component, members, first)| {
+            Ok((component, self.revise(component, &members, first, &change)?))
+        });
+        revised.collect()
+    }
+
+    /// Each with its tensors now, and the place of its first one in the source.
+    fn components(&self) -> Result<Vec<(&Component, Vec<Member<'_>>, usize)>> {
+        let mut next = 0;
+        let pairs = self.source.layout.components.iter().zip(self.checkpoint.split()?);
+        let placed = pairs.map(|(component, members)| {
+            next += component.len();
+            (component, members, next - component.len())
+        });
+        Ok(placed.collect())
+    }
+
+    /// Each tensor stays in its old file. Those that are new to the component join the last.
+    fn revise<'a>(
+        &self,
+        component: &'a Component,
+        members: &[Member<'a>],
+        first: usize,
+        change: &Change<'_>,
+    ) -> Result<Vec<RevisedFile<'a>>> {
+        let ends = component.files.iter().scan(first, |end, file| {
+            *end += file.tensors;
+            Some(*end)
+        });
+        let ends: Vec<_> = ends.collect();
+        let mut groups = vec![Vec::new(); ends.len()];
+        for member in members {
+            let place = self.places[member.number].filter(|&place| place >= first);
+            let number = ends.partition_point(|&end| place.is_none_or(|place| end <= place));
+            if let Some(group) = groups.get_mut(number.min(ends.len().saturating_sub(1))) {
+                group.push(*member);
+            }
+        }
+        let mut files = Vec::new();
+        for ((old, members), end) in component.files.iter().zip(groups).zip(ends) {
+            let (metadata, places) = (change.apply(old.metadata.as_ref()), end - old.tensors..end);
+            let is_same = metadata == old.metadata
+                && members.len() == places.len()
+                && members
+                    .iter()
+                    .zip(places.clone())
+                    .all(|(each, place)| self.is_same(each, place));
+            let places = Some(places).filter(|_| !old.has_unused_copies);
+            let content = self.file(&members, metadata.as_deref(), places)?;
+            files.push(RevisedFile { old, members, content, is_changed: !is_same });
+        }
+        // A copy that the index passed over would come back once the other was removed or renamed.
+        if files.iter().any(|file| file.is_changed) {
+            files.iter_mut().for_each(|file| file.is_changed |= file.old.has_unused_copies);
+        }
         Ok(files)
+    }
+
+    /// Whether it is the source's tensor of that place, untouched.
+    fn is_same(&self, member: &Member<'_>, place: usize) -> bool {
+        let new = self.checkpoint.tensors.get_index(member.number);
+        new.zip(self.source.tensors.get_index(place)).is_some_and(|((name, new), (was, old))| {
+            let is_same_range = || {
+                let ranges = new.content.plain().zip(old.content.plain());
+                ranges.is_some_and(|(a, b)| Arc::ptr_eq(&a.blob, &b.blob) && a.offset == b.offset)
+            };
+            name == was && new.spec == old.spec && (new.nbytes() == 0 || is_same_range())
+        })
+    }
+
+    /// Leaves the data where it was if it can, so that a file system can share it with the source.
+    /// `places` are those of the one file that this continues.
+    fn file(
+        &self,
+        members: &[Member<'_>],
+        metadata: Option<&Metadata>,
+        places: Option<Range<usize>>,
+    ) -> Result<ContentRef> {
+        let fits = |(each, place): (&Member<'_>, usize)| {
+            let [new, old]: [&Tensor; 2] = [each.tensor, &self.source.tensors[place]];
+            self.places[each.number] == Some(place)
+                && (new.dtype(), new.nbytes()) == (old.dtype(), old.nbytes())
+        };
+        let same_layout = places.filter(|places| {
+            members.len() == places.len() && members.iter().zip(places.clone()).all(fits)
+        });
+        let first = same_layout.and_then(|mut places| places.next());
+        match first.and_then(|place| self.source.tensors[place].content.extent(0)) {
+            Some(data) => {
+                serialize::in_order(metadata, &named(members), Padding::Like(data.offset))
+            }
+            None => serialize::canonical(metadata, named(members)),
+        }
     }
 }
 
-fn named<'a>(placed: &[Placed<'a>]) -> Vec<(&'a str, &'a Tensor)> {
-    placed.iter().map(|each| (each.name, each.tensor)).collect()
-}
-
 /// A tensor larger than the limit gets a shard to itself.
-fn by_size<'a, 'b>(placed: &'a [Placed<'b>], limit: u64) -> Vec<&'a [Placed<'b>]> {
+fn by_size<'a, 'b>(members: &'a [Member<'b>], limit: u64) -> Vec<&'a [Member<'b>]> {
     let (mut shards, mut first, mut size) = (Vec::new(), 0, 0);
-    for (number, each) in placed.iter().enumerate() {
+    for (number, each) in members.iter().enumerate() {
         if number > first && size + each.tensor.nbytes() > limit {
-            shards.push(&placed[first..number]);
+            shards.push(&members[first..number]);
             (first, size) = (number, 0);
         }
         size += each.tensor.nbytes();
     }
-    shards.push(&placed[first..]);
+    shards.push(&members[first..]);
     shards
-}
-
-/// Each tensor stays with those of its old shard. New ones join the last.
-fn as_before<'a, 'b>(placed: &'a [Placed<'b>], source: &Checkpoint) -> Vec<&'a [Placed<'b>]> {
-    let file = |each: &Placed<'_>| {
-        Some(source.tensors[each.place?].content.inputs().into_iter().next()?.blob)
-    };
-    let together = |left: &Placed<'_>, right: &Placed<'_>| {
-        file(left).zip(file(right)).is_none_or(|(left, right)| Arc::ptr_eq(&left, &right))
-    };
-    placed.chunk_by(together).collect()
 }

@@ -4,7 +4,6 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::format::layout::{self, Padding};
 use crate::format::metadata::Metadata;
-use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -36,26 +35,6 @@ impl Checkpoint {
         match &self.as_safetensors {
             Some(file) => Ok(content::stored(file)),
             None => canonical(self.metadata.as_deref(), self.tensors()),
-        }
-    }
-
-    /// What its file or its shards are called, without any ending.
-    pub(crate) fn stem(&self) -> String {
-        let index = self.origin.index().into_iter().map(|index| index.location().name());
-        let mut stems = index
-            .filter_map(|name| Some(name.strip_suffix(INDEX_EXTENSION)?.to_owned()))
-            .collect::<Vec<_>>();
-        if stems.is_empty() {
-            stems.extend(self.origin.files().iter().map(|file| {
-                let name = file.location().name();
-                let shard = ShardName::parse(&name).filter(|_| self.origin.is_sharded());
-                shard.map_or(name.strip_suffix(EXTENSION).unwrap_or(&name), |s| s.stem).to_owned()
-            }));
-            stems.dedup();
-        }
-        match &stems[..] {
-            [stem] if (1..=200).contains(&stem.len()) => stem.clone(),
-            _ => "model".to_owned(),
         }
     }
 }

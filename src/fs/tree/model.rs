@@ -1,16 +1,14 @@
 //! `model/`: the folder that stock loaders open, with the weights and their companions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use super::node::Node;
 use super::subtree::{Attributes, Entry, Subtree};
 use super::view::View;
 use crate::error::{Error, Result};
-use crate::format::shard_index::EXTENSION;
 use crate::tensor::content::ContentRef;
 
 pub(super) struct Model {
@@ -41,8 +39,15 @@ impl Model {
 
 fn members(view: &View) -> Result<Vec<Member>> {
     let checkpoint = view.checkpoint()?;
-    let weights = PathBuf::from(checkpoint.stem() + EXTENSION);
-    let weights = [(&*weights, Some(checkpoint.as_file()), view.modified)];
+    let weights = checkpoint.merged_weights();
+    let listed: HashSet<_> = checkpoint.companions.entries.iter().map(|c| &*c.relative).collect();
+    // A component's folder is among the companions, unless it was removed from them.
+    let above = weights.iter().flat_map(|(path, _)| path.ancestors().skip(1));
+    let above: BTreeSet<_> =
+        above.filter(|path| path.parent().is_some() && !listed.contains(path)).collect();
+    let above = above.into_iter().map(|path| (path, None, view.modified));
+    let weights = weights.iter().map(|(path, file)| (&**path, Some(file.clone()), view.modified));
+    let weights = above.chain(weights);
     let companions = checkpoint.companions.entries.iter().map(|companion| {
         (&*companion.relative, companion.content.clone(), companion.modified - view.age)
     });

@@ -1,0 +1,88 @@
+//! How transformers, diffusers and PEFT name the files of one set of weights.
+
+use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
+
+const SHORT_EXTENSION: &str = ".sft";
+/// The stems that loaders look for, the preferred one first.
+pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
+pub(crate) const ADAPTER_STEM: &str = "adapter_model";
+/// After any other stem a dot is usually part of a version, as in `sd_xl_base_1.0`.
+const COMMON_VARIANTS: &[&str] = &["bf16", "ema", "fp16", "fp32", "fp8", "non_ema"];
+
+/// What a file, its shards and their index have in common.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct WeightsName {
+    pub stem: String,
+    pub variant: Option<String>,
+    /// Of the one file. Shards always end in `.safetensors`.
+    pub extension: &'static str,
+}
+
+/// `.safetensors` or `.sft`, if the name ends in one.
+pub(crate) fn extension_of(file_name: &str) -> Option<&'static str> {
+    [EXTENSION, SHORT_EXTENSION].into_iter().find(|extension| file_name.ends_with(extension))
+}
+
+impl WeightsName {
+    pub fn plain(stem: &str) -> Self {
+        Self { stem: stem.to_owned(), variant: None, extension: EXTENSION }
+    }
+
+    /// Of `model.safetensors` or `model.fp16.safetensors`. Any other name is all stem.
+    pub fn of_file(file_name: &str) -> Self {
+        let extension = extension_of(file_name).unwrap_or(EXTENSION);
+        let base = file_name.strip_suffix(extension).unwrap_or(file_name);
+        let is_known = |stem: &str| MODEL_STEMS.contains(&stem) || stem == ADAPTER_STEM;
+        let parts = base
+            .split_once('.')
+            .filter(|(stem, variant)| is_known(stem) && !variant.is_empty())
+            .or(base.rsplit_once('.').filter(|(_, variant)| COMMON_VARIANTS.contains(variant)));
+        let (stem, variant) = parts.map_or((base, None), |(stem, variant)| (stem, Some(variant)));
+        Self { stem: stem.to_owned(), variant: variant.map(str::to_owned), extension }
+    }
+
+    /// Of `model.fp16-00001-of-00002.safetensors`, or the older
+    /// `model-00001-of-00002.fp16.safetensors`.
+    pub fn of_shard(shard: &ShardName<'_>) -> Self {
+        // Some published shards are called `model.safetensors-00001-of-00002.safetensors`.
+        let stem = shard.stem.strip_suffix(EXTENSION).unwrap_or(shard.stem);
+        let name = Self::of_file(&format!("{stem}{}", shard.ending));
+        match shard.ending.strip_suffix(name.extension).and_then(|rest| rest.strip_prefix('.')) {
+            Some(variant) => Self { stem: stem.to_owned(), variant: Some(variant.into()), ..name },
+            None => name,
+        }
+    }
+
+    /// Of `model.safetensors.index.fp16.json`, or the older `model.safetensors.fp16.index.json`
+    /// and `model.fp16.safetensors.index.json`.
+    pub fn of_index(file_name: &str) -> Option<Self> {
+        if let Some(base) = file_name.strip_suffix(INDEX_EXTENSION) {
+            return Some(Self::of_file(&format!("{base}{EXTENSION}")));
+        }
+        let (stem, rest) = file_name.strip_suffix(".json")?.split_once(".safetensors.")?;
+        let variant = rest.strip_prefix("index.").or(rest.strip_suffix(".index"))?;
+        Some(Self { variant: Some(variant.to_owned()), ..Self::plain(stem) })
+    }
+
+    /// The stem with the variant.
+    pub fn base(&self) -> String {
+        format!("{}{}", self.stem, self.dotted_variant())
+    }
+
+    pub fn file(&self) -> String {
+        self.base() + self.extension
+    }
+
+    /// `number` counts from 1.
+    pub fn shard(&self, number: usize, total: usize) -> String {
+        format!("{}-{number:05}-of-{total:05}{EXTENSION}", self.base())
+    }
+
+    pub fn index(&self) -> String {
+        format!("{}{EXTENSION}.index{}.json", self.stem, self.dotted_variant())
+    }
+
+    fn dotted_variant(&self) -> String {
+        self.variant.as_ref().map_or_else(String::new, |variant| format!(".{variant}"))
+    }
+}

@@ -30,12 +30,14 @@ SLOW = [
     "test_outputs::test_a_header_over_the_limit_*",
     "test_outputs::test_left_over_sidecars_*",
     "test_outputs::test_a_commit_that_cannot_fit_*",
+    "test_folders::test_a_header_over_the_limit_*",
     "test_sources::test_a_listing_too_long_to_sort_at_once",
     "test_sources::test_counts_past_the_limits",
     # They wait for timeouts.
     "test_hangs::*",
     # They start a Python that imports a large framework.
     "test_gpu::*",
+    "test_loaders::*",
     "test_reading::test_data_loader_workers_*",
     "test_docs::test_recipe*",
     "test_docs::test_python_examples",

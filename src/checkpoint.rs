@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use indexmap::IndexMap;
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, quoted, some_of};
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
 use crate::format::weights_name::WeightsName;
@@ -184,6 +184,16 @@ pub(crate) struct Companions {
     pub other_weights: Vec<String>,
     /// What could not be listed.
     pub warnings: Vec<String>,
+}
+
+impl Companions {
+    /// The warnings that name what a model's folder made from them will lack.
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));
+        let weights = names
+            .map(|names| format!("other weights in the source's folder are left out: {names}"));
+        self.warnings.iter().cloned().chain(weights)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -60,6 +60,7 @@ def mount(
     force: bool = False,
     discard: bool = False,
     direct_io: bool = False,
+    variant: str | None = None,
 ) -> Iterator[Path]:
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
 
@@ -74,7 +75,8 @@ def mount(
     options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
     if source is not None:
         # Here its errors are Python's own.
-        Source(paths_of(source))
+        Source(paths_of(source), variant)
+        options += [] if variant is None else [f"--variant={variant}"]
         words = ["mount", *map(os.path.abspath, paths_of(source))]
         options += [] if output is None else [f"--output={os.fspath(output)}"]
     elif output is not None:

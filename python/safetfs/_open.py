@@ -39,6 +39,7 @@ class safe_open:
         device: where the tensors go, such as "cpu", "cuda:0", 0 or "mps".
         backend: "mmap" maps tensors copy-on-write; "pread" reads them into their own memory.
         writable_tensors: if false, tensors may be read-only memory that processes share.
+        variant: which of a folder's weights to take, such as "fp16".
     """
 
     def __init__(
@@ -49,9 +50,10 @@ class safe_open:
         *,
         backend: str = "mmap",
         writable_tensors: bool = True,
+        variant: str | None = None,
     ) -> None:
         adapter = _frameworks.get(framework, device, backend, writable_tensors)
-        self._state: tuple[Source, Framework] | None = (open_source(filename), adapter)
+        self._state: tuple[Source, Framework] | None = (open_source(filename, variant), adapter)
 
     def __enter__(self) -> Self:
         return self

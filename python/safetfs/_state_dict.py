@@ -65,6 +65,8 @@ def load_state_dict(
     transform: Callable[[str, Any], Iterable[tuple[str, Any]] | None] | None = None,
     slices: Callable[[str, tuple[int, ...]], Any] | None = None,
     dtype: object = None,
+    *,
+    variant: str | None = None,
 ) -> StateDict:
     """Reads a checkpoint, or a list of shards, into memory of its own.
 
@@ -75,8 +77,9 @@ def load_state_dict(
         slices: gives an index from a name and a shape, or None for the whole. Only that is read.
         dtype: casts F64, F32, F16 and BF16 tensors to one of those, as they are read.
         transform: gives any number of (name, tensor) pairs for each tensor.
+        variant: which of a folder's weights to take, such as "fp16".
     """
-    adapter, source = _frameworks.get(framework, device, "pread"), open_source(paths)
+    adapter, source = _frameworks.get(framework, device, "pread"), open_source(paths, variant)
     wanted: dict[str, Lazy] = {}
     for stored_name in source.names():
         name = rename(stored_name) if rename else stored_name

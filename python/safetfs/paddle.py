@@ -25,6 +25,10 @@ def load(data: bytes, device: str = "cpu") -> dict[str, paddle.Tensor]:
 
 
 def load_file(
-    filename: AnySource, device: object = "cpu", *, backend: str = "mmap"
+    filename: AnySource,
+    device: object = "cpu",
+    *,
+    backend: str = "mmap",
+    variant: str | None = None,
 ) -> dict[str, paddle.Tensor]:
-    return safe_open(filename, "paddle", device, backend=backend).get_tensors()
+    return safe_open(filename, "paddle", device, backend=backend, variant=variant).get_tensors()

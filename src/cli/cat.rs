@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::progress::Bar;
+use super::variant::Variant;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
 use crate::fs::Tree;
@@ -15,11 +16,13 @@ pub(super) struct Arguments {
     /// A path in the tree, such as `tensors/NAME` or `slices/NAME/0:4`
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(super::open(&[self.source])?);
+        let tree = Tree::of(self.variant.open(&[self.source])?);
         let contents = self.paths.iter().map(|path| tree.file_at(path));
         // Not `Stdout`, which would search tensor data for newlines.
         let name = Path::new("standard output");

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::progress::Bar;
+use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted};
@@ -19,11 +20,13 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let opened = Checkpoint::open_all(&self.sources);
+        let opened = Checkpoint::open_variant(&self.sources, self.variant.name.as_deref());
         let warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings);
         for warning in warnings.iter().filter(|_| !self.json) {
             output::warn(warning);

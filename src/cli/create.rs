@@ -19,6 +19,6 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        self.serving.mount(Vec::new(), self.mount_point, Some(self.output))
+        self.serving.mount(Vec::new(), None, self.mount_point, Some(self.output))
     }
 }

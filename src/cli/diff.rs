@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::progress::Bar;
+use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted, quoted};
@@ -22,6 +23,8 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 /// A tensor that both have, and that is not the same in both.
@@ -56,7 +59,7 @@ struct Report<'a> {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let (old, new) = (super::open(&[self.old])?, super::open(&[self.new])?);
+        let (old, new) = (self.variant.open(&[self.old])?, self.variant.open(&[self.new])?);
         let report = Report::of(&old, &new)?;
         let printed = if self.json {
             output::print_json(&report)

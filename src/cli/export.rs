@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::progress::Bar;
+use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Result, counted, quoted};
 use crate::fs::Tree;
@@ -32,11 +33,13 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(super::open(&[&self.source])?);
+        let tree = Tree::of(self.variant.open(&[&self.source])?);
         let paths = if self.paths.is_empty() { vec!["tensors".into()] } else { self.paths };
         let found = paths.iter().map(|path| tree.tensors_at(path)).collect::<Result<Vec<_>>>()?;
         let (names, tensors): (Vec<_>, Vec<_>) = found.into_iter().flatten().unzip();

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result, counted};
 use crate::format::dtype::{Dtype, Spec};
@@ -25,6 +26,8 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 #[derive(Default, Serialize)]
@@ -70,7 +73,7 @@ impl Totals {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let checkpoint = super::open(&self.sources)?;
+        let checkpoint = self.variant.open(&self.sources)?;
         let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
         for tensor in checkpoint.tensors.values() {
             all.add(tensor);

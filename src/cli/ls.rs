@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result};
 use crate::fs::Tree;
@@ -24,6 +25,8 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 #[derive(Serialize)]
@@ -35,7 +38,7 @@ struct Listed {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(super::open(&[self.source])?);
+        let tree = Tree::of(self.variant.open(&[self.source])?);
         let node = tree.resolve(&self.path)?;
         let own = tree.attributes(&node)?;
         let name_at = |position| match tree.entry(&node, position) {

@@ -19,14 +19,13 @@ mod status;
 #[cfg(target_os = "linux")]
 mod terminal;
 mod unmount;
+mod variant;
 mod wait;
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::checkpoint::Checkpoint;
 use crate::error::{Kind, Result};
 
 /// Mount a safetensors checkpoint as a directory.
@@ -131,11 +130,4 @@ impl Command {
 fn is_fstab_form(words: &[OsString]) -> bool {
     matches!(words, [_, source, _, flag, _]
         if flag == "-o" && Arguments::command().find_subcommand(source).is_none())
-}
-
-/// Opens a SOURCE and shows its warnings.
-fn open(sources: &[impl AsRef<Path>]) -> Result<Checkpoint> {
-    let checkpoint = Checkpoint::open_all(sources)?;
-    checkpoint.warnings.iter().for_each(|warning| output::warn(warning));
-    Ok(checkpoint)
 }

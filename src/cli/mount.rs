@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use super::Exit;
+use super::variant::Variant;
 use crate::error::Result;
 use crate::mount::options::parse_size;
 
@@ -18,6 +19,8 @@ pub(super) struct Arguments {
     output: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
+    #[command(flatten)]
+    variant: Variant,
 }
 
 /// How a mount is served.
@@ -58,7 +61,7 @@ pub(super) struct Writing {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        self.serving.mount(self.sources, self.mount_point, self.output)
+        self.serving.mount(self.sources, self.variant.name, self.mount_point, self.output)
     }
 }
 
@@ -67,6 +70,7 @@ impl Serving {
     pub fn mount(
         self,
         sources: Vec<PathBuf>,
+        variant: Option<String>,
         mount_point: PathBuf,
         output: Option<PathBuf>,
     ) -> Result<Exit> {
@@ -76,6 +80,7 @@ impl Serving {
         let Writing { max_shard_size, force } = writing;
         let mut options = Options {
             sources,
+            variant,
             mount_point,
             foreground,
             direct_io,
@@ -98,7 +103,13 @@ impl Serving {
 
     #[cfg(not(target_os = "linux"))]
     #[expect(clippy::unused_self)]
-    pub fn mount(self, _: Vec<PathBuf>, _: PathBuf, _: Option<PathBuf>) -> Result<Exit> {
+    pub fn mount(
+        self,
+        _: Vec<PathBuf>,
+        _: Option<String>,
+        _: PathBuf,
+        _: Option<PathBuf>,
+    ) -> Result<Exit> {
         Err(crate::Error::invalid("mounting needs Linux")
             .with_hint("`safetfs ls` and `safetfs cat` give the same tree with no mount"))
     }

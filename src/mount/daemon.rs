@@ -48,7 +48,7 @@ fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     if options.sources.is_empty() {
         return Ok(Checkpoint::empty());
     }
-    let checkpoint = Checkpoint::open_all(&options.sources)?;
+    let checkpoint = Checkpoint::open_variant(&options.sources, options.variant.as_deref())?;
     checkpoint.warnings.iter().for_each(|warning| warn(warning));
     Ok(checkpoint)
 }
@@ -132,7 +132,7 @@ fn build_tree(
     let output = output.transpose()?;
     let excluded = [point, output.as_deref().unwrap_or(point)];
     let checkpoint = &Arc::new(checkpoint.with_companions(&excluded));
-    checkpoint.companions.warnings.iter().for_each(|warning| warn(warning));
+    checkpoint.companions.omissions().for_each(|warning| warn(&warning));
     let start = |target| Staging::start(checkpoint, target, options.discard, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
     let tree = Tree::new(checkpoint, staging.clone());

@@ -7,8 +7,8 @@ use crate::error::{Error, Result, quoted};
 use crate::fs::fuse::{Audience, SessionOptions};
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
-    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, output=OUT and \
-    max_shard_size=SIZE";
+    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, \
+    output=OUT and max_shard_size=SIZE";
 /// The options that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
 const IGNORED: &[&str] = &[
     "",
@@ -50,6 +50,7 @@ const IGNORED: &[&str] = &[
 pub(crate) struct Options {
     /// Empty for `create`.
     pub sources: Vec<PathBuf>,
+    pub variant: Option<String>,
     pub mount_point: PathBuf,
     pub foreground: bool,
     pub direct_io: bool,
@@ -72,6 +73,7 @@ impl Options {
         match (key.replace('-', "_").as_str(), value) {
             ("direct_io", None) => self.direct_io = true,
             ("log", Some(path)) => self.log = Some(path.into()),
+            ("variant", Some(name)) => self.variant = Some(name.into()),
             ("output", Some(path)) => self.output = Some(path.into()),
             ("max_shard_size", Some(size)) => self.max_shard_size = Some(parse_size(size)?),
             ("force", None) => self.force = true,

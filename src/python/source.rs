@@ -22,8 +22,9 @@ pub(super) struct Source(Checkpoint);
 #[pymethods]
 impl Source {
     #[new]
-    fn new(py: Python<'_>, paths: Vec<PathBuf>) -> PyResult<Self> {
-        Ok(Self(py.detach(move || Checkpoint::open_all(&paths))?))
+    #[pyo3(signature = (paths, variant = None))]
+    fn new(py: Python<'_>, paths: Vec<PathBuf>, variant: Option<String>) -> PyResult<Self> {
+        Ok(Self(py.detach(move || Checkpoint::open_variant(&paths, variant.as_deref()))?))
     }
 
     /// Duplicates the descriptor, and never moves its position.

@@ -1,10 +1,11 @@
 //! Finding the companion files in a model's folder.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{Checkpoint, Companion, Companions};
+use crate::checkpoint::{Checkpoint, Companion, Companions, Layout};
 use crate::error::Result;
+use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::{FileKind, Location, Status};
 use crate::tensor::content;
 
@@ -30,6 +31,7 @@ const WEIGHTS: &[&str] = &[
     "pt",
     "pth",
     "safetensors",
+    "sft",
     "tflite",
 ];
 
@@ -41,10 +43,15 @@ impl Checkpoint {
     /// Lists its companions, once and for all. `excluded` are absolute paths.
     pub(crate) fn with_companions(self, excluded: &[&Path]) -> Self {
         let Some(folder) = &self.folder else { return self };
-        let own = self.origin.files().iter().chain(self.origin.index());
+        let own = self.origin.files().iter().chain(self.layout.indexes().map(|index| &index.blob));
         let own = own.map(|file| file.location().path.as_path());
         let excluded = own.chain(excluded.iter().copied()).collect();
-        let mut walk = Walk { excluded, above: Vec::new(), found: Companions::default() };
+        let mut walk = Walk {
+            excluded,
+            needed: Needed::by(&self.layout),
+            above: Vec::new(),
+            found: Companions::default(),
+        };
         let walked = folder.status().and_then(|status| walk.enter(folder, &status, Path::new("")));
         if let Err(error) = walked {
             walk.found.warnings.push(format!("companion files are left out: {error}"));
@@ -54,8 +61,44 @@ impl Checkpoint {
     }
 }
 
+/// The weights that a loader opens besides the checkpoint's own.
+struct Needed<'a> {
+    folders: HashSet<&'a Path>,
+    /// The folders of the components that are adapters.
+    adapters: HashSet<&'a Path>,
+    /// The components' files by relative path, since a component's folder can be a symlink.
+    own: HashSet<PathBuf>,
+}
+
+impl<'a> Needed<'a> {
+    fn by(layout: &'a Layout) -> Self {
+        let adapters = layout.components.iter().filter(|each| each.naming().stem == ADAPTER_STEM);
+        let own = layout.components.iter().filter(|each| !each.name.is_empty()).flat_map(|each| {
+            let files = each.files.iter().map(|file| &file.blob);
+            let files = files.chain(each.index.iter().map(|index| &index.blob));
+            files.map(|file| each.path(file.location().name().into_owned()))
+        });
+        Self {
+            folders: layout.companion_folders.iter().map(PathBuf::as_path).collect(),
+            adapters: adapters.map(|each| Path::new(&each.name)).collect(),
+            own: own.collect(),
+        }
+    }
+
+    /// `has_adapter` says whether an adapter's config is beside it.
+    fn has(&self, relative: &Path, name: &str, has_adapter: bool) -> bool {
+        if relative.parent().is_some_and(|folder| self.adapters.contains(folder)) {
+            // A base in safetensors would have been the checkpoint.
+            return name.starts_with("pytorch_model");
+        }
+        (has_adapter && name.starts_with(ADAPTER_STEM))
+            || relative.ancestors().any(|folder| self.folders.contains(folder))
+    }
+}
+
 struct Walk<'a> {
     excluded: HashSet<&'a Path>,
+    needed: Needed<'a>,
     /// The places of the folders being walked, to which a symlink could lead back.
     above: Vec<Option<(u64, u64)>>,
     found: Companions,
@@ -64,6 +107,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn enter(&mut self, folder: &Location, status: &Status, relative: &Path) -> Result<()> {
         let children = folder.list()?;
+        let has_adapter = children.iter().any(|child| child.name() == "adapter_config.json");
         self.above.push(status.place);
         for child in children {
             let name = child.name();
@@ -71,7 +115,10 @@ impl Walk<'_> {
                 continue;
             }
             let relative = relative.join(child.path.file_name().unwrap_or_default());
-            if is_weights(&name) {
+            if self.needed.own.contains(&relative) {
+                continue;
+            }
+            if is_weights(&name) && !self.needed.has(&relative, &name, has_adapter) {
                 self.found.other_weights.push(relative.to_string_lossy().into_owned());
             } else if let Err(error) = self.add(&child, status, &relative) {
                 self.found.warnings.push(format!("a companion file is left out: {error}"));
@@ -105,6 +152,9 @@ impl Walk<'_> {
 /// Weights, or an index of them such as `pytorch_model.bin.index.json`.
 fn is_weights(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
+    if WeightsName::of_index(&name).is_some() {
+        return true;
+    }
     let name = name.split(".index.").next().unwrap_or_default();
     // TensorFlow writes `x.ckpt.index` and `x.ckpt.data-00000-of-00001`; ONNX, `x.onnx.data`.
     name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHTS.contains(&extension))

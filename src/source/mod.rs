@@ -1,9 +1,13 @@
 //! What a SOURCE means: a file, an index, a folder, or several of them.
 
+mod candidates;
 mod companions;
 mod discover;
+mod hub_cache;
 mod locate;
 mod merged_metadata;
+mod pipeline;
+mod settings;
 mod shard_set;
 mod shards;
 
@@ -11,7 +15,7 @@ use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::storage::{self, Location};
+use crate::storage;
 
 impl Checkpoint {
     /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
@@ -28,18 +32,26 @@ impl Checkpoint {
     /// # Errors
     /// As [`Checkpoint::open`], if there are none, and if two have a tensor of the same name.
     pub fn open_all(sources: &[impl AsRef<Path>]) -> Result<Self> {
+        Self::open_variant(sources, None)
+    }
+
+    /// As [`Checkpoint::open_all`], with that variant of the weights in each model's folder.
+    pub(crate) fn open_variant(
+        sources: &[impl AsRef<Path>],
+        variant: Option<&str>,
+    ) -> Result<Self> {
+        let open = |source: &Path| discover::open(&storage::locate(source)?, variant);
         match sources {
             [] => Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => Self::open_at(&storage::locate(source.as_ref())?),
-            _ => {
-                let parts =
-                    sources.iter().map(|source| Self::open_at(&storage::locate(source.as_ref())?));
-                shards::merge(parts.collect::<Result<_>>()?)
-            }
+            [source] => open(source.as_ref()),
+            _ => shards::merge(
+                sources.iter().map(|each| open(each.as_ref())).collect::<Result<_>>()?,
+            ),
         }
     }
 
-    pub(crate) fn open_at(source: &Location) -> Result<Self> {
-        discover::open(source)
+    #[cfg(test)]
+    pub(crate) fn open_at(source: &storage::Location) -> Result<Self> {
+        discover::open(source, None)
     }
 }

@@ -9,6 +9,7 @@ use crate::checkpoint::{Checkpoint, Component, Index, Layout, Origin};
 use crate::container;
 use crate::error::{Error, Examples, Kind, Result, counted, quoted};
 use crate::format::shard_index::{self, ShardIndex};
+use crate::format::sniff;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::{Tensor, content};
 
@@ -38,6 +39,17 @@ pub(super) fn check_complete(
 pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
     let files = shards.first().map_or(Ok(Vec::new()), |first| first.store.open_all(shards))?;
     files.iter().zip(shards).map(|(file, at)| container::open_file(file, &at.to_string())).collect()
+}
+
+/// A checkpoint or an index, under any name.
+pub(super) fn open_file(at: &Location) -> Result<Checkpoint> {
+    let file = at.open()?;
+    let whole = content::stored(&file);
+    if sniff::is_json(&whole.read_vec(0, sniff::LENGTH.min(whole.len()))?) {
+        Listing::read(file, at)?.open()
+    } else {
+        container::open_file(&file, &at.to_string())
+    }
 }
 
 /// An index that has been read.
@@ -135,7 +147,14 @@ impl Finding {
     }
 }
 
-pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+pub(super) fn merge(parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+    let (mut merged, disagreement) = join(parts)?;
+    merged.warnings.extend(disagreement);
+    Ok(merged)
+}
+
+/// As [`merge`], with any warning that their metadata disagrees kept apart.
+pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<String>)> {
     let mut merged = Checkpoint::empty();
     // The first part's table is taken over, so that one large file is never held twice.
     if let Some(first) = parts.first_mut() {
@@ -159,8 +178,7 @@ pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
         }
         merged.warnings.extend(part.warnings);
     }
-    merged.warnings.extend(disagreement);
-    Ok(merged)
+    Ok((merged, disagreement))
 }
 
 fn merged_origin(parts: &[Checkpoint]) -> Origin {

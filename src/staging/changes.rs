@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::RESUME;
 use super::interpret::{self, Plan, Problem};
-use crate::checkpoint::{Checkpoint, Companions};
-use crate::error::{Error, Result, some_of};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
 use crate::write::revision::Revision;
 use crate::write::target::Target;
 
@@ -99,13 +99,7 @@ impl Plan {
         let kept = planned().filter(|each| !each.is_import && each.was.is_some()).count();
         let mut warnings = self.warnings.clone();
         if target.is_folder() {
-            let Companions { other_weights, warnings: unlisted, .. } = &*source.companions;
-            warnings.extend(unlisted.iter().cloned());
-            if !other_weights.is_empty() {
-                let names = some_of(other_weights);
-                warnings
-                    .push(format!("other weights in the source's folder are left out: {names}"));
-            }
+            warnings.extend(source.companions.omissions());
         }
         Outcome {
             effect: Effect::Written,

@@ -195,7 +195,7 @@ fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
         shown(&spool.path)
     ))
     .with_hint(format!(
-        "mount the source as it was, time included, to resume, or give --discard to drop them. The staged files \
+        "mount the source as it was, time and --variant included, to resume, or give --discard to drop them. The staged files \
          are in {}{partial}; the journal beside that lists renames and removals",
         shown(&folder)
     ))

@@ -21,10 +21,12 @@ impl Output {
         if !target.is_folder() {
             return revision.single_file().map(Self::File);
         }
-        let mut files = revision.weights(target.max_shard_size)?;
+        let mut files = Vec::new();
         for companion in &revision.checkpoint.companions.entries {
             files.push((companion.relative.clone(), companion.reopen()?));
         }
+        files.extend(revision.checkpoint.unlisted_folders().map(|path| (path.to_owned(), None)));
+        files.extend(revision.weights(target.max_shard_size)?);
         Ok(Self::Folder(files))
     }
 

@@ -12,7 +12,7 @@ use super::disk::{Disk, RealDisk};
 use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
-use crate::format::shard_index::EXTENSION;
+use crate::format::weights_name::extension_of;
 use crate::storage::{self, Location, folder_of};
 
 #[derive(Clone)]
@@ -38,9 +38,9 @@ pub(crate) enum Occupant {
 }
 
 impl Target {
-    /// One file if its name ends in `.safetensors`, and otherwise a folder.
+    /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
-        let is_folder = !storage::name_of(out).ends_with(EXTENSION);
+        let is_folder = extension_of(&storage::name_of(out)).is_none();
         if max_shard_size.is_some() && !is_folder {
             return Err(Error::usage(format!(
                 "{} is one file, so it cannot have shards",
@@ -91,7 +91,8 @@ impl Target {
     fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
         let origin = &source.origin;
         let is_settled = origin.index().is_some()
-            || origin.files().iter().any(|file| file.location().name() == "model.safetensors");
+            || (!source.layout.has_prefixes()
+                && origin.files().iter().any(|file| file.location().name() == "model.safetensors"));
         if self.is_folder
             || is_settled
             || source.folder.as_ref().and_then(Location::local_path) != self.path.parent()

@@ -1,7 +1,7 @@
 //! The weights files of a model's folder: which tensors, metadata and name each one has.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::serialize;
@@ -55,6 +55,16 @@ impl Checkpoint {
         let prefixes: Examples = names.map(|name| format!("{name}.")).collect();
         Err(Error::invalid(format!("some tensors belong to no component of the model: {strays}"))
             .with_hint(format!("rename each to begin with one of {prefixes}, or remove it")))
+    }
+
+    /// The folders of its components that are not among its companions, each after its parent.
+    pub(crate) fn unlisted_folders(&self) -> impl Iterator<Item = &Path> {
+        let all = self.layout.components.iter().flat_map(|each| Path::new(&each.name).ancestors());
+        let mut folders: BTreeSet<_> = all.filter(|path| path.parent().is_some()).collect();
+        for companion in &self.companions.entries {
+            folders.remove(&*companion.relative);
+        }
+        folders.into_iter()
     }
 
     /// How its metadata differs from what its files had.

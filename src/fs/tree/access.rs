@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{getegid, geteuid};
 
-use crate::storage::folder_of;
+use crate::storage::{Location, folder_of};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Access {
     pub uid: u32,
     pub gid: u32,
-    /// Read bits only.
+    /// Read bits only, until [`Access::showing`] adds others.
     pub mode: u16,
 }
 
@@ -41,6 +41,24 @@ impl Access {
         Some(Self { uid, gid: status.gid(), mode: if has_acl { 0o400 } else { mode | 0o400 } })
     }
 
+    /// With the permission bits of a source. That is safe only below a folder that has `self`.
+    pub fn showing(self, bits: u16) -> Self {
+        Self { mode: self.mode | bits, ..self }
+    }
+
+    /// For a companion that has `own` and `bits`, in a tree whose root has `self`.
+    pub fn of_companion(self, own: Self, bits: u16) -> Self {
+        let both = self.and(own);
+        let is_guarded_by_root = both.mode == self.mode
+            && (both.uid == self.uid || self.mode == 0o444)
+            && (both.gid == self.gid || [0o400, 0o444].contains(&self.mode));
+        both.showing(if is_guarded_by_root { bits } else { bits & 0o600 })
+    }
+
+    pub fn read_only(self) -> Self {
+        Self { mode: self.mode & 0o444, ..self }
+    }
+
     /// What both allow.
     pub fn and(self, other: Self) -> Self {
         match (self.mode, other.mode) {
@@ -53,6 +71,12 @@ impl Access {
             },
         }
     }
+}
+
+/// The read and write bits of a file, so that a copy made from the mount gets them too.
+pub(super) fn bits_of(at: &Location) -> u16 {
+    let status = at.local_path().and_then(|path| path.metadata().ok());
+    status.map_or(0, |status| status.mode() as u16 & 0o666)
 }
 
 /// Judges many paths, and each folder only once.

@@ -1,6 +1,6 @@
 //! `model/`: the folder that stock loaders open, with the weights and their companions.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -9,6 +9,8 @@ use super::node::Node;
 use super::subtree::{Attributes, Entry, Subtree};
 use super::view::View;
 use crate::error::{Error, Result};
+use crate::format::shard_index::EXTENSION;
+use crate::format::weights_name::extension_of;
 use crate::tensor::content::ContentRef;
 
 pub(super) struct Model {
@@ -40,12 +42,7 @@ impl Model {
 fn members(view: &View) -> Result<Vec<Member>> {
     let checkpoint = view.checkpoint()?;
     let weights = checkpoint.merged_weights();
-    let listed: HashSet<_> = checkpoint.companions.entries.iter().map(|c| &*c.relative).collect();
-    // A component's folder is among the companions, unless it was removed from them.
-    let above = weights.iter().flat_map(|(path, _)| path.ancestors().skip(1));
-    let above: BTreeSet<_> =
-        above.filter(|path| path.parent().is_some() && !listed.contains(path)).collect();
-    let above = above.into_iter().map(|path| (path, None, view.modified));
+    let above = checkpoint.unlisted_folders().map(|path| (path, None, view.modified));
     let weights = weights.iter().map(|(path, file)| (&**path, Some(file.clone()), view.modified));
     let weights = above.chain(weights);
     let companions = checkpoint.companions.entries.iter().map(|companion| {
@@ -58,12 +55,12 @@ fn members(view: &View) -> Result<Vec<Member>> {
     let mut folders = HashMap::from([(Path::new(""), 0)]);
     for ((path, content, modified), number) in companions.chain(weights).zip(1..) {
         let parent = path.parent().and_then(|parent| folders.get(parent)).copied().unwrap_or(0);
-        let access = view.companion_access.get(path).copied().unwrap_or(view.access);
+        let access = view.companion_access.get(path).copied().unwrap_or(view.file_access);
         let attributes = if let Some(content) = &content {
             Attributes::file(content.as_ref().map_or(0, |content| content.len()), access, modified)
         } else {
             folders.insert(path, number);
-            Attributes::folder(access, modified)
+            Attributes::folder(access.read_only(), modified)
         };
         let name = path.file_name().unwrap_or_default().to_owned();
         members[parent].children.push(number);
@@ -94,8 +91,14 @@ impl Subtree for Model {
     fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
         let members = self.members()?;
         let children = &members[folder.number].children;
-        let found = children.binary_search_by(|&child| (*members[child].name).cmp(name));
-        Ok(found.ok().map(|place| folder.to(children[place])))
+        let find = |name: &OsStr| {
+            children.binary_search_by(|&child| (*members[child].name).cmp(name)).ok()
+        };
+        // `NAME.sft` also opens as `NAME.sft.safetensors`, which scripts may rely on.
+        let short = name.to_str().and_then(|name| name.strip_suffix(EXTENSION));
+        let short = short.filter(|short| extension_of(short).is_some_and(|end| end != EXTENSION));
+        let found = find(name).or_else(|| find(short?.as_ref()));
+        Ok(found.map(|place| folder.to(children[place])))
     }
 
     fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use super::access::{Access, Paths};
+use super::access::{Access, Paths, bits_of};
 use super::subtree::Attributes;
 use crate::checkpoint::Checkpoint;
 use crate::edit::Edit;
@@ -23,7 +23,10 @@ pub(super) struct View {
     /// The tensors whose file names were cut, by those file names.
     cut_names: OnceLock<HashMap<Box<str>, usize>>,
     metadata: OnceLock<ContentRef>,
+    /// Of its folders, which keep out whoever cannot reach the source.
     pub access: Access,
+    /// Of the files in them.
+    pub file_access: Access,
     /// By relative path. They were judged when mounting, since a listing may not wait for a disk.
     pub companion_access: Arc<HashMap<PathBuf, Access>>,
     pub modified: SystemTime,
@@ -39,8 +42,10 @@ impl View {
         let access = files.iter().map(|file| judge(file.location())).reduce(Access::and);
         let access = access.unwrap_or_else(Access::private);
         let companions = checkpoint.companions.entries.iter().filter_map(|companion| {
-            Some((companion.relative.clone(), access.and(judge(companion.location.as_ref()?))))
+            let at = companion.location.as_ref()?;
+            Some((companion.relative.clone(), access.of_companion(judge(at), bits_of(at))))
         });
+        let bits = files.iter().map(|file| bits_of(file.location())).reduce(|a, b| a & b);
         let modified = files.iter().map(|file| file.version().modified()).max();
         Self {
             made_from: None,
@@ -48,6 +53,7 @@ impl View {
             cut_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access,
+            file_access: access.showing(bits.unwrap_or(0)),
             companion_access: Arc::new(companions.collect()),
             modified: modified.unwrap_or_else(SystemTime::now),
             age: Duration::ZERO,
@@ -62,6 +68,7 @@ impl View {
             cut_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access: self.access,
+            file_access: self.file_access,
             companion_access: self.companion_access.clone(),
             modified: self.modified - older,
             age: self.age + older,
@@ -113,7 +120,7 @@ impl View {
     }
 
     pub fn file(&self, content: &ContentRef) -> Attributes {
-        Attributes::file(content.len(), self.access, self.modified)
+        Attributes::file(content.len(), self.file_access, self.modified)
     }
 
     pub fn folder(&self) -> Attributes {

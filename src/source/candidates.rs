@@ -1,0 +1,245 @@
+//! Choosing among the weights that lie side by side in one folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write as _;
+use std::sync::Arc;
+
+use super::settings;
+use super::shard_set::ShardSet;
+use super::shards::{Listing, open_file};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Examples, Result, quoted};
+use crate::format::shard_index::{EXTENSION, ShardName};
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName, extension_of};
+use crate::storage::Location;
+
+/// What could be the checkpoint of a folder.
+pub(super) struct Candidates {
+    folder: Location,
+    all: Vec<Candidate>,
+    subfolders: Vec<Location>,
+}
+
+struct Candidate {
+    name: WeightsName,
+    form: Form,
+}
+
+enum Form {
+    Index(Location),
+    File(Location),
+    Shards(ShardSet),
+}
+
+impl Candidates {
+    pub fn of(folder: &Location) -> Result<Self> {
+        let (mut all, mut subfolders) = (Vec::new(), Vec::new());
+        let mut sets = BTreeMap::<_, BTreeMap<u32, Location>>::new();
+        for path in folder.list()? {
+            let name = path.name().into_owned();
+            if name.starts_with("._") {
+                // The resource fork that macOS leaves beside each file on a foreign disk.
+            } else if path.is_folder() {
+                subfolders.extend((!name.starts_with('.')).then_some(path));
+            } else if let Some(name) = WeightsName::of_index(&name) {
+                all.push(Candidate { name, form: Form::Index(path) });
+            } else if let Some(shard) = ShardName::parse(&name) {
+                let key = (WeightsName::of_shard(&shard), shard.total, shard.sibling(0));
+                sets.entry(key).or_default().insert(shard.number, path);
+            } else if extension_of(&name).is_some() {
+                all.push(Candidate { name: WeightsName::of_file(&name), form: Form::File(path) });
+            }
+        }
+        all.extend(sets.into_iter().filter_map(|((name, total, _), listed)| {
+            Some(Candidate { name, form: Form::Shards(ShardSet::new(listed, total)?) })
+        }));
+        Ok(Self { folder: folder.clone(), all, subfolders })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn has_variant(&self, variant: &str) -> bool {
+        self.all.iter().any(|each| each.is_variant(variant))
+    }
+
+    /// `None` if there is nothing to open, or no telling which is meant.
+    pub fn open(&self, variant: Option<&str>) -> Result<Option<Checkpoint>> {
+        if let Some(checkpoint) = self.open_configured(variant)? {
+            return Ok(Some(checkpoint));
+        }
+        let mut left: Vec<_> = self.all.iter().collect();
+        left.retain(|each| variant.is_none_or(|variant| each.is_variant(variant)));
+        let mut stale = Vec::new();
+        let mut checkpoint = loop {
+            let Some(chosen) = choose(left.clone()) else {
+                // With nothing else to open, the missing shards are the error.
+                return stale.pop().map(|(_, index)| Listing::open(index)).transpose();
+            };
+            break match &chosen.form {
+                Form::File(at) => open_file(at)?,
+                Form::Shards(set) => set.open(&self.folder)?,
+                Form::Index(at) => {
+                    let index = Listing::read(at.open()?, at)?;
+                    if index.is_stale() {
+                        stale.push((at, index));
+                        left.retain(|&each| !std::ptr::eq(each, chosen));
+                        continue;
+                    }
+                    let mut checkpoint = index.open()?;
+                    checkpoint.warnings.extend(rival(&left, chosen, at, &checkpoint));
+                    checkpoint
+                }
+            };
+        };
+        let ignored = |(at, _)| format!("{at} is ignored, since none of its shards exists");
+        checkpoint.warnings.extend(stale.into_iter().map(ignored));
+        Ok(Some(checkpoint))
+    }
+
+    /// transformers opens what `transformers_weights` in the config names, and nothing else.
+    fn open_configured(&self, variant: Option<&str>) -> Result<Option<Checkpoint>> {
+        #[derive(serde::Deserialize)]
+        struct Config {
+            transformers_weights: String,
+        }
+
+        let config = settings::read::<Config>(&self.folder.join("config.json"));
+        let (None, Ok(Some(config))) = (variant, config) else { return Ok(None) };
+        let mut paths = self.all.iter().filter_map(Candidate::path);
+        let Some(at) = paths.find(|at| at.name() == config.transformers_weights) else {
+            return Ok(None);
+        };
+        let mut checkpoint = open_file(at)?;
+        let components = &mut Arc::make_mut(&mut checkpoint.layout).components;
+        for index in components.iter_mut().filter_map(|component| component.index.as_mut()) {
+            index.is_required = true;
+        }
+        Ok(Some(checkpoint))
+    }
+
+    /// Why [`Candidates::open`] gave nothing.
+    pub fn refusal(&self, variant: Option<&str>) -> Error {
+        let (folder, mut lines) = (&self.folder, String::new());
+        self.describe(3, &mut lines);
+        if lines.is_empty() {
+            return Error::invalid(format!("{folder} has no .safetensors file")).with_hint(
+                "give the file itself if it has another name; weights in .bin, .pt or .gguf files \
+                 must be converted first",
+            );
+        }
+        if let Some(variant) = variant.filter(|variant| !self.has_variant(variant)) {
+            let variant = quoted(variant);
+            return Error::invalid(format!("{folder} has no variant {variant}; it has:{lines}"))
+                .with_hint("choose one of their variants, or none for the plain weights");
+        }
+        let error = Error::invalid(format!("{folder} is ambiguous; its checkpoints are:{lines}"))
+            .with_hint(
+                "give the file, index or subfolder that you mean, or all the shards of one set",
+            );
+        let variants = variants_of(self.all.iter());
+        if variant.is_some() || variants.is_empty() {
+            return error;
+        }
+        let variants = Examples::from_iter(variants);
+        error.and_hint(&format!("or choose with --variant (`variant=` in Python): {variants}"))
+    }
+
+    /// One line for each, with those in subfolders down to `depth`.
+    fn describe(&self, depth: u32, lines: &mut String) {
+        for each in &self.all {
+            let _ = match &each.form {
+                Form::Index(path) | Form::File(path) => write!(lines, "\n  {path}"),
+                Form::Shards(set) => write!(lines, "\n  {}", set.describe()),
+            };
+        }
+        for found in self.subfolders.iter().filter(|_| depth > 0).flat_map(Self::of) {
+            found.describe(depth - 1, lines);
+        }
+    }
+}
+
+impl Candidate {
+    fn path(&self) -> Option<&Location> {
+        match &self.form {
+            Form::Index(path) | Form::File(path) => Some(path),
+            Form::Shards(_) => None,
+        }
+    }
+
+    /// Once a variant is asked for, it is recognised after any stem.
+    fn is_variant(&self, wanted: &str) -> bool {
+        match &self.name.variant {
+            Some(variant) => variant == wanted,
+            None => self.name.stem.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('.')),
+        }
+    }
+}
+
+fn variants_of<'a>(all: impl Iterator<Item = &'a Candidate>) -> BTreeSet<&'a str> {
+    all.filter_map(|each| each.name.variant.as_deref()).collect()
+}
+
+/// Keeps those that pass, unless none does.
+fn prefer(left: &mut Vec<&Candidate>, passes: impl Fn(&Candidate) -> bool) {
+    if left.iter().any(|each| passes(each)) {
+        left.retain(|each| passes(each));
+    }
+}
+
+fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
+    prefer(&mut left, |each| each.name.stem != ADAPTER_STEM);
+    prefer(&mut left, |each| each.name.extension == EXTENSION);
+    let plain: Vec<_> = left.iter().copied().filter(|each| each.name.variant.is_none()).collect();
+    if let Some(chosen) = by_convention(&plain) {
+        return Some(chosen);
+    }
+    let stems: BTreeSet<_> = plain.iter().map(|each| &each.name.stem).collect();
+    left.retain(|each| each.name.variant.is_none() || !stems.contains(&each.name.stem));
+    if variants_of(left.iter().copied()).len() > 1 {
+        return None;
+    }
+    by_convention(&left).or_else(|| {
+        if left.iter().all(|each| each.path().is_none()) {
+            prefer(&mut left, |each| matches!(&each.form, Form::Shards(set) if set.is_complete()));
+        }
+        left.pop().filter(|_| left.is_empty())
+    })
+}
+
+/// An index, or a file with a name that loaders look for.
+fn by_convention<'a>(all: &[&'a Candidate]) -> Option<&'a Candidate> {
+    let (indexes, files): (Vec<_>, Vec<_>) = all
+        .iter()
+        .filter(|each| each.path().is_some())
+        .partition(|each| matches!(each.form, Form::Index(_)));
+    let named = |among: &[&'a Candidate]| {
+        // Of two spellings of an index, loaders try the present one first.
+        let is_old =
+            |each: &&Candidate| each.path().is_some_and(|at| at.name() != each.name.index());
+        MODEL_STEMS.iter().find_map(|&stem| {
+            among.iter().copied().filter(|each| each.name.stem == stem).min_by_key(is_old)
+        })
+    };
+    match indexes[..] {
+        [only] => Some(only),
+        _ => named(&indexes).or_else(|| named(&files)),
+    }
+}
+
+/// The warning for a `model.safetensors` that is not among the shards of the index beside it.
+fn rival(
+    all: &[&Candidate],
+    index: &Candidate,
+    at: &Location,
+    opened: &Checkpoint,
+) -> Option<String> {
+    let name = WeightsName { variant: index.name.variant.clone(), ..WeightsName::plain("model") };
+    let name = name.file();
+    let other = all.iter().filter_map(|each| each.path()).find(|path| path.name() == name)?;
+    let is_shard = opened.origin.files().iter().any(|file| file.location().name() == name);
+    (!is_shard).then(|| {
+        format!("{at} is used, but transformers takes {other}: give that file if you mean it")
+    })
+}

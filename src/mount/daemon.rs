@@ -16,7 +16,7 @@ use crate::control::{self, DaemonInfo};
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
-use crate::staging::Staging;
+use crate::staging::{self, Staging};
 use crate::storage::{self, mount_table};
 use crate::write::target::Target;
 
@@ -59,6 +59,10 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     // The source comes first, so that one that is refused leaves nothing behind. Opening it can
     // take long, and until then there is nothing to undo.
     caller.share_fate(true)?;
+    // An output that is refused is reported once the source is open.
+    if let Some(Ok(target)) = target_of(options) {
+        staging::finish_interrupted(&target, warn)?;
+    }
     let checkpoint = open_source(options, warn)?;
     caller.share_fate(false)?;
 
@@ -119,16 +123,20 @@ fn serve(started: Started) -> Result<()> {
     result
 }
 
+fn target_of(options: &Options) -> Option<Result<Target>> {
+    options.output.as_ref().map(|out| Target::new(out, options.max_shard_size, options.force))
+}
+
 fn build_tree(
     checkpoint: Checkpoint,
     point: &Path,
     options: &Options,
     warn: &dyn Fn(&str),
 ) -> Result<(Tree, Option<Arc<Staging>>)> {
-    let target =
-        options.output.as_ref().map(|out| Target::new(out, options.max_shard_size, options.force));
-    let target = target.transpose()?;
-    let output = target.as_ref().map(|target| apart_from(point, "output", target.path.clone()));
+    let target = target_of(options).transpose()?;
+    // A folder that is changed in place is never walked or replaced, so it may hold the mount point.
+    let whole = target.as_ref().filter(|target| !target.is_folder_of(&checkpoint));
+    let output = whole.map(|target| apart_from(point, "output", target.path.clone()));
     let output = output.transpose()?;
     let excluded = [point, output.as_deref().unwrap_or(point)];
     let checkpoint = &Arc::new(checkpoint.with_companions(&excluded));

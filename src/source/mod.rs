@@ -50,7 +50,6 @@ impl Checkpoint {
         }
     }
 
-    #[cfg(test)]
     pub(crate) fn open_at(source: &storage::Location) -> Result<Self> {
         discover::open(source, None)
     }

@@ -98,7 +98,7 @@ impl Plan {
         let has_imports = planned().any(|planned| planned.is_import);
         let kept = planned().filter(|each| !each.is_import && each.was.is_some()).count();
         let mut warnings = self.warnings.clone();
-        if target.is_folder() {
+        if target.is_folder() && !target.is_folder_of(source) {
             warnings.extend(source.companions.omissions());
         }
         Outcome {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::Staging;
 use super::changes::{Changes, Effect, Outcome, Pending};
 use super::directory::Directory;
+use super::in_place::{site, undo};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
 use crate::checkpoint::{Checkpoint, Origin};
@@ -16,7 +17,10 @@ use crate::error::{Context, Error, Result, shown};
 use crate::format::names;
 use crate::storage::{self, local};
 use crate::tensor::content::Progress;
+use crate::write::in_place::{self, FolderEdit};
 use crate::write::output::Output;
+use crate::write::revision::Revision;
+use crate::write::stale_index;
 use crate::write::stamp::Stamp;
 
 /// The directory at one moment, and what it means.
@@ -27,6 +31,8 @@ struct Snapshot {
     changes: Changes,
     head: Head,
     is_dirty: bool,
+    /// Whether the last commit to a folder in place has steps left, which the next one takes first.
+    is_unfinished: bool,
 }
 
 impl Staging {
@@ -34,6 +40,7 @@ impl Staging {
         let (journal, directory) = (self.journal.lock(), self.directory.lock());
         let (source, items) = (directory.source.clone(), directory.items(&self.spool)?);
         let (head, is_dirty) = (journal.head.clone(), directory.is_dirty);
+        let is_unfinished = head.replacement.is_some() && journal.path == self.spool.next_journal();
         drop((directory, journal));
         let mut plan = Plan::of(&items);
         let had_tensors =
@@ -44,7 +51,7 @@ impl Staging {
             plan.note(".", error);
         }
         let changes = Changes::between(&source, &plan);
-        Ok(Snapshot { source, items, plan, changes, head, is_dirty })
+        Ok(Snapshot { source, items, plan, changes, head, is_dirty, is_unfinished })
     }
 
     /// Whether OUT holds all that is staged. Its companions are the user's to edit from then on.
@@ -55,7 +62,11 @@ impl Staging {
                 let is_same = !snapshot.is_dirty || (is_untouched && self.is_in_place);
                 is_same
                     && snapshot.head.recipe == self.recipe(&snapshot.source)
-                    && stamp.has_same_weights(&self.target.path)?
+                    && if self.is_folder_in_place() {
+                        in_place::first_replaced(&snapshot.source)?.is_none()
+                    } else {
+                        stamp.has_same_weights(&self.target.path)?
+                    }
             }
             None => {
                 is_untouched
@@ -66,7 +77,7 @@ impl Staging {
 
     /// A digest of what a folder output depends on besides the staged files.
     fn recipe(&self, source: &Checkpoint) -> Option<String> {
-        self.target.is_folder().then(|| {
+        (self.target.is_folder() && !self.is_in_place).then(|| {
             let files = source.companions.entries.iter().filter(|each| each.content.is_some());
             let files = files.map(|each| {
                 let status = each.location.as_ref().and_then(|at| at.status().ok());
@@ -93,14 +104,16 @@ impl Staging {
     fn pending_at(&self, mut snapshot: Snapshot) -> Result<Pending> {
         let committed = self.is_current(&snapshot)? && snapshot.plan.problems.is_empty();
         if !committed
+            && !self.is_folder_in_place()
             && let Err(error) =
                 self.target.check(snapshot.head.our_output(self.is_in_place).as_ref())
         {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
         if !committed
+            && !snapshot.is_unfinished
             && snapshot.plan.problems.is_empty()
-            && let Err(error) = Output::of(&snapshot.plan.revision(&snapshot.source), &self.target)
+            && let Err(error) = self.check_layout(&snapshot.plan.revision(&snapshot.source))
         {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
@@ -114,6 +127,14 @@ impl Staging {
         let Snapshot { plan, changes, .. } = snapshot;
         let changes = if committed { Changes::default() } else { changes };
         Ok(Pending { changes, committed, ignored: plan.ignored, problems: plan.problems })
+    }
+
+    fn check_layout(&self, revision: &Revision<'_>) -> Result<()> {
+        if self.is_folder_in_place() {
+            FolderEdit::of(revision, &self.target.path).map(drop)
+        } else {
+            Output::of(revision, &self.target).map(drop)
+        }
     }
 
     /// Whether the spool holds anything that the source does not.
@@ -140,6 +161,11 @@ impl Staging {
     pub fn remove_spool(&self) -> Result<()> {
         let mut recorder = self.recorder();
         recorder.end_staging();
+        if self.is_folder_in_place() {
+            // A commit that has begun needs the spool to its end.
+            recorder.promote_journal()?;
+            undo(&self.spool, &self.target)?;
+        }
         // NFS keeps a removed file in its folder for as long as it is open.
         recorder.journal.close();
         drop(recorder);
@@ -188,22 +214,23 @@ impl Staging {
         is_last: bool,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
-        let (ours, new) = (snapshot.head.our_output(self.is_in_place), self.spool.output());
-        self.target.check(ours.as_ref())?;
-        let recipe = self.recipe(&snapshot.source);
-        let outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
-        Output::of(&snapshot.plan.revision(&snapshot.source), &self.target)?.write(
-            &new,
-            &self.target,
-            progress,
-        )?;
-
-        let mut head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
-        let (mut source, mut rebased) = (snapshot.source.clone(), None);
+        let mut outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
+        let (mut head, source) = if self.is_folder_in_place() {
+            self.write_changed_files(snapshot, progress)?
+        } else {
+            self.write_output(snapshot, progress)?
+        };
+        let mut rebased = None;
         if self.is_in_place {
-            let file = local::adopt(File::open(&new).context("open", &new)?, &self.target.path)?;
-            head.sources = vec![file.lasting_version()?];
-            source = Arc::new(container::open_file(&file, &shown(&self.target.path))?);
+            let files = source.origin.files().iter();
+            head.sources = files.map(|file| file.lasting_version()).collect::<Result<_>>()?;
+            if !self.target.is_folder() {
+                outcome.warnings.extend(stale_index::warnings(
+                    &self.target.path,
+                    &snapshot.source,
+                    &source,
+                ));
+            }
             if !is_last {
                 rebased = Some(self.rebase(&snapshot.items, &snapshot.plan, &source)?);
             }
@@ -228,7 +255,20 @@ impl Staging {
             Journal::create(&self.target.disk, self.spool.next_journal(), head, &records)?;
         self.disk().sync_folder(&self.spool.path)?;
 
-        self.target.replace(&new, self.target.check(ours.as_ref())?)?;
+        if let Some(replacement) = &journal.head.replacement {
+            let site = site(&self.spool, &self.target);
+            in_place::check_files(&snapshot.source)?;
+            replacement.add_hidden(&site)?;
+            // Once it has begun, settling tries the rest again and reports a failure.
+            if let Err(error) = replacement.finish(&site)
+                && !replacement.has_begun(&site)?
+            {
+                return Err(error);
+            }
+        } else {
+            let ours = snapshot.head.our_output(self.is_in_place);
+            self.target.replace(&self.spool.output(), self.target.check(ours.as_ref())?)?;
+        }
 
         *recorder.journal = journal;
         let mut directory = self.directory.lock();
@@ -242,11 +282,47 @@ impl Staging {
         Ok(outcome)
     }
 
+    /// Writes a whole new OUT in the spool. Gives the next head, and the source that goes with it.
+    fn write_output(
+        &self,
+        snapshot: &Snapshot,
+        progress: Progress<'_>,
+    ) -> Result<(Head, Arc<Checkpoint>)> {
+        let (new, target) = (self.spool.output(), &self.target);
+        target.check(snapshot.head.our_output(self.is_in_place).as_ref())?;
+        let recipe = self.recipe(&snapshot.source);
+        Output::of(&snapshot.plan.revision(&snapshot.source), target)?
+            .write(&new, target, progress)?;
+        let head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
+        if !self.is_in_place {
+            return Ok((head, snapshot.source.clone()));
+        }
+        let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
+        Ok((head, container::open_file(&file, &shown(&target.path))?.into()))
+    }
+
+    /// The same for a folder in place, of which only the files that change are written.
+    fn write_changed_files(
+        &self,
+        snapshot: &Snapshot,
+        progress: Progress<'_>,
+    ) -> Result<(Head, Arc<Checkpoint>)> {
+        let revision = snapshot.plan.revision(&snapshot.source);
+        let edit = FolderEdit::of(&revision, &self.target.path)?;
+        let (replacement, source) = edit.write(&site(&self.spool, &self.target), progress)?;
+        // The new source tells what was committed, and a stamp would walk the whole folder.
+        let (committed, replacement) = (Some(Stamp::default()), Some(replacement));
+        Ok((Head { committed, replacement, ..snapshot.head.clone() }, source.into()))
+    }
+
     /// Completes a commit that has replaced OUT, or undoes one that has not, then sweeps up. It can
     /// be repeated until it succeeds.
     pub(super) fn settle(&self) -> Result<()> {
         self.begin_change()?.promote_journal()?;
         let disk = self.disk();
+        if self.is_folder_in_place() {
+            undo(&self.spool, &self.target)?;
+        }
         // The next journal is judged by whether the output is still here, so it goes first.
         disk.remove_if_there(&self.spool.next_journal())?;
         disk.sync_folder(&self.spool.path)?;

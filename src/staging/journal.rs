@@ -11,6 +11,7 @@ use super::file::{StagedFile, Time};
 use crate::error::{Context, Error, Result, shown};
 use crate::storage::Version;
 use crate::write::disk::Disk;
+use crate::write::replacement::Replacement;
 use crate::write::stamp::Stamp;
 
 const VERSION: u32 = 2;
@@ -28,11 +29,22 @@ pub(super) struct Head {
     pub committed: Option<Stamp>,
     /// What else went into that commit, if it was a folder.
     pub recipe: Option<String>,
+    /// The steps of that commit, if it was to a folder in place. All have been taken by the time
+    /// that this is the spool's journal, and not only the next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<Replacement>,
 }
 
 impl Head {
     pub fn new(created: Time, sources: Vec<Version>) -> Self {
-        Self { version: VERSION, created, sources, committed: None, recipe: None }
+        Self {
+            version: VERSION,
+            created,
+            sources,
+            committed: None,
+            recipe: None,
+            replacement: None,
+        }
     }
 
     /// What OUT may be, for this staging to replace it.
@@ -130,6 +142,14 @@ impl LeftJournal {
         }
         bytes[length..].fill(0);
         Ok(Some(Self { path: path.to_owned(), head, records, bytes, length }))
+    }
+
+    /// The next journal is synced before OUT is touched, so a damaged one never came into force.
+    pub fn read_next(path: &Path) -> Result<Option<Self>> {
+        match Self::read(path) {
+            Err(error) if error.raw_os_error().is_none() => Ok(None),
+            result => result,
+        }
     }
 
     /// Makes what was read durable, and erases the rest, which would otherwise follow new records.

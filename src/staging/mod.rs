@@ -7,6 +7,7 @@ mod commit;
 mod directory;
 mod durability;
 mod file;
+mod in_place;
 mod interpret;
 mod journal;
 mod operations;
@@ -25,6 +26,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Effect, Outcome, Pending};
 use self::directory::Directory;
+pub(crate) use self::in_place::finish_interrupted;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;
 use self::spool::Spool;
@@ -63,5 +65,10 @@ pub(crate) struct Staging {
 impl Staging {
     fn disk(&self) -> &dyn Disk {
         &*self.target.disk
+    }
+
+    /// Whether a commit replaces only some files, of the source's own folder.
+    fn is_folder_in_place(&self) -> bool {
+        self.is_in_place && self.target.is_folder()
     }
 }

@@ -6,6 +6,7 @@ use parking_lot::MutexGuard;
 
 use super::Staging;
 use super::file::StagedFile;
+use super::in_place;
 use super::journal::{Journal, Record};
 use crate::error::{Context, Error, Result};
 use crate::storage::folder_of;
@@ -65,7 +66,12 @@ impl Recorder<'_> {
         let Staging { spool, target, .. } = self.staging;
         let (current, next) = (spool.journal(), spool.next_journal());
         if self.journal.path == next {
-            target.disk.sync_folder(folder_of(&target.path))?;
+            match &self.journal.head.replacement {
+                Some(replacement) => replacement
+                    .finish(&in_place::site(spool, target))
+                    .map_err(|error| in_place::unfinished(error, target))?,
+                None => target.disk.sync_folder(folder_of(&target.path))?,
+            }
             target.disk.rename(&next, &current).context("rename", &next)?;
             self.journal.path = current;
         }

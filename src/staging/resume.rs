@@ -1,5 +1,6 @@
 //! Taking a spool: a new one, or what an earlier daemon left.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -13,6 +14,7 @@ use super::spool::{Report, Spool};
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::error::{Context, Error, Kind, Result, shown};
 use crate::storage::folder_of;
+use crate::write::in_place;
 use crate::write::stamp::Stamp;
 use crate::write::target::Target;
 
@@ -37,10 +39,14 @@ impl Staging {
             .iter()
             .map(|file| file.lasting_version())
             .collect::<Result<Vec<_>>>()?;
-        let spool = Spool::lock(&target)?;
+        let is_folder_in_place = target.is_folder_of(source);
+        let spool = Spool::lock(&target, is_folder_in_place)?;
         let fresh = Head::new(to_time(SystemTime::now()), sources);
         let taken = (|| {
-            if is_in_place {
+            if is_folder_in_place {
+                super::in_place::undo(&spool, &target)?;
+                check_files_not_replaced(source)?;
+            } else if is_in_place {
                 check_not_replaced(&fresh, &target)?;
             }
             let mut left = match recover(&spool, &target) {
@@ -53,7 +59,9 @@ impl Staging {
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));
             }
-            if !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target))? {
+            if !is_folder_in_place
+                && !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target))?
+            {
                 target.check(head.our_output(is_in_place).as_ref())?;
             }
             if is_dropping {
@@ -131,8 +139,16 @@ fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
     if now.is_absent() || head.our_output(true) == Some(now) {
         return Ok(());
     }
-    let message = format!("{} was replaced while it was being mounted", shown(&target.path));
-    Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("mount it again"))
+    Err(replaced(&target.path))
+}
+
+fn check_files_not_replaced(source: &Checkpoint) -> Result<()> {
+    in_place::first_replaced(source)?.map_or(Ok(()), |path| Err(replaced(path)))
+}
+
+fn replaced(path: &Path) -> Error {
+    let message = format!("{} was replaced while it was being mounted", shown(path));
+    Error::new(Kind::Os(libc::ESTALE), message).with_hint("mount it again")
 }
 
 /// Whether OUT has all that a journal holds. Its companions may have been edited since.
@@ -155,11 +171,9 @@ fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
 
 /// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
 fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
-    let next = match LeftJournal::read(&spool.next_journal()) {
-        // It is synced before OUT is touched, so a damaged one never came into force.
-        Err(error) if error.raw_os_error().is_none() => None,
-        result => result?,
-    };
+    // That of a folder in place has already become the spool's journal, if it counts.
+    let next = LeftJournal::read_next(&spool.next_journal())?;
+    let next = next.filter(|next| next.head.replacement.is_none());
     if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
         && stamp.matches(&target.path)?
         && !stamp.matches(&spool.output())?

@@ -1,4 +1,4 @@
-//! The folder beside OUT that holds a staging: its lock, and the names of what is in it.
+//! The folder that holds a staging: its lock, and the names of what is in it.
 
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
@@ -16,6 +16,8 @@ use crate::storage::{self, folder_of};
 use crate::write::disk::Disk;
 use crate::write::target::Target;
 
+const NEXT_JOURNAL: &str = "journal.next";
+
 /// What the daemon is doing, kept in the lock file for whoever waits on it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,7 +33,13 @@ pub(crate) struct Spool {
     disk: Arc<dyn Disk>,
 }
 
-fn path_for(out: &Path) -> PathBuf {
+/// A folder that is changed in place holds its own spool. It may be a mount point, and in a Hugging
+/// Face cache whatever stands beside it is taken for a snapshot.
+fn path_inside(out: &Path) -> PathBuf {
+    out.join(".safetfs.spool")
+}
+
+fn path_beside(out: &Path) -> PathBuf {
     let name = storage::name_of(out);
     let name = if name.len() > 200 { names::digest(name.as_bytes()).into() } else { name };
     out.with_file_name(format!(".{name}.spool"))
@@ -41,11 +49,22 @@ fn is_at(file: &File, path: &Path) -> bool {
     matches!((file.metadata(), path.metadata()), (Ok(held), Ok(named)) if held.ino() == named.ino())
 }
 
+fn busy(out: &Path) -> Error {
+    let out = shown(out);
+    Error::new(Kind::Os(libc::EBUSY), format!("another safetfs is staging {out}")).with_hint(
+        format!("`safetfs status` shows its mount; if it is committing, `safetfs wait {out}`"),
+    )
+}
+
 impl Spool {
     /// Creates the spool of `target` if there is none, and locks it.
-    pub(super) fn lock(target: &Target) -> Result<Self> {
+    pub(super) fn lock(target: &Target, is_inside: bool) -> Result<Self> {
         let (out, disk) = (&target.path, target.disk.clone());
-        let path = path_for(out);
+        let (inside, beside) = (path_inside(out), path_beside(out));
+        let (path, other) = if is_inside { (inside, beside) } else { (beside, inside) };
+        if Watcher::at(&other).is_ok_and(|other| other.is_some_and(|other| !other.has_ended())) {
+            return Err(busy(out));
+        }
         let lock_path = path.join("lock");
         // A waiter holds the lock for an instant, and an ending daemon removes the file.
         for _ in 0..25 {
@@ -70,11 +89,13 @@ impl Spool {
                 _ => std::thread::sleep(Duration::from_millis(20)),
             }
         }
-        let out = shown(out);
-        Err(Error::new(Kind::Os(libc::EBUSY), format!("another safetfs is staging {out}"))
-            .with_hint(format!(
-                "`safetfs status` shows its mount; if it is committing, `safetfs wait {out}`"
-            )))
+        Err(busy(out))
+    }
+
+    /// Locks the spool inside `target`, if a commit to that folder may have been cut short.
+    pub(super) fn lock_if_interrupted(target: &Target) -> Result<Option<Self>> {
+        let is_interrupted = path_inside(&target.path).join(NEXT_JOURNAL).exists();
+        is_interrupted.then(|| Self::lock(target, true)).transpose()
     }
 
     pub(super) fn journal(&self) -> PathBuf {
@@ -83,7 +104,7 @@ impl Spool {
 
     /// The journal that counts from the moment that a commit replaces OUT.
     pub(super) fn next_journal(&self) -> PathBuf {
-        self.path.join("journal.next")
+        self.path.join(NEXT_JOURNAL)
     }
 
     /// Where a commit builds the new OUT.
@@ -158,7 +179,19 @@ pub(crate) struct Watcher(File);
 impl Watcher {
     /// `None` if `out` has no spool.
     pub fn of(out: &Path) -> Result<Option<Self>> {
-        let path = path_for(&storage::absolute(out)?).join("lock");
+        let out = storage::absolute(out)?;
+        let inside = if out.is_dir() { Self::at(&path_inside(&out))? } else { None };
+        match inside {
+            Some(inside) if !inside.has_ended() => Ok(Some(inside)),
+            inside => match Self::at(&path_beside(&out))? {
+                Some(beside) if !beside.has_ended() => Ok(Some(beside)),
+                beside => Ok(inside.or(beside)),
+            },
+        }
+    }
+
+    fn at(spool: &Path) -> Result<Option<Self>> {
+        let path = spool.join("lock");
         match File::open(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
             result => result.map(|file| Some(Self(file))).context("open", &path),

@@ -11,7 +11,7 @@ mod version;
 use std::path::Path;
 
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
-pub(crate) use self::store::{BlobRef, FileKind, Location, Status};
+pub(crate) use self::store::{BlobRef, FileKind, Location, Status, Store};
 pub(crate) use self::version::Version;
 use crate::error::{Error, Result, shown};
 

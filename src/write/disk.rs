@@ -26,6 +26,8 @@ pub(crate) trait Disk: Send + Sync {
     fn create_folder(&self, path: &Path, mode: u32) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn rename_with(&self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()>;
+    /// Gives a file a second name. Not every file system can.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Removes a file, or a folder with all that is in it.
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Names the cache in which writes under `folder` wait for the disk. While the name stays the
@@ -102,6 +104,10 @@ impl Disk for RealDisk {
 
     fn rename_with(&self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
         Ok(rustix::fs::renameat_with(CWD, from, CWD, to, flags)?)
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        std::fs::hard_link(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {

@@ -2,12 +2,17 @@
 
 pub(crate) mod copy;
 pub(crate) mod disk;
+mod foreseen;
+pub(crate) mod in_place;
 pub(crate) mod output;
+pub(crate) mod replacement;
 pub(crate) mod revision;
+mod rewrite;
 mod room;
 #[cfg(feature = "python")]
 pub(crate) mod save;
 pub(crate) mod serialize;
+pub(crate) mod stale_index;
 pub(crate) mod stamp;
 pub(crate) mod target;
 pub(crate) mod weights;

@@ -73,7 +73,6 @@ impl Revision<'_> {
     }
 
     /// The new content of each file of each component. [`Component::index_of`] gives the index.
-    #[expect(dead_code)]
     pub fn source_files(&self) -> Result<Vec<(&Component, Vec<RevisedFile<'_>>)>> {
         let change = self.checkpoint.metadata_change();
         let revised = self.components()?.into_iter().map(|(component, members, first)| {

@@ -13,7 +13,11 @@ use crate::tensor::content::{ContentRef, Extent};
 
 /// Fails if there is surely no room for `contents` beside `out`.
 pub(crate) fn check(contents: &[&ContentRef], out: &Path) -> Result<()> {
-    let folder = folder_of(out);
+    check_in(contents, folder_of(out), out)
+}
+
+/// The same for files that go in `folder`.
+pub(crate) fn check_in(contents: &[&ContentRef], folder: &Path, out: &Path) -> Result<()> {
     let mut needed: u64 = contents.iter().map(|content| content.len()).sum();
     let Some(free) = free_bytes(folder).filter(|&free| free < needed) else { return Ok(()) };
     let mut is_shared = HashMap::new();

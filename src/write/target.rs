@@ -62,8 +62,21 @@ impl Target {
         self.is_folder
     }
 
+    /// Whether OUT is the model's folder that `source` came from.
+    pub(crate) fn is_folder_of(&self, source: &Checkpoint) -> bool {
+        self.is_folder && source.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
+    }
+
     /// Whether replacing OUT replaces `source`. A part of a source is refused.
     pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
+        if self.is_folder_of(source) {
+            if self.max_shard_size.is_some() {
+                let message = format!("{} cannot be resharded in place", shown(&self.path));
+                return Err(Error::usage(message)
+                    .with_hint("leave out --max-shard-size, or give a new folder as the output"));
+            }
+            return Ok(true);
+        }
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
         if self.is_folder
             || !source
@@ -81,7 +94,7 @@ impl Target {
                 "{} is one of the source's shards",
                 shown(&self.path)
             ))
-            .with_hint("write to a new folder, or mount that shard alone"));
+            .with_hint("give its folder or a new one as the output, or mount that shard alone"));
         }
         Ok(true)
     }
@@ -157,18 +170,7 @@ impl Target {
 
     /// Gives `new` the mode and, where we may, the owner of what it replaces.
     pub(crate) fn pass_on_permissions(&self, new: &Path) -> Result<()> {
-        let Ok(old) = self.path.metadata() else { return Ok(()) };
-        let _ = std::os::unix::fs::chown(new, Some(old.uid()), Some(old.gid()))
-            .or_else(|_| std::os::unix::fs::chown(new, None, Some(old.gid())));
-        match std::fs::set_permissions(new, old.permissions()) {
-            // As on FAT, where files have no modes of their own.
-            Err(cause)
-                if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) =>
-            {
-                Ok(())
-            }
-            result => result.context("set the mode of", new),
-        }
+        pass_on_permissions(&self.path, new)
     }
 
     /// Puts `new` in OUT's place. An earlier folder of ours ends up at `new`.
@@ -193,5 +195,21 @@ impl Target {
             }
             _ => renamed.context("replace", &self.path),
         }
+    }
+}
+
+/// Gives `new` the mode and, where we may, the owner of `old`, if there is one.
+pub(super) fn pass_on_permissions(old: &Path, new: &Path) -> Result<()> {
+    let Ok(old) = old.metadata() else { return Ok(()) };
+    let _ = std::os::unix::fs::chown(new, Some(old.uid()), Some(old.gid()))
+        .or_else(|_| std::os::unix::fs::chown(new, None, Some(old.gid())));
+    match std::fs::set_permissions(new, old.permissions()) {
+        // As on FAT, where files have no modes of their own.
+        Err(cause)
+            if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) =>
+        {
+            Ok(())
+        }
+        result => result.context("set the mode of", new),
     }
 }

@@ -95,6 +95,7 @@ pub(super) struct State {
     name_changes: Vec<NameChange>,
     random: Rng,
     pub makes_cuts: bool,
+    pub has_links: bool,
     /// One for each call since they were last taken.
     pub cuts: Vec<Remains>,
     /// A fault, and how many calls succeed before it.
@@ -201,6 +202,7 @@ impl SimulatedDisk {
             name_changes,
             random,
             makes_cuts: true,
+            has_links: true,
             cuts,
             fault,
             has_failed_sync,
@@ -289,6 +291,14 @@ impl Disk for SimulatedDisk {
     fn rename_with(&self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
         let mut state = self.step()?;
         RealDisk.rename_with(from, to, flags).map(|()| state.note_names(&[to, from]))
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut state = self.step()?;
+        if !state.has_links {
+            return Err(io::Error::from_raw_os_error(libc::EPERM));
+        }
+        RealDisk.link(from, to).map(|()| state.note_names(&[to]))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {

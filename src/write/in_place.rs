@@ -1,0 +1,363 @@
+//! Committing to the source's own folder: which files change, and in what order.
+//!
+//! A loader that follows an index must see wholly old or wholly new tensors. So where more than one
+//! of its files changes, the index first points to hidden links to the new shards.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+
+use super::foreseen::Foreseen;
+use super::replacement::{self, Found, Replacement, Site, Step};
+use super::revision::Revision;
+use super::rewrite::Rewrite;
+use super::{copy, room, target};
+use crate::checkpoint::{Checkpoint, Companion, Companions};
+use crate::error::{Context, Error, Result, shown};
+use crate::format::shard_index::EXTENSION;
+use crate::storage::{BlobRef, folder_of, hops, local};
+use crate::tensor::content::{self, ContentRef, Progress};
+
+/// The changes that make a folder hold a revision of its checkpoint.
+pub(crate) struct FolderEdit<'a> {
+    revision: &'a Revision<'a>,
+    folder: &'a Path,
+    /// In the order in which they are made.
+    changes: Vec<Change>,
+    /// Each hidden name, with the place in `changes` of the shard that it is for.
+    hidden: Vec<(PathBuf, usize)>,
+}
+
+struct Change {
+    /// Absolute.
+    path: PathBuf,
+    old: Found,
+    new: New,
+}
+
+enum New {
+    Nothing,
+    Folder,
+    /// With the file whose permissions it takes.
+    File(ContentRef, PathBuf),
+}
+
+fn own_files(source: &Checkpoint) -> impl Iterator<Item = &BlobRef> {
+    source.origin.files().iter().chain(source.layout.indexes().map(|index| &index.blob))
+}
+
+/// The first of a checkpoint's files that its path no longer leads to.
+pub(crate) fn first_replaced(source: &Checkpoint) -> Result<Option<&Path>> {
+    for file in own_files(source) {
+        let path = &file.location().path;
+        match Found::at(path)? {
+            Found::File(now)
+                if file.check_unchanged().is_ok() && now == file.lasting_version()? => {}
+            _ => return Ok(Some(path)),
+        }
+    }
+    Ok(None)
+}
+
+/// Fails if something else stands in the place of one of a checkpoint's files.
+pub(crate) fn check_files(source: &Checkpoint) -> Result<()> {
+    own_files(source).try_for_each(|file| check_file(file).map(drop))
+}
+
+fn check_file(file: &BlobRef) -> Result<Found> {
+    Found::File(file.lasting_version()?).check(&file.location().path)
+}
+
+impl<'a> FolderEdit<'a> {
+    /// Fails if it would replace something that is not the source's.
+    pub fn of(revision: &'a Revision<'a>, folder: &'a Path) -> Result<Self> {
+        let mut edit = Self { revision, folder, changes: Vec::new(), hidden: Vec::new() };
+        for rewrite in Rewrite::of(revision)? {
+            edit.add_weights(&rewrite)?;
+        }
+        edit.add_companions()?;
+        let mut users = HashMap::<_, usize>::new();
+        for hop in own_files(revision.source).flat_map(|file| hops(&file.location().path)) {
+            *users.entry(hop).or_default() += 1;
+        }
+        for Change { path, .. } in &edit.changes {
+            edit.check_reachable(path)?;
+            if users.get(path).is_some_and(|&count| count > 1) {
+                return Err(refusal(path, "a symlink makes it hold other tensors too"));
+            }
+        }
+        Ok(edit)
+    }
+
+    fn put(&mut self, path: &Path, old: Found, content: ContentRef) {
+        self.changes.push(Change { path: path.into(), old, new: New::File(content, path.into()) });
+    }
+
+    fn remove(&mut self, path: &Path, old: Found) {
+        if old != Found::Nothing {
+            self.changes.push(Change { path: path.into(), old, new: New::Nothing });
+        }
+    }
+
+    /// A file that was moved away is written again, changed or not.
+    fn add_weights(&mut self, rewrite: &Rewrite<'_>) -> Result<()> {
+        let mut puts = Vec::new();
+        for file in &rewrite.files {
+            let (blob, old) = (&file.old.blob, check_file(&file.old.blob)?);
+            if file.is_changed || old == Found::Nothing {
+                let new =
+                    if file.is_changed { file.content.clone() } else { content::stored(blob) };
+                puts.push((blob.location().path.as_path(), old, new));
+            }
+        }
+        if let Some(index) = rewrite.old_index() {
+            let (path, old) = (index.location().path.as_path(), check_file(index)?);
+            let new = if rewrite.changes_index {
+                rewrite.new_index(path, &HashMap::new())
+            } else {
+                content::stored(index)
+            };
+            let is_written = rewrite.changes_index || old == Found::Nothing;
+            if puts.len() + usize::from(is_written) > 1 {
+                let shards: Vec<_> = puts.iter().map(|&(shard, ..)| shard).collect();
+                let hidden: Vec<_> = shards.iter().copied().map(hidden_name).collect();
+                let moved = shards.into_iter().zip(hidden.iter().map(PathBuf::as_path)).collect();
+                self.put(path, old, rewrite.new_index(path, &moved));
+                self.hidden.extend(hidden.into_iter().zip(self.changes.len()..));
+                // What it replaces is known once that is written.
+                puts.push((path, Found::Nothing, new));
+            } else if is_written {
+                puts.push((path, old, new));
+            }
+        }
+        for (path, old, new) in puts {
+            self.put(path, old, new);
+        }
+        for file in &rewrite.dropped {
+            self.remove(&file.old.blob.location().path, check_file(&file.old.blob)?);
+        }
+        Ok(())
+    }
+
+    /// A renamed file is copied, since a relative symlink would break if it moved.
+    fn add_companions(&mut self) -> Result<()> {
+        let by_path = |companions: &'a Companions| -> BTreeMap<_, _> {
+            companions.entries.iter().map(|each| (&each.relative, each)).collect()
+        };
+        let mut before = by_path(&self.revision.source.companions);
+        let after = by_path(&self.revision.checkpoint.companions);
+        let mut removed = Vec::new();
+        for (&relative, old) in before.iter().rev() {
+            if after.get(relative).is_none_or(|new| new.content.is_some() != old.content.is_some())
+            {
+                let path = self.folder.join(relative);
+                self.remove(&path, check_companion(old, &path)?);
+                removed.push(relative);
+            }
+        }
+        for relative in &removed {
+            before.remove(relative);
+        }
+        for (relative, companion) in after {
+            let path = self.folder.join(relative);
+            let origin = companion.location.as_ref().map(|at| at.path.clone());
+            if origin.as_ref() == Some(&path) {
+                continue;
+            }
+            let new = match companion.reopen()? {
+                None if path.is_dir() => continue,
+                None => New::Folder,
+                Some(content) => New::File(content, origin.unwrap_or_else(|| path.clone())),
+            };
+            let old = match before.get(relative) {
+                Some(old) => check_companion(old, &path)?,
+                None if removed.contains(&relative) => Found::Nothing,
+                None => Found::Nothing.check(&path)?,
+            };
+            self.changes.push(Change { path, old, new });
+        }
+        Ok(())
+    }
+
+    /// Finds beforehand what would stop a step, or lead it out of the folder.
+    fn check_reachable(&self, path: &Path) -> Result<()> {
+        if path.strip_prefix(self.folder).ok().and_then(Path::to_str).is_none() {
+            return Err(refusal(path, "it is outside the folder, or its name is not UTF-8"));
+        }
+        let device = self.folder.metadata().context("inspect", self.folder)?.dev();
+        for part in path.ancestors().take_while(|part| *part != self.folder) {
+            match part.symlink_metadata() {
+                Ok(status) if status.is_symlink() && part != path => {
+                    return Err(refusal(path, &format!("{} is a symlink", shown(part))));
+                }
+                Ok(status) if status.is_dir() && status.dev() != device => {
+                    return Err(refusal(path, &format!("{} is a mount point", shown(part))));
+                }
+                _ => {}
+            }
+        }
+        let parent = folder_of(path);
+        if parent.is_dir() {
+            rustix::fs::access(parent, Access::WRITE_OK).context("write in", parent)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the new files durably in the store, and changes nothing else. Gives the steps that put
+    /// them in place, and the checkpoint that the folder will then have.
+    pub fn write(
+        &self,
+        site: &Site<'_>,
+        progress: Progress<'_>,
+    ) -> Result<(Replacement, Checkpoint)> {
+        let contents: Vec<_> = self.changes.iter().filter_map(Change::content).collect();
+        room::check_in(&contents, self.folder, self.folder)?;
+        let (total, mut before) = (contents.iter().map(|content| content.len()).sum(), 0);
+        site.disk.create_folder(&site.store, 0o777).context("create", &site.store)?;
+        let (mut replacement, mut written) = (Replacement::default(), HashMap::<_, BlobRef>::new());
+        for (number, change) in self.changes.iter().enumerate() {
+            let (new, path) = (site.new_file(number), change.path.as_path());
+            let old = match written.get(path) {
+                Some(earlier) => Found::File(earlier.lasting_version()?),
+                None => change.old.clone(),
+            };
+            let is_removal = matches!(change.new, New::Nothing);
+            replacement.steps.push(Step { path: self.relative(path), old, is_removal });
+            change.write(site, &new, &mut |done, _| progress(before + done, total))?;
+            if let Some(content) = change.content() {
+                before += content.len();
+                let file = local::open_to_keep(File::options().read(true), &new);
+                written.insert(path, local::adopt(file.context("open", &new)?, path)?);
+            }
+        }
+        for (number, (path, shard)) in self.hidden.iter().enumerate() {
+            let (hidden, change) = (site.hidden_file(number), &self.changes[*shard]);
+            // File systems without hard links refuse with all kinds of errors.
+            if site.disk.link(&site.new_file(*shard), &hidden).is_err() {
+                room::check_in(change.content().as_slice(), self.folder, self.folder)?;
+                change.write(site, &hidden, &mut |_, _| progress(total, total))?;
+            }
+            replacement.hidden.push(self.relative(path));
+        }
+        site.disk.sync_folder(&site.store)?;
+        // A store that a crash had lost would look as if every step had been taken.
+        site.disk.sync_folder(folder_of(&site.store))?;
+        Ok((replacement, self.foresee(&written)?))
+    }
+
+    fn relative(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(self.folder).unwrap_or(path).to_owned()
+    }
+
+    /// Opens the new checkpoint as the next mount will, and checks that it is the revision.
+    fn foresee(&self, written: &HashMap<&Path, BlobRef>) -> Result<Checkpoint> {
+        let (source, wanted) = (self.revision.source, &self.revision.checkpoint);
+        let mut files = BTreeMap::new();
+        files.extend(own_files(source).map(|file| (file.location().path.clone(), file.clone())));
+        for change in &self.changes {
+            files.remove(&change.path);
+        }
+        files.extend(written.iter().map(|(&path, file)| (path.to_owned(), file.clone())));
+        let entries = wanted.companions.entries.iter().map(|companion| {
+            let path = self.folder.join(&companion.relative);
+            let mut companion = Companion { location: Some(local::at(&path)), ..companion.clone() };
+            if let Some(file) = written.get(path.as_path()) {
+                companion.content = Some(Ok(content::stored(file)));
+                companion.modified = file.version().modified();
+            }
+            companion
+        });
+        let companions = Companions { entries: entries.collect(), ..(*wanted.companions).clone() };
+        // Some of them say which files the weights are.
+        for companion in companions.entries.iter().filter(|each| each.content.is_some()) {
+            let path = self.folder.join(&companion.relative);
+            if !files.contains_key(&path) {
+                files.extend(local::at(&path).open_without_holding().ok().map(|file| (path, file)));
+            }
+        }
+        // The files of a component whose folder is a symlink are known by where that leads.
+        for component in source.layout.components.iter().map(|each| self.folder.join(&each.name)) {
+            let Ok(real) = component.canonicalize() else { continue };
+            let inside = files.iter().filter_map(|(path, file)| {
+                Some((component.join(path.strip_prefix(&real).ok()?), file.clone()))
+            });
+            files.extend(inside.collect::<Vec<_>>());
+        }
+        let folder = Foreseen(files).at(self.folder);
+        // The SOURCE may have been an index of a name that no folder is searched for.
+        let index = source.origin.index().map(|index| folder.at(&index.location().path));
+        let mut cause = None;
+        for start in [folder].into_iter().chain(index) {
+            match Checkpoint::open_at(&start) {
+                Ok(opened) if has_same_tensors(&opened, wanted) => {
+                    let (folder, companions) = (source.folder.clone(), companions.into());
+                    return Ok(Checkpoint { folder, companions, ..opened });
+                }
+                opened => cause = cause.or(opened.err()),
+            }
+        }
+        let cause = cause.unwrap_or_else(|| Error::invalid("it would have other tensors"));
+        Err(cause
+            .during(format_args!("{} would not read back as it is staged", shown(self.folder)))
+            .with_hint("undo the changes that decide which files hold its weights"))
+    }
+}
+
+fn refusal(path: &Path, why: &str) -> Error {
+    Error::invalid(format!("cannot change {} in place: {why}", shown(path)))
+        .with_hint("undo that change, or give a new folder as the output")
+}
+
+fn has_same_tensors(left: &Checkpoint, right: &Checkpoint) -> bool {
+    left.tensors.len() == right.tensors.len()
+        && left.tensors().all(|(name, tensor)| {
+            right.tensors.get(name).is_some_and(|other| other.spec == tensor.spec)
+        })
+}
+
+/// Loaders choose their reader by the ending.
+fn hidden_name(shard: &Path) -> PathBuf {
+    let tag = RandomState::new().hash_one(shard);
+    shard.with_file_name(format!(".safetfs-{tag:016x}{EXTENSION}"))
+}
+
+impl Change {
+    fn content(&self) -> Option<&ContentRef> {
+        match &self.new {
+            New::File(content, _) => Some(content),
+            New::Nothing | New::Folder => None,
+        }
+    }
+
+    fn write(&self, site: &Site<'_>, at: &Path, progress: Progress<'_>) -> Result<()> {
+        match &self.new {
+            New::Nothing => Ok(()),
+            New::Folder => site.disk.create_folder(at, 0o777).context("create", &self.path),
+            New::File(content, like) => {
+                let file = site.disk.create_new(at).context("write", &self.path)?;
+                copy::copy(site.disk, content, &file, &self.path, progress)?;
+                if like.is_file() {
+                    target::pass_on_permissions(like, at)?;
+                }
+                site.disk.sync_all(&file).context("write", &self.path)
+            }
+        }
+    }
+}
+
+/// Gives what is at `path` now, which must be nothing or the companion as it was listed.
+fn check_companion(listed: &Companion, path: &Path) -> Result<Found> {
+    let now = Found::at(path)?;
+    let is_same = match (&now, listed.content.clone().transpose()?) {
+        (Found::Nothing, _) | (Found::Folder, None) => true,
+        (Found::File(version), Some(content)) => {
+            (version.size, version.modified()) == (content.len(), listed.modified)
+        }
+        _ => false,
+    };
+    if is_same { Ok(now) } else { Err(replacement::changed(path)) }
+}

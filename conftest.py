@@ -23,6 +23,7 @@ SLOW = [
     "test_stress::*",
     "test_power_cuts::*",
     "test_crashes::test_a_fault_at_every_step_*",
+    "test_in_place::test_a_fault_at_every_step*",
     "test_staging_files::test_fsx",
     "test_staging_meaning::test_a_fortran_array_is_read_once_*",
     "test_views::test_slow_reads_stall_nothing_*",

@@ -1,6 +1,7 @@
 //! Tests of a staging with no mount.
 
 mod concurrency;
+mod folder_in_place;
 mod model;
 mod power_cuts;
 mod simulated_disk;

@@ -1,5 +1,6 @@
 """Commits, and writes into staging."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,6 +8,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
 
 from . import harness
 from .harness import BINARY, TENSOR, heading, mounted, race, ratios, run
@@ -66,6 +70,40 @@ def commits(folder: Path, title: str, edits: list[str], with_safetensors: bool) 
     source.unlink()
 
 
+def shards_in_place(folder: Path, shard_size: int = 160_000_000) -> None:
+    source, copied = folder / "sharded", folder / "copied"
+    source.mkdir()
+    data, homes = np.random.default_rng(0).integers(0, 256, shard_size // 4, np.uint8), {}
+    for number in range(1, 11):
+        name = f"model-{number:05}-of-00010.safetensors"
+        tensors = {f"layers.{number}.{part}": data for part in "qkvo"}
+        save_file(tensors, source / name)
+        homes |= dict.fromkeys(tensors, name)
+    index = json.dumps({"metadata": {}, "weight_map": homes})
+    (source / "model.safetensors.index.json").write_text(index)
+
+    def afresh() -> None:
+        shutil.rmtree(copied, ignore_errors=True)
+        run("sync", "-f", folder)
+        harness.recycle_memory(20 * shard_size)
+
+    def copy() -> float:
+        afresh()
+        return run("cp", "-r", "--reflink=never", source, copied) + run("sync", *copied.iterdir())
+
+    def commit() -> float:
+        afresh()
+        with mounted(source, folder / "mnt", "--output", source) as root:
+            (root / "staging/layers.5.q").write_bytes(data.tobytes())
+            return run(BINARY, "commit", root)
+
+    jobs = {"cp -r, sync": copy, "change one tensor": commit}
+    heading("Committing to a folder of 10 shards in place", "", *jobs)
+    ratios(f"{shard_size / 1e8:.2g} GB", race(jobs))
+    shutil.rmtree(copied, ignore_errors=True)
+    shutil.rmtree(source)
+
+
 def staged_writes(scratch: Path) -> None:
     def dd(path: Path, block: int, *more: str) -> float:
         count = (256 << 20) // block
@@ -87,6 +125,7 @@ def staged_writes(scratch: Path) -> None:
 
 def main(scratch: Path) -> None:
     commits(scratch, "Committing", ["rename", "drop a tensor"], with_safetensors=True)
+    shards_in_place(scratch)
     staged_writes(scratch)
     if os.geteuid() != 0:
         print("\nXFS was not measured: mounting its image needs root")

@@ -8,7 +8,6 @@ import pytest
 from support import build, contents, index_of, metadata_of, run, shell, write
 
 import safetfs
-import safetfs.numpy
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
@@ -91,7 +90,6 @@ def test_every_command_takes_a_variant(tmp, mount):
 def test_python_takes_a_variant(tmp):
     source = folder_of(tmp / "in", {"model.safetensors": "a", "model.v2.safetensors": "b"})
     assert safetfs.safe_open(source, "np", variant="v2").keys() == ["b"]
-    assert list(safetfs.numpy.load_file(source, variant="v2")) == ["b"]
     assert list(safetfs.load_state_dict(source, "np", variant="v2")) == ["b"]
     with (
         pytest.warns(safetfs.CheckpointWarning, match="left out"),
@@ -107,6 +105,8 @@ def test_python_takes_a_variant(tmp):
         {"lora.safetensors": "w", "lora.fp16.safetensors": "x"},
         {"flux.safetensors": "w", "ae.sft": "x"},
         {"ae.sft": "w"},
+        {"adapter_model.safetensors": "w", "ae.sft": "x"},
+        {"model.fp16.safetensors": "w", "other.safetensors": "x"},
         {"model.fp16.safetensors": "w", "adapter_model.safetensors": "x"},
         {"model.safetensors": "w", INDEX: index_of(w="model.safetensors")},
         {
@@ -128,7 +128,14 @@ def test_the_weights_that_a_folder_means(tmp, files):
     [
         ({"model.fp16.safetensors": "a", "model.bf16.safetensors": "b"}, ["--variant", '"bf16"']),
         ({"llama-3.safetensors": "a", "llama-3.1.safetensors": "b"}, ["ambiguous"]),
-        ({"model.fp16.safetensors": "a", "other.safetensors": "b"}, ["ambiguous"]),
+        (
+            {
+                "modules.json": [{"path": ""}, {"path": "2_Dense"}],
+                "pytorch_model.bin": b"PK",
+                "2_Dense/model.safetensors": "d",
+            },
+            ["2_Dense/model.safetensors"],
+        ),
         ({"model_index.json": b"{", UNET: "a"}, ["model_index.json", "repair"]),
         ({"model_index.json": {"../in": ["a", "b"]}, UNET: "a"}, ["leaves its folder", "repair"]),
         ({"modules.json": [{"path": "/"}], UNET: "a"}, ["modules.json", "leaves its folder"]),

@@ -22,7 +22,5 @@ def load(data: bytes) -> dict[str, Array]:
     return _frameworks.get("flax").load_all(from_bytes(data))
 
 
-def load_file(
-    filename: AnySource, *, backend: str = "mmap", variant: str | None = None
-) -> dict[str, Array]:
-    return safe_open(filename, "flax", backend=backend, variant=variant).get_tensors()
+def load_file(filename: AnySource, *, backend: str = "mmap") -> dict[str, Array]:
+    return safe_open(filename, "flax", backend=backend).get_tensors()

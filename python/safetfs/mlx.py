@@ -22,7 +22,5 @@ def load(data: bytes) -> dict[str, mx.array]:
     return _frameworks.get("mlx").load_all(from_bytes(data))
 
 
-def load_file(
-    filename: AnySource, *, backend: str = "mmap", variant: str | None = None
-) -> dict[str, mx.array]:
-    return safe_open(filename, "mlx", backend=backend, variant=variant).get_tensors()
+def load_file(filename: AnySource, *, backend: str = "mmap") -> dict[str, mx.array]:
+    return safe_open(filename, "mlx", backend=backend).get_tensors()

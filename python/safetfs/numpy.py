@@ -26,7 +26,5 @@ def load(data: bytes) -> dict[str, NDArray[Any]]:
     return _frameworks.get("np").load_all(from_bytes(data))
 
 
-def load_file(
-    filename: AnySource, *, backend: str = "mmap", variant: str | None = None
-) -> dict[str, NDArray[Any]]:
-    return safe_open(filename, "np", backend=backend, variant=variant).get_tensors()
+def load_file(filename: AnySource, *, backend: str = "mmap") -> dict[str, NDArray[Any]]:
+    return safe_open(filename, "np", backend=backend).get_tensors()

@@ -25,10 +25,6 @@ def load(data: bytes, device: str = "cpu") -> dict[str, paddle.Tensor]:
 
 
 def load_file(
-    filename: AnySource,
-    device: object = "cpu",
-    *,
-    backend: str = "mmap",
-    variant: str | None = None,
+    filename: AnySource, device: object = "cpu", *, backend: str = "mmap"
 ) -> dict[str, paddle.Tensor]:
-    return safe_open(filename, "paddle", device, backend=backend, variant=variant).get_tensors()
+    return safe_open(filename, "paddle", device, backend=backend).get_tensors()

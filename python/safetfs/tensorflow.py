@@ -22,7 +22,5 @@ def load(data: bytes) -> dict[str, tf.Tensor]:
     return _frameworks.get("tf").load_all(from_bytes(data))
 
 
-def load_file(
-    filename: AnySource, *, backend: str = "mmap", variant: str | None = None
-) -> dict[str, tf.Tensor]:
-    return safe_open(filename, "tf", backend=backend, variant=variant).get_tensors()
+def load_file(filename: AnySource, *, backend: str = "mmap") -> dict[str, tf.Tensor]:
+    return safe_open(filename, "tf", backend=backend).get_tensors()

@@ -35,13 +35,9 @@ def load(data: bytes) -> dict[str, torch.Tensor]:
 
 
 def load_file(
-    filename: AnySource,
-    device: object = "cpu",
-    *,
-    backend: str = "mmap",
-    variant: str | None = None,
+    filename: AnySource, device: object = "cpu", *, backend: str = "mmap"
 ) -> dict[str, torch.Tensor]:
-    return safe_open(filename, "pt", device, backend=backend, variant=variant).get_tensors()
+    return safe_open(filename, "pt", device, backend=backend).get_tensors()
 
 
 def save_model(
@@ -69,10 +65,9 @@ def load_model(
     device: object = "cpu",
     *,
     backend: str = "mmap",
-    variant: str | None = None,
 ) -> tuple[set[str], list[str]]:
     """Loads what `save_model` wrote, and returns the missing and the unexpected names."""
-    tensors = load_file(filename, device, backend=backend, variant=variant)
+    tensors = load_file(filename, device, backend=backend)
     spares = _tied.spares(model.state_dict(), preferred=tensors)
     outcome = model.load_state_dict(tensors, strict=False)
     missing = set(outcome.missing_keys) - set(spares)

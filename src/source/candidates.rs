@@ -189,8 +189,8 @@ fn prefer(left: &mut Vec<&Candidate>, passes: impl Fn(&Candidate) -> bool) {
 }
 
 fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
-    prefer(&mut left, |each| each.name.stem != ADAPTER_STEM);
     prefer(&mut left, |each| each.name.extension == EXTENSION);
+    prefer(&mut left, |each| each.name.stem != ADAPTER_STEM);
     let plain: Vec<_> = left.iter().copied().filter(|each| each.name.variant.is_none()).collect();
     if let Some(chosen) = by_convention(&plain) {
         return Some(chosen);

@@ -24,12 +24,12 @@ pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoin
 
 /// The top-level weights, or failing those the subfolders that the folder lists as its parts.
 fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
-    let (found, parts) = (Candidates::of(folder)?, pipeline::parts(folder));
+    let (found, parts) = (Candidates::of(folder)?, pipeline::Parts::of(folder));
     let Some(mut checkpoint) = found.open(variant)? else {
         return pipeline::open(folder, parts?, variant)?.ok_or_else(|| found.refusal(variant));
     };
     match parts {
-        Ok(parts) => Arc::make_mut(&mut checkpoint.layout).companion_folders = parts,
+        Ok(parts) => Arc::make_mut(&mut checkpoint.layout).companion_folders.extend(parts.folders),
         Err(error) => checkpoint.warnings.push(format!(
             "the weights in subfolders are left out until this is repaired: {error}"
         )),

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 
 use super::candidates::Candidates;
 use super::{settings, shards};
 use crate::checkpoint::{Checkpoint, Component, Origin};
 use crate::error::{Error, Result, quoted};
-use crate::format::shard_index::inside_folder;
+use crate::format::json::Collected;
+use crate::format::shard_index::{Members, inside_folder};
 use crate::storage::Location;
 
 #[derive(Deserialize)]
@@ -27,51 +27,79 @@ struct Router {
     types: IndexMap<String, IgnoredAny>,
 }
 
-/// The subfolders that `folder` lists as its parts, and that exist.
-pub(super) fn parts(folder: &Location) -> Result<Vec<PathBuf>> {
-    let mut parts = IndexSet::new();
-    let mut add = |at: &Location, name: &str| {
-        let path = inside_folder(name).ok_or_else(|| {
-            Error::invalid(format!("{at} has a path that leaves its folder: {}", quoted(name)))
-        })?;
-        parts.insert(path);
-        Ok(())
-    };
-    let mut list = || {
+/// The parts that a folder lists.
+#[derive(Default)]
+pub(super) struct Parts {
+    /// Those that are subfolders, and exist.
+    pub folders: IndexSet<PathBuf>,
+    /// Whether the folder itself is one, so that the subfolders are not the whole model.
+    has_top: bool,
+}
+
+impl Parts {
+    pub fn of(folder: &Location) -> Result<Self> {
+        let mut parts = Self::default();
+        let listed = parts.add_components(folder).and_then(|()| parts.add_modules(folder));
+        listed.map_err(|error| error.and_hint("repair that file, or give one subfolder"))?;
+        Ok(parts)
+    }
+
+    fn add_components(&mut self, folder: &Location) -> Result<()> {
         for at in ["model_index.json", "modular_model_index.json"].map(|name| folder.join(name)) {
-            let members = settings::read::<IndexMap<String, Box<RawValue>>>(&at)?;
-            for (name, value) in members.unwrap_or_default() {
+            let Some(Collected::<Members>(members)) = settings::read(&at)? else { continue };
+            for (name, value) in &members.map_err(|defect| defect.about(&at))?.0 {
                 // A component is `[library, class]`. The other members are settings.
-                if !name.starts_with('_') && value.get().starts_with('[') {
-                    add(&at, &name)?;
+                if !name.starts_with('_') && value.starts_with('[') {
+                    self.add(&at, name)?;
                 }
             }
         }
+        Ok(())
+    }
+
+    fn add_modules(&mut self, folder: &Location) -> Result<()> {
         let at = folder.join("modules.json");
-        let Some(modules) = settings::read::<Vec<Module>>(&at)? else { return Ok(()) };
-        let mut below = modules.iter().filter(|module| !["", ".", "./"].contains(&&*module.path));
-        below.try_for_each(|module| add(&at, &module.path))?;
+        for Module { path } in settings::read::<Vec<Module>>(&at)?.unwrap_or_default() {
+            if ["", ".", "./"].contains(&&*path) {
+                self.has_top = true;
+            } else {
+                self.add(&at, &path)?;
+            }
+        }
         // Older routers use the name that any other module's config has.
         for at in ["router_config.json", "config.json"].map(|name| folder.join(name)) {
-            if let Ok(Some(Router { types })) = settings::read(&at) {
-                types.keys().try_for_each(|name| add(&at, name))?;
+            if self.has_top
+                && let Ok(Some(Router { types })) = settings::read(&at)
+            {
+                self.has_top = false;
+                types.keys().try_for_each(|name| self.add(&at, name))?;
             }
         }
         Ok(())
-    };
-    list().map_err(|error: Error| error.and_hint("repair that file, or give one subfolder"))?;
-    Ok(parts.into_iter().filter(|part| folder.join(part).is_folder()).collect())
+    }
+
+    fn add(&mut self, list: &Location, name: &str) -> Result<()> {
+        let path = inside_folder(name).ok_or_else(|| {
+            Error::invalid(format!("{list} has a path that leaves its folder: {}", quoted(name)))
+        })?;
+        self.folders.extend(Some(path).filter(|path| list.beside(path).is_folder()));
+        Ok(())
+    }
 }
 
 /// One checkpoint of all the parts that have safetensors weights. As in diffusers, a part that
-/// lacks `variant` gives its plain weights. `None` if no part has weights, or that variant.
+/// lacks `variant` gives its plain weights. `None` if the parts are not the whole model, or
+/// none has weights or that variant.
 pub(super) fn open(
     folder: &Location,
-    parts: Vec<PathBuf>,
+    parts: Parts,
     variant: Option<&str>,
 ) -> Result<Option<Checkpoint>> {
+    if parts.has_top {
+        return Ok(None);
+    }
     let (mut found, mut companion_folders) = (Vec::new(), Vec::new());
-    for part in parts {
+    for part in parts.folders {
         let candidates = Candidates::of(&folder.join(&part))?;
         // A dot ends the prefix of a tensor's name.
         match part.to_str().filter(|name| !name.contains('.') && !candidates.is_empty()) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::serialize;
 use super::weights::{Member, named};
 use crate::checkpoint::{Checkpoint, Component, WeightsFile};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::layout::Padding;
 use crate::format::metadata::{Change, Metadata};
 use crate::tensor::Tensor;
@@ -76,6 +76,10 @@ impl Revision<'_> {
     pub fn source_files(&self) -> Result<Vec<(&Component, Vec<RevisedFile<'_>>)>> {
         let change = self.checkpoint.metadata_change();
         let revised = self.components()?.into_iter().map(|(component, members, first)| {
+            if component.files.is_empty() && !members.is_empty() {
+                return Err(Error::invalid("the source has no file to hold the new tensors")
+                    .with_hint("write to a new folder"));
+            }
             Ok((component, self.revise(component, &members, first, &change)?))
         });
         revised.collect()

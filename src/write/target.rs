@@ -136,7 +136,7 @@ impl Target {
             }
             true if status.is_symlink() => ("is a symlink", "give the folder's real path"),
             true if !status.is_dir() => (
-                "is a file, but an output that does not end in .safetensors is a folder",
+                "is a file, but an output that does not end in .safetensors or .sft is a folder",
                 "choose a new folder, or a name that ends in .safetensors",
             ),
             true if is_mount_point()? => ("is a mount point", "choose a new folder inside it"),

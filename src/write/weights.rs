@@ -130,7 +130,8 @@ fn within_header_limit<'a>(
         while let Some(run) = waiting.pop() {
             match serialize::canonical(metadata.as_deref(), named(run)) {
                 Ok(file) => shards.push((file, run.to_vec())),
-                Err(error) if run.len() == 1 => return Err(error),
+                // Each piece repeats the metadata, which must be what does not fit.
+                Err(error) if run.len() <= group.len().div_ceil(4) => return Err(error),
                 Err(_) => waiting.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
             }
         }

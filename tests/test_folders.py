@@ -5,9 +5,8 @@ import os
 import subprocess
 
 import pytest
-from support import build, contents, index_of, metadata_of, run, shell, write
-
 import safetfs
+from support import build, contents, index_of, metadata_of, run, shell, write
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))

@@ -40,7 +40,9 @@ def folder_of(tmp, files):
 
 
 def assert_served(tmp, source, tensors, warning=None):
-    said = run("mount", source, tmp / "mnt").stderr
+    lines = run("mount", source, tmp / "mnt").stderr.splitlines(keepends=True)
+    # Only mounting names these, since they are no fault of the source.
+    said = "".join(line for line in lines if "other weights" not in line)
     assert raw_files(tmp / "mnt/tensors") == tensors
     assert warning in said if warning else said == ""
     assert run("check", source, code=int(bool(warning))).stderr == said
@@ -162,7 +164,8 @@ FOLDERS = {
 
 @pytest.mark.parametrize("case", FOLDERS)
 def test_a_folder_means(tmp, case):
-    assert_served(tmp, folder_of(tmp, FOLDERS[case]), BOTH)
+    warning = "transformers takes" if case == "index first" else None
+    assert_served(tmp, folder_of(tmp, FOLDERS[case]), BOTH, warning)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be", "utf-16-le"])

@@ -132,7 +132,9 @@ impl Revision<'_> {
         }
         // A copy that the index passed over would come back once the other was removed or renamed.
         if files.iter().any(|file| file.is_changed) {
-            files.iter_mut().for_each(|file| file.is_changed |= file.old.has_unused_copies);
+            for file in &mut files {
+                file.is_changed |= file.old.has_unused_copies;
+            }
         }
         Ok(files)
     }

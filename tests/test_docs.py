@@ -45,6 +45,7 @@ RESULTS = {
     "Edit metadata in place": TINY,
     "Add a tensor": TINY | {"head.weight": ONES},
     "Add the tensors of another file": TINY | {"extra": ONES},
+    "Edit the config with the weights": {n: t for n, t in TINY.items() if "layers.0" not in n},
     "Reshard": TINY,
     "Build from raw files": {"zeros": ("BF16", [2, 3], bytes(12))},
 }
@@ -58,6 +59,8 @@ def test_recipe(tmp, title):
     shell(dict(RECIPES)[title], cwd=tmp)
     out = next(tmp.glob("out*"), tmp / "model.safetensors")
     assert contents(out) == RESULTS[title]
+    if "config" in title:
+        assert json.loads((out / "config.json").read_text()) == {"num_layers": 0}
     if "metadata" in title:
         assert metadata_of(out) == {"format": "pt", "license": "mit"}
 

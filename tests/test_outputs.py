@@ -215,7 +215,8 @@ def test_staged_files_can_be_read_throughout_commits_in_place(tmp, mount):
     def read():
         with open(os.open(staged, os.O_DIRECT), "rb", 0) as file, mmap.mmap(-1, len(data)) as into:
             while not is_done.is_set():
-                assert os.preadv(file.fileno(), [into], 0) == len(data) and into[:] == data
+                assert os.preadv(file.fileno(), [into], 0) == len(data)
+                assert into[:] == data
 
     with ThreadPoolExecutor() as pool:
         readers = [pool.submit(read) for _ in range(4)]

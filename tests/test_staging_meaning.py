@@ -116,6 +116,7 @@ def test_status_lists_the_changes(point):
     )
     shell(f"{script}; cp layers.0.weight layers.1.weight", cwd=point / "staging")
     assert status(point)["pending"] == {
+        "companions": [],
         "added": ["f32"],
         "removed": ["layers.0.bias"],
         "renamed": {"step": "steps"},

@@ -145,11 +145,14 @@ impl Report {
         };
         let renamed: Vec<_> =
             changes.renamed.iter().map(|(old, new)| format!("{old} -> {new}")).collect();
+        let companions: Vec<_> =
+            changes.companions.iter().map(|path| format!("companions/{path}")).collect();
         for (label, names) in [
             ("added", &changes.added),
             ("removed", &changes.removed),
             ("renamed", &renamed),
             ("changed", &changes.changed),
+            ("changed", &companions),
         ] {
             const SHOWN: usize = 20;
             names.iter().take(SHOWN).try_for_each(|name| line(label, name))?;

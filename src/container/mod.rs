@@ -5,7 +5,7 @@ pub(crate) mod npy;
 pub(crate) mod raw_folder;
 pub(crate) mod safetensors;
 
-pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file};
+pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file, preview_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Result};
 use crate::storage::{BlobRef, Location};

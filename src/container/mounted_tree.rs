@@ -5,20 +5,20 @@ use std::path::Path;
 
 use super::{Container, raw_folder};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Result, printable};
+use crate::error::{Context, Error, Kind, Result, printable};
 use crate::format::dtype::Spec;
 use crate::format::tree_index::{self, ListedFile, TreeIndex};
-use crate::format::{DAEMON_FILE_NAME, json};
+use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, json};
 use crate::storage::{BlobRef, Location, Version, local};
 use crate::tensor::{Tensor, content};
 
 pub(super) struct MountedTree;
 
-/// Whether `folder` is a mount, or one of its `as/` trees. A copy of one is not: it lacks the
+/// Whether `folder` is a mount, its preview or one of its `as/` trees. A copy of one is not: it lacks the
 /// daemon's unlisted file, and its files may have been edited since its index was written.
 pub(crate) fn is_mounted_tree(folder: &Path) -> bool {
     folder.join(tree_index::FILE_NAME).is_file()
-        && ["", "../.."].iter().any(|up| folder.join(up).join(DAEMON_FILE_NAME).exists())
+        && ["", "..", "../.."].iter().any(|up| folder.join(up).join(DAEMON_FILE_NAME).exists())
 }
 
 /// What an index says of a source file. `None` unless it is a local one.
@@ -27,9 +27,29 @@ pub(crate) fn listed_file(blob: &BlobRef) -> Option<ListedFile> {
     Some(ListedFile { size, mtime, mtime_nsec, inode: blob.inode()? })
 }
 
+/// A mount's `preview/`, if `folder` is that or the `staging/` beside it. Only the daemon knows what
+/// the staged files mean, since that depends on how they came to be.
+pub(crate) fn preview_of(folder: &Location) -> Option<Result<Location>> {
+    let folder = folder.resolved().ok()?;
+    let preview = folder.beside(PREVIEW);
+    let is_one = ["staging", PREVIEW].contains(&&*folder.name())
+        && folder.beside(DAEMON_FILE_NAME).path.exists()
+        && preview.is_folder();
+    is_one.then(|| match std::fs::read_to_string(preview.join(PROBLEMS).path) {
+        Ok(text) => {
+            let lines = text.trim_end().replace('\n', "\n  ");
+            Err(Error::invalid(format!("{folder} cannot be committed as it is:\n  {lines}")))
+        }
+        Err(_) => Ok(preview),
+    })
+}
+
 impl Container for MountedTree {
     fn open_folder(&self, folder: &Location) -> Option<Result<Checkpoint>> {
         folder.local_path()?;
+        if let Some(preview) = preview_of(folder) {
+            return Some(preview.and_then(|tree| open(&tree.join("tensors"))));
+        }
         let tensors = raw_folder::find(folder)?.resolved().ok()?;
         let is_mounted = tensors.name() == "tensors" && is_mounted_tree(&tensors.folder().path);
         is_mounted.then(|| open(&tensors))
@@ -39,11 +59,16 @@ impl Container for MountedTree {
 /// Reads straight from each source that is still the file that was mounted, and otherwise through
 /// the mount.
 fn open(tensors: &Location) -> Result<Checkpoint> {
-    let (mut checkpoint, at) =
-        (raw_folder::metadata(tensors)?, tensors.beside(tree_index::FILE_NAME));
-    // All files of a tree have one time, so another checkpoint mounted on the folder is noticed.
+    let at = tensors.beside(tree_index::FILE_NAME);
+    // All files of a tree have one time, so a later preview is noticed, and so is another
+    // checkpoint mounted on the folder.
     let version = at.status()?.version;
+    let mut checkpoint = raw_folder::metadata(tensors)?;
     let text = std::fs::read_to_string(&at.path).context("read", &at.path)?;
+    if at.status()?.version != version {
+        let message = format!("{} changed while it was being opened", at.folder());
+        return Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("try again"));
+    }
     let index: TreeIndex = json::parse(&text).map_err(|defect| defect.about(&at))?;
     let reachable = index.files.iter().filter_map(|(path, listed)| {
         let blob = local::at(path).open().ok()?;

@@ -23,3 +23,7 @@ pub(crate) const MAX_DIMENSIONS: usize = 64;
 pub(crate) const METADATA_KEY: &str = "__metadata__";
 /// The unlisted file at the root of a mount in which its daemon describes itself.
 pub(crate) const DAEMON_FILE_NAME: &str = ".safetfs";
+/// The folder of a mount that shows what a commit would write.
+pub(crate) const PREVIEW: &str = "preview";
+/// All that is in that folder while a commit would be refused.
+pub(crate) const PROBLEMS: &str = "problems.txt";

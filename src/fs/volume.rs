@@ -8,14 +8,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::RwLock;
 
 use super::inodes::Inodes;
+use super::previews::{Kept, Previews};
 use super::reader::{Place, Reader};
 use super::tree::{Attributes, Node, Tree, Writable};
 use crate::error::{Error, Result};
-use crate::staging::{NewAttributes, Staging};
+use crate::staging::{COMPANIONS, NewAttributes, Staging};
 use crate::storage::BlobRef;
 
 pub(crate) struct Volume {
-    pub tree: Tree,
+    pub tree: Arc<Tree>,
+    previews: Previews,
     pub(super) inodes: Inodes,
     handles: RwLock<HashMap<u64, Handle>>,
     next_handle: AtomicU64,
@@ -24,7 +26,7 @@ pub(crate) struct Volume {
 
 #[derive(Clone)]
 enum Handle {
-    Fixed(Arc<Reader>),
+    Fixed { reader: Arc<Reader>, _preview: Option<Kept> },
     Staged { inode: u64, for_writing: bool },
 }
 
@@ -58,17 +60,40 @@ fn asks_for_direct_io(flags: i32) -> bool {
 
 impl Volume {
     pub fn new(tree: Tree, direct_io: bool) -> Self {
-        let (inodes, handles) = Default::default();
-        Self { tree, inodes, handles, next_handle: AtomicU64::new(1), direct_io }
+        let (tree, (previews, inodes, handles)) = (tree.into(), Default::default());
+        Self { tree, previews, inodes, handles, next_handle: AtomicU64::new(1), direct_io }
+    }
+
+    fn locate(&self, inode: u64) -> Result<(Arc<Tree>, Node)> {
+        let node = self.inodes.get(inode)?;
+        let tree = if node.tree == 0 { self.tree.clone() } else { self.previews.get(node.tree)? };
+        Ok((tree, node))
+    }
+
+    /// Whether it is `preview/`, whose entries change unseen by the kernel, and take I/O to find.
+    pub(super) fn is_preview(&self, inode: u64) -> bool {
+        self.tree.preview.as_ref().is_some_and(|preview| preview.inode() == inode)
+    }
+
+    /// Where a folder's entries are.
+    pub(super) fn enter(&self, folder: u64) -> Result<(Arc<Tree>, Node)> {
+        match self.tree.staging.as_ref().filter(|_| self.is_preview(folder)) {
+            Some(staging) => {
+                let tree = self.previews.current(&self.tree, staging)?;
+                let root = tree.own(Node::ROOT);
+                Ok((tree, root))
+            }
+            None => self.locate(folder),
+        }
     }
 
     pub(super) fn lookup(&self, folder: u64, name: &OsStr) -> Result<Found> {
         if name.len() > 255 {
             return Err(Error::errno(libc::ENAMETOOLONG));
         }
-        let node = self.tree.lookup(&self.inodes.get(folder)?, name)?;
-        let node = node.ok_or_else(|| Error::errno(libc::ENOENT))?;
-        let attributes = self.tree.attributes(&node)?;
+        let (tree, folder) = self.enter(folder)?;
+        let node = tree.lookup(&folder, name)?.ok_or_else(|| Error::errno(libc::ENOENT))?;
+        let attributes = tree.attributes(&node)?;
         Ok(Found { inode: self.inodes.remember(&node), attributes })
     }
 
@@ -77,7 +102,8 @@ impl Volume {
     }
 
     pub(super) fn attributes(&self, inode: u64) -> Result<Found> {
-        Ok(Found { inode, attributes: self.tree.attributes(&self.inodes.get(inode)?)? })
+        let (tree, node) = self.locate(inode)?;
+        Ok(Found { inode, attributes: tree.attributes(&node)? })
     }
 
     pub(super) fn access(&self, inode: u64, mask: i32) -> Result<()> {
@@ -102,18 +128,23 @@ impl Volume {
         offset: u64,
         mut add: impl FnMut(&OsStr, &Found, u64) -> bool,
     ) -> Result<()> {
-        let (folder, offset) = (self.inodes.get(inode)?, offset as usize);
+        let ((tree, folder), offset) = (self.enter(inode)?, offset as usize);
         let describe = |node: &Node| {
-            Ok::<_, Error>(Found { inode: node.inode(), attributes: self.tree.attributes(node)? })
+            Ok::<_, Error>(Found { inode: node.inode(), attributes: tree.attributes(node)? })
         };
-        let dots = [(".", folder.clone(), 1), ("..", self.tree.parent(&folder)?, 2)];
-        for (name, node, next) in dots.into_iter().skip(offset) {
-            if add(OsStr::new(name), &describe(&node)?, next) {
+        let above = match (tree.parent(&folder)?, &self.tree.preview) {
+            _ if self.is_preview(inode) => Node::ROOT,
+            (above, Some(preview)) if above.tree != 0 && above.subtree == 0 => preview.clone(),
+            (above, _) => above,
+        };
+        let dots = [(".", inode, 1), ("..", above.inode(), 2)];
+        for (name, inode, next) in dots.into_iter().skip(offset) {
+            if add(OsStr::new(name), &self.attributes(inode)?, next) {
                 return Ok(());
             }
         }
         let mut position = offset.saturating_sub(2);
-        while let Some(entry) = self.tree.entry(&folder, position)?
+        while let Some(entry) = tree.entry(&folder, position)?
             && !add(&entry.name, &describe(&entry.node)?, entry.next as u64 + 2)
         {
             position = entry.next;
@@ -123,7 +154,7 @@ impl Volume {
 
     /// Whether opening it to read can wait for the source.
     pub(super) fn checks_source(&self, inode: u64) -> bool {
-        let content = || self.tree.content(&self.inodes.get(inode)?);
+        let content = || self.locate(inode).and_then(|(tree, node)| tree.content(&node));
         !self.is_writable(inode)
             && content().is_ok_and(|content| Place::of(&content) == Place::Source)
     }
@@ -138,8 +169,15 @@ impl Volume {
             }
             Handle::Staged { inode, for_writing }
         } else {
-            let content = self.tree.content(&self.inodes.get(inode)?)?;
-            let place = Place::of(&content);
+            let (tree, node) = self.locate(inode)?;
+            let staging = self.tree.staging.as_ref().filter(|_| node.tree != 0);
+            let preview =
+                staging.map(|staging| self.previews.keep(node.tree, staging)).transpose()?;
+            let content = tree.content(&node)?;
+            let place = match Place::of(&content) {
+                Place::Memory if preview.is_some() => Place::Spool,
+                place => place,
+            };
             // A read through the page cache cannot be interrupted.
             if self.direct_io || place == Place::Scan {
                 caching = Caching::Direct;
@@ -149,7 +187,8 @@ impl Volume {
             let all = content.plain().filter(|all| all.length == all.blob.version().size);
             whole = all.map(|all| all.blob);
             let reads_ahead = self.direct_io || asks_for_direct_io(flags);
-            Handle::Fixed(Arc::new(Reader::new(content, place, reads_ahead)))
+            let reader = Arc::new(Reader::new(content, place, reads_ahead));
+            Handle::Fixed { reader, _preview: preview }
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);
         self.handles.write().insert(number, handle);
@@ -162,7 +201,7 @@ impl Volume {
 
     pub(super) fn reader(&self, handle: u64) -> Result<Arc<Reader>> {
         Ok(match self.handle(handle)? {
-            Handle::Fixed(reader) => reader,
+            Handle::Fixed { reader, .. } => reader,
             Handle::Staged { inode, .. } => {
                 let (staging, number) = self.staged_file(inode)?;
                 Reader::of_staged(staging, number)?.into()
@@ -203,25 +242,26 @@ impl Volume {
     }
 }
 
-/// The requests that change something, which only `staging/` allows.
+/// The requests that change something, which only `staging/` and `companions/` allow.
 impl Volume {
     fn writable(&self, inode: u64) -> Result<Writable<'_>> {
-        self.tree.writable(&self.inodes.get(inode)?).ok_or_else(|| Error::errno(libc::EROFS))
+        let node = Some(self.inodes.get(inode)?).filter(|node| node.tree == 0);
+        node.and_then(|node| self.tree.writable(&node)).ok_or_else(|| Error::errno(libc::EROFS))
     }
 
     /// The staging, and the file's number in it.
     fn staged_file(&self, inode: u64) -> Result<(&Arc<Staging>, u64)> {
         match self.writable(inode)? {
             Writable::File(staging, number) => Ok((staging, number)),
-            Writable::Folder(_) => Err(Error::errno(libc::EISDIR)),
+            Writable::Folder(..) => Err(Error::errno(libc::EISDIR)),
         }
     }
 
-    fn staged_name<'a>(&self, folder: u64, name: &'a OsStr) -> Result<(&Staging, &'a str)> {
-        let Writable::Folder(staging) = self.writable(folder)? else {
+    fn staged_name(&self, folder: u64, name: &OsStr) -> Result<(&Staging, String)> {
+        let Writable::Folder(staging, prefix) = self.writable(folder)? else {
             return Err(Error::errno(libc::ENOTDIR));
         };
-        Ok((staging, name.to_str().ok_or_else(|| Error::errno(libc::EILSEQ))?))
+        Ok((staging, prefix + name.to_str().ok_or_else(|| Error::errno(libc::EILSEQ))?))
     }
 
     /// Makes a node of `mode`'s type, which has to be a regular file.
@@ -230,17 +270,30 @@ impl Volume {
         if mode & 0o170_000 != 0o100_000 {
             return Err(self.refusal(folder));
         }
-        staging.create(staged_name, mode as u16 & 0o777)?;
+        staging.create(&staged_name, mode as u16 & 0o777)?;
         self.lookup(folder, name)
     }
 
-    /// Why there can be no folder or link in `folder`.
-    pub(super) fn refusal(&self, folder: u64) -> Error {
-        if self.is_writable(folder) {
-            return Error::errno(libc::EPERM)
-                .with_hint("staging/ holds plain files only; a slash in a tensor's name is %2F");
+    pub(super) fn create_folder(&self, folder: u64, name: &OsStr) -> Result<Found> {
+        let (staging, staged_name) = self.staged_name(folder, name)?;
+        if !staged_name.starts_with(COMPANIONS) {
+            return Err(self.refusal(folder));
         }
-        Error::errno(libc::EROFS)
+        staging.create_folder(&staged_name)?;
+        self.lookup(folder, name)
+    }
+
+    /// Why there can be no link in `folder`, or no folder.
+    pub(super) fn refusal(&self, folder: u64) -> Error {
+        match self.writable(folder) {
+            Ok(Writable::Folder(_, prefix)) if prefix.starts_with(COMPANIONS) => {
+                Error::errno(libc::EPERM)
+                    .with_hint("companions/ holds plain files and folders only")
+            }
+            Ok(_) => Error::errno(libc::EPERM)
+                .with_hint("staging/ holds plain files only; a slash in a tensor's name is %2F"),
+            Err(_) => Error::errno(libc::EROFS),
+        }
     }
 
     pub(super) fn edit(&self, inode: u64, edit: NewAttributes) -> Result<Found> {
@@ -271,14 +324,14 @@ impl Volume {
     pub(super) fn sync(&self, inode: u64) -> Result<()> {
         match self.writable(inode) {
             Ok(Writable::File(staging, number)) => staging.sync_file(number),
-            Ok(Writable::Folder(staging)) => staging.sync(),
+            Ok(Writable::Folder(staging, _)) => staging.sync(),
             Err(_) => Ok(()),
         }
     }
 
     pub(super) fn remove(&self, folder: u64, name: &OsStr) -> Result<()> {
         let (staging, name) = self.staged_name(folder, name)?;
-        staging.remove(name)
+        staging.remove(&name)
     }
 
     pub(super) fn rename(
@@ -288,6 +341,6 @@ impl Volume {
         may_replace: bool,
     ) -> Result<()> {
         let (staging, from) = self.staged_name(from.0, from.1)?;
-        staging.rename(from, self.staged_name(to.0, to.1)?.1, may_replace)
+        staging.rename(&from, &self.staged_name(to.0, to.1)?.1, may_replace)
     }
 }

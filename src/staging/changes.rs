@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::RESUME;
 use super::interpret::{self, Plan, Problem};
+use super::{RESUME, companion_plan};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::write::revision::Revision;
@@ -23,6 +23,8 @@ pub(crate) struct Changes {
     /// Written, reshaped, retyped or replaced; by their new names.
     pub changed: Vec<String>,
     pub metadata: bool,
+    /// The companions that were written, added or removed, by their paths in the folder.
+    pub companions: Vec<String>,
 }
 
 impl Changes {
@@ -49,6 +51,9 @@ impl Changes {
         };
         changes.removed = source.tensors.keys().filter(is_removed).cloned().collect();
         changes.metadata = !plan.metadata.iter().eq(source.metadata());
+        if let Some(new) = &plan.companions {
+            changes.companions = companion_plan::differences(&source.companions, new);
+        }
         changes
     }
 }
@@ -85,8 +90,9 @@ impl Plan {
         let has_metadata =
             !self.metadata.is_empty() || source.metadata.as_deref() == Some(&self.metadata);
         let metadata = has_metadata.then(|| self.metadata.clone().into());
+        let companions = self.companions.as_ref().unwrap_or(&source.companions).clone();
         Revision {
-            checkpoint: Checkpoint { metadata, ..source.with_tensors(tensors) },
+            checkpoint: Checkpoint { metadata, companions, ..source.with_tensors(tensors) },
             source,
             places,
         }

@@ -24,25 +24,32 @@ use crate::write::stale_index;
 use crate::write::stamp::Stamp;
 
 /// The directory at one moment, and what it means.
-struct Snapshot {
-    source: Arc<Checkpoint>,
+pub(super) struct Snapshot {
+    pub source: Arc<Checkpoint>,
     items: Vec<Item>,
-    plan: Plan,
+    pub plan: Plan,
     changes: Changes,
     head: Head,
     is_dirty: bool,
     /// Whether the last commit to a folder in place has steps left, which the next one takes first.
     is_unfinished: bool,
+    pub edition: u64,
+    /// The data files that it reads.
+    pub data: HashSet<u64>,
 }
 
 impl Staging {
-    fn snapshot(&self) -> Result<Snapshot> {
+    pub(super) fn snapshot(&self) -> Result<Snapshot> {
         let (journal, directory) = (self.journal.lock(), self.directory.lock());
         let (source, items) = (directory.source.clone(), directory.items(&self.spool)?);
         let (head, is_dirty) = (journal.head.clone(), directory.is_dirty);
         let is_unfinished = head.replacement.is_some() && journal.path == self.spool.next_journal();
+        let (edition, companions) = (directory.edition, directory.companion_edits(&self.spool)?);
+        let data = directory.files().filter_map(|(_, entry)| entry.file.data).collect();
         drop((directory, journal));
         let mut plan = Plan::of(&items);
+        plan.point_to_companions(&items, self.target.is_folder());
+        plan.add_companions(&source, companions);
         let had_tensors =
             !source.tensors.is_empty() || (head.committed.is_some() && items.is_empty());
         if had_tensors && plan.tensors.is_empty() && plan.problems.is_empty() {
@@ -51,7 +58,7 @@ impl Staging {
             plan.note(".", error);
         }
         let changes = Changes::between(&source, &plan);
-        Ok(Snapshot { source, items, plan, changes, head, is_dirty, is_unfinished })
+        Ok(Snapshot { source, items, plan, changes, head, is_dirty, is_unfinished, edition, data })
     }
 
     /// Whether OUT holds all that is staged. Its companions are the user's to edit from then on.
@@ -298,7 +305,8 @@ impl Staging {
             return Ok((head, snapshot.source.clone()));
         }
         let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
-        Ok((head, container::open_file(&file, &shown(&target.path))?.into()))
+        let source = container::open_file(&file, &shown(&target.path))?;
+        Ok((head, Checkpoint { companions: snapshot.source.companions.clone(), ..source }.into()))
     }
 
     /// The same for a folder in place, of which only the files that change are written.

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use super::companion_index::{self, CompanionIndex, is_companion};
 use super::file::{Base, Doubt, History, Overlay, StagedFile, Time};
+use super::holds::Holds;
 use super::interpret::Item;
 use super::journal::Record;
 use super::spool::Spool;
@@ -36,6 +38,11 @@ pub(super) struct Directory {
     pub unsynced: BTreeSet<u64>,
     /// The data of files that are gone, which the spool still has.
     pub orphans: Vec<u64>,
+    /// Rises whenever what the files mean may have changed.
+    pub edition: u64,
+    /// Those of the previews that are open.
+    pub holds: Holds,
+    pub companions: CompanionIndex,
 }
 
 #[derive(Default)]
@@ -128,8 +135,12 @@ impl Directory {
             writing: BTreeSet::new(),
             unsynced: BTreeSet::new(),
             orphans: Vec::new(),
+            edition: 0,
+            holds: Holds::default(),
+            companions: CompanionIndex::of(&source.companions),
         };
-        pristine(source, created).for_each(|(name, file)| directory.insert(name, file));
+        let files = pristine(source, created).chain(companion_index::pristine(&source.companions));
+        files.for_each(|(name, file)| directory.insert(name, file));
         directory
     }
 
@@ -169,13 +180,19 @@ impl Directory {
         }
     }
 
+    /// A base that cannot be had is left for the read to report.
     pub fn pin_base(&mut self, number: u64) -> Result<()> {
-        let source = self.source.clone();
-        let entry = self.entry(number)?;
-        if let Some(open) = entry.open.as_mut().filter(|open| open.base.is_none()) {
-            open.base = entry.file.base.as_ref().map(|base| base.content(&source)).transpose()?;
+        if self.entry(number)?.open.as_ref().is_some_and(|open| open.base.is_none()) {
+            self.open_part(number)?.base = self.base(&self.entries[&number]).ok().flatten();
         }
         Ok(())
+    }
+
+    fn base(&self, entry: &Entry) -> Result<Option<ContentRef>> {
+        match (&entry.file.base, &entry.name) {
+            (Some(Base::Companion), Some(name)) => self.companions.original(name),
+            (base, _) => base.as_ref().map(|base| base.content(&self.source)).transpose(),
+        }
     }
 
     /// Must follow every change to whether a file is synced or in doubt.
@@ -193,7 +210,8 @@ impl Directory {
         self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, &**entry)))
     }
 
-    fn insert(&mut self, name: Arc<str>, file: StagedFile) {
+    pub fn insert(&mut self, name: Arc<str>, file: StagedFile) {
+        self.companions.list(&name, self.next_number);
         self.numbers.insert(name.clone(), self.next_number);
         let entry = Entry { name: Some(name), file, ..Entry::default() };
         self.entries.insert(self.next_number, entry.into());
@@ -209,18 +227,27 @@ impl Directory {
                 if let Ok(entry) = self.named(&name) {
                     entry.unrecorded.clear();
                     let earlier = entry.file.advance(*file);
+                    let is_changed = earlier != entry.file.history;
                     self.is_dirty |= (earlier.written, earlier.moved) != (written, moved);
+                    self.edition += u64::from(is_changed);
                 } else {
                     self.insert(name.clone(), *file);
-                    self.is_dirty = true;
+                    self.note_change();
                 }
                 self.track(self.find(&name)?);
             }
             Record::Rename { from, to } => self.rename(&from, to)?,
+            // Unlike its tensors, a source's companions may change between two mounts.
+            Record::Remove { name } if is_companion(&name) && self.find(&name).is_err() => {}
             Record::Remove { name } => self.remove(&name)?,
             Record::Committed => self.is_dirty = false,
         }
         Ok(())
+    }
+
+    pub fn note_change(&mut self) {
+        self.is_dirty = true;
+        self.edition += 1;
     }
 
     fn start(&mut self, cache: String) {
@@ -233,7 +260,7 @@ impl Directory {
                 file.unsynced = file.data.is_some();
                 self.unsynced.extend(file.data.map(|_| number));
                 self.is_dirty = true;
-            } else if is_cache_lost && file.unsynced {
+            } else if is_cache_lost && file.unsynced && !file.edits.is_empty() {
                 file.history.doubt.get_or_insert(Doubt::PowerLoss);
             }
         }
@@ -246,7 +273,8 @@ impl Directory {
         self.numbers.remove(name);
         self.writing.remove(&number);
         self.unsynced.remove(&number);
-        self.is_dirty = true;
+        self.companions.unlist(name, number);
+        self.note_change();
         self.entry(number)?.name = None;
         self.drop_if_gone(number);
         Ok(())
@@ -268,7 +296,9 @@ impl Directory {
         }
         self.numbers.remove(from);
         self.numbers.insert(to.clone(), number);
-        self.is_dirty = true;
+        self.companions.unlist(from, number);
+        self.companions.list(&to, number);
+        self.note_change();
         let now = self.tick();
         let entry = self.entry(number)?;
         entry.name = Some(to);
@@ -285,10 +315,9 @@ impl Directory {
 
     pub fn content(&self, entry: &Entry, spool: &Spool) -> Result<ContentRef> {
         let (file, open) = (&entry.file, entry.open.as_deref());
-        let base = match (open.and_then(|open| open.base.clone()), &file.base) {
-            (Some(pinned), _) => pinned,
-            (None, Some(base)) => base.content(&self.source)?,
-            (None, None) => content::bytes([]),
+        let base = match open.and_then(|open| open.base.clone()) {
+            Some(pinned) => pinned,
+            None => self.base(entry)?.unwrap_or_else(|| content::bytes([])),
         };
         if file.edits.is_empty() && file.size == base.len() && file.base_length == base.len() {
             return Ok(base);
@@ -302,17 +331,21 @@ impl Directory {
         }))
     }
 
+    /// The files of `staging/`.
     pub fn items(&self, spool: &Spool) -> Result<Vec<Item>> {
-        let item = |(name, entry): (&Arc<str>, &Entry)| {
-            let (content, history) = (self.content(entry, spool)?, entry.file.history.clone());
-            Ok(Item { name: name.clone(), content, history })
-        };
-        self.files().map(item).collect()
+        let files = self.files().filter(|(name, _)| !is_companion(name));
+        files.map(|(name, entry)| self.item(name.clone(), entry, spool)).collect()
+    }
+
+    pub fn item(&self, name: Arc<str>, entry: &Entry, spool: &Spool) -> Result<Item> {
+        Ok(Item { name, content: self.content(entry, spool)?, history: entry.file.history.clone() })
     }
 
     /// Moves every file onto a new source. Their names and bytes stay as they are.
     pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, StagedFile>) {
+        self.rebase_companions(&source.companions, &files);
         self.source = source;
+        self.edition += 1;
         for (name, file) in files {
             let Ok(number) = self.find(&name) else { continue };
             let Ok(entry) = self.entry(number) else { continue };
@@ -338,6 +371,12 @@ impl Directory {
                 Some(_) => {}
             }
         }
+        let is_removed =
+            |name: &str| self.companions.is_original(name) && !files.contains_key(name);
+        let removed =
+            companion_index::pristine(&source.companions).filter(|(name, _)| is_removed(name));
+        records.extend(removed.map(|(name, _)| Record::Remove { name }));
+        files.retain(|_, file| !file.is_untouched_companion());
         let put = |(name, file): (&str, &StagedFile)| Record::Put {
             name: name.into(),
             file: file.clone().into(),

@@ -71,9 +71,12 @@ impl Staging {
     /// The kernel reports a failed write-back once, and may have dropped the pages.
     fn note_lost_writes(&self, number: u64, error: &Error) {
         let mut recorder = self.recorder();
-        if let Ok(entry) = self.directory.lock().entry(number) {
+        let mut directory = self.directory.lock();
+        directory.edition += 1;
+        if let Ok(entry) = directory.entry(number) {
             entry.fail(error);
         }
+        drop(directory);
         // Should this fail too, the journal still has the file as open or as not synced.
         let _ = recorder.update(number, |file| file.unsynced = false);
     }
@@ -81,7 +84,11 @@ impl Staging {
     /// The journal on the disk must stop needing a data file before it goes. What is left behind
     /// here is swept up by the next commit or resume.
     pub(super) fn remove_orphans(&self, mut recorder: Recorder<'_>) {
-        let orphans = std::mem::take(&mut self.directory.lock().orphans);
+        let mut directory = self.directory.lock();
+        let all = std::mem::take(&mut directory.orphans).into_iter();
+        let (held, orphans): (Vec<_>, Vec<_>) = all.partition(|&data| directory.holds.cover(data));
+        directory.orphans = held;
+        drop(directory);
         if !orphans.is_empty() && recorder.sync().is_ok() {
             drop(recorder);
             for data in orphans {

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::format::dtype::Spec;
 use crate::format::{metadata, sidecar};
 use crate::tensor::content::{self, Content, ContentRef, Extent, Found};
@@ -43,6 +43,10 @@ pub(super) enum Base {
     Metadata,
     /// A small file that came from a source which has since been replaced.
     Text(Arc<str>),
+    /// The source's companion of the same name. Any change copies it first, so no journal has this.
+    Companion,
+    /// It is not a file, but a folder of companions.
+    Folder,
 }
 
 impl Base {
@@ -54,6 +58,8 @@ impl Base {
             }
             Self::Metadata => content::bytes(metadata::to_file(source.metadata.as_deref())),
             Self::Text(text) => content::bytes(text.as_bytes()),
+            Self::Companion => return Err(Error::errno(libc::ESTALE)),
+            Self::Folder => return Err(Error::errno(libc::EISDIR)),
         })
     }
 }
@@ -117,6 +123,14 @@ pub(super) struct StagedFile {
 }
 
 impl StagedFile {
+    pub fn is_folder(&self) -> bool {
+        self.base == Some(Base::Folder)
+    }
+
+    pub fn is_untouched_companion(&self) -> bool {
+        matches!(self.base, Some(Base::Companion | Base::Folder)) && self.history.written == 0
+    }
+
     /// Whether it has edits that would be trusted after a power cut.
     pub fn has_safe_edits(&self) -> bool {
         !self.edits.is_empty() && !self.unsynced && self.history.doubt.is_none()

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Doubt, History};
+use crate::checkpoint::Companions;
 use crate::container::raw_folder::Role;
 use crate::container::{npy, safetensors};
 use crate::error::{Defect, Error, Result, Unusable, counted, printable, quoted};
@@ -46,6 +47,8 @@ pub(super) struct Planned {
 pub(super) struct Plan {
     pub tensors: BTreeMap<String, Planned>,
     pub metadata: Metadata,
+    /// `None` if they are the source's.
+    pub companions: Option<Arc<Companions>>,
     pub ignored: Vec<String>,
     pub warnings: Vec<String>,
     pub problems: Vec<Problem>,
@@ -108,7 +111,7 @@ impl Plan {
         self.problems.push(Problem { file: file.to_owned(), cause: error.to_string(), cure });
     }
 
-    fn check_doubt(&mut self, item: &Item, is_ignored: bool) {
+    pub fn check_doubt(&mut self, item: &Item, is_ignored: bool) {
         const AGAIN: &str = "replace it or remove it; once you know that it is whole, `touch` it";
         let (problem, cure) = match item.history.doubt {
             Some(Doubt::Open) => ("is open for writing", "let its writer finish and close it"),
@@ -301,14 +304,17 @@ fn from_npy(item: &Item, replaced: Option<&Item>, sidecar: Beside<'_>) -> Result
     Ok(tensor.cast(*dtype))
 }
 
+/// Two lines, each after `indent`.
+pub(super) fn describe(Problem { file, cause, cure }: &Problem, indent: &str) -> String {
+    format!("{indent}{}: {cause}\n{indent}  hint: {cure}", printable(file))
+}
+
 /// All the problems as one error; `Ok` if there are none.
 pub(crate) fn refuse(problems: &[Problem]) -> Result<()> {
     if problems.is_empty() {
         return Ok(());
     }
-    let lines = problems.iter().map(|Problem { file, cause, cure }| {
-        format!("\n  {}: {cause}\n    hint: {cure}", printable(file))
-    });
+    let lines = problems.iter().map(|problem| format!("\n{}", describe(problem, "  ")));
     let count = counted(problems.len(), "problem");
     Err(Error::invalid(format!(
         "nothing was written, because of {count}:{}",

@@ -4,14 +4,19 @@
 
 mod changes;
 mod commit;
+mod companion_index;
+mod companion_plan;
+mod companions;
 mod directory;
 mod durability;
 mod file;
+mod holds;
 mod in_place;
 mod interpret;
 mod journal;
 mod operations;
 mod pack;
+mod preview;
 mod rebase;
 mod recorder;
 mod resume;
@@ -25,7 +30,9 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Effect, Outcome, Pending};
+pub(crate) use self::companion_index::TOP as COMPANIONS;
 use self::directory::Directory;
+pub(crate) use self::holds::{Claim, Hold};
 pub(crate) use self::in_place::finish_interrupted;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;
@@ -38,7 +45,7 @@ use crate::write::target::Target;
 /// How to get back to the changes in a spool.
 pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
 
-/// A copy-on-write copy of a checkpoint's `tensors/` folder, kept in a spool.
+/// A copy-on-write copy of a checkpoint's `tensors/` folder and of its companions, kept in a spool.
 ///
 /// Its locks are taken in the order in which they stand here.
 pub(crate) struct Staging {

@@ -1,15 +1,20 @@
-//! What the calls of an ordinary flat directory do to the names in a staging.
+//! What the calls of an ordinary directory do to the names in a staging.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Staging;
+use super::companion_index::is_companion;
+use super::directory::Entry;
 use super::file::{StagedFile, from_time, to_time};
 use super::journal::Record;
 use crate::error::{Error, Result};
 use crate::tensor::content::ContentRef;
 
 pub(crate) struct Status {
+    /// `None` once it has been removed.
+    pub name: Option<Arc<str>>,
+    pub is_folder: bool,
     pub size: u64,
     /// `None` until it has been set.
     pub mode: Option<u16>,
@@ -25,16 +30,24 @@ impl Staging {
         self.directory.lock().find(name).ok()
     }
 
-    /// The first file whose number is at least `number`.
-    pub fn next_from(&self, number: u64) -> Option<(Arc<str>, u64)> {
+    /// Of the files of the folder whose names begin with `prefix`, the first whose number is at
+    /// least `number`.
+    pub fn next_from(&self, prefix: &str, number: u64) -> Option<(Arc<str>, u64)> {
         let directory = self.directory.lock();
-        directory.entries.range(number..).find_map(|(&n, entry)| Some((entry.name.clone()?, n)))
+        if is_companion(prefix) {
+            let number = directory.companions.next_from(prefix, number)?;
+            return Some((directory.entries[&number].name.clone()?, number));
+        }
+        directory.entries.range(number..).find_map(|(&number, entry)| {
+            Some((entry.name.clone().filter(|name| !is_companion(name))?, number))
+        })
     }
 
     pub fn status(&self, number: u64) -> Result<Status> {
         let mut directory = self.directory.lock();
-        let file = &directory.entry(number)?.file;
-        Ok(Status { size: file.size, mode: file.mode, modified: from_time(file.mtime) })
+        let Entry { name, file, .. } = directory.entry(number)?;
+        let (name, is_folder, modified) = (name.clone(), file.is_folder(), from_time(file.mtime));
+        Ok(Status { name, is_folder, size: file.size, mode: file.mode, modified })
     }
 
     pub fn content(&self, number: u64) -> Result<ContentRef> {
@@ -73,7 +86,13 @@ impl Staging {
     }
 
     pub fn rename(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let (_gate, number) = (self.gate.read(), self.directory.lock().find(from)?);
+        // As between two file systems, which makes `mv` copy.
+        if is_companion(from) != is_companion(to) || self.status(number)?.is_folder {
+            return Err(Error::errno(libc::EXDEV));
+        }
+        self.copy_companion(number)?;
+        let mut recorder = self.begin_change()?;
         self.directory.lock().find(from)?;
         if !may_replace && self.find(to).is_some() {
             return Err(Error::errno(libc::EEXIST));
@@ -88,6 +107,9 @@ impl Staging {
     pub fn remove(&self, name: &str) -> Result<()> {
         let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
         self.directory.lock().find(name)?;
+        if is_companion(name) && self.next_from(&format!("{name}/"), 0).is_some() {
+            return Err(Error::errno(libc::ENOTEMPTY));
+        }
         recorder.record(Record::Remove { name: name.into() })?;
         self.remove_orphans(recorder);
         Ok(())

@@ -6,6 +6,7 @@ use super::Outcome;
 use super::file::History;
 use super::interpret::{self, Item, Plan};
 use crate::checkpoint::Checkpoint;
+use crate::container;
 use crate::error::{Defect, Error, Result, Unusable, shown};
 use crate::format::names;
 use crate::storage::{self, local, name_of};
@@ -14,6 +15,8 @@ use crate::write::output::Output;
 use crate::write::target::Target;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
+    let previewed = container::preview_of(&local::at(folder)).transpose()?;
+    let folder = &previewed.map_or_else(|| folder.to_owned(), |tree| tree.join("tensors").path);
     let (mut items, mut unusable) = (Vec::new(), Vec::new());
     for path in storage::list(folder)? {
         let name = name_of(&path);

@@ -27,7 +27,8 @@ impl Staging {
     ) -> Result<HashMap<Arc<str>, StagedFile>> {
         let raw = plan.tensors.iter().filter(|(_, planned)| !planned.is_import);
         let tensors: HashMap<_, _> = raw.map(|(name, planned)| (&planned.file, name)).collect();
-        let (mut files, mut copies) = (HashMap::new(), Vec::new());
+        let mut files = self.directory.lock().rebased_companions(&source.companions);
+        let mut copies = Vec::new();
         for item in items {
             let mut file = self.directory.lock().named(&item.name)?.file.clone();
             // It is a name in the old source, which may now be another tensor's.

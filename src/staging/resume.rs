@@ -86,6 +86,7 @@ impl Staging {
             Error::invalid(format!("{} names a file that it does not have", shown(&journal.path)))
                 .with_hint("give --discard to drop the staged changes")
         })?;
+        directory.restore_folders();
         spool.report(&Report::Mounted);
         let (journal, directory) = (Mutex::new(journal), Mutex::new(directory));
         let (gate, resizing, syncing, released, has_ended) = Default::default();
@@ -195,10 +196,11 @@ fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
     let folder = spool.links();
     let _ = target.disk.remove_if_there(&folder).map(|()| std::fs::create_dir(&folder));
     let mut partial = "";
-    for (name, Entry { file, .. }) in directory.files().filter(|(name, _)| !name.contains('/')) {
+    for (name, Entry { file, .. }) in directory.files() {
         let Some(data) = file.data else { continue };
+        let name = name.replace('/', "%2F");
         let is_whole = file.edits.gaps(&(0..file.size)).next().is_none();
-        let name = if is_whole { name.to_string() } else { format!("{name}.partial") };
+        let name = if is_whole { name } else { format!("{name}.partial") };
         let _ = std::os::unix::fs::symlink(format!("../data/{data}"), folder.join(name));
         if !is_whole {
             partial = "; a .partial file has only the edited bytes, with holes between";

@@ -26,7 +26,9 @@ impl Staging {
         if !for_writing {
             return Ok(self.directory.lock().entry(number)?.add_handle());
         }
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let _gate = self.gate.read();
+        self.copy_companion(number)?;
+        let mut recorder = self.begin_change()?;
         let mut earlier = None;
         recorder.update(number, |file| earlier = file.history.doubt.replace(Doubt::Open))?;
         let mut directory = self.directory.lock();
@@ -41,8 +43,9 @@ impl Staging {
 
     /// `is_write_back` says that the kernel has already told the writer that this succeeded.
     pub fn write(&self, number: u64, offset: u64, bytes: &[u8], is_write_back: bool) -> Result<()> {
+        let is_own = self.leave_held_data(number);
         let _resizing = self.resizing.read();
-        let written = self.data_file(number).and_then(|(file, data)| {
+        let written = is_own.and_then(|()| self.data_file(number)).and_then(|(file, data)| {
             self.disk().write(&file, offset, bytes).context("write", &self.spool.data(data))
         });
         // The journal learns of this at the next flush. Until then it has the file as open.
@@ -66,7 +69,9 @@ impl Staging {
         file.history.write(now);
         file.unsynced = file.data.is_some();
         file.mtime = to_time(SystemTime::now());
-        directory.is_dirty |= name.is_some();
+        if name.is_some() {
+            directory.note_change();
+        }
         directory.track(number);
         written
     }
@@ -102,7 +107,9 @@ impl Staging {
     }
 
     pub fn edit(&self, number: u64, edit: NewAttributes) -> Result<()> {
-        let (_gate, _resizing) = (self.gate.read(), edit.size.map(|_| self.resizing.write()));
+        let _gate = self.gate.read();
+        self.copy_companion(number)?;
+        let _resizing = edit.size.map(|_| self.resizing.write());
         let mut recorder = self.begin_change()?;
         let before = self.status(number)?.size;
         self.set_attributes(&mut recorder, number, edit)?;
@@ -148,7 +155,10 @@ impl Staging {
     }
 
     fn shorten_data(&self, recorder: &mut Recorder<'_>, number: u64, size: u64) -> Result<()> {
-        let Some(data) = self.directory.lock().entry(number)?.file.data else { return Ok(()) };
+        let mut directory = self.directory.lock();
+        let data = directory.entry(number)?.file.data.filter(|&data| !directory.holds.cover(data));
+        drop(directory);
+        let Some(data) = data else { return Ok(()) };
         let (file, path) = (self.spool.open_data(data)?, self.spool.data(data));
         if file.metadata().context("inspect", &path)?.len() > size {
             recorder.prepare_to_overwrite(number)?;
@@ -196,6 +206,7 @@ impl Staging {
             directory.entry(number)?.file.history.doubt = Some(Doubt::WriteFailed);
         }
         directory.writing.remove(&number);
+        directory.edition += 1;
         self.released.notify_all();
         recorded
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::format::shard_index::EXTENSION;
+use crate::format::weights_name::{WeightsName, extension_of};
 use crate::storage::{self, Version, local};
 
 /// All that is at a path, by relative path. A folder has no version of its own.
@@ -55,8 +55,11 @@ impl Stamp {
     /// As [`Stamp::matches`], whatever has become of the other files of a folder.
     pub fn has_same_weights(&self, path: &Path) -> Result<bool> {
         let now = Self::of(path)?;
-        // Indexes too, and those of variants: `model.safetensors.index.fp16.json`.
-        let is_weights = |relative: &str| relative.is_empty() || relative.contains(EXTENSION);
+        let is_weights = |relative: &str| {
+            relative.is_empty()
+                || extension_of(relative).is_some()
+                || WeightsName::of_index(relative).is_some()
+        };
         let mut weights = self.0.iter().filter(|(relative, _)| is_weights(relative));
         Ok(!now.is_absent() && weights.all(|(relative, then)| now.0.get(relative) == Some(then)))
     }

@@ -28,7 +28,7 @@ use crate::fs::reader::Place;
 use crate::fs::volume::{Caching, Found, Opened};
 use crate::staging::NewAttributes;
 
-/// Nothing changes except through the kernel, so it may keep what it has learnt.
+/// Outside `preview/`, nothing changes except through the kernel, so it may keep what it has learnt.
 const TTL: Duration = Duration::from_hours(24 * 365);
 /// Read-ahead, write-back and releases share this many places in the kernel. With the usual 16,
 /// reads of a stalled source would fill them, and hold up those of every other file.
@@ -144,6 +144,29 @@ impl Adapter {
         });
     }
 
+    /// Looks into a folder. That takes I/O only for `preview/`, whose entries may not be cached.
+    fn look<R: Send + 'static>(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        reply: R,
+        fail: fn(R, Errno),
+        job: impl FnOnce(&Volume, R, Duration) + Send + 'static,
+    ) {
+        if !self.volume.is_preview(folder.0) {
+            return job(&self.volume, reply, TTL);
+        }
+        let slot = self.callers.hold(request, Until::Killed, reply, fail);
+        let volume = self.volume.clone();
+        self.lanes.previews.run(move || {
+            // The part that can be stuck, while its caller may still leave.
+            let _ = answer(|| volume.enter(folder.0).map(drop));
+            if let Some(reply) = slot.take() {
+                job(&volume, reply, Duration::ZERO);
+            }
+        });
+    }
+
     /// Saves what has already been written, which does no harm once its caller has left.
     fn save(
         &self,
@@ -187,8 +210,13 @@ impl Filesystem for Adapter {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        entry(reply, || self.volume.lookup(parent.0, name));
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = name.to_owned();
+        self.look(request, parent, reply, ReplyEntry::error, move |volume, reply, ttl| {
+            respond!(reply, volume.lookup(parent.0, &name), |found| {
+                reply.entry(&ttl, &file_attr(&found), Generation(0));
+            });
+        });
         if self.volume.inodes.is_crowded() {
             let _ = self.crowded.try_send(());
         }
@@ -209,7 +237,7 @@ impl Filesystem for Adapter {
 
     fn opendir(&self, _: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let mut flags = FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE;
-        if self.volume.is_writable(inode.0) {
+        if self.volume.is_writable(inode.0) || self.volume.is_preview(inode.0) {
             flags = FopenFlags::empty();
         }
         reply.opened(FileHandle(0), flags);
@@ -217,30 +245,35 @@ impl Filesystem for Adapter {
 
     fn readdir(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
-        let add = |name: &OsStr, found: &Found, next| {
-            reply.add(INodeNo(found.inode), next, file_attr(found).kind, name)
-        };
-        respond!(reply, self.volume.list(inode.0, offset, add), |()| reply.ok());
+        self.look(request, inode, reply, ReplyDirectory::error, move |volume, mut reply, _| {
+            let add = |name: &OsStr, found: &Found, next| {
+                reply.add(INodeNo(found.inode), next, file_attr(found).kind, name)
+            };
+            respond!(reply, volume.list(inode.0, offset, add), |()| reply.ok());
+        });
     }
 
     fn readdirplus(
         &self,
-        _: &Request,
+        request: &Request,
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectoryPlus,
+        reply: ReplyDirectoryPlus,
     ) {
-        let add = |name: &OsStr, found: &Found, next| {
-            reply.add(INodeNo(found.inode), next, name, &TTL, &file_attr(found), Generation(0))
-        };
-        respond!(reply, self.volume.list(inode.0, offset, add), |()| reply.ok());
+        let fail = ReplyDirectoryPlus::error;
+        self.look(request, inode, reply, fail, move |volume, mut reply, ttl| {
+            let add = |name: &OsStr, found: &Found, next| {
+                reply.add(INodeNo(found.inode), next, name, &ttl, &file_attr(found), Generation(0))
+            };
+            respond!(reply, volume.list(inode.0, offset, add), |()| reply.ok());
+        });
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -378,15 +411,18 @@ impl Filesystem for Adapter {
 
     fn mkdir(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
-        _: &OsStr,
+        name: &OsStr,
         _: u32,
         _: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        entry(reply, || Err(self.volume.refusal(parent.0)));
+        let name = name.to_owned();
+        self.change(request, reply, ReplyEntry::error, move |volume, reply| {
+            entry(reply, || volume.create_folder(parent.0, &name));
+        });
     }
 
     fn symlink(
@@ -405,8 +441,8 @@ impl Filesystem for Adapter {
         entry(reply, || Err(self.volume.refusal(parent.0)));
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, _: &OsStr, reply: ReplyEmpty) {
-        done(reply, || Err(self.volume.refusal(parent.0)));
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.unlink(request, parent, name, reply);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {

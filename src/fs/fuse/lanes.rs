@@ -11,8 +11,9 @@ const READS: usize = 6;
 const SCANS: usize = 4;
 const CHANGES: usize = 2;
 const SPOOL: usize = 4;
+const PREVIEWS: usize = 2;
 /// Two are always free for look-ups, listings, what is in memory, and interrupts.
-pub(super) const THREADS: usize = OPENS + READS + SCANS + CHANGES + SPOOL + 2;
+pub(super) const THREADS: usize = OPENS + READS + SCANS + CHANGES + SPOOL + PREVIEWS + 2;
 
 pub(crate) struct Lanes {
     /// Opens that check the source.
@@ -25,15 +26,17 @@ pub(crate) struct Lanes {
     pub(super) changes: Lane,
     /// What needs the spool's disk and nothing else.
     pub(super) spool: Lane,
+    /// Looks into `preview/`, which read the staged sidecars.
+    pub(super) previews: Lane,
     /// Shared by each change from before it begins.
     pub(super) turn: RwLock<()>,
 }
 
 impl Lanes {
     pub(super) fn new() -> Self {
-        let [opens, reads, scans, changes, spool] =
-            [OPENS, READS, SCANS, CHANGES, SPOOL].map(Lane::new);
-        Self { opens, reads, scans, changes, spool, turn: RwLock::default() }
+        let [opens, reads, scans, changes, spool, previews] =
+            [OPENS, READS, SCANS, CHANGES, SPOOL, PREVIEWS].map(Lane::new);
+        Self { opens, reads, scans, changes, spool, previews, turn: RwLock::default() }
     }
 
     /// Keeps changes from beginning during `commit`. The staging would hold them back too, but by

@@ -17,6 +17,12 @@ pub(super) struct Folder {
     pub children: Vec<(&'static str, u8)>,
 }
 
+impl Folder {
+    pub fn empty(view: &Arc<View>) -> Self {
+        Self { view: view.clone(), is_root: false, children: Vec::new() }
+    }
+}
+
 impl Subtree for Folder {
     fn attributes(&self, _: &Node) -> Result<Attributes> {
         Ok(self.view.folder())

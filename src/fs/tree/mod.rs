@@ -19,7 +19,8 @@ use std::time::Duration;
 
 use self::documents::Document;
 use self::folder::Folder;
-pub(super) use self::node::Node;
+pub(super) use self::node::{MAX_TREES, Node};
+use self::staged::Staged;
 pub(super) use self::subtree::{Attributes, Writable};
 use self::subtree::{Entry, Subtree};
 use self::view::View;
@@ -27,8 +28,8 @@ use crate::checkpoint::Checkpoint;
 use crate::edit::{Cast, Edit};
 use crate::error::{Error, Result, shown};
 use crate::format::dtype::{Dtype, Spec};
-use crate::format::{DAEMON_FILE_NAME, tree_index};
-use crate::staging::Staging;
+use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, tree_index};
+use crate::staging::{COMPANIONS, Staging};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -78,14 +79,27 @@ impl Builder {
         let usual = IN_EVERY_VIEW.iter().map(|(name, make)| (*name, self.add(make(view.clone()))));
         Folder { view: view.clone(), is_root: true, children: usual.collect() }
     }
+
+    fn finish(self, root: Folder, view: Arc<View>) -> Tree {
+        let Self { mut subtrees, parents } = self;
+        subtrees.insert(0, Box::new(root));
+        let (staging, preview, daemon_info) = Default::default();
+        let source =
+            view.checkpoint().expect("a tree's own view is made of its checkpoint").clone();
+        Tree { number: 0, subtrees, parents, view, source, staging, preview, daemon_info }
+    }
 }
 
 pub(crate) struct Tree {
+    /// What its nodes have as their [`Node::tree`].
+    pub(super) number: u32,
     subtrees: Vec<Box<dyn Subtree>>,
     parents: HashMap<u8, u8>,
+    view: Arc<View>,
     source: Arc<Checkpoint>,
-    is_public: bool,
     pub(super) staging: Option<Arc<Staging>>,
+    /// An empty folder, in whose place a mount shows the root of the latest preview.
+    pub(super) preview: Option<Node>,
     daemon_info: Arc<OnceLock<Result<ContentRef>>>,
 }
 
@@ -105,14 +119,35 @@ impl Tree {
         root.children.push(("as", builder.add_folder(edited)));
         let document = Document::given(view.clone(), daemon_info.clone());
         root.children.push((DAEMON_FILE_NAME, builder.add(document)));
-        if let Some(staging) = &staging {
-            root.children
-                .push(("staging", builder.add(staged::Staged::of(staging.clone(), &view))));
-        }
-        let Builder { mut subtrees, parents } = builder;
-        subtrees.insert(0, Box::new(root));
-        let is_public = view.access.mode & 0o004 != 0;
-        Self { subtrees, parents, source: source.clone(), is_public, staging, daemon_info }
+        let preview = staging.as_ref().map(|staging| {
+            root.children.push(("staging", builder.add(Staged::of(staging, "", &view))));
+            if staging.target.is_folder() {
+                let companions = Staged::of(staging, COMPANIONS, &view);
+                root.children.push(("companions", builder.add(companions)));
+            }
+            let preview = builder.add_folder(Folder::empty(&view));
+            root.children.push((PREVIEW, preview));
+            Node::top_of(preview)
+        });
+        Self { staging, preview, daemon_info, ..builder.finish(root, view) }
+    }
+
+    /// The tree of a checkpoint that was staged over this one's, or of the text of its problems.
+    pub(super) fn previewing(&self, number: u32, staged: Result<Checkpoint, String>) -> Self {
+        let mut builder = Builder::default();
+        let (view, root) = match staged {
+            Ok(checkpoint) => {
+                let view = Arc::new(self.view.previewing(checkpoint));
+                (view.clone(), builder.root_of(&view))
+            }
+            Err(text) => {
+                let view = Arc::new(self.view.previewing(Checkpoint::empty()));
+                let text = Arc::new(Ok(content::bytes(text)).into());
+                let children = vec![(PROBLEMS, builder.add(Document::given(view.clone(), text)))];
+                (view.clone(), Folder { children, ..Folder::empty(&view) })
+            }
+        };
+        Self { number, ..builder.finish(root, view) }
     }
 
     /// The tree with no mount.
@@ -126,12 +161,16 @@ impl Tree {
 
     /// Whether `allow_other` lets everyone read it.
     pub fn is_public(&self) -> bool {
-        self.is_public
+        self.view.access.mode & 0o004 != 0
     }
 
     /// Gives the tree its [`DAEMON_FILE_NAME`] file.
     pub fn set_daemon_info(&self, text: String) {
         self.daemon_info.get_or_init(|| Ok(content::bytes(text)));
+    }
+
+    pub(super) fn own(&self, node: Node) -> Node {
+        Node { tree: self.number, ..node }
     }
 
     fn subtree(&self, node: &Node) -> &dyn Subtree {
@@ -149,17 +188,18 @@ impl Tree {
 
     /// `None` for a name that is simply absent; an error for a slice that cannot be.
     pub fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
-        self.subtree(folder).lookup(folder, name)
+        Ok(self.subtree(folder).lookup(folder, name)?.map(|node| self.own(node)))
     }
 
     /// The first entry of a folder from `position` on.
     pub fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
-        self.subtree(folder).entry(folder, position)
+        let entry = self.subtree(folder).entry(folder, position)?;
+        Ok(entry.map(|entry| Entry { node: self.own(entry.node), ..entry }))
     }
 
     pub fn parent(&self, folder: &Node) -> Result<Node> {
         match folder.number {
-            0 => Ok(Node::top_of(self.parents.get(&folder.subtree).copied().unwrap_or(0))),
+            0 => Ok(self.own(Node::top_of(self.parents.get(&folder.subtree).map_or(0, |&n| n)))),
             _ => self.subtree(folder).parent(folder),
         }
     }

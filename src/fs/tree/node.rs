@@ -4,6 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
+    /// Which tree it belongs to: 0 for the mount's own, and more for each preview in turn.
+    pub tree: u32,
     /// The number of the subtree that it belongs to.
     pub subtree: u8,
     /// Which node of that subtree, which numbers them as it likes. Its top is 0.
@@ -14,17 +16,21 @@ pub(crate) struct Node {
 
 /// Marks the inode numbers that are hashes, and so cannot be decoded.
 const HASHED: u64 = 1 << 62;
+/// The others have the subtree in their lowest byte, then the number, and from here the tree.
+const TREE_SHIFT: u32 = 38;
+/// How many trees that leaves room for.
+pub(crate) const MAX_TREES: u32 = (HASHED >> TREE_SHIFT) as u32 - 1;
 
 impl Node {
     pub const ROOT: Self = Self::top_of(0);
 
     pub const fn top_of(subtree: u8) -> Self {
-        Self { subtree, number: 0, name: None }
+        Self { tree: 0, subtree, number: 0, name: None }
     }
 
     /// Another node of the same subtree.
     pub fn to(&self, number: usize) -> Self {
-        Self { subtree: self.subtree, number, name: None }
+        Self { tree: self.tree, subtree: self.subtree, number, name: None }
     }
 
     /// Everything that a folder lists is numbered by arithmetic, and so costs no memory.
@@ -34,11 +40,13 @@ impl Node {
             self.hash(&mut hasher);
             return HASHED | hasher.finish() >> 3;
         }
-        1 + ((self.number as u64) << 8 | u64::from(self.subtree))
+        let tree = u64::from(self.tree) << TREE_SHIFT;
+        1 + (tree | (self.number as u64) << 8 | u64::from(self.subtree))
     }
 
     pub fn from_inode(inode: u64) -> Option<Self> {
         let bits = inode.checked_sub(1).filter(|_| inode & HASHED == 0)?;
-        Some(Self { subtree: bits as u8, number: (bits >> 8) as usize, name: None })
+        let (tree, number) = (bits >> TREE_SHIFT, (bits % (1 << TREE_SHIFT)) >> 8);
+        Some(Self { tree: tree as u32, subtree: bits as u8, number: number as usize, name: None })
     }
 }

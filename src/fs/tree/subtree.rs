@@ -58,7 +58,8 @@ impl Entry<'_> {
 
 /// What a node is in the staging.
 pub(crate) enum Writable<'a> {
-    Folder(&'a Staging),
+    /// With what the names of its files begin with.
+    Folder(&'a Staging, String),
     File(&'a Arc<Staging>, u64),
 }
 

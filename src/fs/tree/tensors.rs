@@ -51,7 +51,7 @@ impl Subtree for Tensors {
             return Ok(self.0.folder());
         }
         let file = self.0.file(&self.content(node)?);
-        Ok(if self.0.is_source() { file.counted_in_full() } else { file })
+        Ok(if self.0.is_source { file.counted_in_full() } else { file })
     }
 
     fn content(&self, file: &Node) -> Result<ContentRef> {

@@ -1,4 +1,4 @@
-//! A checkpoint as the tree shows it: the source, or an edit of the source.
+//! A checkpoint as the tree shows it: the source, an edit of it, or a preview.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -32,6 +32,7 @@ pub(super) struct View {
     pub modified: SystemTime,
     /// How much older than the source's its files seem.
     pub age: Duration,
+    pub is_source: bool,
 }
 
 impl View {
@@ -57,6 +58,7 @@ impl View {
             companion_access: Arc::new(companions.collect()),
             modified: modified.unwrap_or_else(SystemTime::now),
             age: Duration::ZERO,
+            is_source: true,
         }
     }
 
@@ -72,6 +74,23 @@ impl View {
             companion_access: self.companion_access.clone(),
             modified: self.modified - older,
             age: self.age + older,
+            is_source: false,
+        }
+    }
+
+    /// Of a checkpoint that was staged over this view's. Its time tells it from every other.
+    pub fn previewing(&self, staged: Checkpoint) -> Self {
+        Self {
+            made_from: None,
+            checkpoint: Ok(staged.into()).into(),
+            file_access: self.file_access,
+            cut_names: OnceLock::new(),
+            metadata: OnceLock::new(),
+            access: self.access,
+            companion_access: self.companion_access.clone(),
+            modified: SystemTime::now(),
+            age: Duration::ZERO,
+            is_source: false,
         }
     }
 
@@ -125,9 +144,5 @@ impl View {
 
     pub fn folder(&self) -> Attributes {
         Attributes::folder(self.access, self.modified)
-    }
-
-    pub fn is_source(&self) -> bool {
-        self.made_from.is_none()
     }
 }

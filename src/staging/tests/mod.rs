@@ -1,5 +1,6 @@
 //! Tests of a staging with no mount.
 
+mod companions;
 mod concurrency;
 mod folder_in_place;
 mod model;

@@ -12,9 +12,13 @@ use tempfile::TempDir;
 use super::model::{Model, Operation, look_at};
 use super::simulated_disk::{Fault, Remains, SimulatedDisk};
 use super::{SOURCE, Tensors, load, read, save, scratch, start, truncation};
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::staging::Staging;
+use crate::staging::holds::Hold;
+use crate::staging::preview::Preview;
 use crate::staging::writing::NewAttributes;
+use crate::tensor::Tensor;
 
 const NAMES: [&str; 4] = ["a", "b", "c", ".d"];
 const LARGEST: usize = 1500;
@@ -28,6 +32,8 @@ struct Run {
     staging: Option<Staging>,
     /// One for each descriptor that is open for writing.
     open: Vec<u64>,
+    /// A preview that is open, with the bytes that it has to keep.
+    preview: Option<(Arc<Hold>, Checkpoint, Tensors)>,
     /// The directory at the last sync, and after each operation since.
     history: Vec<Model>,
     /// What OUT may be.
@@ -60,6 +66,7 @@ impl Run {
             disk,
             staging,
             open,
+            preview: None,
             history,
             outputs,
             is_ending,
@@ -143,7 +150,19 @@ impl Run {
             self.is_ending || self.model().allows(&look_at(self.staging()), false),
             "a wrong read"
         );
+        if let Some((_, preview, tensors)) = self.preview.as_ref().filter(|_| !self.is_ending) {
+            let read = |tensor: &Tensor| tensor.content.read_vec(0, tensor.nbytes()).unwrap();
+            let now = preview.tensors().map(|(name, tensor)| (name.to_owned(), read(tensor)));
+            assert!(now.collect::<Tensors>() == *tensors, "an open preview changed");
+        }
         result.is_ok()
+    }
+
+    /// Closes the last one, and opens a new one unless there are problems.
+    fn open_preview(&mut self) {
+        let Preview { claim, result } = self.staging().preview().unwrap();
+        let hold = self.staging().hold(&claim).unwrap();
+        self.preview = result.ok().map(|checkpoint| (hold, checkpoint, self.model().tensors()));
     }
 
     /// Checks each cut so far, and one more after them.
@@ -183,7 +202,7 @@ impl Run {
     /// The daemon is gone, and the cache is not. The staging is as in one of the `last` models.
     fn resume_after_kill(&mut self, last: usize) {
         (self.staging, self.disk.state().fault) = (None, None);
-        self.open.clear();
+        (self.open, self.preview) = (Vec::new(), None);
         let staging = start(self.folder.path(), self.out, self.disk.clone()).unwrap();
         let found = look_at(&staging);
         let mut recent = self.history.iter().rev().take(last);
@@ -196,7 +215,7 @@ impl Run {
     fn resume_after_power_cut(&mut self) {
         let remains = self.disk.state().cut();
         self.staging = None;
-        self.open.clear();
+        (self.open, self.preview) = (Vec::new(), None);
         (self.folder, self.disk) = self.restore(&remains);
         let staging = start(self.folder.path(), self.out, self.disk.clone()).unwrap();
         self.check_cuts();
@@ -267,6 +286,7 @@ impl Run {
             (20..22, _) if self.replace(&name, bytes) => Operation::Sync,
             _ => {
                 self.tidy();
+                self.open_preview();
                 self.plan_fault(30);
                 Operation::Commit
             }

@@ -1,0 +1,108 @@
+//! What the staged companions mean for the output's folder.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::interpret::{Item, Plan};
+use crate::checkpoint::{Checkpoint, Companion, Companions};
+use crate::container::raw_folder::Role;
+use crate::error::Defect;
+use crate::format::names;
+use crate::format::weights_name::{ADAPTER_STEM, WeightsName, extension_of};
+use crate::storage::name_of;
+
+/// How the companions differ from the source's.
+pub(super) struct Edits {
+    /// By relative path.
+    pub staged: Vec<(PathBuf, Edited)>,
+    pub removed: Vec<PathBuf>,
+}
+
+pub(super) struct Edited {
+    /// `None` for a folder.
+    pub file: Option<Item>,
+    pub modified: SystemTime,
+}
+
+impl Plan {
+    pub fn add_companions(&mut self, checkpoint: &Checkpoint, Edits { staged, removed }: Edits) {
+        if staged.is_empty() && removed.is_empty() {
+            return;
+        }
+        let source = &*checkpoint.companions;
+        let known: HashSet<_> = source.entries.iter().map(|each| &*each.relative).collect();
+        let (mut entries, mut replaced) = (Vec::new(), HashSet::new());
+        for (relative, Edited { file, modified }) in staged {
+            let is_new = !known.contains(&*relative);
+            let is_ignored =
+                is_new && relative.iter().any(|part| names::is_hidden(&part.to_string_lossy()));
+            if let Some(item) = &file {
+                self.check_doubt(item, is_ignored);
+                if is_ignored {
+                    self.ignored.push(item.name.to_string());
+                } else if is_new && would_be_taken_for_weights(&relative, checkpoint) {
+                    let problem = Defect::new("would be taken for the model's weights");
+                    let cure = "move it to staging/ to add its tensors, or into a new subfolder";
+                    self.note(&item.name, problem.with_hint(cure));
+                }
+            }
+            if !is_ignored {
+                let content = file.map(|item| Ok(item.content));
+                replaced.insert(relative.clone());
+                entries.push(Companion { relative, location: None, content, modified });
+            }
+        }
+        let removed: HashSet<_> = removed.iter().map(PathBuf::as_path).collect();
+        let kept = source.entries.iter().filter(|each| {
+            !replaced.contains(&each.relative)
+                && !each.relative.ancestors().any(|path| removed.contains(path))
+        });
+        entries.extend(kept.cloned());
+        entries.sort_by(|left, right| left.relative.cmp(&right.relative));
+        self.companions = Some(Companions { entries, ..source.clone() }.into());
+    }
+
+    /// A new file that is no tensor may have been meant for the model's folder.
+    pub fn point_to_companions(&mut self, items: &[Item], has_companions: bool) {
+        if self.problems.is_empty() {
+            return;
+        }
+        let names: HashSet<_> = items.iter().map(|item| &*item.name).collect();
+        let is_stray = |name: &str| match Role::of(name) {
+            Role::Sidecar { stem } => {
+                !names.contains(stem) && !names.contains(&*format!("{stem}.npy"))
+            }
+            Role::Raw => TEXT.iter().any(|extension| name.ends_with(extension)),
+            Role::Ignored | Role::Metadata | Role::Npy { .. } | Role::Safetensors => false,
+        };
+        for problem in self.problems.iter_mut().filter(|each| is_stray(&each.file)) {
+            problem.cure += if has_companions {
+                "; a file of the model's folder belongs in companions/, beside staging/"
+            } else {
+                "; a file of the model's folder belongs in companions/, which a mount has when its \
+                 output is a folder"
+            };
+        }
+    }
+}
+
+/// The usual extensions of companions, besides `.json`.
+const TEXT: &[&str] = &[".jinja", ".md", ".model", ".py", ".txt", ".yaml"];
+
+fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool {
+    let (name, folder) = (name_of(relative), relative.parent().unwrap_or(relative));
+    let mut components = checkpoint.layout.components.iter();
+    (extension_of(&name).is_some() || WeightsName::of_index(&name).is_some())
+        && !name.starts_with(ADAPTER_STEM)
+        && (folder.as_os_str().is_empty() || components.any(|each| folder == Path::new(&each.name)))
+}
+
+/// The relative paths at which `new` differs from `old`.
+pub(super) fn differences(old: &Companions, new: &Companions) -> Vec<String> {
+    let kept: HashSet<_> = new.entries.iter().map(|each| &each.relative).collect();
+    let removed = old.entries.iter().filter(|each| !kept.contains(&each.relative));
+    let staged = new.entries.iter().filter(|each| each.location.is_none());
+    let paths = removed.chain(staged).map(|each| each.relative.to_string_lossy().into_owned());
+    paths.collect::<BTreeSet<_>>().into_iter().collect()
+}

@@ -139,7 +139,8 @@ def mounting(scratch: Path) -> None:
     tracer = ["strace", "-f", "-o", trace, "-P", source, "-e", "trace=read,pread64,mmap"]
     command = [harness.BINARY, "mount", "-f", source, scratch / "mnt"]
     with subprocess.Popen([*tracer, *command], stderr=subprocess.PIPE, text=True) as daemon:
-        assert any(" INFO mounted " in line for line in daemon.stderr or ())
+        assert daemon.stderr
+        assert any(" INFO mounted " in line for line in daemon.stderr)
         run(harness.BINARY, "unmount", scratch / "mnt")
     calls = [line for line in trace.read_text().splitlines() if " = " in line]
     total = sum(int(line.rsplit(" = ")[-1]) for line in calls)

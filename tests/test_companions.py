@@ -27,7 +27,7 @@ def tree(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in paths
-        if not path.name.startswith(".")
+        if not path.name.startswith(".") and ".safetfs.spool" not in path.parts
     }
 
 

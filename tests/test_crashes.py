@@ -190,7 +190,7 @@ def test_the_order_of_syncs_and_renames(tmp, root, output):
     calls = re.findall(
         r'^(fsync|rename|unlink)\w*\(.*?[<"]((?:SPOOL|PARENT)[^>"]*).* = 0$', text, re.M
     )
-    inside = ["/model.safetensors", "/config.json"] if output == "folder" else []
+    inside = ["/config.json", "/model.safetensors"] if output == "folder" else []
     assert [" ".join(call) for call in calls if "/data/" not in call[1]][: 9 + len(inside)] == [
         "fsync SPOOL",
         *(f"fsync SPOOL/output{name}" for name in [*inside, ""]),
@@ -352,6 +352,18 @@ def test_a_spool_of_each_version_still_opens(tmp, mount, version, out):
     expected["new"] = ("U8", [3], b"new")
     del expected["layers.1.bias"]
     assert (contents(out), metadata_of(out)) == (expected, {"format": "pt", "note": version})
+
+
+def test_a_version_2_spool_with_companions_still_opens(tmp, mount):
+    fixture, folder = ROOT / "tests/fixtures/spool-v2-folder", tmp / "model"
+    shutil.copytree(fixture / "source", folder)
+    os.utime(folder / "model.safetensors", (1_700_000_000, 1_700_000_000))
+    shutil.copytree(fixture / "spool", folder / ".safetfs.spool")
+    run("unmount", mount(folder, "--output", folder))
+    assert sorted(os.listdir(folder)) == ["config.json", "docs", "model.safetensors"]
+    assert (folder / "config.json").read_text() == '{"layers": 1}\n'
+    assert (folder / "docs/notes.md").read_text() == "notes\n"
+    assert contents(folder) == {n: t for n, t in contents(EXAMPLE).items() if n != "step"}
 
 
 def test_a_newer_spool_is_left_alone(tmp):

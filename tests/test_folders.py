@@ -298,3 +298,19 @@ def test_a_header_over_the_limit_gives_shards(tmp, mount):
     assert files_in(model) == [ONE, TWO, INDEX]
     assert json.loads((model / INDEX).read_text())["weight_map"] == {ONE: ONE, TWO: TWO}
     assert contents(model) == contents(tmp / "in")
+
+
+@pytest.mark.parametrize(
+    ("stem", "metadata", "warning"),
+    [
+        ("model", None, None),
+        ("adapter_model", None, "will not look for adapter_model.safetensors.index.json"),
+        ("model", {"DCP_SHARDING_INFO": '{"a": {}, "b": {}}'}, 'does not list "c"'),
+    ],
+)
+def test_an_output_that_a_loader_cannot_open_gives_a_warning(tmp, mount, stem, metadata, warning):
+    write(tmp / f"in/{stem}.safetensors", build({"a": b"aaaa", "b": b"bbbb"}, metadata))
+    point = mount(tmp / "in", "--output", tmp / "out", "--max-shard-size", "4B")
+    (point / "staging/a").rename(point / "staging/c")
+    said = run("unmount", point).stderr
+    assert warning in said if warning else "warning" not in said

@@ -118,7 +118,8 @@ def test_an_open_or_mapped_file_keeps_its_bytes(point, out, later):
         assert os.fstat(opened.fileno()).st_size == 9000
         assert opened.read() == data
         assert data in mapped[:]
-    eventually(lambda: len(os.listdir(spool_of(out) / "data")) <= (now is not None))
+    spool = out / ".safetfs.spool" if out.name == "in" else spool_of(out)
+    eventually(lambda: len(os.listdir(spool / "data")) <= (now is not None))
 
 
 def test_an_edit_made_under_an_open_preview_outlasts_a_crash(tmp, source):

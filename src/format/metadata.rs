@@ -118,3 +118,7 @@ pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata, Defect> {
     }
     Ok(parsed.metadata)
 }
+
+/// `torch.distributed.checkpoint` keeps an object here, with a member for each tensor of the file,
+/// and cannot read a file in which a tensor lacks one.
+pub(crate) const BY_TENSOR: &str = "DCP_SHARDING_INFO";

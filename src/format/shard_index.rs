@@ -9,14 +9,19 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use super::weights_name::extension_of;
 use crate::error::{Defect, Result, quoted};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
+const SHORT_EXTENSION: &str = ".sft";
 pub(crate) const INDEX_EXTENSION: &str = ".safetensors.index.json";
 /// Each shard is held open, and Linux gives a process about this many descriptors at most.
 const MAX_SHARDS: usize = 1_000_000;
 const REPAIR: &str = "repair the index, or give the shard files themselves";
+
+/// `.safetensors` or `.sft`, if the name ends in one.
+pub(crate) fn extension_of(file_name: &str) -> Option<&'static str> {
+    [EXTENSION, SHORT_EXTENSION].into_iter().find(|extension| file_name.ends_with(extension))
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct ShardIndex {

@@ -1,8 +1,7 @@
 //! How transformers, diffusers and PEFT name the files of one set of weights.
 
-use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName};
+use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 
-const SHORT_EXTENSION: &str = ".sft";
 /// The stems that loaders look for, the preferred one first.
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub(crate) const ADAPTER_STEM: &str = "adapter_model";
@@ -16,11 +15,6 @@ pub(crate) struct WeightsName {
     pub variant: Option<String>,
     /// Of the one file. Shards always end in `.safetensors`.
     pub extension: &'static str,
-}
-
-/// `.safetensors` or `.sft`, if the name ends in one.
-pub(crate) fn extension_of(file_name: &str) -> Option<&'static str> {
-    [EXTENSION, SHORT_EXTENSION].into_iter().find(|extension| file_name.ends_with(extension))
 }
 
 impl WeightsName {

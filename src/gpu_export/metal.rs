@@ -57,9 +57,9 @@ impl Memory for SharedBuffer {
 
 #[cfg(test)]
 mod tests {
-    use crate::checkpoint::{Tensor, content};
     use crate::format::dtype::{Dtype, Spec};
     use crate::gpu_export::{Device, Exporter};
+    use crate::tensor::{Tensor, content};
 
     fn bytes(data: &[u8]) -> Tensor {
         Tensor { spec: Spec::new(Dtype::U8, [data.len() as u64]), content: content::bytes(data) }

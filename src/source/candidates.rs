@@ -9,8 +9,8 @@ use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
-use crate::format::shard_index::{EXTENSION, ShardName};
-use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName, extension_of};
+use crate::format::shard_index::{EXTENSION, ShardName, extension_of};
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::storage::Location;
 
 /// What could be the checkpoint of a folder.

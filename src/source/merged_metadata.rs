@@ -6,13 +6,9 @@ use std::sync::Arc;
 use crate::checkpoint::Checkpoint;
 use crate::error::Examples;
 use crate::format::json;
-use crate::format::metadata::Metadata;
+use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::format::shard_index::Members;
 use crate::format::string_map::StringMap;
-
-/// `torch.distributed.checkpoint` keeps an object here, with a member for each tensor of the file,
-/// and cannot read a file in which a tensor lacks one.
-const BY_TENSOR: &str = "DCP_SHARDING_INFO";
 
 /// Of two values for a key the first counts, and a warning says where they are.
 pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>) {

@@ -12,6 +12,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::write::revision::Revision;
 use crate::write::target::Target;
+use crate::write::unloadable;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -104,6 +105,7 @@ impl Plan {
         let has_imports = planned().any(|planned| planned.is_import);
         let kept = planned().filter(|each| !each.is_import && each.was.is_some()).count();
         let mut warnings = self.warnings.clone();
+        warnings.extend(unloadable::warnings(&self.revision(source), target.max_shard_size));
         if target.is_folder() && !target.is_folder_of(source) {
             warnings.extend(source.companions.omissions());
         }

@@ -9,7 +9,8 @@ use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::container::raw_folder::Role;
 use crate::error::Defect;
 use crate::format::names;
-use crate::format::weights_name::{ADAPTER_STEM, WeightsName, extension_of};
+use crate::format::shard_index::extension_of;
+use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::name_of;
 
 /// How the companions differ from the source's.

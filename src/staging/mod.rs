@@ -33,6 +33,7 @@ pub(crate) use self::changes::{Effect, Outcome, Pending};
 pub(crate) use self::companion_index::TOP as COMPANIONS;
 use self::directory::Directory;
 pub(crate) use self::holds::{Claim, Hold};
+#[cfg(any(test, target_os = "linux"))]
 pub(crate) use self::in_place::finish_interrupted;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;

@@ -47,9 +47,12 @@ impl Staging {
         let mut snapshot = self.snapshot()?;
         let revision = snapshot.plan.revision(&snapshot.source);
         // Only what follows from the staged files, since nothing else makes a new edition.
-        let lay_out = || match self.target.is_folder() {
-            true => revision.weights(self.target.max_shard_size).map(drop),
-            false => revision.single_file().map(drop),
+        let lay_out = || {
+            if self.target.is_folder() {
+                revision.weights(self.target.max_shard_size).map(drop)
+            } else {
+                revision.single_file().map(drop)
+            }
         };
         if snapshot.plan.problems.is_empty()
             && let Err(error) = lay_out()

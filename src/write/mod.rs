@@ -15,4 +15,5 @@ pub(crate) mod serialize;
 pub(crate) mod stale_index;
 pub(crate) mod stamp;
 pub(crate) mod target;
+pub(crate) mod unloadable;
 pub(crate) mod weights;

@@ -7,7 +7,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::format::weights_name::{WeightsName, extension_of};
+use crate::format::shard_index::extension_of;
+use crate::format::weights_name::WeightsName;
 use crate::storage::{self, Version, local};
 
 /// All that is at a path, by relative path. A folder has no version of its own.

@@ -12,7 +12,7 @@ use super::disk::{Disk, RealDisk};
 use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
-use crate::format::weights_name::extension_of;
+use crate::format::shard_index::extension_of;
 use crate::storage::{self, Location, folder_of};
 
 #[derive(Clone)]

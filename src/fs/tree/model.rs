@@ -9,8 +9,7 @@ use super::node::Node;
 use super::subtree::{Attributes, Entry, Subtree};
 use super::view::View;
 use crate::error::{Error, Result};
-use crate::format::shard_index::EXTENSION;
-use crate::format::weights_name::extension_of;
+use crate::format::shard_index::{EXTENSION, extension_of};
 use crate::tensor::content::ContentRef;
 
 pub(super) struct Model {

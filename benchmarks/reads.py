@@ -138,7 +138,8 @@ def mounting(scratch: Path) -> None:
     source = harness.model().resolve()
     tracer = ["strace", "-f", "-o", trace, "-P", source, "-e", "trace=read,pread64,mmap"]
     command = [harness.BINARY, "mount", "-f", source, scratch / "mnt"]
-    with subprocess.Popen([*tracer, *command], stderr=subprocess.PIPE, text=True) as daemon:
+    words = list(map(str, [*tracer, *command]))
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as daemon:
         assert daemon.stderr
         assert any(" INFO mounted " in line for line in daemon.stderr)
         run(harness.BINARY, "unmount", scratch / "mnt")

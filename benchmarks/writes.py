@@ -130,7 +130,7 @@ def staged_renames(scratch: Path) -> None:
             os.listdir(root / first)
             return rename(root / "staging")
 
-    jobs = {
+    jobs: dict[str, Callable[[], float]] = {
         "bare disk": on_disk,
         "staging": partial(staged, "tensors"),
         "after listing preview/": partial(staged, "preview/tensors"),

@@ -247,6 +247,23 @@ def test_a_stuck_commit_is_given_up(tmp, disk, mount, ending):
     assert_resumes(mount, disk.source, out)
 
 
+def test_a_truncation_that_waits_for_read_ahead_holds_up_nothing(tmp, disk, mount):
+    point = staged(mount, disk.source, tmp / "o.safetensors")
+    with disk.stalled():
+        reader = disk.start("cat", point / "staging/t1")
+        await_stuck(reader)
+        assert_killable(reader)
+        for _ in range(2):
+            writer = disk.start("truncate", "--size=0", point / "staging/t1")
+            await_stuck(writer)
+            assert "t1" in answer("ls", "-l", point / "staging")
+            assert_killable(writer)
+        writer = disk.start("truncate", "--size=10", point / "staging/t1")
+        await_stuck(writer)
+    assert writer.wait(DEADLINE) == 0
+    assert (point / "staging/t1").read_bytes() == TENSORS["t1"][:10]
+
+
 def test_a_signal_frees_a_truncation_that_waits_for_read_ahead(tmp, disk, mount):
     out = tmp / "o.safetensors"
     point = staged(mount, disk.source, out)

@@ -72,6 +72,10 @@ impl Reader {
         Ok(Self { content, place, ahead: None, staged: Some((staging.clone(), number)) })
     }
 
+    pub fn is_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
     pub fn read(&self, offset: u64, size: usize) -> Result<Buffer> {
         if let Some((staging, number)) = &self.staged {
             return staging.read(*number, |content| Buffer::fetch(content, offset, size));

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use super::callers::{Callers, Until};
 use super::lanes::Lanes;
 use super::reads::{Read, Scans};
+use super::truncations::Truncations;
 use crate::error::{Error, Result};
 use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
@@ -46,6 +47,7 @@ pub(super) struct Adapter {
     lanes: Arc<Lanes>,
     callers: Arc<Callers>,
     scans: Arc<Scans>,
+    truncations: Truncations,
     /// Asks for the kernel to be told to forget its slices.
     crowded: SyncSender<()>,
 }
@@ -121,8 +123,9 @@ impl Adapter {
         passthrough: bool,
         crowded: SyncSender<()>,
     ) -> Self {
-        let (callers, scans) = Default::default();
-        Self { volume, backings: passthrough.then(Arc::default), lanes, callers, scans, crowded }
+        let (callers, scans, truncations) = Default::default();
+        let backings = passthrough.then(Arc::default);
+        Self { volume, backings, lanes, callers, scans, truncations, crowded }
     }
 
     /// Its caller can leave only until it begins: the kernel would never learn of a change that
@@ -134,14 +137,27 @@ impl Adapter {
         fail: fn(R, Errno),
         job: impl FnOnce(&Volume, R) + Send + 'static,
     ) {
+        self.change_later(request, reply, fail, job)();
+    }
+
+    /// The same, once the result is called.
+    fn change_later<R: Send + 'static, Job: FnOnce(&Volume, R) + Send + 'static>(
+        &self,
+        request: &Request,
+        reply: R,
+        fail: fn(R, Errno),
+        job: Job,
+    ) -> impl FnOnce() + Send + use<R, Job> {
         let slot = self.callers.hold(request, Until::Killed, reply, fail);
         let (volume, lanes) = (self.volume.clone(), self.lanes.clone());
-        self.lanes.changes.run(move || {
-            let _turn = lanes.turn.read();
-            if let Some(reply) = slot.take() {
-                job(&volume, reply);
-            }
-        });
+        move || {
+            lanes.clone().changes.run(move || {
+                let _turn = lanes.turn.read();
+                if let Some(reply) = slot.take() {
+                    job(&volume, reply);
+                }
+            });
+        }
     }
 
     /// Looks into a folder. That takes I/O only for `preview/`, whose entries may not be cached.
@@ -299,7 +315,7 @@ impl Filesystem for Adapter {
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -326,7 +342,13 @@ impl Filesystem for Adapter {
             }
             Place::Memory | Place::Scan => read.serve(&reader),
             Place::Spool => self.lanes.spool.run(move || read.serve(&reader)),
-            Place::Source => self.lanes.reads.run(move || read.serve(&reader)),
+            Place::Source => {
+                let under_way = reader.is_staged().then(|| self.truncations.begin_read(inode));
+                self.lanes.reads.run(move || {
+                    read.serve(&reader);
+                    drop(under_way);
+                });
+            }
         }
     }
 
@@ -502,10 +524,11 @@ impl Filesystem for Adapter {
         let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));
         let mode = mode.map(|mode| mode as u16);
         let edit = NewAttributes { size, mode, modified, is_touch };
-        self.change(request, reply, ReplyAttr::error, move |volume, reply| {
+        let change = self.change_later(request, reply, ReplyAttr::error, move |volume, reply| {
             respond!(reply, volume.edit(inode.0, edit), |found| reply
                 .attr(&TTL, &file_attr(&found)));
         });
+        if size.is_some() { self.truncations.after_reads(inode, change) } else { change() }
     }
 
     fn write(

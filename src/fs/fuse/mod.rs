@@ -5,6 +5,7 @@ mod callers;
 mod eviction;
 mod lanes;
 mod reads;
+mod truncations;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};

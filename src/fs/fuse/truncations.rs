@@ -1,0 +1,53 @@
+//! Making a truncation wait for the reads of the source that its file has under way.
+//!
+//! The kernel waits for them anyway once it has our reply. By then its caller can no longer be
+//! killed, and a listing of the folder can hang behind it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use fuser::INodeNo;
+use parking_lot::Mutex;
+
+/// Shared by the reads of one file. When the last has ended, it runs the truncation that waits.
+#[derive(Default)]
+pub(super) struct UnderWay(Mutex<Option<Box<dyn FnOnce() + Send>>>);
+
+impl Drop for UnderWay {
+    fn drop(&mut self) {
+        if let Some(truncate) = self.0.get_mut().take() {
+            truncate();
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Truncations(Mutex<HashMap<INodeNo, Weak<UnderWay>>>);
+
+impl Truncations {
+    /// The result is to be dropped once the read has been answered.
+    pub fn begin_read(&self, file: INodeNo) -> Arc<UnderWay> {
+        let mut files = self.0.lock();
+        files.get(&file).and_then(Weak::upgrade).unwrap_or_else(|| {
+            files.retain(|_, reads| reads.strong_count() > 0);
+            let reads = Arc::default();
+            files.insert(file, Arc::downgrade(&reads));
+            reads
+        })
+    }
+
+    /// Runs `truncate` now, or after the reads that have begun. Later ones do not delay it.
+    pub fn after_reads(&self, file: INodeNo, truncate: impl FnOnce() + Send + 'static) {
+        let later = Arc::<UnderWay>::default();
+        let mut files = self.0.lock();
+        files.retain(|_, reads| reads.strong_count() > 0);
+        let earlier = files.insert(file, Arc::downgrade(&later));
+        drop(files);
+        let earlier = earlier.and_then(|reads| reads.upgrade()).unwrap_or_default();
+        // Should its caller leave, the next truncation has to wait for the earlier reads too.
+        *earlier.0.lock() = Some(Box::new(move || {
+            truncate();
+            drop(later);
+        }));
+    }
+}

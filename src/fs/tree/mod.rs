@@ -20,7 +20,7 @@ use std::time::Duration;
 use self::documents::Document;
 use self::folder::Folder;
 pub(super) use self::node::{MAX_TREES, Node};
-use self::staged::Staged;
+use self::staged::WritableFolder;
 pub(super) use self::subtree::{Attributes, Writable};
 use self::subtree::{Entry, Subtree};
 use self::view::View;
@@ -120,9 +120,9 @@ impl Tree {
         let document = Document::given(view.clone(), daemon_info.clone());
         root.children.push((DAEMON_FILE_NAME, builder.add(document)));
         let preview = staging.as_ref().map(|staging| {
-            root.children.push(("staging", builder.add(Staged::of(staging, "", &view))));
+            root.children.push(("staging", builder.add(WritableFolder::of(staging, "", &view))));
             if staging.target.is_folder() {
-                let companions = Staged::of(staging, COMPANIONS, &view);
+                let companions = WritableFolder::of(staging, COMPANIONS, &view);
                 root.children.push(("companions", builder.add(companions)));
             }
             let preview = builder.add_folder(Folder::empty(&view));

@@ -13,14 +13,14 @@ use crate::staging::{COMPANIONS, Staging};
 use crate::tensor::content::ContentRef;
 
 /// A file's node has one more than its number in the staging.
-pub(super) struct Staged {
+pub(super) struct WritableFolder {
     staging: Arc<Staging>,
     /// What the staging's names for the files at its top begin with.
     top: &'static str,
     source: Arc<View>,
 }
 
-impl Staged {
+impl WritableFolder {
     pub fn of(staging: &Arc<Staging>, top: &'static str, source: &Arc<View>) -> Box<dyn Subtree> {
         Box::new(Self { staging: staging.clone(), top, source: source.clone() })
     }
@@ -44,7 +44,7 @@ fn file_number(node: &Node) -> Option<u64> {
     node.number.checked_sub(1).map(|number| number as u64)
 }
 
-impl Subtree for Staged {
+impl Subtree for WritableFolder {
     fn attributes(&self, node: &Node) -> Result<Attributes> {
         let Some(number) = file_number(node) else {
             return Ok(Attributes::folder(self.access(None), self.staging.created()));

@@ -45,6 +45,18 @@ def tensors_at(out):
     return {name: tensor[2] for name, tensor in contents(out).items()} if out.exists() else None
 
 
+@contextmanager
+def tracing(pid, log, calls, *options):
+    """Traces a daemon's main thread, which is the one that commits."""
+    command = ["strace", "-y", "-o", log, "-e", f"trace={calls}", *options, "-p", str(pid)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
+        assert b"attached" in tracer.stderr.readline()
+        try:
+            yield log
+        finally:
+            tracer.terminate()
+
+
 class Scene:
     """A mount with edits staged. Its OUT already holds an earlier commit, if `again`."""
 
@@ -60,17 +72,8 @@ class Scene:
         shell(EDITS, cwd=self.point / "staging")
         self.old, self.pid = tensors_at(self.out), status(self.point)["pid"]
 
-    @contextmanager
     def traced(self, *options):
-        """Traces the daemon's main thread, which is the one that commits."""
-        log = self.point.with_name("trace")
-        command = ["strace", "-y", "-o", log, "-e", f"trace={STEPS}", *options, "-p", str(self.pid)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
-            assert b"attached" in tracer.stderr.readline()
-            try:
-                yield log
-            finally:
-                tracer.terminate()
+        return tracing(self.pid, self.point.with_name("trace"), STEPS, *options)
 
     def assert_recovers(self, was_final=False):
         now = tensors_at(self.out)

@@ -5,8 +5,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -24,7 +22,7 @@ from support import (
     status,
     write,
 )
-from test_crashes import STEPS, each_step
+from test_crashes import STEPS, each_step, tracing
 
 INDEX, SPOOL = "model.safetensors.index.json", ".safetfs.spool"
 ONE, TWO, THREE, FOUR = (f"model-0000{number}-of-00004.safetensors" for number in "1234")
@@ -280,17 +278,8 @@ def test_a_file_system_that_keeps_open_files(tmp):
         shell("fusermount3 -uz foreign", cwd=tmp)
 
 
-@contextmanager
 def traced(point, *options):
-    """Traces the daemon's main thread, which is the one that commits."""
-    log, pid = point.with_name("trace"), str(status(point)["pid"])
-    command = ["strace", "-y", "-o", log, "-e", f"trace={STEPS},linkat", *options, "-p", pid]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
-        assert b"attached" in tracer.stderr.readline()
-        try:
-            yield log
-        finally:
-            tracer.terminate()
+    return tracing(status(point)["pid"], point.with_name("trace"), f"{STEPS},linkat", *options)
 
 
 def test_a_file_system_without_hard_links(tmp, root):

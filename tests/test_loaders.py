@@ -5,16 +5,16 @@ import json
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import run
+from support import run, shell
 from transformers import AutoModel, BertConfig, BertModel, BertTokenizer
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
 
 
-def bert():
+def bert(layers=1):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 16}
     return BertModel(
-        BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, num_attention_heads=1, **sizes)
+        BertConfig(vocab_size=len(WORDS), num_hidden_layers=layers, num_attention_heads=1, **sizes)
     )
 
 
@@ -58,6 +58,24 @@ def test_transformers(tmp, check, variant, size):
     check(lambda at: AutoModel.from_pretrained(at, variant=variant).state_dict(), *flags(variant))
     for index in (tmp / "out").glob("*.index.*"):
         assert json.loads(index.read_text()) == json.loads((tmp / "in" / index.name).read_text())
+
+
+def test_a_pruned_model_runs_from_the_preview_and_after_a_commit_in_place(tmp, mount):
+    model, words = bert(layers=2).eval(), torch.tensor([[2, 5, 6, 3]])
+    model.save_pretrained(tmp / "in", max_shard_size="1KB")
+    del model.encoder.layer[1]
+    expected = model(words).last_hidden_state
+
+    point = mount(tmp / "in", "--output", tmp / "in")
+    script = (
+        "rm staging/encoder.layer.1.*; sed -i '/num_hidden_layers/s/2/1/' companions/config.json"
+    )
+    shell(script, point)
+    for folder in (point / "preview/model", tmp / "in"):
+        pruned, report = AutoModel.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        torch.testing.assert_close(pruned(words).last_hidden_state, expected)
+        run("commit", point)
 
 
 def test_transformers_with_an_index_that_its_config_names(tmp, check):

@@ -205,6 +205,8 @@ pub(crate) struct Companion {
     /// As it was when listed; `None` for a folder. A file that cannot be opened fails when used.
     pub content: Option<Result<ContentRef>>,
     pub modified: SystemTime,
+    /// For one that an edit has made, the mode to create it with.
+    pub mode: Option<u16>,
 }
 
 impl Companion {

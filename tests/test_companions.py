@@ -9,7 +9,7 @@ from support import build, contents, kill, run, shell, status, write
 FILES = {"config.json": b'{"layers": 2}', "notes.md": b"notes", "tokenizer/vocab.txt": b"a\nb\n"}
 EDITS = """
     sed -i s/2/1/ config.json; mv notes.md tokenizer/README.md; echo c >> tokenizer/vocab.txt
-    mkdir -p new/deep empty; echo x > new/deep/x; echo swap > .config.json.swp; sync . config.json
+    mkdir -p new/deep empty; echo x > new/deep/x; echo old > config.json~; sync . config.json
 """
 
 
@@ -27,7 +27,7 @@ def tree(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in paths
-        if not path.name.startswith(".") and ".safetfs.spool" not in path.parts
+        if ".safetfs.spool" not in path.parts
     }
 
 
@@ -68,7 +68,6 @@ def test_it_behaves_as_a_folder_and_is_committed(tmp, source, script, stop, out)
     assert tree(out) == expected
     assert tree(source) == before or out == source
     assert contents(out) == tensors
-    assert not (out / ".config.json.swp").exists()
 
 
 def test_later_commits_in_place_leave_alone_what_others_did_meanwhile(mount, source):
@@ -96,12 +95,56 @@ def test_a_commit_in_place_does_not_overwrite_another_s_edit(mount, source):
     assert (source / "config.json").read_bytes() == b"theirs"
 
 
+@pytest.mark.parametrize("name", ["config.json", "notes.md", "new.txt"])
+def test_nor_one_that_was_made_between_two_mounts(tmp, source, name):
+    command = ("mount", source, tmp / "mnt", "--output", source)
+    run(*command)
+    shell("echo ours | tee config.json new.txt; rm notes.md", tmp / "mnt/companions")
+    run("unmount", tmp / "mnt", "--keep")
+    write(source / name, b"theirs")
+    run(*command)
+    said = run("unmount", tmp / "mnt", code=1).stderr
+    assert f"companions/{name}: was changed by something else" in said
+    assert (source / name).read_bytes() == b"theirs"
+    (source / name).rename(tmp / name)
+    run("unmount", tmp / "mnt")
+    assert tree(source).keys() == {"config.json", "new.txt", "tokenizer", "tokenizer/vocab.txt"}
+    assert tree(source)["config.json"] == tree(source)["new.txt"] == b"ours\n"
+
+
+@pytest.mark.parametrize(
+    ("prepare", "edit"),
+    [
+        ("mv model.safetensors blob; ln -s blob model.safetensors", "rm blob"),
+        ("mkdir b; mv model.safetensors b/1; ln -s b l; ln -s l/1 model.safetensors", "rm -r b"),
+        ("ln -s tokenizer/vocab.txt link", "echo new > tokenizer/vocab.txt"),
+        ("ln -s tokenizer link", "rm -r tokenizer"),
+        ("touch tokenizer/.hidden", "rm -r tokenizer; echo file > tokenizer"),
+        ("true", "mkdir model.safetensors"),
+    ],
+)
+def test_a_change_in_place_that_would_harm_another_file_is_refused(mount, source, prepare, edit):
+    shell(prepare, source)
+    before, tensors, point = tree(source), contents(source), mount(source, "--output", source)
+    shell(f"{edit}; rm ../staging/b", point / "companions")
+    assert "nothing was written" in run("unmount", point, code=1).stderr
+    assert (tree(source), contents(source)) == (before, tensors)
+
+
+def test_a_renamed_companion_keeps_its_mode_under_any_name(mount, source):
+    shell("chmod 600 config.json; chmod 700 notes.md", source)
+    point = mount(source, "--output", source)
+    shell("mv config.json config.json~; mv notes.md .run", point / "companions")
+    run("unmount", point)
+    assert shell("stat -c %a config.json~ .run", source).split() == ["600", "700"]
+    assert (source / ".run").read_bytes() == FILES["notes.md"]
+
+
 def test_status_lists_the_changes(tmp, mount, source):
     point = mount(source, "--output", tmp / "out")
-    shell("echo 1 > config.json; rm notes.md; echo > .swap", point / "companions")
+    shell("echo 1 > config.json; rm notes.md", point / "companions")
     pending = status(point)["pending"]
     assert pending["companions"] == ["config.json", "notes.md"]
-    assert pending["ignored"] == ["companions/.swap"]
     assert "changed  companions/config.json" in run("status", point).stdout
     run("commit", point)
     shell("echo 2 > config.json", point / "companions")

@@ -349,7 +349,9 @@ def test_a_spool_of_each_version_still_opens(tmp, mount, version, out):
     source = write(tmp / "m.safetensors", (fixture / "source.safetensors").read_bytes())
     os.utime(source, (1_700_000_000, 1_700_000_000))
     shutil.copytree(fixture / "spool", spool_of(out))
-    run("unmount", mount(source, "--output", out))
+    point = mount(source, "--output", out)
+    assert (spool_of(out) / "journal").read_bytes().startswith(b'{"version":2,')
+    run("unmount", point)
     expected = contents(EXAMPLE)
     expected["steps"] = ("I64", [], b"\xb0X" + expected.pop("step")[2][2:])
     expected["new"] = ("U8", [3], b"new")
@@ -360,7 +362,8 @@ def test_a_spool_of_each_version_still_opens(tmp, mount, version, out):
 def test_a_version_2_spool_with_companions_still_opens(tmp, mount):
     fixture, folder = ROOT / "tests/fixtures/spool-v2-folder", tmp / "model"
     shutil.copytree(fixture / "source", folder)
-    os.utime(folder / "model.safetensors", (1_700_000_000, 1_700_000_000))
+    for path in folder.iterdir():
+        os.utime(path, (1_700_000_000, 1_700_000_000))
     shutil.copytree(fixture / "spool", folder / ".safetfs.spool")
     run("unmount", mount(folder, "--output", folder))
     assert sorted(os.listdir(folder)) == ["config.json", "docs", "model.safetensors"]

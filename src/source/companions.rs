@@ -144,6 +144,7 @@ impl Walk<'_> {
             location: Some(at.clone()),
             content: blob.map(|blob| Ok(content::stored(&blob?))),
             modified: status.version.modified(),
+            mode: None,
         });
         if status.kind == FileKind::Folder { self.enter(at, &status, relative) } else { Ok(()) }
     }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::file::{Base, StagedFile, to_time};
+use super::file::{Base, StagedFile, Time, to_time};
 use crate::checkpoint::{Companion, Companions};
 use crate::error::Result;
 use crate::tensor::content::ContentRef;
@@ -41,10 +41,15 @@ pub(super) fn pristine(companions: &Companions) -> impl Iterator<Item = (Arc<str
     companions.entries.iter().filter_map(|each| Some((name_of(each)?, untouched(each))))
 }
 
+/// A file's size and modification time.
+pub(super) type Seen = (u64, Time);
+
 /// What a directory knows of its companions, besides their entries.
 pub(super) struct CompanionIndex {
-    /// The source's, with what they read as. One that has no entry was removed.
-    pub originals: HashMap<Arc<str>, Option<Result<ContentRef>>>,
+    /// The source's. One that has no entry was removed.
+    pub originals: HashMap<Arc<str>, Companion>,
+    /// For each name that was changed since the last commit in place, what the source had there.
+    pub seen: HashMap<Arc<str>, Option<Seen>>,
     /// The prefix of each, and its number, so that listing a folder looks at no other.
     pub by_folder: BTreeSet<(Box<str>, u64)>,
 }
@@ -52,8 +57,8 @@ pub(super) struct CompanionIndex {
 impl CompanionIndex {
     pub fn of(companions: &Companions) -> Self {
         let all = companions.entries.iter();
-        let originals = all.filter_map(|each| Some((name_of(each)?, each.content.clone())));
-        Self { originals: originals.collect(), by_folder: BTreeSet::new() }
+        let originals = all.filter_map(|each| Some((name_of(each)?, each.clone())));
+        Self { originals: originals.collect(), seen: HashMap::new(), by_folder: BTreeSet::new() }
     }
 
     pub fn is_original(&self, name: &str) -> bool {
@@ -61,7 +66,13 @@ impl CompanionIndex {
     }
 
     pub fn original(&self, name: &str) -> Result<Option<ContentRef>> {
-        self.originals.get(name).cloned().flatten().transpose()
+        self.originals.get(name).and_then(|each| each.content.clone()).transpose()
+    }
+
+    /// `None` unless the source has a file of this name.
+    pub fn look_at(&self, name: &str) -> Option<Seen> {
+        let file = untouched(self.originals.get(name)?);
+        (!file.is_folder()).then_some((file.size, file.mtime))
     }
 
     pub fn list(&mut self, name: &str, number: u64) {

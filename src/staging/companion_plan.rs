@@ -8,7 +8,6 @@ use super::interpret::{Item, Plan};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::container::raw_folder::Role;
 use crate::error::Defect;
-use crate::format::names;
 use crate::format::shard_index::extension_of;
 use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::name_of;
@@ -18,41 +17,45 @@ pub(super) struct Edits {
     /// By relative path.
     pub staged: Vec<(PathBuf, Edited)>,
     pub removed: Vec<PathBuf>,
+    /// The source's that something else changed after an earlier mount had staged a change to them.
+    pub overtaken: Vec<Companion>,
 }
 
 pub(super) struct Edited {
     /// `None` for a folder.
     pub file: Option<Item>,
     pub modified: SystemTime,
+    pub mode: Option<u16>,
 }
 
 impl Plan {
-    pub fn add_companions(&mut self, checkpoint: &Checkpoint, Edits { staged, removed }: Edits) {
+    pub fn add_companions(&mut self, checkpoint: &Checkpoint, edits: Edits) {
+        let Edits { staged, removed, overtaken } = edits;
         if staged.is_empty() && removed.is_empty() {
             return;
+        }
+        for Companion { relative, location, .. } in overtaken {
+            if let Some(at) = location.filter(|at| !at.is_missing()) {
+                let problem = "was changed by something else after your change to it was staged";
+                let cure = format!("move {at} away, and copy it back later if you want it");
+                self.note(&label(&relative), Defect::new(problem).with_hint(cure));
+            }
         }
         let source = &*checkpoint.companions;
         let known: HashSet<_> = source.entries.iter().map(|each| &*each.relative).collect();
         let (mut entries, mut replaced) = (Vec::new(), HashSet::new());
-        for (relative, Edited { file, modified }) in staged {
-            let is_new = !known.contains(&*relative);
-            let is_ignored =
-                is_new && relative.iter().any(|part| names::is_hidden(&part.to_string_lossy()));
+        for (relative, Edited { file, modified, mode }) in staged {
             if let Some(item) = &file {
-                self.check_doubt(item, is_ignored);
-                if is_ignored {
-                    self.ignored.push(item.name.to_string());
-                } else if is_new && would_be_taken_for_weights(&relative, checkpoint) {
-                    let problem = Defect::new("would be taken for the model's weights");
-                    let cure = "move it to staging/ to add its tensors, or into a new subfolder";
-                    self.note(&item.name, problem.with_hint(cure));
-                }
+                self.check_doubt(item, false);
             }
-            if !is_ignored {
-                let content = file.map(|item| Ok(item.content));
-                replaced.insert(relative.clone());
-                entries.push(Companion { relative, location: None, content, modified });
+            if !known.contains(&*relative) && would_be_taken_for_weights(&relative, checkpoint) {
+                let problem = Defect::new("would be taken for the model's weights");
+                let cure = "move it to staging/ to add its tensors, or into a new subfolder";
+                self.note(&label(&relative), problem.with_hint(cure));
             }
+            let content = file.map(|item| Ok(item.content));
+            replaced.insert(relative.clone());
+            entries.push(Companion { relative, location: None, content, modified, mode });
         }
         let removed: HashSet<_> = removed.iter().map(PathBuf::as_path).collect();
         let kept = source.entries.iter().filter(|each| {
@@ -95,8 +98,15 @@ fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool 
     let (name, folder) = (name_of(relative), relative.parent().unwrap_or(relative));
     let mut components = checkpoint.layout.components.iter();
     (extension_of(&name).is_some() || WeightsName::of_index(&name).is_some())
-        && !name.starts_with(ADAPTER_STEM)
-        && (folder.as_os_str().is_empty() || components.any(|each| folder == Path::new(&each.name)))
+        && components.any(|each| {
+            let is_adapter_beside_base =
+                name.starts_with(ADAPTER_STEM) && each.naming().stem != ADAPTER_STEM;
+            [Path::new(""), Path::new(&each.name)].contains(&folder) && !is_adapter_beside_base
+        })
+}
+
+fn label(relative: &Path) -> String {
+    format!("companions/{}", relative.to_string_lossy())
 }
 
 /// The relative paths at which `new` differs from `old`.

@@ -1,6 +1,7 @@
 //! Changing the companions of a staging.
 
 use std::collections::{BTreeSet, HashMap};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -26,11 +27,21 @@ impl Directory {
                 let item = || self.item(format!("companions{name}").into(), entry, spool);
                 let file = (!entry.file.is_folder()).then(item).transpose()?;
                 let modified = from_time(entry.file.mtime);
-                staged.push((name[TOP.len()..].into(), Edited { file, modified }));
+                staged.push((
+                    name[TOP.len()..].into(),
+                    Edited { file, modified, mode: entry.file.mode },
+                ));
             }
         }
         let removed = self.companions.originals.keys().filter(|name| self.find(name).is_err());
-        Ok(Edits { staged, removed: removed.map(|name| name[TOP.len()..].into()).collect() })
+        let removed = removed.map(|name| name[TOP.len()..].into()).collect();
+        let index = &self.companions;
+        let overtaken = index
+            .seen
+            .iter()
+            .filter(|&(name, &then)| index.look_at(name).is_some_and(|now| Some(now) != then));
+        let overtaken = overtaken.map(|(name, _)| index.originals[name].clone()).collect();
+        Ok(Edits { staged, removed, overtaken })
     }
 
     /// A journal can have a companion in a folder that the source has lost since, or remove a
@@ -78,6 +89,7 @@ impl Directory {
             }
         }
         self.companions.originals = originals;
+        self.companions.seen.clear();
     }
 }
 
@@ -107,6 +119,7 @@ impl Staging {
             return Ok(());
         }
         let (content, data) = (self.content(number)?, self.directory.lock().tick());
+        let mode = self.original_mode(number);
         let orphan = || self.directory.lock().orphans.push(data);
         self.store(&content, data).inspect_err(|_| orphan())?;
         let mut recorder = self.begin_change()?;
@@ -119,7 +132,14 @@ impl Staging {
             file.edits =
                 Arc::new(Some(0..file.size).filter(|all| all.end > 0).into_iter().collect());
             file.history.write(data);
+            file.mode = mode;
         })
+    }
+
+    fn original_mode(&self, number: u64) -> Option<u16> {
+        let name = self.status(number).ok()?.name?;
+        let at = self.directory.lock().companions.originals.get(&name)?.location.clone()?;
+        Some(at.local_path()?.metadata().ok()?.mode() as u16 & 0o777 | 0o600)
     }
 
     fn store(&self, content: &ContentRef, data: u64) -> Result<()> {

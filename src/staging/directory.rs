@@ -240,6 +240,7 @@ impl Directory {
             // Unlike its tensors, a source's companions may change between two mounts.
             Record::Remove { name } if is_companion(&name) && self.find(&name).is_err() => {}
             Record::Remove { name } => self.remove(&name)?,
+            Record::Seen { name, file } => drop(self.companions.seen.insert(name, file)),
             Record::Committed => self.is_dirty = false,
         }
         Ok(())

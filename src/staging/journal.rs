@@ -74,13 +74,27 @@ pub(super) enum Record {
     Remove {
         name: Arc<str>,
     },
+    /// A companion in place is about to be changed, and the folder has this under its name.
+    Seen {
+        name: Arc<str>,
+        file: Option<(u64, Time)>,
+    },
     /// OUT has everything up to here.
     Committed,
 }
 
 impl Record {
     pub fn is_change(&self) -> bool {
-        !matches!(self, Self::Start { .. })
+        !matches!(self, Self::Start { .. } | Self::Seen { .. })
+    }
+
+    /// The files that it changes.
+    pub fn names(&self) -> Vec<&Arc<str>> {
+        match self {
+            Self::Put { name, .. } | Self::Remove { name } => vec![name],
+            Self::Rename { from, to } => vec![from, to],
+            Self::Start { .. } | Self::Seen { .. } | Self::Committed => Vec::new(),
+        }
     }
 }
 
@@ -154,7 +168,13 @@ impl LeftJournal {
 
     /// Makes what was read durable, and erases the rest, which would otherwise follow new records.
     pub fn take_over(self, disk: &Arc<dyn Disk>) -> Result<(Journal, Vec<Record>)> {
-        let Self { path, head, records, bytes, length } = self;
+        let Self { path, mut head, records, mut bytes, length } = self;
+        // An earlier release would misread the records that may follow. Only one digit changes.
+        let [old, new] = [head.version, VERSION].map(|version| format!("{{\"version\":{version},"));
+        if bytes.starts_with(old.as_bytes()) && old.len() == new.len() {
+            bytes[..new.len()].copy_from_slice(new.as_bytes());
+            head.version = VERSION;
+        }
         let file = disk.open(&path, File::options().write(true)).context("open", &path)?;
         Ok((Journal::write(disk, file, path, head, &bytes, length)?, records))
     }

@@ -1,10 +1,12 @@
 //! The one way to change the staged files: in the journal first, and then in memory.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
 
 use super::Staging;
+use super::companion_index::is_companion;
 use super::file::StagedFile;
 use super::in_place;
 use super::journal::{Journal, Record};
@@ -37,8 +39,23 @@ impl Recorder<'_> {
     }
 
     pub fn record(&mut self, record: Record) -> Result<()> {
+        if self.staging.is_folder_in_place() {
+            let mut companions = record.names().into_iter().filter(|name| is_companion(name));
+            companions.try_for_each(|name| self.record_original(name))?;
+        }
         self.journal.append(&record)?;
         self.staging.directory.lock().apply(record)
+    }
+
+    /// So that a later mount can tell whether someone else has changed it since.
+    fn record_original(&mut self, name: &Arc<str>) -> Result<()> {
+        let directory = self.staging.directory.lock();
+        if directory.companions.seen.contains_key(name) {
+            return Ok(());
+        }
+        let file = directory.companions.look_at(name);
+        drop(directory);
+        self.record(Record::Seen { name: name.clone(), file })
     }
 
     /// Changes a file, and tells the journal of the writes to it since it last heard.

@@ -3,10 +3,10 @@
 //! A loader that follows an index must see wholly old or wholly new tensors. So where more than one
 //! of its files changes, the index first points to hidden links to the new shards.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
@@ -19,7 +19,7 @@ use super::{copy, room, target};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
-use crate::storage::{BlobRef, folder_of, hops, local};
+use crate::storage::{self, BlobRef, folder_of, hops, local};
 use crate::tensor::content::{self, ContentRef, Progress};
 
 /// The changes that make a folder hold a revision of its checkpoint.
@@ -42,8 +42,8 @@ struct Change {
 enum New {
     Nothing,
     Folder,
-    /// With the file whose permissions it takes.
-    File(ContentRef, PathBuf),
+    /// With the file whose permissions it takes, and its mode if that file is not there.
+    File(ContentRef, PathBuf, Option<u16>),
 }
 
 fn own_files(source: &Checkpoint) -> impl Iterator<Item = &BlobRef> {
@@ -84,17 +84,51 @@ impl<'a> FolderEdit<'a> {
         for hop in own_files(revision.source).flat_map(|file| hops(&file.location().path)) {
             *users.entry(hop).or_default() += 1;
         }
+        let linked = edit.link_targets();
         for Change { path, .. } in &edit.changes {
             edit.check_reachable(path)?;
             if users.get(path).is_some_and(|&count| count > 1) {
                 return Err(refusal(path, "a symlink makes it hold other tensors too"));
             }
+            if let Some(link) = linked.get(path) {
+                return Err(refusal(path, &format!("{} leads to it by a symlink", shown(link))));
+            }
         }
         Ok(edit)
     }
 
+    /// Where symlinks lead from the weights and from the companions that stay, with the path that
+    /// leads there. Changing one of those would change a second file too.
+    fn link_targets(&self) -> HashMap<PathBuf, &'a Path> {
+        let changed: HashSet<_> = self.changes.iter().map(|change| &change.path).collect();
+        let source = self.revision.source;
+        let companions = source.companions.entries.iter().filter_map(|each| each.location.as_ref());
+        let staying = companions.filter(|at| !changed.contains(&at.path));
+        let mut targets = HashMap::new();
+        for at in own_files(source).map(|file| file.location()).chain(staying) {
+            let reached = hops(&at.path).chain(at.path.canonicalize());
+            targets.extend(reached.filter(|to| *to != at.path).map(|to| (to, at.path.as_path())));
+        }
+        targets
+    }
+
+    /// Whether a folder has anything that is not going to be removed.
+    fn keeps_files(&self, folder: &Path) -> Result<bool> {
+        for path in storage::list(folder)? {
+            let is_removed = self.changes.iter().any(|change| change.path == path);
+            if !is_removed || (path.is_dir() && self.keeps_files(&path)?) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     fn put(&mut self, path: &Path, old: Found, content: ContentRef) {
-        self.changes.push(Change { path: path.into(), old, new: New::File(content, path.into()) });
+        self.changes.push(Change {
+            path: path.into(),
+            old,
+            new: New::File(content, path.into(), None),
+        });
     }
 
     fn remove(&mut self, path: &Path, old: Found) {
@@ -171,11 +205,18 @@ impl<'a> FolderEdit<'a> {
             let new = match companion.reopen()? {
                 None if path.is_dir() => continue,
                 None => New::Folder,
-                Some(content) => New::File(content, origin.unwrap_or_else(|| path.clone())),
+                Some(content) => {
+                    New::File(content, origin.unwrap_or_else(|| path.clone()), companion.mode)
+                }
             };
             let old = match before.get(relative) {
                 Some(old) => check_companion(old, &path)?,
-                None if removed.contains(&relative) => Found::Nothing,
+                None if removed.contains(&relative) => {
+                    if path.is_dir() && self.keeps_files(&path)? {
+                        return Err(refusal(&path, "it is a folder with hidden files or weights"));
+                    }
+                    Found::Nothing
+                }
                 None => Found::Nothing.check(&path)?,
             };
             self.changes.push(Change { path, old, new });
@@ -328,7 +369,7 @@ fn hidden_name(shard: &Path) -> PathBuf {
 impl Change {
     fn content(&self) -> Option<&ContentRef> {
         match &self.new {
-            New::File(content, _) => Some(content),
+            New::File(content, ..) => Some(content),
             New::Nothing | New::Folder => None,
         }
     }
@@ -337,8 +378,10 @@ impl Change {
         match &self.new {
             New::Nothing => Ok(()),
             New::Folder => site.disk.create_folder(at, 0o777).context("create", &self.path),
-            New::File(content, like) => {
-                let file = site.disk.create_new(at).context("write", &self.path)?;
+            New::File(content, like, mode) => {
+                let mut options = File::options();
+                options.write(true).create_new(true).mode(mode.map_or(0o666, u32::from));
+                let file = site.disk.open(at, &options).context("write", &self.path)?;
                 copy::copy(site.disk, content, &file, &self.path, progress)?;
                 if like.is_file() {
                     target::pass_on_permissions(like, at)?;

@@ -20,6 +20,8 @@ use crate::storage::mount_table::{self, Mount};
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
+/// That of a daemon whose spool is inside OUT, where a command of version 1 would not look for it.
+pub(crate) const VERSION_WITH_SPOOL_INSIDE: u32 = 2;
 /// Sent ahead of an answer that is still being worked on. To a command that does not know of it,
 /// it is white space in the JSON.
 pub(crate) const HEARTBEAT: u8 = b' ';
@@ -79,7 +81,7 @@ impl DaemonInfo {
         let bytes = std::fs::read(mount_point.join(DAEMON_FILE_NAME))
             .context("reach the daemon of", mount_point)?;
         let info = serde_json::from_slice::<Self>(&bytes).ok();
-        info.filter(|info| info.version == VERSION).ok_or_else(|| {
+        info.filter(|info| [VERSION, VERSION_WITH_SPOOL_INSIDE].contains(&info.version)).ok_or_else(|| {
             Error::invalid(format!("{} is served by another safetfs release", shown(mount_point)))
                 .with_hint("use that release's commands, or unmount it with `fusermount3 -u`")
         })

@@ -180,6 +180,15 @@ def test_a_half_written_companion_is_a_problem(tmp, source):
     assert "companions/config.json: was open" in run("commit", tmp / "mnt", code=1).stderr
 
 
+def test_a_config_that_a_redirection_emptied_is_a_problem(tmp, mount, source):
+    point = mount(source, "--output", tmp / "out")
+    shell("jq . companions/config.json > companions/config.json", point)
+    assert "companions/config.json: is empty" in run("unmount", point, code=1).stderr
+    shell("jq -c '.layers = 1' model/config.json > companions/config.json", point)
+    run("unmount", point)
+    assert (tmp / "out/config.json").read_text() == '{"layers":1}\n'
+
+
 def test_files_put_in_the_wrong_place_are_pointed_to_the_right_one(tmp, mount, source):
     point = mount(source, "--output", tmp / "out")
     shell("echo {} > staging/config.json; echo > staging/README.md", point)

@@ -107,6 +107,19 @@ def test_python_takes_a_variant(tmp):
         {"adapter_model.safetensors": "w", "ae.sft": "x"},
         {"model.fp16.safetensors": "w", "other.safetensors": "x"},
         {"model.fp16.safetensors": "w", "adapter_model.safetensors": "x"},
+        {"adapter_model.safetensors": "w", "value_head.safetensors": "x"},
+        {ONE: "x", "model.fp16-00001-of-00001.safetensors": "w"},
+        {ONE: "x", "adapter_model-00001-of-00001.safetensors": "w"},
+        {
+            "half.safetensors": "w",
+            "model.fp16.safetensors.index.json": index_of(w="half.safetensors"),
+            "model.v2.safetensors": "x",
+        },
+        {
+            "part.safetensors": "w",
+            "mine.safetensors.index.json": index_of(w="part.safetensors"),
+            "adapter_model.safetensors": "x",
+        },
         {"model.safetensors": "w", INDEX: index_of(w="model.safetensors")},
         {
             "model.safetensors": "x",
@@ -264,6 +277,9 @@ def test_sft_is_a_file(tmp, mount):
     assert (point / "model/ae.sft.safetensors").read_bytes() == source.read_bytes()
     run("unmount", point)
     assert contents(tmp / "new.sft") == contents(source)
+    (tmp / "folder.sft").mkdir()
+    run("unmount", mount(source, "--output", tmp / "folder.sft"))
+    assert files_in(tmp / "folder.sft") == ["ae.sft"]
 
 
 def test_files_have_their_source_s_bits(tmp, mount):

@@ -337,3 +337,9 @@ def test_a_read_only_output_folder_does_not_wedge_the_spool(tmp, root, left):
     """
     said = in_namespace(tmp, script)
     assert (said.count("chmod u+w"), said.endswith("steps\n")) == (2, True)
+
+
+def test_a_report_that_cannot_be_printed_leaves_nothing_mounted(tmp):
+    said = shell(f"! safetfs mount {EXAMPLE} mnt --json 2>&1 >/dev/full", tmp)
+    assert "No space left" in said
+    assert not mounts_under(tmp)

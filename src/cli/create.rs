@@ -7,7 +7,7 @@ use crate::error::Result;
 /// Mount an empty staging, which becomes OUT on unmount
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A .safetensors file, or a folder
+    /// A .safetensors or .sft file, or a folder
     #[arg(value_name = "OUT")]
     output: PathBuf,
     /// An empty folder; created if missing

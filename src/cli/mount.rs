@@ -14,7 +14,7 @@ pub(super) struct Arguments {
     /// An empty folder; created if missing
     #[arg(value_name = "MNT")]
     mount_point: PathBuf,
-    /// Add staging/, which becomes OUT on unmount: a .safetensors file, or a folder
+    /// Add staging/, which becomes OUT on unmount: a .safetensors or .sft file, or a folder
     #[arg(long, value_name = "OUT")]
     output: Option<PathBuf>,
     #[command(flatten)]

@@ -13,7 +13,7 @@ pub(super) struct Arguments {
     /// Raw files with sidecars, .npy files, .safetensors files and `__metadata__.json`
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// A .safetensors file, or a folder
+    /// A .safetensors or .sft file, or a folder
     #[arg(value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::caller::Caller;
 use super::options::Options;
-use super::{daemon, descriptors, point};
+use super::{daemon, descriptors, point, signals};
 use crate::control;
 use crate::error::{Context, Error, Failure, Result, shown};
 
@@ -55,7 +55,12 @@ pub(crate) fn start(options: &Options, caller: &dyn Caller) -> Result<()> {
             // This waits until the daemon serves, and fails if it has died.
             let reached = rustix::fs::statvfs(point).context("reach the daemon of", point);
             reached.inspect_err(|_| clear_up())?;
-            caller.announce(point, forked as u32)
+            caller.announce(point, forked as u32).inspect_err(|_| {
+                // A command that fails must leave nothing mounted. The signal keeps any changes.
+                let _ = process::kill_process(daemon, Signal::TERM);
+                let _ = process::waitpid(Some(daemon), WaitOptions::empty());
+                clear_up();
+            })
         }
         last => {
             drop(ours);
@@ -78,6 +83,10 @@ fn relay_warnings(mut stream: &UnixStream, caller: &dyn Caller) -> io::Result<Me
     loop {
         let message = control::receive(&mut lines)?;
         let Message::Warning(warning) = message else {
+            if matches!(message, Message::Mounted(_)) {
+                // Once this is acknowledged the mount stays, so Ctrl-C may not seem to stop it.
+                signals::block();
+            }
             // If the daemon has just died, what it said still holds.
             let _ = stream.write_all(b"\n");
             return Ok(message);

@@ -26,6 +26,11 @@ fn is_ignored(signal: i32) -> bool {
 /// kernel would as soon pick a thread that is stuck on the source, where no handler can run.
 pub(super) fn handle(mut signals: Signals, handler: impl FnMut(i32) + Send + 'static) {
     std::thread::spawn(move || signals.forever().for_each(handler));
+    block();
+}
+
+/// For the rest of this thread's life, and in all that it starts.
+pub(super) fn block() {
     // SAFETY: the set is initialised before it is used, and the old mask is not asked for.
     unsafe {
         let mut set: libc::sigset_t = std::mem::zeroed();

@@ -9,7 +9,7 @@ use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
-use crate::format::shard_index::{EXTENSION, ShardName, extension_of};
+use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::storage::Location;
 
@@ -168,6 +168,12 @@ impl Candidate {
         }
     }
 
+    /// Whether an adapter beside it would be an adapter of it.
+    fn is_base(&self) -> bool {
+        MODEL_STEMS.contains(&&*self.name.stem)
+            || (matches!(self.form, Form::Index(_)) && self.name.stem != ADAPTER_STEM)
+    }
+
     /// Once a variant is asked for, it is recognised after any stem.
     fn is_variant(&self, wanted: &str) -> bool {
         match &self.name.variant {
@@ -190,7 +196,11 @@ fn prefer(left: &mut Vec<&Candidate>, passes: impl Fn(&Candidate) -> bool) {
 
 fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
     prefer(&mut left, |each| each.name.extension == EXTENSION);
-    prefer(&mut left, |each| each.name.stem != ADAPTER_STEM);
+    if left.iter().all(|each| each.path().is_none()) {
+        prefer(&mut left, |each| matches!(&each.form, Form::Shards(set) if set.is_complete()));
+    }
+    let has_base = left.iter().any(|each| each.is_base());
+    prefer(&mut left, |each| (each.name.stem == ADAPTER_STEM) != has_base);
     let plain: Vec<_> = left.iter().copied().filter(|each| each.name.variant.is_none()).collect();
     if let Some(chosen) = by_convention(&plain) {
         return Some(chosen);
@@ -198,14 +208,12 @@ fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
     let stems: BTreeSet<_> = plain.iter().map(|each| &each.name.stem).collect();
     left.retain(|each| each.name.variant.is_none() || !stems.contains(&each.name.stem));
     if variants_of(left.iter().copied()).len() > 1 {
-        return None;
+        // Only an index that is spelt like a plain one settles it.
+        left.retain(|each| each.path().is_some_and(|at| at.name().ends_with(INDEX_EXTENSION)));
+    } else if let Some(chosen) = by_convention(&left) {
+        return Some(chosen);
     }
-    by_convention(&left).or_else(|| {
-        if left.iter().all(|each| each.path().is_none()) {
-            prefer(&mut left, |each| matches!(&each.form, Form::Shards(set) if set.is_complete()));
-        }
-        left.pop().filter(|_| left.is_empty())
-    })
+    left.pop().filter(|_| left.is_empty())
 }
 
 /// An index, or a file with a name that loaders look for.

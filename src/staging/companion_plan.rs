@@ -1,6 +1,6 @@
 //! What the staged companions mean for the output's folder.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -42,13 +42,19 @@ impl Plan {
             }
         }
         let source = &*checkpoint.companions;
-        let known: HashSet<_> = source.entries.iter().map(|each| &*each.relative).collect();
+        let known: HashMap<_, _> =
+            source.entries.iter().map(|each| (&*each.relative, each)).collect();
         let (mut entries, mut replaced) = (Vec::new(), HashSet::new());
         for (relative, Edited { file, modified, mode }) in staged {
             if let Some(item) = &file {
                 self.check_doubt(item, false);
+                if item.history.doubt.is_none() && was_emptied(&relative, item, &known) {
+                    let cure = "write it again, or remove it; `COMMAND > FILE` empties FILE first, \
+                                so COMMAND can read neither FILE nor preview/";
+                    self.note(&label(&relative), Defect::new("is empty").with_hint(cure));
+                }
             }
-            if !known.contains(&*relative) && would_be_taken_for_weights(&relative, checkpoint) {
+            if !known.contains_key(&*relative) && would_be_taken_for_weights(&relative, checkpoint) {
                 let problem = Defect::new("would be taken for the model's weights");
                 let cure = "move it to staging/ to add its tensors, or into a new subfolder";
                 self.note(&label(&relative), problem.with_hint(cure));
@@ -93,6 +99,14 @@ impl Plan {
 
 /// The usual extensions of companions, besides `.json`.
 const TEXT: &[&str] = &[".jinja", ".md", ".model", ".py", ".txt", ".yaml"];
+
+/// Whether a JSON file that had some text has none now, which no loader can parse.
+fn was_emptied(relative: &Path, item: &Item, known: &HashMap<&Path, &Companion>) -> bool {
+    let old = known.get(relative).and_then(|old| old.content.as_ref()?.as_ref().ok());
+    item.content.len() == 0
+        && relative.extension().is_some_and(|extension| extension == "json")
+        && old.is_some_and(|old| old.len() > 0)
+}
 
 fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool {
     let (name, folder) = (name_of(relative), relative.parent().unwrap_or(relative));

@@ -76,7 +76,7 @@ impl Staging {
     }
 
     /// Whether a commit replaces only some files, of the source's own folder.
-    fn is_folder_in_place(&self) -> bool {
+    pub fn is_folder_in_place(&self) -> bool {
         self.is_in_place && self.target.is_folder()
     }
 }

@@ -12,7 +12,7 @@ use super::disk::{Disk, RealDisk};
 use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
-use crate::format::shard_index::extension_of;
+use crate::format::shard_index::{EXTENSION, extension_of};
 use crate::storage::{self, Location, folder_of};
 
 #[derive(Clone)]
@@ -38,9 +38,11 @@ pub(crate) enum Occupant {
 }
 
 impl Target {
-    /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder.
+    /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder. So is a
+    /// folder that is already called `NAME.sft`.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
-        let is_folder = extension_of(&storage::name_of(out)).is_none();
+        let is_folder = extension_of(&storage::name_of(out))
+            .is_none_or(|extension| extension != EXTENSION && out.is_dir());
         if max_shard_size.is_some() && !is_folder {
             return Err(Error::usage(format!(
                 "{} is one file, so it cannot have shards",
@@ -200,7 +202,10 @@ impl Target {
 
 /// Gives `new` the mode and, where we may, the owner of `old`, if there is one.
 pub(super) fn pass_on_permissions(old: &Path, new: &Path) -> Result<()> {
-    let Ok(old) = old.metadata() else { return Ok(()) };
+    let old = match old.metadata() {
+        Err(cause) if cause.kind() == ErrorKind::NotFound || old.is_symlink() => return Ok(()),
+        result => result.context("inspect", old)?,
+    };
     let _ = std::os::unix::fs::chown(new, Some(old.uid()), Some(old.gid()))
         .or_else(|_| std::os::unix::fs::chown(new, None, Some(old.gid())));
     match std::fs::set_permissions(new, old.permissions()) {

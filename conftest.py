@@ -24,6 +24,8 @@ SLOW = [
     "test_power_cuts::*",
     "test_crashes::test_a_fault_at_every_step_*",
     "test_in_place::test_a_fault_at_every_step*",
+    "test_convert::test_a_fault_at_every_step*",
+    "test_diff::test_a_broken_fine_tune",
     "test_staging_files::test_fsx",
     "test_staging_meaning::test_a_fortran_array_is_read_once_*",
     "test_views::test_slow_reads_stall_nothing_*",

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use indexmap::IndexMap;
 
-use crate::error::{Error, Result, quoted, some_of};
+use crate::error::{Error, Examples, Result, quoted, some_of};
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
 use crate::format::weights_name::WeightsName;
@@ -22,8 +23,8 @@ pub struct Checkpoint {
     pub(crate) tensors: IndexMap<String, Tensor>,
     pub(crate) origin: Origin,
     pub(crate) layout: Arc<Layout>,
-    /// Whether its tensors may differ from those that were opened.
-    pub(crate) is_edited: bool,
+    /// `None` for one that is as it was opened.
+    pub(crate) descent: Option<Arc<Descent>>,
     /// A conforming `.safetensors` file that is exactly this checkpoint, if its container is one.
     pub(crate) as_safetensors: Option<BlobRef>,
     /// Where its companion files are, when the SOURCE was a folder or an index.
@@ -31,7 +32,20 @@ pub struct Checkpoint {
     /// None until they are asked for, since most uses need none.
     pub(crate) companions: Arc<Companions>,
     pub(crate) warnings: Vec<String>,
+    pub(crate) overflows: Arc<Vec<Overflow>>,
 }
+
+/// How an edited checkpoint follows from the one that was opened.
+#[derive(Debug)]
+pub(crate) struct Descent {
+    pub opened: Arc<Checkpoint>,
+    /// For each tensor, the place in `opened` of the one that it continues. They are in ascending
+    /// order, and those that have none come last.
+    pub places: Vec<Option<usize>>,
+}
+
+/// A tensor's name, and a flag that is set once a cast of it has read a value that overflowed.
+pub(crate) type Overflow = (String, Arc<AtomicBool>);
 
 /// Where a checkpoint came from.
 #[derive(Clone, Debug, Default)]
@@ -135,6 +149,8 @@ pub(crate) struct Index {
     pub values: u64,
     /// Whether the model's config names it, so that a loader opens nothing else.
     pub is_required: bool,
+    /// Whether it lists just the tensors that its shards have, each in the right one.
+    pub conforms: bool,
 }
 
 impl Component {
@@ -223,41 +239,82 @@ impl Companion {
 
 impl Checkpoint {
     pub(crate) fn empty() -> Self {
-        let (metadata, tensors, origin, as_safetensors, folder, companions, warnings) =
-            Default::default();
-        let (layout, is_edited) = (Layout::of(Component::default()), false);
         Self {
-            metadata,
-            tensors,
-            origin,
-            layout,
-            is_edited,
-            as_safetensors,
-            folder,
-            companions,
-            warnings,
+            metadata: None,
+            tensors: IndexMap::new(),
+            origin: Origin::Nowhere,
+            layout: Layout::of(Component::default()),
+            descent: None,
+            as_safetensors: None,
+            folder: None,
+            companions: Arc::default(),
+            warnings: Vec::new(),
+            overflows: Arc::default(),
         }
     }
 
-    /// Other tensors, with everything else as it is here.
-    pub(crate) fn with_tensors(&self, tensors: IndexMap<String, Tensor>) -> Self {
+    /// Other tensors, with everything else as it is here. Each comes with the place in this
+    /// checkpoint of the one that it continues, in the order that [`Descent::places`] has.
+    pub(crate) fn with_tensors(
+        self: &Arc<Self>,
+        placed: impl IntoIterator<Item = (Option<usize>, (String, Tensor))>,
+    ) -> Self {
+        let placed = placed
+            .into_iter()
+            .map(|(place, named)| (place.and_then(|place| self.place_when_opened(place)), named));
+        let (places, tensors): (Vec<_>, IndexMap<_, _>) = placed.unzip();
+        debug_assert_eq!(places.len(), tensors.len(), "two tensors have one name");
+        let opened = self.descent.as_ref().map_or(self, |descent| &descent.opened).clone();
         Self {
             metadata: self.metadata.clone(),
             tensors,
             origin: self.origin.clone(),
             layout: self.layout.clone(),
-            is_edited: true,
+            descent: Some(Descent { opened, places }.into()),
             as_safetensors: None,
             folder: self.folder.clone(),
             companions: self.companions.clone(),
             warnings: self.warnings.clone(),
+            overflows: self.overflows.clone(),
         }
+    }
+
+    /// Every tensor, as [`Checkpoint::with_tensors`] takes them.
+    pub(crate) fn placed(&self) -> impl Iterator<Item = (Option<usize>, (String, Tensor))> {
+        let all = self.tensors.iter().enumerate();
+        all.map(|(place, (name, tensor))| (Some(place), (name.clone(), tensor.clone())))
+    }
+
+    /// The checkpoint before any edit.
+    pub(crate) fn opened(&self) -> &Self {
+        self.descent.as_ref().map_or(self, |descent| &descent.opened)
+    }
+
+    /// The place in [`Checkpoint::opened`] of the tensor that the one at `place` continues.
+    pub(crate) fn place_when_opened(&self, place: usize) -> Option<usize> {
+        self.descent.as_ref().map_or(Some(place), |descent| descent.places[place])
+    }
+
+    /// Names the tensors in which a cast has so far turned a finite value into an infinity.
+    pub(crate) fn overflow_warning(&self) -> Option<String> {
+        let overflowed = self.overflows.iter().filter(|(_, flag)| flag.load(Relaxed));
+        let names: Examples = overflowed.map(|(name, _)| name).collect();
+        (!names.is_empty()).then(|| {
+            format!(
+                "values too large for their new dtype became infinite in {names}: leave those \
+                 tensors out of the cast, or choose a dtype with more range, such as bf16"
+            )
+        })
     }
 
     /// The tensors, in the order of their data.
     #[must_use]
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.tensors.keys().map(String::as_str)
     }
 
     /// The tensor of this name.

@@ -11,7 +11,7 @@ use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
 use crate::checkpoint::Checkpoint;
-use crate::edit::{Cast, Edit};
+use crate::edit::{Cast, CastEveryFloat, Edit, Edits, Limits, Rename};
 use crate::error::Result;
 use crate::format::dtype::Dtype;
 use crate::storage::memory::MemoryStore;
@@ -108,10 +108,18 @@ const CONTAINERS: &[fn(&Matrices) -> Files] = &[one_file, shards, shards_and_ind
 type Encode = fn(f32) -> Vec<u8>;
 
 fn edits() -> Vec<(Box<dyn Edit>, Encode)> {
+    let there_and_back = [("^", "model."), (r"^model\.", "")]
+        .map(|(pattern, new)| Box::new(Rename::new(pattern, new).unwrap()) as Box<dyn Edit>);
+    let renames = Edits { all: there_and_back.into(), words: Vec::new() };
+    let [f16, bf16] = [Dtype::F16, Dtype::BF16].map(|dtype| Box::new(CastEveryFloat(dtype)));
     vec![
-        (Box::new(Cast(Dtype::F32)), |value| value.to_le_bytes().into()),
-        (Box::new(Cast(Dtype::F16)), |value| half::f16::from_f32(value).to_le_bytes().into()),
-        (Box::new(Cast(Dtype::BF16)), |value| half::bf16::from_f32(value).to_le_bytes().into()),
+        (Box::new(CastEveryFloat(Dtype::F32)), |value| value.to_le_bytes().into()),
+        (f16, |value| half::f16::from_f32(value).to_le_bytes().into()),
+        (bf16, |value| half::bf16::from_f32(value).to_le_bytes().into()),
+        (Box::new(Cast::new("f64", Limits::default()).unwrap()), |value| {
+            f64::from(value).to_le_bytes().into()
+        }),
+        (Box::new(renames), |value| value.to_le_bytes().into()),
     ]
 }
 
@@ -125,7 +133,7 @@ fn for_each_checkpoint(check: impl Fn(&Checkpoint, Encode, &Place)) {
                 (place.put)(Path::new(&name), &bytes);
             }
             let source = Checkpoint::open_at(&place.folder).unwrap();
-            check(&edit.apply(&source.into()).unwrap(), encode, &place);
+            check(&Arc::new(source).edited(&*edit, &|_| {}).unwrap(), encode, &place);
         }
     }
 }

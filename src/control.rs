@@ -81,10 +81,15 @@ impl DaemonInfo {
         let bytes = std::fs::read(mount_point.join(DAEMON_FILE_NAME))
             .context("reach the daemon of", mount_point)?;
         let info = serde_json::from_slice::<Self>(&bytes).ok();
-        info.filter(|info| [VERSION, VERSION_WITH_SPOOL_INSIDE].contains(&info.version)).ok_or_else(|| {
-            Error::invalid(format!("{} is served by another safetfs release", shown(mount_point)))
+        info.filter(|info| [VERSION, VERSION_WITH_SPOOL_INSIDE].contains(&info.version)).ok_or_else(
+            || {
+                Error::invalid(format!(
+                    "{} is served by another safetfs release",
+                    shown(mount_point)
+                ))
                 .with_hint("use that release's commands, or unmount it with `fusermount3 -u`")
-        })
+            },
+        )
     }
 }
 

@@ -93,6 +93,11 @@ impl Error {
         self
     }
 
+    /// For a name that was not found. `names` are its [`nearest`].
+    pub(crate) fn with_nearest(self, names: &Examples) -> Self {
+        if names.is_empty() { self } else { self.with_hint(format!("did you mean {names}?")) }
+    }
+
     /// Adds a second thing to do.
     pub(crate) fn and_hint(self, more: &str) -> Self {
         let hint =
@@ -104,6 +109,16 @@ impl Error {
     pub(crate) fn during(mut self, attempt: impl fmt::Display) -> Self {
         self.message = format!("{attempt}: {}", self.message);
         self
+    }
+
+    /// Fails with all of `mistakes` as one error, unless there are none.
+    pub(crate) fn all(mut mistakes: Vec<Self>) -> Result<()> {
+        if mistakes.len() < 2 {
+            return mistakes.pop().map_or(Ok(()), Err);
+        }
+        let lines = mistakes.iter().map(|each| each.report().replace('\n', "\n    "));
+        let lines: Vec<_> = lines.collect();
+        Err(Self::invalid(format!("there are {} mistakes:\n  {}", lines.len(), lines.join("\n  "))))
     }
 
     /// False for a bare errno, which leaves nothing for a log to add.
@@ -311,4 +326,25 @@ pub(crate) fn some_of<S: AsRef<str>>(names: &[S]) -> String {
 pub(crate) fn counted(count: impl fmt::Display, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// Up to three of `names` that are spelt much like `wanted`, the nearest first.
+pub(crate) fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Examples {
+    let wanted = shortened(wanted, 300);
+    let scored = names.map(|name| (strsim::sorensen_dice(&wanted, &shortened(name, 300)), name));
+    let mut scored: Vec<_> = scored.filter(|(score, _)| *score > 0.15).collect();
+    scored.sort_by(|left, right| right.0.total_cmp(&left.0));
+    scored.into_iter().take(3).map(|(_, name)| name).collect()
+}
+
+/// "548.1 MB": decimal units, as model hubs give sizes. `bytesize` picks the unit before it
+/// rounds, so it would print 999,999 bytes as "1000.0 kB".
+pub(crate) fn in_units(bytes: u64) -> String {
+    let (mut value, mut unit) = (bytes as f64, "B");
+    for larger in ["kB", "MB", "GB", "TB", "PB"] {
+        if value >= 999.95 {
+            (value, unit) = (value / 1000.0, larger);
+        }
+    }
+    format!("{value:.*} {unit}", usize::from(unit != "B"))
 }

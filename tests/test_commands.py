@@ -76,55 +76,6 @@ def test_info_folds_repeated_layers(tmp):
     assert listed == names
 
 
-def test_diff(tmp):
-    large = np.random.default_rng(0).normal(size=3_000_000).astype("f4")
-    edited = large.copy()
-    edited[[5, 2_999_999]] += [0.25, -3]
-    pairs = {
-        "same": (np.array([np.nan, 1]),) * 2,
-        "large": (large, edited),
-        "integer": (np.array([2**62]), np.array([2**62 + 1])),
-        "complex": (np.array([1 + 1j], "c8"), np.array([4 + 5j], "c8")),
-        "nan": (np.array([1, 2, np.nan], "f2"), np.array([np.inf, 2.5, np.nan], "f2")),
-        "zero": (np.zeros(1), -np.zeros(1)),
-        "reshaped": (np.ones((2, 3)), np.ones(6)),
-        "resized": (np.ones(2), np.ones(3)),
-        "retyped": (large, large.astype("f2")),
-    }
-    a = write(
-        tmp / "a",
-        save({"gone": large[:1]} | {n: p[0] for n, p in pairs.items()}, {"k": "1", "x": ""}),
-    )
-    b = write(tmp / "b", save({"new": large[:1]} | {n: p[1] for n, p in pairs.items()}, {"k": "2"}))
-    report = json.loads(run("diff", a, b, "--json", code=1).stdout)
-
-    def gaps(kind):
-        return {each["name"]: each["max_abs_diff"] for each in report[kind]}
-
-    def gap(name):
-        return np.abs(pairs[name][0] - pairs[name][1]).max()
-
-    assert (report["added"], report["removed"], report["unchanged"]) == (["new"], ["gone"], 1)
-    assert gaps("changed") == {
-        "complex": 5,
-        "integer": 1,
-        "large": gap("large"),
-        "nan": 0.5,
-        "zero": 0,
-    }
-    assert [each["non_finite"] for each in report["changed"]] == [0, 0, 0, 1, 0]
-    assert (gaps("reshaped"), gaps("retyped")) == (
-        {"reshaped": 0, "resized": None},
-        {"retyped": gap("retyped")},
-    )
-    assert report["metadata"] == {"k": {"old": "1", "new": "2"}, "x": {"old": "", "new": None}}
-    assert (
-        "changed  complex: C64 [1], largest difference 5.000e0" in run("diff", a, b, code=1).stdout
-    )
-    assert run("diff", a, a).stdout == ""
-    run("diff", a, tmp / "absent", code=2)
-
-
 def test_check_values(tmp):
     bad = np.zeros(2_000_001, "f4")
     bad[[0, 1_000_000, -1]] = [np.nan, -np.inf, np.nan]
@@ -140,9 +91,23 @@ def test_check_values(tmp):
     )
     run("check", source)
     report = json.loads(run("check", "--values", "--json", source, code=1).stdout)
-    assert report["non_finite"] == {"bad": {"nan": 2, "inf": 1}, "f8": {"nan": 1, "inf": 0}}
+    counts = {name: (each["nan"], each["inf"]) for name, each in report["non_finite"].items()}
+    assert counts == {"bad": (2, 1), "f8": (1, 0)}
     assert "bad: 2 NaN, 1 infinite" in run("check", "--values", source, code=1).stdout
     run("check", "--values", EXAMPLE)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("index", [(), (0, 0, 0), (2, 999, 3), (1, 1999, 1500)])
+def test_check_values_gives_the_path_of_the_first(tmp, dtype, index):
+    bad = np.ones((3, 2000, 1501)[: len(index)], dtype)
+    bad.reshape(-1)[-1], bad[index] = np.nan, -np.inf
+    source = write(tmp / "m", save({"a/b": bad}))
+    found = json.loads(run("check", "--values", "--json", source, code=1).stdout)["non_finite"]
+    assert found["a/b"]["index"] == list(index)
+    path = run("check", "--values", source, code=1).stdout.splitlines()[0].split()[-1]
+    assert path == found["a/b"]["first"]
+    assert run("cat", source, f"{path}.txt").stdout.split() == ["-inf"]
 
 
 def test_completions_and_the_manual():

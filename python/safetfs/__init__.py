@@ -6,7 +6,9 @@
 import importlib
 from types import ModuleType
 
+from ._checkpoint import Checkpoint
 from ._errors import CheckpointWarning, SafetensorError
+from ._lazy_tensor import LazyTensor
 from ._mount import mount
 from ._native import Tensor, __version__
 from ._open import _safe_open_handle, safe_open
@@ -15,7 +17,9 @@ from ._serialize import TensorSpec, Writer, deserialize, serialize, serialize_fi
 from ._state_dict import StateDict, load_state_dict
 
 __all__ = [
+    "Checkpoint",
     "CheckpointWarning",
+    "LazyTensor",
     "SafetensorError",
     "StateDict",
     "Tensor",

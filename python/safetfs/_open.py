@@ -28,6 +28,9 @@ class Slice:
     def __getitem__(self, index: Any) -> Any:
         return self._framework.load([select(self._tensor, index)])[0]
 
+    def __repr__(self) -> str:
+        return f"<safetfs.Slice {self.get_dtype()} {self.get_shape()}>"
+
 
 class safe_open:
     """Opens a checkpoint lazily.
@@ -65,6 +68,12 @@ class safe_open:
         _traceback: TracebackType | None,
     ) -> None:
         self._state = None
+
+    def __repr__(self) -> str:
+        if self._state is None:
+            return "<safetfs.safe_open: closed>"
+        source, framework = self._state
+        return f"<safetfs.safe_open for {framework.name}: {source.describe()}>"
 
     def _opened(self) -> tuple[Source, Framework]:
         if self._state is None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from . import _frameworks, _native
 from ._errors import SafetensorError
 from ._native import Lazy
-from ._sources import StrPath, from_bytes
+from ._sources import StrPath, from_bytes, size_text
 
 Metadata = Mapping[str, str] | None
 
@@ -82,11 +82,15 @@ class Writer:
     """Writes a checkpoint one tensor at a time, in constant memory.
 
     `out` appears when the `with` block ends, or on `close`. After an exception it is untouched.
+    With a `max_shard_size` such as "5GB", `out` is a new folder, which gets shards and an index.
     """
 
-    def __init__(self, out: StrPath, metadata: Metadata = None) -> None:
+    def __init__(
+        self, out: StrPath, metadata: Metadata = None, *, max_shard_size: int | str | None = None
+    ) -> None:
         self._metadata = _pairs(metadata)
-        self._writer: _native.Writer | None = _native.Writer(os.fsdecode(out))
+        size = size_text(max_shard_size)
+        self._writer: _native.Writer | None = _native.Writer(os.fsdecode(out), size)
 
     def add(self, name: str, tensor: Any) -> None:
         """Copies out a framework's tensor, a DLPack producer or a buffer, which is then free."""

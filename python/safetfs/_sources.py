@@ -49,6 +49,11 @@ def metadata_of(source: Source) -> dict[str, str] | None:
     return None if pairs is None else dict(pairs)
 
 
+def size_text(size: int | str | None) -> str | None:
+    """A number of bytes or a size such as "5GB", as the Rust code takes both."""
+    return None if size is None else str(size)
+
+
 def warn(message: str) -> None:
     """Warns on behalf of the first caller outside this package."""
     ours, level = (os.path.dirname(__file__), contextlib.__file__), 1

@@ -3,14 +3,15 @@
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import starmap
+from itertools import islice, starmap
 from math import inf
 from typing import Any
 
 from . import _frameworks
 from ._errors import SafetensorError
+from ._frameworks.base import Framework
 from ._indexing import select
-from ._native import Lazy
+from ._native import Lazy, Source
 from ._sources import AnySource, metadata_of, open_source
 
 #: How much is read ahead of a transform, which may well drop or shrink what it is given.
@@ -31,12 +32,26 @@ class StateDict(dict[str, Any]):
         """Pickles as the tensors alone, in a class that `torch.load` trusts."""
         return OrderedDict, (), None, None, iter(self.items())
 
+    def __repr__(self) -> str:
+        names = [str(name)[:100] for name in islice(self, 3)]
+        shown = ", ".join([*map(repr, names), "..."] if len(self) > 3 else map(repr, names))
+        return f"<safetfs.StateDict of {len(self)} tensors: {shown}>"
+
     def json_metadata(self, key: str = "config", default: Any = None) -> Any:
         """A metadata value parsed as JSON, or `default` if there is no such key."""
         try:
             return json.loads(self.metadata[key]) if key in self.metadata else default
         except ValueError as error:
             raise SafetensorError(f"the metadata value {key!r} is not JSON: {error}") from None
+
+
+def state_dict_of(tensors: dict[str, Any], adapter: Framework, source: Source) -> StateDict:
+    result = StateDict(tensors)
+    result.total_size = sum(map(adapter.nbytes, result.values()))
+    result.dtypes = {loaded.dtype for loaded in result.values()}
+    result.device = str(adapter.device)
+    result.metadata = metadata_of(source) or {}
+    return result
 
 
 def _batches(tensors: Iterable[tuple[str, Lazy]], limit: float) -> Iterator[dict[str, Lazy]]:
@@ -91,14 +106,10 @@ def load_state_dict(
             tensor = select(tensor, index)
         return name, tensor if dtype is None else tensor.cast(_frameworks.spelling(dtype))
 
-    result = StateDict()
+    result: dict[str, Any] = {}
     # A batch at a time, since a large mask reads its tensor as soon as it is applied.
     for batch in _batches(starmap(narrowed, wanted.items()), _BATCH_BYTES if transform else inf):
         for pair in zip(batch, adapter.load(list(batch.values())), strict=True):
             for name, loaded in (transform(*pair) or ()) if transform else [pair]:
                 _put(result, name, loaded, "transform")
-    result.total_size = sum(map(adapter.nbytes, result.values()))
-    result.dtypes = {loaded.dtype for loaded in result.values()}
-    result.device = str(adapter.device)
-    result.metadata = metadata_of(source) or {}
-    return result
+    return state_dict_of(result, adapter, source)

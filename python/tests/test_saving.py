@@ -11,7 +11,7 @@ import safetensors.numpy
 import safetensors.torch
 import safetfs
 import torch
-from support import EXAMPLE, contents, metadata_of, python, shell
+from support import EXAMPLE, contents, disk, metadata_of, python, shell
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -182,6 +182,40 @@ def test_writer_takes_any_producer_or_buffer(tmp):
     expected = {"torch": GRID, "jax": GRID, "dlpack": GRID.T.copy()}
     expected |= {"bytes": np.frombuffer(b"abc", "u1"), "array": np.array([1, -2], "i2")}
     assert (tmp / "m").read_bytes() == safetensors.numpy.save(expected, {"k": "v"})
+
+
+def test_a_writer_makes_shards(tmp):
+    tensors = {f"w{number}": GRID * number for number in range(5)}
+    for size, files in [(200, 4), ("1MB", 1)]:
+        with safetfs.Writer(tmp / f"{size}", {"k": "v"}, max_shard_size=size) as writer:
+            for name, tensor in tensors.items():
+                writer.add(name, tensor)
+        assert len(os.listdir(tmp / f"{size}")) == files
+        shell(f"safetfs check {size}", tmp)
+    second = (tmp / "200/model-00002-of-00003.safetensors").read_bytes()
+    assert second == safetensors.numpy.save({n: tensors[n] for n in ("w2", "w3")}, {"k": "v"})
+    assert contents(tmp / "200") == contents(tmp / "1MB/model.safetensors")
+    with pytest.raises(safetfs.SafetensorError, match="cannot have shards"):
+        safetfs.Writer(tmp / "m.safetensors", max_shard_size="1GB")
+
+
+def test_a_writer_needs_room_once_and_survives_a_full_disk(tmp, root):
+    """The widest dtype goes first, so the data is moved out of the order in which it came."""
+    random = np.random.default_rng(0)
+    tensors = {
+        kind: random.integers(0, 256, 60_000_000, "u1").view(kind) for kind in ("u1", "i8", "i2")
+    }
+    with disk(tmp / "small", "ext4", "280M") as small:
+        writer = safetfs.Writer(small / "m")
+        for name, tensor in tensors.items():
+            writer.add(name, tensor)
+        shell("head -c 1G /dev/zero > filler || truncate -s -20M filler", small)
+        with pytest.raises(OSError, match="No space"):
+            writer.close()
+        (small / "filler").unlink()
+        writer.close()
+        assert (small / "m").read_bytes() == safetensors.numpy.save(tensors)
+        assert sorted(os.listdir(small)) == ["lost+found", "m"]
 
 
 def test_a_writer_that_fails_writes_nothing(tmp):

@@ -3,11 +3,11 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use super::edits::EditOptions;
 use super::progress::Bar;
 use super::variant::Variant;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
-use crate::fs::Tree;
 
 /// Print files of the tree, with no mount
 #[derive(clap::Args)]
@@ -18,11 +18,13 @@ pub(super) struct Arguments {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     variant: Variant,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(self.variant.open(&[self.source])?);
+        let tree = self.edits.tree(&self.source, &self.variant)?;
         let contents = self.paths.iter().map(|path| tree.file_at(path));
         // Not `Stdout`, which would search tensor data for newlines.
         let name = Path::new("standard output");

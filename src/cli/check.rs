@@ -1,12 +1,14 @@
 use std::path::PathBuf;
 
+use serde::Serialize;
 use serde_json::json;
 
 use super::progress::Bar;
 use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Printable, Result, counted};
+use crate::error::{Printable, Result, counted, in_units};
+use crate::format::names;
 use crate::render::stats::{self, Stats};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
@@ -42,9 +44,7 @@ impl Arguments {
                 .map(|error| json!({"message": error.to_string(), "hint": error.hint()}));
             let mut report = json!({"ok": ok, "warnings": warnings, "error": error});
             if let (true, Ok((_, found))) = (self.values, &checked) {
-                let found = found
-                    .iter()
-                    .map(|&(name, Stats { nan, inf, .. })| (name, json!({"nan": nan, "inf": inf})));
+                let found = found.iter().map(|(name, found)| (*name, json!(found)));
                 report["non_finite"] = found.collect();
             }
             output::print_json(&report)
@@ -56,14 +56,13 @@ impl Arguments {
                 count => format!("NaN or infinity in {count} of"),
             };
             output::print(|out| {
-                for (name, Stats { nan, inf, .. }) in &found {
-                    writeln!(out, "{}: {nan} NaN, {inf} infinite", Printable(name))?;
+                for (name, NonFinite { nan, inf, first, .. }) in &found {
+                    let name = Printable(name);
+                    writeln!(out, "{name}: {nan} NaN, {inf} infinite, the first at {first}")?;
                 }
                 let colon = if found.is_empty() { ":" } else { "" };
-                let (tensors, size) = (
-                    counted(checkpoint.tensors.len(), "tensor"),
-                    output::size(checkpoint.nbytes()),
-                );
+                let (tensors, size) =
+                    (counted(checkpoint.tensors.len(), "tensor"), in_units(checkpoint.nbytes()));
                 writeln!(out, "{verdict}{colon} {tensors}, {size}")
             })
         };
@@ -72,7 +71,31 @@ impl Arguments {
     }
 }
 
-fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, Stats)>> {
+#[derive(Serialize)]
+struct NonFinite {
+    nan: u64,
+    inf: u64,
+    /// Of the first.
+    index: Vec<u64>,
+    /// The same as a path in the tree.
+    first: String,
+}
+
+impl NonFinite {
+    fn of(name: &str, shape: &[u64], stats: &Stats) -> Option<Self> {
+        let (mut rest, mut index) = (stats.first_non_finite?, Vec::new());
+        for size in shape.iter().rev() {
+            index.insert(0, rest % size);
+            rest /= size;
+        }
+        let numbers: Vec<_> = index.iter().map(u64::to_string).collect();
+        let file_name = if shape.is_empty() { "all".to_owned() } else { numbers.join(",") };
+        let first = format!("slices/{}/{file_name}", names::escape(name));
+        Some(Self { nan: stats.nan, inf: stats.inf, index, first })
+    }
+}
+
+fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, NonFinite)>> {
     // The F6 formats have no code for either, so however they are packed there is none to find.
     let floats = output::in_natural_order(checkpoint)
         .into_iter()
@@ -80,5 +103,9 @@ fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, Stats)>> {
     let (names, tensors): (Vec<_>, Vec<_>) = floats.unzip();
     let mut bar = Bar::new("checking");
     let stats = stats::of_all(&tensors, &mut |done, total| bar.update(done, total))?;
-    Ok(names.into_iter().zip(stats).filter(|(_, stats)| stats.nan + stats.inf > 0).collect())
+    let all = names.into_iter().zip(tensors).zip(&stats);
+    let found = all.filter_map(|((name, tensor), stats)| {
+        Some((name, NonFinite::of(name, tensor.shape(), stats)?))
+    });
+    Ok(found.collect())
 }

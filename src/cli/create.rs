@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::mount::Serving;
+use crate::edit::Edits;
 use crate::error::Result;
 
 /// Mount an empty staging, which becomes OUT on unmount
@@ -19,6 +20,6 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        self.serving.mount(Vec::new(), None, self.mount_point, Some(self.output))
+        self.serving.mount(Vec::new(), None, Edits::default(), self.mount_point, Some(self.output))
     }
 }

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::edits::EditOptions;
 use super::progress::Bar;
 use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Error, Result, counted, quoted};
-use crate::fs::Tree;
+use crate::error::{Error, Result, counted, in_units, quoted};
 use crate::gpu_export::{Buffer, Device, Exporter};
 use crate::mount::options::parse_size;
 use crate::tensor::Tensor;
@@ -35,11 +35,13 @@ pub(super) struct Arguments {
     json: bool,
     #[command(flatten)]
     variant: Variant,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(self.variant.open(&[&self.source])?);
+        let tree = self.edits.tree(&self.source, &self.variant)?;
         let paths = if self.paths.is_empty() { vec!["tensors".into()] } else { self.paths };
         let found = paths.iter().map(|path| tree.tensors_at(path)).collect::<Result<Vec<_>>>()?;
         let (names, tensors): (Vec<_>, Vec<_>) = found.into_iter().flatten().unzip();
@@ -72,8 +74,8 @@ impl Arguments {
                 "verified": self.verify,
             }))?;
         } else {
-            let (count, size) = (counted(tensors.len(), "tensor"), output::size(nbytes));
-            let rate = output::size((nbytes as f64 / seconds) as u64);
+            let (count, size) = (counted(tensors.len(), "tensor"), in_units(nbytes));
+            let rate = in_units((nbytes as f64 / seconds) as u64);
             let place =
                 if self.pinned { "pinned memory".to_owned() } else { self.device.to_string() };
             let verified = if self.verify { "; verified" } else { "" };

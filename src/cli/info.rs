@@ -2,13 +2,15 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+use super::edits::EditOptions;
 use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Printable, Result, counted};
+use crate::error::{Printable, Result, counted, in_units};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
 use crate::tensor::Tensor;
@@ -28,6 +30,8 @@ pub(super) struct Arguments {
     json: bool,
     #[command(flatten)]
     variant: Variant,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 #[derive(Default, Serialize)]
@@ -73,7 +77,9 @@ impl Totals {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let checkpoint = self.variant.open(&self.sources)?;
+        let edits = self.edits.parse()?;
+        let checkpoint =
+            Arc::new(self.variant.open(&self.sources)?).edited(&edits, &output::warn)?;
         let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
         for tensor in checkpoint.tensors.values() {
             all.add(tensor);
@@ -98,11 +104,11 @@ impl Arguments {
                     dtype.to_string(),
                     output::grouped(*tensors),
                     output::grouped(*parameters),
-                    output::size(*nbytes),
+                    in_units(*nbytes),
                 ]
             });
         output::print(|out| {
-            let (parameters, size) = (output::grouped(all.parameters), output::size(all.nbytes));
+            let (parameters, size) = (output::grouped(all.parameters), in_units(all.nbytes));
             let files = if files.is_empty() {
                 String::new()
             } else {
@@ -161,7 +167,7 @@ impl Arguments {
                 tensor.dtype().to_string(),
                 format!("{:?}", tensor.shape()),
                 output::grouped(count),
-                output::size(count * tensor.nbytes()),
+                in_units(count * tensor.nbytes()),
             ]
         });
         output::table(out, ["name", "dtype", "shape", "count", "size"], rows, 2)

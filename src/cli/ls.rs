@@ -3,10 +3,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::edits::EditOptions;
 use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result};
-use crate::fs::Tree;
 use crate::storage;
 
 /// How many names are held at a time. A folder can have millions.
@@ -27,6 +27,8 @@ pub(super) struct Arguments {
     json: bool,
     #[command(flatten)]
     variant: Variant,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 #[derive(Serialize)]
@@ -38,7 +40,7 @@ struct Listed {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = Tree::of(self.variant.open(&[self.source])?);
+        let tree = self.edits.tree(&self.source, &self.variant)?;
         let node = tree.resolve(&self.path)?;
         let own = tree.attributes(&node)?;
         let name_at = |position| match tree.entry(&node, position) {

@@ -1,11 +1,14 @@
 //! The command line: one file per command.
 
 mod cat;
+mod changes;
 mod check;
 mod commit;
 mod completions;
+mod convert;
 mod create;
 mod diff;
+mod edits;
 mod export;
 mod info;
 mod ls;
@@ -50,6 +53,7 @@ enum Command {
     Info(info::Arguments),
     Ls(ls::Arguments),
     Cat(cat::Arguments),
+    Convert(convert::Arguments),
     Pack(pack::Arguments),
     Check(check::Arguments),
     Diff(diff::Arguments),
@@ -116,6 +120,7 @@ impl Command {
             Self::Create(arguments) => arguments.run(),
             Self::Commit(arguments) => arguments.run(),
             Self::Wait(arguments) => arguments.run(),
+            Self::Convert(arguments) => arguments.run(),
             Self::Pack(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Diff(arguments) => arguments.run(),

@@ -1,7 +1,9 @@
 use std::path::PathBuf;
 
 use super::Exit;
+use super::edits::EditOptions;
 use super::variant::Variant;
+use crate::edit::Edits;
 use crate::error::Result;
 use crate::mount::options::parse_size;
 
@@ -21,6 +23,8 @@ pub(super) struct Arguments {
     serving: Serving,
     #[command(flatten)]
     variant: Variant,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 /// How a mount is served.
@@ -61,7 +65,8 @@ pub(super) struct Writing {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        self.serving.mount(self.sources, self.variant.name, self.mount_point, self.output)
+        let (variant, edits) = (self.variant.name, self.edits.parse()?);
+        self.serving.mount(self.sources, variant, edits, self.mount_point, self.output)
     }
 }
 
@@ -71,6 +76,7 @@ impl Serving {
         self,
         sources: Vec<PathBuf>,
         variant: Option<String>,
+        edits: Edits,
         mount_point: PathBuf,
         output: Option<PathBuf>,
     ) -> Result<Exit> {
@@ -81,6 +87,7 @@ impl Serving {
         let mut options = Options {
             sources,
             variant,
+            edits,
             mount_point,
             foreground,
             direct_io,
@@ -107,6 +114,7 @@ impl Serving {
         self,
         _: Vec<PathBuf>,
         _: Option<String>,
+        _: Edits,
         _: PathBuf,
         _: Option<PathBuf>,
     ) -> Result<Exit> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Error, Failure, Result, counted, printable, shown};
+use crate::error::{Error, Failure, Result, counted, in_units, printable, shown};
 use crate::staging::{Effect, Outcome, RESUME, Report, Watcher};
 
 /// Shows the daemon's progress until `is_done`.
@@ -48,7 +48,7 @@ pub(super) fn of_daemon(watcher: &Watcher, out: &Path) -> Result<Outcome> {
 pub(super) struct Format {
     /// Print the result as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Format {
@@ -61,7 +61,7 @@ impl Format {
         match outcome.effect {
             Effect::Written => {
                 let (tensors, size) =
-                    (counted(outcome.tensors, "tensor"), output::size(outcome.nbytes));
+                    (counted(outcome.tensors, "tensor"), in_units(outcome.nbytes));
                 output::note(&format!("wrote {out}: {tensors}, {size}"));
                 if let Some(kept) = outcome.kept_beside_imports {
                     output::note(&format!(

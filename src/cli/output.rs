@@ -94,18 +94,6 @@ fn lines_printable(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
-/// "548.1 MB": decimal units, as model hubs give sizes. `bytesize` picks the unit before it
-/// rounds, so it would print 999,999 bytes as "1000.0 kB".
-pub(super) fn size(bytes: u64) -> String {
-    let (mut value, mut unit) = (bytes as f64, "B");
-    for larger in ["kB", "MB", "GB", "TB", "PB"] {
-        if value >= 999.95 {
-            (value, unit) = (value / 1000.0, larger);
-        }
-    }
-    format!("{value:.*} {unit}", usize::from(unit != "B"))
-}
-
 /// "1,234,567"
 pub(super) fn grouped(number: u64) -> String {
     match number / 1000 {

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::{Exit, FAILURE, SUCCESS, output};
+use super::{Exit, FAILURE, SUCCESS, changes, output};
 use crate::control::{self, Client, DaemonInfo, Request};
-use crate::error::{Result, counted, printable};
+use crate::error::{Result, counted, in_units, printable};
 use crate::staging::Pending;
 use crate::storage::mount_table::{self, Mount};
 
@@ -122,7 +122,7 @@ impl Report {
         let mut line = |label: &str, text: &str| writeln!(out, "  {label:8} {}", printable(text));
         self.sources.iter().try_for_each(|source| line("source", source))?;
         if let (Some(pid), Some(tensors), Some(nbytes)) = (self.pid, self.tensors, self.nbytes) {
-            let (tensors, size) = (counted(tensors, "tensor"), output::size(nbytes));
+            let (tensors, size) = (counted(tensors, "tensor"), in_units(nbytes));
             line("serving", &format!("{tensors}, {size}, from pid {pid}"))?;
         } else if self.state == State::Dead {
             line("dead", "its daemon has stopped: mount again, or run `safetfs unmount`")?;
@@ -143,26 +143,7 @@ impl Report {
         let Some(Pending { changes, committed, ignored, problems }) = &self.pending else {
             return Ok(());
         };
-        let renamed: Vec<_> =
-            changes.renamed.iter().map(|(old, new)| format!("{old} -> {new}")).collect();
-        let companions: Vec<_> =
-            changes.companions.iter().map(|path| format!("companions/{path}")).collect();
-        for (label, names) in [
-            ("added", &changes.added),
-            ("removed", &changes.removed),
-            ("renamed", &renamed),
-            ("changed", &changes.changed),
-            ("changed", &companions),
-        ] {
-            const SHOWN: usize = 20;
-            names.iter().take(SHOWN).try_for_each(|name| line(label, name))?;
-            if names.len() > SHOWN {
-                line(label, &format!("and {} more; --json lists them all", names.len() - SHOWN))?;
-            }
-        }
-        if changes.metadata {
-            line("changed", "the metadata")?;
-        }
+        changes::describe(changes, &mut line)?;
         if *committed {
             line("pending", "nothing")?;
         }

@@ -1,14 +1,71 @@
 //! Edits. Each maps a checkpoint, companions included, to another, and reads no tensor data.
 
+#[cfg(feature = "python")]
+mod assign;
 mod cast;
+mod config;
+mod glob;
+mod metadata;
+mod rename;
+mod scales;
+mod select;
+mod ties;
 
 use std::sync::Arc;
 
-pub(crate) use self::cast::Cast;
+#[cfg(feature = "python")]
+pub(crate) use self::assign::Assign;
+pub(crate) use self::cast::{Cast, CastEveryFloat};
+pub(crate) use self::glob::{Glob, Limits};
+pub(crate) use self::metadata::SetMetadata;
+pub(crate) use self::rename::Rename;
+pub(crate) use self::select::Select;
 use crate::checkpoint::Checkpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub(crate) trait Edit: Send + Sync {
-    /// Gives the same checkpoint back if there is nothing to change.
-    fn apply(&self, checkpoint: &Arc<Checkpoint>) -> Result<Arc<Checkpoint>>;
+    /// After a mistake it still does what it can, so that the next edit's are found too.
+    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint>;
+}
+
+/// What edits have to say about a checkpoint.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// With any of these, the result must not be used.
+    pub mistakes: Vec<Error>,
+    pub warnings: Vec<String>,
+}
+
+impl Findings {
+    /// Passes on the warnings, and fails with all the mistakes.
+    pub fn conclude(self, warn: &dyn Fn(&str)) -> Result<()> {
+        self.warnings.iter().for_each(|warning| warn(warning));
+        Error::all(self.mistakes)
+    }
+}
+
+/// Edits in their order.
+#[derive(Default)]
+pub(crate) struct Edits {
+    pub all: Vec<Box<dyn Edit>>,
+    /// The options that gave them, by which a spool knows them again.
+    pub words: Vec<String>,
+}
+
+impl Edit for Edits {
+    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
+        self.all.iter().fold(checkpoint.clone(), |so_far, edit| edit.apply(&so_far, findings))
+    }
+}
+
+impl Checkpoint {
+    pub(crate) fn edited(
+        self: &Arc<Self>,
+        edit: &dyn Edit,
+        warn: &dyn Fn(&str),
+    ) -> Result<Arc<Self>> {
+        let mut findings = Findings::default();
+        let edited = edit.apply(self, &mut findings);
+        findings.conclude(warn).map(|()| edited)
+    }
 }

@@ -140,9 +140,11 @@ fn build_tree(
     let output = whole.map(|target| apart_from(point, "output", target.path.clone()));
     let output = output.transpose()?;
     let excluded = [point, output.as_deref().unwrap_or(point)];
-    let checkpoint = &Arc::new(checkpoint.with_companions(&excluded));
+    let checkpoint =
+        &Arc::new(checkpoint.with_companions(&excluded)).edited(&options.edits, warn)?;
     checkpoint.companions.omissions().for_each(|warning| warn(&warning));
-    let start = |target| Staging::start(checkpoint, target, options.discard, warn);
+    let start =
+        |target| Staging::start(checkpoint, &options.edits.words, target, options.discard, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
     let tree = Tree::new(checkpoint, staging.clone());
     if options.session.audience == Audience::Everyone && !tree.is_public() {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::edit::Edits;
 use crate::error::{Error, Result, quoted};
 #[cfg(target_os = "linux")]
 use crate::fs::fuse::{Audience, SessionOptions};
@@ -46,11 +47,12 @@ const IGNORED: &[&str] = &[
     "users",
 ];
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Options {
     /// Empty for `create`.
     pub sources: Vec<PathBuf>,
     pub variant: Option<String>,
+    pub edits: Edits,
     pub mount_point: PathBuf,
     pub foreground: bool,
     pub direct_io: bool,

@@ -2,6 +2,7 @@
 
 mod call;
 mod dlpack;
+mod editing;
 mod foreign;
 mod lazy;
 mod saving;
@@ -14,6 +15,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
+        editing::{Edit, convert, whole_model},
         lazy::Lazy,
         saving::{Writer, serialize, serialize_file},
         source::Source,
@@ -27,6 +29,12 @@ mod _native {
     #[pyo3::pyfunction]
     fn run_command_line(py: pyo3::Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {
         py.detach(|| crate::cli::run(words))
+    }
+
+    /// "548.1 MB".
+    #[pyo3::pyfunction]
+    fn in_units(bytes: u64) -> String {
+        crate::error::in_units(bytes)
     }
 
     /// The header's name for a dtype, however it is spelt.

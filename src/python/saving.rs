@@ -10,12 +10,13 @@ use super::lazy::Lazy;
 use crate::error::Result;
 use crate::format::metadata::Metadata;
 use crate::load::parallel;
+use crate::mount::options::parse_size;
 use crate::tensor::content::ContentRef;
-use crate::write::save;
 use crate::write::serialize::canonical;
+use crate::write::{save, writer};
 
 type Pairs = Option<Vec<(String, String)>>;
-type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
+pub(super) type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
 
 fn file_of(tensors: &Named<'_>, metadata: Pairs) -> Result<ContentRef> {
     let tensors = tensors.iter().map(|(name, lazy)| (name.as_str(), &lazy.0));
@@ -50,13 +51,14 @@ pub(super) fn serialize_file(
 }
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Writer(Exclusive<save::Writer>);
+pub(super) struct Writer(Exclusive<writer::Writer>);
 
 #[pymethods]
 impl Writer {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(Exclusive::new(py.detach(move || save::Writer::new(&path))?)))
+    fn new(py: Python<'_>, path: PathBuf, max_shard_size: Option<&str>) -> PyResult<Self> {
+        let size = max_shard_size.map(parse_size).transpose()?;
+        Ok(Self(Exclusive::new(py.detach(move || writer::Writer::new(&path, size))?)))
     }
 
     fn add(&self, py: Python<'_>, name: String, tensor: &Lazy) -> PyResult<()> {
@@ -65,8 +67,6 @@ impl Writer {
 
     fn finish(&self, py: Python<'_>, metadata: Pairs) -> PyResult<()> {
         let metadata = metadata.map(Metadata::from_iter);
-        interruptibly(py, |progress| {
-            self.0.with(|writer| writer.finish(metadata.as_ref(), progress))
-        })
+        interruptibly(py, |progress| self.0.with(|writer| writer.finish(metadata, progress)))
     }
 }

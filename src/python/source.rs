@@ -10,21 +10,21 @@ use pyo3::pybacked::PyBackedBytes;
 use super::lazy::Lazy;
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Context, shown};
+use crate::error::{Context, Error, counted, in_units, nearest, quoted, shown};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
 use crate::storage::local;
 use crate::tensor::content::ContentRef;
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Source(Checkpoint);
+pub(super) struct Source(pub Arc<Checkpoint>);
 
 #[pymethods]
 impl Source {
     #[new]
     #[pyo3(signature = (paths, variant = None))]
     fn new(py: Python<'_>, paths: Vec<PathBuf>, variant: Option<String>) -> PyResult<Self> {
-        Ok(Self(py.detach(move || Checkpoint::open_variant(&paths, variant.as_deref()))?))
+        Ok(Self(py.detach(move || Checkpoint::open_variant(&paths, variant.as_deref()))?.into()))
     }
 
     /// Duplicates the descriptor, and never moves its position.
@@ -33,7 +33,7 @@ impl Source {
         // SAFETY: the caller holds the file open, and it is duplicated with the GIL held.
         let owned = unsafe { BorrowedFd::borrow_raw(RawFd::from(descriptor)) }.try_clone_to_owned();
         let file = local::adopt(owned.context("use", &name)?.into(), &name)?;
-        Ok(Self(py.detach(move || container::open_file(&file, &shown(&name)))?))
+        Ok(Self(py.detach(move || container::open_file(&file, &shown(&name)))?.into()))
     }
 
     #[staticmethod]
@@ -41,7 +41,7 @@ impl Source {
         let (address, length) = (data.as_ptr() as usize, data.len() as u64);
         let whole: ContentRef =
             Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
-        Ok(Self(container::safetensors::read(&whole, "the data")?))
+        Ok(Self(container::safetensors::read(&whole, "the data")?.into()))
     }
 
     /// In the order of their data.
@@ -55,6 +55,30 @@ impl Source {
 
     fn warnings(&self) -> &[String] {
         self.0.warnings()
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.tensors.len()
+    }
+
+    fn __contains__(&self, name: &str) -> bool {
+        self.0.tensors.contains_key(name)
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.nbytes()
+    }
+
+    /// "6 tensors, 808 B".
+    fn describe(&self) -> String {
+        format!("{}, {}", counted(self.0.tensors.len(), "tensor"), in_units(self.0.nbytes()))
+    }
+
+    /// What to say of a name that it lacks.
+    fn explain_missing(&self, name: &str) -> String {
+        let error = Error::not_found(format!("there is no tensor {}", quoted(name)));
+        error.with_nearest(&nearest(name, self.0.names())).report()
     }
 
     fn tensor(&self, name: &str) -> PyResult<Lazy> {

@@ -100,9 +100,12 @@ impl Tensor {
         }
     }
 
+    fn as_content(&self) -> crate::Tensor {
+        crate::Tensor { spec: self.spec.clone(), content: Arc::new(self.buffer.clone()) }
+    }
+
     fn copy_to(&self, py: Python<'_>, device: Option<Device>) -> PyResult<Buffer> {
-        let source =
-            [crate::Tensor { spec: self.spec.clone(), content: Arc::new(self.buffer.clone()) }];
+        let source = [self.as_content()];
         let mut copies = interruptibly(py, |progress| match device {
             None => host::load(&source, false, true, progress),
             Some(device) => gpu_export::Exporter::new(device)?.load(&source, false, progress),
@@ -142,6 +145,22 @@ impl Tensor {
             buffer: self.buffer.clone(),
             writable: self.writable,
         }
+    }
+
+    /// The same memory as something to save.
+    fn _as_lazy(&self) -> Lazy {
+        Lazy(self.as_content())
+    }
+
+    /// A NumPy array of its dtype and shape, over the same memory unless that is a CUDA device's.
+    fn numpy<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, tensor) = (this.py(), this.get());
+        let (buffer, writable) = match tensor.gpu() {
+            Some(Device::Cuda(_)) => (tensor.copy_to(py, None)?, true),
+            _ => (tensor.buffer.clone(), tensor.writable),
+        };
+        let adapter = py.import("safetfs._frameworks")?.call_method1("get", ("np",))?;
+        adapter.call_method1("wrap", (Self { spec: tensor.spec.clone(), buffer, writable },))
     }
 
     fn __repr__(&self) -> String {

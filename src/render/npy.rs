@@ -9,6 +9,6 @@ use crate::tensor::content::{self, ContentRef};
 pub(super) fn content(tensor: &Tensor) -> ContentRef {
     match npy::header(&tensor.spec) {
         Some(header) => content::concat([content::bytes(header), tensor.content.clone()]),
-        None => content(&tensor.converted(Dtype::F32)),
+        None => content(&tensor.converted(Dtype::F32, None)),
     }
 }

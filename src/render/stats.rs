@@ -17,6 +17,8 @@ const LANES: usize = 16;
 pub(crate) struct Stats {
     pub nan: u64,
     pub inf: u64,
+    /// The place of the first NaN or infinity, in row-major order.
+    pub first_non_finite: Option<u64>,
     zeros: u64,
     /// The rest are of the finite values, and mean nothing if there are none.
     finite: u64,
@@ -33,8 +35,12 @@ impl Stats {
     fn merge(self, other: Self) -> Self {
         let (nan, inf, zeros) =
             (self.nan + other.nan, self.inf + other.inf, self.zeros + other.zeros);
+        let before = self.finite + self.nan + self.inf;
+        let first_non_finite =
+            self.first_non_finite.or(other.first_non_finite.map(|at| before + at));
         if self.finite == 0 || other.finite == 0 {
-            return Self { nan, inf, zeros, ..if self.finite == 0 { other } else { self } };
+            let of_finite = if self.finite == 0 { other } else { self };
+            return Self { nan, inf, first_non_finite, zeros, ..of_finite };
         }
         let finite = self.finite + other.finite;
         let (own, theirs) =
@@ -44,6 +50,7 @@ impl Stats {
         Self {
             nan,
             inf,
+            first_non_finite,
             zeros,
             finite,
             min: self.min.min(other.min),
@@ -88,8 +95,11 @@ impl Stats {
             return stats;
         }
         let (count, nan) = (values.len(), values.iter().filter(|&&v| v.into().is_nan()).count());
+        let first_non_finite =
+            values.iter().position(|&v| !v.into().is_finite()).map(|at| at as u64);
         values.retain(|&value| value.into().is_finite());
-        Self { nan: nan as u64, inf: (count - nan - values.len()) as u64, ..moments(&values) }
+        let inf = (count - nan - values.len()) as u64;
+        Self { nan: nan as u64, inf, first_non_finite, ..moments(&values) }
     }
 
     fn to_json(self, is_integer: bool) -> Value {

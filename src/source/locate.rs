@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::checkpoint::Checkpoint;
 use crate::container::is_mounted_tree;
 use crate::container::raw_folder::raw_file;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result, shown};
 use crate::format::{names, tree_index};
 use crate::storage::local;
 use crate::tensor::Tensor;
@@ -17,10 +17,26 @@ impl Tensor {
     /// If either file is missing, or they disagree.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (through_path, _) = raw_file(&local::at(path))?;
+        let (through_path, _) =
+            raw_file(&local::at(path)).map_err(|error| explained(path, error))?;
         let path = path.canonicalize().context("find", path)?;
         Ok(from_source(&path, through_path.nbytes()).unwrap_or(through_path))
     }
+}
+
+/// A mount can say no more of a bad slice than that there is no such file. It stays that error.
+fn explained(path: &Path, error: Error) -> Error {
+    let reason = || {
+        let folder = path.parent()?.canonicalize().ok()?;
+        let slices = folder.parent().filter(|slices| slices.ends_with("slices"))?;
+        let whole = slices.with_file_name("tensors").join(folder.file_name()?);
+        let (tensor, _) = raw_file(&local::at(whole)).ok()?;
+        tensor.slice(path.file_name()?.to_str()?).err()
+    };
+    let is_missing = error.raw_os_error() == Some(libc::ENOENT);
+    let Some(mut reason) = is_missing.then(reason).flatten() else { return error };
+    reason.kind = error.kind;
+    reason.during(format_args!("cannot open {}", shown(path)))
 }
 
 /// The same tensor by way of its mount's index, which can lead straight to the source file. That

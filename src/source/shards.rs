@@ -110,6 +110,8 @@ impl Listing {
         {
             absent.note(name, index.shard_of(name).as_slice());
         }
+        let conforms =
+            [&omitted, &absent, &copies, &misfiled].iter().all(|each| each.names.is_empty());
         for (Finding { names, files }, what, place) in [
             (omitted, "omits tensors that its shards have, which are served", "in"),
             (absent, "lists tensors that no shard has", "said to be in"),
@@ -125,7 +127,7 @@ impl Listing {
         let values = Tensor::count_values(merged.tensors.values());
         if let Some(component) = Arc::make_mut(&mut merged.layout).components.first_mut() {
             let (blob, own) = (file.clone(), index.own);
-            component.index = Some(Index { blob, own, values, is_required: false });
+            component.index = Some(Index { blob, own, values, is_required: false, conforms });
         }
         merged.folder = Some(file.location().folder());
         merged.origin = Origin::Shards { files: merged.origin.files().to_vec(), index: Some(file) };

@@ -10,6 +10,7 @@ use super::interpret::{self, Plan, Problem};
 use super::{RESUME, companion_plan};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::tensor::Tensor;
 use crate::write::revision::Revision;
 use crate::write::target::Target;
 use crate::write::unloadable;
@@ -29,22 +30,39 @@ pub(crate) struct Changes {
 }
 
 impl Changes {
+    /// What edits have made of a checkpoint since it was opened.
+    pub fn of(checkpoint: &Checkpoint) -> Self {
+        let (source, mut changes) = (checkpoint.opened(), Self::default());
+        let mut is_kept = vec![false; source.tensors.len()];
+        for (place, (name, tensor)) in checkpoint.tensors().enumerate() {
+            let place = checkpoint.place_when_opened(place).inspect(|&old| is_kept[old] = true);
+            let old = place.and_then(|place| source.tensors.get_index(place));
+            changes.note(old.map(|(name, old)| (name.as_str(), old)), name, tensor);
+        }
+        let removed = source.tensors.keys().zip(is_kept).filter(|(_, is_kept)| !is_kept);
+        changes.removed = removed.map(|(name, _)| name.clone()).collect();
+        changes.metadata = !checkpoint.metadata().eq(source.metadata());
+        changes.companions =
+            companion_plan::differences(&source.companions, &checkpoint.companions);
+        changes
+    }
+
+    fn note(&mut self, old: Option<(&str, &Tensor)>, name: &str, new: &Tensor) {
+        let Some((old_name, old)) = old else { return self.added.push(name.to_owned()) };
+        if old_name != name {
+            self.renamed.insert(old_name.to_owned(), name.to_owned());
+        }
+        if old.spec != new.spec || !Arc::ptr_eq(&old.content, &new.content) {
+            self.changed.push(name.to_owned());
+        }
+    }
+
     pub(super) fn between(source: &Checkpoint, plan: &Plan) -> Self {
         let mut changes = Self::default();
         let mut kept = HashSet::new();
         for (name, old_name, planned) in plan.lineage(source) {
-            let Some(old_name) = old_name else {
-                changes.added.push(name.to_owned());
-                continue;
-            };
-            kept.insert(old_name);
-            if old_name != name {
-                changes.renamed.insert(old_name.to_owned(), name.to_owned());
-            }
-            let (old, new) = (&source.tensors[old_name], &planned.tensor);
-            if old.spec != new.spec || !Arc::ptr_eq(&old.content, &new.content) {
-                changes.changed.push(name.to_owned());
-            }
+            kept.extend(old_name);
+            changes.note(old_name.map(|old| (old, &source.tensors[old])), name, &planned.tensor);
         }
         // A tensor whose file has a problem is missing from the plan, but has not been removed.
         let is_removed = |name: &&String| {
@@ -79,44 +97,30 @@ impl Plan {
     }
 
     /// The checkpoint that a commit would write.
-    pub fn revision<'a>(&self, source: &'a Checkpoint) -> Revision<'a> {
+    pub fn checkpoint(&self, source: &Arc<Checkpoint>) -> Checkpoint {
         let placed = self.lineage(source).map(|(name, old_name, planned)| {
             let place = old_name.and_then(|old_name| source.tensors.get_index_of(old_name));
             (place, (name.to_owned(), planned.tensor.clone()))
         });
         let mut placed: Vec<_> = placed.collect();
         placed.sort_by_key(|(place, _)| place.unwrap_or(usize::MAX));
-        let (places, tensors) = placed.into_iter().unzip();
         // `{}` stands both for no metadata and for empty metadata, so the source decides.
         let has_metadata =
             !self.metadata.is_empty() || source.metadata.as_deref() == Some(&self.metadata);
         let metadata = has_metadata.then(|| self.metadata.clone().into());
         let companions = self.companions.as_ref().unwrap_or(&source.companions).clone();
-        Revision {
-            checkpoint: Checkpoint { metadata, companions, ..source.with_tensors(tensors) },
-            source,
-            places,
-        }
+        Checkpoint { metadata, companions, ..source.with_tensors(placed) }
     }
 
     /// What to report once that has been written to `target`.
-    pub fn outcome(&self, source: &Checkpoint, target: &Target) -> Outcome {
+    pub fn outcome(&self, source: &Arc<Checkpoint>, target: &Target) -> Outcome {
         let planned = || self.tensors.values();
         let has_imports = planned().any(|planned| planned.is_import);
         let kept = planned().filter(|each| !each.is_import && each.was.is_some()).count();
-        let mut warnings = self.warnings.clone();
-        warnings.extend(unloadable::warnings(&self.revision(source), target.max_shard_size));
-        if target.is_folder() && !target.is_folder_of(source) {
-            warnings.extend(source.companions.omissions());
-        }
-        Outcome {
-            effect: Effect::Written,
-            tensors: self.tensors.len(),
-            nbytes: planned().map(|planned| planned.tensor.nbytes()).sum(),
-            kept_beside_imports: (has_imports && !source.tensors.is_empty()).then_some(kept),
-            warnings,
-            ..Outcome::nothing_written(&target.path)
-        }
+        let mut outcome = Outcome::written(&self.checkpoint(source), target);
+        outcome.kept_beside_imports = (has_imports && !source.tensors.is_empty()).then_some(kept);
+        outcome.warnings.splice(..0, self.warnings.iter().cloned());
+        outcome
     }
 }
 
@@ -197,6 +201,20 @@ impl From<EffectKeys> for Effect {
 }
 
 impl Outcome {
+    pub fn written(checkpoint: &Checkpoint, target: &Target) -> Self {
+        let mut warnings = unloadable::warnings(&Revision::of(checkpoint), target.max_shard_size);
+        if target.is_folder() && !target.is_folder_of(checkpoint) {
+            warnings.extend(checkpoint.companions.omissions());
+        }
+        Self {
+            effect: Effect::Written,
+            tensors: checkpoint.tensors.len(),
+            nbytes: checkpoint.nbytes(),
+            warnings,
+            ..Self::nothing_written(&target.path)
+        }
+    }
+
     pub fn nothing_written(out: &Path) -> Self {
         Self { output: Some(out.to_string_lossy().into_owned()), ..Self::default() }
     }

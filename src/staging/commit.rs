@@ -11,6 +11,7 @@ use super::directory::Directory;
 use super::in_place::{site, undo};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
+use super::resume::lasting_versions;
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::container;
 use crate::error::{Context, Error, Result, shown};
@@ -36,6 +37,12 @@ pub(super) struct Snapshot {
     pub edition: u64,
     /// The data files that it reads.
     pub data: HashSet<u64>,
+}
+
+impl Snapshot {
+    fn checkpoint(&self) -> Checkpoint {
+        self.plan.checkpoint(&self.source)
+    }
 }
 
 impl Staging {
@@ -120,7 +127,7 @@ impl Staging {
         if !committed
             && !snapshot.is_unfinished
             && snapshot.plan.problems.is_empty()
-            && let Err(error) = self.check_layout(&snapshot.plan.revision(&snapshot.source))
+            && let Err(error) = self.check_layout(&Revision::of(&snapshot.checkpoint()))
         {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
@@ -138,7 +145,7 @@ impl Staging {
 
     fn check_layout(&self, revision: &Revision<'_>) -> Result<()> {
         if self.is_folder_in_place() {
-            FolderEdit::of(revision, &self.target.path).map(drop)
+            FolderEdit::of(revision, &self.target).map(drop)
         } else {
             Output::of(revision, &self.target).map(drop)
         }
@@ -227,10 +234,10 @@ impl Staging {
         } else {
             self.write_output(snapshot, progress)?
         };
+        outcome.warnings.extend(snapshot.source.overflow_warning());
         let mut rebased = None;
         if self.is_in_place {
-            let files = source.origin.files().iter();
-            head.sources = files.map(|file| file.lasting_version()).collect::<Result<_>>()?;
+            head.sources = lasting_versions(&source)?;
             if !self.target.is_folder() {
                 outcome.warnings.extend(stale_index::warnings(
                     &self.target.path,
@@ -298,8 +305,7 @@ impl Staging {
         let (new, target) = (self.spool.output(), &self.target);
         target.check(snapshot.head.our_output(self.is_in_place).as_ref())?;
         let recipe = self.recipe(&snapshot.source);
-        Output::of(&snapshot.plan.revision(&snapshot.source), target)?
-            .write(&new, target, progress)?;
+        Output::of(&Revision::of(&snapshot.checkpoint()), target)?.write(&new, target, progress)?;
         let head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
         if !self.is_in_place {
             return Ok((head, snapshot.source.clone()));
@@ -315,8 +321,9 @@ impl Staging {
         snapshot: &Snapshot,
         progress: Progress<'_>,
     ) -> Result<(Head, Arc<Checkpoint>)> {
-        let revision = snapshot.plan.revision(&snapshot.source);
-        let edit = FolderEdit::of(&revision, &self.target.path)?;
+        let checkpoint = snapshot.checkpoint();
+        let revision = Revision::of(&checkpoint);
+        let edit = FolderEdit::of(&revision, &self.target)?;
         let (replacement, source) = edit.write(&site(&self.spool, &self.target), progress)?;
         // The new source tells what was committed, and a stamp would walk the whole folder.
         let (committed, replacement) = (Some(Stamp::default()), Some(replacement));

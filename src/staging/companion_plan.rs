@@ -54,7 +54,8 @@ impl Plan {
                     self.note(&label(&relative), Defect::new("is empty").with_hint(cure));
                 }
             }
-            if !known.contains_key(&*relative) && would_be_taken_for_weights(&relative, checkpoint) {
+            if !known.contains_key(&*relative) && would_be_taken_for_weights(&relative, checkpoint)
+            {
                 let problem = Defect::new("would be taken for the model's weights");
                 let cure = "move it to staging/ to add its tensors, or into a new subfolder";
                 self.note(&label(&relative), problem.with_hint(cure));
@@ -127,7 +128,13 @@ fn label(relative: &Path) -> String {
 pub(super) fn differences(old: &Companions, new: &Companions) -> Vec<String> {
     let kept: HashSet<_> = new.entries.iter().map(|each| &each.relative).collect();
     let removed = old.entries.iter().filter(|each| !kept.contains(&each.relative));
-    let staged = new.entries.iter().filter(|each| each.location.is_none());
+    // What an edit of the source has made is no staged change.
+    let made = old.entries.iter().filter(|each| each.location.is_none());
+    let made: HashSet<_> = made.map(|each| (&each.relative, each.modified)).collect();
+    let staged = new
+        .entries
+        .iter()
+        .filter(|each| each.location.is_none() && !made.contains(&(&each.relative, each.modified)));
     let paths = removed.chain(staged).map(|each| each.relative.to_string_lossy().into_owned());
     paths.collect::<BTreeSet<_>>().into_iter().collect()
 }

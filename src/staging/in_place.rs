@@ -23,7 +23,7 @@ pub(crate) fn finish_interrupted(target: &Target, warn: &dyn Fn(&str)) -> Result
     match left_replacement(&spool)? {
         Some(replacement) if replacement.has_begun(&site)? => replacement
             .finish(&site)
-            .map_err(|error| unfinished(error, target).and_hint("then mount it again"))?,
+            .map_err(|error| unfinished(error, target).and_hint("then run this again"))?,
         _ => return Ok(()),
     }
     let next = spool.next_journal();

@@ -33,10 +33,16 @@ pub(super) struct Head {
     /// that this is the spool's journal, and not only the next.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Replacement>,
+    /// The options that edited the source, as they were given.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<String>,
+    /// Whether it is that of a conversion in place, whose result `sources` then describes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_conversion: bool,
 }
 
 impl Head {
-    pub fn new(created: Time, sources: Vec<Version>) -> Self {
+    pub fn new(created: Time, sources: Vec<Version>, edits: &[String]) -> Self {
         Self {
             version: VERSION,
             created,
@@ -44,6 +50,8 @@ impl Head {
             committed: None,
             recipe: None,
             replacement: None,
+            edits: edits.to_vec(),
+            is_conversion: false,
         }
     }
 

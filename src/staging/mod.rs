@@ -7,6 +7,7 @@ mod commit;
 mod companion_index;
 mod companion_plan;
 mod companions;
+mod convert;
 mod directory;
 mod durability;
 mod file;
@@ -29,8 +30,9 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-pub(crate) use self::changes::{Effect, Outcome, Pending};
+pub(crate) use self::changes::{Changes, Effect, Outcome, Pending};
 pub(crate) use self::companion_index::TOP as COMPANIONS;
+pub(crate) use self::convert::{Conversion, WrittenFile};
 use self::directory::Directory;
 pub(crate) use self::holds::{Claim, Hold};
 #[cfg(any(test, target_os = "linux"))]

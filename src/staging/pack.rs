@@ -12,6 +12,7 @@ use crate::format::names;
 use crate::storage::{self, local, name_of};
 use crate::tensor::content::{self, Progress};
 use crate::write::output::Output;
+use crate::write::revision::Revision;
 use crate::write::target::Target;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
@@ -56,7 +57,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
         return Err(Error::invalid(format!("{} has no tensors", shown(folder)))
             .with_hint("give a folder of raw files with sidecars, .npy or .safetensors files"));
     }
-    let source = Checkpoint::empty();
-    Output::of(&plan.revision(&source), target)?.commit(target, progress)?;
+    let source = Checkpoint::empty().into();
+    Output::of(&Revision::of(&plan.checkpoint(&source)), target)?.commit(target, progress)?;
     Ok(plan.outcome(&source, target))
 }

@@ -18,6 +18,7 @@ use super::interpret::{self, Problem};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::storage;
+use crate::write::revision::Revision;
 
 /// How much of a held data file is copied at a time.
 const CHUNK: u64 = 1 << 20;
@@ -45,7 +46,8 @@ impl Staging {
 
     pub fn preview(&self) -> Result<Preview> {
         let mut snapshot = self.snapshot()?;
-        let revision = snapshot.plan.revision(&snapshot.source);
+        let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
+        let revision = Revision::of(&checkpoint);
         // Only what follows from the staged files, since nothing else makes a new edition.
         let lay_out = || {
             if self.target.is_folder() {
@@ -60,7 +62,7 @@ impl Staging {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
         }
         let (result, data) = match &snapshot.plan.problems[..] {
-            [] => (Ok(revision.checkpoint), snapshot.data),
+            [] => (Ok(checkpoint), snapshot.data),
             problems => (Err(as_text(problems)), HashSet::new()),
         };
         Ok(Preview { claim: Claim { edition: snapshot.edition, data: data.into() }, result })

@@ -12,36 +12,28 @@ use super::file::to_time;
 use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
 use crate::checkpoint::{Checkpoint, Origin};
-use crate::error::{Context, Error, Kind, Result, shown};
-use crate::storage::folder_of;
+use crate::error::{Context, Error, Kind, Result, quoted, shown};
+use crate::storage::{Version, folder_of};
 use crate::write::in_place;
 use crate::write::stamp::Stamp;
 use crate::write::target::Target;
 
 impl Staging {
-    /// With `discard`, a left-over spool is dropped instead of resumed.
+    /// `edits` are the options that made `source` of what was opened. With `discard`, a left-over
+    /// spool is dropped instead of resumed.
     pub fn start(
         source: &Arc<Checkpoint>,
+        edits: &[String],
         target: Target,
         discard: bool,
         warn: &dyn Fn(&str),
     ) -> Result<Self> {
-        if let Origin::RawFiles { .. } = source.origin {
-            return Err(Error::invalid(
-                "a mount or a folder of raw files cannot be the source of a staging",
-            )
-            .with_hint("give the checkpoint itself, or the mount's model/ folder"));
-        }
         let is_in_place = target.is_in_place(source)?;
-        let sources = source
-            .origin
-            .files()
-            .iter()
-            .map(|file| file.lasting_version())
-            .collect::<Result<Vec<_>>>()?;
+        check_can_stage(source, edits, &target, is_in_place)?;
+        let sources = lasting_versions(source)?;
         let is_folder_in_place = target.is_folder_of(source);
         let spool = Spool::lock(&target, is_folder_in_place)?;
-        let fresh = Head::new(to_time(SystemTime::now()), sources);
+        let fresh = Head::new(to_time(SystemTime::now()), sources, edits);
         let taken = (|| {
             if is_folder_in_place {
                 super::in_place::undo(&spool, &target)?;
@@ -58,6 +50,9 @@ impl Staging {
             let head = left.as_ref().map_or(&fresh, |left| &left.head);
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));
+            }
+            if head.edits != edits {
+                return Err(other_edits(&spool, &head.edits));
             }
             if !is_folder_in_place
                 && !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target))?
@@ -134,6 +129,39 @@ impl Staging {
     }
 }
 
+fn check_can_stage(
+    source: &Checkpoint,
+    edits: &[String],
+    target: &Target,
+    is_in_place: bool,
+) -> Result<()> {
+    if let Origin::RawFiles { .. } = source.origin {
+        return Err(Error::invalid(
+            "a mount or a folder of raw files cannot be the source of a staging",
+        )
+        .with_hint("give the checkpoint itself, or the mount's model/ folder"));
+    }
+    let refused = match target.max_shard_size {
+        _ if !is_in_place => return Ok(()),
+        Some(_) => "resharded in place by a mount",
+        None if !edits.is_empty() => "both the source and the output of a mount with edits",
+        None => return Ok(()),
+    };
+    Err(Error::usage(format!("{} cannot be {refused}", shown(&target.path)))
+        .with_hint("`safetfs convert` does that in place; or give a new output"))
+}
+
+pub(super) fn lasting_versions(source: &Checkpoint) -> Result<Vec<Version>> {
+    source.origin.files().iter().map(|file| file.lasting_version()).collect()
+}
+
+fn other_edits(spool: &Spool, edits: &[String]) -> Error {
+    let words: Vec<_> = edits.iter().map(|word| quoted(word)).collect();
+    let edits = if words.is_empty() { "no edits".to_owned() } else { words.join(" ") };
+    Error::invalid(format!("the changes in {} were staged over other edits", shown(&spool.path)))
+        .with_hint(format!("mount with {edits} to resume them, or give --discard to drop them"))
+}
+
 /// The daemon that had the spool until now may have committed after we opened the source.
 fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
     let now = Stamp::of(&target.path)?;
@@ -153,7 +181,7 @@ fn replaced(path: &Path) -> Error {
 }
 
 /// Whether OUT has all that a journal holds. Its companions may have been edited since.
-fn is_all_committed(left: &LeftJournal, target: &Target) -> Result<bool> {
+pub(super) fn is_all_committed(left: &LeftJournal, target: &Target) -> Result<bool> {
     match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
         (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(&target.path),
         _ => Ok(false),
@@ -171,7 +199,7 @@ fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
 }
 
 /// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
-fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
+pub(super) fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
     // That of a folder in place has already become the spool's journal, if it counts.
     let next = LeftJournal::read_next(&spool.next_journal())?;
     let next = next.filter(|next| next.head.replacement.is_none());

@@ -92,6 +92,12 @@ impl Spool {
         Err(busy(out))
     }
 
+    /// As [`Spool::lock`], without creating one.
+    pub(super) fn lock_if_there(target: &Target, is_inside: bool) -> Result<Option<Self>> {
+        let path = if is_inside { path_inside(&target.path) } else { path_beside(&target.path) };
+        path.exists().then(|| Self::lock(target, is_inside)).transpose()
+    }
+
     /// Locks the spool inside `target`, if a commit to that folder may have been cut short.
     pub(super) fn lock_if_interrupted(target: &Target) -> Result<Option<Self>> {
         let is_interrupted = path_inside(&target.path).join(NEXT_JOURNAL).exists();

@@ -2,6 +2,9 @@
 
 #![deny(clippy::wildcard_enum_match_arm)]
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -16,6 +19,10 @@ use crate::format::dtype::Dtype::{
 };
 use crate::format::dtype::Spec;
 
+/// The least magnitudes that round to infinity: halfway from the largest value to the next.
+const LEAST_OVER_F16: f32 = 65520.0;
+const LEAST_OVER_BF16: f32 = f32::from_bits(0x7F7F_8000);
+
 impl Dtype {
     pub(crate) fn is_castable(self) -> bool {
         matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
@@ -25,20 +32,35 @@ impl Dtype {
 impl Tensor {
     /// This tensor in another float dtype. Other tensors pass unchanged.
     pub(crate) fn cast(&self, to: Dtype) -> Self {
+        self.cast_watched(to, None)
+    }
+
+    /// The same. Reading a finite value that becomes infinite sets `overflow`.
+    pub(crate) fn cast_watched(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
         if self.dtype() == to || !self.dtype().is_castable() {
             return self.clone();
         }
         // A transpose is cast in the order in which it is stored, so that it stays one.
-        self.as_stored().map_or_else(|| self.converted(to), |stored| stored.cast(to).transposed())
+        match self.as_stored() {
+            Some(stored) => stored.cast_watched(to, overflow).transposed(),
+            None => self.converted(to, overflow),
+        }
     }
 
     /// `to` is castable, and this tensor holds floats.
-    pub(crate) fn converted(&self, to: Dtype) -> Self {
+    pub(crate) fn converted(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
         let (source, width) = (self.clone(), to.width() as usize);
         let content = records(self.content.clone(), self.elements(), width, move |first, out| {
             let count = out.len() / width;
+            let watch = |has_overflowed: &dyn Fn() -> bool| {
+                if let Some(flag) = overflow.as_ref().filter(|_| has_overflowed()) {
+                    flag.store(true, Relaxed);
+                }
+            };
             if source.dtype() == F64 && to == F32 {
-                nearest_singles(&source.stored(first, count)?, out);
+                let doubles: Vec<f64> = source.stored(first, count)?;
+                watch(&|| doubles.iter().any(|&d| d.is_finite() && (d as f32).is_infinite()));
+                nearest_singles(&doubles, out);
                 return Ok(());
             }
             let singles = if source.dtype() == F64 {
@@ -46,6 +68,8 @@ impl Tensor {
             } else {
                 source.singles(first, count)?
             };
+            watch(&|| to == F16 && has_finite_from(&singles, LEAST_OVER_F16));
+            watch(&|| to == BF16 && has_finite_from(&singles, LEAST_OVER_BF16));
             match to {
                 BF16 => to_bf16(&singles, out),
                 F16 => {
@@ -73,6 +97,16 @@ fn rounded_to_odd(double: f64) -> f32 {
     let (above, below) =
         (f64::from(nearest).abs() > double.abs(), f64::from(nearest).abs() < double.abs());
     f32::from_bits((nearest.to_bits() - u32::from(above)) | u32::from(above || below))
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn has_finite_from(singles: &[f32], least: f32) -> bool {
+    // Magnitudes sort as their bits do, and those below `least` wrap round to the top.
+    let mut nearest = u32::MAX;
+    for single in singles {
+        nearest = nearest.min(single.abs().to_bits().wrapping_sub(least.to_bits()));
+    }
+    nearest < f32::INFINITY.to_bits() - least.to_bits()
 }
 
 #[multiversion(targets("x86_64+avx2"))]

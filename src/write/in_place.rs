@@ -9,14 +9,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexMap;
 use rustix::fs::Access;
 
 use super::foreseen::Foreseen;
 use super::replacement::{self, Found, Replacement, Site, Step};
-use super::revision::Revision;
+use super::revision::{Division, Revision};
 use super::rewrite::Rewrite;
-use super::{copy, room, target};
-use crate::checkpoint::{Checkpoint, Companion, Companions};
+use super::target::{self, Target};
+use super::{copy, room};
+use crate::checkpoint::{Checkpoint, Companion, Companions, Component};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
 use crate::storage::{self, BlobRef, folder_of, hops, local};
@@ -74,10 +76,17 @@ fn check_file(file: &BlobRef) -> Result<Found> {
 
 impl<'a> FolderEdit<'a> {
     /// Fails if it would replace something that is not the source's.
-    pub fn of(revision: &'a Revision<'a>, folder: &'a Path) -> Result<Self> {
+    pub fn of(revision: &'a Revision<'a>, target: &'a Target) -> Result<Self> {
+        let folder = &target.path;
         let mut edit = Self { revision, folder, changes: Vec::new(), hidden: Vec::new() };
-        for rewrite in Rewrite::of(revision)? {
-            edit.add_weights(&rewrite)?;
+        if target.max_shard_size.is_some() {
+            for (component, division) in revision.divide(target.max_shard_size)? {
+                edit.add_resharded(component, division)?;
+            }
+        } else {
+            for rewrite in Rewrite::of(revision)? {
+                edit.add_weights(&rewrite)?;
+            }
         }
         edit.add_companions()?;
         let mut users = HashMap::<_, usize>::new();
@@ -175,6 +184,83 @@ impl<'a> FolderEdit<'a> {
             self.remove(&file.old.blob.location().path, check_file(&file.old.blob)?);
         }
         Ok(())
+    }
+
+    /// Replaces all the files of a component by others, which may have other names.
+    fn add_resharded(&mut self, component: &Component, division: Division<'_>) -> Result<()> {
+        // The index goes before the shards that it needs.
+        let index = component.index.iter().map(|index| &index.blob);
+        let mut old = IndexMap::new();
+        for file in index.chain(component.files.iter().map(|file| &file.blob)) {
+            old.insert(file.location().path.clone(), check_file(file)?);
+        }
+        let (folder, has_index) = (self.folder, component.index.is_some());
+        let first_change = self.changes.len();
+        let mut displaced = |relative: &Path| {
+            let path = folder.join(relative);
+            let found = old.shift_remove(&path).map_or_else(|| check_vacant(&path), Ok)?;
+            Ok::<_, Error>((path, found))
+        };
+        let shards = match division {
+            Division::Shards(shards) => shards,
+            Division::Whole(shard) if component.required_index().is_some() => vec![shard],
+            Division::Whole((file, _)) => {
+                let (path, found) = displaced(&component.path(component.naming().file()))?;
+                if has_index && found != Found::Nothing {
+                    return Err(refusal(&path, "it is one of the shards that it would replace"));
+                }
+                self.put(&path, found, file);
+                Vec::new()
+            }
+        };
+        let mut files = if shards.is_empty() { Vec::new() } else { component.as_shards(&shards) };
+        if let Some((index_path, index)) = files.pop() {
+            let (index_path, found) = displaced(&index_path)?;
+            let hidden: Vec<_> =
+                files.iter().map(|(path, _)| hidden_name(&folder.join(path))).collect();
+            let names = hidden.iter().map(|path| storage::name_of(path).into_owned());
+            let members = shards.iter().map(|(_, members)| &members[..]);
+            self.put(&index_path, found, component.index_of(names.zip(members)));
+            let puts = files.into_iter().map(|(path, file)| Ok((displaced(&path)?, file)));
+            let puts = puts.collect::<Result<Vec<_>>>()?;
+            // An index of another spelling may list the shards that are about to change.
+            let index_before = component.index.as_ref().map(|index| &index.blob.location().path);
+            if let Some((path, found)) = index_before.and_then(|path| old.shift_remove_entry(path))
+            {
+                self.remove(&path, found);
+            }
+            self.hidden.extend(hidden.into_iter().zip(self.changes.len()..));
+            for ((path, found), file) in puts {
+                self.put(&path, found, file);
+            }
+            self.put(&index_path, Found::Nothing, index);
+        }
+        for (path, found) in old {
+            self.remove(&path, found);
+        }
+        // A file of a new name is no more readable than the weights that it follows.
+        for Change { old, new, .. } in &mut self.changes[first_change..] {
+            if let (Found::Nothing, New::File(_, like, _), Some(file)) =
+                (old, new, component.files.first())
+                && !like.exists()
+            {
+                like.clone_from(&file.blob.location().path);
+            }
+        }
+        Ok(())
+    }
+
+    /// Each file that is written, by its path in the folder.
+    pub fn files(&self) -> Vec<(&Path, &ContentRef)> {
+        let written = self.changes.iter().filter_map(|change| {
+            Some((change.path.strip_prefix(self.folder).ok()?, change.content()?))
+        });
+        // An index may be written twice.
+        written.collect::<IndexMap<_, _>>().into_iter().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
     }
 
     /// A renamed file is copied, since a relative symlink would break if it moved.
@@ -296,7 +382,7 @@ impl<'a> FolderEdit<'a> {
 
     /// Opens the new checkpoint as the next mount will, and checks that it is the revision.
     fn foresee(&self, written: &HashMap<&Path, BlobRef>) -> Result<Checkpoint> {
-        let (source, wanted) = (self.revision.source, &self.revision.checkpoint);
+        let (source, wanted) = (self.revision.source, self.revision.checkpoint);
         let mut files = BTreeMap::new();
         files.extend(own_files(source).map(|file| (file.location().path.clone(), file.clone())));
         for change in &self.changes {
@@ -345,6 +431,13 @@ impl<'a> FolderEdit<'a> {
         Err(cause
             .during(format_args!("{} would not read back as it is staged", shown(self.folder)))
             .with_hint("undo the changes that decide which files hold its weights"))
+    }
+}
+
+fn check_vacant(path: &Path) -> Result<Found> {
+    match Found::at(path)? {
+        Found::Nothing => Ok(Found::Nothing),
+        _ => Err(refusal(path, "a file that is not one of the source's has that name")),
     }
 }
 

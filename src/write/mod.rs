@@ -8,7 +8,7 @@ pub(crate) mod output;
 pub(crate) mod replacement;
 pub(crate) mod revision;
 mod rewrite;
-mod room;
+pub(crate) mod room;
 #[cfg(feature = "python")]
 pub(crate) mod save;
 pub(crate) mod serialize;
@@ -17,3 +17,5 @@ pub(crate) mod stamp;
 pub(crate) mod target;
 pub(crate) mod unloadable;
 pub(crate) mod weights;
+#[cfg(feature = "python")]
+pub(crate) mod writer;

@@ -1,6 +1,5 @@
 //! Writing the files that a checkpoint becomes: one of them, or a model's folder.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use super::revision::Revision;
@@ -26,17 +25,25 @@ impl Output {
             files.push((companion.relative.clone(), companion.reopen()?));
         }
         files.extend(revision.checkpoint.unlisted_folders().map(|path| (path.to_owned(), None)));
-        files.extend(revision.weights(target.max_shard_size)?);
+        let weights = revision.weights(target.max_shard_size)?;
+        files.extend(weights.into_iter().map(|(path, file)| (path, Some(file))));
         Ok(Self::Folder(files))
+    }
+
+    /// Each by its path in the folder, which is empty for an output that is one file.
+    pub fn files(&self) -> Vec<(&Path, &ContentRef)> {
+        match self {
+            Self::File(content) => vec![(Path::new(""), content)],
+            Self::Folder(all) => {
+                all.iter().filter_map(|(path, file)| Some((&**path, file.as_ref()?))).collect()
+            }
+        }
     }
 
     /// A whole commit, where there is no staging to keep.
     pub fn commit(&self, target: &Target, progress: Progress<'_>) -> Result<()> {
         target.check(None)?;
-        let folder = folder_of(&target.path);
-        // Not inside a folder of its own, which a staging could not hold.
-        let new = folder
-            .join(format!(".safetfs-{:016x}", RandomState::new().hash_one(std::process::id())));
+        let (folder, new) = (folder_of(&target.path), target.temporary_path());
         let written = self
             .write(&new, target, progress)
             .and_then(|()| target.replace(&new, target.check(None)?));

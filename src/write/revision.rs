@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::serialize;
-use super::weights::{Member, named};
+use super::weights::{Member, Shard, named};
 use crate::checkpoint::{Checkpoint, Component, WeightsFile};
 use crate::error::{Error, Result};
 use crate::format::layout::Padding;
@@ -15,11 +15,17 @@ use crate::tensor::content::ContentRef;
 
 /// A checkpoint to write, and how it follows from its source.
 pub(crate) struct Revision<'a> {
-    /// Its tensors are in the order of their places, and those that have none come last.
-    pub checkpoint: Checkpoint,
+    pub checkpoint: &'a Checkpoint,
+    /// As it was opened.
     pub source: &'a Checkpoint,
-    /// For each tensor, the place in the source of the one that it continues.
-    pub places: Vec<Option<usize>>,
+    /// Whether a file that departs from the format counts as changed.
+    pub repairs: bool,
+}
+
+/// The files of one component, so far without names.
+pub(super) enum Division<'a> {
+    Whole(Shard<'a>),
+    Shards(Vec<Shard<'a>>),
 }
 
 /// What becomes of one of the source's files.
@@ -32,7 +38,11 @@ pub(crate) struct RevisedFile<'a> {
     pub is_changed: bool,
 }
 
-impl Revision<'_> {
+impl<'r> Revision<'r> {
+    pub fn of(checkpoint: &'r Checkpoint) -> Self {
+        Self { checkpoint, source: checkpoint.opened(), repairs: false }
+    }
+
     pub fn single_file(&self) -> Result<ContentRef> {
         let members: Vec<_> = self.checkpoint.members().collect();
         let places = (self.source.origin.files().len() == 1).then(|| 0..self.source.tensors.len());
@@ -40,11 +50,21 @@ impl Revision<'_> {
     }
 
     /// The checkpoint files of a folder, with an index for any that are shards.
-    pub fn weights(
+    pub fn weights(&self, max_shard_size: Option<u64>) -> Result<Vec<(PathBuf, ContentRef)>> {
+        let divided = self.divide(max_shard_size)?.into_iter();
+        let files = divided.flat_map(|(component, division)| match division {
+            Division::Whole((file, members)) => component.as_one_file(file, &members),
+            Division::Shards(shards) => component.as_shards(&shards),
+        });
+        Ok(files.collect())
+    }
+
+    /// Without a limit, each component keeps the shards that it had.
+    pub(super) fn divide(
         &self,
         max_shard_size: Option<u64>,
-    ) -> Result<Vec<(PathBuf, Option<ContentRef>)>> {
-        let (change, mut files) = (self.checkpoint.metadata_change(), Vec::new());
+    ) -> Result<Vec<(&Component, Division<'_>)>> {
+        let (change, mut divided) = (self.checkpoint.metadata_change(), Vec::new());
         for (component, members, first) in self.components()? {
             let metadata = change.apply(component.metadata.as_ref());
             let mut shards = Vec::new();
@@ -62,14 +82,15 @@ impl Revision<'_> {
                 }
                 _ => {}
             }
-            files.extend(if shards.is_empty() {
+            let division = if shards.is_empty() {
                 let places = (component.files.len() == 1).then(|| first..first + component.len());
-                component.as_one_file(self.file(&members, metadata.as_deref(), places)?, &members)
+                Division::Whole((self.file(&members, metadata.as_deref(), places)?, members))
             } else {
-                component.as_shards(&shards)
-            });
+                Division::Shards(shards)
+            };
+            divided.push((component, division));
         }
-        Ok(files.into_iter().map(|(path, file)| (path, Some(file))).collect())
+        Ok(divided)
     }
 
     /// The new content of each file of each component. [`Component::index_of`] gives the index.
@@ -111,7 +132,8 @@ impl Revision<'_> {
         let ends: Vec<_> = ends.collect();
         let mut groups = vec![Vec::new(); ends.len()];
         for member in members {
-            let place = self.places[member.number].filter(|&place| place >= first);
+            let place =
+                self.checkpoint.place_when_opened(member.number).filter(|&place| place >= first);
             let number = ends.partition_point(|&end| place.is_none_or(|place| end <= place));
             if let Some(group) = groups.get_mut(number.min(ends.len().saturating_sub(1))) {
                 group.push(*member);
@@ -120,7 +142,9 @@ impl Revision<'_> {
         let mut files = Vec::new();
         for ((old, members), end) in component.files.iter().zip(groups).zip(ends) {
             let (metadata, places) = (change.apply(old.metadata.as_ref()), end - old.tensors..end);
-            let is_same = metadata == old.metadata
+            let is_faulty = !old.conforms || old.has_unused_copies;
+            let is_same = !(self.repairs && is_faulty)
+                && metadata == old.metadata
                 && members.len() == places.len()
                 && members
                     .iter()
@@ -161,7 +185,7 @@ impl Revision<'_> {
     ) -> Result<ContentRef> {
         let fits = |(each, place): (&Member<'_>, usize)| {
             let [new, old]: [&Tensor; 2] = [each.tensor, &self.source.tensors[place]];
-            self.places[each.number] == Some(place)
+            self.checkpoint.place_when_opened(each.number) == Some(place)
                 && (new.dtype(), new.nbytes()) == (old.dtype(), old.nbytes())
         };
         let same_layout = places.filter(|places| {

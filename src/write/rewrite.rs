@@ -26,7 +26,8 @@ impl<'a> Rewrite<'a> {
     pub fn of(revision: &'a Revision<'a>) -> Result<Vec<Self>> {
         let (mut all, mut old) = (Vec::new(), revision.source.tensors());
         for (component, files) in revision.source_files()? {
-            let mut changes_index = false;
+            let is_faulty = component.index.as_ref().is_some_and(|index| !index.conforms);
+            let mut changes_index = revision.repairs && is_faulty;
             for file in &files {
                 let new = file.members.iter().map(|each| each.number);
                 let new = new.filter_map(|number| revision.checkpoint.tensors.get_index(number));

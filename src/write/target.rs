@@ -1,5 +1,6 @@
 //! OUT: whether it may be replaced, and replacing it in one step.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -64,6 +65,12 @@ impl Target {
         self.is_folder
     }
 
+    /// A new hidden name beside OUT. It is in no folder of its own, which a staging could not hold.
+    pub(super) fn temporary_path(&self) -> PathBuf {
+        let tag = RandomState::new().hash_one(std::process::id());
+        folder_of(&self.path).join(format!(".safetfs-{tag:016x}"))
+    }
+
     /// Whether OUT is the model's folder that `source` came from.
     pub(crate) fn is_folder_of(&self, source: &Checkpoint) -> bool {
         self.is_folder && source.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
@@ -72,11 +79,6 @@ impl Target {
     /// Whether replacing OUT replaces `source`. A part of a source is refused.
     pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
         if self.is_folder_of(source) {
-            if self.max_shard_size.is_some() {
-                let message = format!("{} cannot be resharded in place", shown(&self.path));
-                return Err(Error::usage(message)
-                    .with_hint("leave out --max-shard-size, or give a new folder as the output"));
-            }
             return Ok(true);
         }
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);

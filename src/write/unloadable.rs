@@ -13,7 +13,7 @@ pub(crate) fn warnings(revision: &Revision<'_>, max_shard_size: Option<u64>) -> 
 
 /// Loaders look for an index only under the usual stems.
 fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
-    let (source, new) = (revision.source, &revision.checkpoint);
+    let (source, new) = (revision.source, revision.checkpoint);
     let [component] = &source.layout.components[..] else { return None };
     let naming = component.naming();
     let needs_one_file = naming.stem == ADAPTER_STEM
@@ -30,15 +30,15 @@ fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
 
 /// `torch.distributed.checkpoint` finds tensors by a list in the metadata.
 fn unlisted_tensors(revision: &Revision<'_>) -> Option<String> {
-    let (source, new) = (revision.source, &revision.checkpoint);
+    let (source, new) = (revision.source, revision.checkpoint);
     let list = new.metadata.as_ref()?.get(BY_TENSOR)?;
     let is_unedited = source.metadata.as_ref()?.get(BY_TENSOR)? == list;
     let unlisted: Examples =
         new.tensors.keys().filter(|name| !source.tensors.contains_key(*name)).collect();
     (is_unedited && !unlisted.is_empty()).then(|| {
         format!(
-            "the metadata {BY_TENSOR} does not list {unlisted}: edit or remove it in \
-             __metadata__.json, or torch.distributed.checkpoint cannot read them"
+            "the metadata {BY_TENSOR} does not list {unlisted}: edit or remove that key, or \
+             torch.distributed.checkpoint cannot read them"
         )
     })
 }

@@ -94,7 +94,7 @@ impl Checkpoint {
     ) -> Result<Vec<(PathBuf, ContentRef)>> {
         let whole = match &component.files[..] {
             _ if component.name.is_empty() => self.as_file(),
-            [only] if only.conforms && !self.is_edited => Ok(content::stored(&only.blob)),
+            [only] if only.conforms && self.descent.is_none() => Ok(content::stored(&only.blob)),
             _ => {
                 let metadata = change.apply(component.metadata.as_ref());
                 serialize::canonical(metadata.as_deref(), named(members))

@@ -36,6 +36,8 @@ def get(
 
 def borrow(name: str, value: Any) -> Lazy:
     """Any tensor or buffer as something to save, with no copy where it can be helped."""
+    if isinstance(lazy := getattr(value, "_lazy", None), Lazy):
+        return lazy
     packages = (
         kind.__module__.partition(".")[0].removesuffix("lib") for kind in type(value).__mro__
     )

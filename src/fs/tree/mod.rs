@@ -25,7 +25,7 @@ pub(super) use self::subtree::{Attributes, Writable};
 use self::subtree::{Entry, Subtree};
 use self::view::View;
 use crate::checkpoint::Checkpoint;
-use crate::edit::{Cast, Edit};
+use crate::edit::{CastEveryFloat, Edit};
 use crate::error::{Error, Result, shown};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, tree_index};
@@ -47,9 +47,9 @@ const IN_EVERY_VIEW: &[(&str, MakeSubtree)] = &[
 /// The folders of `as/`: each is the view of an edit.
 fn edits() -> [(&'static str, Box<dyn Edit>); 3] {
     [
-        ("f32", Box::new(Cast(Dtype::F32))),
-        ("f16", Box::new(Cast(Dtype::F16))),
-        ("bf16", Box::new(Cast(Dtype::BF16))),
+        ("f32", Box::new(CastEveryFloat(Dtype::F32))),
+        ("f16", Box::new(CastEveryFloat(Dtype::F16))),
+        ("bf16", Box::new(CastEveryFloat(Dtype::BF16))),
     ]
 }
 
@@ -148,11 +148,6 @@ impl Tree {
             }
         };
         Self { number, ..builder.finish(root, view) }
-    }
-
-    /// The tree with no mount.
-    pub fn of(checkpoint: Checkpoint) -> Self {
-        Self::new(&checkpoint.with_companions(&[]).into(), None)
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {

@@ -42,12 +42,14 @@ impl View {
             |at: &Location| at.local_path().map_or_else(Access::private, |path| paths.access(path));
         let access = files.iter().map(|file| judge(file.location())).reduce(Access::and);
         let access = access.unwrap_or_else(Access::private);
-        let companions = checkpoint.companions.entries.iter().filter_map(|companion| {
+        let companions = checkpoint.opened().companions.entries.iter().filter_map(|companion| {
             let at = companion.location.as_ref()?;
             Some((companion.relative.clone(), access.of_companion(judge(at), bits_of(at))))
         });
         let bits = files.iter().map(|file| bits_of(file.location())).reduce(|a, b| a & b);
         let modified = files.iter().map(|file| file.version().modified()).max();
+        // Two edits can give files of one size, which only their times then tell apart.
+        let modified = modified.filter(|_| checkpoint.descent.is_none());
         Self {
             made_from: None,
             checkpoint: Ok(checkpoint.clone()).into(),
@@ -97,7 +99,7 @@ impl View {
     pub fn checkpoint(&self) -> Result<&Arc<Checkpoint>> {
         let apply = || {
             let (base, edit) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
-            edit.apply(base.checkpoint()?)
+            base.checkpoint()?.edited(&**edit, &|_| {})
         };
         self.checkpoint.get_or_init(apply).as_ref().map_err(Error::clone)
     }

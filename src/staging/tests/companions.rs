@@ -16,7 +16,7 @@ fn start(folder: &Path, random: &mut Rng) -> (Staging, Arc<SimulatedDisk>) {
     let source = Checkpoint::open(folder.join("in")).unwrap().with_companions(&[]);
     let mut target = Target::new(&folder.join("out"), None, false).unwrap();
     target.disk = disk.clone();
-    (Staging::start(&source.into(), target, false, &|_| {}).unwrap(), disk)
+    (Staging::start(&source.into(), &[], target, false, &|_| {}).unwrap(), disk)
 }
 
 /// What a commit makes of the two companions, under any of their names. `None` if it is refused.

@@ -33,7 +33,7 @@ fn tensors(pairs: &[(&str, u8)]) -> Tensors {
     pairs.iter().map(|&(name, letter)| (name.to_owned(), vec![letter; 200])).collect()
 }
 
-fn old() -> Tensors {
+pub(super) fn old() -> Tensors {
     SHARDS.concat().chars().map(|name| (name.into(), vec![name as u8; 200])).collect()
 }
 
@@ -41,7 +41,7 @@ fn new() -> Tensors {
     tensors(&[("c", b'a'), ("b", b'B'), ("a", b'c'), ("d", b'd'), ("f", b'f')])
 }
 
-fn model(has_index: bool) -> TempDir {
+pub(super) fn model(has_index: bool) -> TempDir {
     let (folder, mut homes) = (scratch(), BTreeMap::new());
     for (number, names) in SHARDS.iter().enumerate() {
         let own = old().into_iter().filter(|(name, _)| names.contains(name));
@@ -56,13 +56,14 @@ fn model(has_index: bool) -> TempDir {
 }
 
 /// Every tensor of every shard that the index names, as transformers loads them.
-fn load(folder: &Path) -> Tensors {
+pub(super) fn load(folder: &Path) -> Tensors {
     let index = std::fs::read(folder.join(INDEX)).map(|text| {
         let mut index: serde_json::Value = serde_json::from_slice(&text).unwrap();
         serde_json::from_value::<BTreeMap<String, String>>(index["weight_map"].take()).unwrap()
     });
     let files: Vec<_> = match &index {
         Ok(homes) => homes.values().cloned().collect(),
+        Err(_) if folder.join("model.safetensors").exists() => vec!["model.safetensors".into()],
         Err(_) => (0..SHARDS.len()).map(shard_name).collect(),
     };
     let mut tensors = Tensors::new();
@@ -80,7 +81,7 @@ fn start(folder: &Path, disk: Arc<dyn Disk>) -> Result<Staging> {
     let mut target = Target::new(folder, None, false)?;
     target.disk = disk;
     finish_interrupted(&target, &|_| {})?;
-    Staging::start(&Arc::new(Checkpoint::open(folder)?), target, false, &|_| {})
+    Staging::start(&Arc::new(Checkpoint::open(folder)?), &[], target, false, &|_| {})
 }
 
 /// Swaps two tensors between shards, writes one, and empties a shard. The last shard is untouched.
@@ -250,9 +251,9 @@ fn with_companions() -> (TempDir, Checkpoint, Companions) {
     (folder, source.clone(), Companions { entries, ..Companions::default() })
 }
 
-fn revision(source: &Checkpoint, companions: Companions) -> Revision<'_> {
-    let checkpoint = Checkpoint { companions: companions.into(), ..source.clone() };
-    Revision { checkpoint, source, places: (0..source.tensors.len()).map(Some).collect() }
+fn revised(source: &Checkpoint, companions: Companions) -> Checkpoint {
+    let source = Arc::new(source.clone());
+    Checkpoint { companions: companions.into(), ..source.with_tensors(source.placed()) }
 }
 
 fn site<'a>(disk: &'a dyn Disk, folder: &'a Path) -> Site<'a> {
@@ -264,8 +265,10 @@ fn companions_are_written_renamed_and_removed() {
     let (folder, source, companions) = with_companions();
     let folder = &folder.path().canonicalize().unwrap();
     let disk = SimulatedDisk::new(folder, Rng::with_seed(0));
-    let revised = revision(&source, companions);
-    let edit = FolderEdit::of(&revised, folder).unwrap();
+    let (edited, target) =
+        (revised(&source, companions), Target::new(folder, None, false).unwrap());
+    let revision = Revision::of(&edited);
+    let edit = FolderEdit::of(&revision, &target).unwrap();
     let (replacement, next) = edit.write(&site(&disk, folder), &mut |_, _| Ok(())).unwrap();
     let mut touched = replacement.steps.iter().map(|step| step.path.to_string_lossy());
     assert!(!touched.any(|path| path == "same" || path.contains("model")));
@@ -290,7 +293,7 @@ fn companions_are_written_renamed_and_removed() {
     let mut companions = (*next.companions).clone();
     companions.entries[1].location = None;
     companions.entries[2].location = Some(local::at(folder.join("x")));
-    FolderEdit::of(&revision(&next, companions), folder).unwrap();
+    FolderEdit::of(&Revision::of(&revised(&next, companions)), &target).unwrap();
 }
 
 #[test]
@@ -299,7 +302,8 @@ fn someone_else_s_companion_is_not_replaced() {
         let (folder, source, companions) = with_companions();
         let folder = folder.path().canonicalize().unwrap();
         std::fs::write(folder.join(name), "theirs").unwrap();
-        let error = FolderEdit::of(&revision(&source, companions), &folder).err().unwrap();
+        let (edited, target) = (revised(&source, companions), Target::new(&folder, None, false));
+        let error = FolderEdit::of(&Revision::of(&edited), &target.unwrap()).err().unwrap();
         assert!(error.to_string().contains("was changed by something else"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod companions;
 mod concurrency;
+mod conversion;
 mod folder_in_place;
 mod model;
 mod power_cuts;
@@ -57,7 +58,7 @@ fn start(folder: &Path, out: &str, disk: Arc<dyn Disk>) -> Result<Staging> {
     let shard_size = (!out.ends_with(".safetensors")).then_some(2000);
     let mut target = Target::new(&folder.join(out), shard_size, false)?;
     target.disk = disk;
-    Staging::start(&source, target, false, &|_| {})
+    Staging::start(&source, &[], target, false, &|_| {})
 }
 
 fn read(staging: &Staging, number: u64) -> Vec<u8> {

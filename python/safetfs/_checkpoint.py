@@ -1,0 +1,138 @@
+"""`Checkpoint`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from . import _frameworks, _native, _notebook
+from ._errors import MissingTensorError
+from ._lazy_tensor import LazyTensor
+from ._native import Edit, Lazy
+from ._sources import AnySource, StrPath, metadata_of, open_source, size_text, warn
+from ._state_dict import StateDict, state_dict_of
+
+Globs = str | Iterable[str]
+
+
+def _listed(*given: Globs) -> list[str]:
+    return [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
+
+
+def _fixed(name: str, value: Any) -> Lazy:
+    """A tensor that stays as it is now, whatever becomes of `value`."""
+    tensor = _frameworks.borrow(name, value)
+    return tensor if isinstance(value, LazyTensor) else _native.read([tensor])[0]._as_lazy()
+
+
+class Checkpoint(Mapping[str, LazyTensor]):
+    """A checkpoint's tensors by name. It never changes: each edit gives a new one, and nothing is
+    read until a tensor is converted or the checkpoint is saved or loaded.
+
+    Args:
+        source: a file, an index, a model's folder, a list of files, a mount or an open file. With
+            none, the checkpoint is empty.
+        variant: which of a folder's weights to take, such as "fp16".
+    """
+
+    def __init__(self, source: AnySource | None = None, *, variant: str | None = None) -> None:
+        self._source = _native.whole_model(None if source is None else open_source(source, variant))
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source.names())
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._source
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        if name not in self:
+            raise MissingTensorError(self._source.explain_missing(str(name)))
+        return LazyTensor(self._source.tensor(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        # Mapping's own would look for similar names first.
+        return self[name] if name in self else default  # noqa: SIM401
+
+    # Mapping compares values, which here would take reading them. `safetfs diff` does that.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """A copy of it."""
+        return metadata_of(self._source) or {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._source.nbytes
+
+    def _edited(self, edit: Edit) -> "Checkpoint":
+        result = Checkpoint()
+        result._source, warnings = edit.apply(self._source)
+        for message in warnings:
+            warn(message)
+        return result
+
+    def select(self, glob: Globs, *more: Globs) -> "Checkpoint":
+        """Keeps the tensors that match any of the patterns, such as "layers.*.bias"."""
+        if not (globs := _listed(glob, *more)):
+            raise ValueError("select() was given no pattern, and would keep nothing")
+        return self._edited(Edit.select(globs, []))
+
+    def drop(self, glob: Globs, *more: Globs) -> "Checkpoint":
+        """Removes the tensors that match any of the patterns."""
+        return self._edited(Edit.select([], _listed(glob, *more)))
+
+    def rename(self, pattern: str, new: str) -> "Checkpoint":
+        r"""Replaces every match of a regular expression in each name. `\1` or `$1` is a group."""
+        return self._edited(Edit.rename(pattern, new))
+
+    def cast(
+        self, dtype: object, *, only: Globs | None = None, exclude: Globs = ()
+    ) -> "Checkpoint":
+        """Casts the floats, except the scales of quantized weights, and updates `config.json`."""
+        globs = [] if only is None else _listed(only)
+        if only is not None and not globs:
+            return self
+        return self._edited(Edit.cast(_frameworks.spelling(dtype), globs, _listed(exclude)))
+
+    def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
+        """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
+        return self._edited(Edit.assign([(name, _fixed(name, tensors[name])) for name in tensors]))
+
+    def with_metadata(self, metadata: Mapping[str, str | None]) -> "Checkpoint":
+        """Sets these keys and keeps the others. The value None removes a key."""
+        for key, value in metadata.items():
+            if not isinstance(key, str) or not isinstance(value, str | None):
+                raise TypeError(f"metadata holds only strings, not {key!r}: {value!r}")
+        return self._edited(Edit.set_metadata(list(metadata.items())))
+
+    def save(
+        self, out: StrPath, max_shard_size: int | str | None = None, *, force: bool = False
+    ) -> None:
+        """Writes it as `safetfs convert` does, in constant memory.
+
+        Args:
+            out: a .safetensors file, or a folder. It can be the source.
+            max_shard_size: splits a folder into shards of at most this size, such as "5GB".
+            force: allows another file than the source to be replaced.
+        """
+        size = size_text(max_shard_size)
+        for message in _native.convert(self._source, os.fsdecode(out), size, force):
+            warn(message)
+
+    def load(self, framework: str = "pt", device: object = "cpu") -> StateDict:
+        """Reads every tensor into memory of its own."""
+        adapter = _frameworks.get(framework, device)
+        return state_dict_of(adapter.load_all(self._source), adapter, self._source)
+
+    def __repr__(self) -> str:
+        return f"<safetfs.Checkpoint: {self._source.describe()}>"
+
+    def _repr_html_(self) -> str:
+        return _notebook.table(self._source)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)

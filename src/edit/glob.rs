@@ -1,0 +1,63 @@
+//! Choosing tensors by patterns such as `layers.*.bias`.
+
+use crate::error::{Error, Result, nearest, quoted};
+
+/// A pattern for whole names, in which `*` matches dots and slashes too.
+#[derive(Clone)]
+pub(crate) struct Glob {
+    text: String,
+    pattern: glob::Pattern,
+}
+
+impl Glob {
+    pub fn new(text: &str) -> Result<Self> {
+        // To the crate, two stars in a row stand for folders.
+        let mut characters: Vec<char> = text.chars().collect();
+        characters.dedup_by(|next, previous| [*next, *previous] == ['*'; 2]);
+        let pattern = glob::Pattern::new(&String::from_iter(characters)).map_err(|cause| {
+            Error::usage(format!("{} is not a pattern: {}", quoted(text), cause.msg))
+                .with_hint("a pattern has *, ? and sets such as [0-3]; write a bracket as [[]")
+        })?;
+        Ok(Self { text: text.to_owned(), pattern })
+    }
+
+    /// A name that has brackets or stars in it also matches itself.
+    pub fn matches(&self, name: &str) -> bool {
+        name == self.text || self.pattern.matches(name)
+    }
+
+    /// Fails unless it matches one of `names`.
+    pub fn check<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
+        if names.clone().any(|name| self.matches(name)) {
+            return Ok(());
+        }
+        let error = Error::not_found(format!("no tensor matches {}", quoted(&self.text)));
+        let inner = format!("*{}*", self.text.trim_matches('*'));
+        if Self::new(&inner).is_ok_and(|inner| names.clone().any(|name| inner.matches(name))) {
+            let hint = format!("a pattern must match the whole name: try {}", quoted(&inner));
+            return Err(error.with_hint(hint));
+        }
+        Err(error.with_nearest(&nearest(&self.text.replace(['*', '?'], ""), names)))
+    }
+}
+
+/// Which tensors an edit applies to.
+#[derive(Default)]
+pub(crate) struct Limits {
+    /// With none, every tensor that is not excepted.
+    pub only: Vec<Glob>,
+    pub except: Vec<Glob>,
+}
+
+impl Limits {
+    pub fn include(&self, name: &str) -> bool {
+        (self.only.is_empty() || self.only.iter().any(|glob| glob.matches(name)))
+            && !self.except.iter().any(|glob| glob.matches(name))
+    }
+
+    /// One for each pattern that matches none of `names`.
+    pub fn mistakes<'a>(&self, names: &(impl Iterator<Item = &'a str> + Clone)) -> Vec<Error> {
+        let globs = self.only.iter().chain(&self.except);
+        globs.filter_map(|glob| glob.check(names.clone()).err()).collect()
+    }
+}

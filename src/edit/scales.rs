@@ -1,0 +1,58 @@
+//! Telling the floats that belong to a quantized weight from those that are weights themselves.
+//!
+//! Every scheme names its scales after the weight, or puts them beside it in the same module.
+
+use std::collections::HashSet;
+
+use crate::checkpoint::Checkpoint;
+use crate::format::dtype::Dtype;
+
+/// What schemes call the tensor that holds a module's codes.
+const WEIGHTS: [&str; 3] = ["weight", "weight_packed", "qweight"];
+/// In the last part of a name, these mark a scale, a zero point or the like.
+const MARKS: [&str; 5] = ["scale", "zero", "biases", "offset", "SCB"];
+/// Those of a quantized attention cache, which has no weight.
+const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
+
+pub(super) struct Scales<'a> {
+    /// The names of the quantized tensors.
+    weights: HashSet<&'a str>,
+    /// The modules that have one as their weight.
+    modules: HashSet<&'a str>,
+}
+
+fn module_and_leaf(name: &str) -> (&str, &str) {
+    name.rsplit_once('.').unwrap_or(("", name))
+}
+
+impl<'a> Scales<'a> {
+    pub fn of(checkpoint: &'a Checkpoint) -> Self {
+        let mut weights = HashSet::new();
+        for (name, tensor) in checkpoint.tensors() {
+            let dtype = tensor.dtype();
+            if !dtype.is_castable() && dtype != Dtype::Bool && dtype.bits() <= 32 {
+                weights.insert(name);
+            }
+            // bitsandbytes can keep its packed codes in a tensor that claims to be of floats.
+            weights.extend(name.split_once(".quant_state.").map(|(weight, _)| weight));
+        }
+        let halves = weights.iter().map(|name| module_and_leaf(name));
+        let modules = halves.filter(|(_, leaf)| WEIGHTS.contains(leaf)).map(|(module, _)| module);
+        Self { modules: modules.collect(), weights }
+    }
+
+    /// Whether rounding this tensor would change what the codes of some weight mean.
+    pub fn include(&self, name: &str) -> bool {
+        if self.weights.is_empty() {
+            return false;
+        }
+        let (module, leaf) = module_and_leaf(name);
+        let is_marked = MARKS.iter().any(|mark| leaf.contains(mark));
+        let is_named_after_weight =
+            || name.match_indices('_').any(|(end, _)| self.weights.contains(&name[..end]));
+        self.weights.contains(name)
+            || self.weights.contains(module)
+            || OF_CACHE.contains(&leaf)
+            || (is_marked && (self.modules.contains(module) || is_named_after_weight()))
+    }
+}

@@ -1,0 +1,89 @@
+//! Editing a checkpoint and saving the result, as `safetfs convert` does.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+
+use super::call::interruptibly;
+use super::saving::Named;
+use super::source::Source;
+use crate::checkpoint::Checkpoint;
+use crate::edit::{self, Assign, Cast, Glob, Limits, Rename, Select, SetMetadata};
+use crate::error::{Error, Result};
+use crate::mount::options::parse_size;
+use crate::staging::Conversion;
+
+#[pyclass(frozen, module = "safetfs._native")]
+pub(super) struct Edit(Box<dyn edit::Edit>);
+
+fn limits(only: Vec<String>, except: Vec<String>) -> Result<Limits> {
+    let globs =
+        |texts: Vec<String>| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
+    Ok(Limits { only: globs(only)?, except: globs(except)? })
+}
+
+#[pymethods]
+impl Edit {
+    #[staticmethod]
+    fn select(only: Vec<String>, exclude: Vec<String>) -> PyResult<Self> {
+        Ok(Self(Box::new(Select(limits(only, exclude)?))))
+    }
+
+    #[staticmethod]
+    fn rename(pattern: &str, new: &str) -> PyResult<Self> {
+        Ok(Self(Box::new(Rename::new(pattern, new)?)))
+    }
+
+    #[staticmethod]
+    fn cast(dtype: &str, only: Vec<String>, exclude: Vec<String>) -> PyResult<Self> {
+        Ok(Self(Box::new(Cast::new(dtype, limits(only, exclude)?)?)))
+    }
+
+    #[staticmethod]
+    fn assign(tensors: Named<'_>) -> Self {
+        let tensors = tensors.into_iter().map(|(name, lazy)| (name, lazy.0.clone()));
+        Self(Box::new(Assign(tensors.collect())))
+    }
+
+    #[staticmethod]
+    fn set_metadata(pairs: Vec<(String, Option<String>)>) -> Self {
+        Self(Box::new(SetMetadata(pairs)))
+    }
+
+    /// The result, and the warnings.
+    fn apply(&self, py: Python<'_>, source: &Source) -> PyResult<(Source, Vec<String>)> {
+        Ok(py.detach(|| {
+            let warnings = RefCell::new(Vec::new());
+            let edited = source.0.edited(&*self.0, &|text| warnings.borrow_mut().push(text.into()));
+            edited.map(|edited| (Source(edited), warnings.take()))
+        })?)
+    }
+}
+
+/// The same checkpoint with its companions, which edits and outputs need. With none, an empty one.
+#[pyfunction]
+pub(super) fn whole_model(py: Python<'_>, source: Option<&Source>) -> Source {
+    let whole = |source: &Source| py.detach(|| Checkpoint::clone(&source.0).with_companions(&[]));
+    Source(Arc::new(source.map_or_else(Checkpoint::empty, whole)))
+}
+
+/// Returns the warnings.
+#[pyfunction]
+pub(super) fn convert(
+    py: Python<'_>,
+    source: &Source,
+    out: PathBuf,
+    max_shard_size: Option<&str>,
+    force: bool,
+) -> PyResult<Vec<String>> {
+    let size = max_shard_size.map(parse_size).transpose()?;
+    interruptibly(py, move |progress| {
+        let (conversion, mut mistakes) = (Conversion::new(&out, size, force, None)?, Vec::new());
+        conversion.finish_interrupted(&|_| {})?;
+        conversion.check(&source.0, &mut mistakes);
+        Error::all(mistakes)?;
+        Ok(conversion.run(&source.0, progress)?.warnings)
+    })
+}

@@ -1,0 +1,259 @@
+//! Writing an edited checkpoint to OUT in one go.
+//!
+//! Nothing is staged, but the work is done in OUT's spool. Its lock keeps mounts and other
+//! conversions away, and the next run finds there whatever a crash has left. In place that
+//! includes a record of the edits, so that running the same command again does not apply them twice.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::changes::Outcome;
+use super::file::to_time;
+use super::in_place::{finish_interrupted, site, undo, unfinished};
+use super::journal::{Head, Journal, Record};
+use super::resume::{is_all_committed, lasting_versions, recover};
+use super::spool::{Report, Spool};
+use crate::checkpoint::Checkpoint;
+use crate::container;
+use crate::error::{Context, Error, Kind, Result, shown};
+use crate::storage::{self, folder_of, local};
+use crate::tensor::content::{ContentRef, Progress};
+use crate::write::in_place::{self, FolderEdit};
+use crate::write::output::Output;
+use crate::write::revision::Revision;
+use crate::write::room::Room;
+use crate::write::stale_index;
+use crate::write::stamp::Stamp;
+use crate::write::target::Target;
+
+/// The endings of the formats that safetfs does not write.
+const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
+
+pub(crate) struct Conversion {
+    pub target: Target,
+    /// The options that say what is done. Without them a second run cannot be recognised.
+    words: Option<Vec<String>>,
+}
+
+/// What a conversion would write.
+pub(crate) struct Forecast {
+    pub files: Vec<WrittenFile>,
+    pub room: Room,
+}
+
+#[derive(Serialize)]
+pub(crate) struct WrittenFile {
+    pub path: String,
+    pub nbytes: u64,
+}
+
+impl Conversion {
+    pub fn new(
+        out: &Path,
+        max_shard_size: Option<u64>,
+        force: bool,
+        edits: Option<&[String]>,
+    ) -> Result<Self> {
+        if storage::scheme_of(out).is_some() {
+            return Err(Error::usage(format!("the output {} is not a local path", shown(out)))
+                .with_hint("write to a local disk, and upload the result"));
+        }
+        let name = storage::name_of(out).to_ascii_lowercase();
+        if let Some(ending) = RESERVED.iter().find(|&ending| name.ends_with(ending)) {
+            return Err(Error::usage(format!("safetfs does not write {ending} files"))
+                .with_hint("give an output that ends in .safetensors, or a folder"));
+        }
+        let size = max_shard_size.map(|size| format!("--max-shard-size={size}"));
+        let words = edits.map(|edits| edits.iter().cloned().chain(size).collect());
+        Ok(Self { target: Target::new(out, max_shard_size, force)?, words })
+    }
+
+    /// Comes before the source is opened, since shards that are half replaced may not open.
+    pub fn finish_interrupted(&self, warn: &dyn Fn(&str)) -> Result<()> {
+        finish_interrupted(&self.target, warn)
+    }
+
+    /// The outcome, if `source` is what an interrupted run of this conversion made in place.
+    pub fn already_done(&self, source: &Checkpoint) -> Result<Option<Outcome>> {
+        if !self.target.is_in_place(source).unwrap_or(false) {
+            return Ok(None);
+        }
+        let is_inside = self.target.is_folder_of(source);
+        let Some(spool) = Spool::lock_if_there(&self.target, is_inside)? else { return Ok(None) };
+        let Some(left) = recover(&spool, &self.target)? else { return Ok(None) };
+        let head = left.head;
+        if !head.is_conversion
+            || Some(&head.edits) != self.words.as_ref()
+            || head.sources != lasting_versions(source)?
+        {
+            return Ok(None);
+        }
+        self.target.disk.sync_folder(folder_of(&self.target.path))?;
+        spool.remove()?;
+        let mut outcome = Outcome::written(source, &self.target);
+        outcome.warnings.push(format!(
+            "an interrupted run had already made these edits to {}, so they were not made again",
+            shown(&self.target.path)
+        ));
+        Ok(Some(outcome))
+    }
+
+    /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
+    pub fn check(&self, checkpoint: &Checkpoint, mistakes: &mut Vec<Error>) {
+        let source = checkpoint.opened();
+        if checkpoint.tensors.is_empty() && !source.tensors.is_empty() {
+            mistakes
+                .push(Error::invalid("no tensor is left").with_hint("select more, or drop fewer"));
+        }
+        if !self.target.is_folder_of(source) {
+            mistakes.extend(self.check_output(source).err());
+        }
+    }
+
+    /// Changes nothing.
+    pub fn forecast(&self, checkpoint: &Checkpoint) -> Result<Forecast> {
+        let (target, revision) = (&self.target, revision_of(checkpoint));
+        let describe = |files: Vec<(&Path, &ContentRef)>, folder: &Path| {
+            let contents: Vec<_> = files.iter().map(|(_, content)| *content).collect();
+            let files = files.iter().map(|(relative, content)| {
+                let path: PathBuf = target.path.iter().chain(*relative).collect();
+                WrittenFile { path: path.to_string_lossy().into_owned(), nbytes: content.len() }
+            });
+            Forecast { files: files.collect(), room: Room::of(&contents, folder) }
+        };
+        if target.is_folder_of(checkpoint) {
+            FolderEdit::of(&revision, target).map(|edit| describe(edit.files(), &target.path))
+        } else {
+            Output::of(&revision, target).map(|new| describe(new.files(), folder_of(&target.path)))
+        }
+    }
+
+    /// Gives what OUT has to be until it is replaced, if it is the source.
+    fn check_output(&self, source: &Checkpoint) -> Result<Option<Stamp>> {
+        let mut ours = None;
+        if self.target.is_in_place(source)? {
+            check_not_replaced(source)?;
+            ours = lasting_versions(source)?.pop().map(Stamp::of_file);
+        }
+        self.target.check(ours.as_ref())?;
+        self.target.check_writable()?;
+        Ok(ours)
+    }
+
+    pub fn run(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Outcome> {
+        let (target, is_folder_in_place) = (&self.target, self.target.is_folder_of(checkpoint));
+        let spool = Spool::lock(target, is_folder_in_place)?;
+        self.check_nothing_staged(&spool)?;
+        undo(&spool, target)?;
+        spool.clear()?;
+        let written = if is_folder_in_place {
+            self.change_folder(checkpoint, &spool, progress)
+        } else {
+            self.replace_output(checkpoint, &spool, progress)
+        };
+        let written = match written {
+            Ok(mut outcome) => {
+                outcome.warnings.extend(checkpoint.overflow_warning());
+                let left = |error| format!("the output is complete, but {error}");
+                outcome.warnings.extend(spool.remove().err().map(left));
+                Ok(outcome)
+            }
+            // Both of these fail or find a journal once the source has begun to change.
+            Err(error) => match (undo(&spool, target), recover(&spool, target)) {
+                (Ok(()), Ok(None)) => {
+                    // Whatever is left if this fails, the next run removes.
+                    let _ = spool.remove();
+                    Err(error)
+                }
+                _ => Err(unfinished(error, target).and_hint("then run the same command again")),
+            },
+        };
+        spool.report(&Report::Ended(written.clone().map_err(Into::into)));
+        written
+    }
+
+    /// A conversion would make the changes in a spool unusable.
+    fn check_nothing_staged(&self, spool: &Spool) -> Result<()> {
+        let (out, Some(left)) = (shown(&self.target.path), recover(spool, &self.target)?) else {
+            return Ok(());
+        };
+        if left.records.iter().any(Record::is_change) && !is_all_committed(&left, &self.target)? {
+            return Err(Error::invalid(format!("{out} has staged changes that are not committed"))
+                .with_hint("mount it as before, then unmount to commit them, or with --discard"));
+        }
+        // With no words to compare, it may be this very conversion that has already taken effect.
+        if left.head.is_conversion && self.words.is_none() {
+            spool.remove()?;
+            return Err(Error::invalid(format!("an interrupted save had already changed {out}"))
+                .with_hint("nothing was written now: check whether it still needs your edits"));
+        }
+        Ok(())
+    }
+
+    /// Makes it durable that OUT is about to become `result`.
+    fn record(&self, spool: &Spool, head: Head, result: &Checkpoint) -> Result<()> {
+        let (sources, edits) = (lasting_versions(result)?, self.words.clone().unwrap_or_default());
+        let head = Head { sources, edits, is_conversion: true, ..head };
+        Journal::create(&self.target.disk, spool.next_journal(), head, &[])?;
+        self.target.disk.sync_folder(&spool.path)?;
+        self.target.disk.sync_folder(folder_of(&spool.path))
+    }
+
+    fn replace_output(
+        &self,
+        checkpoint: &Checkpoint,
+        spool: &Spool,
+        progress: Progress<'_>,
+    ) -> Result<Outcome> {
+        let (target, source, new) = (&self.target, checkpoint.opened(), spool.output());
+        let ours = self.check_output(source)?;
+        Output::of(&revision_of(checkpoint), target)?.write(&new, target, progress)?;
+        let mut outcome = Outcome::written(checkpoint, target);
+        if ours.is_some() {
+            let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
+            let result = container::open_file(&file, &shown(&target.path))?;
+            outcome.warnings.extend(stale_index::warnings(&target.path, source, &result));
+            self.record(spool, Head { committed: Some(Stamp::of(&new)?), ..new_head() }, &result)?;
+        }
+        target.replace(&new, target.check(ours.as_ref())?)?;
+        target.disk.sync_folder(folder_of(&target.path))?;
+        Ok(outcome)
+    }
+
+    fn change_folder(
+        &self,
+        checkpoint: &Checkpoint,
+        spool: &Spool,
+        progress: Progress<'_>,
+    ) -> Result<Outcome> {
+        let (revision, site) = (revision_of(checkpoint), site(spool, &self.target));
+        check_not_replaced(revision.source)?;
+        let edit = FolderEdit::of(&revision, &self.target)?;
+        if edit.is_empty() {
+            return Ok(Outcome::nothing_written(&self.target.path));
+        }
+        let (replacement, result) = edit.write(&site, progress)?;
+        self.record(spool, Head { replacement: Some(replacement.clone()), ..new_head() }, &result)?;
+        in_place::check_files(revision.source)?;
+        replacement.add_hidden(&site)?;
+        replacement.finish(&site)?;
+        Ok(Outcome::written(checkpoint, &self.target))
+    }
+}
+
+fn new_head() -> Head {
+    Head::new(to_time(SystemTime::now()), Vec::new(), &[])
+}
+
+fn revision_of(checkpoint: &Checkpoint) -> Revision<'_> {
+    Revision { repairs: true, ..Revision::of(checkpoint) }
+}
+
+fn check_not_replaced(source: &Checkpoint) -> Result<()> {
+    let Some(path) = in_place::first_replaced(source)? else { return Ok(()) };
+    let message = format!("{} was replaced after it was opened", shown(path));
+    Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("open it again, and edit that"))
+}

@@ -1,0 +1,69 @@
+//! Conversions in place, with a power cut at every call.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::folder_in_place::{load, model, old};
+use super::simulated_disk::SimulatedDisk;
+use super::{Tensors, scratch};
+use crate::checkpoint::Checkpoint;
+use crate::edit::Rename;
+use crate::staging::Conversion;
+use crate::storage;
+use crate::write::disk::{Disk, RealDisk};
+
+/// As the command does it. Made twice, the edit would show.
+fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) {
+    let mut conversion = Conversion::new(out, max_shard_size, false, Some(&[])).unwrap();
+    conversion.target.disk = disk;
+    conversion.finish_interrupted(&|_| {}).unwrap();
+    let source = Arc::new(Checkpoint::open(out).unwrap());
+    if conversion.already_done(&source).unwrap().is_none() {
+        let edited = source.edited(&Rename::new("^", "x").unwrap(), &|_| {}).unwrap();
+        conversion.run(&edited, &mut |_, _| Ok(())).unwrap();
+    }
+}
+
+fn prefixed(tensors: Tensors) -> Tensors {
+    tensors.into_iter().map(|(name, bytes)| (format!("x{name}"), bytes)).collect()
+}
+
+#[test]
+fn after_power_cuts_the_same_command_makes_the_edit_once() {
+    let seeds = std::env::var("SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
+    // Its own shards, then 2, 6 and 3 new ones, then one file.
+    let folders = [None, Some(600), Some(200), Some(400), Some(9000)].map(|size| ("", size));
+    let cases = folders.into_iter().chain([("model-00001-of-00004.safetensors", None)]);
+    for (seed, (name, size)) in (0..seeds).flat_map(|seed| cases.clone().map(move |c| (seed, c))) {
+        let tensors_in = |folder: &Path| match name {
+            "" => load(folder),
+            _ => super::load(&folder.join(name)).unwrap(),
+        };
+        let folder = model(true);
+        let (before, path) = (tensors_in(folder.path()), folder.path().canonicalize().unwrap());
+        assert!(!name.is_empty() || before == old());
+        let disk = Arc::new(SimulatedDisk::new(&path, Rng::with_seed(seed)));
+        convert(&path.join(name), size, disk.clone());
+        let (after, files) = (prefixed(before.clone()), storage::list(&path).unwrap().len());
+        assert!(tensors_in(&path) == after && disk.state().cuts.len() > 10);
+
+        for remains in &disk.state().cuts {
+            let folder = scratch();
+            remains.restore(folder.path());
+            let found = tensors_in(folder.path());
+            assert!(found == before || found == after, "neither old nor new");
+            // With its record gone it was complete, and running it again would be a second edit.
+            let spools = [".safetfs.spool".to_owned(), format!(".{name}.spool")];
+            let records = spools.map(|spool| folder.path().join(spool).join("journal.next"));
+            if found == before || records.iter().any(|record| record.exists()) {
+                convert(&folder.path().join(name), size, Arc::new(RealDisk));
+            }
+            assert!(tensors_in(folder.path()) == after, "not made exactly once");
+            let left = storage::list(folder.path()).unwrap();
+            let left = left.iter().filter(|path| !path.to_string_lossy().ends_with(".spool"));
+            assert_eq!(left.count(), files);
+        }
+    }
+}

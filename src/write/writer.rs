@@ -1,0 +1,209 @@
+//! Writing a checkpoint one tensor at a time.
+//!
+//! A header comes first in its file and is known last, so the data waits in a nameless file beside
+//! the output. Finishing moves it from there a stretch at a time. Each stretch is synced before its
+//! room is given back, so that a failure loses nothing and finishing can be tried again.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::output::Output;
+use super::revision::Revision;
+use super::room;
+use super::target::Target;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Context, Error, Result, quoted};
+use crate::format::dtype::Spec;
+use crate::format::layout;
+use crate::format::metadata::Metadata;
+use crate::storage::local::{self, FILE_REQUEST};
+use crate::storage::{Blob, BlobRef, Location, Version, folder_of};
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef, Progress};
+
+/// The most that is on the disk twice.
+const STRETCH: u64 = 32 << 20;
+
+pub(crate) struct Writer {
+    target: Target,
+    waiting: Arc<File>,
+    length: u64,
+    /// Each with where its data starts, and how long that is.
+    tensors: IndexMap<String, (Spec, u64, u64)>,
+    /// Where the output is built.
+    new: PathBuf,
+    /// The process that made it.
+    owner: u32,
+    /// Once finishing has begun: the files that are left, and how much of the first is written.
+    left: Option<(VecDeque<(PathBuf, ContentRef)>, u64)>,
+    /// Whether the output has got its real name.
+    is_renamed: bool,
+}
+
+impl Writer {
+    /// With a `max_shard_size`, `path` is a folder.
+    pub fn new(path: &Path, max_shard_size: Option<u64>) -> Result<Self> {
+        let target = match max_shard_size {
+            Some(_) => Target::new(path, max_shard_size, true)?,
+            None => Target::file(path)?,
+        };
+        target.check(None)?;
+        target.check_writable()?;
+        let folder = folder_of(&target.path);
+        let waiting = tempfile::tempfile_in(folder).context("write in", folder)?.into();
+        let (new, owner) = (target.temporary_path(), std::process::id());
+        Ok(Self {
+            target,
+            waiting,
+            length: 0,
+            tensors: IndexMap::new(),
+            new,
+            owner,
+            left: None,
+            is_renamed: false,
+        })
+    }
+
+    /// After a failure the writer is as it was before.
+    pub fn add(&mut self, name: String, tensor: &Tensor, progress: Progress<'_>) -> Result<()> {
+        if self.left.is_some() {
+            return Err(Error::invalid("the Writer is partly closed, and takes no more tensors")
+                .with_hint("call close() again"));
+        }
+        layout::check_storable(&name, &tensor.spec)?;
+        if self.tensors.contains_key(&name) {
+            return Err(Error::invalid(format!("the tensor {} was added twice", quoted(&name))));
+        }
+        let mut end = self.length;
+        tensor.content.stream(|chunk| {
+            progress(end, end)?;
+            self.waiting.write_all_at(chunk, end).context("write", &self.target.path)?;
+            end += chunk.len() as u64;
+            Ok(())
+        })?;
+        self.tensors.insert(name, (tensor.spec.clone(), self.length, tensor.nbytes()));
+        self.length = end;
+        Ok(())
+    }
+
+    /// This can be tried again if it fails.
+    pub fn finish(&mut self, metadata: Option<Metadata>, progress: Progress<'_>) -> Result<()> {
+        if self.left.is_none() {
+            self.left = Some((self.begin(metadata)?, 0));
+        }
+        let (target, disk) = (&self.target, &*self.target.disk);
+        while let Some((files, done)) = &mut self.left
+            && let Some((path, content)) = files.front()
+        {
+            let file = disk.open(path, File::options().write(true).create(true));
+            let file = file.context("write", &target.path)?;
+            while *done < content.len() {
+                let stretch = content::range(content, *done, STRETCH.min(content.len() - *done));
+                let mut end = *done;
+                stretch.stream(|chunk| {
+                    progress(end, content.len())?;
+                    disk.write(&file, end, chunk).context("write", &target.path)?;
+                    end += chunk.len() as u64;
+                    Ok(())
+                })?;
+                disk.sync_data(&file).context("write", &target.path)?;
+                *done = end;
+                stretch.visit_inputs(0, stretch.len(), &mut |run| {
+                    give_back(&self.waiting, run.offset, run.length);
+                });
+            }
+            files.pop_front();
+            *done = 0;
+        }
+        if !self.is_renamed {
+            let new = File::open(&self.new).context("open", &self.new)?;
+            target.pass_on_permissions(&self.new)?;
+            disk.sync_all(&new).context("write", &target.path)?;
+            target.replace(&self.new, target.check(None)?)?;
+            self.is_renamed = true;
+        }
+        disk.sync_folder(folder_of(&target.path))
+    }
+
+    /// Gives the files to write.
+    fn begin(&self, metadata: Option<Metadata>) -> Result<VecDeque<(PathBuf, ContentRef)>> {
+        let target = &self.target;
+        let version = Version { size: self.length, mtime: (0, 0), sample: None };
+        let blob: BlobRef =
+            Arc::new(Waiting { file: self.waiting.clone(), at: local::at(&target.path), version });
+        let all = content::stored(&blob);
+        let tensors = self.tensors.iter().map(|(name, (spec, start, length))| {
+            let content = content::range(&all, *start, *length);
+            (None, (name.clone(), Tensor { spec: spec.clone(), content }))
+        });
+        let new = Arc::new(Checkpoint::empty()).with_tensors(tensors);
+        let checkpoint = Checkpoint { metadata: metadata.map(Arc::new), ..new };
+        let output = Output::of(&Revision::of(&checkpoint), target)?;
+        let files = output.files();
+        target.check(None)?;
+        if !give_back(&self.waiting, self.length, 1) {
+            room::check(&files.iter().map(|(_, file)| *file).collect::<Vec<_>>(), &target.path)?;
+        }
+        if target.is_folder() {
+            target.disk.create_folder(&self.new, 0o777).context("create", &target.path)?;
+        }
+        let path = |relative: &Path| self.new.iter().chain(relative).collect();
+        Ok(files.into_iter().map(|(relative, file)| (path(relative), file.clone())).collect())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // A child of a fork has a copy of the writer, but the files are its parent's.
+        if self.left.is_some() && self.owner == std::process::id() {
+            let _ = self.target.disk.remove(&self.new);
+        }
+    }
+}
+
+/// The nameless file. Unlike a source, it changes while it is read.
+#[derive(Debug)]
+struct Waiting {
+    file: Arc<File>,
+    at: Location,
+    version: Version,
+}
+
+impl Blob for Waiting {
+    fn location(&self) -> &Location {
+        &self.at
+    }
+
+    fn version(&self) -> &Version {
+        &self.version
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(buffer, offset).context("read back the data of", &self.at.path)
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn request_cost(&self) -> u64 {
+        FILE_REQUEST
+    }
+}
+
+/// Frees the room of a range. False on a file system that cannot.
+#[cfg(target_os = "linux")]
+fn give_back(file: &File, offset: u64, length: u64) -> bool {
+    use rustix::fs::{FallocateFlags, fallocate};
+    fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, length).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn give_back(_: &File, _: u64, _: u64) -> bool {
+    false
+}

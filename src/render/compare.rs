@@ -9,6 +9,55 @@ use crate::format::dtype::{Dtype, Spec};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, Progress};
 
+/// Independent accumulators, which the compiler turns into vector registers.
+const LANES: usize = 16;
+
+/// Two values are close if they are at most `absolute + relative * |old|` apart, as in NumPy.
+#[derive(Clone, Copy)]
+pub(crate) struct Tolerance {
+    pub absolute: f64,
+    pub relative: f64,
+}
+
+impl Tolerance {
+    fn is_exceeded(self, gap: f64, old: f64) -> bool {
+        gap > self.absolute + self.relative * old
+    }
+}
+
+/// Euclidean norms of the pairs in which both values are finite. Sums of squares would overflow
+/// for large F64 values.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Norms {
+    old: f64,
+    new: f64,
+    gap: f64,
+}
+
+impl Norms {
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            old: self.old.hypot(other.old),
+            new: self.new.hypot(other.new),
+            gap: self.gap.hypot(other.gap),
+        }
+    }
+
+    /// Infinite if only the old values are all zero.
+    pub fn relative_l2(self) -> f64 {
+        if self.gap == 0.0 { 0.0 } else { self.gap / self.old }
+    }
+
+    /// By the law of cosines, which is at its most exact where the two are nearly the same. Not a
+    /// number if either is all zero.
+    pub fn cosine(self) -> f64 {
+        let Self { old, new, gap } = self;
+        let stretch = (old - new).abs();
+        let cosine = 1.0 - (gap - stretch) / old.max(new) * ((gap + stretch) / old.min(new)) / 2.0;
+        if old.min(new) == 0.0 { f64::NAN } else { cosine.clamp(-1.0, 1.0) }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Difference {
     /// Of one dtype: whether any byte differs. Of two: whether any value does.
@@ -17,6 +66,9 @@ pub(crate) struct Difference {
     pub largest: f64,
     /// The pairs that differ and have a NaN or an infinity.
     pub non_finite: u64,
+    /// The finite pairs that are not within the tolerance, if one was given.
+    pub far: u64,
+    pub norms: Norms,
 }
 
 impl Difference {
@@ -25,74 +77,163 @@ impl Difference {
             exists: self.exists || other.exists,
             largest: self.largest.max(other.largest),
             non_finite: self.non_finite + other.non_finite,
+            far: self.far + other.far,
+            norms: self.norms.merge(other.norms),
         }
     }
 
-    fn of_gap(largest: f64) -> Self {
-        Self { exists: largest > 0.0, largest, non_finite: 0 }
+    /// Of one pair of finite values, given as magnitudes.
+    fn of_finite(norms: Norms, tolerance: Option<Tolerance>) -> Self {
+        let is_far = tolerance.is_some_and(|each| each.is_exceeded(norms.gap, norms.old));
+        Self {
+            exists: norms.gap > 0.0,
+            largest: norms.gap,
+            non_finite: 0,
+            far: is_far.into(),
+            norms,
+        }
     }
 
     #[expect(clippy::float_cmp, reason = "any difference counts")]
-    fn of_pair((left, right): ([f64; 2], [f64; 2])) -> Self {
-        if left.iter().chain(&right).all(|part| part.is_finite()) {
-            return Self::of_gap((left[0] - right[0]).hypot(left[1] - right[1]).min(f64::MAX));
+    fn of_pair(old: [f64; 2], new: [f64; 2], tolerance: Option<Tolerance>) -> Self {
+        if old.iter().chain(&new).all(|part| part.is_finite()) {
+            let gap = (old[0] - new[0]).hypot(old[1] - new[1]).min(f64::MAX);
+            let [old, new] = [old, new].map(|[real, imaginary]| real.hypot(imaginary));
+            return Self::of_finite(Norms { old, new, gap }, tolerance);
         }
-        let exists = !left.iter().zip(right).all(|(&a, b)| a == b || (a.is_nan() && b.is_nan()));
-        Self { exists, largest: 0.0, non_finite: exists.into() }
+        let exists = !old.iter().zip(new).all(|(&a, b)| a == b || (a.is_nan() && b.is_nan()));
+        Self { exists, non_finite: exists.into(), ..Self::default() }
     }
 
-    fn of_values(left: &Tensor, right: &Tensor, first: u64, count: usize) -> Result<Self> {
-        let both = |test: fn(Dtype) -> bool| test(left.dtype()) && test(right.dtype());
+    /// `None` if a value is not finite, or two are too far apart for an f32.
+    fn of_singles(old: &[f32], new: &[f32], tolerance: Option<Tolerance>) -> Option<Self> {
+        let largest = Some(largest_gap(old, new)).filter(|gap| gap.is_finite())?;
+        let [old_norm, new_norm, gap] = sums_of_squares(old, new).map(f64::sqrt);
+        let far = tolerance.map_or(0, |tolerance| count_far(old, new, tolerance));
+        let norms = Norms { old: old_norm, new: new_norm, gap };
+        Some(Self { exists: largest > 0.0, largest, non_finite: 0, far, norms })
+    }
+
+    fn of_values(block: Block<'_>, tolerance: Option<Tolerance>) -> Result<Self> {
+        let Block { old, new, first, count } = block;
+        let both = |test: fn(Dtype) -> bool| test(old.dtype()) && test(new.dtype());
         if both(Dtype::fits_single) {
-            let gap = largest_gap(&left.singles(first, count)?, &right.singles(first, count)?);
-            if gap.is_finite() {
-                return Ok(Self::of_gap(gap));
+            let (old, new) = (old.singles(first, count)?, new.singles(first, count)?);
+            if let Some(difference) = Self::of_singles(&old, &new, tolerance) {
+                return Ok(difference);
             }
         } else if both(Dtype::is_integer) {
-            let pairs = left.integers(first, count)?.into_iter().zip(right.integers(first, count)?);
-            return Ok(Self::of_gap(pairs.map(|(a, b)| a.abs_diff(b)).max().unwrap_or(0) as f64));
+            let pairs = old.integers(first, count)?.into_iter().zip(new.integers(first, count)?);
+            let norms = pairs.map(|(old, new)| {
+                let [old, new, gap] = [old, new, new - old].map(|each| each.unsigned_abs() as f64);
+                Self::of_finite(Norms { old, new, gap }, tolerance)
+            });
+            return Ok(Self::sum(&norms.collect::<Vec<_>>()));
         }
-        let pairs = left.complexes(first, count)?.into_iter().zip(right.complexes(first, count)?);
-        Ok(pairs.map(Self::of_pair).fold(Self::default(), Self::merge))
+        let pairs = old.complexes(first, count)?.into_iter().zip(new.complexes(first, count)?);
+        let each = pairs.map(|(old, new)| Self::of_pair(old, new, tolerance));
+        Ok(Self::sum(&each.collect::<Vec<_>>()))
     }
 
-    fn of_block(left: &Tensor, right: &Tensor, first: u64, count: usize) -> Result<Self> {
-        let dtype = left.dtype();
-        if dtype != right.dtype() {
-            return Self::of_values(left, right, first, count);
+    /// As merging them all, without three calls of `hypot` for each.
+    fn sum(all: &[Self]) -> Self {
+        let norm = |part: fn(&Norms) -> f64| {
+            let parts = all.iter().map(|each| part(&each.norms));
+            let scale = parts.clone().fold(f64::MIN_POSITIVE, f64::max);
+            parts.map(|part| (part / scale) * (part / scale)).sum::<f64>().sqrt() * scale
+        };
+        Self {
+            exists: all.iter().any(|each| each.exists),
+            largest: all.iter().map(|each| each.largest).fold(0.0, f64::max),
+            non_finite: all.iter().map(|each| each.non_finite).sum(),
+            far: all.iter().map(|each| each.far).sum(),
+            norms: Norms { old: norm(|n| n.old), new: norm(|n| n.new), gap: norm(|n| n.gap) },
+        }
+    }
+
+    /// Without `measures_same`, it has no norms for a block whose bytes are the same.
+    fn of_block(
+        block: Block<'_>,
+        tolerance: Option<Tolerance>,
+        measures_same: bool,
+    ) -> Result<Self> {
+        let Block { old, new, first, count } = block;
+        let dtype = old.dtype();
+        if dtype != new.dtype() {
+            return Self::of_values(block, tolerance);
         }
         let [offset, length] = [first, count as u64].map(|n| dtype.bytes_of(n).unwrap_or_default());
-        let (ours, theirs) =
-            (left.content.read_vec(offset, length)?, right.content.read_vec(offset, length)?);
-        let exists = ours != theirs;
-        if !exists || !dtype.has_values() {
-            return Ok(Self { exists, ..Self::default() });
+        let (old, new) =
+            (old.content.read_vec(offset, length)?, new.content.read_vec(offset, length)?);
+        let exists = old != new;
+        if !dtype.has_values() || !(exists || measures_same) {
+            return Ok(Self { exists, far: exists.into(), ..Self::default() });
         }
         // F32 needs no decoding, so no second copy.
-        if let (Dtype::F32, Ok(ours), Ok(theirs)) =
-            (dtype, try_cast_slice(&ours), try_cast_slice(&theirs))
-            && let largest = largest_gap(ours, theirs)
-            && largest.is_finite()
+        if let (Dtype::F32, Ok(old), Ok(new)) = (dtype, try_cast_slice(&old), try_cast_slice(&new))
+            && let Some(difference) = Self::of_singles(old, new, tolerance)
         {
-            return Ok(Self { exists, largest, non_finite: 0 });
+            return Ok(Self { exists, ..difference });
         }
-        let block = |bytes| Tensor {
+        let [old, new] = &[old, new].map(|bytes| Tensor {
             spec: Spec::new(dtype, [count as u64]),
             content: content::bytes(bytes),
-        };
-        Ok(Self { exists, ..Self::of_values(&block(ours), &block(theirs), 0, count)? })
+        });
+        Ok(Self { exists, ..Self::of_values(Block { old, new, first: 0, count }, tolerance)? })
     }
+}
+
+/// The same run of elements in two tensors.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    old: &'a Tensor,
+    new: &'a Tensor,
+    first: u64,
+    count: usize,
 }
 
 /// Not finite if any value is not. Magnitudes sort as their bits do, with NaN above all.
 /// It is rounded to f32, so it can also overflow.
 #[multiversion(targets("x86_64+avx2"))]
-fn largest_gap(left: &[f32], right: &[f32]) -> f64 {
+fn largest_gap(old: &[f32], new: &[f32]) -> f64 {
     let mut largest = 0;
-    for (&a, &b) in left.iter().zip(right) {
+    for (&a, &b) in old.iter().zip(new) {
         largest = (a - b).abs().to_bits().max(largest);
     }
     f32::from_bits(largest).into()
+}
+
+/// Of the old values, of the new ones, and of their differences.
+#[multiversion(targets("x86_64+avx2"))]
+fn sums_of_squares(old: &[f32], new: &[f32]) -> [f64; 3] {
+    let mut sums = [[0.0; LANES]; 3];
+    let mut add = |lane: usize, old: f32, new: f32| {
+        let (old, new) = (f64::from(old), f64::from(new));
+        sums[0][lane] += old * old;
+        sums[1][lane] += new * new;
+        sums[2][lane] += (new - old) * (new - old);
+    };
+    let ((old_rows, old_rest), (new_rows, new_rest)) =
+        (old.as_chunks::<LANES>(), new.as_chunks::<LANES>());
+    for (old, new) in old_rows.iter().zip(new_rows) {
+        for lane in 0..LANES {
+            add(lane, old[lane], new[lane]);
+        }
+    }
+    for (&old, &new) in old_rest.iter().zip(new_rest) {
+        add(0, old, new);
+    }
+    sums.map(|lanes| lanes.iter().sum())
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn count_far(old: &[f32], new: &[f32], tolerance: Tolerance) -> u64 {
+    let mut count = 0;
+    for (&old, &new) in old.iter().zip(new) {
+        let (old, new) = (f64::from(old), f64::from(new));
+        count += u64::from(tolerance.is_exceeded((new - old).abs(), old.abs()));
+    }
+    count
 }
 
 /// Whether two tensors can be compared element by element, in row-major order.
@@ -101,11 +242,34 @@ pub(crate) fn are_comparable(left: &Tensor, right: &Tensor) -> bool {
     left.elements() == right.elements() && (have_values || left.dtype() == right.dtype())
 }
 
-/// Each pair is comparable.
-pub(crate) fn all(pairs: &[(&Tensor, &Tensor)], progress: Progress<'_>) -> Result<Vec<Difference>> {
-    let lefts: Vec<_> = pairs.iter().map(|pair| pair.0).collect();
-    let visit = |number: usize, first, count| {
-        Difference::of_block(pairs[number].0, pairs[number].1, first, count)
+/// Each pair is comparable, with the old tensor first. Two of one dtype and shape whose bytes are
+/// all the same are not decoded, and have no norms.
+pub(crate) fn all(
+    pairs: &[(&Tensor, &Tensor)],
+    tolerance: Option<Tolerance>,
+    progress: Progress<'_>,
+) -> Result<Vec<Difference>> {
+    let mut compare = |pairs: &[(&Tensor, &Tensor)], measures_same: bool| {
+        let olds: Vec<_> = pairs.iter().map(|pair| pair.0).collect();
+        let visit = |number: usize, first, count| {
+            let (old, new) = pairs[number];
+            let block = Block { old, new, first, count };
+            let measures_same = measures_same || old.spec != new.spec;
+            let difference = Difference::of_block(block, tolerance, measures_same)?;
+            Ok((difference, !difference.exists && !measures_same))
+        };
+        let merge = |left: (Difference, bool), right: (Difference, bool)| {
+            (left.0.merge(right.0), left.1 || right.1)
+        };
+        scan(&olds, visit, merge, progress)
     };
-    scan(&lefts, visit, Difference::merge, progress)
+    let mut found = compare(pairs, false)?;
+    // Few tensors differ only in part, so going through those twice costs less than decoding all.
+    let is_partial = |&number: &usize| found[number].0.exists && found[number].1;
+    let partial: Vec<_> = (0..pairs.len()).filter(is_partial).collect();
+    let again = compare(&partial.iter().map(|&number| pairs[number]).collect::<Vec<_>>(), true)?;
+    for (number, measured) in partial.into_iter().zip(again) {
+        found[number] = measured;
+    }
+    Ok(found.into_iter().map(|(difference, _)| difference).collect())
 }

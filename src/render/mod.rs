@@ -3,6 +3,7 @@
 pub(crate) mod compare;
 mod npy;
 mod picture;
+pub(crate) mod renames;
 mod scan;
 pub(crate) mod stats;
 mod text;

@@ -1,0 +1,96 @@
+//! `safetfs diff`.
+
+mod companions;
+mod report;
+mod summary;
+mod text;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use self::report::{Order, Report};
+use super::progress::Bar;
+use super::variant::Variant;
+use super::{Exit, FAILURE, SUCCESS, output};
+use crate::checkpoint::Checkpoint;
+use crate::edit::{Glob, Limits};
+use crate::error::{Error, Result};
+use crate::render::compare::Tolerance;
+
+/// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[arg(value_name = "A")]
+    old: PathBuf,
+    #[arg(value_name = "B")]
+    new: PathBuf,
+    /// Compare only the tensors that match, on both sides
+    #[arg(long, value_name = "GLOB")]
+    select: Vec<String>,
+    /// Leave out the tensors that match, on both sides
+    #[arg(long, value_name = "GLOB")]
+    drop: Vec<String>,
+    /// Order the tensors by this; any but `name` puts NaN and infinity first, then the worst
+    #[arg(long, value_name = "KEY")]
+    sort: Option<Order>,
+    /// List only the first N tensors of each kind of change [default order: relative-l2]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    /// Print only the summary by layer and by kind of module
+    #[arg(long, conflicts_with_all = ["json", "top"])]
+    summary: bool,
+    /// Count a tensor as unchanged if every |B - A| is at most ATOL + RTOL * |A|
+    #[arg(long, value_parser = parse_tolerance)]
+    atol: Option<f64>,
+    /// See --atol; either is 0 unless it is given
+    #[arg(long, value_parser = parse_tolerance)]
+    rtol: Option<f64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    variant: Variant,
+}
+
+fn parse_tolerance(text: &str) -> Result<f64> {
+    let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
+    number.ok_or_else(|| Error::usage("give a number that is not negative, such as 1e-5"))
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let globs =
+            |texts: &[String]| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
+        let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
+        let open = |path| Ok::<_, Error>(self.variant.open(&[path])?.with_companions(&[]));
+        let (old, new) = (open(&self.old)?, open(&self.new)?);
+        Error::all(limits.mistakes(&old.names().chain(new.names())))?;
+        let [old, new] = [old, new].map(|side| within(side, &limits));
+        let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {
+            absolute: self.atol.unwrap_or(0.0),
+            relative: self.rtol.unwrap_or(0.0),
+        });
+
+        let mut bar = Bar::new("comparing");
+        let mut report = Report::of(&old, &new, tolerance, &mut |done, all| bar.update(done, all))?;
+        drop(bar);
+        report.warnings = companions::warnings(&old, &new);
+        report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);
+        let printed = if self.json {
+            output::print_json(&report)
+        } else {
+            output::print(|out| text::write(out, &report, [&old, &new], self.summary))
+        };
+        report.warnings.iter().for_each(|warning| output::warn(warning));
+        output::despite_closed_pipe(printed)?;
+        Ok(if report.same { SUCCESS } else { FAILURE })
+    }
+}
+
+fn within(checkpoint: Checkpoint, limits: &Limits) -> Checkpoint {
+    if checkpoint.names().all(|name| limits.include(name)) {
+        return checkpoint;
+    }
+    let all = Arc::new(checkpoint);
+    all.with_tensors(all.placed().filter(|(_, (name, _))| limits.include(name)))
+}

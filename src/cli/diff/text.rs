@@ -1,0 +1,135 @@
+//! A report for people.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+
+use super::report::{Pair, Prefix, Report, Values};
+use super::summary::Group;
+use crate::checkpoint::Checkpoint;
+use crate::cli::output;
+use crate::error::{Printable, counted, quoted, some_of};
+use crate::render::renames;
+
+/// Up to this many changed tensors are their own summary.
+const FEW: usize = 10;
+/// Two tables of this many rows fit in 24 lines with the rest of the summary.
+const ROWS: usize = 7;
+
+pub(super) fn write(
+    out: &mut dyn Write,
+    report: &Report<'_>,
+    sides: [&Checkpoint; 2],
+    is_only_summary: bool,
+) -> io::Result<()> {
+    if is_only_summary {
+        return write_summary(out, report);
+    }
+    write_names(out, report, sides)?;
+    let Report { reshaped, retyped, changed, renamed_and_changed, .. } = report;
+    for (label, pairs) in [
+        ("reshaped", reshaped),
+        ("retyped", retyped),
+        ("changed", changed),
+        ("changed", renamed_and_changed),
+    ] {
+        for pair in pairs {
+            writeln!(out, "{label:9}{}: {}", Printable(pair.name), facts(pair).join(", "))?;
+        }
+    }
+    if report.omitted > 0 {
+        writeln!(out, "{:9}and {} more", "", report.omitted)?;
+    }
+    for (key, Values { old, new }) in &report.metadata {
+        let [old, new] = [old, new].map(|value| value.map_or("nothing".to_owned(), quoted));
+        writeln!(out, "metadata {}: {old} -> {new}", Printable(key))?;
+    }
+    if report.summary.all.changed > FEW {
+        writeln!(out)?;
+        write_summary(out, report)?;
+    }
+    Ok(())
+}
+
+fn write_names(
+    out: &mut dyn Write,
+    report: &Report<'_>,
+    sides: [&Checkpoint; 2],
+) -> io::Result<()> {
+    let new_names: HashSet<_> = report.new_names.values().collect();
+    for name in report.added.iter().filter(|name| !new_names.contains(name)) {
+        writeln!(out, "added    {}: {}", Printable(name), sides[1].tensors[*name].spec)?;
+    }
+    for name in report.removed.iter().filter(|&name| !report.new_names.contains_key(name)) {
+        writeln!(out, "removed  {}: {}", Printable(name), sides[0].tensors[*name].spec)?;
+    }
+    for Prefix { old, new, tensors } in &report.prefixes {
+        writeln!(out, "renamed  {}* -> {}*: {tensors} tensors", Printable(old), Printable(new))?;
+    }
+    let folded: HashSet<_> = report.prefixes.iter().map(|each| (each.old, each.new)).collect();
+    for (old, new) in &report.new_names {
+        if !folded.contains(&renames::prefixes(old, new)) {
+            writeln!(out, "renamed  {} -> {}", Printable(old), Printable(new))?;
+        }
+    }
+    Ok(())
+}
+
+fn scientific(number: f64) -> String {
+    if number == 0.0 { "0".to_owned() } else { format!("{number:.3e}") }
+}
+
+fn facts(pair: &Pair<'_>) -> Vec<String> {
+    let Pair { old, new, max_abs_diff, relative_l2, cosine, non_finite, .. } = *pair;
+    let mut facts = vec![if old == new { old.to_string() } else { format!("{old} -> {new}") }];
+    facts.extend(max_abs_diff.map(|gap| format!("largest difference {}", scientific(gap))));
+    if max_abs_diff.is_some_and(|gap| gap > 0.0) {
+        facts.extend(relative_l2.map(|ratio| format!("relative L2 {}", scientific(ratio))));
+        facts.extend(cosine.filter(|each| !each.is_nan()).map(|each| format!("cosine {each:.6}")));
+    }
+    if non_finite > 0 {
+        facts.push(format!("NaN or infinity in {}", counted(non_finite, "other change")));
+    }
+    facts.extend(pair.outside_tolerance.map(|count| format!("{count} outside the tolerance")));
+    facts
+}
+
+fn write_summary(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
+    let (summary, renamed) = (&report.summary, report.new_names.len());
+    if !summary.non_finite.is_empty() {
+        writeln!(out, "NaN or infinity in {}", some_of(&summary.non_finite))?;
+    }
+    write!(out, "{} of {} changed", summary.all.changed, counted(summary.all.tensors, "tensor"))?;
+    if let Some(ratio) = summary.all.relative_l2 {
+        write!(out, ", with a relative L2 of {}", scientific(ratio))?;
+    }
+    let (added, removed) = (report.added.len() - renamed, report.removed.len() - renamed);
+    for (count, what) in [(renamed, "renamed"), (added, "added"), (removed, "removed")] {
+        if count > 0 {
+            write!(out, "; {count} {what}")?;
+        }
+    }
+    writeln!(out, "{}", if report.metadata.is_empty() { "" } else { "; the metadata differs" })?;
+    for (title, groups) in [("layer", &summary.layers), ("module", &summary.modules)] {
+        if !groups.is_empty() {
+            writeln!(out)?;
+            write_groups(out, title, groups)?;
+        }
+    }
+    Ok(())
+}
+
+fn write_groups(out: &mut dyn Write, title: &str, groups: &[Group]) -> io::Result<()> {
+    let rows = groups.iter().take(ROWS).map(|group| {
+        [
+            group.name.clone(),
+            format!("{} of {}", group.changed, group.tensors),
+            group.relative_l2.map_or("-".to_owned(), scientific),
+            output::grouped(group.non_finite),
+        ]
+    });
+    output::table(out, [title, "changed", "relative L2", "NaN or infinity"], rows, 3)?;
+    match groups.len().saturating_sub(ROWS) {
+        0 => Ok(()),
+        more => writeln!(out, "and {more} more"),
+    }
+}

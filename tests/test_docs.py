@@ -1,12 +1,28 @@
 """The transcripts in the docs, run as printed."""
 
+import itertools
 import json
 import re
 import shutil
 
 import numpy as np
 import pytest
-from support import EXAMPLE, ROOT, build, contents, metadata_of, python, run, shell, status, write
+import torch
+from safetensors.torch import load_file
+from support import (
+    EXAMPLE,
+    GPT2,
+    ROOT,
+    build,
+    contents,
+    metadata_of,
+    python,
+    real_model,
+    run,
+    shell,
+    status,
+    write,
+)
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRANSCRIPTS = [
@@ -34,35 +50,70 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-RECIPES = re.findall(
-    r"^### (.*?)\n[^#]*?```sh\n(.*?)```", (ROOT / "docs/staging.md").read_text(), re.S | re.M
-)
+def recipes(page):
+    text = (ROOT / "docs" / page).read_text()
+    return dict(re.findall(r"^### ([^\n]*)\n[^#]*?```sh\n(.*?)```", text, re.S | re.M))
+
+
 TINY = contents(EXAMPLE)
 ONES = ("F32", [2, 8], np.ones(16, np.float32).tobytes())
 RESULTS = {
-    "Rename by prefix": {name.replace("layers.", "blocks."): t for name, t in TINY.items()},
-    "Drop tensors": {name: t for name, t in TINY.items() if not name.endswith(".bias")},
+    "Change some bytes": TINY
+    | {"embed.weight": ("F32", [16, 8], bytes(32) + TINY["embed.weight"][2][32:])},
     "Edit metadata in place": TINY,
     "Add a tensor": TINY | {"head.weight": ONES},
     "Add the tensors of another file": TINY | {"extra": ONES},
     "Edit the config with the weights": {n: t for n, t in TINY.items() if "layers.0" not in n},
-    "Reshard": TINY,
     "Build from raw files": {"zeros": ("BF16", [2, 3], bytes(12))},
 }
 
 
 @pytest.mark.parametrize("title", RESULTS)
 def test_recipe(tmp, title):
-    assert [name for name, _ in RECIPES] == list(RESULTS)
+    assert list(recipes("staging.md")) == list(RESULTS)
     shutil.copy(EXAMPLE, tmp / "model.safetensors")
     write(tmp / "classifier.safetensors", build({"extra": ONES}))
-    shell(dict(RECIPES)[title], cwd=tmp)
+    shell(recipes("staging.md")[title], cwd=tmp)
     out = next(tmp.glob("out*"), tmp / "model.safetensors")
     assert contents(out) == RESULTS[title]
     if "config" in title:
         assert json.loads((out / "config.json").read_text()) == {"num_layers": 0}
     if "metadata" in title:
         assert metadata_of(out) == {"format": "pt", "license": "mit"}
+
+
+# What each makes of a name and a tensor; None to leave it out.
+IN_TORCH = {
+    "Rename by pattern": lambda name, tensor: (
+        name.replace("h.", "layers.").replace(".ln_", ".norm"),
+        tensor,
+    ),
+    "Add or remove a prefix": lambda name, tensor: (name, tensor),
+    "Keep some layers": lambda name, tensor: (
+        (name, tensor)
+        if name.startswith(("h.0.", "h.1.", "h.2.", "wpe")) and not name.endswith(".attn.bias")
+        else None
+    ),
+    "Cast all but the norms": lambda name, t: (name, t if "ln_" in name else t.bfloat16()),
+    "Reshard, and merge again": lambda name, tensor: (name, tensor),
+    "Edit in place": lambda name, t: None if name.endswith(".attn.bias") else (name, t),
+    "Load an edited model without writing it": lambda name, tensor: (name, tensor.half()),
+}
+
+
+@pytest.mark.parametrize("title", IN_TORCH)
+def test_recipe_on_a_real_model(tmp, title):
+    assert list(recipes("edits.md")) == list(IN_TORCH)
+    (tmp / "gpt2").symlink_to(real_model(GPT2))
+    shell(recipes("edits.md")[title], cwd=tmp)
+    out = next(tmp.glob("out*"))
+    found = load_file(out / "model.safetensors" if out.is_dir() else out)
+    edited = itertools.starmap(IN_TORCH[title], load_file(tmp / "gpt2/model.safetensors").items())
+    expected = dict(filter(None, edited))
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, torch.equal(found[name], tensor)) == (tensor.dtype, True), name
+    assert not out.is_dir() or (out / "tokenizer.json").exists()
 
 
 def test_python_examples(tmp):
@@ -82,6 +133,7 @@ def test_json_keys_are_documented(tmp, mount):
     pending = status(point)["pending"]
     commands = [("info", EXAMPLE), ("check", "--values", EXAMPLE), ("diff", EXAMPLE, EXAMPLE)]
     commands += [("ls", EXAMPLE), ("commit", point), ("mount", EXAMPLE, tmp / "other")]
+    commands += [("convert", EXAMPLE, tmp / "converted")]
     reports = [json.loads(run(*command, "--json").stdout) for command in commands]
     keys = {key for report in [*reports, status(point), pending] for key in report}
     assert keys - set(re.findall(r"`(\w+)`", table)) == set()

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::disk::Disk;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
+use crate::load::parallel::{self, Piece};
 use crate::tensor::content::{ContentRef, Extent, Progress};
 
 const CHUNK: u64 = 1 << 20;
@@ -23,7 +24,7 @@ pub(crate) fn copy(
     progress: Progress<'_>,
 ) -> Result<()> {
     let (mut offset, mut started, total) = (0, 0, content.len());
-    let mut buffer = vec![0; CHUNK.min(total) as usize];
+    let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
     let mut kernel_can_copy = true;
     let mut transposes = content.transposes().into_iter().peekable();
     while offset < total {
@@ -48,10 +49,18 @@ pub(crate) fn copy(
         }
         if length == 0 {
             let end = transposes.peek().map_or(total, |(start, _)| *start);
-            length = content.step(offset, rest_of_chunk(content, offset).min(end - offset));
-            let chunk = &mut buffer[..length as usize];
-            content.read_at(offset, chunk)?;
-            disk.write(file, offset, chunk).context("write", name)?;
+            let pieces = next_pieces(content, offset..end.min(offset + STRETCH));
+            length = pieces.iter().flatten().map(|piece| piece.length).sum();
+            let write = |buffer: &mut Vec<u8>, batch: &[Piece]| {
+                batch.iter().try_for_each(|piece| {
+                    buffer.resize(piece.length as usize, 0);
+                    content.read_at(piece.offset, buffer)?;
+                    disk.write(file, piece.offset, buffer).context("write", name)
+                })
+            };
+            parallel::each(&pieces, &mut buffers, write, &mut |done, _| {
+                progress(offset + done, total)
+            })?;
         }
         offset += length;
         if offset - started >= STRETCH {
@@ -60,6 +69,18 @@ pub(crate) fn copy(
         }
     }
     progress(total, total)
+}
+
+/// The next chunk, and those after it for as long as they have to be computed, which is work for
+/// every core. Each is a batch.
+fn next_pieces(content: &ContentRef, range: Range<u64>) -> Vec<Vec<Piece>> {
+    let (mut pieces, mut offset) = (Vec::new(), range.start);
+    while offset == range.start || (offset < range.end && content.extent(offset).is_none()) {
+        let length = content.step(offset, rest_of_chunk(content, offset).min(range.end - offset));
+        pieces.push(vec![Piece { content: 0, offset, length }]);
+        offset += length;
+    }
+    pieces
 }
 
 /// Ending on a whole chunk lets the kernel take over again.

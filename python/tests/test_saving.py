@@ -218,6 +218,31 @@ def test_a_writer_needs_room_once_and_survives_a_full_disk(tmp, root):
         assert sorted(os.listdir(small)) == ["lost+found", "m"]
 
 
+@pytest.mark.parametrize("max_shard_size", [None, "10MB"])
+def test_a_writer_does_not_finish_without_the_data_that_it_had_moved(tmp, max_shard_size):
+    script = f"""
+        import os, resource, sys, pathlib, numpy, pytest, safetfs
+        out, limit = pathlib.Path(sys.argv[1]), resource.RLIMIT_FSIZE
+        writer = safetfs.Writer(out, max_shard_size={max_shard_size!r})
+        writer.add("a", numpy.ones(5_000_000, "u1"))
+        writer.add("b", numpy.ones(50_000_000, "u1"))
+        before = resource.getrlimit(limit)
+        resource.setrlimit(limit, (40_000_000, before[1]))
+        with pytest.raises(OSError, match="keep .*/.safetfs-"): writer.close()
+        resource.setrlimit(limit, before)
+        [hidden] = out.parent.iterdir()
+        first = min(hidden.iterdir()) if hidden.is_dir() else hidden
+        first.rename(out.with_name("aside"))
+        with pytest.raises(safetfs.SafetensorError, match="is gone"): writer.close()
+        assert not out.exists()
+        out.with_name("aside").rename(first)
+        writer.close()
+    """
+    python(script, tmp / "m")
+    found = {name: data for name, (_, _, data) in contents(tmp / "m").items()}
+    assert found == {"a": b"\1" * 5_000_000, "b": b"\1" * 50_000_000}
+
+
 def test_a_writer_that_fails_writes_nothing(tmp):
     with pytest.raises(KeyError), safetfs.Writer(tmp / "m") as writer:  # noqa: PT012
         writer.add("w", GRID)

@@ -4,7 +4,6 @@
 //! the output. Finishing moves it from there a stretch at a time. Each stretch is synced before its
 //! room is given back, so that a failure loses nothing and finishing can be tried again.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +16,7 @@ use super::revision::Revision;
 use super::room;
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Error, Result, quoted};
+use crate::error::{Context, Error, Result, quoted, shown};
 use crate::format::dtype::Spec;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
@@ -39,10 +38,17 @@ pub(crate) struct Writer {
     new: PathBuf,
     /// The process that made it.
     owner: u32,
-    /// Once finishing has begun: the files that are left, and how much of the first is written.
-    left: Option<(VecDeque<(PathBuf, ContentRef)>, u64)>,
+    /// `None` until finishing has begun.
+    files: Option<Vec<NewFile>>,
     /// Whether the output has got its real name.
     is_renamed: bool,
+}
+
+struct NewFile {
+    path: PathBuf,
+    content: ContentRef,
+    /// How much of it is written and synced. That part is nowhere else.
+    done: u64,
 }
 
 impl Writer {
@@ -64,14 +70,14 @@ impl Writer {
             tensors: IndexMap::new(),
             new,
             owner,
-            left: None,
+            files: None,
             is_renamed: false,
         })
     }
 
     /// After a failure the writer is as it was before.
     pub fn add(&mut self, name: String, tensor: &Tensor, progress: Progress<'_>) -> Result<()> {
-        if self.left.is_some() {
+        if self.files.is_some() {
             return Err(Error::invalid("the Writer is partly closed, and takes no more tensors")
                 .with_hint("call close() again"));
         }
@@ -93,33 +99,18 @@ impl Writer {
 
     /// This can be tried again if it fails.
     pub fn finish(&mut self, metadata: Option<Metadata>, progress: Progress<'_>) -> Result<()> {
-        if self.left.is_none() {
-            self.left = Some((self.begin(metadata)?, 0));
+        if self.files.is_none() {
+            self.files = Some(self.begin(metadata)?);
+        }
+        if !self.is_renamed {
+            self.check_files()?;
+            self.move_data(progress).map_err(|error| {
+                let new = shown(&self.new);
+                error.and_hint(&format!("keep {new}, which has some of the data, and close again"))
+            })?;
+            self.check_files()?;
         }
         let (target, disk) = (&self.target, &*self.target.disk);
-        while let Some((files, done)) = &mut self.left
-            && let Some((path, content)) = files.front()
-        {
-            let file = disk.open(path, File::options().write(true).create(true));
-            let file = file.context("write", &target.path)?;
-            while *done < content.len() {
-                let stretch = content::range(content, *done, STRETCH.min(content.len() - *done));
-                let mut end = *done;
-                stretch.stream(|chunk| {
-                    progress(end, content.len())?;
-                    disk.write(&file, end, chunk).context("write", &target.path)?;
-                    end += chunk.len() as u64;
-                    Ok(())
-                })?;
-                disk.sync_data(&file).context("write", &target.path)?;
-                *done = end;
-                stretch.visit_inputs(0, stretch.len(), &mut |run| {
-                    give_back(&self.waiting, run.offset, run.length);
-                });
-            }
-            files.pop_front();
-            *done = 0;
-        }
         if !self.is_renamed {
             let new = File::open(&self.new).context("open", &self.new)?;
             target.pass_on_permissions(&self.new)?;
@@ -130,8 +121,42 @@ impl Writer {
         disk.sync_folder(folder_of(&target.path))
     }
 
+    /// What a failed attempt leaves looks like rubbish to someone who needs the room.
+    fn check_files(&self) -> Result<()> {
+        let length = |file: &NewFile| file.path.metadata().map_or(0, |status| status.len());
+        let lost = self.files.iter().flatten().find(|file| length(file) < file.done);
+        let Some(NewFile { path, .. }) = lost else { return Ok(()) };
+        let (path, out) = (shown(path), shown(&self.target.path));
+        Err(Error::invalid(format!("{path} had some of the data, and is gone or cut short"))
+            .with_hint(format!("{out} was not changed: put that file back, or use a new Writer")))
+    }
+
+    fn move_data(&mut self, progress: Progress<'_>) -> Result<()> {
+        let (out, disk) = (&self.target.path, &*self.target.disk);
+        for NewFile { path, content, done } in self.files.iter_mut().flatten() {
+            let file = disk.open(path, File::options().write(true).create(*done == 0));
+            let file = file.context("write", out)?;
+            while *done < content.len() {
+                let stretch = content::range(content, *done, STRETCH.min(content.len() - *done));
+                let mut end = *done;
+                stretch.stream(|chunk| {
+                    progress(end, content.len())?;
+                    disk.write(&file, end, chunk).context("write", out)?;
+                    end += chunk.len() as u64;
+                    Ok(())
+                })?;
+                disk.sync_data(&file).context("write", out)?;
+                *done = end;
+                stretch.visit_inputs(0, stretch.len(), &mut |run| {
+                    give_back(&self.waiting, run.offset, run.length);
+                });
+            }
+        }
+        Ok(())
+    }
+
     /// Gives the files to write.
-    fn begin(&self, metadata: Option<Metadata>) -> Result<VecDeque<(PathBuf, ContentRef)>> {
+    fn begin(&self, metadata: Option<Metadata>) -> Result<Vec<NewFile>> {
         let target = &self.target;
         let version = Version { size: self.length, mtime: (0, 0), sample: None };
         let blob: BlobRef =
@@ -152,15 +177,19 @@ impl Writer {
         if target.is_folder() {
             target.disk.create_folder(&self.new, 0o777).context("create", &target.path)?;
         }
-        let path = |relative: &Path| self.new.iter().chain(relative).collect();
-        Ok(files.into_iter().map(|(relative, file)| (path(relative), file.clone())).collect())
+        let new_file = |(relative, content): (&Path, &ContentRef)| NewFile {
+            path: self.new.iter().chain(relative).collect(),
+            content: content.clone(),
+            done: 0,
+        };
+        Ok(files.into_iter().map(new_file).collect())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
         // A child of a fork has a copy of the writer, but the files are its parent's.
-        if self.left.is_some() && self.owner == std::process::id() {
+        if self.files.is_some() && self.owner == std::process::id() {
             let _ = self.target.disk.remove(&self.new);
         }
     }

@@ -90,6 +90,18 @@ def test_relative_l2_and_cosine(tmp, dtype, scale):
         assert entry["cosine"] == pytest.approx(np.vdot(a, b).real / norm(a) / norm(b), abs=1e-9)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_cosine_of_a_tensor_that_exploded_or_vanished(tmp, dtype):
+    old, other = RANDOM.normal(size=(2, 200_000)).astype(dtype)
+    spike = old.copy()
+    spike[150_000] = 1e20
+    new = {"spike": spike, "opposite": old * -1e18, "huge": other * 1e14, "tiny": other * 1e-20}
+    changed = report_of(*pair(tmp, dict.fromkeys(new, old), new))["changed"]
+    a, norm = old.astype("f8"), np.linalg.norm
+    expected = {name: a @ b / norm(a) / norm(b.astype("f8")) for name, b in new.items()}
+    assert {each["name"]: each["cosine"] for each in changed} == pytest.approx(expected, abs=1e-12)
+
+
 def test_measures_that_do_not_exist_are_null(tmp):
     zeros, ones = np.zeros(2, "f4"), np.ones(2, "f4")
     old = {"born": zeros, "died": ones, "nan": np.array([3, 1, 4], "f4"), "resized": ones}
@@ -181,6 +193,10 @@ def test_a_change_of_prefix_is_one_line_and_values_are_still_compared(tmp, befor
         0,
     ]
     assert report["renamed_and_changed"][0]["old_name"] == f"{before}h.7.w"
+    for prefix in (before, after):
+        report = report_of(*files, "--select", f"{prefix}h.7.*", "--drop", f"{before}h.7.b")
+        assert (report["removed"], report["added"]) == ([f"{before}h.7.w"], [f"{after}h.7.w"])
+        assert report["renamed_and_changed"][0]["relative_l2"] == 1
 
 
 def test_what_was_not_compared_is_said(tmp):

@@ -51,8 +51,13 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub fn include(&self, name: &str) -> bool {
-        (self.only.is_empty() || self.only.iter().any(|glob| glob.matches(name)))
-            && !self.except.iter().any(|glob| glob.matches(name))
+        self.include_any(&[name])
+    }
+
+    /// For a tensor that has several names.
+    pub fn include_any(&self, names: &[&str]) -> bool {
+        let matches = |glob: &Glob| names.iter().any(|name| glob.matches(name));
+        (self.only.is_empty() || self.only.iter().any(matches)) && !self.except.iter().any(matches)
     }
 
     /// One for each pattern that matches none of `names`.

@@ -10,7 +10,7 @@ use crate::tensor::Tensor;
 use crate::tensor::content::{self, Progress};
 
 /// Independent accumulators, which the compiler turns into vector registers.
-const LANES: usize = 16;
+const LANES: usize = 8;
 
 /// Two values are close if they are at most `absolute + relative * |old|` apart, as in NumPy.
 #[derive(Clone, Copy)]
@@ -32,15 +32,25 @@ pub(crate) struct Norms {
     old: f64,
     new: f64,
     gap: f64,
+    /// Stands for the dot product, which would overflow too. Zero if either norm is.
+    cosine: f64,
+}
+
+/// Zero for a part of nothing.
+fn share(part: f64, whole: f64) -> f64 {
+    if whole == 0.0 { 0.0 } else { part / whole }
 }
 
 impl Norms {
     pub fn merge(self, other: Self) -> Self {
-        Self {
-            old: self.old.hypot(other.old),
-            new: self.new.hypot(other.new),
-            gap: self.gap.hypot(other.gap),
-        }
+        let (old, new) = (self.old.hypot(other.old), self.new.hypot(other.new));
+        let cosine = self.part_of_cosine(old, new) + other.part_of_cosine(old, new);
+        Self { old, new, gap: self.gap.hypot(other.gap), cosine }
+    }
+
+    /// What these pairs add to the cosine of a whole that has the norms `old` and `new`.
+    fn part_of_cosine(self, old: f64, new: f64) -> f64 {
+        self.cosine * share(self.old, old) * share(self.new, new)
     }
 
     /// Infinite if only the old values are all zero.
@@ -48,13 +58,9 @@ impl Norms {
         if self.gap == 0.0 { 0.0 } else { self.gap / self.old }
     }
 
-    /// By the law of cosines, which is at its most exact where the two are nearly the same. Not a
-    /// number if either is all zero.
+    /// Not a number if either is all zero.
     pub fn cosine(self) -> f64 {
-        let Self { old, new, gap } = self;
-        let stretch = (old - new).abs();
-        let cosine = 1.0 - (gap - stretch) / old.max(new) * ((gap + stretch) / old.min(new)) / 2.0;
-        if old.min(new) == 0.0 { f64::NAN } else { cosine.clamp(-1.0, 1.0) }
+        if self.old.min(self.new) == 0.0 { f64::NAN } else { self.cosine.clamp(-1.0, 1.0) }
     }
 }
 
@@ -98,8 +104,10 @@ impl Difference {
     fn of_pair(old: [f64; 2], new: [f64; 2], tolerance: Option<Tolerance>) -> Self {
         if old.iter().chain(&new).all(|part| part.is_finite()) {
             let gap = (old[0] - new[0]).hypot(old[1] - new[1]).min(f64::MAX);
-            let [old, new] = [old, new].map(|[real, imaginary]| real.hypot(imaginary));
-            return Self::of_finite(Norms { old, new, gap }, tolerance);
+            let [old_size, new_size] = [old, new].map(|[real, imaginary]| real.hypot(imaginary));
+            let product = |part: usize| share(old[part], old_size) * share(new[part], new_size);
+            let cosine = product(0) + product(1);
+            return Self::of_finite(Norms { old: old_size, new: new_size, gap, cosine }, tolerance);
         }
         let exists = !old.iter().zip(new).all(|(&a, b)| a == b || (a.is_nan() && b.is_nan()));
         Self { exists, non_finite: exists.into(), ..Self::default() }
@@ -108,9 +116,11 @@ impl Difference {
     /// `None` if a value is not finite, or two are too far apart for an f32.
     fn of_singles(old: &[f32], new: &[f32], tolerance: Option<Tolerance>) -> Option<Self> {
         let largest = Some(largest_gap(old, new)).filter(|gap| gap.is_finite())?;
-        let [old_norm, new_norm, gap] = sums_of_squares(old, new).map(f64::sqrt);
+        let [squares @ .., dot] = sums_of_products(old, new);
+        let [old_norm, new_norm, gap] = squares.map(f64::sqrt);
+        let cosine = share(dot, old_norm * new_norm);
         let far = tolerance.map_or(0, |tolerance| count_far(old, new, tolerance));
-        let norms = Norms { old: old_norm, new: new_norm, gap };
+        let norms = Norms { old: old_norm, new: new_norm, gap, cosine };
         Some(Self { exists: largest > 0.0, largest, non_finite: 0, far, norms })
     }
 
@@ -125,8 +135,9 @@ impl Difference {
         } else if both(Dtype::is_integer) {
             let pairs = old.integers(first, count)?.into_iter().zip(new.integers(first, count)?);
             let norms = pairs.map(|(old, new)| {
+                let cosine = (old.signum() * new.signum()) as f64;
                 let [old, new, gap] = [old, new, new - old].map(|each| each.unsigned_abs() as f64);
-                Self::of_finite(Norms { old, new, gap }, tolerance)
+                Self::of_finite(Norms { old, new, gap, cosine }, tolerance)
             });
             return Ok(Self::sum(&norms.collect::<Vec<_>>()));
         }
@@ -142,12 +153,14 @@ impl Difference {
             let scale = parts.clone().fold(f64::MIN_POSITIVE, f64::max);
             parts.map(|part| (part / scale) * (part / scale)).sum::<f64>().sqrt() * scale
         };
+        let (old, new) = (norm(|norms| norms.old), norm(|norms| norms.new));
+        let cosine = all.iter().map(|each| each.norms.part_of_cosine(old, new)).sum();
         Self {
             exists: all.iter().any(|each| each.exists),
             largest: all.iter().map(|each| each.largest).fold(0.0, f64::max),
             non_finite: all.iter().map(|each| each.non_finite).sum(),
             far: all.iter().map(|each| each.far).sum(),
-            norms: Norms { old: norm(|n| n.old), new: norm(|n| n.new), gap: norm(|n| n.gap) },
+            norms: Norms { old, new, gap: norm(|norms| norms.gap), cosine },
         }
     }
 
@@ -203,15 +216,16 @@ fn largest_gap(old: &[f32], new: &[f32]) -> f64 {
     f32::from_bits(largest).into()
 }
 
-/// Of the old values, of the new ones, and of their differences.
+/// The squares of the old values, of the new ones and of their differences, and the dot product.
 #[multiversion(targets("x86_64+avx2"))]
-fn sums_of_squares(old: &[f32], new: &[f32]) -> [f64; 3] {
-    let mut sums = [[0.0; LANES]; 3];
+fn sums_of_products(old: &[f32], new: &[f32]) -> [f64; 4] {
+    let mut sums = [[0.0; LANES]; 4];
     let mut add = |lane: usize, old: f32, new: f32| {
         let (old, new) = (f64::from(old), f64::from(new));
         sums[0][lane] += old * old;
         sums[1][lane] += new * new;
         sums[2][lane] += (new - old) * (new - old);
+        sums[3][lane] += old * new;
     };
     let ((old_rows, old_rest), (new_rows, new_rest)) =
         (old.as_chunks::<LANES>(), new.as_chunks::<LANES>());

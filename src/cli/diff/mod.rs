@@ -6,13 +6,11 @@ mod summary;
 mod text;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use self::report::{Order, Report};
 use super::progress::Bar;
 use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::checkpoint::Checkpoint;
 use crate::edit::{Glob, Limits};
 use crate::error::{Error, Result};
 use crate::render::compare::Tolerance;
@@ -65,14 +63,14 @@ impl Arguments {
         let open = |path| Ok::<_, Error>(self.variant.open(&[path])?.with_companions(&[]));
         let (old, new) = (open(&self.old)?, open(&self.new)?);
         Error::all(limits.mistakes(&old.names().chain(new.names())))?;
-        let [old, new] = [old, new].map(|side| within(side, &limits));
         let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {
             absolute: self.atol.unwrap_or(0.0),
             relative: self.rtol.unwrap_or(0.0),
         });
 
         let mut bar = Bar::new("comparing");
-        let mut report = Report::of(&old, &new, tolerance, &mut |done, all| bar.update(done, all))?;
+        let progress = &mut |done, all| bar.update(done, all);
+        let mut report = Report::of(&old, &new, &limits, tolerance, progress)?;
         drop(bar);
         report.warnings = companions::warnings(&old, &new);
         report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);
@@ -85,12 +83,4 @@ impl Arguments {
         output::despite_closed_pipe(printed)?;
         Ok(if report.same { SUCCESS } else { FAILURE })
     }
-}
-
-fn within(checkpoint: Checkpoint, limits: &Limits) -> Checkpoint {
-    if checkpoint.names().all(|name| limits.include(name)) {
-        return checkpoint;
-    }
-    let all = Arc::new(checkpoint);
-    all.with_tensors(all.placed().filter(|(_, (name, _))| limits.include(name)))
 }

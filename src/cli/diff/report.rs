@@ -1,6 +1,6 @@
 //! Pairing the tensors of two checkpoints, and saying how each pair differs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::summary::{Measured, Summary};
 use crate::checkpoint::Checkpoint;
 use crate::cli::output;
+use crate::edit::Limits;
 use crate::error::Result;
 use crate::format::dtype::Spec;
 use crate::render::compare::{self, Difference, Tolerance};
@@ -94,15 +95,26 @@ fn only_in<'a>(one: &'a Checkpoint, other: &Checkpoint) -> Unpaired<'a> {
     all.filter(|(name, _)| !other.tensors.contains_key(*name)).collect()
 }
 
+/// New names by old, if one change of prefix accounts for most tensors. `kept` have one name in both.
+fn moved_by_prefix<'a>(
+    removed: &Unpaired<'a>,
+    added: &Unpaired<'a>,
+    kept: usize,
+) -> IndexMap<&'a str, &'a str> {
+    let half = kept.midpoint(removed.len().min(added.len()));
+    renames::by_prefix(removed, added, half.max(1)).into_iter().collect()
+}
+
 impl<'a> Report<'a> {
     pub fn of(
         old: &'a Checkpoint,
         new: &'a Checkpoint,
+        limits: &Limits,
         tolerance: Option<Tolerance>,
         progress: Progress<'_>,
     ) -> Result<Self> {
         let mut report = Self::default();
-        let matches = report.match_names(old, new, progress)?;
+        let matches = report.match_names(old, new, limits, progress)?;
         let tensors = |each: &Match<'_>| (&old.tensors[each.old], &new.tensors[each.new]);
         let comparable = matches.iter().map(tensors).filter(|(a, b)| compare::are_comparable(a, b));
         let mut differences =
@@ -134,7 +146,9 @@ impl<'a> Report<'a> {
                 report.metadata.insert(key, Values { old: value(old), new: value(new) });
             }
         }
-        report.same = report.unchanged == old.tensors.len().max(new.tensors.len())
+        report.same = report.unchanged == matches.len()
+            && report.added.is_empty()
+            && report.removed.is_empty()
             && report.metadata.is_empty();
         Ok(report)
     }
@@ -144,20 +158,29 @@ impl<'a> Report<'a> {
         &mut self,
         old: &'a Checkpoint,
         new: &'a Checkpoint,
+        limits: &Limits,
         progress: Progress<'_>,
     ) -> Result<Vec<Match<'a>>> {
         let (mut removed, mut added) = (only_in(old, new), only_in(new, old));
+        let both = output::in_natural_order(old).into_iter().map(|(name, _)| name);
+        let mut both: Vec<_> = both.filter(|name| !removed.contains_key(name)).collect();
+        // A pattern may know a tensor by either of its names, so prefixes are paired first.
+        let mut moved = moved_by_prefix(&removed, &added, both.len());
+        let old_names: HashMap<_, _> = moved.iter().map(|(&old, &new)| (new, old)).collect();
+        removed.retain(|old, _| limits.include_any(&[old, moved.get(old).unwrap_or(old)]));
+        added.retain(|new, _| limits.include_any(&[old_names.get(new).unwrap_or(new), new]));
+        both.retain(|name| limits.include(name));
+        moved.retain(|old, _| removed.contains_key(old));
+        if moved.is_empty() {
+            moved = moved_by_prefix(&removed, &added, both.len());
+        }
         (self.removed, self.added) =
             (removed.keys().copied().collect(), added.keys().copied().collect());
-        let both = output::in_natural_order(old).into_iter().map(|(name, _)| name);
-        let both = both.filter(|name| !removed.contains_key(name)).map(|name| (name, name));
-        let half = old.tensors.len().min(new.tensors.len()) / 2;
-        let moved: IndexMap<_, _> =
-            renames::by_prefix(&removed, &added, half.max(1)).into_iter().collect();
-        let sure = both.chain(moved.clone()).map(|(old, new)| Match { old, new, is_guess: false });
-        let mut matches: Vec<_> = sure.collect();
+        let sure = both.into_iter().map(|name| (name, name)).chain(moved.clone());
+        let mut matches: Vec<_> =
+            sure.map(|(old, new)| Match { old, new, is_guess: false }).collect();
         removed.retain(|name, _| !moved.contains_key(name));
-        let taken: std::collections::HashSet<_> = moved.into_values().collect();
+        let taken: HashSet<_> = moved.into_values().collect();
         added.retain(|name, _| !taken.contains(name));
         let mut guesses = renames::by_content(&removed, &added, progress)?;
         guesses.sort_by_key(|(old, _)| removed.get_index_of(old));

@@ -33,6 +33,8 @@ pub struct Checkpoint {
     pub(crate) companions: Arc<Companions>,
     pub(crate) warnings: Vec<String>,
     pub(crate) overflows: Arc<Vec<Overflow>>,
+    /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
+    pub(crate) keys_set: Arc<Vec<String>>,
 }
 
 /// How an edited checkpoint follows from the one that was opened.
@@ -46,6 +48,9 @@ pub(crate) struct Descent {
 
 /// A tensor's name, and a flag that is set once a cast of it has read a value that overflowed.
 pub(crate) type Overflow = (String, Arc<AtomicBool>);
+
+pub(crate) const AVOID_OVERFLOW: &str =
+    "leave those tensors out of the cast, or choose a dtype with more range, such as bf16";
 
 /// Where a checkpoint came from.
 #[derive(Clone, Debug, Default)]
@@ -250,6 +255,7 @@ impl Checkpoint {
             companions: Arc::default(),
             warnings: Vec::new(),
             overflows: Arc::default(),
+            keys_set: Arc::default(),
         }
     }
 
@@ -276,6 +282,7 @@ impl Checkpoint {
             companions: self.companions.clone(),
             warnings: self.warnings.clone(),
             overflows: self.overflows.clone(),
+            keys_set: self.keys_set.clone(),
         }
     }
 
@@ -296,15 +303,16 @@ impl Checkpoint {
     }
 
     /// Names the tensors in which a cast has so far turned a finite value into an infinity.
-    pub(crate) fn overflow_warning(&self) -> Option<String> {
+    pub(crate) fn overflowed(&self) -> Option<Examples> {
         let overflowed = self.overflows.iter().filter(|(_, flag)| flag.load(Relaxed));
-        let names: Examples = overflowed.map(|(name, _)| name).collect();
-        (!names.is_empty()).then(|| {
-            format!(
-                "values too large for their new dtype became infinite in {names}: leave those \
-                 tensors out of the cast, or choose a dtype with more range, such as bf16"
-            )
-        })
+        Some(overflowed.map(|(name, _)| name).collect::<Examples>()).filter(|all| !all.is_empty())
+    }
+
+    pub(crate) fn overflow_warning(&self) -> Option<String> {
+        let names = self.overflowed()?;
+        Some(format!(
+            "values too large for their new dtype became infinite in {names}: {AVOID_OVERFLOW}"
+        ))
     }
 
     /// The tensors, in the order of their data.

@@ -113,6 +113,8 @@ impl Error {
 
     /// Fails with all of `mistakes` as one error, unless there are none.
     pub(crate) fn all(mut mistakes: Vec<Self>) -> Result<()> {
+        let mut seen = std::collections::HashSet::new();
+        mistakes.retain(|each| seen.insert(each.report()));
         if mistakes.len() < 2 {
             return mistakes.pop().map_or(Ok(()), Err);
         }

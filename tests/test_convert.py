@@ -1,9 +1,11 @@
 """Where `convert` writes, and what a fault leaves."""
 
 import json
+import math
 import os
 import shutil
 import signal
+import struct
 import subprocess
 
 import pytest
@@ -138,6 +140,72 @@ def test_staged_changes_are_never_spoilt(tmp, out):
     run(*command)
     run("unmount", tmp / "mnt")
     assert set(contents(tmp / out)) == set(OLD) - {"a"}
+
+
+@pytest.mark.parametrize(
+    ("source", "staged", "converted"),
+    [
+        ("in", "in", "in/model.safetensors"),
+        ("in/model.safetensors", "in/model.safetensors", "in"),
+        ("in", "out", "out"),
+    ],
+)
+def test_staged_changes_are_found_under_another_name_for_the_output(tmp, source, staged, converted):
+    write(tmp / "in/model.safetensors", build(OLD))
+    command = ("mount", tmp / source, tmp / "mnt", "--output", tmp / staged)
+    run(*command)
+    shell("rm staging/a; safetfs commit .; rm staging/b", tmp / "mnt")
+    attempts = [("convert", tmp / converted, tmp / converted, *PREFIX, *n) for n in ([], ["-n"])]
+    assert all("another safetfs" in run(*words, code=1).stderr for words in attempts)
+    run("unmount", tmp / "mnt", "--keep")
+    assert all("not committed" in run(*words, code=1).stderr for words in attempts)
+    run(*command)
+    run("unmount", tmp / "mnt")
+    assert set(contents(tmp / staged)) == set(OLD) - {"a", "b"}
+
+
+def test_the_last_shard_is_not_taken_for_a_forgotten_output(tmp):
+    folder = model(tmp / "in")
+    for shards in ([ONE, TWO, THREE, FOUR], [ONE, TWO]):
+        said = run("convert", *shards, *PREFIX, "--force", cwd=folder, code=1).stderr
+        assert "the last path is the output" in said
+    assert loaded(folder) == OLD
+
+
+@pytest.mark.parametrize("out", ["in", "in/model.safetensors"])
+def test_an_overflow_in_place_needs_force(tmp, out):
+    file = write(tmp / "in/model.safetensors", build({"w": ("F32", [1], struct.pack("<f", 1e5))}))
+    command, before = ("convert", tmp / out, tmp / out, "--cast=f16"), file.read_bytes()
+    assert 'would be lost in "w"' in run(*command, code=1).stderr
+    assert (file.read_bytes(), os.listdir(file.parent)) == (before, [file.name])
+    assert "became infinite" in run(*command, "--force").stderr
+    assert contents(file) == {"w": ("F16", [1], struct.pack("<e", math.inf))}
+
+
+@pytest.mark.parametrize("out", ["in", "out"])
+def test_metadata_reaches_every_shard_and_outlives_its_own(tmp, out):
+    own = [{"format": "pt", "license": "mit", "note": "first"}, None, {"license": "gpl"}]
+    names = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    for name, tensor, metadata in zip(names, "abc", own, strict=True):
+        write(tmp / "in" / name, build({tensor: b"x"}, metadata))
+    write(tmp / "in" / INDEX, index_of(**dict(zip("abc", names, strict=True))))
+    edits = ("--set-metadata=format=pt", "--set-metadata=license=mit", "--drop=a")
+    run("convert", tmp / "in", tmp / out, *edits)
+    found = [metadata_of(file) for file in sorted((tmp / out).glob("*.safetensors"))]
+    assert found == [own[0], {"format": "pt", "license": "mit"}]
+
+
+def test_the_record_is_kept_until_the_source_is_closed_and_the_result_printed(tmp):
+    file = write(tmp / "m.safetensors", build(OLD))
+    tracer = ["strace", "-y", "-o", tmp / "log", "-e", "trace=close,write,unlink,unlinkat"]
+    run("convert", file, file, *PREFIX, prefix=tracer)
+    log = (tmp / "log").read_text()
+    assert log.rindex(f"{file}>(deleted)") < log.index('"wrote ') < log.rindex("journal.next")
+    killer = ["strace", "-o", tmp / "log", "-e", "inject=write:signal=KILL:when=1"]
+    run("convert", file, file, *PREFIX, prefix=killer, code=None)
+    assert "interrupted run" in run("convert", file, file, *PREFIX, "--dry-run").stderr
+    assert "not made again" in run("convert", file, file, *PREFIX).stderr
+    assert tensors_of(file) == {f"x.{name}": data for name, data in PREFIXED.items()}
 
 
 def test_too_little_room_is_found_before_writing(tmp, root):

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -146,6 +147,20 @@ def test_a_rename_follows_into_tied_names(tmp):
     assert 'ties "head.weight"' in run("info", source, "--drop", "embed.*").stderr
 
 
+def test_a_tie_never_passes_to_another_tensor(tmp):
+    tensors, metadata = {"embed": b"e", "x": b"x"}, {"head": "embed", "k": "v"}
+    source = write(tmp / "in.safetensors", build(tensors, metadata))
+    assert "would both be" in run("info", source, "--rename", "x", "head", code=1).stderr
+    for dropped in ("embed", "head"):
+        out = converted(source, "--drop", dropped, "--rename", "x", dropped)
+        assert (metadata_of(out), contents(out)[dropped][2]) == ({"k": "v"}, b"x")
+    assert metadata_of(converted(source, "--select", "embed")) == metadata
+    folder = folder_of(tmp / "in", {"model_index.json": PIPELINE, UNET: source.read_bytes()})
+    for edit in (["--rename", "embed", "e"], ["--drop", "unet.embed"]):
+        assert 'ties "unet.head"' in run("info", folder, *edit).stderr
+    assert run("info", folder, "--drop", "unet.x").stderr == ""
+
+
 @pytest.mark.parametrize(
     ("weight", "dtype", "scales"),
     [
@@ -154,6 +169,10 @@ def test_a_rename_follows_into_tied_names(tmp):
         ("m.weight_packed", "U8", ["m.weight_scale", "m.weight_global_scale"]),
         ("m.weight", "I8", ["m.SCB", "m.weight_zero_point"]),
         ("m.qweight", "I32", ["m.scales"]),
+        ("m.W_q", "U8", ["m.scale", "m.zero"]),
+        ("m.weight._data", "I8", ["m.weight._scale", "m.input_scale"]),
+        ("m.weight._data._data", "U8", ["m.weight._scale", "m.weight._shift"]),
+        ("m._weight_qdata", "I8", ["m._weight_scale"]),
         ("m.weight", "U32", ["m.scales", "m.biases"]),
         ("m.up_proj", "F8_E4M3", ["m.up_proj_scale"]),
         ("m.weight.quant_state.bitsandbytes__nf4", "U8", ["m.weight", "m.weight.absmax"]),
@@ -206,6 +225,14 @@ def test_a_cast_updates_the_dtype_in_the_config_and_nothing_else(tmp):
     assert (tmp / "few/config.json").read_bytes() == config.encode()
 
 
+def test_casting_a_variant_leaves_the_config_of_the_plain_weights(tmp):
+    files = dict.fromkeys(["model.safetensors", "model.fp16.safetensors"], save(TENSORS))
+    folder = folder_of(tmp / "in", files | {"config.json": {"dtype": "float32"}})
+    run("convert", folder, folder, "--variant=fp16", "--cast=f16")
+    assert json.loads((folder / "config.json").read_text()) == {"dtype": "float32"}
+    assert load_file(folder / "model.fp16.safetensors")["wé"].dtype == np.float16
+
+
 def test_each_component_of_a_pipeline_has_its_own_config(tmp):
     files = {
         "model_index.json": PIPELINE,
@@ -244,14 +271,14 @@ def test_a_mount_stages_the_edited_checkpoint(tmp):
     files |= {"model.safetensors.index.json": index_of(a=one, b=one, c=two, d=two)}
     source = folder_of(tmp / "in", files | {"config.json": {"dtype": "float32"}})
     command = ("mount", source, tmp / "mnt", "--output", tmp / "out")
-    edits = ("--drop", "a", "--rename", "c", "z", "--cast", "f16")
+    edits = ("--drop", "a", "--rename", "c(x?)$", "z$1", "--cast", "f16")
     run(*command, *edits)
     shell("mv staging/b staging/y; echo > companions/notes", tmp / "mnt")
     pending = status(tmp / "mnt")["pending"]
     assert (pending["renamed"], pending["companions"]) == ({"b": "y"}, ["notes"])
     run("unmount", tmp / "mnt", "--keep")
     for other in [(), edits[:2]]:
-        assert 'mount with "--drop" "a" "--rename"' in run(*command, *other, code=1).stderr
+        assert f"mount with {shlex.join(edits)} to" in run(*command, *other, code=1).stderr
     run(*command, *edits)
     run("unmount", tmp / "mnt")
     half = ("F16", [2], ones.astype("f2").tobytes())

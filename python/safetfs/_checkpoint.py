@@ -117,7 +117,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         Args:
             out: a .safetensors file, or a folder. It can be the source.
             max_shard_size: splits a folder into shards of at most this size, such as "5GB".
-            force: allows another file than the source to be replaced.
+            force: allows another file than the source to be replaced, and a cast that overflows
+                to replace the source.
         """
         size = size_text(max_shard_size)
         for message in _native.convert(self._source, os.fsdecode(out), size, force):

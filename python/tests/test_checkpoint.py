@@ -4,6 +4,10 @@ import html.parser
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -155,6 +159,22 @@ def test_companions_go_with_it(tmp):
     safetfs.Checkpoint(tmp / "in").cast("bf16").save(tmp / "out")
     assert json.loads((tmp / "out/config.json").read_text()) == {"dtype": "bfloat16"}
     assert metadata_of(tmp / "out/model.safetensors") == {"format": "pt"}
+
+
+def test_ctrl_c_in_the_last_steps_of_a_save_does_not_lead_to_a_second_edit(tmp):
+    file = write(tmp / "m.safetensors", build(OLD))
+    script = (
+        "import sys, safetfs as s; s.Checkpoint(sys.argv[1]).rename('^', 'x').save(sys.argv[1])"
+    )
+    tracer = ["strace", "-o", tmp / "log", "-e", "inject=rename,renameat,renameat2:signal=INT"]
+    command = [*tracer, sys.executable, "-B", "-c", script, file]
+    # A job in the background starts with the signal ignored.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    said = subprocess.run(command, capture_output=True, text=True, preexec_fn=listen).stderr
+    assert said.endswith("KeyboardInterrupt\nThe checkpoint was saved before this.\n")
+    with pytest.raises(safetfs.SafetensorError, match="already changed"):
+        safetfs.Checkpoint(file).rename("^", "x").save(file)
+    assert set(contents(file)) == {f"x{name}" for name in OLD}
 
 
 def test_saving_streams(tmp):

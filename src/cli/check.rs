@@ -57,7 +57,7 @@ impl Arguments {
             };
             output::print(|out| {
                 for (name, NonFinite { nan, inf, first, .. }) in &found {
-                    let name = Printable(name);
+                    let (name, first) = (Printable(name), shell_words::quote(first));
                     writeln!(out, "{name}: {nan} NaN, {inf} infinite, the first at {first}")?;
                 }
                 let colon = if found.is_empty() { ":" } else { "" };

@@ -12,7 +12,7 @@ use super::{Exit, SUCCESS, changes, outcome, output};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings};
 use crate::error::{Error, Result, counted, in_units, printable};
-use crate::staging::{Changes, Conversion, Effect, Outcome, WrittenFile};
+use crate::staging::{Changes, Conversion, Done, Effect, Outcome, WrittenFile};
 use crate::write::room::Room;
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
@@ -52,31 +52,42 @@ struct Report {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let report = self.convert()?;
+        // The source is closed by now, which takes a while if it was large and has been replaced.
+        let (report, done) = self.convert()?;
+        let exit = self.show(&report);
+        if let Some(warning) = done.and_then(Done::conclude) {
+            output::warn(&warning);
+        }
+        exit
+    }
+
+    fn show(&self, report: &Report) -> Result<Exit> {
         if !self.format.json && !self.dry_run {
             return self.format.show(&report.outcome);
         }
         report.outcome.warnings.iter().for_each(|warning| output::warn(warning));
         if self.format.json {
-            output::print_json(&report)?;
+            output::print_json(report)?;
         } else {
             output::print(|out| report.write(out))?;
         }
         Ok(SUCCESS)
     }
 
-    fn convert(&self) -> Result<Report> {
+    fn convert(&self) -> Result<(Report, Option<Done>)> {
         let (edits, Writing { max_shard_size, force }) = (self.edits.parse()?, &self.writing);
         let conversion =
             Conversion::new(&self.output, *max_shard_size, *force, Some(&edits.words))?;
-        if !self.dry_run {
+        if self.dry_run {
+            conversion.interruption_warning().inspect(|warning| output::warn(warning));
+        } else {
             conversion.finish_interrupted(&output::warn)?;
         }
         let source = self.variant.open(&self.sources)?;
         if !self.dry_run
-            && let Some(outcome) = conversion.already_done(&source)?
+            && let Some(done) = conversion.already_done(&source)?
         {
-            return Ok(Report { outcome, ..Report::default() });
+            return Ok((Report { outcome: done.outcome.clone(), ..Report::default() }, Some(done)));
         }
         let source = if conversion.target.is_folder() {
             source.with_companions(&[&conversion.target.path])
@@ -98,20 +109,25 @@ impl Arguments {
             findings.mistakes.extend(lack);
         }
         Error::all(findings.mistakes)?;
-        let mut outcome = self.carry_out(&conversion, &checkpoint)?;
+        let (mut outcome, done) = self.carry_out(&conversion, &checkpoint)?;
         outcome.warnings.splice(..0, findings.warnings);
         let (changes, room) = (Some(Changes::of(&checkpoint)), forecast.as_ref().map(|f| f.room));
         let files = forecast.map(|forecast| forecast.files);
-        Ok(Report { outcome, dry_run: self.dry_run, changes, files, room })
+        Ok((Report { outcome, dry_run: self.dry_run, changes, files, room }, done))
     }
 
-    fn carry_out(&self, conversion: &Conversion, checkpoint: &Checkpoint) -> Result<Outcome> {
+    fn carry_out(
+        &self,
+        conversion: &Conversion,
+        checkpoint: &Checkpoint,
+    ) -> Result<(Outcome, Option<Done>)> {
         if self.dry_run {
             let outcome = Outcome::written(checkpoint, &conversion.target);
-            return Ok(Outcome { effect: Effect::Nothing, ..outcome });
+            return Ok((Outcome { effect: Effect::Nothing, ..outcome }, None));
         }
         let mut bar = Bar::new("converting").catching_signals();
-        conversion.run(checkpoint, &mut |done, total| bar.update(done, total))
+        let done = conversion.run(checkpoint, &mut |done, total| bar.update(done, total))?;
+        Ok((done.outcome.clone(), Some(done)))
     }
 }
 

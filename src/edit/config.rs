@@ -18,7 +18,10 @@ const DTYPE: &str = r#"("(?:torch_)?dtype"\s*:\s*")(?:b?float(?:16|32|64))""#;
 
 /// Names `dtype` in the config of each component in which most float values now have it.
 pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mut Vec<String>) {
+    // A config describes the plain weights, and not a variant that stands beside them.
+    let has_others = !checkpoint.companions.other_weights.is_empty();
     let components = checkpoint.layout.components.iter();
+    let components = components.filter(|each| !has_others || each.naming().variant.is_none());
     let changed = components.filter(|component| is_mostly(checkpoint, component, dtype));
     let paths: Vec<_> = changed.map(|component| component.path("config.json".into())).collect();
     for path in paths {

@@ -24,7 +24,9 @@ impl Edit for SetMetadata {
             }
         }
         let metadata = (!metadata.is_empty()).then(|| metadata.into());
-        Checkpoint { metadata, ..checkpoint.with_tensors(checkpoint.placed()) }.into()
+        let keys = checkpoint.keys_set.iter().chain(self.0.iter().map(|(key, _)| key));
+        let keys_set = Arc::new(keys.cloned().collect());
+        Checkpoint { metadata, keys_set, ..checkpoint.with_tensors(checkpoint.placed()) }.into()
     }
 }
 

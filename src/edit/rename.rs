@@ -112,8 +112,7 @@ impl Edit for Rename {
             }
         }
         let mut renamed = checkpoint.with_tensors(placed);
-        if ties::of(checkpoint).any(|(tied, stored)| [tied, stored] != [tied, stored].map(new_name))
-        {
+        if ties::of(checkpoint).next().is_some() {
             let (mut metadata, mut keys) = (Metadata::default(), Names::default());
             for (key, value) in checkpoint.metadata() {
                 let is_tie = ties::is_tie(checkpoint, (key, value));
@@ -124,8 +123,12 @@ impl Edit for Rename {
                 }
                 metadata.insert(new_key, value);
             }
-            renamed.metadata = Some(metadata.into());
+            if checkpoint.metadata.as_deref() != Some(&metadata) {
+                renamed.metadata = Some(metadata.into());
+            }
         }
+        let is_renamed = |name: &str| matches!(self.renamed(name), Ok(Some(new)) if new != name);
+        findings.warnings.extend(ties::pipeline_warning(checkpoint, is_renamed));
         findings.mistakes.extend(clash_error(&clashes));
         renamed.into()
     }

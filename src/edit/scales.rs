@@ -7,17 +7,15 @@ use std::collections::HashSet;
 use crate::checkpoint::Checkpoint;
 use crate::format::dtype::Dtype;
 
-/// What schemes call the tensor that holds a module's codes.
-const WEIGHTS: [&str; 3] = ["weight", "weight_packed", "qweight"];
 /// In the last part of a name, these mark a scale, a zero point or the like.
-const MARKS: [&str; 5] = ["scale", "zero", "biases", "offset", "SCB"];
+const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
 /// Those of a quantized attention cache, which has no weight.
 const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
 pub(super) struct Scales<'a> {
     /// The names of the quantized tensors.
     weights: HashSet<&'a str>,
-    /// The modules that have one as their weight.
+    /// The modules that have one.
     modules: HashSet<&'a str>,
 }
 
@@ -36,8 +34,11 @@ impl<'a> Scales<'a> {
             // bitsandbytes can keep its packed codes in a tensor that claims to be of floats.
             weights.extend(name.split_once(".quant_state.").map(|(weight, _)| weight));
         }
-        let halves = weights.iter().map(|name| module_and_leaf(name));
-        let modules = halves.filter(|(_, leaf)| WEIGHTS.contains(leaf)).map(|(module, _)| module);
+        // quanto keeps the parts of a weight under its name, as in `weight._data`.
+        let modules = weights.iter().flat_map(|&name| {
+            let outer = name.split_once(".weight.").map(|(module, _)| module);
+            outer.into_iter().chain([module_and_leaf(name).0])
+        });
         Self { modules: modules.collect(), weights }
     }
 
@@ -48,11 +49,13 @@ impl<'a> Scales<'a> {
         }
         let (module, leaf) = module_and_leaf(name);
         let is_marked = MARKS.iter().any(|mark| leaf.contains(mark));
+        let module_of_weight = module.strip_suffix(".weight").unwrap_or(module);
+        let is_beside_weight = [module, module_of_weight].iter().any(|m| self.modules.contains(m));
         let is_named_after_weight =
             || name.match_indices('_').any(|(end, _)| self.weights.contains(&name[..end]));
         self.weights.contains(name)
             || self.weights.contains(module)
             || OF_CACHE.contains(&leaf)
-            || (is_marked && (self.modules.contains(module) || is_named_after_weight()))
+            || (is_marked && (is_beside_weight || is_named_after_weight()))
     }
 }

@@ -1,31 +1,48 @@
 //! Keeping some tensors and removing the rest.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::glob::Limits;
 use super::{Edit, Findings, ties};
 use crate::checkpoint::Checkpoint;
 use crate::error::Examples;
+use crate::format::metadata::Metadata;
 
 /// Keeps the tensors within its limits.
 pub(crate) struct Select(pub Limits);
 
 impl Edit for Select {
     fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        findings.mistakes.extend(self.0.mistakes(&checkpoint.names()));
+        let ties: Vec<_> = ties::of(checkpoint).collect();
+        let names = checkpoint.names().chain(ties.iter().map(|&(tied, _)| tied));
+        findings.mistakes.extend(self.0.mistakes(&names));
         let kept = checkpoint.placed().filter(|(_, (name, _))| self.0.include(name));
-        let selected = checkpoint.with_tensors(kept);
+        let mut selected = checkpoint.with_tensors(kept);
         if selected.tensors.is_empty() && !findings.mistakes.is_empty() {
             return checkpoint.clone();
         }
-        let orphans = ties::of(checkpoint)
-            .filter(|(tied, stored)| self.0.include(tied) && !self.0.include(stored));
-        let orphans: Examples = orphans.map(|(tied, _)| tied).collect();
+        // A tie that outlived its tensor would pass to the next one of that name.
+        let (mut untied, mut orphans) = (HashSet::new(), Examples::default());
+        for (tied, stored) in ties {
+            if !self.0.include(stored) || self.0.except.iter().any(|glob| glob.matches(tied)) {
+                untied.insert(tied);
+                if self.0.include(tied) {
+                    orphans.push(tied);
+                }
+            }
+        }
+        if !untied.is_empty() {
+            let kept = checkpoint.metadata().filter(|(key, _)| !untied.contains(key));
+            let kept: Metadata = kept.map(|(key, value)| (key.into(), value.into())).collect();
+            selected.metadata = (!kept.is_empty()).then(|| kept.into());
+        }
         if !orphans.is_empty() {
             findings.warnings.push(format!(
                 "the metadata ties {orphans} to tensors that are left out, so their values go too"
             ));
         }
+        findings.warnings.extend(ties::pipeline_warning(checkpoint, |name| !self.0.include(name)));
         selected.into()
     }
 }

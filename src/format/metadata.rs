@@ -1,5 +1,6 @@
 //! The `__metadata__` of a checkpoint: strings by key, in their order.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
@@ -68,9 +69,17 @@ pub(crate) struct Change<'a> {
 }
 
 impl<'a> Change<'a> {
-    pub fn between(old: Option<&'a Arc<Metadata>>, new: Option<&'a Arc<Metadata>>) -> Self {
+    /// `keys_set` count as changed, even if they have their old values.
+    pub fn between(
+        old: Option<&'a Arc<Metadata>>,
+        new: Option<&'a Arc<Metadata>>,
+        keys_set: &[String],
+    ) -> Self {
+        let keys_set: HashSet<_> = keys_set.iter().map(String::as_str).collect();
         let pairs = new.filter(|_| !is_shared(old, new)).into_iter().flat_map(|new| new.iter());
-        let set = pairs.filter(|&(key, value)| old.and_then(|old| old.get(key)) != Some(value));
+        let set = pairs.filter(|&(key, value)| {
+            keys_set.contains(key) || old.and_then(|old| old.get(key)) != Some(value)
+        });
         Self { old, new, set: set.collect() }
     }
 

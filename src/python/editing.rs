@@ -79,11 +79,23 @@ pub(super) fn convert(
     force: bool,
 ) -> PyResult<Vec<String>> {
     let size = max_shard_size.map(parse_size).transpose()?;
-    interruptibly(py, move |progress| {
+    let done = interruptibly(py, move |progress| {
         let (conversion, mut mistakes) = (Conversion::new(&out, size, force, None)?, Vec::new());
         conversion.finish_interrupted(&|_| {})?;
         conversion.check(&source.0, &mut mistakes);
         Error::all(mistakes)?;
-        Ok(conversion.run(&source.0, progress)?.warnings)
-    })
+        conversion.run(&source.0, progress)
+    })?;
+    let check_signals = || {
+        py.check_signals().inspect_err(|error| {
+            let _ = error.add_note(py, "The checkpoint was saved before this.");
+        })
+    };
+    // Ctrl-C during the last steps shows only now. The record then stays, to stop a second save.
+    if done.is_in_place() {
+        check_signals()?;
+    }
+    let mut warnings = done.outcome.warnings.clone();
+    warnings.extend(py.detach(|| done.conclude()));
+    check_signals().map(|()| warnings)
 }

@@ -13,12 +13,14 @@ use serde::Serialize;
 use super::changes::Outcome;
 use super::file::to_time;
 use super::in_place::{finish_interrupted, site, undo, unfinished};
-use super::journal::{Head, Journal, Record};
-use super::resume::{is_all_committed, lasting_versions, recover};
+use super::journal::{Head, Journal};
+use super::resume::{lasting_versions, recover};
 use super::spool::{Report, Spool};
-use crate::checkpoint::Checkpoint;
+use super::unsaved;
+use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
 use crate::container;
 use crate::error::{Context, Error, Kind, Result, shown};
+use crate::format::shard_index::ShardName;
 use crate::storage::{self, folder_of, local};
 use crate::tensor::content::{ContentRef, Progress};
 use crate::write::in_place::{self, FolderEdit};
@@ -36,6 +38,29 @@ pub(crate) struct Conversion {
     pub target: Target,
     /// The options that say what is done. Without them a second run cannot be recognised.
     words: Option<Vec<String>>,
+    force: bool,
+}
+
+/// A conversion whose output is complete. Its record stays until the user has been told so.
+#[must_use]
+pub(crate) struct Done {
+    pub outcome: Outcome,
+    spool: Spool,
+}
+
+impl Done {
+    /// Whether another run could make the edits a second time.
+    #[cfg(feature = "python")]
+    pub fn is_in_place(&self) -> bool {
+        self.spool.next_journal().exists()
+    }
+
+    /// Removes the spool. Gives a warning if it cannot.
+    pub fn conclude(self) -> Option<String> {
+        let removed = self.spool.remove();
+        self.spool.report(&Report::Ended(Ok(self.outcome)));
+        removed.err().map(|error| format!("the output is complete, but {error}"))
+    }
 }
 
 /// What a conversion would write.
@@ -68,7 +93,7 @@ impl Conversion {
         }
         let size = max_shard_size.map(|size| format!("--max-shard-size={size}"));
         let words = edits.map(|edits| edits.iter().cloned().chain(size).collect());
-        Ok(Self { target: Target::new(out, max_shard_size, force)?, words })
+        Ok(Self { target: Target::new(out, max_shard_size, force)?, words, force })
     }
 
     /// Comes before the source is opened, since shards that are half replaced may not open.
@@ -76,8 +101,19 @@ impl Conversion {
         finish_interrupted(&self.target, warn)
     }
 
-    /// The outcome, if `source` is what an interrupted run of this conversion made in place.
-    pub fn already_done(&self, source: &Checkpoint) -> Result<Option<Outcome>> {
+    /// For a dry run, which finishes nothing.
+    pub fn interruption_warning(&self) -> Option<String> {
+        unsaved::was_interrupted(&self.target.path).then(|| {
+            format!(
+                "an interrupted run may already have changed {}: a real run finishes that first, \
+                 and does not make the same edits again",
+                shown(&self.target.path)
+            )
+        })
+    }
+
+    /// Whether `source` is what an interrupted run of this conversion made in place.
+    pub fn already_done(&self, source: &Checkpoint) -> Result<Option<Done>> {
         if !self.target.is_in_place(source).unwrap_or(false) {
             return Ok(None);
         }
@@ -92,13 +128,12 @@ impl Conversion {
             return Ok(None);
         }
         self.target.disk.sync_folder(folder_of(&self.target.path))?;
-        spool.remove()?;
         let mut outcome = Outcome::written(source, &self.target);
         outcome.warnings.push(format!(
             "an interrupted run had already made these edits to {}, so they were not made again",
             shown(&self.target.path)
         ));
-        Ok(Some(outcome))
+        Ok(Some(Done { outcome, spool }))
     }
 
     /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
@@ -111,6 +146,9 @@ impl Conversion {
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }
+        let files = source.origin.files().iter().filter_map(|file| file.location().local_path());
+        let replaced = files.filter(|file| file.starts_with(&self.target.path));
+        mistakes.extend(unsaved::check_around(&self.target.path, replaced).err());
     }
 
     /// Changes nothing.
@@ -137,13 +175,41 @@ impl Conversion {
         if self.target.is_in_place(source)? {
             check_not_replaced(source)?;
             ours = lasting_versions(source)?.pop().map(Stamp::of_file);
+        } else {
+            self.check_not_a_sibling(source)?;
         }
         self.target.check(ours.as_ref())?;
         self.target.check_writable()?;
         Ok(ours)
     }
 
-    pub fn run(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Outcome> {
+    /// After `convert model/*.safetensors` with no OUT, the last shard is taken for one.
+    fn check_not_a_sibling(&self, source: &Checkpoint) -> Result<()> {
+        let (out, name) = (&self.target.path, storage::name_of(&self.target.path));
+        let Some(shard) = ShardName::parse(&name).filter(|_| out.exists()) else { return Ok(()) };
+        let is_sibling = |file: &Path| {
+            let number = ShardName::parse(&storage::name_of(file)).map(|other| other.number);
+            number.is_some_and(|number| file == out.with_file_name(shard.sibling(number)))
+        };
+        let mut files = source.origin.files().iter().filter_map(|f| f.location().local_path());
+        if !files.any(is_sibling) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("the output {} is a shard of the source's model", shown(out)))
+            .with_hint("the last path is the output: add one, and give the folder as the source"))
+    }
+
+    /// In place, an overflow would destroy the only copy of a value.
+    fn check_no_overflow(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let Some(names) = checkpoint.overflowed().filter(|_| !self.force) else { return Ok(()) };
+        let out = shown(&self.target.path);
+        Err(Error::invalid(format!(
+            "{out} was not changed: values too large for their new dtype would be lost in {names}"
+        ))
+        .with_hint(format!("{AVOID_OVERFLOW}; --force stores them as infinity")))
+    }
+
+    pub fn run(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Done> {
         let (target, is_folder_in_place) = (&self.target, self.target.is_folder_of(checkpoint));
         let spool = Spool::lock(target, is_folder_in_place)?;
         self.check_nothing_staged(&spool)?;
@@ -154,25 +220,23 @@ impl Conversion {
         } else {
             self.replace_output(checkpoint, &spool, progress)
         };
-        let written = match written {
+        let error = match written {
             Ok(mut outcome) => {
                 outcome.warnings.extend(checkpoint.overflow_warning());
-                let left = |error| format!("the output is complete, but {error}");
-                outcome.warnings.extend(spool.remove().err().map(left));
-                Ok(outcome)
+                return Ok(Done { outcome, spool });
             }
             // Both of these fail or find a journal once the source has begun to change.
             Err(error) => match (undo(&spool, target), recover(&spool, target)) {
                 (Ok(()), Ok(None)) => {
                     // Whatever is left if this fails, the next run removes.
                     let _ = spool.remove();
-                    Err(error)
+                    error
                 }
-                _ => Err(unfinished(error, target).and_hint("then run the same command again")),
+                _ => unfinished(error, target).and_hint("then run the same command again"),
             },
         };
-        spool.report(&Report::Ended(written.clone().map_err(Into::into)));
-        written
+        spool.report(&Report::Ended(Err(error.clone().into())));
+        Err(error)
     }
 
     /// A conversion would make the changes in a spool unusable.
@@ -180,10 +244,7 @@ impl Conversion {
         let (out, Some(left)) = (shown(&self.target.path), recover(spool, &self.target)?) else {
             return Ok(());
         };
-        if left.records.iter().any(Record::is_change) && !is_all_committed(&left, &self.target)? {
-            return Err(Error::invalid(format!("{out} has staged changes that are not committed"))
-                .with_hint("mount it as before, then unmount to commit them, or with --discard"));
-        }
+        unsaved::check_committed(&left, &self.target.path)?;
         // With no words to compare, it may be this very conversion that has already taken effect.
         if left.head.is_conversion && self.words.is_none() {
             spool.remove()?;
@@ -213,6 +274,7 @@ impl Conversion {
         Output::of(&revision_of(checkpoint), target)?.write(&new, target, progress)?;
         let mut outcome = Outcome::written(checkpoint, target);
         if ours.is_some() {
+            self.check_no_overflow(checkpoint)?;
             let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
             let result = container::open_file(&file, &shown(&target.path))?;
             outcome.warnings.extend(stale_index::warnings(&target.path, source, &result));
@@ -236,6 +298,7 @@ impl Conversion {
             return Ok(Outcome::nothing_written(&self.target.path));
         }
         let (replacement, result) = edit.write(&site, progress)?;
+        self.check_no_overflow(checkpoint)?;
         self.record(spool, Head { replacement: Some(replacement.clone()), ..new_head() }, &result)?;
         in_place::check_files(revision.source)?;
         replacement.add_hidden(&site)?;

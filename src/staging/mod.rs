@@ -24,6 +24,7 @@ mod resume;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod unsaved;
 mod writing;
 
 use std::sync::atomic::AtomicBool;
@@ -32,7 +33,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub(crate) use self::changes::{Changes, Effect, Outcome, Pending};
 pub(crate) use self::companion_index::TOP as COMPANIONS;
-pub(crate) use self::convert::{Conversion, WrittenFile};
+pub(crate) use self::convert::{Conversion, Done, WrittenFile};
 use self::directory::Directory;
 pub(crate) use self::holds::{Claim, Hold};
 #[cfg(any(test, target_os = "linux"))]

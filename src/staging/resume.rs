@@ -12,7 +12,7 @@ use super::file::to_time;
 use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
 use crate::checkpoint::{Checkpoint, Origin};
-use crate::error::{Context, Error, Kind, Result, quoted, shown};
+use crate::error::{Context, Error, Kind, Result, printable, shown};
 use crate::storage::{Version, folder_of};
 use crate::write::in_place;
 use crate::write::stamp::Stamp;
@@ -55,7 +55,7 @@ impl Staging {
                 return Err(other_edits(&spool, &head.edits));
             }
             if !is_folder_in_place
-                && !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target))?
+                && !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target.path))?
             {
                 target.check(head.our_output(is_in_place).as_ref())?;
             }
@@ -156,8 +156,8 @@ pub(super) fn lasting_versions(source: &Checkpoint) -> Result<Vec<Version>> {
 }
 
 fn other_edits(spool: &Spool, edits: &[String]) -> Error {
-    let words: Vec<_> = edits.iter().map(|word| quoted(word)).collect();
-    let edits = if words.is_empty() { "no edits".to_owned() } else { words.join(" ") };
+    let words = printable(&shell_words::join(edits));
+    let edits = if edits.is_empty() { "no edits" } else { &words };
     Error::invalid(format!("the changes in {} were staged over other edits", shown(&spool.path)))
         .with_hint(format!("mount with {edits} to resume them, or give --discard to drop them"))
 }
@@ -181,9 +181,9 @@ fn replaced(path: &Path) -> Error {
 }
 
 /// Whether OUT has all that a journal holds. Its companions may have been edited since.
-pub(super) fn is_all_committed(left: &LeftJournal, target: &Target) -> Result<bool> {
+pub(super) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
     match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
-        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(&target.path),
+        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(out),
         _ => Ok(false),
     }
 }

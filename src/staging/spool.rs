@@ -16,7 +16,8 @@ use crate::storage::{self, folder_of};
 use crate::write::disk::Disk;
 use crate::write::target::Target;
 
-const NEXT_JOURNAL: &str = "journal.next";
+pub(super) const JOURNAL: &str = "journal";
+pub(super) const NEXT_JOURNAL: &str = "journal.next";
 
 /// What the daemon is doing, kept in the lock file for whoever waits on it.
 #[derive(Serialize, Deserialize)]
@@ -45,11 +46,16 @@ fn path_beside(out: &Path) -> PathBuf {
     out.with_file_name(format!(".{name}.spool"))
 }
 
+/// Where the spool of `out` can be.
+pub(super) fn places(out: &Path) -> [PathBuf; 2] {
+    [path_inside(out), path_beside(out)]
+}
+
 fn is_at(file: &File, path: &Path) -> bool {
     matches!((file.metadata(), path.metadata()), (Ok(held), Ok(named)) if held.ino() == named.ino())
 }
 
-fn busy(out: &Path) -> Error {
+pub(super) fn busy(out: &Path) -> Error {
     let out = shown(out);
     Error::new(Kind::Os(libc::EBUSY), format!("another safetfs is staging {out}")).with_hint(
         format!("`safetfs status` shows its mount; if it is committing, `safetfs wait {out}`"),
@@ -105,7 +111,7 @@ impl Spool {
     }
 
     pub(super) fn journal(&self) -> PathBuf {
-        self.path.join("journal")
+        self.path.join(JOURNAL)
     }
 
     /// The journal that counts from the moment that a commit replaces OUT.
@@ -196,7 +202,7 @@ impl Watcher {
         }
     }
 
-    fn at(spool: &Path) -> Result<Option<Self>> {
+    pub(super) fn at(spool: &Path) -> Result<Option<Self>> {
         let path = spool.join("lock");
         match File::open(&path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),

@@ -77,8 +77,10 @@ impl<'r> Revision<'r> {
                 }
                 None if component.is_sharded() => {
                     let revised = self.revise(component, &members, first, &change)?.into_iter();
-                    let used = revised.filter(|file| !file.members.is_empty());
-                    shards.extend(used.map(|file| (file.content, file.members)));
+                    let (dropped, mut used): (Vec<_>, Vec<_>) =
+                        revised.partition(|file| file.members.is_empty());
+                    self.keep_metadata(&mut used, &dropped)?;
+                    shards.extend(used.into_iter().map(|file| (file.content, file.members)));
                 }
                 _ => {}
             }
@@ -104,6 +106,35 @@ impl<'r> Revision<'r> {
             Ok((component, self.revise(component, &members, first, &change)?))
         });
         revised.collect()
+    }
+
+    /// Keys that only dropped shards have go to the first that stays.
+    pub(super) fn keep_metadata(
+        &self,
+        files: &mut [RevisedFile<'_>],
+        dropped: &[RevisedFile<'_>],
+    ) -> Result<()> {
+        if dropped.is_empty() {
+            return Ok(());
+        }
+        let change = self.checkpoint.metadata_change();
+        let of = |file: &RevisedFile<'_>| change.apply(file.old.metadata.as_ref());
+        let kept: Vec<_> = files.iter().filter_map(of).collect();
+        let dropped: Vec<_> = dropped.iter().filter_map(of).collect();
+        let lost = dropped.iter().flat_map(|metadata| metadata.iter());
+        let mut lost =
+            lost.filter(|(key, _)| kept.iter().all(|each| each.get(key).is_none())).peekable();
+        if let (Some(_), Some(heir)) = (lost.peek(), files.first_mut()) {
+            let mut metadata = Arc::unwrap_or_clone(of(heir).unwrap_or_default());
+            for (key, value) in lost {
+                if metadata.get(key).is_none() {
+                    metadata.insert(key, value);
+                }
+            }
+            heir.content = serialize::canonical(Some(&metadata), named(&heir.members))?;
+            heir.is_changed = true;
+        }
+        Ok(())
     }
 
     /// Each with its tensors now, and the place of its first one in the source.

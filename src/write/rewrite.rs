@@ -2,11 +2,8 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use super::revision::{RevisedFile, Revision};
-use super::serialize;
-use super::weights::named;
 use crate::checkpoint::Component;
 use crate::error::Result;
 use crate::storage::{BlobRef, folder_of};
@@ -38,35 +35,12 @@ impl<'a> Rewrite<'a> {
             let may_drop = changes_index
                 && component.index.is_some()
                 && files.iter().any(|file| !file.members.is_empty());
-            let (dropped, files) =
+            let (dropped, mut files): (Vec<_>, Vec<_>) =
                 files.into_iter().partition(|file| may_drop && file.members.is_empty());
-            let mut rewrite = Self { component, files, dropped, changes_index };
-            rewrite.keep_metadata(revision)?;
-            all.push(rewrite);
+            revision.keep_metadata(&mut files, &dropped)?;
+            all.push(Self { component, files, dropped, changes_index });
         }
         Ok(all)
-    }
-
-    /// Keys that only dropped shards have go to the first that stays.
-    fn keep_metadata(&mut self, revision: &Revision<'_>) -> Result<()> {
-        let change = revision.checkpoint.metadata_change();
-        let of = |file: &RevisedFile<'_>| change.apply(file.old.metadata.as_ref());
-        let kept: Vec<_> = self.files.iter().filter_map(of).collect();
-        let dropped: Vec<_> = self.dropped.iter().filter_map(of).collect();
-        let lost = dropped.iter().flat_map(|metadata| metadata.iter());
-        let mut lost =
-            lost.filter(|(key, _)| kept.iter().all(|each| each.get(key).is_none())).peekable();
-        if let (Some(_), Some(heir)) = (lost.peek(), self.files.first_mut()) {
-            let mut metadata = Arc::unwrap_or_clone(of(heir).unwrap_or_default());
-            for (key, value) in lost {
-                if metadata.get(key).is_none() {
-                    metadata.insert(key, value);
-                }
-            }
-            heir.content = serialize::canonical(Some(&metadata), named(&heir.members))?;
-            heir.is_changed = true;
-        }
-        Ok(())
     }
 
     pub fn old_index(&self) -> Option<&'a BlobRef> {

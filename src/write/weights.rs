@@ -69,7 +69,7 @@ impl Checkpoint {
 
     /// How its metadata differs from what its files had.
     pub(super) fn metadata_change(&self) -> Change<'_> {
-        Change::between(self.layout.metadata.as_ref(), self.metadata.as_ref())
+        Change::between(self.layout.metadata.as_ref(), self.metadata.as_ref(), &self.keys_set)
     }
 
     /// The weights of `model/`: one file for each component, or shards where one header cannot

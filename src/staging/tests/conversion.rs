@@ -20,10 +20,11 @@ fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) {
     conversion.target.disk = disk;
     conversion.finish_interrupted(&|_| {}).unwrap();
     let source = Arc::new(Checkpoint::open(out).unwrap());
-    if conversion.already_done(&source).unwrap().is_none() {
+    let done = conversion.already_done(&source).unwrap().unwrap_or_else(|| {
         let edited = source.edited(&Rename::new("^", "x").unwrap(), &|_| {}).unwrap();
-        conversion.run(&edited, &mut |_, _| Ok(())).unwrap();
-    }
+        conversion.run(&edited, &mut |_, _| Ok(())).unwrap()
+    });
+    assert_eq!(done.conclude(), None);
 }
 
 fn prefixed(tensors: Tensors) -> Tensors {

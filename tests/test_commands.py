@@ -1,6 +1,7 @@
 """The commands that need no mount."""
 
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -105,7 +106,7 @@ def test_check_values_gives_the_path_of_the_first(tmp, dtype, index):
     source = write(tmp / "m", save({"a/b": bad}))
     found = json.loads(run("check", "--values", "--json", source, code=1).stdout)["non_finite"]
     assert found["a/b"]["index"] == list(index)
-    path = run("check", "--values", source, code=1).stdout.splitlines()[0].split()[-1]
+    path = shlex.split(run("check", "--values", source, code=1).stdout.splitlines()[0])[-1]
     assert path == found["a/b"]["first"]
     assert run("cat", source, f"{path}.txt").stdout.split() == ["-inf"]
 

@@ -30,7 +30,8 @@ def commit_working_tree(repository):
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp, way):
     # The checkout's own build folder and profile, so that only this crate is compiled again.
-    build = f"export CARGO_TARGET_DIR={ROOT}/target MATURIN_PEP517_ARGS='--profile dev'"
+    quickly = "--profile dev --config profile.dev.package.safetfs.opt-level=0"
+    build = f"export CARGO_TARGET_DIR={ROOT}/target MATURIN_PEP517_ARGS='{quickly}'"
     if way == "wheel":
         shell(f"maturin build --quiet --out {tmp}/dist", cwd=ROOT, timeout=600)
         assert "-abi3-" in os.listdir(tmp / "dist")[0]

@@ -10,7 +10,7 @@ use crate::tensor::Tensor;
 use crate::tensor::content::{self, Progress};
 
 /// Independent accumulators, which the compiler turns into vector registers.
-const LANES: usize = 8;
+const LANES: usize = 16;
 
 /// Two values are close if they are at most `absolute + relative * |old|` apart, as in NumPy.
 #[derive(Clone, Copy)]
@@ -219,25 +219,30 @@ fn largest_gap(old: &[f32], new: &[f32]) -> f64 {
 /// The squares of the old values, of the new ones and of their differences, and the dot product.
 #[multiversion(targets("x86_64+avx2"))]
 fn sums_of_products(old: &[f32], new: &[f32]) -> [f64; 4] {
-    let mut sums = [[0.0; LANES]; 4];
-    let mut add = |lane: usize, old: f32, new: f32| {
-        let (old, new) = (f64::from(old), f64::from(new));
-        sums[0][lane] += old * old;
-        sums[1][lane] += new * new;
-        sums[2][lane] += (new - old) * (new - old);
-        sums[3][lane] += old * new;
-    };
+    // Four passes, as the compiler shuffles registers between four sums that share a loop.
+    [
+        sum_of(old, new, |old, _| old * old),
+        sum_of(old, new, |_, new| new * new),
+        sum_of(old, new, |old, new| (new - old) * (new - old)),
+        sum_of(old, new, |old, new| old * new),
+    ]
+}
+
+#[expect(clippy::inline_always, reason = "it must be compiled for its caller's processor")]
+#[inline(always)]
+fn sum_of(old: &[f32], new: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let mut sums = [0.0; LANES];
     let ((old_rows, old_rest), (new_rows, new_rest)) =
         (old.as_chunks::<LANES>(), new.as_chunks::<LANES>());
     for (old, new) in old_rows.iter().zip(new_rows) {
         for lane in 0..LANES {
-            add(lane, old[lane], new[lane]);
+            sums[lane] += term(old[lane].into(), new[lane].into());
         }
     }
     for (&old, &new) in old_rest.iter().zip(new_rest) {
-        add(0, old, new);
+        sums[0] += term(old.into(), new.into());
     }
-    sums.map(|lanes| lanes.iter().sum())
+    sums.iter().sum()
 }
 
 #[multiversion(targets("x86_64+avx2"))]

@@ -271,6 +271,8 @@ def test_ctrl_c_stops_saving_a_sparse_view(tmp, call):
     script = f"""
         import mmap, os, resource, sys, threading, numpy, safetfs.numpy
         path, pages = sys.argv[1], 1 << 20
+        # Each thread ends the step that it is on, so more cores would touch more in the same time.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         memory = mmap.mmap(-1, pages << 12, mmap.MAP_PRIVATE, mmap.PROT_READ)
         memory.madvise(mmap.MADV_NOHUGEPAGE)
         sparse = numpy.frombuffer(memory, "u1")[::4096]

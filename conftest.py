@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -47,6 +48,11 @@ SLOW = [
 ]
 # A test is also slow if one of its parameters names a framework that takes long to import.
 SLOW_FRAMEWORKS = ["tf", "tensorflow", "paddle"]
+
+
+def pytest_configure():
+    # A job in the background starts with Ctrl-C ignored, and every test's children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -490,14 +490,15 @@ def test_a_stuck_disk_or_commit_does_not_stall_listings(tmp, root, mount, busy):
     point = mount(source, "--output", tmp / "o.safetensors")
     staged, pid = [point / "staging" / name for name in names], status(point)["pid"]
     assert all(path.exists() for path in staged)
-    stall = f"strace -f -o /dev/null -e trace={busy} -e inject={busy}:delay_enter=100s -p {pid}"
+    log = tmp / "log"
+    stall = f"strace -f -o {log} -e trace={busy} -e inject={busy}:delay_enter=100s -p {pid}"
     with subprocess.Popen(stall.split(), stderr=subprocess.PIPE) as tracer:
         try:
             assert b"attached" in tracer.stderr.readline()
             jobs, words = [], ["dd", "of=/dev/null", "iflag=direct", "status=none"]
             if busy == "fsync":
                 jobs.append(subprocess.Popen([BINARY, "commit", point]))
-                eventually(lambda: ") t " in Path(f"/proc/{pid}/stat").read_text())
+                eventually(lambda: "fsync(" in log.read_text())
             for path in staged:
                 command = ["touch", path] if busy == "fsync" else [*words, f"if={path}"]
                 jobs.append(subprocess.Popen(command))

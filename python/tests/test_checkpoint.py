@@ -4,10 +4,8 @@ import html.parser
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
-from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -168,9 +166,7 @@ def test_ctrl_c_in_the_last_steps_of_a_save_does_not_lead_to_a_second_edit(tmp):
     )
     tracer = ["strace", "-o", tmp / "log", "-e", "inject=rename,renameat,renameat2:signal=INT"]
     command = [*tracer, sys.executable, "-B", "-c", script, file]
-    # A job in the background starts with the signal ignored.
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    said = subprocess.run(command, capture_output=True, text=True, preexec_fn=listen).stderr
+    said = subprocess.run(command, capture_output=True, text=True).stderr
     assert said.endswith("KeyboardInterrupt\nThe checkpoint was saved before this.\n")
     with pytest.raises(safetfs.SafetensorError, match="already changed"):
         safetfs.Checkpoint(file).rename("^", "x").save(file)

@@ -41,14 +41,14 @@ INDICES: dict[str, Callable[[np.random.Generator, int], Any]] = {
 }
 
 
-def cost(path: Path, label: str, reads_whole: bool) -> tuple[float, float]:
+def cost(path: Path, label: str, rounds: int, reads_whole: bool) -> tuple[float, float]:
     """The median time, and how many MiB the first round adds to the peak."""
     file, process = safetfs.safe_open(path, "np"), Path("/proc/self")
     index = INDICES[label](np.random.default_rng(0), file.get_slice("w").get_shape()[0])
     # This sets the process's own peak back to what it holds now.
     (process / "clear_refs").write_text("5")
     before, times, peaks = memory(process), [], []
-    for _ in range(3):
+    for _ in range(rounds):
         start = time.perf_counter()
         (file.get_tensor("w") if reads_whole else file.get_slice("w"))[index]
         times.append(time.perf_counter() - start)
@@ -61,13 +61,15 @@ def masks_and_lists(scratch: Path, quick: bool) -> None:
         f"Indexing F32 [rows, {COLUMNS}], over reading it and indexing it in NumPy",
         *("Index", "rows", "time", "over NumPy's", "memory", "over NumPy's"),
     )
+    # A new process's first rounds can be several times slower, as its memory is new to the machine.
+    job = partial(cost, scratch / "m", rounds=3 if quick else 9)
     # A process for each, so that none inherits another's free memory.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for rows in [1000] if quick else [2000, 20_000]:
             safetfs.numpy.save_file({"w": np.ones((rows, COLUMNS), np.float32)}, scratch / "m")
             for label in INDICES:
-                seconds, peak = pool.submit(cost, scratch / "m", label, False).result()
-                base_seconds, base_peak = pool.submit(cost, scratch / "m", label, True).result()
+                seconds, peak = pool.submit(job, label, reads_whole=False).result()
+                base_seconds, base_peak = pool.submit(job, label, reads_whole=True).result()
                 time_cells = f"{seconds * 1000:.0f} ms", f"{seconds / base_seconds:.2f}x"
                 row(label, f"{rows:,}", *time_cells, f"{peak:.0f} MiB", f"{peak / base_peak:.2f}x")
                 assert peak < 2 * base_peak + SPARE_MIB

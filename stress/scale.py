@@ -127,8 +127,10 @@ def left_sidecars(folder: Path, count: int, cost: Cost) -> None:
     with measured(cost, source, "--output", source) as root:
         for name in names:
             os.rename(f"{root}/staging/{name}", f"{root}/staging/u{name}")
-        run(BINARY, "commit", root)
+        seconds = run(BINARY, "commit", root)
         assert json.loads((root / f"staging/{names[-1]}.json").read_text())["shape"] == [1]
+    # The renames have a job of their own, and here they would take ten times as long as the commit.
+    cost[0] = seconds
     assert output(BINARY, "ls", source, "slices").count("u") == count
 
 
@@ -193,11 +195,7 @@ JOBS: dict[str, tuple[Job, Size, Size]] = {
     "GB of sparse checkpoint, sliced": (sparse, Size(1000, 25), Size(1000, 25)),
     "MB in one tensor, read and summarised": (one_tensor, Size(5000, 35), Size(4400, 35)),
     "staged renames, committed": (renames, Size(100_000, 400), Size(3000, 35)),
-    "renames without their sidecars, committed in place": (
-        left_sidecars,
-        Size(5000, 60),
-        Size(1000, 30),
-    ),
+    "left-over sidecars, in a commit in place": (left_sidecars, Size(5000, 60), Size(1000, 30)),
     "metadata keys, read in staging": (metadata_keys, Size(1_000_000, 250), Size(200_000, 70)),
     "MiB in a Fortran-order array, imported": (fortran_array, Size(640, 100), Size(128, 100)),
     "distinct slices looked up": (look_ups, Size(1_000_000, 40), Size(55_000, 30)),

@@ -9,6 +9,11 @@ from pathlib import Path
 import pytest
 from support import mounts_under, run
 
+from servers.bucket import Bucket
+from servers.hub import Hub
+from servers.isolation import isolated
+from servers.web import Web
+
 # Patterns for "module::test[parameters]". These tests get the marker `slow`.
 SLOW = [
     # They download real models, or build the package.
@@ -39,9 +44,13 @@ SLOW = [
     "test_sources::test_counts_past_the_limits",
     # They wait for timeouts.
     "test_hangs::*",
+    "test_remote_faults::*",
+    # They start other people's servers.
+    "test_remote_servers::*",
     # They start a Python that imports a large framework.
     "test_gpu::*",
     "test_loaders::*",
+    "test_remote_python::*",
     "test_reading::test_data_loader_workers_*",
     "test_docs::test_recipe*",
     "test_docs::test_python_examples",
@@ -92,6 +101,36 @@ def mount(tmp):
         return point
 
     return mount
+
+
+@pytest.fixture
+def apart(tmp, monkeypatch):
+    """Keeps a test away from real credentials, caches and clouds, and its retries short."""
+    environment = isolated(tmp) | {"SAFETFS_PATIENCE": "3"}
+    for name in set(os.environ) - set(environment):
+        monkeypatch.delenv(name)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def web(tmp, apart):
+    with Web(tmp / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def hub(tmp, apart, monkeypatch):
+    with Hub(tmp / "hub") as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+@pytest.fixture
+def bucket(tmp, apart, monkeypatch):
+    with Bucket(tmp / "buckets") as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
 
 
 @pytest.fixture

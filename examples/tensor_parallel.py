@@ -1,6 +1,9 @@
-"""Two ranks each load their half of a model's MLP weights from one mount, and compute with them.
+"""Two ranks each load their half of a model's MLP weights, and compute with them.
 
-python examples/tensor_parallel.py CHECKPOINT
+python examples/tensor_parallel.py SOURCE
+
+SOURCE can be a checkpoint, a mount, or a URL such as s3://bucket/model. Each rank reads or fetches
+only its own rows.
 """
 
 import sys
@@ -23,14 +26,14 @@ def projections(name: str) -> str | None:
     return name if name.endswith("up_proj.weight") else None
 
 
-def work(rank: int, root: Path, meeting_point: str) -> None:
+def work(rank: int, source: str, meeting_point: str) -> None:
     dist.init_process_group("gloo", f"file://{meeting_point}", rank=rank, world_size=RANKS)
 
     def own_rows(name: str, shape: tuple[int, ...]) -> slice:
         return slice(shape[0] * rank // RANKS, shape[0] * (rank + 1) // RANKS)
 
     before = bytes_read()
-    weights = safetfs.load_state_dict(root, rename=projections, slices=own_rows, dtype="float32")
+    weights = safetfs.load_state_dict(source, rename=projections, slices=own_rows, dtype="float32")
     read = bytes_read() - before
 
     # A column-parallel layer: each rank gives its part of the output.
@@ -45,5 +48,5 @@ def work(rank: int, root: Path, meeting_point: str) -> None:
 
 
 if __name__ == "__main__":
-    with safetfs.mount(sys.argv[1]) as mounted, tempfile.TemporaryDirectory() as scratch:
-        spawn(work, (mounted, f"{scratch}/rendezvous"), RANKS)  # type: ignore[no-untyped-call]
+    with tempfile.TemporaryDirectory() as scratch:
+        spawn(work, (sys.argv[1], f"{scratch}/rendezvous"), RANKS)  # type: ignore[no-untyped-call]

@@ -42,6 +42,21 @@ need_python() {
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
 }
 
+# Installs the servers that servers/real.py starts, and sets s3_server to say which S3 there is.
+need_servers() {
+  need nginx:nginx-light npm:npm
+  local folder=$PWD/target/servers
+  if [ ! -x "$folder/bin/weed" ] && command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge seaweedfs rclone
+  fi
+  [ -x target/azurite/node_modules/.bin/azurite-blob ] ||
+    npm install --silent --no-audit --no-fund --prefix target/azurite azurite@3
+  PATH=$PATH:$folder/bin
+  s3_server=SeaweedFS
+  command -v weed >/dev/null ||
+    s3_server="our own server, with botocore checking signatures (SeaweedFS needs micromamba)"
+}
+
 # Sets macos_toolchain to a Rust that can type-check for macOS. Fails if there is none to be had.
 need_macos_toolchain() {
   local target=aarch64-apple-darwin version=1.96.0

@@ -56,7 +56,25 @@ fn memory() -> Place {
     }
 }
 
-const STORAGES: &[fn() -> Place] = &[local_files, memory];
+#[cfg(feature = "remote")]
+fn remote<const IS_CACHED: bool>() -> Place {
+    let (server, cache) = (crate::storage::remote::testing::Server::new(), TempDir::new().unwrap());
+    let folder = server.root(IS_CACHED.then(|| cache.path())).join("model");
+    let put = move |relative: &Path, bytes: &[u8]| {
+        let _kept = &cache;
+        server.put(&format!("model/{}", relative.display()), bytes);
+    };
+    Place { folder, put: Box::new(put) }
+}
+
+const STORAGES: &[fn() -> Place] = &[
+    local_files,
+    memory,
+    #[cfg(feature = "remote")]
+    remote::<true>,
+    #[cfg(feature = "remote")]
+    remote::<false>,
+];
 
 fn safetensors_of<'a>(
     matrices: impl Iterator<Item = (&'a &'static str, &'a (usize, usize, Vec<f32>))>,
@@ -201,6 +219,10 @@ fn a_tensor_knows_its_input_and_fails_once_that_changes() {
             assert!(Arc::ptr_eq(&own.blob, &input.blob) && own.offset >= input.offset);
             assert!(own.offset + own.length <= input.offset + input.length);
             view.content.check_unchanged().unwrap();
+        }
+        // What has been fetched is still good. tests/test_remote_faults.py covers the rest.
+        if input.blob.is_fetched() {
+            return;
         }
         let size = input.blob.version().size as usize;
         (place.put)(Path::new(&*input.blob.location().name()), &vec![0; size + 1]);

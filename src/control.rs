@@ -4,6 +4,7 @@
 //! mount can thus find its daemon, and no registry of mounts can go stale. One that stages also
 //! listens on a socket, for lines of JSON from its own user.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
@@ -17,6 +18,8 @@ use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::DAEMON_FILE_NAME;
 use crate::staging::RESUME;
 use crate::storage::mount_table::{self, Mount};
+use crate::storage::traffic;
+use crate::tensor::content::{self, ContentRef};
 
 /// Raised only for a change that an older command or daemon would misread.
 pub(crate) const VERSION: u32 = 1;
@@ -41,6 +44,17 @@ pub(crate) struct DaemonInfo {
     /// `None` when it logs to its terminal.
     pub log: Option<String>,
     pub staging: Option<Contact>,
+    /// The bytes that it has received so far, if a source is remote.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fetched: Option<u64>,
+    pub cached: Option<CachedFiles>,
+}
+
+/// Where to look for what is cached of a remote source.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct CachedFiles {
+    pub folder: std::ffi::OsString,
+    pub keys: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +91,16 @@ pub(crate) enum Ending {
 }
 
 impl DaemonInfo {
+    /// The daemon's file. Its count of bytes is padded, so that its size never changes.
+    pub fn into_content(self) -> ContentRef {
+        let text = serde_json::json!(self).to_string();
+        if self.cached.is_none() {
+            return content::bytes(text);
+        }
+        let count = content::rendered(|| format!("{{\"fetched\":{:<20},", traffic::fetched()));
+        content::concat([count, content::bytes(&text[1..])])
+    }
+
     pub fn read(mount_point: &Path) -> Result<Self> {
         let bytes = std::fs::read(mount_point.join(DAEMON_FILE_NAME))
             .context("reach the daemon of", mount_point)?;

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import GPT2, RESNET, SMOL, real_model, run
+from support import GPT2, RESNET, SMOL, contents, raw_files, real_model, run, status
 
 
 def assert_same_tensors(folder, file):
@@ -35,3 +35,14 @@ def test_every_tensor_of_shards(tmp, mount):
     save_torch_state_dict(load_file(file), tmp, max_shard_size="70MB")
     assert len(list(tmp.glob("*.safetensors"))) > 3
     assert_same_tensors(mount(tmp) / "tensors", file)
+
+
+def test_a_real_model_on_the_hub(tmp, mount, monkeypatch):
+    downloaded = real_model(RESNET)
+    monkeypatch.setenv("SAFETFS_CACHE", str(tmp / "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp / "nothing downloaded"))
+    mounted = mount(f"hf://{RESNET}")
+    expected = {name: data for name, (_, _, data) in contents(downloaded).items()}
+    assert raw_files(mounted / "tensors") == expected
+    assert (mounted / "model/config.json").read_bytes() == (downloaded / "config.json").read_bytes()
+    assert status(mounted)["fetched"] > sum(map(len, expected.values()))

@@ -144,7 +144,8 @@ def test_things_that_are_not_files(tmp):
     assert_refused(tmp, tmp / "pipe", "not a regular file")
     assert_refused(tmp, tmp / "link", "symlink")
     assert_refused(tmp, tmp / "absent", "absent", "No such file")
-    assert_refused(tmp, "hf://org/model", "remote")
+    assert_refused(tmp, "ftp://host/model", "remote", "hf://")
+    assert_refused(tmp, "hf:/org/model", "second slash", "pathlib")
 
 
 OTHER = build({"other": A})

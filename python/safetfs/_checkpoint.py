@@ -32,10 +32,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         source: a file, an index, a model's folder, a list of files, a mount or an open file. With
             none, the checkpoint is empty.
         variant: which of a folder's weights to take, such as "fp16".
+        anonymous: for a remote source, send no credentials and look for none.
     """
 
-    def __init__(self, source: AnySource | None = None, *, variant: str | None = None) -> None:
-        self._source = _native.whole_model(None if source is None else open_source(source, variant))
+    def __init__(
+        self,
+        source: AnySource | None = None,
+        *,
+        variant: str | None = None,
+        anonymous: bool = False,
+    ) -> None:
+        opened = None if source is None else open_source(source, variant, anonymous)
+        self._source = _native.whole_model(opened)
 
     def __len__(self) -> int:
         return len(self._source)

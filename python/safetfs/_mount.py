@@ -61,6 +61,7 @@ def mount(
     discard: bool = False,
     direct_io: bool = False,
     variant: str | None = None,
+    anonymous: bool = False,
 ) -> Iterator[Path]:
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
 
@@ -75,9 +76,11 @@ def mount(
     options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
     if source is not None:
         # Here its errors are Python's own.
-        Source(paths_of(source), variant)
+        Source(paths_of(source), variant, anonymous)
+        options += ["--anonymous"] if anonymous else []
         options += [] if variant is None else [f"--variant={variant}"]
-        words = ["mount", *map(os.path.abspath, paths_of(source))]
+        # With a leading dash, a path would be taken for an option.
+        words = ["mount", *(f"./{it}" if it.startswith("-") else it for it in paths_of(source))]
         options += [] if output is None else [f"--output={os.fspath(output)}"]
     elif output is not None:
         words = ["create", os.path.abspath(output)]

@@ -57,7 +57,9 @@ class Lazy:
 
 @final
 class Source:
-    def __new__(cls, paths: Sequence[_Path], variant: str | None = None) -> Self: ...
+    def __new__(
+        cls, paths: Sequence[_Path], variant: str | None = None, anonymous: bool = False
+    ) -> Self: ...
     @staticmethod
     def from_descriptor(descriptor: int, name: _Path) -> Source: ...
     @staticmethod

@@ -37,12 +37,13 @@ class safe_open:
 
     Args:
         filename: a file, an index, a model's folder, a list of files, a mount or a tree in one, a
-            copied `tensors/` folder, or an open file.
+            copied `tensors/` folder, a URL such as "hf://org/model", or an open file.
         framework: "pt", "np", "tf", "flax", "mlx" or "paddle".
         device: where the tensors go, such as "cpu", "cuda:0", 0 or "mps".
         backend: "mmap" maps tensors copy-on-write; "pread" reads them into their own memory.
         writable_tensors: if false, tensors may be read-only memory that processes share.
         variant: which of a folder's weights to take, such as "fp16".
+        anonymous: for a remote source, send no credentials and look for none.
     """
 
     def __init__(
@@ -54,9 +55,11 @@ class safe_open:
         backend: str = "mmap",
         writable_tensors: bool = True,
         variant: str | None = None,
+        anonymous: bool = False,
     ) -> None:
         adapter = _frameworks.get(framework, device, backend, writable_tensors)
-        self._state: tuple[Source, Framework] | None = (open_source(filename, variant), adapter)
+        source = open_source(filename, variant, anonymous)
+        self._state: tuple[Source, Framework] | None = (source, adapter)
 
     def __enter__(self) -> Self:
         return self

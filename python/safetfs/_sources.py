@@ -22,9 +22,9 @@ def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
     return [os.fsdecode(path) for path in several]
 
 
-def open_source(given: AnySource, variant: str | None = None) -> Source:
+def open_source(given: AnySource, variant: str | None = None, anonymous: bool = False) -> Source:
     if isinstance(given, (str, bytes, os.PathLike, Sequence)):
-        return _warned(Source(paths_of(given), variant))
+        return _warned(Source(paths_of(given), variant, anonymous))
     if not hasattr(given, "read"):
         raise TypeError(f"expected a path, a list of paths or an open file, not {type(given)}")
     # The descriptor of a gzip stream, say, does not have the bytes that the object gives.

@@ -82,6 +82,7 @@ def load_state_dict(
     dtype: object = None,
     *,
     variant: str | None = None,
+    anonymous: bool = False,
 ) -> StateDict:
     """Reads a checkpoint, or a list of shards, into memory of its own.
 
@@ -93,8 +94,10 @@ def load_state_dict(
         dtype: casts F64, F32, F16 and BF16 tensors to one of those, as they are read.
         transform: gives any number of (name, tensor) pairs for each tensor.
         variant: which of a folder's weights to take, such as "fp16".
+        anonymous: for a remote source, send no credentials and look for none.
     """
-    adapter, source = _frameworks.get(framework, device, "pread"), open_source(paths, variant)
+    adapter = _frameworks.get(framework, device, "pread")
+    source = open_source(paths, variant, anonymous)
     wanted: dict[str, Lazy] = {}
     for stored_name in source.names():
         name = rename(stored_name) if rename else stored_name

@@ -86,9 +86,10 @@ def test_load_state_dict_in_each_framework(framework, dtype):
     assert (state.total_size, len(state.dtypes)) == (272 * 4, 1)
 
 
-def test_two_ranks_each_read_half():
+def test_two_ranks_each_read_half(mount):
+    mounted = mount(real_model(SMOL))
     said = shell(
-        f"GLOO_SOCKET_IFNAME=lo {sys.executable} examples/tensor_parallel.py {real_model(SMOL)}",
+        f"GLOO_SOCKET_IFNAME=lo {sys.executable} examples/tensor_parallel.py {mounted}",
         ROOT,
     )
     tensors = safetensors.torch.load_file(real_model(SMOL) / "model.safetensors")

@@ -1,11 +1,11 @@
 use std::fs::File;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::edits::EditOptions;
+use super::opening::OpeningOptions;
 use super::progress::Bar;
-use super::variant::Variant;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
 
@@ -17,14 +17,14 @@ pub(super) struct Arguments {
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = self.edits.tree(&self.source, &self.variant)?;
+        let tree = self.edits.tree(&self.source, &self.opening)?;
         let contents = self.paths.iter().map(|path| tree.file_at(path));
         // Not `Stdout`, which would search tensor data for newlines.
         let name = Path::new("standard output");
@@ -34,7 +34,14 @@ impl Arguments {
             let mut bar = Bar::new("reading");
             content.prepare(&mut |done, total| bar.update(done, total))?;
             drop(bar);
-            content.stream(|chunk| out.write_all(chunk).context("write to", name))?;
+            // A bar would get mixed up with output to the same terminal.
+            let has_bar = content.is_fetched() && !out.is_terminal();
+            let (mut bar, mut done) = (has_bar.then(|| Bar::new("fetching")), 0);
+            content.stream(|chunk| {
+                out.write_all(chunk).context("write to", name)?;
+                done += chunk.len() as u64;
+                bar.iter_mut().try_for_each(|bar| bar.update(done, content.len()))
+            })?;
         }
         Ok(SUCCESS)
     }

@@ -3,8 +3,8 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::json;
 
+use super::opening::OpeningOptions;
 use super::progress::Bar;
-use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted, in_units};
@@ -23,12 +23,12 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let opened = Checkpoint::open_variant(&self.sources, self.variant.name.as_deref());
+        let opened = Checkpoint::open_with(&self.sources, &self.opening.parse());
         let warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings);
         for warning in warnings.iter().filter(|_| !self.json) {
             output::warn(warning);

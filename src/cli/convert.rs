@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::edits::EditOptions;
 use super::mount::Writing;
+use super::opening::OpeningOptions;
 use super::progress::Bar;
-use super::variant::Variant;
 use super::{Exit, SUCCESS, changes, outcome, output};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings};
@@ -34,7 +34,7 @@ pub(super) struct Arguments {
     #[command(flatten)]
     format: outcome::Format,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -83,7 +83,7 @@ impl Arguments {
         } else {
             conversion.finish_interrupted(&output::warn)?;
         }
-        let source = self.variant.open(&self.sources)?;
+        let source = self.opening.open(&self.sources)?;
         if !self.dry_run
             && let Some(done) = conversion.already_done(&source)?
         {

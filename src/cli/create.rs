@@ -4,6 +4,7 @@ use super::Exit;
 use super::mount::Serving;
 use crate::edit::Edits;
 use crate::error::Result;
+use crate::source::Opening;
 
 /// Mount an empty staging, which becomes OUT on unmount
 #[derive(clap::Args)]
@@ -20,6 +21,12 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        self.serving.mount(Vec::new(), None, Edits::default(), self.mount_point, Some(self.output))
+        self.serving.mount(
+            Vec::new(),
+            Opening::default(),
+            Edits::default(),
+            self.mount_point,
+            Some(self.output),
+        )
     }
 }

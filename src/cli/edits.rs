@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
+use super::opening::OpeningOptions;
 use super::output;
-use super::variant::Variant;
 use crate::edit::{Cast, Edit, Edits, Glob, Limits, Rename, Select, SetMetadata};
 use crate::error::{Error, Result, quoted};
 use crate::fs::Tree;
@@ -73,9 +73,9 @@ impl EditOptions {
     }
 
     /// The tree of the edited source, with no mount.
-    pub fn tree(&self, source: &Path, variant: &Variant) -> Result<Tree> {
+    pub fn tree(&self, source: &Path, opening: &OpeningOptions) -> Result<Tree> {
         let edits = self.parse()?;
-        let source = Arc::new(variant.open(&[source])?.with_companions(&[]));
+        let source = Arc::new(opening.open(&[source])?.with_companions(&[]));
         Ok(Tree::new(&source.edited(&edits, &output::warn)?, None))
     }
 }

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::edits::EditOptions;
+use super::opening::OpeningOptions;
 use super::progress::Bar;
-use super::variant::Variant;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Result, counted, in_units, quoted};
 use crate::gpu_export::{Buffer, Device, Exporter};
@@ -34,14 +34,14 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = self.edits.tree(&self.source, &self.variant)?;
+        let tree = self.edits.tree(&self.source, &self.opening)?;
         let paths = if self.paths.is_empty() { vec!["tensors".into()] } else { self.paths };
         let found = paths.iter().map(|path| tree.tensors_at(path)).collect::<Result<Vec<_>>>()?;
         let (names, tensors): (Vec<_>, Vec<_>) = found.into_iter().flatten().unzip();

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::edits::EditOptions;
-use super::variant::Variant;
+use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result, counted, in_units};
 use crate::format::dtype::{Dtype, Spec};
@@ -29,7 +29,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -79,7 +79,7 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let edits = self.edits.parse()?;
         let checkpoint =
-            Arc::new(self.variant.open(&self.sources)?).edited(&edits, &output::warn)?;
+            Arc::new(self.opening.open(&self.sources)?).edited(&edits, &output::warn)?;
         let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
         for tensor in checkpoint.tensors.values() {
             all.add(tensor);

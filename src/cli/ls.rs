@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::edits::EditOptions;
-use super::variant::Variant;
+use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result};
 use crate::storage;
@@ -26,7 +26,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -40,7 +40,7 @@ struct Listed {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let tree = self.edits.tree(&self.source, &self.variant)?;
+        let tree = self.edits.tree(&self.source, &self.opening)?;
         let node = tree.resolve(&self.path)?;
         let own = tree.attributes(&node)?;
         let name_at = |position| match tree.entry(&node, position) {

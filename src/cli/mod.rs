@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod cache;
 mod cat;
 mod changes;
 mod check;
@@ -14,15 +15,15 @@ mod info;
 mod ls;
 mod man;
 mod mount;
+mod opening;
 mod outcome;
 mod output;
 mod pack;
-mod progress;
+pub(crate) mod progress;
 mod status;
 #[cfg(target_os = "linux")]
 mod terminal;
 mod unmount;
-mod variant;
 mod wait;
 
 use std::ffi::OsString;
@@ -33,7 +34,8 @@ use crate::error::{Kind, Result};
 
 /// Mount a safetensors checkpoint as a directory.
 ///
-/// A SOURCE is a .safetensors file, a shard index or a model's folder.
+/// A SOURCE is a .safetensors file, a shard index or a model's folder. It may be remote: `hf://ORG/NAME`,
+/// `https://…`, `s3://…`, `gs://…` or `az://…`.
 #[derive(Parser)]
 #[command(name = "safetfs", bin_name = "safetfs", version, max_term_width = 100)]
 struct Arguments {
@@ -58,6 +60,7 @@ enum Command {
     Check(check::Arguments),
     Diff(diff::Arguments),
     Export(export::Arguments),
+    Cache(cache::Arguments),
     Completions(completions::Arguments),
     Man(man::Arguments),
 }
@@ -124,6 +127,7 @@ impl Command {
             Self::Pack(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Diff(arguments) => arguments.run(),
+            Self::Cache(arguments) => arguments.run(),
             Self::Completions(arguments) => arguments.run(),
             Self::Man(arguments) => arguments.run(),
             Self::Check(arguments) => arguments.run(),

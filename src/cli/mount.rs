@@ -2,15 +2,16 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::edits::EditOptions;
-use super::variant::Variant;
+use super::opening::OpeningOptions;
 use crate::edit::Edits;
 use crate::error::Result;
 use crate::mount::options::parse_size;
+use crate::source::Opening;
 
 /// Mount a checkpoint, and return once the mount answers
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A .safetensors file, a shard index, a model's folder, or several files
+    /// A .safetensors file, a shard index, a model's folder, or several files; local or remote
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
     /// An empty folder; created if missing
@@ -22,7 +23,7 @@ pub(super) struct Arguments {
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -65,8 +66,8 @@ pub(super) struct Writing {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let (variant, edits) = (self.variant.name, self.edits.parse()?);
-        self.serving.mount(self.sources, variant, edits, self.mount_point, self.output)
+        let (opening, edits) = (self.opening.parse(), self.edits.parse()?);
+        self.serving.mount(self.sources, opening, edits, self.mount_point, self.output)
     }
 }
 
@@ -75,7 +76,7 @@ impl Serving {
     pub fn mount(
         self,
         sources: Vec<PathBuf>,
-        variant: Option<String>,
+        opening: Opening,
         edits: Edits,
         mount_point: PathBuf,
         output: Option<PathBuf>,
@@ -86,7 +87,7 @@ impl Serving {
         let Writing { max_shard_size, force } = writing;
         let mut options = Options {
             sources,
-            variant,
+            opening,
             edits,
             mount_point,
             foreground,
@@ -113,7 +114,7 @@ impl Serving {
     pub fn mount(
         self,
         _: Vec<PathBuf>,
-        _: Option<String>,
+        _: Opening,
         _: Edits,
         _: PathBuf,
         _: Option<PathBuf>,

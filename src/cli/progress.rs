@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::error::{Error, Result};
 
-pub(super) struct Bar {
+pub(crate) struct Bar {
     label: &'static str,
     started: Instant,
     drawn: Option<ProgressBar>,

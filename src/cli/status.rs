@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::{Exit, FAILURE, SUCCESS, changes, output};
-use crate::control::{self, Client, DaemonInfo, Request};
+use crate::control::{self, CachedFiles, Client, DaemonInfo, Request};
 use crate::error::{Result, counted, in_units, printable};
 use crate::staging::Pending;
+use crate::storage::cache::Folder;
 use crate::storage::mount_table::{self, Mount};
 
 /// List the mounts and their logs, with pending changes and problems
@@ -39,6 +40,9 @@ struct Report {
     pid: Option<u32>,
     tensors: Option<usize>,
     nbytes: Option<u64>,
+    /// These two are for remote sources.
+    fetched: Option<u64>,
+    cached: Option<u64>,
     log: Option<String>,
     output: Option<String>,
     pending: Option<Pending>,
@@ -87,6 +91,13 @@ fn left_log(mount: &Mount) -> Option<PathBuf> {
     control::by(soon, move || crate::mount::left_log(&point))?
 }
 
+/// Only a cache's own user can look into it.
+fn cached_bytes(files: CachedFiles, mount: &Mount, deadline: Instant) -> Option<u64> {
+    mount.owner.filter(|&owner| owner == rustix::process::geteuid().as_raw())?;
+    let count = move || Folder::under(files.folder.as_ref()).usage(|key| files.keys.contains(key));
+    control::by(deadline, count)?.ok()
+}
+
 impl Report {
     fn of(mount: &Mount, deadline: Instant) -> Self {
         let (state, info) = probe(mount, deadline);
@@ -110,6 +121,10 @@ impl Report {
             pid: info.as_ref().map(|info| info.pid),
             tensors: info.as_ref().map(|info| info.tensors),
             nbytes: info.as_ref().map(|info| info.nbytes),
+            fetched: info.as_ref().and_then(|info| info.fetched),
+            cached: info
+                .as_ref()
+                .and_then(|info| cached_bytes(info.cached.clone()?, mount, deadline)),
             log,
             output: contact.map(|contact| text(&contact.output)),
             pending_error: pending.as_ref().and_then(|found| Some(found.as_ref().err()?.report())),
@@ -132,6 +147,8 @@ impl Report {
                 &format!("it is stuck, or private to user {}", self.owner.unwrap_or_default()),
             )?;
         }
+        self.fetched.iter().try_for_each(|&bytes| line("fetched", &in_units(bytes)))?;
+        self.cached.iter().try_for_each(|&bytes| line("cached", &in_units(bytes)))?;
         self.log.iter().try_for_each(|log| line("log", log))?;
         self.output.iter().try_for_each(|output| line("output", output))?;
         for (label, text) in ["unknown", ""]

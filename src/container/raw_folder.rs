@@ -7,7 +7,7 @@ use crate::format::dtype::Spec;
 use crate::format::shard_index::EXTENSION;
 use crate::format::sidecar::{self, Sidecar};
 use crate::format::{metadata, names};
-use crate::storage::Location;
+use crate::storage::{Location, map_overlapping};
 use crate::tensor::{Tensor, content};
 
 /// What a file of such a folder is, by its name. A stem is the escaped name of a tensor.
@@ -69,13 +69,16 @@ pub(super) fn metadata(folder: &Location) -> Result<Checkpoint> {
 
 fn open(folder: &Location) -> Result<Checkpoint> {
     let mut checkpoint = metadata(folder)?;
-    for file in folder.list()? {
-        if matches!(Role::of(&file.name()), Role::Raw | Role::Npy { .. } | Role::Safetensors) {
-            let (tensor, name) = raw_file(&file)?;
-            let name = names::decode(&file.name(), [name.as_deref()]);
-            checkpoint.tensors.insert(name.map_err(|defect| defect.about(&file))?, tensor);
-        }
-    }
+    let mut files = folder.list()?;
+    files.retain(|file| {
+        matches!(Role::of(&file.name()), Role::Raw | Role::Npy { .. } | Role::Safetensors)
+    });
+    let named = |file: &Location| {
+        let (tensor, name) = raw_file(file)?;
+        let name = names::decode(&file.name(), [name.as_deref()]);
+        Ok((name.map_err(|defect| defect.about(file))?, tensor))
+    };
+    checkpoint.tensors.extend(map_overlapping(&files, folder.is_remote(), named)?);
     Ok(checkpoint)
 }
 

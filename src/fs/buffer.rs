@@ -8,6 +8,7 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+use crate::tensor::ahead::ReadAhead;
 use crate::tensor::content::ContentRef;
 
 /// The largest request, and the block size that tools are told to use.
@@ -25,13 +26,20 @@ pub(super) struct Buffer {
 
 impl Buffer {
     /// Reads `size` bytes; fewer only at the end of the content.
-    pub fn fetch(content: &ContentRef, offset: u64, size: usize) -> Result<Self> {
+    pub fn fetch(
+        content: &ContentRef,
+        offset: u64,
+        size: usize,
+        ahead: Option<&ReadAhead>,
+    ) -> Result<Self> {
         let length = content.len().saturating_sub(offset).min(size as u64) as usize;
         let buffer = Self { memory: take_memory()?, length };
         IN_USE.fetch_add(1, Relaxed);
         let bytes = buffer.memory.get_mut(..length).ok_or_else(|| Error::errno(libc::EINVAL))?;
-        if length > 0 {
-            content.read_at(offset, bytes)?;
+        match ahead {
+            Some(ahead) => ahead.read(&**content, offset, bytes, 0)?,
+            None if length > 0 => content.read_at(offset, bytes)?,
+            None => {}
         }
         Ok(buffer)
     }

@@ -6,6 +6,7 @@ mod errno;
 pub(crate) mod fuse;
 mod inodes;
 mod lane;
+mod pattern;
 mod previews;
 mod reader;
 mod tree;

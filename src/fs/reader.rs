@@ -10,6 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::buffer::Buffer;
+use super::pattern::Pattern;
 use crate::error::Result;
 use crate::staging::Staging;
 use crate::tensor::content::ContentRef;
@@ -48,6 +49,8 @@ pub(super) struct Reader {
     pub content: ContentRef,
     pub place: Place,
     ahead: Option<Mutex<Ahead>>,
+    /// For content that comes over a network.
+    pattern: Option<Arc<Pattern>>,
     /// For a staged file, whose `content` may be out of date by the time that it is read.
     staged: Option<(Arc<Staging>, u64)>,
 }
@@ -63,22 +66,40 @@ struct Ahead {
 
 impl Reader {
     pub fn new(content: ContentRef, place: Place, reads_ahead: bool) -> Self {
-        Self { content, place, ahead: reads_ahead.then(Mutex::default), staged: None }
+        let pattern = (place == Place::Source && content.is_fetched()).then(Arc::default);
+        Self { content, place, ahead: reads_ahead.then(Mutex::default), pattern, staged: None }
     }
 
-    pub fn of_staged(staging: &Arc<Staging>, number: u64) -> Result<Self> {
+    pub fn of_staged(
+        staging: &Arc<Staging>,
+        number: u64,
+        pattern: Option<Arc<Pattern>>,
+    ) -> Result<Self> {
         let content = staging.content(number)?;
         let place = if content.inputs().is_empty() { Place::Spool } else { Place::Source };
-        Ok(Self { content, place, ahead: None, staged: Some((staging.clone(), number)) })
+        Ok(Self { content, place, ahead: None, pattern, staged: Some((staging.clone(), number)) })
     }
 
     pub fn is_staged(&self) -> bool {
         self.staged.is_some()
     }
 
+    /// Starts on whatever a read needs from a network, and on what will probably follow it. It
+    /// never waits, so a read that has to queue for a thread loses no time.
+    pub fn announce(&self, offset: u64, size: usize) {
+        if let Some(pattern) = &self.pattern {
+            let read = offset..(offset + size as u64).min(self.content.len());
+            pattern.ahead.expect(&*self.content, &read, pattern.note(&read));
+        }
+    }
+
+    fn fetch(&self, content: &ContentRef, offset: u64, size: usize) -> Result<Buffer> {
+        Buffer::fetch(content, offset, size, self.pattern.as_ref().map(|pattern| &pattern.ahead))
+    }
+
     pub fn read(&self, offset: u64, size: usize) -> Result<Buffer> {
         if let Some((staging, number)) = &self.staged {
-            return staging.read(*number, |content| Buffer::fetch(content, offset, size));
+            return staging.read(*number, |content| self.fetch(content, offset, size));
         }
         let early = self.ahead.as_ref().and_then(|ahead| {
             let mut ahead = ahead.lock();
@@ -91,7 +112,7 @@ impl Reader {
         });
         early
             .and_then(|slot| slot.lock().take())
-            .map_or_else(|| Buffer::fetch(&self.content, offset, size), Ok)
+            .map_or_else(|| self.fetch(&self.content, offset, size), Ok)
     }
 
     /// To be called once a read has been answered.
@@ -108,7 +129,7 @@ impl Reader {
             ahead.fetched.push_back(slot.clone());
             drop(ahead);
             // A failure is reported by the request itself, which tries again.
-            *filling = Buffer::fetch(&self.content, offset, size).ok();
+            *filling = self.fetch(&self.content, offset, size).ok();
         }
     }
 }

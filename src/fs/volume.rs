@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::RwLock;
 
 use super::inodes::Inodes;
+use super::pattern::Pattern;
 use super::previews::{Kept, Previews};
 use super::reader::{Place, Reader};
 use super::tree::{Attributes, Node, Tree, Writable};
@@ -22,12 +23,14 @@ pub(crate) struct Volume {
     handles: RwLock<HashMap<u64, Handle>>,
     next_handle: AtomicU64,
     direct_io: bool,
+    /// Whether any tensor comes over a network.
+    is_fetched: bool,
 }
 
 #[derive(Clone)]
 enum Handle {
     Fixed { reader: Arc<Reader>, _preview: Option<Kept> },
-    Staged { inode: u64, for_writing: bool },
+    Staged { inode: u64, for_writing: bool, pattern: Option<Arc<Pattern>> },
 }
 
 pub(super) struct Found {
@@ -60,8 +63,17 @@ fn asks_for_direct_io(flags: i32) -> bool {
 
 impl Volume {
     pub fn new(tree: Tree, direct_io: bool) -> Self {
+        let is_fetched = tree.checkpoint().tensors.values().any(|each| each.content.is_fetched());
         let (tree, (previews, inodes, handles)) = (tree.into(), Default::default());
-        Self { tree, previews, inodes, handles, next_handle: AtomicU64::new(1), direct_io }
+        Self {
+            tree,
+            previews,
+            inodes,
+            handles,
+            next_handle: AtomicU64::new(1),
+            direct_io,
+            is_fetched,
+        }
     }
 
     fn locate(&self, inode: u64) -> Result<(Arc<Tree>, Node)> {
@@ -167,7 +179,7 @@ impl Volume {
             if !staging.open(number, for_writing)? {
                 caching = Caching::Drop;
             }
-            Handle::Staged { inode, for_writing }
+            Handle::Staged { inode, for_writing, pattern: self.is_fetched.then(Arc::default) }
         } else {
             let (tree, node) = self.locate(inode)?;
             let staging = self.tree.staging.as_ref().filter(|_| node.tree != 0);
@@ -179,7 +191,7 @@ impl Volume {
                 place => place,
             };
             // A read through the page cache cannot be interrupted.
-            if self.direct_io || place == Place::Scan {
+            if self.direct_io || place == Place::Scan || tree.is_daemon_info(&content) {
                 caching = Caching::Direct;
             } else if content.check_unchanged().is_err() {
                 caching = Caching::Drop;
@@ -202,9 +214,9 @@ impl Volume {
     pub(super) fn reader(&self, handle: u64) -> Result<Arc<Reader>> {
         Ok(match self.handle(handle)? {
             Handle::Fixed { reader, .. } => reader,
-            Handle::Staged { inode, .. } => {
+            Handle::Staged { inode, pattern, .. } => {
                 let (staging, number) = self.staged_file(inode)?;
-                Reader::of_staged(staging, number)?.into()
+                Reader::of_staged(staging, number, pattern)?.into()
             }
         })
     }
@@ -215,7 +227,7 @@ impl Volume {
 
     pub(super) fn flush(&self, handle: u64) -> Result<()> {
         match self.handle(handle)? {
-            Handle::Staged { inode, for_writing: true } => {
+            Handle::Staged { inode, for_writing: true, .. } => {
                 let (staging, number) = self.staged_file(inode)?;
                 staging.flush(number)
             }
@@ -226,7 +238,7 @@ impl Volume {
     pub(super) fn release(&self, handle: u64) -> Result<()> {
         let handle = self.handles.write().remove(&handle);
         match handle {
-            Some(Handle::Staged { inode, for_writing }) => {
+            Some(Handle::Staged { inode, for_writing, .. }) => {
                 let (staging, number) = self.staged_file(inode)?;
                 staging.release(number, for_writing)
             }

@@ -1,9 +1,11 @@
 //! Spreading reads over threads. They last for one call, so a `fork` finds none missing.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use crate::error::Result;
-use crate::tensor::content::{ContentRef, EFFORT, Progress};
+use crate::error::{Error, Result};
+use crate::tensor::ahead::ReadAhead;
+use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
 
 /// The most that one thread reads at a time.
 pub(crate) const CHUNK: u64 = 8 << 20;
@@ -24,14 +26,42 @@ pub(crate) struct Piece {
     pub length: u64,
 }
 
+/// Work for [`each`].
+pub(crate) struct Batches {
+    pub all: Vec<Vec<Piece>>,
+    /// If any of it is fetched.
+    pub remote: Option<Remote>,
+}
+
+/// Content in which some batches lie end to end.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    content: ContentRef,
+    ahead: Arc<ReadAhead>,
+    start: u64,
+}
+
+impl Remote {
+    pub fn of(content: &ContentRef) -> Option<Self> {
+        Some(Self { ahead: ReadAhead::of(&**content)?.into(), content: content.clone(), start: 0 })
+    }
+
+    /// For batches that begin at `start`. What was read ahead for earlier ones is kept.
+    pub fn from(&self, start: u64) -> Self {
+        Self { start, ..self.clone() }
+    }
+}
+
 /// Cuts contents into batches of at most `size` bytes, in the order of their files: small ones
 /// share a batch, and large ones span several. Those that are dear to read get smaller batches.
-pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Vec<Vec<Piece>> {
+pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
     let mut order: Vec<_> = (0..contents.len()).collect();
     order.sort_by_cached_key(|&n| {
         contents[n].inputs().first().map(|run| (run.blob.location().path.clone(), run.offset))
     });
     let (mut batches, mut bytes, mut effort) = (Vec::<Vec<Piece>>::new(), 0, 0);
+    let is_fetched = contents.iter().any(|content| content.is_fetched());
+    let in_order = is_fetched.then(|| content::concat(order.iter().map(|&n| contents[n].clone())));
     for content in order {
         let mut offset = 0;
         while offset < contents[content].len() {
@@ -50,36 +80,66 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Vec<Vec<Piece>> {
             (offset, bytes, effort) = (offset + length, bytes + length, effort + cost);
         }
     }
-    batches
+    Batches { all: batches, remote: in_order.as_ref().and_then(Remote::of) }
 }
 
 /// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
 /// which alone calls `progress`. The first error stops them all.
 pub(crate) fn each<W: Send>(
-    batches: &[Vec<Piece>],
+    Batches { all: batches, remote }: &Batches,
     workers: &mut [W],
     work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
     progress: Progress<'_>,
 ) -> Result<()> {
     let size = |batch: &[Piece]| batch.iter().map(|piece| piece.length).sum::<u64>();
-    let total = batches.iter().map(|batch| size(batch)).sum();
-    let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let mut starts = vec![0];
+    for batch in batches {
+        starts.push(starts[starts.len() - 1] + size(batch));
+    }
+    let total = starts[batches.len()];
+    let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
     let (has_failed, shares) = (AtomicBool::new(false), 2 * workers.len());
-    // Runs shorten towards the end, so that the workers finish together.
-    let end_of_run = |start: usize| start + ((batches.len() - start) / shares).clamp(1, RUN);
+    // Runs shorten towards the end, so that the workers finish together. Workers that wait for a
+    // network have to stay close together, within what is read ahead.
+    let longest = if remote.is_some() { 1 } else { RUN };
+    let end_of_run = |start: usize| start + ((batches.len() - start) / shares).clamp(1, longest);
     let claim = || {
         let advance = |start| (start < batches.len()).then(|| end_of_run(start));
         let start = next.fetch_update(Relaxed, Relaxed, advance).ok()?;
-        Some(&batches[start..end_of_run(start)])
+        Some(start..end_of_run(start))
     };
-    let drain = |worker: &mut W, progress: Progress<'_>| {
-        for batch in std::iter::from_fn(claim).flatten().take_while(|_| !has_failed.load(Relaxed)) {
-            let result = work(worker, batch).and_then(|()| {
-                progress(done.fetch_add(size(batch) as usize, Relaxed) as u64 + size(batch), total)
-            });
-            result.inspect_err(|_| has_failed.store(true, Relaxed))?;
+    let pulse = |progress: Progress<'_>| {
+        if has_failed.load(Relaxed) {
+            Err(Error::interrupted())
+        } else {
+            progress(done.load(Relaxed), total)
         }
-        Ok(())
+    };
+    let run = |worker: &mut W, number: usize, progress: Progress<'_>| {
+        let Some(Remote { content, ahead, start }) = remote else {
+            return work(worker, &batches[number]);
+        };
+        let range = start + starts[number]..start + starts[number + 1];
+        ahead.expect(&**content, &range, content.len());
+        ahead.wait(&range, &mut || pulse(progress))?;
+        work(worker, &batches[number]).map(|()| ahead.finish(&range))
+    };
+    // Only the first error counts. Any other may come from the stop that it caused.
+    let fail = |error| if has_failed.swap(true, Relaxed) { Ok(()) } else { Err(error) };
+    let drain = |worker: &mut W, progress: Progress<'_>| {
+        let mut numbers =
+            std::iter::from_fn(claim).flatten().take_while(|_| !has_failed.load(Relaxed));
+        let step = |number| {
+            run(worker, number, progress)?;
+            done.fetch_add(size(&batches[number]), Relaxed);
+            pulse(progress)
+        };
+        numbers.try_for_each(step).or_else(fail)
+    };
+    // The caller can be interrupted for as long as any worker waits.
+    let await_others = |progress: Progress<'_>| {
+        let Some(Remote { ahead, start, .. }) = remote else { return Ok(()) };
+        ahead.wait(&(*start..start + total), &mut || pulse(progress)).or_else(fail)
     };
     let Some((own, others)) = workers.split_first_mut() else { return Ok(()) };
     std::thread::scope(|scope| {
@@ -91,7 +151,7 @@ pub(crate) fn each<W: Send>(
         };
         let threads: Vec<_> =
             others.iter_mut().take(batches.len().saturating_sub(1)).filter_map(spawn).collect();
-        let result = drain(own, progress);
+        let result = drain(own, progress).and_then(|()| await_others(progress));
         let joined =
             threads.into_iter().map(|t| t.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
         joined.fold(result, Result::and)
@@ -114,18 +174,15 @@ pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
             content.read_at(piece.offset, buffer)
         })
     };
-    each(&batches, &mut vec![(); if batches.len() > 1 { workers() } else { 1 }], fill, progress)
+    each(&batches, &mut vec![(); if batches.all.len() > 1 { workers() } else { 1 }], fill, progress)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-    use std::sync::atomic::AtomicU64;
-
     use super::*;
     use crate::format::dtype::{Dtype, Spec};
     use crate::tensor::Tensor;
-    use crate::tensor::content::{self, Content};
+    use crate::tensor::content::Content;
 
     /// Counts a page for each request, and the bytes, and fills in nothing.
     #[derive(Default)]
@@ -156,7 +213,7 @@ mod tests {
             let joined = content::concat([content::bytes(*b"header"), cast.clone(), range.clone()]);
             let contents = [&plain, &cast, &range, &joined];
             let mut ends = [0; 4];
-            for batch in batches(&contents, CHUNK) {
+            for batch in batches(&contents, CHUNK).all {
                 for piece in batch {
                     assert_eq!(piece.offset, ends[piece.content]);
                     assert!(piece.offset.is_multiple_of(4));

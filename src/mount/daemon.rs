@@ -12,7 +12,7 @@ use super::server::CommandServer;
 use super::supervisor::Supervisor;
 use super::{logging, signals, state};
 use crate::checkpoint::Checkpoint;
-use crate::control::{self, DaemonInfo};
+use crate::control::{self, CachedFiles, DaemonInfo};
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
@@ -25,6 +25,7 @@ struct Started {
     point: PathBuf,
     device: Option<String>,
     sources: Vec<String>,
+    cached: Option<CachedFiles>,
     log: Option<PathBuf>,
     volume: Arc<Volume>,
     server: Option<Arc<CommandServer>>,
@@ -48,7 +49,7 @@ fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     if options.sources.is_empty() {
         return Ok(Checkpoint::empty());
     }
-    let checkpoint = Checkpoint::open_variant(&options.sources, options.variant.as_deref())?;
+    let checkpoint = Checkpoint::open_with(&options.sources, &options.opening)?;
     checkpoint.warnings.iter().for_each(|warning| warn(warning));
     Ok(checkpoint)
 }
@@ -76,8 +77,8 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     logging::start(log.as_deref())?;
     let (tree, staging) = build_tree(checkpoint, &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
-    let sources = options.sources.iter().flat_map(|path| storage::absolute(path));
-    let sources: Vec<_> = sources.map(|path| path.to_string_lossy().into_owned()).collect();
+    let sources: Vec<_> = options.sources.iter().flat_map(|source| public_name(source)).collect();
+    let cached = cached_files(volume.tree.checkpoint(), options);
 
     let mount = || {
         // From before the mount exists, so that no signal can leave it dead.
@@ -90,7 +91,17 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
         let device = mount_table::at(&point.path).map(|mount| mount.device);
         widen_read_ahead(device.as_deref(), volume.tree.checkpoint());
         caller.announce(&point.path, std::process::id())?;
-        Ok(Started { point: point.keep(), device, sources, log, volume, server, session, signals })
+        Ok(Started {
+            point: point.keep(),
+            device,
+            sources,
+            cached,
+            log,
+            volume,
+            server,
+            session,
+            signals,
+        })
     };
     mount().inspect_err(|_| {
         if let Some(staging) = staging.filter(|staging| !staging.has_changes()) {
@@ -100,7 +111,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
 }
 
 fn serve(started: Started) -> Result<()> {
-    let Started { point, device, sources, log, volume, server, session, signals } = started;
+    let Started { point, device, sources, cached, log, volume, server, session, signals } = started;
     let checkpoint = volume.tree.checkpoint();
     log::info!("mounted {} on {}", shown(Path::new(&sources.join(" "))), shown(&point));
     if log.is_some() {
@@ -115,13 +126,34 @@ fn serve(started: Started) -> Result<()> {
         nbytes: checkpoint.nbytes(),
         log: log.as_ref().map(|path| path.to_string_lossy().into_owned()),
         staging: server.as_ref().map(|server| server.contact.clone()),
+        fetched: None,
+        cached,
     };
-    volume.tree.set_daemon_info(serde_json::json!(info).to_string());
+    volume.tree.set_daemon_info(info.into_content());
     let result = Supervisor::run(point, device, server, session, signals);
     if let (Err(error), Some(_)) = (&result, log) {
         log::error!("{}", error.report());
     }
     result
+}
+
+/// A SOURCE as the mount table, the log and `status` show it.
+fn public_name(source: &Path) -> Result<String> {
+    Ok(match storage::scheme_of(source) {
+        Some(_) => storage::without_secrets(source).to_string_lossy().into_owned(),
+        None => storage::absolute(source)?.to_string_lossy().into_owned(),
+    })
+}
+
+/// `None` unless a source is remote.
+fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFiles> {
+    options.sources.iter().find_map(|source| storage::scheme_of(source))?;
+    let source = checkpoint.opened();
+    let companions = source.companions.entries.iter().filter_map(|each| each.content.clone()?.ok());
+    let tensors = source.tensors.values().map(|tensor| tensor.content.clone());
+    let inputs = tensors.chain(companions).flat_map(|content| content.inputs());
+    let keys = inputs.filter_map(|run| run.blob.cache_key().map(str::to_owned)).collect();
+    Some(CachedFiles { folder: options.opening.remote.cache_folder().ok()?.into(), keys })
 }
 
 fn target_of(options: &Options) -> Option<Result<Target>> {

@@ -6,10 +6,13 @@ use crate::edit::Edits;
 use crate::error::{Error, Result, quoted};
 #[cfg(target_os = "linux")]
 use crate::fs::fuse::{Audience, SessionOptions};
+use crate::source::Opening;
+#[cfg(target_os = "linux")]
+use crate::storage::parse_cache_size;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
-    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, \
-    output=OUT and max_shard_size=SIZE";
+    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, anonymous, \
+    cache=DIR, cache_size=SIZE, output=OUT and max_shard_size=SIZE";
 /// The options that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
 const IGNORED: &[&str] = &[
     "",
@@ -51,7 +54,7 @@ const IGNORED: &[&str] = &[
 pub(crate) struct Options {
     /// Empty for `create`.
     pub sources: Vec<PathBuf>,
-    pub variant: Option<String>,
+    pub opening: Opening,
     pub edits: Edits,
     pub mount_point: PathBuf,
     pub foreground: bool,
@@ -75,7 +78,12 @@ impl Options {
         match (key.replace('-', "_").as_str(), value) {
             ("direct_io", None) => self.direct_io = true,
             ("log", Some(path)) => self.log = Some(path.into()),
-            ("variant", Some(name)) => self.variant = Some(name.into()),
+            ("variant", Some(name)) => self.opening.variant = Some(name.into()),
+            ("anonymous", None) => self.opening.remote.anonymous = true,
+            ("cache", Some(path)) => self.opening.remote.cache = Some(path.into()),
+            ("cache_size", Some(size)) => {
+                self.opening.remote.cache_size = Some(parse_cache_size(size)?);
+            }
             ("output", Some(path)) => self.output = Some(path.into()),
             ("max_shard_size", Some(size)) => self.max_shard_size = Some(parse_size(size)?),
             ("force", None) => self.force = true,

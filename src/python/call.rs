@@ -1,15 +1,21 @@
 //! Calling into Rust: without the GIL, interruptibly, and with errors as Python's.
 
 use std::cell::RefCell;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use parking_lot::ReentrantMutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 
-use crate::error::{Error, Kind, Result};
+use crate::cli::progress::Bar;
+use crate::error::{Error, Kind, Result, catching_panics};
 use crate::format::dtype::Dtype;
+use crate::storage::traffic;
 use crate::tensor::content::Progress;
+
+/// A library stays silent, unless it has been fetching for this long.
+const BEFORE_A_BAR: Duration = Duration::from_secs(1);
 
 pyo3::import_exception!(safetfs._errors, SafetensorError);
 pyo3::import_exception!(safetfs._errors, SliceError);
@@ -51,6 +57,24 @@ impl<T> Exclusive<T> {
     }
 }
 
+/// Runs work that waits for a network, on a thread of its own. If a signal handler raises, that
+/// thread is left to end by itself.
+pub(super) fn abandonably<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, results) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || sender.send(catching_panics(work)))?;
+    interruptibly(py, move |progress| {
+        loop {
+            match results.recv_timeout(Duration::from_millis(50)) {
+                Ok(result) => return result,
+                Err(_) => progress(0, 0)?,
+            }
+        }
+    })
+}
+
 /// Runs long work. Its progress reports let Python's signal handlers run, and what they raise
 /// stops it.
 pub(super) fn interruptibly<T: Send>(
@@ -59,8 +83,12 @@ pub(super) fn interruptibly<T: Send>(
 ) -> PyResult<T> {
     let mut raised = None;
     let result = py.detach(|| {
-        let mut checked = Instant::now();
-        work(&mut |_, _| {
+        let (started, fetched, mut bar) = (Instant::now(), traffic::fetched(), None);
+        let mut checked = started;
+        work(&mut |done, total| {
+            if total > 0 && started.elapsed() > BEFORE_A_BAR && traffic::fetched() > fetched {
+                bar.get_or_insert_with(|| Bar::new("fetching")).update(done, total)?;
+            }
             // Taking the GIL can mean a wait behind a busy thread, so not too often.
             if checked.elapsed() > Duration::from_millis(50) {
                 #[expect(clippy::redundant_closure_for_method_calls, reason = "lifetimes need it")]

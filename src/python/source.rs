@@ -7,13 +7,15 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
+use super::call::abandonably;
 use super::lazy::Lazy;
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::{Context, Error, counted, in_units, nearest, quoted, shown};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
-use crate::storage::local;
+use crate::source::Opening;
+use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
 
 #[pyclass(frozen, module = "safetfs._native")]
@@ -22,9 +24,17 @@ pub(super) struct Source(pub Arc<Checkpoint>);
 #[pymethods]
 impl Source {
     #[new]
-    #[pyo3(signature = (paths, variant = None))]
-    fn new(py: Python<'_>, paths: Vec<PathBuf>, variant: Option<String>) -> PyResult<Self> {
-        Ok(Self(py.detach(move || Checkpoint::open_variant(&paths, variant.as_deref()))?.into()))
+    #[pyo3(signature = (paths, variant = None, anonymous = false))]
+    fn new(
+        py: Python<'_>,
+        paths: Vec<PathBuf>,
+        variant: Option<String>,
+        anonymous: bool,
+    ) -> PyResult<Self> {
+        let is_remote = paths.iter().any(|path| storage::scheme_of(path).is_some());
+        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
+        let open = move || Checkpoint::open_with(&paths, &Opening { variant, remote });
+        Ok(Self(if is_remote { abandonably(py, open)? } else { py.detach(open)? }.into()))
     }
 
     /// Duplicates the descriptor, and never moves its position.

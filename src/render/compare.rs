@@ -6,8 +6,8 @@ use multiversion::multiversion;
 use super::scan::scan;
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
-use crate::tensor::Tensor;
 use crate::tensor::content::{self, Progress};
+use crate::tensor::{Tensor, records};
 
 /// Independent accumulators, which the compiler turns into vector registers.
 const LANES: usize = 16;
@@ -269,7 +269,11 @@ pub(crate) fn all(
     progress: Progress<'_>,
 ) -> Result<Vec<Difference>> {
     let mut compare = |pairs: &[(&Tensor, &Tensor)], measures_same: bool| {
-        let olds: Vec<_> = pairs.iter().map(|pair| pair.0).collect();
+        let both = |(old, new): &(&Tensor, &Tensor)| Tensor {
+            spec: old.spec.clone(),
+            content: records::alongside(&old.content, &new.content),
+        };
+        let both: Vec<_> = pairs.iter().map(both).collect();
         let visit = |number: usize, first, count| {
             let (old, new) = pairs[number];
             let block = Block { old, new, first, count };
@@ -280,7 +284,7 @@ pub(crate) fn all(
         let merge = |left: (Difference, bool), right: (Difference, bool)| {
             (left.0.merge(right.0), left.1 || right.1)
         };
-        scan(&olds, visit, merge, progress)
+        scan(&both.iter().collect::<Vec<_>>(), visit, merge, progress)
     };
     let mut found = compare(pairs, false)?;
     // Few tensors differ only in part, so going through those twice costs less than decoding all.

@@ -65,7 +65,10 @@ impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F
     }
 
     fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
-        self.source.visit_inputs(0, self.source.len(), found);
+        // The scan reads ahead for itself.
+        if !found.wants_each_read() {
+            self.source.visit_inputs(0, self.source.len(), found);
+        }
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {

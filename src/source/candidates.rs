@@ -105,6 +105,10 @@ impl Candidates {
             transformers_weights: String,
         }
 
+        // With nothing to choose from, a remote folder is spared the requests.
+        if matches!(&self.all[..], [only] if matches!(only.form, Form::File(_))) {
+            return Ok(None);
+        }
         let config = settings::read::<Config>(&self.folder.join("config.json"));
         let (None, Ok(Some(config))) = (variant, config) else { return Ok(None) };
         let mut paths = self.all.iter().filter_map(Candidate::path);

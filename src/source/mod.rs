@@ -15,11 +15,19 @@ use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::storage;
+use crate::storage::{self, RemoteOptions};
+
+/// What can be chosen in opening a SOURCE.
+#[derive(Clone, Default)]
+pub(crate) struct Opening {
+    /// Of the weights in each model's folder.
+    pub variant: Option<String>,
+    pub remote: RemoteOptions,
+}
 
 impl Checkpoint {
     /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
-    /// a mount's `tensors/` folder.
+    /// a mount's `tensors/` folder. It may be remote, such as `hf://org/model` or `s3://bucket/key`.
     ///
     /// # Errors
     /// If it cannot be read, or its bytes cannot be trusted. The error says why.
@@ -32,21 +40,19 @@ impl Checkpoint {
     /// # Errors
     /// As [`Checkpoint::open`], if there are none, and if two have a tensor of the same name.
     pub fn open_all(sources: &[impl AsRef<Path>]) -> Result<Self> {
-        Self::open_variant(sources, None)
+        Self::open_with(sources, &Opening::default())
     }
 
-    /// As [`Checkpoint::open_all`], with that variant of the weights in each model's folder.
-    pub(crate) fn open_variant(
-        sources: &[impl AsRef<Path>],
-        variant: Option<&str>,
-    ) -> Result<Self> {
-        let open = |source: &Path| discover::open(&storage::locate(source)?, variant);
-        match sources {
+    pub(crate) fn open_with(sources: &[impl AsRef<Path>], opening: &Opening) -> Result<Self> {
+        let open = |source: &&Path| {
+            discover::open(&storage::locate(source, &opening.remote)?, opening.variant.as_deref())
+        };
+        let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
+        let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
+        match &sources[..] {
             [] => Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => open(source.as_ref()),
-            _ => shards::merge(
-                sources.iter().map(|each| open(each.as_ref())).collect::<Result<_>>()?,
-            ),
+            [source] => open(source),
+            _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?),
         }
     }
 

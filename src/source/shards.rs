@@ -10,7 +10,7 @@ use crate::container;
 use crate::error::{Error, Examples, Kind, Result, counted, quoted};
 use crate::format::shard_index::{self, ShardIndex};
 use crate::format::sniff;
-use crate::storage::{BlobRef, Location};
+use crate::storage::{BlobRef, Location, map_overlapping};
 use crate::tensor::{Tensor, content};
 
 /// Fails if `owner` lacks `count` of its `total` shards. Only the first `missing` are looked at.
@@ -37,8 +37,10 @@ pub(super) fn check_complete(
 }
 
 pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
-    let files = shards.first().map_or(Ok(Vec::new()), |first| first.store.open_all(shards))?;
-    files.iter().zip(shards).map(|(file, at)| container::open_file(file, &at.to_string())).collect()
+    let Some(first) = shards.first() else { return Ok(Vec::new()) };
+    let files: Vec<_> = first.store.open_all(shards)?.into_iter().zip(shards).collect();
+    let open = |(file, at): &(BlobRef, &Location)| container::open_file(file, &at.to_string());
+    map_overlapping(&files, first.is_remote(), open)
 }
 
 /// A checkpoint or an index, under any name.
@@ -77,9 +79,12 @@ impl Listing {
     /// Opens its shards. Their headers are the truth: the index only decides between two copies
     /// of a tensor.
     pub fn open(self) -> Result<Checkpoint> {
-        let missing = self.shards().filter(Location::is_missing);
-        check_complete(&self.at, missing.clone(), missing.count(), self.shards().len())?;
-        let mut parts = open_all(&self.shards().collect::<Vec<_>>())?;
+        let shards: Vec<_> = self.shards().collect();
+        let if_missing = |shard: &Location| Ok(shard.is_missing().then(|| shard.clone()));
+        let missing =
+            map_overlapping(&shards, self.at.is_remote(), if_missing)?.into_iter().flatten();
+        check_complete(&self.at, missing.clone(), missing.count(), shards.len())?;
+        let mut parts = open_all(&shards)?;
         let Self { file, at, index } = self;
 
         let [mut omitted, mut copies, mut misfiled, mut absent] = <[Finding; 4]>::default();

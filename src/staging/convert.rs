@@ -82,10 +82,6 @@ impl Conversion {
         force: bool,
         edits: Option<&[String]>,
     ) -> Result<Self> {
-        if storage::scheme_of(out).is_some() {
-            return Err(Error::usage(format!("the output {} is not a local path", shown(out)))
-                .with_hint("write to a local disk, and upload the result"));
-        }
         let name = storage::name_of(out).to_ascii_lowercase();
         if let Some(ending) = RESERVED.iter().find(|&ending| name.ends_with(ending)) {
             return Err(Error::usage(format!("safetfs does not write {ending} files"))

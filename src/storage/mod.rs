@@ -1,43 +1,79 @@
 //! Where bytes are kept. Nothing above this module knows which kind of storage it reads.
 
+// Without remote sources, what only they use is left unused.
+#![cfg_attr(not(feature = "remote"), allow(dead_code))]
+
+pub(crate) mod cache;
 pub(crate) mod local;
 #[cfg(test)]
 pub(crate) mod memory;
 pub(crate) mod mount_table;
+mod options;
+mod overlap;
 mod paths;
+#[cfg(feature = "remote")]
+pub(crate) mod remote;
 mod store;
+pub(crate) mod traffic;
+mod url;
 mod version;
 
 use std::path::Path;
 
+pub(crate) use self::options::{RemoteOptions, parse_cache_size};
+pub(crate) use self::overlap::map_overlapping;
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
 #[cfg(feature = "python")]
 pub(crate) use self::store::Blob;
-pub(crate) use self::store::{BlobRef, FileKind, Location, Status, Store};
+pub(crate) use self::store::{Arrival, BlobRef, FileKind, Location, Status, Store};
+pub(crate) use self::url::{scheme_of, without_secrets};
 pub(crate) use self::version::Version;
 use crate::error::{Error, Result, shown};
 
-type Locate = fn(&Path) -> Result<Location>;
+type Locate = fn(&url::Url<'_>, &RemoteOptions) -> Result<Location>;
 
 /// The stores whose sources begin with `SCHEME://`. Any other source is a local path.
-const SCHEMES: &[(&str, Locate)] = &[];
-
-/// What comes before `://`, if the path is a URL.
-pub(crate) fn scheme_of(path: &Path) -> Option<&str> {
-    let bytes = path.as_os_str().as_encoded_bytes();
-    let text = bytes.utf8_chunks().next()?.valid();
-    text.split_once("://").map(|(scheme, _)| scheme).filter(|scheme| {
-        scheme.starts_with(|first: char| first.is_ascii_alphabetic())
-            && scheme.chars().all(|each| each.is_ascii_alphanumeric() || "+-.".contains(each))
-    })
-}
+const SCHEMES: &[(&str, Locate)] = cfg_select! {
+    feature = "remote" => &[
+        ("hf", remote::locate_on_hub),
+        ("https", remote::locate_on_web),
+        ("http", remote::locate_on_web),
+        ("s3", remote::locate_in_s3),
+        ("gs", remote::locate_in_gcs),
+        ("az", remote::locate_in_azure),
+    ],
+    _ => &[],
+};
 
 /// The store and the path in it that a SOURCE names.
-pub(crate) fn locate(source: &Path) -> Result<Location> {
-    let Some(scheme) = scheme_of(source) else { return Ok(local::at(source)) };
-    let (_, locate) = SCHEMES.iter().find(|(known, _)| *known == scheme).ok_or_else(|| {
-        Error::invalid(format!("{} is a remote source", shown(source)))
-            .with_hint("only local files are supported: download it first")
+pub(crate) fn locate(source: &Path, options: &RemoteOptions) -> Result<Location> {
+    if scheme_of(source).is_none() {
+        return check_not_mangled(source).map(|()| local::at(source));
+    }
+    let name = shown(&without_secrets(source));
+    let url = source.to_str().and_then(url::Url::split).ok_or_else(|| {
+        Error::invalid(format!("{name} is not UTF-8")).with_hint("a URL has to be text")
     })?;
-    locate(source)
+    let (_, locate) = SCHEMES.iter().find(|(known, _)| *known == url.scheme).ok_or_else(|| {
+        let known: Vec<_> = SCHEMES.iter().map(|(scheme, _)| format!("{scheme}://")).collect();
+        let hint = match known[..] {
+            [] => "this safetfs was built without its feature `remote`".to_owned(),
+            _ => format!("download it first, or use one of {}", known.join(", ")),
+        };
+        Error::invalid(format!("{name} is a remote source of an unknown kind")).with_hint(hint)
+    })?;
+    locate(&url, options)
+}
+
+/// Python's `pathlib` makes `hf:/org/name` of `hf://org/name`.
+fn check_not_mangled(source: &Path) -> Result<()> {
+    let text = source.to_string_lossy();
+    match text.split_once(":/") {
+        Some((scheme, _)) if SCHEMES.iter().any(|each| each.0 == scheme) && !source.exists() => {
+            let message = format!("a source that begins with {scheme}:/ lacks its second slash");
+            Err(Error::new(crate::error::Kind::Os(libc::ENOENT), message)
+                .with_hint("in Python, give a URL as a string: pathlib.Path drops that slash"))
+        }
+        _ => Ok(()),
+    }
 }

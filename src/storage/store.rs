@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::paths::{folder_of, name_of};
 use super::version::Version;
@@ -33,6 +35,26 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
     /// Advice that it will be read mostly from start to end.
     fn expect_reads_in_order(&self) {}
 
+    /// Whether its reads wait for a network, and so are worth announcing with [`Blob::expect`].
+    fn is_fetched(&self) -> bool {
+        false
+    }
+
+    /// Starts on a range that will soon be read, as one of `total` bytes that will. It never waits.
+    fn expect(&self, _range: Range<u64>, _total: u64) -> Vec<Arc<dyn Arrival>> {
+        Vec::new()
+    }
+
+    /// Where other programs can fetch it. That holds no secret.
+    fn url(&self) -> Option<String> {
+        None
+    }
+
+    /// What the cache calls its blocks.
+    fn cache_key(&self) -> Option<&str> {
+        None
+    }
+
     /// For a local file that is held open, so that the kernel can map or copy it.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
@@ -44,13 +66,21 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
     }
 }
 
+/// Bytes that are on their way. They are given up once nobody holds this.
+pub(crate) trait Arrival: Send + Sync {
+    /// Hurries them, and returns false if they are still on their way after `limit`. A failure is
+    /// left for the read to report.
+    fn wait(self: Arc<Self>, limit: Duration) -> bool;
+}
+
 impl dyn Blob {
     /// A version by which it can be recognised later, even after a move.
     pub fn lasting_version(&self) -> Result<Version> {
         const SAMPLES: usize = 16;
         let version = self.version();
         if version.sample.is_some() {
-            return Ok(version.clone());
+            // The tag says it all. A repository's time moves with each change to its README.
+            return Ok(Version { mtime: (0, 0), ..version.clone() });
         }
         let (length, mut bytes) = (version.size.min(256), Vec::new());
         for number in 0..SAMPLES as u64 {
@@ -107,6 +137,11 @@ pub(crate) trait Store: Send + Sync {
     fn is_local(&self) -> bool {
         false
     }
+
+    /// For a store that is not local, whether it is read without any credentials.
+    fn is_public(&self) -> bool {
+        false
+    }
 }
 
 /// A path in a store.
@@ -140,6 +175,10 @@ impl Location {
 
     pub fn local_path(&self) -> Option<&Path> {
         self.store.is_local().then_some(&self.path)
+    }
+
+    pub fn is_remote(&self) -> bool {
+        !self.store.is_local()
     }
 
     pub fn open(&self) -> Result<BlobRef> {

@@ -19,7 +19,24 @@ pub(crate) const MEMORY_REQUEST: u64 = 128;
 /// The cost of one step of long work, and so how long an interruption can take.
 pub(crate) const EFFORT: u64 = 16 << 20;
 
-pub(crate) type Found<'a> = &'a mut dyn FnMut(Extent);
+pub(crate) type Found<'a> = &'a mut dyn Visitor;
+
+/// Is told of stored runs.
+pub(crate) trait Visitor {
+    fn visit(&mut self, run: Extent);
+
+    /// Whether it needs just the runs that would be read, though there may be millions. Otherwise
+    /// one run may stand for all that lie within it.
+    fn wants_each_read(&self) -> bool {
+        false
+    }
+}
+
+impl<F: FnMut(Extent)> Visitor for F {
+    fn visit(&mut self, run: Extent) {
+        self(run);
+    }
+}
 
 pub(crate) trait Content: Send + Sync {
     fn len(&self) -> u64;
@@ -81,10 +98,17 @@ impl dyn Content + '_ {
     /// The blobs that it comes from, each once, with the first run of it that is used.
     pub fn inputs(&self) -> Vec<Extent> {
         let mut inputs = IndexMap::new();
-        self.visit_inputs(0, self.len(), &mut |extent| {
+        self.visit_inputs(0, self.len(), &mut |extent: Extent| {
             inputs.entry(Arc::as_ptr(&extent.blob).addr()).or_insert(extent);
         });
         inputs.into_values().collect()
+    }
+
+    /// Whether any of it comes over a network.
+    pub fn is_fetched(&self) -> bool {
+        let mut is_fetched = false;
+        self.visit_inputs(0, self.len(), &mut |run: Extent| is_fetched |= run.blob.is_fetched());
+        is_fetched
     }
 
     /// Fails if a blob that it comes from has changed.
@@ -132,20 +156,6 @@ impl dyn Content + '_ {
         self.read_at(offset, &mut bytes)?;
         Ok(bytes)
     }
-
-    /// Passes all of the content to `consume`, in order and in constant memory.
-    pub fn stream(&self, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        const CHUNK: u64 = 1 << 20;
-        let mut buffer = vec![0; CHUNK.min(self.len()) as usize];
-        let mut offset = 0;
-        while offset < self.len() {
-            let chunk = &mut buffer[..self.step(offset, CHUNK) as usize];
-            self.read_at(offset, chunk)?;
-            consume(chunk)?;
-            offset += chunk.len() as u64;
-        }
-        Ok(())
-    }
 }
 
 /// All of a blob.
@@ -169,7 +179,7 @@ impl Content for Stored {
     }
 
     fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        found(Extent { blob: self.0.clone(), offset, length });
+        found.visit(Extent { blob: self.0.clone(), offset, length });
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {

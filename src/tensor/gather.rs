@@ -216,8 +216,21 @@ impl Content for Gathered {
         self.runs * self.run
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
-        self.source.visit_inputs(0, self.source.len(), found);
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        if !found.wants_each_read() {
+            return self.source.visit_inputs(0, self.source.len(), found);
+        }
+        let (first, end) = (offset / self.run, (offset + length).div_ceil(self.run));
+        if end - first == 1 {
+            let start = self.places(first..end)[0] + offset % self.run;
+            return self.source.visit_inputs(start, length, found);
+        }
+        for first in (first..end).step_by(WINDOW as usize) {
+            for Request { bytes, .. } in self.requests(&self.places(first..end.min(first + WINDOW)))
+            {
+                self.source.visit_inputs(bytes.start, bytes.end - bytes.start, found);
+            }
+        }
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Tensors: a dtype, a shape and content; and the slices, casts and transposes of one.
 
+pub(crate) mod ahead;
 pub(crate) mod array;
 mod cast;
 pub(crate) mod content;
@@ -63,7 +64,7 @@ impl Tensor {
     /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.content.check_range(offset, buffer.len())?;
-        self.content.read_at(offset, buffer)
+        self.content.read_long(offset, buffer)
     }
 }
 

@@ -8,6 +8,42 @@ use crate::error::Result;
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
 const BATCH: usize = 1 << 15;
 
+/// Reads as `main` does, for a reader that goes through `other` in step with it.
+pub(crate) fn alongside(main: &ContentRef, other: &ContentRef) -> ContentRef {
+    Arc::new(Alongside { main: main.clone(), other: other.clone() })
+}
+
+struct Alongside {
+    main: ContentRef,
+    other: ContentRef,
+}
+
+impl Content for Alongside {
+    fn len(&self) -> u64 {
+        self.main.len()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.main.read_at(offset, buffer)
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        self.main.cost(offset, length)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        self.main.visit_inputs(offset, length, found);
+        let (start, length) = share_of(&*self.other, self.len(), offset, length);
+        self.other.visit_inputs(start, length, found);
+    }
+}
+
+/// About which offset and length of `source` correspond to a range of `whole` bytes.
+fn share_of(source: &dyn Content, whole: u64, offset: u64, length: u64) -> (u64, u64) {
+    let scaled = |at| (u128::from(at) * u128::from(source.len()) / u128::from(whole.max(1))) as u64;
+    (scaled(offset), scaled(offset + length) - scaled(offset))
+}
+
 /// `count` records of `width` bytes, each made from an equal share of `source`. `fill` writes whole
 /// records, from the one it is given.
 pub(crate) fn records(
@@ -26,28 +62,18 @@ struct Records<F> {
     fill: F,
 }
 
-impl<F> Records<F> {
-    /// About which offset and length of the source a range is made from.
-    fn share_of_source(&self, offset: u64, length: u64) -> (u64, u64) {
-        let whole = (self.count * self.width as u64).max(1);
-        let scaled =
-            |at| (u128::from(at) * u128::from(self.source.len()) / u128::from(whole)) as u64;
-        (scaled(offset), scaled(offset + length) - scaled(offset))
-    }
-}
-
 impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
     fn len(&self) -> u64 {
         self.count * self.width as u64
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
-        let (start, in_source) = self.share_of_source(offset, length);
+        let (start, in_source) = share_of(&*self.source, self.len(), offset, length);
         self.source.cost(start, in_source).max(length)
     }
 
     fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        let (start, length) = self.share_of_source(offset, length);
+        let (start, length) = share_of(&*self.source, self.len(), offset, length);
         self.source.visit_inputs(start, length, found);
     }
 

@@ -88,7 +88,13 @@ impl Content for Strided {
         self.length
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        if found.wants_each_read() {
+            for Part { from, steps, length, .. } in self.parts(offset, length) {
+                self.visit_reads(from, &steps, self.run.min(length), found);
+            }
+            return;
+        }
         let reach = |step: &Step| step.from * (step.count - 1) as i64;
         let below: u64 = self.steps.iter().map(|step| reach(step).min(0).unsigned_abs()).sum();
         let span: u64 = self.steps.iter().map(|step| reach(step).unsigned_abs()).sum();
@@ -169,6 +175,15 @@ impl Strided {
             (step.from as u64 <= span + self.far)
                 .then(|| span + step.from as u64 * (step.count - 1))
         })
+    }
+
+    fn visit_reads(&self, from: i64, steps: &[Step], run: u64, found: Found<'_>) {
+        match (steps.split_first(), self.dense_span(steps)) {
+            (None, _) => self.source.visit_inputs(from as u64, run, found),
+            (_, Some(span)) => self.source.visit_inputs(from as u64, span, found),
+            (Some((outer, inner)), None) => (0..outer.count as i64)
+                .for_each(|index| self.visit_reads(from + outer.from * index, inner, run, found)),
+        }
     }
 
     fn gather(

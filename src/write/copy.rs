@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::disk::Disk;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
-use crate::load::parallel::{self, Piece};
+use crate::load::parallel::{self, Batches, Piece, Remote};
 use crate::tensor::content::{ContentRef, Extent, Progress};
 
 const CHUNK: u64 = 1 << 20;
@@ -25,7 +25,7 @@ pub(crate) fn copy(
 ) -> Result<()> {
     let (mut offset, mut started, total) = (0, 0, content.len());
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
-    let mut kernel_can_copy = true;
+    let (mut kernel_can_copy, remote) = (true, Remote::of(content));
     let mut transposes = content.transposes().into_iter().peekable();
     while offset < total {
         progress(offset, total)?;
@@ -58,7 +58,9 @@ pub(crate) fn copy(
                     disk.write(file, piece.offset, buffer).context("write", name)
                 })
             };
-            parallel::each(&pieces, &mut buffers, write, &mut |done, _| {
+            let batches =
+                Batches { all: pieces, remote: remote.as_ref().map(|it| it.from(offset)) };
+            parallel::each(&batches, &mut buffers, write, &mut |done, _| {
                 progress(offset + done, total)
             })?;
         }

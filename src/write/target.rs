@@ -42,6 +42,11 @@ impl Target {
     /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder. So is a
     /// folder that is already called `NAME.sft`.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        if storage::scheme_of(out).is_some() {
+            let name = shown(&storage::without_secrets(out));
+            return Err(Error::usage(format!("the output {name} is not a local path"))
+                .with_hint("write to a local disk, and upload the result"));
+        }
         let is_folder = extension_of(&storage::name_of(out))
             .is_none_or(|extension| extension != EXTENSION && out.is_dir());
         if max_shard_size.is_some() && !is_folder {

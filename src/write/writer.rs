@@ -23,7 +23,7 @@ use crate::format::metadata::Metadata;
 use crate::storage::local::{self, FILE_REQUEST};
 use crate::storage::{Blob, BlobRef, Location, Version, folder_of};
 use crate::tensor::Tensor;
-use crate::tensor::content::{self, ContentRef, Progress};
+use crate::tensor::content::{self, ContentRef, Extent, Progress};
 
 /// The most that is on the disk twice.
 const STRETCH: u64 = 32 << 20;
@@ -147,7 +147,7 @@ impl Writer {
                 })?;
                 disk.sync_data(&file).context("write", out)?;
                 *done = end;
-                stretch.visit_inputs(0, stretch.len(), &mut |run| {
+                stretch.visit_inputs(0, stretch.len(), &mut |run: Extent| {
                     give_back(&self.waiting, run.offset, run.length);
                 });
             }

@@ -8,8 +8,8 @@ mod text;
 use std::path::PathBuf;
 
 use self::report::{Order, Report};
+use super::opening::OpeningOptions;
 use super::progress::Bar;
-use super::variant::Variant;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::edit::{Glob, Limits};
 use crate::error::{Error, Result};
@@ -47,7 +47,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    variant: Variant,
+    opening: OpeningOptions,
 }
 
 fn parse_tolerance(text: &str) -> Result<f64> {
@@ -60,7 +60,7 @@ impl Arguments {
         let globs =
             |texts: &[String]| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
         let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
-        let open = |path| Ok::<_, Error>(self.variant.open(&[path])?.with_companions(&[]));
+        let open = |path| Ok::<_, Error>(self.opening.open(&[path])?.with_companions(&[]));
         let (old, new) = (open(&self.old)?, open(&self.new)?);
         Error::all(limits.mistakes(&old.names().chain(new.names())))?;
         let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {

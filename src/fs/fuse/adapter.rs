@@ -343,6 +343,10 @@ impl Filesystem for Adapter {
             Place::Memory | Place::Scan => read.serve(&reader),
             Place::Spool => self.lanes.spool.run(move || read.serve(&reader)),
             Place::Source => {
+                let _ = answer(|| {
+                    reader.announce(offset, size as usize);
+                    Ok(())
+                });
                 let under_way = reader.is_staged().then(|| self.truncations.begin_read(inode));
                 self.lanes.reads.run(move || {
                     read.serve(&reader);

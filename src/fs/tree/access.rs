@@ -22,6 +22,11 @@ impl Access {
         Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), mode: 0o400 }
     }
 
+    /// Anyone could fetch what takes no credentials.
+    pub fn of_remote(at: &Location) -> Self {
+        Self { mode: if at.store.is_public() { 0o444 } else { 0o400 }, ..Self::private() }
+    }
+
     /// Who can pass through every folder above `path`, and read it.
     fn of_path(path: &Path) -> Self {
         let Ok(path) = path.canonicalize() else { return Self::private() };
@@ -75,8 +80,8 @@ impl Access {
 
 /// The read and write bits of a file, so that a copy made from the mount gets them too.
 pub(super) fn bits_of(at: &Location) -> u16 {
-    let status = at.local_path().and_then(|path| path.metadata().ok());
-    status.map_or(0, |status| status.mode() as u16 & 0o666)
+    let Some(path) = at.local_path() else { return Access::of_remote(at).mode | 0o200 };
+    path.metadata().map_or(0, |status| status.mode() as u16 & 0o666)
 }
 
 /// Judges many paths, and each folder only once.

@@ -52,7 +52,7 @@ impl Subtree for Document {
 
 /// JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
 fn listed_path(blob: &BlobRef) -> Option<&str> {
-    blob.descriptor().and(blob.location().path.to_str())
+    blob.descriptor().and(blob.location().local_path()?.to_str())
 }
 
 fn index(checkpoint: &Arc<Checkpoint>) -> ContentRef {
@@ -71,14 +71,16 @@ fn index(checkpoint: &Arc<Checkpoint>) -> ContentRef {
 fn page(checkpoint: &Checkpoint, first: usize) -> String {
     let line = |(number, (name, tensor)): (usize, (&String, &Tensor))| {
         let extent = tensor.content.plain();
-        let stored = extent.as_ref().and_then(|run| Some((listed_path(&run.blob)?, run.offset)));
+        let file = extent.as_ref().and_then(|run| listed_path(&run.blob)).map(str::to_owned);
+        let url = extent.as_ref().and_then(|run| run.blob.url());
         let listed = ListedTensor {
             path: format!("tensors/{}", names::escape(name)),
             dtype: tensor.dtype(),
             shape: tensor.shape().into(),
             nbytes: tensor.nbytes(),
-            file: stored.map(|(file, _)| file.to_owned()),
-            offset: stored.map(|(_, offset)| offset),
+            offset: extent.filter(|_| file.is_some() || url.is_some()).map(|run| run.offset),
+            file,
+            url,
         };
         tree_index::tensor(number, name, &listed)
     };

@@ -160,8 +160,13 @@ impl Tree {
     }
 
     /// Gives the tree its [`DAEMON_FILE_NAME`] file.
-    pub fn set_daemon_info(&self, text: String) {
-        self.daemon_info.get_or_init(|| Ok(content::bytes(text)));
+    pub fn set_daemon_info(&self, content: ContentRef) {
+        self.daemon_info.get_or_init(|| Ok(content));
+    }
+
+    /// Whether it is that file, whose bytes change unseen by the kernel.
+    pub(super) fn is_daemon_info(&self, content: &ContentRef) -> bool {
+        matches!(self.daemon_info.get(), Some(Ok(info)) if Arc::ptr_eq(info, content))
     }
 
     pub(super) fn own(&self, node: Node) -> Node {

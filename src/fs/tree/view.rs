@@ -38,8 +38,9 @@ pub(super) struct View {
 impl View {
     pub fn of_source(checkpoint: &Arc<Checkpoint>) -> Self {
         let (files, mut paths) = (checkpoint.origin.files(), Paths::default());
-        let mut judge =
-            |at: &Location| at.local_path().map_or_else(Access::private, |path| paths.access(path));
+        let mut judge = |at: &Location| {
+            at.local_path().map_or_else(|| Access::of_remote(at), |path| paths.access(path))
+        };
         let access = files.iter().map(|file| judge(file.location())).reduce(Access::and);
         let access = access.unwrap_or_else(Access::private);
         let companions = checkpoint.opened().companions.entries.iter().filter_map(|companion| {

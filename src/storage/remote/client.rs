@@ -1,0 +1,180 @@
+//! Sending requests: connections, proxies, certificates and redirects.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Uri};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, AsSendBody, Proxy};
+
+use super::address;
+use super::per_process::{PerProcess, lock};
+use super::reply::{Reply, broken, failure};
+use super::retry::{Attempt, Patience};
+use crate::error::{Error, Result, shown};
+use crate::storage::options::variable;
+
+const MAX_REDIRECTS: usize = 10;
+const IDLE_CONNECTIONS: usize = 64;
+/// Outside a cloud, the address of its metadata service does not answer at all.
+const METADATA_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Adds a service's credentials to a request.
+pub(super) type Authorize<'a> = &'a dyn Fn(&mut Parts) -> Attempt<()>;
+
+/// The connections of one source.
+pub(super) struct Client {
+    pub patience: Patience,
+    /// Trusted in place of the system's certificates.
+    certificates: Option<PathBuf>,
+    /// For `http` and for `https`.
+    proxies: [Option<Proxy>; 2],
+    /// It is asked only about `NO_PROXY`.
+    exemptions: Option<Proxy>,
+    agents: PerProcess<Mutex<HashMap<Route, Agent>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Route {
+    is_secure: bool,
+    is_direct: bool,
+}
+
+impl Client {
+    pub fn new(certificates: Option<PathBuf>) -> Result<Self> {
+        Ok(Self {
+            patience: Patience::from_environment()?,
+            certificates,
+            proxies: [proxy_for("http")?, proxy_for("https")?],
+            exemptions: Proxy::try_from_env(),
+            agents: PerProcess::new(),
+        })
+    }
+
+    /// Follows redirects. Credentials go only to the origin of the first request.
+    pub fn send(&self, mut request: Parts, authorize: Authorize<'_>) -> Attempt<Reply> {
+        let home = address::origin(&request.uri);
+        for _ in 0..=MAX_REDIRECTS {
+            let mut hop = request.clone();
+            if address::origin(&hop.uri) == home {
+                authorize(&mut hop)?;
+            }
+            let reply = self.send_once(Request::from_parts(hop, ()))?;
+            let Some(next) = reply.redirect()? else { return Ok(reply) };
+            // Reading it to its end lets the connection be used again.
+            let _ = reply.into_bytes();
+            request.uri = next;
+        }
+        Err(failure(format!("{home} redirects in a circle"))
+            .with_hint("it may need a login: give an address that `curl -L` can fetch")
+            .into())
+    }
+
+    pub fn send_once(&self, request: Request<impl AsSendBody>) -> Attempt<Reply> {
+        let address = request.uri().clone();
+        let is_direct = self.exemptions.as_ref().is_some_and(|all| all.is_no_proxy(&address));
+        let agent = self.agent(Route { is_secure: is_secure(&address), is_direct })?;
+        let response = agent.run(request).map_err(|why| broken(&address::origin(&address), why))?;
+        self.patience.note_answer();
+        Ok(Reply { address, response })
+    }
+
+    /// For a request that gets credentials. One without TLS is to a service of this very machine.
+    pub fn send_for_credentials(&self, request: Request<&[u8]>) -> Attempt<Reply> {
+        let address = request.uri().clone();
+        if is_secure(&address) {
+            return self.send_once(request);
+        }
+        let agent = self.agent(Route { is_secure: false, is_direct: true })?;
+        let request = agent.configure_request(request).timeout_connect(Some(METADATA_PATIENCE));
+        let response = agent.run(request.build());
+        let response = response.map_err(|why| broken(&address::origin(&address), why))?;
+        Ok(Reply { address, response })
+    }
+
+    fn agent(&self, route: Route) -> Result<Agent> {
+        Ok(match lock(self.agents.get()).entry(route) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(self.new_agent(route)?).clone(),
+        })
+    }
+
+    fn new_agent(&self, Route { is_secure, is_direct }: Route) -> Result<Agent> {
+        let proxy = self.proxies[usize::from(is_secure)].clone().filter(|_| !is_direct);
+        let roots = if is_secure || proxy.is_some() { self.roots()? } else { Vec::new() };
+        #[allow(deprecated, reason = "aws-lc adds post-quantum key exchange, but is slow to build")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(provider))
+            .root_certs(RootCerts::new_with_certs(&roots));
+        let stall = Some(self.patience.stall());
+        let config = Agent::config_builder()
+            .user_agent(concat!("safetfs/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .proxy(proxy)
+            .tls_config(tls.build())
+            .max_idle_connections(IDLE_CONNECTIONS)
+            .max_idle_connections_per_host(IDLE_CONNECTIONS)
+            .output_buffer_size(32 << 10)
+            .timeout_resolve(stall)
+            .timeout_connect(stall)
+            .timeout_per_read(stall)
+            .timeout_per_write(stall);
+        Ok(config.build().new_agent())
+    }
+
+    fn roots(&self) -> Result<Vec<Certificate<'static>>> {
+        let found = match &self.certificates {
+            Some(file) => rustls_native_certs::load_certs_from_paths(Some(file), None),
+            None => rustls_native_certs::load_native_certs(),
+        };
+        if found.certs.is_empty() {
+            let place = self.certificates.as_deref().map_or("this system".to_owned(), shown);
+            return Err(failure(format!("no certificates to trust were found in {place}"))
+                .with_hint("install ca-certificates, or set SSL_CERT_FILE to a PEM file"));
+        }
+        Ok(found.certs.iter().map(|each| Certificate::from_der(each).to_owned()).collect())
+    }
+}
+
+fn is_secure(address: &Uri) -> bool {
+    address.scheme_str() == Some("https")
+}
+
+fn proxy_for(scheme: &str) -> Result<Option<Proxy>> {
+    let names = [scheme, "all"].map(|kind| format!("{kind}_proxy"));
+    let mut names = names.into_iter().flat_map(|name| [name.clone(), name.to_uppercase()]);
+    let Some((address, name)) = names.find_map(|name| Some((variable(&name)?, name))) else {
+        return Ok(None);
+    };
+    Proxy::new(&address).map(Some).map_err(|_| {
+        Error::invalid(format!("{name} is not the address of a proxy"))
+            .with_hint("it should look like http://host:3128")
+    })
+}
+
+/// A request for a file as it is stored. Some servers ignore a range if they may compress.
+pub(super) fn request(method: Method, address: Uri, range: Option<&std::ops::Range<u64>>) -> Parts {
+    let (mut parts, ()) = Request::new(()).into_parts();
+    (parts.method, parts.uri) = (method, address);
+    parts.headers.insert("accept-encoding", HeaderValue::from_static("identity"));
+    let range = range.map(|range| format!("bytes={}-{}", range.start, range.end - 1));
+    parts.headers.extend(range.and_then(|text| Some((http::header::RANGE, text.parse().ok()?))));
+    parts
+}
+
+/// The value of an `Authorization` header. `source` says where `secret` came from.
+pub(super) fn authorization(scheme: &str, secret: &str, source: &str) -> Result<HeaderValue> {
+    let value = HeaderValue::from_str(&format!("{scheme} {secret}")).ok();
+    let mut value = value.filter(|_| secret.is_ascii()).ok_or_else(|| {
+        Error::invalid(format!("{source} has characters that no token has"))
+            .with_hint("it should hold the token alone, on one line")
+    })?;
+    value.set_sensitive(true);
+    Ok(value)
+}

@@ -1,0 +1,211 @@
+//! The threads that fetch for a process, and the memory that they may take.
+//!
+//! A flight that a reader is waiting for is *urgent*, and starts at once. The others are
+//! read-ahead, and start in order, when there is a thread and memory to spare.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use super::file::RemoteFile;
+use super::flight::Flight;
+use super::per_process::{PerProcess, lock};
+use super::reply::failure;
+use crate::storage::cache::BLOCK;
+use crate::storage::store::Arrival;
+
+/// Read-ahead uses up to this many connections, and urgent flights as many again.
+const CONNECTIONS: usize = 32;
+/// The bounds on the size of a request. Small ones spread a small job over many connections.
+const SMALLEST_SHARE: u64 = 512 << 10;
+const LARGEST_SHARE: u64 = 4 << 20;
+/// Read-ahead waits while flights take this much memory.
+const MEMORY_FOR_READ_AHEAD: u64 = 128 << 20;
+/// Beyond this much, the oldest flights lose their blocks, read or not.
+const MEMORY_LIMIT: u64 = 160 << 20;
+/// So do blocks that have lain in memory for this long, if they hold up read-ahead.
+const SHELF_LIFE: Duration = Duration::from_secs(10);
+/// This much of what was last read stays in memory, for the next small read beside it.
+const RECENT: u64 = 16 << 20;
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Fetcher {
+    memory: AtomicU64,
+    state: Mutex<State>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// By the number of their file, and their start. Those that are in use never overlap.
+    flights: BTreeMap<(u64, u64), Weak<Flight>>,
+    /// The size of `flights` at which those that have ended are next cleared out.
+    next_sweep: usize,
+    urgent: VecDeque<Weak<Flight>>,
+    ahead: VecDeque<Weak<Flight>>,
+    /// Those that have blocks in memory, with when they landed.
+    landed: VecDeque<(Instant, Weak<Flight>)>,
+    recent: VecDeque<(u64, Arc<Flight>)>,
+    threads: usize,
+    /// How many of the threads are fetching.
+    busy: usize,
+}
+
+impl Fetcher {
+    pub fn of_this_process() -> &'static Self {
+        static FETCHER: PerProcess<Fetcher> = PerProcess::new();
+        FETCHER.get()
+    }
+
+    /// The flights that cover `range`, in order, with new ones where there were none. It is a part
+    /// of a job of `total` bytes.
+    pub fn cover(
+        &'static self,
+        file: &Arc<RemoteFile>,
+        range: &Range<u64>,
+        total: u64,
+    ) -> Vec<Arc<Flight>> {
+        let share = (total / 16).clamp(SMALLEST_SHARE, LARGEST_SHARE).next_multiple_of(BLOCK);
+        let Range { mut start, end } = whole_blocks(file, range);
+        let (mut state, mut flights) = (lock(&self.state), Vec::new());
+        while start < end {
+            let flight = state.flight_at(file, start).unwrap_or_else(|| {
+                let free = state.next_flight(file, start..end).unwrap_or(end) - start;
+                // Equal shares, so that none is left with a request for a single block.
+                let length = free.div_ceil((free / share).max(1)).next_multiple_of(BLOCK);
+                let range = start..start + length.min(free);
+                let flight = Arc::new(Flight::new(file.clone(), range, false, &self.memory));
+                state.flights.insert((file.number, start), Arc::downgrade(&flight));
+                state.ahead.push_back(Arc::downgrade(&flight));
+                self.find_thread(&mut state, CONNECTIONS, &flight);
+                flight
+            });
+            start = flight.range.end;
+            flights.push(flight);
+        }
+        if state.flights.len() > state.next_sweep {
+            state.flights.retain(|_, flight| flight.strong_count() > 0);
+            state.ahead.retain(|flight| flight.strong_count() > 0);
+            state.next_sweep = 2 * state.flights.len() + 256;
+        }
+        flights
+    }
+
+    /// A flight of the caller's own, whose blocks nothing can take away.
+    pub fn force(&'static self, file: &Arc<RemoteFile>, range: &Range<u64>) -> Arc<Flight> {
+        Arc::new(Flight::new(file.clone(), whole_blocks(file, range), true, &self.memory))
+    }
+
+    pub fn hurry(&'static self, flight: &Arc<Flight>) {
+        if !flight.has_started.load(Relaxed) && !flight.is_urgent.swap(true, Relaxed) {
+            let mut state = lock(&self.state);
+            state.urgent.push_back(Arc::downgrade(flight));
+            self.find_thread(&mut state, 2 * CONNECTIONS, flight);
+        }
+    }
+
+    /// Keeps a flight that has just been read from for a while.
+    pub fn keep_recent(&self, flight: &Arc<Flight>) {
+        let recent = &mut lock(&self.state).recent;
+        if !recent.iter().any(|(_, each)| Arc::ptr_eq(each, flight)) {
+            recent.push_back(((flight.range.end - flight.range.start).max(BLOCK), flight.clone()));
+            while recent.iter().map(|(bytes, _)| bytes).sum::<u64>() > RECENT {
+                recent.pop_front();
+            }
+        }
+    }
+
+    fn find_thread(&'static self, state: &mut State, most: usize, flight: &Flight) {
+        let waiting = state.urgent.len() + state.ahead.len();
+        if state.threads - state.busy < waiting && state.threads < most {
+            match std::thread::Builder::new().name("fetch".into()).spawn(|| self.work()) {
+                Ok(_) => state.threads += 1,
+                Err(cause) if state.threads == 0 => flight.fail(
+                    failure(format!("cannot start a thread: {cause}"))
+                        .with_hint("raise the limits on threads and memory (`ulimit -u -v`)"),
+                ),
+                Err(_) => {}
+            }
+        }
+        self.has_work.notify_one();
+    }
+
+    fn work(&self) {
+        let (mut state, mut idle_since) = (lock(&self.state), Instant::now());
+        while idle_since.elapsed() < IDLE_THREAD_LIFE || !state.ahead.is_empty() {
+            let Some(flight) = self.next(&mut state) else {
+                // Nothing tells us when memory is freed.
+                let pause = Duration::from_millis(if state.ahead.is_empty() { 2000 } else { 20 });
+                let waited = self.has_work.wait_timeout(state, pause);
+                state = waited.unwrap_or_else(PoisonError::into_inner).0;
+                idle_since = if state.urgent.is_empty() { idle_since } else { Instant::now() };
+                continue;
+            };
+            state.busy += 1;
+            drop(state);
+            let landed = Flight::fly(flight).filter(|flight| flight.kept_bytes() > 0);
+            (state, idle_since) = (lock(&self.state), Instant::now());
+            state.busy -= 1;
+            state.landed.retain(|(_, flight)| flight.strong_count() > 0);
+            state.landed.extend(landed.map(|flight| (idle_since, Arc::downgrade(&flight))));
+        }
+        state.threads -= 1;
+    }
+
+    fn next(&self, state: &mut State) -> Option<Arc<Flight>> {
+        let is_over = |limit| self.memory.load(Relaxed) >= limit;
+        let is_held_up = !state.ahead.is_empty();
+        while let Some((_, flight)) = state.landed.pop_front_if(|(since, _)| {
+            is_over(MEMORY_LIMIT)
+                || (is_held_up && is_over(MEMORY_FOR_READ_AHEAD) && since.elapsed() > SHELF_LIFE)
+        }) {
+            flight.upgrade().inspect(|flight| flight.spend());
+        }
+        let flight = next_of(&mut state.urgent).or_else(|| {
+            let has_room = state.busy < CONNECTIONS && !is_over(MEMORY_FOR_READ_AHEAD);
+            has_room.then(|| next_of(&mut state.ahead))?
+        })?;
+        flight.reserve();
+        Some(flight)
+    }
+}
+
+impl State {
+    fn flight_at(&self, file: &RemoteFile, offset: u64) -> Option<Arc<Flight>> {
+        // No flight is as long as two of the largest shares.
+        let earliest = offset.saturating_sub(2 * LARGEST_SHARE);
+        let before = self.flights.range((file.number, earliest)..=(file.number, offset));
+        let nearest = before.rev().find_map(|(_, flight)| usable(flight));
+        nearest.filter(|flight| flight.range.contains(&offset))
+    }
+
+    /// The start of the first one within `range`.
+    fn next_flight(&self, file: &RemoteFile, range: Range<u64>) -> Option<u64> {
+        let mut within = self.flights.range((file.number, range.start)..(file.number, range.end));
+        within.find_map(|(_, flight)| usable(flight)).map(|flight| flight.range.start)
+    }
+}
+
+fn usable(flight: &Weak<Flight>) -> Option<Arc<Flight>> {
+    flight.upgrade().filter(|flight| flight.is_usable())
+}
+
+/// Takes the first that is still wanted. One that was hurried is in both queues.
+fn next_of(queue: &mut VecDeque<Weak<Flight>>) -> Option<Arc<Flight>> {
+    let mut wanted = std::iter::from_fn(|| queue.pop_front()).filter_map(|each| each.upgrade());
+    wanted.find(|flight| !flight.has_started.swap(true, Relaxed))
+}
+
+fn whole_blocks(file: &RemoteFile, range: &Range<u64>) -> Range<u64> {
+    range.start / BLOCK * BLOCK..range.end.next_multiple_of(BLOCK).min(file.item.size)
+}
+
+impl Arrival for Flight {
+    fn wait(self: Arc<Self>, limit: Duration) -> bool {
+        Fetcher::of_this_process().hurry(&self);
+        self.await_arrival(self.range.end, limit).unwrap_or(true)
+    }
+}

@@ -1,0 +1,64 @@
+//! One version of a remote file, with the means to fetch and to cache it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use super::ranges::{self, Receiver};
+use super::service::{Entry, Service};
+use crate::error::{Error, Kind, Result};
+use crate::storage::cache::{self, Cache, Item};
+
+pub(super) struct RemoteFile {
+    /// Tells it from every other that this process has opened.
+    pub number: u64,
+    pub item: Item,
+    pub cache: Option<Arc<Cache>>,
+    /// What messages call it.
+    name: String,
+    service: Arc<dyn Service>,
+    key: String,
+    entry: Entry,
+    has_changed: AtomicBool,
+}
+
+impl RemoteFile {
+    pub fn new(
+        name: String,
+        service: Arc<dyn Service>,
+        cache: Option<Arc<Cache>>,
+        (key, entry): (String, Entry),
+    ) -> Self {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let identity = [&*service.identity(&key), &entry.tag, &entry.size.to_string()];
+        let item = Item { key: cache::key_of(&identity), size: entry.size };
+        let (number, has_changed) = (OPENED.fetch_add(1, Relaxed), AtomicBool::new(false));
+        Self { number, item, cache, name, service, key, entry, has_changed }
+    }
+
+    pub fn fetch(&self, range: Range<u64>, receiver: &mut dyn Receiver) -> Result<()> {
+        self.check_unchanged()?;
+        match ranges::fetch(&*self.service, (&self.key, &self.entry), range, receiver) {
+            Err(error) if ranges::is_change(&error) => {
+                self.has_changed.store(true, Relaxed);
+                self.check_unchanged()
+            }
+            fetched => fetched.map_err(|error| self.named(error)),
+        }
+    }
+
+    /// Fails once any reply has shown a change. It never asks the server.
+    pub fn check_unchanged(&self) -> Result<()> {
+        if !self.has_changed.load(Relaxed) {
+            return Ok(());
+        }
+        let mut error = self.named(ranges::changed());
+        // As for a local file. On `ESTALE` the kernel would try again.
+        error.kind = Kind::Os(libc::EIO);
+        Err(error)
+    }
+
+    pub fn named(&self, error: Error) -> Error {
+        error.during(format_args!("cannot read {}", self.name))
+    }
+}

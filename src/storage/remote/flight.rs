@@ -1,0 +1,178 @@
+//! A *flight* is a run of blocks on its way from a server, to the cache or else to memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use rangemap::RangeSet;
+
+use super::file::RemoteFile;
+use super::per_process::lock;
+use super::ranges::Receiver;
+use crate::error::{Error, Result, catching_panics};
+use crate::storage::cache::Writer;
+
+/// A cache smaller than this could drop a block before its reader has come to it.
+const ROOMY_CACHE: u64 = 1_000_000_000;
+
+pub(super) struct Flight {
+    pub file: Arc<RemoteFile>,
+    /// Whole blocks.
+    pub range: Range<u64>,
+    /// Whether it fetches even what the cache claims to have, and keeps all of it in memory.
+    is_forced: bool,
+    pub has_started: AtomicBool,
+    /// Whether a reader is waiting for it.
+    pub is_urgent: AtomicBool,
+    /// The memory that all flights take or may come to take, of which `State::charged` is ours.
+    memory: &'static AtomicU64,
+    state: Mutex<State>,
+    moved: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Every block before this offset is in `kept`, or was in the cache.
+    arrived: u64,
+    kept: BTreeMap<u64, Arc<[u8]>>,
+    charged: u64,
+    failure: Option<Error>,
+    /// Whether it has given up its memory, and is of no more use.
+    is_spent: bool,
+}
+
+impl Flight {
+    pub fn new(
+        file: Arc<RemoteFile>,
+        range: Range<u64>,
+        is_forced: bool,
+        memory: &'static AtomicU64,
+    ) -> Self {
+        let (has_started, is_urgent, state, moved) = Default::default();
+        Self { file, range, is_forced, has_started, is_urgent, memory, state, moved }
+    }
+
+    /// Whether a new reader should join it.
+    pub fn is_usable(&self) -> bool {
+        let state = lock(&self.state);
+        state.failure.is_none() && !state.is_spent
+    }
+
+    /// Returns false if the blocks before `end` are still on their way after `limit`.
+    pub fn await_arrival(&self, end: u64, limit: Duration) -> Result<bool> {
+        let end = end.min(self.range.end);
+        let is_under_way = |state: &mut State| state.arrived < end && state.failure.is_none();
+        let waited = self.moved.wait_timeout_while(lock(&self.state), limit, is_under_way);
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        match &state.failure {
+            Some(error) if state.arrived < end => Err(error.clone()),
+            _ => Ok(state.arrived >= end),
+        }
+    }
+
+    /// The block that starts at `offset`, if it is in memory.
+    pub fn block(&self, offset: u64) -> Option<Arc<[u8]>> {
+        lock(&self.state).kept.get(&offset).cloned()
+    }
+
+    pub fn kept_bytes(&self) -> u64 {
+        lock(&self.state).kept.values().map(|block| block.len() as u64).sum()
+    }
+
+    /// Sets aside the most memory that it could need.
+    pub fn reserve(&self) {
+        self.charge(&mut lock(&self.state), self.range.end - self.range.start);
+    }
+
+    /// Frees the memory of one that has landed, unless it is a reader's last resort.
+    pub fn spend(&self) {
+        let mut state = lock(&self.state);
+        let has_landed = state.arrived == self.range.end || state.failure.is_some();
+        if has_landed && !self.is_forced {
+            (state.is_spent, state.kept) = (true, BTreeMap::new());
+            self.charge(&mut state, 0);
+        }
+    }
+
+    fn charge(&self, state: &mut State, bytes: u64) {
+        self.memory.fetch_add(bytes, Relaxed);
+        self.memory.fetch_sub(std::mem::replace(&mut state.charged, bytes), Relaxed);
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.moved.notify_all();
+    }
+
+    /// Does the fetching. It holds the flight only weakly, so as to stop once nobody else does.
+    pub fn fly(this: Arc<Self>) -> Option<Arc<Self>> {
+        let (file, range, is_forced) = (this.file.clone(), this.range.clone(), this.is_forced);
+        let flight = Arc::downgrade(&this);
+        drop(this);
+        let result = catching_panics(|| fetch_missing(&flight, &file, &range, is_forced));
+        let this = flight.upgrade()?;
+        let kept = this.kept_bytes();
+        this.update(|state| {
+            this.charge(state, kept);
+            match result {
+                Ok(()) => state.arrived = range.end,
+                Err(error) => state.failure = Some(error),
+            }
+        });
+        Some(this)
+    }
+
+    /// For one that cannot be started.
+    pub fn fail(&self, error: Error) {
+        self.update(|state| state.failure = Some(self.file.named(error)));
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.charge(&mut lock(&self.state), 0);
+    }
+}
+
+fn fetch_missing(
+    flight: &Weak<Flight>,
+    file: &RemoteFile,
+    range: &Range<u64>,
+    is_forced: bool,
+) -> Result<()> {
+    let (cache, item) = (file.cache.as_deref(), &file.item);
+    let trusted = cache.filter(|_| !is_forced);
+    let _claim = trusted.and_then(|cache| cache.claim(item, range));
+    let missing = match trusted {
+        Some(cache) => cache.missing(item, range.clone()),
+        None => RangeSet::from([range.clone()]),
+    };
+    let keeps_all = trusted.is_none_or(|cache| cache.limit < ROOMY_CACHE);
+    let mut landing = Landing { flight, writer: cache.map(|cache| cache.writer(item)), keeps_all };
+    missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut landing))
+}
+
+struct Landing<'a> {
+    flight: &'a Weak<Flight>,
+    writer: Option<Writer<'a>>,
+    keeps_all: bool,
+}
+
+impl Receiver for Landing<'_> {
+    fn is_waiting(&self) -> bool {
+        self.flight.strong_count() > 0
+    }
+
+    fn take(&mut self, offset: u64, block: &[u8]) {
+        let is_stored = self.writer.as_mut().is_some_and(|writer| writer.store(offset, block));
+        let kept = (self.keeps_all || !is_stored).then(|| (offset, Arc::from(block)));
+        if let Some(flight) = self.flight.upgrade() {
+            flight.update(|state| {
+                state.kept.extend(kept);
+                state.arrived = offset + block.len() as u64;
+            });
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! State that a forked child makes anew.
+//!
+//! A child has none of its parent's threads, and must not use its connections or wait for its
+//! locks. So it leaves the parent's value untouched, and never frees it.
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(super) struct PerProcess<T> {
+    /// Null, or a box with the id of the process that made it. Only `drop` frees one.
+    current: AtomicPtr<(u32, T)>,
+    _owns: PhantomData<T>,
+}
+
+impl<T> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self { current: AtomicPtr::new(null_mut()), _owns: PhantomData }
+    }
+}
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    pub fn get(&self) -> &T {
+        let process = std::process::id();
+        loop {
+            let seen = self.current.load(Acquire);
+            // SAFETY: it is null, or a box that lasts as long as `self`.
+            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|each| each.0 == process) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((process, T::default())));
+            if self.current.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread was first, so nobody else has seen this box.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let current = *self.current.get_mut();
+        // SAFETY: it is null or a box, and nothing borrows from `self` any more.
+        if unsafe { current.as_ref() }.is_some_and(|each| each.0 == std::process::id()) {
+            // SAFETY: as above.
+            drop(unsafe { Box::from_raw(current) });
+        }
+    }
+}
+
+/// The locks here are the standard library's. Those of `parking_lot` share one table, which a
+/// `fork` could leave locked.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

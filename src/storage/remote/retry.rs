@@ -1,0 +1,114 @@
+//! When to try again, and when to give up.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result, counted, quoted};
+use crate::storage::options::variable;
+use crate::storage::traffic;
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// How one attempt failed.
+#[derive(Debug)]
+pub(super) enum Setback {
+    /// Another attempt would fail in the same way.
+    Lasting(Error),
+    Passing(Error),
+    /// The server has said when to come back.
+    Postponed(Error, Duration),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Lasting(error)
+    }
+}
+
+pub(super) type Attempt<T> = Result<T, Setback>;
+
+/// What is known of one source's servers.
+pub(super) struct Patience {
+    /// How long failures may go on.
+    limit: Duration,
+    has_answered: AtomicBool,
+    has_given_up: AtomicBool,
+    started: Instant,
+    /// The second, since `started`, at which the last wait that the user was told of ends.
+    told_until: AtomicU64,
+}
+
+impl Patience {
+    pub fn from_environment() -> Result<Self> {
+        let parse = |text: String| {
+            let seconds = text.parse().ok().filter(|seconds| (0.1..=86400.0).contains(seconds));
+            seconds.map(Duration::from_secs_f64).ok_or_else(|| {
+                let text = quoted(&text);
+                Error::usage(format!("SAFETFS_PATIENCE is {text}, not 0.1 to 86400 seconds"))
+            })
+        };
+        let limit = variable("SAFETFS_PATIENCE").map_or(Ok(DEFAULT_PATIENCE), parse)?;
+        let (has_answered, has_given_up, told_until) = Default::default();
+        Ok(Self { limit, has_answered, has_given_up, started: Instant::now(), told_until })
+    }
+
+    /// How long a connection may stay silent.
+    pub fn stall(&self) -> Duration {
+        self.limit / 3
+    }
+
+    pub fn note_answer(&self) {
+        self.has_answered.store(true, Relaxed);
+    }
+
+    /// Whether the latest failure went on for too long, as opposed to being a refusal.
+    pub fn has_given_up(&self) -> bool {
+        self.has_given_up.load(Relaxed)
+    }
+
+    /// A mistyped host is reported soon. So is a failure that follows another, since the kernel
+    /// repeats a read that fails.
+    fn present_limit(&self) -> Duration {
+        let is_healthy = self.has_answered.load(Relaxed) && !self.has_given_up();
+        if is_healthy { self.limit } else { self.limit / 10 }
+    }
+
+    pub fn persist<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+        let (started, mut postponed) = (Instant::now(), Duration::ZERO);
+        let (mut attempts, mut pause) = (0, self.limit / 600);
+        loop {
+            attempts += 1;
+            let (error, asked) = match attempt() {
+                Ok(value) => {
+                    self.has_given_up.store(false, Relaxed);
+                    return Ok(value);
+                }
+                Err(Setback::Lasting(error)) => return Err(error),
+                Err(Setback::Passing(error)) => (error, Duration::ZERO),
+                Err(Setback::Postponed(error, asked)) => (error, asked),
+            };
+            let failing = started.elapsed().saturating_sub(postponed);
+            postponed = postponed.saturating_add(asked);
+            // By default that is six minutes, and the Hub counts requests over five.
+            let is_too_late = postponed > 12 * self.limit;
+            let has_retried = attempts > 1 || self.has_given_up();
+            if is_too_late || (has_retried && failing >= self.present_limit()) {
+                self.has_given_up.store(true, Relaxed);
+                return Err(error.during(format_args!("after {}", counted(attempts, "attempt"))));
+            }
+            self.tell_of_wait(&error, asked);
+            // The random share keeps many clients from all coming back at once.
+            let share = (RandomState::new().hash_one(attempts) % 500 + 500) as u32;
+            std::thread::sleep(asked + pause * share / 1000);
+            pause = (2 * pause).min(self.present_limit() / 6);
+        }
+    }
+
+    fn tell_of_wait(&self, error: &Error, wait: Duration) {
+        let now = self.started.elapsed().as_secs();
+        if wait.as_secs() >= 2 && self.told_until.fetch_max(now + wait.as_secs(), Relaxed) <= now {
+            traffic::notice(&format!("waiting: {error}"));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What each kind of remote storage has to provide.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::client::Client;
+use super::reply::Reply;
+use super::retry::Attempt;
+use crate::error::{Error, Result};
+
+/// The most files that a listing may have.
+pub(super) const MAX_LISTED: usize = 100_000;
+
+/// One version of a file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub size: u64,
+    /// In seconds since 1970.
+    pub modified: i64,
+    /// Differs between any two versions.
+    pub tag: String,
+    pub proof: Proof,
+}
+
+/// Which header of each reply has to repeat an entry's tag.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Proof {
+    ETag,
+    LastModified,
+    /// None: the version is a part of the address.
+    Address,
+}
+
+/// Files by their keys. A key is a path from the service's root, such as a bucket's.
+pub(super) type Listing = Vec<(String, Entry)>;
+
+pub(super) trait Service: Send + Sync {
+    fn client(&self) -> &Client;
+
+    /// Whether it sends no credentials.
+    fn is_public(&self) -> bool;
+
+    /// Where other programs can fetch a file. That holds no secret.
+    fn url(&self, key: &str) -> String;
+
+    /// With a file's size and tag, this tells it from any other in the cache.
+    fn identity(&self, key: &str) -> String {
+        self.url(key)
+    }
+
+    /// Asks once for a range of a file. A reply that it gives has the status 2xx or 416, and is
+    /// otherwise unchecked.
+    fn get(&self, key: &str, range: &Range<u64>) -> Attempt<Reply>;
+
+    /// Whether it has folders that can be listed.
+    fn can_list(&self) -> bool {
+        true
+    }
+
+    /// All the files whose keys begin with `prefix`, which is empty or ends in a slash.
+    fn list(&self, prefix: &str) -> Result<Listing>;
+
+    /// Where the service's own client would have put a whole copy of a file.
+    fn downloaded(&self, _key: &str) -> Option<PathBuf> {
+        None
+    }
+}
+
+/// Fails once a listing is too long. `pages` bounds a server whose pages never end.
+pub(super) fn check_listed(files: usize, pages: usize) -> Result<()> {
+    if files > MAX_LISTED || pages > MAX_LISTED / 10 {
+        return Err(Error::invalid(format!("it has more than {MAX_LISTED} files"))
+            .with_hint("give the model's own folder, or its file or index"));
+    }
+    Ok(())
+}
+
+pub(super) fn seconds_of(time: Option<SystemTime>) -> i64 {
+    let since = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    since.map_or(0, |since| since.as_secs() as i64)
+}

@@ -1,0 +1,205 @@
+//! A repository of the Hugging Face Hub, at one commit.
+
+mod api;
+mod commit;
+mod name;
+mod settings;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use http::{Method, Request, Uri};
+
+use self::api::Api;
+use self::commit::{Commit, File, Finder, is_digest};
+use self::name::Name;
+use self::settings::Downloads;
+use crate::error::{Error, Kind, Result};
+use crate::storage::cache::Cache;
+use crate::storage::options::RemoteOptions;
+use crate::storage::remote::client::{self, Client};
+use crate::storage::remote::per_process::{PerProcess, lock};
+use crate::storage::remote::reply::{Reply, failure};
+use crate::storage::remote::retry::{Attempt, Setback};
+use crate::storage::remote::service::{Entry, Listing, Proof, Service};
+use crate::storage::remote::{address, ranges};
+use crate::storage::url::Url;
+
+const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
+
+pub(in crate::storage::remote) struct Hub {
+    api: Api,
+    commit: Commit,
+    downloads: Option<Downloads>,
+    is_offline: bool,
+    /// By key. The Hub limits how often it is asked, so an address is used until it expires.
+    targets: PerProcess<Mutex<HashMap<String, Arc<Slot>>>>,
+}
+
+/// It is locked while the Hub is asked, so that many threads ask only once.
+type Slot = Mutex<Option<Arc<Target>>>;
+
+/// Where a file's bytes are, after the Hub's redirects.
+struct Target {
+    address: Uri,
+    /// The first that it gave. It is the storage's own, and no listing has it.
+    tag: OnceLock<String>,
+}
+
+/// The path within the Hub, if `url` is one of its pages or files.
+fn path_on_hub<'a>(url: &Url<'a>) -> Option<&'a str> {
+    if HOSTS.contains(&&*url.host.to_ascii_lowercase()) {
+        return Some(url.path);
+    }
+    let (endpoint, whole) = (settings::endpoint().ok()?, url.without_secrets());
+    let rest = whole.strip_prefix(&endpoint)?.strip_prefix('/')?;
+    // A mirror's host may serve other files too.
+    url.path
+        .get(url.path.len().checked_sub(rest.len())?..)
+        .filter(|path| Name::of_page(path).is_ok())
+}
+
+pub(in crate::storage::remote) fn is_on_hub(url: &Url<'_>) -> bool {
+    path_on_hub(url).is_some()
+}
+
+impl Hub {
+    /// Returns it with the key that `url` names in it.
+    pub fn open(
+        url: &Url<'_>,
+        options: &RemoteOptions,
+        cache: Option<&Cache>,
+    ) -> Result<(Self, String)> {
+        let name = match path_on_hub(url).filter(|_| url.scheme != "hf") {
+            Some(path) => Name::of_page(path)?,
+            None => Name::of_source(&format!("{}/{}", url.host, url.path))?,
+        };
+        let token = match url.login.and_then(|login| login.rsplit(':').next()) {
+            Some(token) => Some(client::authorization("Bearer", token, "its login")?),
+            None if options.is_anonymous() => None,
+            None => settings::token()?,
+        };
+        let (key, downloads) = (name.path.clone(), Downloads::of(&name));
+        let api = Api { client: Client::new(None)?, endpoint: settings::endpoint()?, name, token };
+        let finder = Finder { api: &api, cache, downloads: downloads.as_ref() };
+        let is_offline = settings::is_offline();
+        let commit = if is_offline { finder.offline()? } else { finder.online()? };
+        Ok((Self { api, commit, downloads, is_offline, targets: PerProcess::new() }, key))
+    }
+
+    /// A source that names this very commit.
+    pub fn root(&self) -> String {
+        format!("hf://{}@{}", self.api.name.page(), self.commit.id)
+    }
+
+    /// Fails if the Hub says that a reply is for another version than the one in the address.
+    fn check_version(&self, reply: &Reply, file: &File) -> Result<()> {
+        let digest = reply.tag("x-linked-etag").filter(|tag| is_digest(tag));
+        let is_other = reply.header("x-repo-commit").is_some_and(|id| id != self.commit.id)
+            || digest.zip(file.digest.as_deref()).is_some_and(|(now, then)| now != then);
+        if is_other { Err(ranges::changed()) } else { Ok(()) }
+    }
+
+    /// Asks with no range, since the signature of the answer could be for that range alone.
+    fn resolve(&self, mut address: Uri, file: &File) -> Attempt<Uri> {
+        // A repository that was renamed first redirects to its new name.
+        for _ in 0..5 {
+            let mut request = client::request(Method::HEAD, address.clone(), None);
+            self.api.authorize(&mut request);
+            let reply = self.api.client.send_once(Request::from_parts(request, ()))?;
+            self.check_version(&reply, file)?;
+            match reply.redirect()? {
+                Some(next) if self.api.is_own(&next) && next.path().contains("/resolve/") => {
+                    address = next;
+                }
+                Some(next) => return Ok(next),
+                None if reply.status().is_success() => return Ok(address),
+                None => return Err(self.api.refusal(&reply)),
+            }
+        }
+        Err(failure(format!("{} redirects in a circle", self.api.endpoint)).into())
+    }
+
+    /// Returns it with whether it is new.
+    fn target(&self, slot: &Slot, key: &str, file: &File) -> Attempt<(Arc<Target>, bool)> {
+        let mut slot = lock(slot);
+        if let Some(known) = &*slot {
+            return Ok((known.clone(), false));
+        }
+        let address = address::parse(&self.url(key))?;
+        let address = if file.is_large { self.resolve(address, file)? } else { address };
+        Ok((slot.insert(Arc::new(Target { address, tag: OnceLock::new() })).clone(), true))
+    }
+}
+
+impl Service for Hub {
+    fn client(&self) -> &Client {
+        &self.api.client
+    }
+
+    fn is_public(&self) -> bool {
+        self.api.token.is_none()
+    }
+
+    fn url(&self, key: &str) -> String {
+        let (page, path) = (self.api.name.page(), address::encode_path(key));
+        format!("{}/{page}/resolve/{}/{path}", self.api.endpoint, self.commit.id)
+    }
+
+    // A file that is known by its digest is cached once, for all commits and repositories.
+    fn identity(&self, key: &str) -> String {
+        let has_digest = self.commit.files.get(key).is_some_and(|file| file.digest.is_some());
+        if has_digest { self.api.endpoint.clone() } else { self.url(key) }
+    }
+
+    fn get(&self, key: &str, range: &Range<u64>) -> Attempt<Reply> {
+        if self.is_offline {
+            return Err(failure("that part of it is not in the cache, and HF_HUB_OFFLINE is set")
+                .with_hint("unset HF_HUB_OFFLINE to fetch it")
+                .into());
+        }
+        let file = self.commit.files.get(key).ok_or(Error::errno(libc::ENOENT))?;
+        let slot = lock(self.targets.get()).entry(key.to_owned()).or_default().clone();
+        let (target, is_new) = self.target(&slot, key, file)?;
+        let reply =
+            self.api.send(client::request(Method::GET, target.address.clone(), Some(range)))?;
+        if reply.status().is_success() || reply.status() == 416 {
+            self.check_version(&reply, file)?;
+            let tag = reply.tag("etag").filter(|_| reply.status() == 206);
+            if tag.is_some_and(|tag| target.tag.get_or_init(|| tag.to_owned()) != tag) {
+                return Err(ranges::changed().into());
+            }
+            return Ok(reply);
+        }
+        if self.api.is_own(&reply.address) && is_new {
+            return Err(self.api.refusal(&reply));
+        }
+        // The address has probably expired.
+        Err(match reply.refusal() {
+            Setback::Lasting(error) => {
+                lock(&slot).take_if(|known| Arc::ptr_eq(known, &target));
+                Setback::Passing(
+                    Error::new(Kind::Os(libc::EIO), error.to_string()).with_hint(
+                        "the Hub keeps its files there: check that your network allows it",
+                    ),
+                )
+            }
+            passing => passing,
+        })
+    }
+
+    fn list(&self, _: &str) -> Result<Listing> {
+        let entry = |(key, file): (&String, &File)| {
+            let tag = file.digest.clone().unwrap_or_else(|| self.commit.id.clone());
+            let (size, modified) = (file.size, self.commit.modified);
+            (key.clone(), Entry { size, modified, tag, proof: Proof::Address })
+        };
+        Ok(self.commit.files.iter().map(entry).collect())
+    }
+
+    fn downloaded(&self, key: &str) -> Option<PathBuf> {
+        Some(self.downloads.as_ref()?.blob(self.commit.files.get(key)?.digest.as_ref()?))
+    }
+}

@@ -1,0 +1,89 @@
+//! The settings of the Hub's own client, and the files that it has downloaded.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use http::HeaderValue;
+
+use super::name::Name;
+use crate::error::{Context, Result, shown};
+use crate::storage::options::{cache_home, is_switched_on, path_variable, variable};
+use crate::storage::remote::client::authorization;
+use crate::storage::remote::services::bucket;
+
+pub(super) fn endpoint() -> Result<String> {
+    let given = variable("HF_ENDPOINT");
+    bucket::endpoint(given.as_deref().unwrap_or("https://huggingface.co"), "HF_ENDPOINT")
+}
+
+pub(super) fn is_offline() -> bool {
+    is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE")
+}
+
+fn home() -> Option<PathBuf> {
+    path_variable("HF_HOME").or_else(|| Some(cache_home()?.join("huggingface")))
+}
+
+pub(super) fn token() -> Result<Option<HeaderValue>> {
+    if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return Ok(None);
+    }
+    for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"] {
+        if let Some(token) = variable(name) {
+            return authorization("Bearer", &token, name).map(Some);
+        }
+    }
+    let Some(file) = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token"))) else {
+        return Ok(None);
+    };
+    let bytes = match std::fs::read(&file) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+        read => read.context("read", &file)?,
+    };
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let token = Some(text.trim()).filter(|token| !token.is_empty());
+    token.map(|token| authorization("Bearer", token, &shown(&file))).transpose()
+}
+
+/// A repository's folder in the client's cache.
+pub(super) struct Downloads(PathBuf);
+
+impl Downloads {
+    pub fn of(name: &Name) -> Option<Self> {
+        let cache = path_variable("HF_HUB_CACHE")
+            .or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(home()?.join("hub")))?;
+        Some(Self(cache.join(format!("{}--{}", name.kind, name.id.replace('/', "--")))))
+    }
+
+    /// `digest` is all hexadecimal digits.
+    pub fn blob(&self, digest: &str) -> PathBuf {
+        self.0.join("blobs").join(digest)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.0.join("snapshots").join(commit)
+    }
+
+    /// The commit that a branch or a tag had when the client last looked.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        let is_inside = revision.split('/').all(|part| !["", ".."].contains(&part));
+        let file = is_inside.then(|| self.0.join("refs").join(revision))?;
+        Some(std::fs::read_to_string(file).ok()?.trim().to_owned())
+    }
+}
+
+/// The files below `folder`, by their paths from it.
+pub(super) fn files_in(folder: &Path) -> Vec<(String, PathBuf)> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            let inner = files_in(&entry.path()).into_iter();
+            files.extend(inner.map(|(rest, path)| (format!("{name}/{rest}"), path)));
+        } else {
+            files.push((name, entry.path()));
+        }
+    }
+    files
+}

@@ -1,0 +1,50 @@
+//! S3's listings, `ListObjectsV2`, which Google's storage gives too.
+
+use serde::Deserialize;
+
+use super::bucket::{Page, parse_xml};
+use crate::storage::remote::address;
+use crate::storage::remote::reply::bare_tag;
+use crate::storage::remote::service::{Entry, Proof, seconds_of};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Objects {
+    is_truncated: bool,
+    #[serde(default)]
+    contents: Vec<Object>,
+    next_continuation_token: Option<String>,
+    encoding_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Object {
+    key: String,
+    size: u64,
+    #[serde(default)]
+    e_tag: String,
+    #[serde(default)]
+    last_modified: String,
+}
+
+/// Keys are asked for encoded, since XML cannot hold every character.
+pub(super) fn query(prefix: &str, next: Option<&str>) -> String {
+    let next = next.map(|next| format!("continuation-token={}&", address::encode(next)));
+    let (next, prefix) = (next.unwrap_or_default(), address::encode(prefix));
+    format!("{next}encoding-type=url&list-type=2&prefix={prefix}")
+}
+
+pub(super) fn parse(xml: &[u8]) -> Option<Page> {
+    let objects: Objects = parse_xml(xml)?;
+    let is_encoded = objects.encoding_type.as_deref() == Some("url");
+    let file = |Object { key, size, e_tag, last_modified }| {
+        let key: String = key;
+        let key = if is_encoded { address::decode(&key.replace('+', " ")).into() } else { key };
+        let modified = seconds_of(humantime::parse_rfc3339_weak(&last_modified).ok());
+        (key, Entry { size, modified, tag: bare_tag(&e_tag).to_owned(), proof: Proof::ETag })
+    };
+    // A listing that is cut short with no way to go on would silently lack files.
+    let next = if objects.is_truncated { Some(objects.next_continuation_token?) } else { None };
+    Some(Page { files: objects.contents.into_iter().map(file).collect(), next })
+}

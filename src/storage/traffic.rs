@@ -1,0 +1,24 @@
+//! What this process tells its user about its use of the network.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+static FETCHED: AtomicU64 = AtomicU64::new(0);
+
+/// The bytes of files that it has received so far.
+pub(crate) fn fetched() -> u64 {
+    FETCHED.load(Relaxed)
+}
+
+pub(super) fn count_fetched(bytes: u64) {
+    FETCHED.fetch_add(bytes, Relaxed);
+}
+
+/// Warns of something that makes reads slower and fails none. It goes to the log if there is one.
+pub(super) fn notice(message: &str) {
+    if log::log_enabled!(log::Level::Warn) {
+        log::warn!("{message}");
+    } else {
+        // Not `eprintln`, whose lock a `fork` could leave held for ever.
+        let _ = rustix::io::write(std::io::stderr(), format!("warning: {message}\n").as_bytes());
+    }
+}

@@ -82,7 +82,7 @@ def evict(path: Path) -> None:
 
 
 @contextmanager
-def mounted(source: Path, point: Path, *options: object) -> Iterator[Path]:
+def mounted(source: Path | str, point: Path, *options: object) -> Iterator[Path]:
     run(BINARY, "mount", source, point, *options)
     try:
         yield point

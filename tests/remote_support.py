@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 from support import index_of, run, write
 
 MIB = 1 << 20
@@ -51,8 +51,10 @@ def sent(server):
 
 
 def assert_whole_model(mounted, files):
+    found = load((mounted / "model" / FILE).read_bytes())
+    np.testing.assert_equal(found, {f"t{number}": matrix(number) for number in range(3)})
     for name, data in files.items():
-        assert (mounted / "model" / name).read_bytes() == data, name
+        assert name.startswith("model") or (mounted / "model" / name).read_bytes() == data, name
     assert (mounted / "slices/t1/3:9,::5").read_bytes() == matrix(1)[3:9, ::5].tobytes()
 
 

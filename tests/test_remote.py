@@ -61,7 +61,7 @@ def test_an_index_on_a_web_server(web, mount):
     files = sharded()
     write_all(web.folder / "a b", files)
     source = f"{web.url}/a b/{INDEX}?token=1"
-    assert "cannot be listed" in run("ls", source).stderr
+    assert "cannot be listed" in run("convert", source, web.folder / "out").stderr
     assert_whole_model(mount(source), {k: v for k, v in files.items() if k.startswith("model")})
     assert all(request.query == {"token": "1"} for request in web.take())
     (web.folder / "a b/model-00002-of-00003.safetensors").unlink()
@@ -109,7 +109,11 @@ def test_every_command(bucket, mount, tmp):
     folder, source = bucket.folder / "models/m", "s3://models/m"
     write_all(folder, sharded())
     assert info(source)["files"][0] == f"{source}/model-00001-of-00003.safetensors"
-    for words in [["ls", "-R"], ["cat", "tensors/t2.stats.json"], ["cat", "as/f16/metadata.json"]]:
+    for words in [
+        ["ls", "-l", "model"],
+        ["cat", "tensors/t2.stats.json"],
+        ["cat", "as/f16/metadata.json"],
+    ]:
         assert run(words[0], source, *words[1:]).stdout == run(words[0], folder, *words[1:]).stdout
     run("check", source)
     run("diff", source, folder)

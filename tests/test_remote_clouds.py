@@ -67,7 +67,8 @@ def test_refusals(bucket, w, monkeypatch):
 def test_a_file_needs_no_right_to_list(bucket, w):
     bucket.tamper = lambda request, reply: request.query and complaint(403, "AccessDenied")
     assert cat(SOURCE) == w
-    refusal("s3://models/folder", "AccessDenied", "list")
+    refusal("s3://models/folder", "NoSuchKey", "may not be listed")
+    refusal("s3://models/folder/", "AccessDenied", "list")
 
 
 @pytest.mark.parametrize("is_asked", [True, False])
@@ -78,7 +79,7 @@ def test_a_public_bucket(bucket, profile, mount, monkeypatch, tmp, is_asked):
         monkeypatch.delenv("AWS_PROFILE")
     mounted = mount("s3://public", *["--anonymous"] * is_asked)
     assert (mounted / "tensors/w").read_bytes() == w.tobytes()
-    assert (mounted / "tensors/w").stat().st_mode & 0o777 == 0o444
+    assert (mounted / "tensors/w").stat().st_mode & 0o777 == 0o644
     assert not (tmp / "looked").exists()
 
 

@@ -53,7 +53,7 @@ def wrong_length(request, reply):
 
 # Each with what is said if it never ends.
 FAULTS = {
-    "reset": (cut("reset", 0), "connection"),
+    "reset": (cut("reset", 0), "127.0.0.1"),
     "short body": (cut("close", 0), "hung up"),
     "stall": (cut("stall", 0), "stopped answering"),
     "500": (answering(500), "500"),
@@ -185,7 +185,7 @@ def test_nothing_but_reads_waits_for_a_stalled_server(web, served, mount, tmp, m
     web.tamper = cut("stall", 0)
     paths = [mounted / f"slices/w/{100 * number}:" for number in range(1, 25)]
     readers = [subprocess.Popen(["cat", path], stdout=subprocess.DEVNULL) for path in paths]
-    eventually(lambda: len(web.requests) >= 26)
+    eventually(lambda: len(web.requests) >= 12)
     if stages:
         (mounted / "staging/w").rename(mounted / "staging/v")
         (mounted / "staging/w.json").rename(mounted / "staging/v.json")

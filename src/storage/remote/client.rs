@@ -16,7 +16,7 @@ use super::per_process::{PerProcess, lock};
 use super::reply::{Reply, broken, failure};
 use super::retry::{Attempt, Patience};
 use crate::error::{Error, Result, shown};
-use crate::storage::options::variable;
+use crate::storage::options::{path_variable, variable};
 
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;
@@ -29,8 +29,8 @@ pub(super) type Authorize<'a> = &'a dyn Fn(&mut Parts) -> Attempt<()>;
 /// The connections of one source.
 pub(super) struct Client {
     pub patience: Patience,
-    /// Trusted in place of the system's certificates.
-    certificates: Option<PathBuf>,
+    /// Files that are trusted in place of the system's certificates, if there are any.
+    certificates: Vec<PathBuf>,
     /// For `http` and for `https`.
     proxies: [Option<Proxy>; 2],
     /// It is asked only about `NO_PROXY`.
@@ -45,10 +45,13 @@ struct Route {
 }
 
 impl Client {
+    /// `certificates` is the file that the service's own tools would trust.
     pub fn new(certificates: Option<PathBuf>) -> Result<Self> {
+        // The system's loader sees to SSL_CERT_FILE if there is no other.
+        let also = certificates.as_ref().and_then(|_| path_variable("SSL_CERT_FILE"));
         Ok(Self {
             patience: Patience::from_environment()?,
-            certificates,
+            certificates: certificates.into_iter().chain(also).collect(),
             proxies: [proxy_for("http")?, proxy_for("https")?],
             exemptions: Proxy::try_from_env(),
             agents: PerProcess::new(),
@@ -129,16 +132,17 @@ impl Client {
     }
 
     fn roots(&self) -> Result<Vec<Certificate<'static>>> {
-        let found = match &self.certificates {
-            Some(file) => rustls_native_certs::load_certs_from_paths(Some(file), None),
-            None => rustls_native_certs::load_native_certs(),
+        let of_file = |file: &PathBuf| rustls_native_certs::load_certs_from_paths(Some(file), None);
+        let found: Vec<_> = match &self.certificates[..] {
+            [] => rustls_native_certs::load_native_certs().certs,
+            files => files.iter().flat_map(|file| of_file(file).certs).collect(),
         };
-        if found.certs.is_empty() {
-            let place = self.certificates.as_deref().map_or("this system".to_owned(), shown);
+        if found.is_empty() {
+            let place = self.certificates.first().map_or("this system".into(), |file| shown(file));
             return Err(failure(format!("no certificates to trust were found in {place}"))
                 .with_hint("install ca-certificates, or set SSL_CERT_FILE to a PEM file"));
         }
-        Ok(found.certs.iter().map(|each| Certificate::from_der(each).to_owned()).collect())
+        Ok(found.iter().map(|each| Certificate::from_der(each).to_owned()).collect())
     }
 }
 

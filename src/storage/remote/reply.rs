@@ -62,6 +62,7 @@ impl Reply {
         let origin = self.origin();
         let next = address::follow(&self.address, link.as_bytes()).ok_or_else(|| {
             failure(format!("{origin} redirects to an address that is not valid"))
+                .with_hint("check the address")
         })?;
         if self.address.scheme_str() == Some("https") && next.scheme_str() != Some("https") {
             let message = format!("{origin} redirects to {}, without TLS", address::origin(&next));

@@ -83,12 +83,15 @@ impl RemoteStore {
             Ok(entry) => entry.size == 0,
             Err(error) => matches!(error.kind, Kind::Os(libc::ENOENT | libc::EACCES)),
         };
-        if may_be_folder && self.service.can_list() {
-            match self.ensure_listed(&prefix_of(&key)) {
-                Err(error) if error.kind != Kind::Os(libc::EACCES) => return Err(error),
-                _ => {}
-            }
-        }
+        let lists = may_be_folder && self.service.can_list();
+        let probed = match lists.then(|| self.ensure_listed(&prefix_of(&key))) {
+            Some(Err(error)) if error.kind != Kind::Os(libc::EACCES) => return Err(error),
+            Some(Err(_)) => probed.map_err(|error| match error.kind {
+                Kind::Os(libc::ENOENT) => error.and_hint("if it is a folder, it may not be listed"),
+                _ => error,
+            }),
+            _ => probed,
+        };
         let mut known = lock(&self.known);
         match probed {
             Ok(entry) => drop(known.files.entry(key.clone()).or_insert(entry)),

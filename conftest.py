@@ -80,6 +80,7 @@ def tmp(monkeypatch):
     folder = Path(tempfile.mkdtemp(prefix="safetfs-test-"))
     folder.chmod(0o755)
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / ".state"))
+    monkeypatch.setenv("SAFETFS_CACHE", str(folder / ".cache"))
     yield folder
     for point in reversed(mounts_under(folder)):
         if run("unmount", point, "--discard", code=None).returncode and point in mounts_under(

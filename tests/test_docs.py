@@ -26,7 +26,7 @@ from support import (
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRANSCRIPTS = [
-    pytest.param(block, id=f"{page.stem}-{number}")
+    pytest.param(block, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] * ("hf://" in block))
     for page in PAGES
     for number, block in enumerate(re.findall(r"```console\n(.*?)```", page.read_text(), re.S))
 ]

@@ -39,7 +39,6 @@ def test_every_tensor_of_shards(tmp, mount):
 
 def test_a_real_model_on_the_hub(tmp, mount, monkeypatch):
     downloaded = real_model(RESNET)
-    monkeypatch.setenv("SAFETFS_CACHE", str(tmp / "cache"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp / "nothing downloaded"))
     mounted = mount(f"hf://{RESNET}")
     expected = {name: data for name, (_, _, data) in contents(downloaded).items()}

@@ -111,7 +111,7 @@ def test_every_command(bucket, mount, tmp):
     assert info(source)["files"][0] == f"{source}/model-00001-of-00003.safetensors"
     for words in [
         ["ls", "-l", "model"],
-        ["cat", "tensors/t2.stats.json"],
+        ["cat", "slices/t2/all.stats.json"],
         ["cat", "as/f16/metadata.json"],
     ]:
         assert run(words[0], source, *words[1:]).stdout == run(words[0], folder, *words[1:]).stdout

@@ -12,7 +12,9 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import save_file
 
 from servers import real
 from servers.bucket import Bucket
@@ -133,8 +135,8 @@ def slow_connections(hub: Hub, scratch: Path, size: int) -> None:
 
 
 def second_read(hub: Hub, scratch: Path, local: Path) -> None:
-    def through_mount(source: Path | str, name: str) -> float:
-        with mounted(source, scratch / "mnt") as point:
+    def through_mount(source: Path | str, name: str, *options: str) -> float:
+        with mounted(source, scratch / "mnt", *options) as point:
             return run("cat", point / name)
 
     run(BINARY, "cat", HUB, f"model/{FILE}")
@@ -142,6 +144,9 @@ def second_read(hub: Hub, scratch: Path, local: Path) -> None:
     jobs: dict[str, Callable[[Path | str], float]] = {
         "A tensor, after a remount": lambda it: through_mount(it, f"tensors/{TENSOR}"),
         "`model/`, after a remount": lambda it: through_mount(it, f"model/{FILE}"),
+        "The same, with `-o no_passthrough`": lambda it: through_mount(
+            it, f"model/{FILE}", "-ono_passthrough"
+        ),
         "`load_file` with `pread`": lambda it: load("load_file", it)[0],
     }
     for label, job in jobs.items():
@@ -151,8 +156,9 @@ def second_read(hub: Hub, scratch: Path, local: Path) -> None:
 
 
 def ranks(bucket: Bucket) -> None:
-    shapes = {f"{n}.{it}_proj.weight": (8192, 4096) for n in range(8) for it in ["up", "down"]}
-    harness.sparse_checkpoint(bucket.folder / "models/ranks.safetensors", shapes)
+    names = [f"{layer}.{kind}_proj.weight" for layer in range(8) for kind in ["up", "down"]]
+    weights = {name: np.ones((4096, 2048), np.float32) for name in names}
+    save_file(weights, bucket.folder / "models/ranks.safetensors")
     heading("examples/tensor_parallel.py from S3, two ranks", "Cache", "Fetched of what they need")
     for label, cache_size in [("One for both", "20GB"), ("None", "0")]:
         traffic(bucket)
@@ -162,7 +168,7 @@ def ranks(bucket: Bucket) -> None:
         )
         with patch.dict(os.environ, SAFETFS_CACHE_SIZE=cache_size, GLOO_SOCKET_IFNAME="lo"):
             cold(partial(run, sys.executable, script, source))()
-        row(label, f"{traffic(bucket)[1] / (8 * 8192 * 4096):.3f}x")
+        row(label, f"{traffic(bucket)[1] / (8 * weights[names[0]].nbytes):.3f}x")
 
 
 def rclone_read(url: str, point: Path, *options: str) -> float:

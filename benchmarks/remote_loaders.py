@@ -23,7 +23,9 @@ def load_file() -> Loader:
 
 
 def from_pretrained() -> Loader:
-    from transformers import BartForSequenceClassification
+    from transformers import BartForSequenceClassification, logging
+
+    logging.disable_progress_bar()
 
     def load(source: str) -> list[torch.Tensor]:
         tensors = list(BartForSequenceClassification.from_pretrained(source).state_dict().values())

@@ -65,8 +65,10 @@ struct Ahead {
 }
 
 impl Reader {
-    pub fn new(content: ContentRef, place: Place, reads_ahead: bool) -> Self {
-        let pattern = (place == Place::Source && content.is_fetched()).then(Arc::default);
+    pub fn new(content: ContentRef, place: Place, reads_ahead: bool, is_weights: bool) -> Self {
+        let pattern =
+            || if is_weights { Pattern::of_weights(&content) } else { Pattern::default() };
+        let pattern = (place == Place::Source && content.is_fetched()).then(|| pattern().into());
         Self { content, place, ahead: reads_ahead.then(Mutex::default), pattern, staged: None }
     }
 

@@ -199,7 +199,8 @@ impl Volume {
             let all = content.plain().filter(|all| all.length == all.blob.version().size);
             whole = all.map(|all| all.blob);
             let reads_ahead = self.direct_io || asks_for_direct_io(flags);
-            let reader = Arc::new(Reader::new(content, place, reads_ahead));
+            let reader =
+                Arc::new(Reader::new(content, place, reads_ahead, tree.is_in_model(&node)));
             Handle::Fixed { reader, _preview: preview }
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);

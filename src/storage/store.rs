@@ -55,6 +55,11 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
         None
     }
 
+    /// How much the cache that keeps them can hold.
+    fn cache_size(&self) -> u64 {
+        0
+    }
+
     /// For a local file that is held open, so that the kernel can map or copy it.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

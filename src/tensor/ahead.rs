@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
@@ -20,8 +20,11 @@ use crate::storage::{Arrival, BlobRef};
 pub(crate) const WINDOW: u64 = 96 << 20;
 /// About how many stored bytes make a step.
 const STEP: u64 = 4 << 20;
-/// Steps that nobody comes for are given up once there are this many.
-const MAX_STEPS: usize = 256;
+/// A step that has been ahead of none of this many reads, over this long, is given up. Its reader
+/// has gone elsewhere, or found a part of it in the kernel's cache.
+const STALE: (u64, Duration) = (64, Duration::from_millis(500));
+/// However fast a reader jumps about, it has no more steps than this.
+const MAX_STEPS: usize = 512;
 /// Runs that are this close share a block, or are in adjacent ones.
 const NEAR: u64 = 128 << 10;
 
@@ -36,7 +39,7 @@ pub(crate) struct ReadAhead(Mutex<Steps>);
 struct Steps {
     /// By their starts. They never overlap.
     all: BTreeMap<u64, Step>,
-    made: u64,
+    reads: u64,
 }
 
 struct Step {
@@ -45,7 +48,8 @@ struct Step {
     unread: RangeSet<u64>,
     /// The stored bytes that it takes.
     weight: u64,
-    number: u64,
+    /// The number and the time of the last read that it was ahead of.
+    wanted: (u64, Instant),
     arrivals: Vec<Arc<dyn Arrival>>,
 }
 
@@ -58,12 +62,13 @@ impl ReadAhead {
     /// Announces that `now` is about to be read, and then the bytes up to `until`.
     pub fn expect(&self, content: &dyn Content, now: &Range<u64>, until: u64) {
         let (mut steps, until) = (self.0.lock(), until.max(now.end).min(content.len()));
-        let (mut offset, mut weight) = (now.start, 0);
+        steps.reads += 1;
+        let (mut offset, mut weight, wanted) = (now.start, 0, (steps.reads, Instant::now()));
         while offset < until && weight < WINDOW {
             let known =
-                steps.all.range(..=offset).next_back().filter(|(_, step)| step.end > offset);
+                steps.all.range_mut(..=offset).next_back().filter(|(_, step)| step.end > offset);
             if let Some((_, step)) = known {
-                (offset, weight) = (step.end, weight + step.weight);
+                (offset, weight, step.wanted) = (step.end, weight + step.weight, wanted);
                 continue;
             }
             let next = steps.all.range(offset..until).next().map(|(&start, _)| start);
@@ -74,6 +79,10 @@ impl ReadAhead {
             }
             steps.add(content, offset..next.unwrap_or(until), until - now.start);
         }
+        let is_crowded = steps.all.len() > MAX_STEPS;
+        steps.all.retain(|_, Step { wanted: (read, time), .. }| {
+            wanted.0 - *read <= STALE.0 || (!is_crowded && wanted.1 - *time <= STALE.1)
+        });
     }
 
     /// Waits for what has been announced of `range`.
@@ -154,15 +163,10 @@ impl Steps {
             end,
             unread: std::iter::once(free.start..end).collect(),
             weight: bytes.max(length).max(STEP / 4),
-            number: self.made,
+            wanted: (self.reads, Instant::now()),
             arrivals: runs.announce(total),
         };
-        self.made += 1;
         self.all.insert(free.start, step);
-        if self.all.len() > MAX_STEPS {
-            let oldest = self.all.iter().min_by_key(|(_, step)| step.number).map(|each| *each.0);
-            oldest.and_then(|start| self.all.remove(&start));
-        }
     }
 }
 

@@ -177,6 +177,10 @@ impl Tree {
         &*self.subtrees[usize::from(node.subtree)]
     }
 
+    pub(super) fn is_in_model(&self, node: &Node) -> bool {
+        self.subtree(node).is_for_loaders()
+    }
+
     pub fn attributes(&self, node: &Node) -> Result<Attributes> {
         self.subtree(node).attributes(node)
     }

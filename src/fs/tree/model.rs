@@ -109,6 +109,10 @@ impl Subtree for Model {
         }))
     }
 
+    fn is_for_loaders(&self) -> bool {
+        true
+    }
+
     fn parent(&self, folder: &Node) -> Result<Node> {
         Ok(folder.to(self.members()?[folder.number].parent))
     }

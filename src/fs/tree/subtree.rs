@@ -90,6 +90,11 @@ pub(super) trait Subtree: Send + Sync {
         None
     }
 
+    /// Whether its files are those that stock loaders map.
+    fn is_for_loaders(&self) -> bool {
+        false
+    }
+
     fn writable(&self, _node: &Node) -> Option<Writable<'_>> {
         None
     }

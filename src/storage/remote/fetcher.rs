@@ -26,7 +26,7 @@ const MEMORY_FOR_READ_AHEAD: u64 = 128 << 20;
 /// Beyond this much, the oldest flights lose their blocks, read or not.
 const MEMORY_LIMIT: u64 = 160 << 20;
 /// So do blocks that have lain in memory for this long, if they hold up read-ahead.
-const SHELF_LIFE: Duration = Duration::from_secs(10);
+const SHELF_LIFE: Duration = Duration::from_secs(3);
 /// This much of what was last read stays in memory, for the next small read beside it.
 const RECENT: u64 = 16 << 20;
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use memmap2::{MmapMut, MmapOptions};
 use rangemap::RangeSet;
 
 use super::file::RemoteFile;
@@ -36,7 +37,7 @@ pub(super) struct Flight {
 struct State {
     /// Every block before this offset is in `kept`, or was in the cache.
     arrived: u64,
-    kept: BTreeMap<u64, Arc<[u8]>>,
+    kept: BTreeMap<u64, Arc<MmapMut>>,
     charged: u64,
     failure: Option<Error>,
     /// Whether it has given up its memory, and is of no more use.
@@ -73,7 +74,7 @@ impl Flight {
     }
 
     /// The block that starts at `offset`, if it is in memory.
-    pub fn block(&self, offset: u64) -> Option<Arc<[u8]>> {
+    pub fn block(&self, offset: u64) -> Option<Arc<MmapMut>> {
         lock(&self.state).kept.get(&offset).cloned()
     }
 
@@ -154,6 +155,13 @@ fn fetch_missing(
     missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut landing))
 }
 
+/// In a mapping of its own. The allocator would keep freed blocks, for each thread apart.
+fn copy_of(block: &[u8]) -> Option<Arc<MmapMut>> {
+    let mut copy = MmapOptions::new().len(block.len()).populate().map_anon().ok()?;
+    copy.copy_from_slice(block);
+    Some(copy.into())
+}
+
 struct Landing<'a> {
     flight: &'a Weak<Flight>,
     writer: Option<Writer<'a>>,
@@ -167,7 +175,8 @@ impl Receiver for Landing<'_> {
 
     fn take(&mut self, offset: u64, block: &[u8]) {
         let is_stored = self.writer.as_mut().is_some_and(|writer| writer.store(offset, block));
-        let kept = (self.keeps_all || !is_stored).then(|| (offset, Arc::from(block)));
+        let kept =
+            (self.keeps_all || !is_stored).then(|| Some((offset, copy_of(block)?))).flatten();
         if let Some(flight) = self.flight.upgrade() {
             flight.update(|state| {
                 state.kept.extend(kept);

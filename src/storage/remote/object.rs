@@ -10,7 +10,7 @@ use super::fetcher::Fetcher;
 use super::file::RemoteFile;
 use super::flight::Flight;
 use super::reply::failure;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::storage::cache::BLOCK;
 use crate::storage::store::{Arrival, Blob, BlobRef, Location};
 use crate::storage::version::Version;
@@ -92,6 +92,10 @@ impl Blob for Object {
         self.fetched().map(|file| &*file.item.key)
     }
 
+    fn cache_size(&self) -> u64 {
+        self.fetched().and_then(|file| file.cache.as_ref()).map_or(0, |cache| cache.limit)
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         match &self.bytes {
             Bytes::Downloaded(copy) => copy.descriptor(),
@@ -129,7 +133,7 @@ fn read(file: &Arc<RemoteFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
             let forced = fetcher.force(file, &(start..end));
             fetcher.hurry(&forced);
             if !read_arrived(&forced, start, part)? {
-                return Err(file.named(failure("a block that was fetched has gone missing")));
+                return Err(file.named(Error::new(Kind::OutOfMemory, "there is no memory for it")));
             }
         }
     }

@@ -83,8 +83,11 @@ def test_a_public_bucket(bucket, profile, mount, monkeypatch, tmp, is_asked):
     assert not (tmp / "looked").exists()
 
 
-def test_the_buckets_region_is_learnt(bucket, w):
+@pytest.mark.parametrize("is_in_body", [False, True])
+def test_the_buckets_region_is_learnt(bucket, w, is_in_body):
     bucket.region = "eu-west-3"
+    body = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-3</Region></Error>"
+    bucket.tamper = lambda it, reply: is_in_body and reply.status == 400 and Reply(400, body=body)
     assert cat(SOURCE) == w
     assert sum("us-east-1" in request.headers["authorization"] for request in bucket.requests) == 1
 
@@ -116,7 +119,8 @@ def test_credentials_that_expire_are_renewed(bucket, w, profile, mount, tmp):
     profile(f"credential_process = cat {tmp}/issued")
     mounted = mount(SOURCE)
     issue("second")
-    expired = complaint(400, "ExpiredToken")
+    bucket.region = "eu-west-3"
+    expired = complaint(400, "ExpiredToken", **{"x-amz-bucket-region": bucket.region})
     bucket.tamper = lambda it, reply: it.headers["x-amz-security-token"] == "first" and expired
     assert (mounted / "tensors/w").read_bytes() == w
     (tmp / "issued").unlink()

@@ -47,6 +47,10 @@ def whole_file(request, reply):
     return file_reply(reply.body[0], None)
 
 
+def static_login(request, reply):
+    return Reply(206, LOGIN.headers | {"Content-Range": "bytes 0-0/9"}, b"<")
+
+
 def wrong_length(request, reply):
     reply.body = (reply.body[0], reply.body[1][1:])
 
@@ -64,6 +68,8 @@ FAULTS = {
     "earlier range": (shifted(-4096), "another range"),
     "wrong length": (wrong_length, "another range"),
     "no Content-Range": (without("Content-Range"), "another range"),
+    "a trickle": (cut("close", 1), "hung up"),
+    "a complaint": (lambda request, reply: Reply(200, body=b'{"error": 1}'), "other than the file"),
     "no ETag": (without("ETag"), "ETag"),
 }
 
@@ -164,7 +170,11 @@ def test_a_file_that_is_replaced_in_mid_read(web, served, mount, hidden, cache):
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [(lambda request, reply: LOGIN, "login page"), (answering(404), "no longer there")],
+    [
+        (lambda request, reply: LOGIN, "login page"),
+        (static_login, "login page"),
+        (answering(404), "no longer there"),
+    ],
 )
 def test_a_mount_recovers_when_its_server_does(web, served, mount, fault, said):
     w, source = served
@@ -216,3 +226,45 @@ def test_ctrl_c_ends_a_conversion_that_waits(web, served, tmp, monkeypatch):
         process.send_signal(2)
         assert process.wait(60) != 0
     assert not list(tmp.glob("*out*"))
+
+
+@pytest.fixture
+def twins(web):
+    """Two models that a server gives the same tag, as nginx does for one size and second."""
+    models = [one_file(web.folder / name, seed).tobytes() for seed, name in enumerate("ab")]
+    for name in "ab":
+        os.utime(web.folder / name / FILE, (1, 1))
+    web.tamper = without("ETag")
+    return models
+
+
+def test_edits_are_not_resumed_on_a_twin(web, twins, mount, tmp):
+    out = tmp / "out.safetensors"
+    mounted = mount(f"{web.url}/a/{FILE}", "--output", out)
+    with open(mounted / "staging/w", "r+b") as file:
+        file.write(b"edit")
+    run("unmount", mounted, "--keep")
+    assert "changed" in run("mount", f"{web.url}/b/{FILE}", mounted, "--output", out, code=1).stderr
+
+
+def test_a_redirect_that_moves_to_a_twin(web, twins, mount):
+    def lead_to(name):
+        moved = Reply(302, {"Location": f"/{name}/{FILE}"})
+        web.tamper = lambda it, reply: moved if it.path == "/latest" else without("ETag")(it, reply)
+
+    lead_to("a")
+    mounted = mount(f"{web.url}/latest")
+    lead_to("b")
+    with pytest.raises(OSError, match="Input/output"):
+        (mounted / "tensors/w").read_bytes()
+    assert cat(f"{web.url}/latest") == twins[1]
+
+
+def test_threads_share_one_wait_for_a_stalled_hub(hub, mount):
+    one_file(hub.folder / "org/name/main", mebibytes=64)
+    mounted = mount("hf://org/name")
+    hub.storage.generation += 1
+    hub.tamper = lambda request, reply: hub.stopping.wait() and None
+    with pytest.raises(OSError, match="Input/output"):
+        (mounted / "slices/w/all.stats.json").read_bytes()
+    assert len(hub.requests) < 16

@@ -165,6 +165,15 @@ def test_what_the_hubs_client_has_downloaded_is_not_fetched(hub, main, monkeypat
     assert hub.storage.take() == []
 
 
+def test_offline_the_later_of_two_known_commits_is_taken(hub, main, monkeypatch):
+    one_file(main)
+    info(SOURCE)
+    newer = one_file(main, seed=1)
+    python(f"import huggingface_hub as hub; hub.hf_hub_download('org/name', '{FILE}')")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert cat(SOURCE) == newer.tobytes()
+
+
 def test_names_in_a_listing_lead_nowhere_else(hub, main, tmp):
     one_file(main, mebibytes=1)
     names = ["../../../out", "/etc/passwd", "a/../../b", "a//b", "nul\0", "x" * 300, ".", ""]

@@ -31,11 +31,12 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::{Kind, Result};
+use crate::storage;
 
 /// Mount a safetensors checkpoint as a directory.
 ///
-/// A SOURCE is a .safetensors file, a shard index or a model's folder. It may be remote: `hf://ORG/NAME`,
-/// `https://…`, `s3://…`, `gs://…` or `az://…`.
+/// A SOURCE is a safetensors, PyTorch, GGUF or NumPy file, a shard index or a model's folder. It may
+/// be remote: `hf://ORG/NAME`, `https://…`, `s3://…`, `gs://…` or `az://…`.
 #[derive(Parser)]
 #[command(name = "safetfs", bin_name = "safetfs", version, max_term_width = 100)]
 struct Arguments {
@@ -77,8 +78,12 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
     if is_fstab_form(&words) {
         words.insert(1, "mount".into());
     }
-    let command = match Arguments::try_parse_from(words) {
+    let command = match Arguments::try_parse_from(&words) {
         Ok(arguments) => arguments.command,
+        Err(error) if has_secrets(&words) && error.use_stderr() => {
+            output::note(without_secrets(&words, error.to_string()).trim_end());
+            return USAGE;
+        }
         Err(error) => {
             let _ = error.print();
             return if error.use_stderr() { USAGE } else { SUCCESS };
@@ -104,7 +109,7 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
         // The reader has all that it wants, as with `| head`.
         Ok(Err(error)) if error.kind == Kind::Os(libc::EPIPE) => SUCCESS,
         Ok(Err(error)) => {
-            output::tell("error", &error.report());
+            output::tell("error", &without_secrets(&words, error.report()));
             if error.kind == Kind::Usage { USAGE } else { trouble }
         }
         Err(_) => trouble,
@@ -133,6 +138,23 @@ impl Command {
             Self::Check(arguments) => arguments.run(),
         }
     }
+}
+
+/// Each word that is a URL with a password or a query, and the same without them.
+fn secrets(words: &[OsString]) -> impl Iterator<Item = (&str, String)> {
+    let urls = words.iter().filter_map(|word| word.to_str()).map(str::trim);
+    let pairs = urls
+        .map(|url| (url, storage::without_secrets(url.as_ref()).to_string_lossy().into_owned()));
+    pairs.filter(|(url, public)| url.len() > public.len() + 1)
+}
+
+fn has_secrets(words: &[OsString]) -> bool {
+    secrets(words).next().is_some()
+}
+
+/// A URL that is given in the wrong place is repeated in the error like any other word.
+fn without_secrets(words: &[OsString], message: String) -> String {
+    secrets(words).fold(message, |message, (url, public)| message.replace(url, &public))
 }
 
 /// mount(8) runs `safetfs SOURCE MNT -o OPTIONS`, with no command.

@@ -11,7 +11,7 @@ use crate::source::Opening;
 /// Mount a checkpoint, and return once the mount answers
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A .safetensors file, a shard index, a model's folder, or several files; local or remote
+    /// A checkpoint file, a shard index, a model's folder, or several files; local or remote
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
     /// An empty folder; created if missing
@@ -82,7 +82,12 @@ impl Serving {
         output: Option<PathBuf>,
     ) -> Result<Exit> {
         use crate::mount::{self, options::Options};
+        use crate::{Error, storage};
 
+        if storage::scheme_of(&mount_point).is_some() {
+            return Err(Error::usage("the mount point has to be a local folder, and not a URL")
+                .with_hint("the last path is the mount point: add one"));
+        }
         let Self { foreground, direct_io, log, options: words, writing, discard, json } = self;
         let Writing { max_shard_size, force } = writing;
         let mut options = Options {

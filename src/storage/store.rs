@@ -45,6 +45,11 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
         Vec::new()
     }
 
+    /// Whether the tag in its version tells it only from other versions at the same address.
+    fn has_weak_tag(&self) -> bool {
+        false
+    }
+
     /// Where other programs can fetch it. That holds no secret.
     fn url(&self) -> Option<String> {
         None
@@ -83,14 +88,19 @@ impl dyn Blob {
     pub fn lasting_version(&self) -> Result<Version> {
         const SAMPLES: usize = 16;
         let version = self.version();
-        if version.sample.is_some() {
+        if version.sample.is_some() && !self.has_weak_tag() {
             // The tag says it all. A repository's time moves with each change to its README.
             return Ok(Version { mtime: (0, 0), ..version.clone() });
         }
         let (length, mut bytes) = (version.size.min(256), Vec::new());
-        for number in 0..SAMPLES as u64 {
+        bytes.extend(version.sample.iter().flat_map(|tag| tag.bytes()));
+        let starts =
+            (0..SAMPLES as u64).map(|n| (version.size - length) / (SAMPLES as u64 - 1) * n);
+        let _on_their_way: Vec<_> =
+            starts.clone().map(|at| self.expect(at..at + length, 0)).collect();
+        for start in starts {
             let mut sample = vec![0; length as usize];
-            self.read_at((version.size - length) / (SAMPLES as u64 - 1) * number, &mut sample)?;
+            self.read_at(start, &mut sample)?;
             bytes.extend(sample);
         }
         Ok(Version { sample: Some(names::digest(&bytes)), ..version.clone() })

@@ -29,16 +29,26 @@ impl<'a> Url<'a> {
     pub fn split(text: &'a str) -> Option<Self> {
         let (scheme, rest) = text.split_once("://")?;
         let scheme = scheme.to_ascii_lowercase();
-        // In the name of an object, `#` is a character like any other.
-        let is_web = scheme.starts_with("http");
-        let rest = rest.split_once('#').filter(|_| is_web).map_or(rest, |(before, _)| before);
         let (rest, query) = rest.split_once('?').map_or((rest, None), |(r, q)| (r, Some(q)));
-        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-        // In `hf://gpt2@main`, what follows the `@` is a revision.
-        let (login, host) = match authority.rsplit_once('@').filter(|_| scheme != "hf") {
-            Some((login, host)) => (Some(login), host),
-            None => (None, authority),
+        let authority = rest.split('/').next().unwrap_or(rest);
+        // A password may have been left unescaped. In `hf://gpt2@main`, a revision follows the `@`.
+        let has_password = !authority.starts_with('[')
+            && authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+        let login_end = match authority.rfind('@') {
+            Some(at) if scheme != "hf" || has_password => Some(at),
+            _ => rest.find('@').filter(|_| has_password),
         };
+        let (login, rest) =
+            login_end.map_or((None, rest), |at| (Some(&rest[..at]), &rest[at + 1..]));
+        // In the name of an object, `#` is a character like any other.
+        let before_fragment = |text: &'a str| {
+            text.split_once('#').filter(|_| scheme.starts_with("http")).map(|it| it.0)
+        };
+        let (rest, query) = match before_fragment(rest) {
+            Some(rest) => (rest, None),
+            None => (rest, query.map(|query| before_fragment(query).unwrap_or(query))),
+        };
+        let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
         Some(Self { scheme, login, host, path, query })
     }
 
@@ -67,6 +77,9 @@ mod tests {
             ("https://me:p@ss@host:1/a/b?sig=1/2#top", "https://host:1/a/b"),
             ("HTTP://host?token=1", "http://host"),
             ("az://box/a#1?sig=2", "az://box/a#1"),
+            ("s3://KEY:SE/CR#ET@box/a", "s3://box/a"),
+            ("hf://me:token@org/name@v1", "hf://org/name@v1"),
+            ("http://[::1]:80/a@b#c?d", "http://[::1]:80/a@b"),
             ("hf://gpt2@main", "hf://gpt2@main"),
             ("odd?/name@#", "odd?/name@#"),
         ] {

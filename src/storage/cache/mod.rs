@@ -11,7 +11,7 @@ mod segment;
 use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rangemap::RangeSet;
 use sha2::{Digest, Sha256};
@@ -102,12 +102,12 @@ impl Cache {
         Writer { cache: self, item, open: None }
     }
 
-    /// A small text that was stored under `key`.
-    pub fn recall(&self, key: &str) -> Option<String> {
-        let file = folder::open_own(&self.folder.record(key))?.0;
+    /// A small text that was stored under `key`, and when it last changed.
+    pub fn recall(&self, key: &str) -> Option<(String, SystemTime)> {
+        let (file, status) = folder::open_own(&self.folder.record(key))?;
         let text = std::io::read_to_string(file).ok()?;
         let (checksum, text) = text.split_once('\n')?;
-        (checksum == key_of(&[key, text])).then(|| text.to_owned())
+        (checksum == key_of(&[key, text])).then(|| text.to_owned()).zip(status.modified().ok())
     }
 
     pub fn remember(&self, key: &str, text: &str) {
@@ -123,7 +123,7 @@ impl Cache {
             file.write_all(whole.as_bytes()).context("write", &path)?;
             file.persist(&path).map(drop).context("write", &path)
         };
-        if self.recall(key).as_deref() != Some(text) {
+        if self.recall(key).is_none_or(|(known, _)| known != text) {
             write().unwrap_or_else(|error| self.warn(&error));
         }
     }
@@ -248,6 +248,6 @@ mod tests {
         let items: Vec<_> = (0..30).map(|n| filled(&cache, &n.to_string(), 4 * BLOCK).0).collect();
         assert!(cache.folder.usage(|_| true).unwrap() <= 40 * BLOCK);
         assert!(!cache.read(&items[0], 0, &mut [0]) && cache.read(&items[29], 0, &mut [0]));
-        assert_eq!(cache.recall("note").as_deref(), Some("text"));
+        assert_eq!(cache.recall("note").unwrap().0, "text");
     }
 }

@@ -13,10 +13,11 @@ use ureq::{Agent, AsSendBody, Proxy};
 
 use super::address;
 use super::per_process::{PerProcess, lock};
+use super::proxies::Proxies;
 use super::reply::{Reply, broken, failure};
 use super::retry::{Attempt, Patience};
 use crate::error::{Error, Result, shown};
-use crate::storage::options::{path_variable, variable};
+use crate::storage::options::path_variable;
 
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;
@@ -31,10 +32,7 @@ pub(super) struct Client {
     pub patience: Patience,
     /// Files that are trusted in place of the system's certificates, if there are any.
     certificates: Vec<PathBuf>,
-    /// For `http` and for `https`.
-    proxies: [Option<Proxy>; 2],
-    /// It is asked only about `NO_PROXY`.
-    exemptions: Option<Proxy>,
+    proxies: Proxies,
     agents: PerProcess<Mutex<HashMap<Route, Agent>>>,
 }
 
@@ -52,8 +50,7 @@ impl Client {
         Ok(Self {
             patience: Patience::from_environment()?,
             certificates: certificates.into_iter().chain(also).collect(),
-            proxies: [proxy_for("http")?, proxy_for("https")?],
-            exemptions: Proxy::try_from_env(),
+            proxies: Proxies::from_environment()?,
             agents: PerProcess::new(),
         })
     }
@@ -79,9 +76,17 @@ impl Client {
 
     pub fn send_once(&self, request: Request<impl AsSendBody>) -> Attempt<Reply> {
         let address = request.uri().clone();
-        let is_direct = self.exemptions.as_ref().is_some_and(|all| all.is_no_proxy(&address));
-        let agent = self.agent(Route { is_secure: is_secure(&address), is_direct })?;
-        let response = agent.run(request).map_err(|why| broken(&address::origin(&address), why))?;
+        let proxy = self.proxies.for_address(&address);
+        let response = self.agent(&address, proxy)?.run(request).map_err(|why| {
+            broken(&address::origin(&address), why).map(|error| match proxy {
+                Some(proxy) => error.during(format_args!(
+                    "through the proxy {}:{}",
+                    proxy.host(),
+                    proxy.port()
+                )),
+                None => error,
+            })
+        })?;
         self.patience.note_answer();
         Ok(Reply { address, response })
     }
@@ -92,22 +97,24 @@ impl Client {
         if is_secure(&address) {
             return self.send_once(request);
         }
-        let agent = self.agent(Route { is_secure: false, is_direct: true })?;
+        let agent = self.agent(&address, None)?;
         let request = agent.configure_request(request).timeout_connect(Some(METADATA_PATIENCE));
         let response = agent.run(request.build());
         let response = response.map_err(|why| broken(&address::origin(&address), why))?;
         Ok(Reply { address, response })
     }
 
-    fn agent(&self, route: Route) -> Result<Agent> {
+    fn agent(&self, address: &Uri, proxy: Option<&Proxy>) -> Result<Agent> {
+        let route = Route { is_secure: is_secure(address), is_direct: proxy.is_none() };
         Ok(match lock(self.agents.get()).entry(route) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => new.insert(self.new_agent(route)?).clone(),
+            Entry::Vacant(new) => {
+                new.insert(self.new_agent(route.is_secure, proxy.cloned())?).clone()
+            }
         })
     }
 
-    fn new_agent(&self, Route { is_secure, is_direct }: Route) -> Result<Agent> {
-        let proxy = self.proxies[usize::from(is_secure)].clone().filter(|_| !is_direct);
+    fn new_agent(&self, is_secure: bool, proxy: Option<Proxy>) -> Result<Agent> {
         let roots = if is_secure || proxy.is_some() { self.roots()? } else { Vec::new() };
         #[allow(deprecated, reason = "aws-lc adds post-quantum key exchange, but is slow to build")]
         let provider = rustls::crypto::ring::default_provider();
@@ -148,18 +155,6 @@ impl Client {
 
 fn is_secure(address: &Uri) -> bool {
     address.scheme_str() == Some("https")
-}
-
-fn proxy_for(scheme: &str) -> Result<Option<Proxy>> {
-    let names = [scheme, "all"].map(|kind| format!("{kind}_proxy"));
-    let mut names = names.into_iter().flat_map(|name| [name.clone(), name.to_uppercase()]);
-    let Some((address, name)) = names.find_map(|name| Some((variable(&name)?, name))) else {
-        return Ok(None);
-    };
-    Proxy::new(&address).map(Some).map_err(|_| {
-        Error::invalid(format!("{name} is not the address of a proxy"))
-            .with_hint("it should look like http://host:3128")
-    })
 }
 
 /// A request for a file as it is stored. Some servers ignore a range if they may compress.

@@ -30,7 +30,8 @@ impl RemoteFile {
         (key, entry): (String, Entry),
     ) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
-        let identity = [&*service.identity(&key), &entry.tag, &entry.size.to_string()];
+        let final_path = entry.final_path.as_deref().unwrap_or_default();
+        let identity = [&*service.identity(&key), final_path, &entry.tag, &entry.size.to_string()];
         let item = Item { key: cache::key_of(&identity), size: entry.size };
         let (number, has_changed) = (OPENED.fetch_add(1, Relaxed), AtomicBool::new(false));
         Self { number, item, cache, name, service, key, entry, has_changed }
@@ -56,6 +57,11 @@ impl RemoteFile {
         // As for a local file. On `ESTALE` the kernel would try again.
         error.kind = Kind::Os(libc::EIO);
         Err(error)
+    }
+
+    /// Whether another file could have its size and tag.
+    pub fn has_weak_tag(&self) -> bool {
+        self.entry.final_path.is_some()
     }
 
     pub fn named(&self, error: Error) -> Error {

@@ -10,11 +10,13 @@ mod file;
 mod flight;
 mod object;
 mod per_process;
+mod proxies;
 mod ranges;
 mod reply;
 mod retry;
 mod service;
 mod services;
+mod shared;
 mod signing;
 mod store;
 #[cfg(test)]

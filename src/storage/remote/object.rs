@@ -84,6 +84,10 @@ impl Blob for Object {
         self.fetched().into_iter().flat_map(cover).map(|flight| flight as _).collect()
     }
 
+    fn has_weak_tag(&self) -> bool {
+        self.fetched().is_some_and(|file| file.has_weak_tag())
+    }
+
     fn url(&self) -> Option<String> {
         Some(self.url.clone())
     }

@@ -81,7 +81,12 @@ pub(super) fn probe(service: &dyn Service, key: &str) -> Result<Entry> {
             (None, None) => return Err(unversioned(&reply).into()),
         };
         let modified = seconds_of(date.and_then(|date| httpdate::parse_http_date(date).ok()));
-        let entry = Entry { size, modified, tag: tag.to_owned(), proof };
+        // A web server's tag is often just the size and the time, which two files can share.
+        let is_digest =
+            tag.split('-').any(|it| it.len() >= 32 && it.bytes().all(|b| b.is_ascii_hexdigit()));
+        let final_path =
+            (!service.can_list() && !is_digest).then(|| reply.address.path().to_owned());
+        let entry = Entry { final_path, ..Entry::listed(size, modified, tag, proof) };
         if reply.status() != 200 {
             reply.into_bytes()?;
         }
@@ -113,9 +118,18 @@ fn check(reply: &Reply, entry: &Entry, wanted: &Range<u64>) -> Attempt<Range<u64
         Proof::LastModified => reply.header("last-modified"),
         Proof::Address => Some(&*entry.tag),
     };
-    if size != entry.size || tag.is_some_and(|tag| tag != entry.tag) {
-        let is_login = reply.status() == 200 && reply.is_page();
-        return Err(if is_login { reply.unexpected_page() } else { changed() }.into());
+    let is_elsewhere = entry.final_path.as_ref().is_some_and(|path| path != reply.address.path());
+    let has_other_tag = tag.is_some_and(|tag| tag != entry.tag);
+    if size != entry.size || has_other_tag || is_elsewhere {
+        // A change is for good, so what may be a login or a complaint does not count as one.
+        let is_small = entry.size <= LARGEST_WITHOUT_RANGES;
+        let is_a_file = reply.status() != 200 || (is_small && tag.is_some());
+        if reply.is_page() && reply.status() != 416 {
+            return Err(reply.unexpected_page().into());
+        }
+        let other = failure(format!("{} sent something other than the file", reply.origin()))
+            .with_hint("check whether it or your network needs a login");
+        return Err(if is_a_file { changed().into() } else { Setback::Passing(other) });
     }
     let is_right =
         reply.status() == 200 || (bytes.start == wanted.start && bytes.end <= wanted.end);
@@ -155,9 +169,14 @@ pub(super) fn fetch(
                 other => other,
             })?;
             let (carried, start) = (check(&reply, entry, &transfer.left)?, transfer.left.start);
+            let trickle = failure(format!("{} sends only a little at a time", reply.origin()))
+                .with_hint("the server or a proxy is at fault: download the file instead");
             let received = transfer.receive(reply, carried);
-            // Progress earns the server our whole patience again.
-            if transfer.left.start > start { Ok(()) } else { received }
+            // A whole block earns the server our whole patience again.
+            if transfer.left.is_empty() || transfer.left.start / BLOCK > start / BLOCK {
+                return Ok(());
+            }
+            received.and(Err(Setback::Passing(trickle)))
         })?;
     }
     Ok(())

@@ -11,7 +11,7 @@ use crate::storage::traffic;
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How one attempt failed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Setback {
     /// Another attempt would fail in the same way.
     Lasting(Error),
@@ -23,6 +23,16 @@ pub(super) enum Setback {
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         Self::Lasting(error)
+    }
+}
+
+impl Setback {
+    pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
+        match self {
+            Self::Lasting(error) => Self::Lasting(change(error)),
+            Self::Passing(error) => Self::Passing(change(error)),
+            Self::Postponed(error, wait) => Self::Postponed(change(error), wait),
+        }
     }
 }
 

@@ -4,8 +4,6 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
 use super::client::Client;
 use super::reply::Reply;
 use super::retry::Attempt;
@@ -15,7 +13,7 @@ use crate::error::{Error, Result};
 pub(super) const MAX_LISTED: usize = 100_000;
 
 /// One version of a file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub size: u64,
     /// In seconds since 1970.
@@ -23,10 +21,18 @@ pub(super) struct Entry {
     /// Differs between any two versions.
     pub tag: String,
     pub proof: Proof,
+    /// The path that redirects have to end at, if the tag means nothing for any other.
+    pub final_path: Option<String>,
+}
+
+impl Entry {
+    pub fn listed(size: u64, modified: i64, tag: &str, proof: Proof) -> Self {
+        Self { size, modified, tag: tag.to_owned(), proof, final_path: None }
+    }
 }
 
 /// Which header of each reply has to repeat an entry's tag.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Proof {
     ETag,
     LastModified,

@@ -4,7 +4,7 @@
 //! futures need no runtime.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -18,8 +18,9 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::client::Client;
-use super::per_process::{PerProcess, lock};
+use super::per_process::PerProcess;
 use super::retry::{Attempt, Setback};
+use super::shared::Shared;
 use crate::error::{Error, Kind, Result, printable};
 
 type Outcome<T> = reqsign_core::Result<T>;
@@ -46,7 +47,7 @@ pub(super) struct Credentials<K> {
     provider: Box<dyn ProvideCredentialDyn<Credential = K>>,
     /// What to do if they are missing or refused.
     cure: &'static str,
-    current: PerProcess<Mutex<Option<K>>>,
+    current: PerProcess<Shared<K>>,
 }
 
 impl<K: SigningCredential> Credentials<K> {
@@ -59,7 +60,7 @@ impl<K: SigningCredential> Credentials<K> {
         let (context, provider) = (context(Some(client)), Box::new(provider));
         let this = Self { context, provider, cure, current: PerProcess::new() };
         let Some(found) = client.patience.persist(|| this.load())? else { return Ok(None) };
-        *lock(this.current.get()) = Some(found);
+        let _ = this.current.get().get(|_| false, || Ok(found));
         Ok(Some(this))
     }
 
@@ -74,21 +75,17 @@ impl<K: SigningCredential> Credentials<K> {
         signer: &impl SignRequest<Credential = K>,
         request: &mut Parts,
     ) -> Attempt<()> {
-        let mut current = lock(self.current.get());
-        if !current.as_ref().is_some_and(K::is_valid) {
-            *current = self.load()?;
-        }
-        let credential = current.clone().ok_or_else(|| {
-            Error::new(Kind::Os(libc::EACCES), "your credentials are gone").with_hint(self.cure)
-        })?;
-        drop(current);
-        let signed = signer.sign_request(&self.context, request, Some(&credential), None);
+        let gone =
+            || Error::new(Kind::Os(libc::EACCES), "your credentials are gone").with_hint(self.cure);
+        let (credential, _) =
+            self.current.get().get(K::is_valid, || Ok(self.load()?.ok_or_else(gone)?))?;
+        let signed = signer.sign_request(&self.context, request, Some(&*credential), None);
         pollster::block_on(signed).map_err(|cause| self.setback(&cause))
     }
 
     /// For when the server says that they have expired. Their file may have newer ones by now.
     pub fn forget(&self) {
-        *lock(self.current.get()) = None;
+        self.current.get().forget(|_| true);
     }
 
     fn setback(&self, cause: &reqsign_core::Error) -> Setback {

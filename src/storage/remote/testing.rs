@@ -80,7 +80,7 @@ impl Service for Server {
         let below = files.iter().filter(|(key, _)| key.starts_with(prefix));
         let entry = |(key, (bytes, tag)): (&String, &(Vec<u8>, String))| {
             let size = bytes.len() as u64;
-            (key.clone(), Entry { size, modified: 0, tag: tag.clone(), proof: Proof::ETag })
+            (key.clone(), Entry::listed(size, 0, tag, Proof::ETag))
         };
         Ok(below.map(entry).collect())
     }

@@ -150,7 +150,7 @@ impl Cloud for Azure {
         let file = |Blob { name, properties }| {
             let Properties { size, tag, date } = properties;
             let modified = seconds_of(httpdate::parse_http_date(&date).ok());
-            (name, Entry { size, modified, tag: bare_tag(&tag).to_owned(), proof: Proof::ETag })
+            (name, Entry::listed(size, modified, bare_tag(&tag), Proof::ETag))
         };
         Some(Page { files: blobs.all.into_iter().map(file).collect(), next: next_marker })
     }

@@ -45,10 +45,12 @@ pub(in crate::storage::remote) trait Cloud:
     /// Has its credentials looked for again.
     fn forget_credentials(&self);
 
-    /// Returns true if a refusal has taught it where to ask instead.
-    fn learn_from(&self, _refusal: &Reply) -> bool {
-        false
+    /// Where it takes the bucket to be, if requests have to say so.
+    fn region(&self) -> Option<String> {
+        None
     }
+
+    fn move_to(&self, _region: &str) {}
 
     fn page_query(prefix: &str, next: Option<&str>) -> String;
 
@@ -73,32 +75,55 @@ impl<C: Cloud> Bucket<C> {
 
     /// `rest` follows the bucket's address.
     fn send(&self, rest: &str, range: Option<&Range<u64>>) -> Attempt<Reply> {
+        let region = self.0.region();
         let address = address::parse(&(self.0.address() + rest))?;
         let request = client::request(Method::GET, address, range);
         let reply = self.0.client().send(request, &|request| self.0.authorize(request))?;
         if reply.status().is_success() || reply.status() == 416 {
             return Ok(reply);
         }
-        Err(self.refusal(reply))
+        Err(self.refusal(reply, region))
     }
 
-    fn refusal(&self, reply: Reply) -> Setback {
-        #[derive(Deserialize)]
+    /// `asked` is the region that the request was made for.
+    fn refusal(&self, reply: Reply, asked: Option<String>) -> Setback {
+        #[derive(Default, Deserialize)]
+        #[serde(rename_all = "PascalCase")]
         struct Complaint {
-            #[serde(rename = "Code")]
             code: String,
+            region: Option<String>,
         }
 
-        let (has_learnt, status) = (self.0.learn_from(&reply), reply.status());
+        let (status, named) =
+            (reply.status(), reply.header("x-amz-bucket-region").map(str::to_owned));
         let Setback::Lasting(error) = reply.refusal() else { return reply.refusal() };
         let complaint = reply.into_bytes().ok().and_then(|xml| parse_xml::<Complaint>(&xml));
-        let is_word = |code: &String| code.len() < 60 && code.chars().all(char::is_alphanumeric);
-        let code = complaint.map(|complaint| complaint.code).filter(is_word).unwrap_or_default();
+        let Complaint { code, region } = complaint.unwrap_or_default();
+        let is_word = |text: &String| {
+            text.len() < 60 && text.chars().all(|each| each.is_ascii_alphanumeric() || each == '-')
+        };
+        let code = Some(code).filter(is_word).unwrap_or_default();
+        let region =
+            named.or(region).filter(is_word).filter(|_| [301, 400].contains(&status.as_u16()));
+        let moved = region.zip(asked).filter(|(region, asked)| region != asked);
+        let has_learnt = moved.inspect(|(region, _)| self.0.move_to(region)).is_some();
         let message = if code.is_empty() { error.to_string() } else { format!("{error} ({code})") };
         let denied = Error::new(Kind::Os(libc::EACCES), &message);
         match &*code {
-            _ if has_learnt => Setback::Passing(failure(message)),
-            "RequestTimeout" => Setback::Passing(failure(message)),
+            _ if has_learnt => Setback::Passing(failure(message).with_hint("set AWS_REGION")),
+            "RequestTimeout" => Setback::Passing(failure(message).with_hint("try again")),
+            "AuthorizationHeaderMalformed" | "PermanentRedirect" => {
+                failure(message).with_hint("set AWS_REGION to the bucket's region").into()
+            }
+            "InvalidAccessKeyId"
+            | "SignatureDoesNotMatch"
+            | "InvalidToken"
+            | "AuthenticationFailed" => {
+                self.0.forget_credentials();
+                denied
+                    .with_hint(format!("your credentials are wrong or out of date: {}", C::LOG_IN))
+                    .into()
+            }
             "ExpiredToken" | "TokenRefreshRequired" => {
                 self.0.forget_credentials();
                 Setback::Passing(denied.with_hint(format!("they have expired: {}", C::LOG_IN)))

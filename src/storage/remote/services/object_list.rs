@@ -39,10 +39,9 @@ pub(super) fn parse(xml: &[u8]) -> Option<Page> {
     let objects: Objects = parse_xml(xml)?;
     let is_encoded = objects.encoding_type.as_deref() == Some("url");
     let file = |Object { key, size, e_tag, last_modified }| {
-        let key: String = key;
         let key = if is_encoded { address::decode(&key.replace('+', " ")).into() } else { key };
         let modified = seconds_of(humantime::parse_rfc3339_weak(&last_modified).ok());
-        (key, Entry { size, modified, tag: bare_tag(&e_tag).to_owned(), proof: Proof::ETag })
+        (key, Entry::listed(size, modified, bare_tag(&e_tag), Proof::ETag))
     };
     // A listing that is cut short with no way to go on would silently lack files.
     let next = if objects.is_truncated { Some(objects.next_continuation_token?) } else { None };

@@ -11,7 +11,6 @@ use crate::error::{Error, Kind, Result, printable, quoted};
 use crate::storage::options::{path_variable, variable};
 use crate::storage::remote::client::Client;
 use crate::storage::remote::per_process::{PerProcess, lock};
-use crate::storage::remote::reply::Reply;
 use crate::storage::remote::retry::Attempt;
 use crate::storage::remote::signing::{self, Credentials};
 use crate::storage::url::Url;
@@ -19,7 +18,7 @@ use crate::storage::url::Url;
 pub(in crate::storage::remote) struct S3 {
     client: Arc<Client>,
     bucket: String,
-    /// `None` for Amazon's own.
+    /// The bucket's address there. `None` for Amazon's own.
     endpoint: Option<String>,
     configured_region: String,
     /// The one that the server has named, if that is another.
@@ -28,7 +27,7 @@ pub(in crate::storage::remote) struct S3 {
 }
 
 impl S3 {
-    fn region(&self) -> String {
+    fn present_region(&self) -> String {
         lock(self.true_region.get()).clone().unwrap_or_else(|| self.configured_region.clone())
     }
 }
@@ -47,7 +46,11 @@ impl Cloud for S3 {
         let client = Arc::new(Client::new(certificates)?);
         let endpoint =
             endpoint_of(&profile).map(|text| bucket::endpoint(&text, "the AWS endpoint"));
-        let endpoint = endpoint.transpose()?;
+        let endpoint =
+            endpoint.transpose()?.map(|endpoint| match profile.get("addressing_style") {
+                Some("virtual") => endpoint.replacen("://", &format!("://{}.", url.host), 1),
+                _ => format!("{endpoint}/{}", url.host),
+            });
         let credentials = if is_anonymous { None } else { credentials_of(&profile, &client)? };
         let configured_region = profile.region().unwrap_or("us-east-1").to_owned();
         let (bucket, true_region) = (url.host.to_owned(), PerProcess::new());
@@ -59,10 +62,9 @@ impl Cloud for S3 {
     }
 
     fn address(&self) -> String {
-        match &self.endpoint {
-            Some(endpoint) => format!("{endpoint}/{}", self.bucket),
-            None => amazon_address(&self.bucket, &self.region()),
-        }
+        self.endpoint
+            .clone()
+            .unwrap_or_else(|| amazon_address(&self.bucket, &self.present_region()))
     }
 
     fn has_credentials(&self) -> bool {
@@ -70,7 +72,7 @@ impl Cloud for S3 {
     }
 
     fn authorize(&self, request: &mut Parts) -> Attempt<()> {
-        let signer = RequestSigner::new("s3", &self.region());
+        let signer = RequestSigner::new("s3", &self.present_region());
         self.credentials.iter().try_for_each(|credentials| credentials.sign(&signer, request))
     }
 
@@ -78,14 +80,12 @@ impl Cloud for S3 {
         self.credentials.iter().for_each(Credentials::forget);
     }
 
-    fn learn_from(&self, refusal: &Reply) -> bool {
-        let is_name = |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        let named = refusal.header("x-amz-bucket-region").filter(is_name);
-        let Some(region) = named.filter(|_| [301, 400].contains(&refusal.status().as_u16())) else {
-            return false;
-        };
+    fn region(&self) -> Option<String> {
+        Some(self.present_region())
+    }
+
+    fn move_to(&self, region: &str) {
         *lock(self.true_region.get()) = Some(region.to_owned());
-        region != self.configured_region
     }
 
     fn page_query(prefix: &str, next: Option<&str>) -> String {
@@ -137,9 +137,11 @@ fn credentials_of(
     let provider = if has_own { provider.no_imds() } else { provider };
     match Credentials::find(client, provider.build(), S3::LOG_IN)? {
         None if is_chosen || has_own => {
+            let cure =
+                if has_own { "run its credential_process yourself to see why" } else { S3::LOG_IN };
             let message =
                 format!("the AWS profile {} gives no credentials", quoted(profile.name()));
-            Err(Error::new(Kind::Os(libc::EACCES), message).with_hint(S3::LOG_IN))
+            Err(Error::new(Kind::Os(libc::EACCES), message).with_hint(cure))
         }
         found => Ok(found),
     }

@@ -129,15 +129,17 @@ impl Finder<'_> {
     }
 
     fn recall(&self, commit: &str) -> Option<Commit> {
-        serde_json::from_str(&self.cache?.recall(&self.key("files", commit))?).ok()
+        serde_json::from_str(&self.cache?.recall(&self.key("files", commit))?.0).ok()
     }
 
-    /// By us, or failing that by the Hub's client.
+    /// By us or by the Hub's client, whichever learnt of its commit later.
     fn last_seen(&self) -> Option<Commit> {
         let revision = &self.api.name.revision;
         let ours = self.cache.and_then(|cache| cache.recall(&self.key("commit", revision)));
         let theirs = self.downloads.and_then(|downloads| downloads.commit_of(revision));
-        let ids = [Some(revision.clone()), ours, theirs].into_iter().flatten();
+        let mut seen: Vec<_> = ours.into_iter().chain(theirs).collect();
+        seen.sort_by_key(|(_, since)| std::cmp::Reverse(*since));
+        let ids = [revision.clone()].into_iter().chain(seen.into_iter().map(|(id, _)| id));
         ids.filter(|id| is_digest(id))
             .find_map(|id| self.recall(&id).or_else(|| self.downloaded(id)))
     }

@@ -24,6 +24,7 @@ use crate::storage::remote::per_process::{PerProcess, lock};
 use crate::storage::remote::reply::{Reply, failure};
 use crate::storage::remote::retry::{Attempt, Setback};
 use crate::storage::remote::service::{Entry, Listing, Proof, Service};
+use crate::storage::remote::shared::Shared;
 use crate::storage::remote::{address, ranges};
 use crate::storage::url::Url;
 
@@ -35,11 +36,8 @@ pub(in crate::storage::remote) struct Hub {
     downloads: Option<Downloads>,
     is_offline: bool,
     /// By key. The Hub limits how often it is asked, so an address is used until it expires.
-    targets: PerProcess<Mutex<HashMap<String, Arc<Slot>>>>,
+    targets: PerProcess<Mutex<HashMap<String, Arc<Shared<Target>>>>>,
 }
-
-/// It is locked while the Hub is asked, so that many threads ask only once.
-type Slot = Mutex<Option<Arc<Target>>>;
 
 /// Where a file's bytes are, after the Hub's redirects.
 struct Target {
@@ -76,13 +74,21 @@ impl Hub {
             Some(path) => Name::of_page(path)?,
             None => Name::of_source(&format!("{}/{}", url.host, url.path))?,
         };
-        let token = match url.login.and_then(|login| login.rsplit(':').next()) {
+        // A token in an address of the Hub itself is not for a mirror.
+        let endpoint = settings::endpoint()?;
+        let is_for_endpoint =
+            url.scheme == "hf" || url.without_secrets().starts_with(&format!("{endpoint}/"));
+        let token = match url
+            .login
+            .filter(|_| is_for_endpoint)
+            .and_then(|login| login.rsplit(':').next())
+        {
             Some(token) => Some(client::authorization("Bearer", token, "its login")?),
             None if options.is_anonymous() => None,
             None => settings::token()?,
         };
         let (key, downloads) = (name.path.clone(), Downloads::of(&name));
-        let api = Api { client: Client::new(None)?, endpoint: settings::endpoint()?, name, token };
+        let api = Api { client: Client::new(None)?, endpoint, name, token };
         let finder = Finder { api: &api, cache, downloads: downloads.as_ref() };
         let is_offline = settings::is_offline();
         let commit = if is_offline { finder.offline()? } else { finder.online()? };
@@ -122,15 +128,10 @@ impl Hub {
         Err(failure(format!("{} redirects in a circle", self.api.endpoint)).into())
     }
 
-    /// Returns it with whether it is new.
-    fn target(&self, slot: &Slot, key: &str, file: &File) -> Attempt<(Arc<Target>, bool)> {
-        let mut slot = lock(slot);
-        if let Some(known) = &*slot {
-            return Ok((known.clone(), false));
-        }
+    fn target(&self, key: &str, file: &File) -> Attempt<Target> {
         let address = address::parse(&self.url(key))?;
         let address = if file.is_large { self.resolve(address, file)? } else { address };
-        Ok((slot.insert(Arc::new(Target { address, tag: OnceLock::new() })).clone(), true))
+        Ok(Target { address, tag: OnceLock::new() })
     }
 }
 
@@ -162,7 +163,7 @@ impl Service for Hub {
         }
         let file = self.commit.files.get(key).ok_or(Error::errno(libc::ENOENT))?;
         let slot = lock(self.targets.get()).entry(key.to_owned()).or_default().clone();
-        let (target, is_new) = self.target(&slot, key, file)?;
+        let (target, is_new) = slot.get(|_| true, || self.target(key, file))?;
         let reply =
             self.api.send(client::request(Method::GET, target.address.clone(), Some(range)))?;
         if reply.status().is_success() || reply.status() == 416 {
@@ -179,7 +180,7 @@ impl Service for Hub {
         // The address has probably expired.
         Err(match reply.refusal() {
             Setback::Lasting(error) => {
-                lock(&slot).take_if(|known| Arc::ptr_eq(known, &target));
+                slot.forget(|known| Arc::ptr_eq(known, &target));
                 Setback::Passing(
                     Error::new(Kind::Os(libc::EIO), error.to_string()).with_hint(
                         "the Hub keeps its files there: check that your network allows it",
@@ -194,7 +195,7 @@ impl Service for Hub {
         let entry = |(key, file): (&String, &File)| {
             let tag = file.digest.clone().unwrap_or_else(|| self.commit.id.clone());
             let (size, modified) = (file.size, self.commit.modified);
-            (key.clone(), Entry { size, modified, tag, proof: Proof::Address })
+            (key.clone(), Entry::listed(size, modified, &tag, Proof::Address))
         };
         Ok(self.commit.files.iter().map(entry).collect())
     }

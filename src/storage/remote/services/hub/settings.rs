@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use http::HeaderValue;
 
@@ -65,11 +66,14 @@ impl Downloads {
         self.0.join("snapshots").join(commit)
     }
 
-    /// The commit that a branch or a tag had when the client last looked.
-    pub fn commit_of(&self, revision: &str) -> Option<String> {
+    /// The commit that a branch or a tag had when the client last looked, and since when.
+    pub fn commit_of(&self, revision: &str) -> Option<(String, SystemTime)> {
         let is_inside = revision.split('/').all(|part| !["", ".."].contains(&part));
         let file = is_inside.then(|| self.0.join("refs").join(revision))?;
-        Some(std::fs::read_to_string(file).ok()?.trim().to_owned())
+        Some((
+            std::fs::read_to_string(&file).ok()?.trim().to_owned(),
+            file.metadata().ok()?.modified().ok()?,
+        ))
     }
 }
 

@@ -1,0 +1,53 @@
+//! Something that many threads need and one fetches, such as credentials or a signed address.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::per_process::lock;
+use super::retry::{Attempt, Setback};
+
+pub(super) struct Shared<T>(Mutex<State<T>>);
+
+enum State<T> {
+    Unknown,
+    Known(Arc<T>),
+    Failed(Instant, Setback),
+}
+
+impl<T> Default for Shared<T> {
+    fn default() -> Self {
+        Self(Mutex::new(State::Unknown))
+    }
+}
+
+impl<T> Shared<T> {
+    /// Returns it with whether it is new. Threads that have waited for an attempt share its
+    /// failure too, or each would sit out a stall in its turn.
+    pub fn get(
+        &self,
+        is_good: impl Fn(&T) -> bool,
+        fetch: impl FnOnce() -> Attempt<T>,
+    ) -> Attempt<(Arc<T>, bool)> {
+        let (asked, mut state) = (Instant::now(), lock(&self.0));
+        match &*state {
+            State::Known(known) if is_good(known) => return Ok((known.clone(), false)),
+            State::Failed(time, setback) if *time > asked => return Err(setback.clone()),
+            _ => {}
+        }
+        let fetched = fetch().map(Arc::new);
+        *state = match &fetched {
+            Ok(new) => State::Known(new.clone()),
+            Err(setback) => State::Failed(Instant::now(), setback.clone()),
+        };
+        fetched.map(|new| (new, true))
+    }
+
+    /// Forgets it if it `is_stale`. One that is being fetched is not.
+    pub fn forget(&self, is_stale: impl Fn(&Arc<T>) -> bool) {
+        if let Ok(mut state) = self.0.try_lock()
+            && matches!(&*state, State::Known(known) if is_stale(known))
+        {
+            *state = State::Unknown;
+        }
+    }
+}

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import save
 from safetensors.torch import load_file
-from support import SMOL, build, bytes_read, index_of, python, real_model, run, status, write
+from support import DISTIL, build, bytes_read, index_of, python, real_model, run, status, write
 from transformers import AutoModelForCausalLM
 
 
@@ -59,10 +59,10 @@ def test_a_whole_file_bypasses_the_daemon_if_it_can(tmp, mount, root, passthroug
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smol")
+    folder = tmp_path_factory.mktemp("shards")
     run(
         "mount",
-        real_model(SMOL),
+        real_model(DISTIL),
         folder / "mnt",
         "--output",
         folder / "out",
@@ -79,15 +79,15 @@ def logits(folder):
 
 def test_transformers_gives_the_same_logits(mount, shards):
     index = json.loads((shards / "model.safetensors.index.json").read_text())
-    assert len(set(index["weight_map"].values())) == 4
-    expected = logits(real_model(SMOL))
-    for folder in (shards, mount(real_model(SMOL)) / "model", mount(shards) / "model"):
+    assert len(set(index["weight_map"].values())) > 3
+    expected = logits(real_model(DISTIL))
+    for folder in (shards, mount(real_model(DISTIL)) / "model", mount(shards) / "model"):
         assert torch.equal(logits(folder), expected)
 
 
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
 def test_stock_safe_open(mount, shards, backend):
-    expected = load_file(real_model(SMOL) / "model.safetensors")
+    expected = load_file(real_model(DISTIL) / "model.safetensors")
     with safe_open(mount(shards) / "model/model.safetensors", "pt", backend=backend) as file:
         assert file.keys() == sorted(expected)
         assert all(torch.equal(file.get_tensor(name), expected[name]) for name in expected)
@@ -103,6 +103,6 @@ def test_page_faults_from_many_threads(mount, shards, mode):
         with ThreadPoolExecutor(16) as pool:
             assert all(pool.map(lambda name: torch.equal(ours[name].clone(), theirs[name]), theirs))
     """
-    folders = (mount(shards, "-o", mode) / "model", real_model(SMOL))
+    folders = (mount(shards, "-o", mode) / "model", real_model(DISTIL))
     files = [folder / "model.safetensors" for folder in folders]
     python(script, *files)

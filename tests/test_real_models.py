@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import GPT2, RESNET, SMOL, contents, raw_files, real_model, run, status
+from support import DISTIL, GPT2, RESNET, contents, raw_files, real_model, run, status
 
 
 def assert_same_tensors(folder, file):
@@ -23,7 +23,7 @@ def assert_same_tensors(folder, file):
             assert (folder / name).read_bytes() == data, name
 
 
-@pytest.mark.parametrize("name", [GPT2, RESNET, SMOL])
+@pytest.mark.parametrize("name", [GPT2, RESNET, DISTIL])
 def test_every_tensor(mount, name):
     folder = real_model(name)
     assert_same_tensors(mount(folder) / "tensors", folder / "model.safetensors")
@@ -31,7 +31,7 @@ def test_every_tensor(mount, name):
 
 
 def test_every_tensor_of_shards(tmp, mount):
-    file = real_model(SMOL) / "model.safetensors"
+    file = real_model(DISTIL) / "model.safetensors"
     save_torch_state_dict(load_file(file), tmp, max_shard_size="70MB")
     assert len(list(tmp.glob("*.safetensors"))) > 3
     assert_same_tensors(mount(tmp) / "tensors", file)

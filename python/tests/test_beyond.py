@@ -14,9 +14,9 @@ import safetensors.torch
 import safetfs
 import torch
 from support import (
+    DISTIL,
     EXAMPLE,
     ROOT,
-    SMOL,
     bytes_read,
     contents,
     kill,
@@ -87,13 +87,13 @@ def test_load_state_dict_in_each_framework(framework, dtype):
 
 
 def test_two_ranks_each_read_half(mount):
-    mounted = mount(real_model(SMOL))
+    mounted = mount(real_model(DISTIL), "--rename", "c_fc", "up_proj")
     said = shell(
         f"GLOO_SOCKET_IFNAME=lo {sys.executable} examples/tensor_parallel.py {mounted}",
         ROOT,
     )
-    tensors = safetensors.torch.load_file(real_model(SMOL) / "model.safetensors")
-    wanted = {name: tensor for name, tensor in tensors.items() if "up_proj" in name}
+    tensors = safetensors.torch.load_file(real_model(DISTIL) / "model.safetensors")
+    wanted = {name: tensor for name, tensor in tensors.items() if "c_fc.weight" in name}
     ranks = re.findall(r"read (\d+) bytes; output sums to (\S+)", said)
     assert len(ranks) == 2
     for read, total in ranks:

@@ -18,6 +18,7 @@ from servers.web import Web
 SLOW = [
     # They download real models, or build the package.
     "test_real_models::*",
+    "test_real_containers::*",
     "test_packaging::test_installed_outside_the_checkout*",
     "test_model_folder::test_transformers_gives_the_same_logits",
     "test_model_folder::test_stock_safe_open*",
@@ -27,6 +28,7 @@ SLOW = [
     "test_reading::test_the_rest_of_the_interface",
     # They repeat an operation many times, or on much data.
     "test_stress::*",
+    "test_torch_files::test_pickles_past_the_limits",
     "test_power_cuts::*",
     "test_crashes::test_a_fault_at_every_step_*",
     "test_in_place::test_a_fault_at_every_step*",
@@ -50,6 +52,7 @@ SLOW = [
     # They start a Python that imports a large framework.
     "test_gpu::*",
     "test_loaders::*",
+    "test_distributed::*",
     "test_remote_python::*",
     "test_reading::test_data_loader_workers_*",
     "test_docs::test_recipe*",

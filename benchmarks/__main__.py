@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["reads", "listing", "writes", "edits", "loading", "views", "remote"]
+SUITES = ["reads", "listing", "writes", "edits", "loading", "views", "remote", "containers"]
 
 parser = argparse.ArgumentParser(prog="scripts/bench")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))

@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from . import harness
+from .converting import Writers
 from .harness import BINARY, heading, race, ratios, run
 
 SCRIPT = """
@@ -20,47 +20,22 @@ if sys.argv[3] == "rename":
 else:
     tensors = {n: t.bfloat16() if t.is_floating_point() else t for n, t in tensors.items()}
 save_file(tensors, sys.argv[2])
-os.fsync(os.open(sys.argv[2], os.O_RDONLY))
-print(time.perf_counter() - start, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 EDITS = {"rename": ["--rename", r"^model\.", ""], "cast": ["--cast", "bf16"]}
 
 
 def conversions(scratch: Path) -> None:
-    source, out = Path(shutil.copy(harness.model(), scratch)), scratch / "out.safetensors"
-    half = scratch / "half.safetensors"
+    source, half = Path(shutil.copy(harness.model(), scratch)), scratch / "half.safetensors"
     run(BINARY, "convert", source, half, *EDITS["cast"])
-    peaks = {"safetfs": 0.0, "the script": 0.0}
-
-    def afresh() -> None:
-        out.unlink(missing_ok=True)
-        run("sync", "-f", scratch)
-        harness.recycle_memory(2 * source.stat().st_size)
-
-    def copy(file: Path) -> float:
-        afresh()
-        return run("cp", "--reflink=never", file, out) + run("sync", out)
-
-    def script(edit: str) -> float:
-        afresh()
-        seconds, peak = harness.output(sys.executable, "-c", SCRIPT, source, out, edit).split()
-        peaks["the script"] = max(peaks["the script"], int(peak) / 1024)
-        return float(seconds)
-
-    def convert(edit: str) -> float:
-        afresh()
-        measured = ["/usr/bin/time", "-f", "%M", "-o", scratch / "peak"]
-        seconds = run(*measured, BINARY, "convert", source, out, *EDITS[edit])
-        peaks["safetfs"] = max(peaks["safetfs"], int((scratch / "peak").read_text()) / 1024)
-        return seconds
-
+    writers = Writers(scratch, source.stat().st_size)
     columns = ["`cp` and `sync` of the output", "the script", "`convert`"]
     heading("Editing 1.6 GB", "Edit", *columns, "`convert` over the script")
     for edit, like in [("rename", source), ("cast", half)]:
-        jobs = [partial(copy, like), partial(script, edit), partial(convert, edit)]
+        jobs = [partial(writers.copy, like), partial(writers.script, SCRIPT, source, edit)]
+        jobs += [partial(writers.convert, source, *EDITS[edit])]
         times = race(dict(zip(columns, jobs, strict=True)))
         ratios(edit, times, f"{times['`convert`'] / times['the script']:.2f}x")
-    print("\nPeak memory:", ", ".join(f"{name} {peak:.0f} MiB" for name, peak in peaks.items()))
+    writers.print_peaks()
 
 
 def dry_run(scratch: Path) -> None:

@@ -158,6 +158,7 @@ def second_read(hub: Hub, scratch: Path, local: Path) -> None:
 def ranks(bucket: Bucket) -> None:
     names = [f"{layer}.{kind}_proj.weight" for layer in range(8) for kind in ["up", "down"]]
     weights = {name: np.ones((4096, 2048), np.float32) for name in names}
+    (bucket.folder / "models").mkdir(parents=True, exist_ok=True)
     save_file(weights, bucket.folder / "models/ranks.safetensors")
     heading("examples/tensor_parallel.py from S3, two ranks", "Cache", "Fetched of what they need")
     for label, cache_size in [("One for both", "20GB"), ("None", "0")]:

@@ -57,6 +57,15 @@ need_servers() {
     s3_server="our own server, with botocore checking signatures (SeaweedFS needs micromamba)"
 }
 
+# Installs llama.cpp, which has ggml, if it can. Sets ggml to say whether it is there.
+need_llama() {
+  if [ ! -x target/llama/bin/llama-quantize ] && command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/target/llama" --channel conda-forge 'llama.cpp=*=cpu*'
+  fi
+  ggml="gguf-py and ggml"
+  [ -x target/llama/bin/llama-quantize ] || ggml="gguf-py ONLY: ggml needs micromamba"
+}
+
 # Sets macos_toolchain to a Rust that can type-check for macOS. Fails if there is none to be had.
 need_macos_toolchain() {
   local target=aarch64-apple-darwin version=1.96.0

@@ -8,6 +8,8 @@ use std::time::SystemTime;
 use indexmap::IndexMap;
 
 use crate::error::{Error, Examples, Result, quoted, some_of};
+use crate::format::family::safetensors_name;
+use crate::format::layout;
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
 use crate::format::weights_name::WeightsName;
@@ -21,6 +23,7 @@ pub struct Checkpoint {
     pub(crate) metadata: Option<Arc<Metadata>>,
     /// In the order of their data.
     pub(crate) tensors: IndexMap<String, Tensor>,
+    pub(crate) unserved: Arc<Unserved>,
     pub(crate) origin: Origin,
     pub(crate) layout: Arc<Layout>,
     /// `None` for one that is as it was opened.
@@ -36,6 +39,9 @@ pub struct Checkpoint {
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub(crate) keys_set: Arc<Vec<String>>,
 }
+
+/// The tensors whose values cannot be had, each with what it is, such as "sparse".
+pub(crate) type Unserved = IndexMap<String, String>;
 
 /// How an edited checkpoint follows from the one that was opened.
 #[derive(Debug)]
@@ -100,13 +106,20 @@ pub(crate) struct Layout {
     pub components: Vec<Component>,
     /// Subfolders whose weights a loader needs, and which are therefore companions.
     pub companion_folders: Vec<PathBuf>,
+    /// Whether any file is in a form that safetfs does not write, such as PyTorch's.
+    pub is_foreign: bool,
 }
 
 impl Layout {
     /// Of a checkpoint that is not a pipeline.
     pub fn of(component: Component) -> Arc<Self> {
         let metadata = component.metadata.clone();
-        Arc::new(Self { metadata, components: vec![component], companion_folders: Vec::new() })
+        let (components, companion_folders) = (vec![component], Vec::new());
+        Arc::new(Self { metadata, components, companion_folders, is_foreign: false })
+    }
+
+    pub fn foreign(component: Component) -> Arc<Self> {
+        Arc::new(Self { is_foreign: true, ..Arc::unwrap_or_clone(Self::of(component)) })
     }
 
     /// Whether each tensor's name begins with its component's and a dot.
@@ -142,6 +155,8 @@ pub(crate) struct WeightsFile {
     /// How many of the checkpoint's tensors it gives.
     pub tensors: usize,
     pub conforms: bool,
+    /// Whether it is not a safetensors file at all.
+    pub is_foreign: bool,
     /// Whether it also has tensors that the index takes from another file.
     pub has_unused_copies: bool,
 }
@@ -184,12 +199,14 @@ impl Component {
         let of_files = || {
             let mut names = self.files.iter().map(|file| {
                 let name = file.blob.location().name();
+                let name = if file.is_foreign { safetensors_name(&name).into() } else { name };
                 let shard = ShardName::parse(&name).filter(|_| self.is_sharded());
                 shard.map_or_else(|| WeightsName::of_file(&name), |s| WeightsName::of_shard(&s))
             });
             names.next().filter(|first| names.all(|name| name == *first))
         };
-        let index = self.index.as_ref().map(|index| index.blob.location().name());
+        let index =
+            self.index.as_ref().map(|index| safetensors_name(&index.blob.location().name()));
         let name = index.and_then(|name| WeightsName::of_index(&name)).or_else(of_files);
         let name = name.filter(|name| (1..=200).contains(&name.base().len()));
         name.unwrap_or_else(|| WeightsName::plain("model"))
@@ -247,6 +264,7 @@ impl Checkpoint {
         Self {
             metadata: None,
             tensors: IndexMap::new(),
+            unserved: Arc::default(),
             origin: Origin::Nowhere,
             layout: Layout::of(Component::default()),
             descent: None,
@@ -274,6 +292,7 @@ impl Checkpoint {
         Self {
             metadata: self.metadata.clone(),
             tensors,
+            unserved: self.unserved.clone(),
             origin: self.origin.clone(),
             layout: self.layout.clone(),
             descent: Some(Descent { opened, places }.into()),
@@ -306,6 +325,22 @@ impl Checkpoint {
     pub(crate) fn overflowed(&self) -> Option<Examples> {
         let overflowed = self.overflows.iter().filter(|(_, flag)| flag.load(Relaxed));
         Some(overflowed.map(|(name, _)| name).collect::<Examples>()).filter(|all| !all.is_empty())
+    }
+
+    /// The names of those that have a block type.
+    pub(crate) fn block_tensors(&self) -> Examples {
+        self.tensors().filter(|(_, each)| each.dtype().is_block()).map(|(name, _)| name).collect()
+    }
+
+    /// Fails if a safetensors file cannot hold all of it.
+    pub(crate) fn check_can_be_written(&self) -> Result<()> {
+        let (names, blocks) = (self.unserved.keys().collect::<Examples>(), self.block_tensors());
+        let left_out = (!names.is_empty()).then(|| {
+            Error::invalid(format!("an output would lack tensors that cannot be read: {names}"))
+                .with_hint("leave them out with --drop, or make them plain tensors and save again")
+        });
+        let blocks = (!blocks.is_empty()).then(|| layout::holds_no_blocks(blocks));
+        Error::all(left_out.into_iter().chain(blocks).collect())
     }
 
     pub(crate) fn overflow_warning(&self) -> Option<String> {

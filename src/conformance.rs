@@ -120,7 +120,64 @@ fn raw_folder(matrices: &Matrices) -> Files {
     files
 }
 
-const CONTAINERS: &[fn(&Matrices) -> Files] = &[one_file, shards, shards_and_index, raw_folder];
+fn gguf(matrices: &Matrices) -> Files {
+    let long = |number: usize| (number as u64).to_le_bytes();
+    let text = |text: &str| [&long(text.len()), text.as_bytes()].concat();
+    let mut file = [b"GGUF\x03\0\0\0", &long(matrices.len())[..], &long(1)].concat();
+    file.extend([text("format"), vec![8, 0, 0, 0], text("pt")].concat());
+    let mut data = Vec::new();
+    for (name, (rows, columns, values)) in matrices {
+        let sizes = [long(*columns), long(*rows)].concat();
+        file.extend([&text(name), &[2, 0, 0, 0][..], &sizes, &[0; 4], &long(data.len())].concat());
+        data.extend(bytemuck::cast_slice(values));
+    }
+    file.resize(file.len().next_multiple_of(32), 0);
+    vec![("model.gguf".into(), [file, data].concat())]
+}
+
+/// In torch's older format, and each stored by columns.
+fn torch(matrices: &Matrices) -> Files {
+    let number = |number: usize| [b"J", &(number as u32).to_le_bytes()[..]].concat();
+    let text = |text: &str| [&[b'U', text.len() as u8], text.as_bytes()].concat();
+    let mut file =
+        b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.N.}".to_vec();
+    let (mut keys, mut data) = (b".(".to_vec(), Vec::new());
+    for (name, &(rows, columns, ref values)) in matrices {
+        let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), text(name), text("cpu")];
+        file.extend(
+            [&text(name), &b"ctorch._utils\n_rebuild_tensor\n(("[..], &storage.concat()].concat(),
+        );
+        file.extend(
+            [&number(values.len()), &b"tQK\0"[..], &number(rows), &number(columns)].concat(),
+        );
+        file.extend([&b"\x86K\x01"[..], &number(rows), b"\x86tRs"].concat());
+        keys.extend(text(name));
+        data.extend((values.len() as u64).to_le_bytes());
+        let by_columns =
+            (0..values.len()).map(|place| values[place % rows * columns + place / rows]);
+        data.extend(by_columns.flat_map(f32::to_le_bytes));
+    }
+    vec![("pytorch_model.bin".into(), [file, keys, b"l.".into(), data].concat())]
+}
+
+const CONTAINERS: &[fn(&Matrices) -> Files] =
+    &[one_file, shards, shards_and_index, raw_folder, gguf, torch];
+
+#[test]
+fn no_damage_to_a_container_makes_it_panic() {
+    let mut small = matrices();
+    small.remove("wide");
+    let mut random = fastrand::Rng::with_seed(1);
+    for (_, file) in [gguf, torch].into_iter().flat_map(|write| write(&small)) {
+        for _ in 0..3000 {
+            let mut damaged = file.clone();
+            for _ in 0..random.usize(1..4) {
+                damaged[random.usize(..file.len())] = random.u8(..);
+            }
+            crate::oracles::container(&damaged);
+        }
+    }
+}
 
 /// The bytes that a value is to become.
 type Encode = fn(f32) -> Vec<u8>;

@@ -8,6 +8,21 @@ use crate::format::shard_index;
 use crate::tensor::index::{self, Item};
 use crate::tensor::{Tensor, content};
 
+/// Whatever opens as a pickle, a zip archive or GGUF has tensors of the right size. Reading and
+/// decoding them may fail, but never panics.
+pub fn container(file: &[u8]) {
+    for checkpoint in crate::container::read_as_any(&content::bytes(file)) {
+        for (_, tensor) in checkpoint.tensors().take(50) {
+            assert_eq!(tensor.spec.nbytes(), Some(tensor.nbytes()));
+            let values = tensor.decoded().content;
+            let length = values.len().min(2000);
+            for offset in [0, values.len() - length] {
+                let _ = values.read_vec(offset, length);
+            }
+        }
+    }
+}
+
 /// A file conforms here exactly when the safetensors crate reads it, with the same result.
 pub fn header(file: &[u8]) {
     let ours = crate::container::safetensors::read(&content::bytes(file), "file");

@@ -143,7 +143,7 @@ def test_the_weights_that_a_folder_means(tmp, files):
         (
             {
                 "modules.json": [{"path": ""}, {"path": "2_Dense"}],
-                "pytorch_model.bin": b"PK",
+                "model.onnx": b"ONNX",
                 "2_Dense/model.safetensors": "d",
             },
             ["2_Dense/model.safetensors"],

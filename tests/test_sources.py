@@ -11,7 +11,6 @@ import signal
 import struct
 import zipfile
 
-import numpy as np
 import pytest
 from support import build, entry, frame, index_of, raw_files, run, write
 
@@ -99,10 +98,8 @@ REFUSED = {
     "not UTF-8": frame(b'{"\xff": 1}'),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n",
     "HTML": b"\xef\xbb\xbf\n  <HTML><body>Sign in</body></HTML>",
-    "zip": saved(lambda file: zipfile.ZipFile(file, "w").writestr("archive/data.pkl", "")),
     "pickle": pickle.dumps({"a": 1}),
-    "GGUF": b"GGUF\3\0\0\0" + bytes(64),
-    ".npy": saved(lambda file: np.save(file, np.ones(3))),
+    "zip archive": saved(lambda file: zipfile.ZipFile(file, "w").writestr("notes.txt", "")),
     "compressed": gzip.compress(build(BOTH)),
     "is empty": b"",
     "zeros": bytes(4096),
@@ -209,7 +206,7 @@ def test_an_index_that_disagrees_with_its_shards(tmp, warning, first, index):
         ({INDEX: b'{"weight_map": {"a": "x",}}'}, [INDEX, "trailing comma", "line 1"]),
         ({"a.safetensors": OTHER, **SHARDS}, ["ambiguous", "a.safetensors", ONE]),
         ({"unet/u.safetensors": OTHER, "vae/v.safetensors": OTHER}, ["unet/u.", "vae/v."]),
-        ({"pytorch_model.bin": b"PK"}, ["no .safetensors file"]),
+        ({"model.onnx": b"", "training_args.bin": b"PK"}, ["no .safetensors file"]),
     ],
 )
 def test_refused_folders(tmp, files, words):

@@ -106,6 +106,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
             return self
         return self._edited(Edit.cast(_frameworks.spelling(dtype), globs, _listed(exclude)))
 
+    def dequantize(self, dtype: object) -> "Checkpoint":
+        """Decodes the block types of GGUF to this dtype, which they need in order to be saved."""
+        return self._edited(Edit.dequantize(_frameworks.spelling(dtype)))
+
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
         return self._edited(Edit.assign([(name, _fixed(name, tensors[name])) for name in tensors]))

@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::opening::OpeningOptions;
 use super::output;
-use crate::edit::{Cast, Edit, Edits, Glob, Limits, Rename, Select, SetMetadata};
+use crate::edit::{Cast, Dequantize, Edit, Edits, Glob, Limits, Rename, Select, SetMetadata};
 use crate::error::{Error, Result, quoted};
 use crate::fs::Tree;
 
@@ -19,6 +19,7 @@ const OPTIONS: &[(&str, &[&str], &str)] = &[
     ("cast", &["DTYPE"], "Cast the floats to bf16, f16, f32 or f64"),
     ("only", &["GLOB"], "Limit the --cast before it to the tensors that match"),
     ("except", &["GLOB"], "Keep the tensors that match out of the --cast before it"),
+    ("dequantize", &["DTYPE"], "Decode the block types of GGUF to bf16, f16, f32 or f64"),
     ("set-metadata", &["KEY=VALUE"], "Add or change a metadata value"),
     ("unset-metadata", &["KEY"], "Remove a metadata key"),
 ];
@@ -97,6 +98,7 @@ fn edit_of(options: &[(&str, Vec<String>)]) -> Result<Box<dyn Edit>> {
         "select" | "drop" => {
             Box::new(Select(Limits { only: globs("select")?, except: globs("drop")? }))
         }
+        "dequantize" => Box::new(Dequantize::new(&values[0])?),
         "rename" => Box::new(Rename::new(&values[0], &values[1])?),
         "set-metadata" => {
             let (key, value) = values[0].split_once('=').ok_or_else(|| {

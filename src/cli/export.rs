@@ -44,7 +44,8 @@ impl Arguments {
         let tree = self.edits.tree(&self.source, &self.opening)?;
         let paths = if self.paths.is_empty() { vec!["tensors".into()] } else { self.paths };
         let found = paths.iter().map(|path| tree.tensors_at(path)).collect::<Result<Vec<_>>>()?;
-        let (names, tensors): (Vec<_>, Vec<_>) = found.into_iter().flatten().unzip();
+        let (names, tensors): (Vec<_>, Vec<_>) =
+            found.into_iter().flatten().map(|(name, tensor)| (name, tensor.decoded())).unzip();
         let nbytes: u64 = tensors.iter().map(Tensor::nbytes).sum();
 
         let mut bar = Bar::new("exporting").catching_signals();

@@ -1,21 +1,26 @@
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Printable, Result, counted, in_units};
+use crate::error::{Printable, Result, counted, in_units, shortened};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
 use crate::tensor::Tensor;
 
 type Named<'a> = (&'a str, &'a Tensor);
+
+const MOST_KEYS: usize = 60;
+/// A list with more items than this, such as a vocabulary, is shown by its first few.
+const LONG_LIST: usize = 40;
 
 /// Show totals, metadata and a table of the tensors
 #[derive(clap::Args)]
@@ -39,6 +44,7 @@ struct Totals {
     tensors: u64,
     parameters: u64,
     nbytes: u64,
+    bits_per_weight: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -46,6 +52,7 @@ struct Report<'a> {
     files: Vec<Cow<'a, str>>,
     parameters: u64,
     nbytes: u64,
+    bits_per_weight: Option<f64>,
     dtypes: BTreeMap<Dtype, Totals>,
     metadata: &'a Metadata,
     #[serde(serialize_with = "describe")]
@@ -72,6 +79,12 @@ impl Totals {
         self.tensors += 1;
         self.parameters += tensor.elements();
         self.nbytes += tensor.nbytes();
+        let bits = 8.0 * self.nbytes as f64 / self.parameters as f64;
+        self.bits_per_weight = (self.parameters > 0).then_some(bits);
+    }
+
+    fn bits(&self) -> String {
+        self.bits_per_weight.map_or_else(String::new, |bits| format!("{bits:.2}"))
     }
 }
 
@@ -92,21 +105,15 @@ impl Arguments {
                 files: files.iter().map(|file| file.location().path.to_string_lossy()).collect(),
                 parameters: all.parameters,
                 nbytes: all.nbytes,
+                bits_per_weight: all.bits_per_weight,
                 dtypes,
                 metadata: checkpoint.metadata.as_deref().unwrap_or(&Metadata::default()),
                 tensors: &tensors,
             })?;
             return Ok(SUCCESS);
         }
-        let by_dtype =
-            dtypes.iter().rev().map(|(dtype, Totals { tensors, parameters, nbytes })| {
-                [
-                    dtype.to_string(),
-                    output::grouped(*tensors),
-                    output::grouped(*parameters),
-                    in_units(*nbytes),
-                ]
-            });
+        let has_blocks = dtypes.keys().any(|dtype| dtype.is_block());
+        let is_foreign = checkpoint.layout.is_foreign;
         output::print(|out| {
             let (parameters, size) = (output::grouped(all.parameters), in_units(all.nbytes));
             let files = if files.is_empty() {
@@ -114,25 +121,48 @@ impl Arguments {
             } else {
                 format!(" in {}", counted(files.len(), "file"))
             };
-            writeln!(
-                out,
-                "{}, {parameters} parameters, {size}{files}",
-                counted(all.tensors, "tensor")
-            )?;
-            checkpoint
-                .metadata()
-                .try_for_each(|(key, value)| self.write_metadata(out, key, value))?;
+            let bits = if has_blocks {
+                format!(", {} bits per weight", all.bits())
+            } else {
+                String::new()
+            };
+            let count = counted(all.tensors, "tensor");
+            writeln!(out, "{count}, {parameters} parameters, {size}{files}{bits}")?;
+            // A pickle's every number is a key, so only the first of each pattern is shown.
+            let (mut patterns, mut more) = (HashSet::new(), 0);
+            for (key, value) in checkpoint.metadata() {
+                if !is_foreign
+                    || self.all
+                    || (patterns.len() < MOST_KEYS && patterns.insert(pattern(key)))
+                {
+                    self.write_metadata(out, (key, value), is_foreign)?;
+                } else {
+                    more += 1;
+                }
+            }
+            if more > 0 {
+                writeln!(out, "… and {} (--all shows them)", counted(more, "more key"))?;
+            }
             writeln!(out)?;
-            output::table(out, ["dtype", "tensors", "parameters", "size"], by_dtype, 3)?;
+            write_dtypes(out, &dtypes, has_blocks)?;
             writeln!(out)?;
             self.write_tensors(out, &tensors)
         })?;
         Ok(SUCCESS)
     }
 
-    fn write_metadata(&self, out: &mut dyn Write, key: &str, value: &str) -> io::Result<()> {
+    fn write_metadata(
+        &self,
+        out: &mut dyn Write,
+        (key, value): (&str, &str),
+        is_foreign: bool,
+    ) -> io::Result<()> {
         let (most_lines, widest) = if self.all { (usize::MAX, usize::MAX) } else { (40, 300) };
-        let indented = indented(value);
+        if let Some(list) = shortened_list(value).filter(|_| !self.all) {
+            return writeln!(out, "{}: {}", Printable(key), Printable(&list));
+        }
+        // A pickle's or a GGUF file's short lists, such as `[0.9,0.999]`, read best as they are.
+        let indented = indented(value).filter(|_| !is_foreign || value.len() > 100);
         let mut lines: Box<dyn Iterator<Item = &str>> = match &indented {
             Some(text) => Box::new(text.lines()),
             None => Box::new(std::iter::once(value)),
@@ -172,6 +202,31 @@ impl Arguments {
         });
         output::table(out, ["name", "dtype", "shape", "count", "size"], rows, 2)
     }
+}
+
+fn write_dtypes(
+    out: &mut dyn Write,
+    all: &BTreeMap<Dtype, Totals>,
+    has_blocks: bool,
+) -> io::Result<()> {
+    let rows = all.iter().rev().map(|(dtype, totals)| {
+        let [tensors, parameters] = [totals.tensors, totals.parameters].map(output::grouped);
+        [dtype.to_string(), tensors, parameters, in_units(totals.nbytes), totals.bits()]
+    });
+    if has_blocks {
+        return output::table(out, ["dtype", "tensors", "parameters", "size", "bits"], rows, 4);
+    }
+    let rows = rows.map(|[dtype, tensors, parameters, size, _]| [dtype, tensors, parameters, size]);
+    output::table(out, ["dtype", "tensors", "parameters", "size"], rows, 3)
+}
+
+/// `[1,2,3… (50,000 items)`, if the value is a long JSON array.
+fn shortened_list(value: &str) -> Option<String> {
+    // Items that are ignored take no memory.
+    let count = serde_json::from_str::<Vec<IgnoredAny>>(value).ok()?.len();
+    let start = shortened(value, 60);
+    (count > LONG_LIST)
+        .then(|| format!("{start} ({} items; --all shows them)", output::grouped(count as u64)))
 }
 
 /// A value that is a JSON object or array, with one member to a line.

@@ -1,23 +1,47 @@
 //! The forms in which a checkpoint is stored: one file or one folder each.
 
+pub(crate) mod dcp;
+mod findings;
+mod gguf;
 mod mounted_tree;
 pub(crate) mod npy;
 pub(crate) mod raw_folder;
 pub(crate) mod safetensors;
+mod torch;
+mod zip;
+mod zipped;
 
 pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file, preview_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Result};
+use crate::format::sniff;
 use crate::storage::{BlobRef, Location};
+use crate::tensor::content;
 
 /// Each is asked in turn. Safetensors has no signature, so it comes last and takes any file.
-const CONTAINERS: &[&dyn Container] =
-    &[&mounted_tree::MountedTree, &raw_folder::RawFolder, &safetensors::Safetensors];
+/// A distributed checkpoint is not among them, since any other weights in its folder come first.
+const CONTAINERS: &[&dyn Container] = &[
+    &mounted_tree::MountedTree,
+    &raw_folder::RawFolder,
+    &zipped::Zipped,
+    &torch::Legacy,
+    &gguf::Gguf,
+    &npy::Npy,
+    &safetensors::Safetensors,
+];
+
+/// A file that is yet to be recognised.
+struct Probe<'a> {
+    file: &'a BlobRef,
+    /// Its first bytes.
+    start: &'a [u8],
+    /// What messages call it.
+    label: &'a str,
+}
 
 /// Both calls give `None` for what is not of this kind. They read no tensor data.
 trait Container {
-    /// `label` is what messages call the file.
-    fn open_file(&self, _file: &BlobRef, _label: &str) -> Option<Result<Checkpoint>> {
+    fn open_file(&self, _probe: &Probe<'_>) -> Option<Result<Checkpoint>> {
         None
     }
 
@@ -27,8 +51,23 @@ trait Container {
 }
 
 pub(crate) fn open_file(file: &BlobRef, label: &str) -> Result<Checkpoint> {
-    let opened = CONTAINERS.iter().find_map(|container| container.open_file(file, label));
+    let start = &content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size))?;
+    let is_safetensors = start.get(8) == Some(&b'{');
+    if dcp::is_part(&file.location().name()) && !is_safetensors {
+        return Err(Defect::new("is only a part of a distributed checkpoint")
+            .with_hint("give its folder")
+            .about(label));
+    }
+    let probe = Probe { file, start, label };
+    let opened = CONTAINERS.iter().find_map(|container| container.open_file(&probe));
     opened.unwrap_or_else(|| Err(Defect::new("is not a checkpoint").about(label)))
+}
+
+/// Reads any bytes as each kind of file that has a parser of ours, for the fuzzer.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn read_as_any(whole: &content::ContentRef) -> Vec<Checkpoint> {
+    let all = [gguf::read(whole), torch::read_legacy(whole, "", ""), zipped::read(whole, "", "")];
+    all.into_iter().flatten().map(|found| found.into_checkpoint("")).collect()
 }
 
 /// `None` if the folder is not itself a container, though it may hold some.

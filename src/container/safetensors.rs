@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use super::Container;
+use super::{Container, Probe};
 use crate::checkpoint::{Checkpoint, Component, Layout, Origin, WeightsFile};
 use crate::error::{Result, Unusable};
 use crate::format::{header, sniff};
-use crate::storage::BlobRef;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Safetensors;
 
 impl Container for Safetensors {
-    fn open_file(&self, file: &BlobRef, label: &str) -> Option<Result<Checkpoint>> {
+    fn open_file(&self, &Probe { file, label, .. }: &Probe<'_>) -> Option<Result<Checkpoint>> {
         Some(read(&content::stored(file), label).map(|checkpoint| {
             let (metadata, conforms) =
                 (checkpoint.metadata.clone(), checkpoint.warnings.is_empty());
@@ -22,6 +21,7 @@ impl Container for Safetensors {
                 metadata: metadata.clone(),
                 tensors: checkpoint.tensors.len(),
                 conforms,
+                is_foreign: false,
                 has_unused_copies: false,
             }];
             Checkpoint {

@@ -22,6 +22,8 @@ impl Edit for Assign {
         });
         let new = self.0.iter().filter(|(name, _)| !checkpoint.tensors.contains_key(*name));
         let new = new.map(|(name, tensor)| (None, (name.clone(), tensor.clone())));
-        checkpoint.with_tensors(old.chain(new)).into()
+        let mut assigned = checkpoint.with_tensors(old.chain(new));
+        Arc::make_mut(&mut assigned.unserved).retain(|name, _| !self.0.contains_key(name));
+        assigned.into()
     }
 }

@@ -26,7 +26,7 @@ impl Edit for CastEveryFloat {
 }
 
 fn is_changed(tensor: &Tensor, to: Dtype) -> bool {
-    tensor.dtype().is_castable() && tensor.dtype() != to
+    (tensor.dtype().is_castable() || tensor.dtype().is_block()) && tensor.dtype() != to
 }
 
 /// The cast of a model. It leaves the scales of quantized weights alone, and updates the config.
@@ -37,14 +37,18 @@ pub(crate) struct Cast {
 
 impl Cast {
     pub fn new(spelling: &str, limits: Limits) -> Result<Self> {
-        // Variants are named so.
-        let dtype = Dtype::from_spelling(&spelling.to_ascii_lowercase().replace("fp", "f")).ok();
-        let dtype = dtype.filter(|dtype| dtype.is_castable()).ok_or_else(|| {
-            Error::usage(format!("floats cannot be cast to {}", quoted(spelling)))
-                .with_hint("give bf16, f16, f32 or f64")
-        })?;
-        Ok(Self { dtype, limits })
+        Ok(Self { dtype: float_dtype(spelling)?, limits })
     }
+}
+
+/// A dtype that floats can be cast to.
+pub(super) fn float_dtype(spelling: &str) -> Result<Dtype> {
+    // Variants are named so.
+    let dtype = Dtype::from_spelling(&spelling.to_ascii_lowercase().replace("fp", "f")).ok();
+    dtype.filter(|dtype| dtype.is_castable()).ok_or_else(|| {
+        Error::usage(format!("floats cannot be cast to {}", quoted(spelling)))
+            .with_hint("give bf16, f16, f32 or f64")
+    })
 }
 
 impl Edit for Cast {

@@ -4,6 +4,7 @@
 mod assign;
 mod cast;
 mod config;
+mod dequantize;
 mod glob;
 mod metadata;
 mod rename;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 #[cfg(feature = "python")]
 pub(crate) use self::assign::Assign;
 pub(crate) use self::cast::{Cast, CastEveryFloat};
+pub(crate) use self::dequantize::Dequantize;
 pub(crate) use self::glob::{Glob, Limits};
 pub(crate) use self::metadata::SetMetadata;
 pub(crate) use self::rename::Rename;

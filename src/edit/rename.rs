@@ -71,7 +71,8 @@ impl Rename {
     /// The new names by the old, of the tensors and the tied names that the pattern is in.
     fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<HashMap<&'a str, String>> {
         let mut new_names = HashMap::new();
-        for name in checkpoint.names().chain(ties::of(checkpoint).map(|(tied, _)| tied)) {
+        let names = checkpoint.names().chain(checkpoint.unserved.keys().map(String::as_str));
+        for name in names.chain(ties::of(checkpoint).map(|(tied, _)| tied)) {
             new_names.extend(self.renamed(name)?.map(|new| (name, new)));
         }
         if new_names.is_empty() {
@@ -112,6 +113,12 @@ impl Edit for Rename {
             }
         }
         let mut renamed = checkpoint.with_tensors(placed);
+        let unserved = checkpoint
+            .unserved
+            .iter()
+            .filter(|(name, _)| names.give(new_name(name), name, &mut clashes));
+        renamed.unserved =
+            Arc::new(unserved.map(|(name, what)| (new_name(name).into(), what.clone())).collect());
         if ties::of(checkpoint).next().is_some() {
             let (mut metadata, mut keys) = (Metadata::default(), Names::default());
             for (key, value) in checkpoint.metadata() {

@@ -28,7 +28,12 @@ impl<'a> Scales<'a> {
         let mut weights = HashSet::new();
         for (name, tensor) in checkpoint.tensors() {
             let dtype = tensor.dtype();
-            if !dtype.is_castable() && dtype != Dtype::Bool && dtype.bits() <= 32 {
+            // A block has its scales within it.
+            if !dtype.is_castable()
+                && !dtype.is_block()
+                && dtype != Dtype::Bool
+                && dtype.bits() <= 32
+            {
                 weights.insert(name);
             }
             // bitsandbytes can keep its packed codes in a tensor that claims to be of floats.

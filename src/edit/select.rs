@@ -16,9 +16,11 @@ impl Edit for Select {
     fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
         let ties: Vec<_> = ties::of(checkpoint).collect();
         let names = checkpoint.names().chain(ties.iter().map(|&(tied, _)| tied));
+        let names = names.chain(checkpoint.unserved.keys().map(String::as_str));
         findings.mistakes.extend(self.0.mistakes(&names));
         let kept = checkpoint.placed().filter(|(_, (name, _))| self.0.include(name));
         let mut selected = checkpoint.with_tensors(kept);
+        Arc::make_mut(&mut selected.unserved).retain(|name, _| self.0.include(name));
         if selected.tensors.is_empty() && !findings.mistakes.is_empty() {
             return checkpoint.clone();
         }

@@ -7,32 +7,52 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Defect, Result, quoted};
 
 macro_rules! dtypes {
-    ($($variant:ident $name:literal $bits:literal $alias:literal,)*) => {
+    (
+        $($variant:ident $name:literal $bits:literal $alias:literal,)*
+        { $($block:ident $block_name:literal $number:literal $values:literal $bytes:literal,)* }
+    ) => {
         /// The element type of a tensor. It serializes as its name. The order is that of
         /// safetensors, which lays a file out by it, so a new dtype may come between two others.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum Dtype {
             $(#[doc = concat!("`", $name, "`")] #[serde(rename = $name)] $variant,)*
+            $(#[doc = concat!("`", $block_name, "`, a block type of GGUF")] #[serde(rename = $block_name)] $block,)*
         }
 
+        /// A pattern for every block type.
+        macro_rules! any_block {
+            () => { $(Dtype::$block)|* };
+        }
+        pub(crate) use any_block;
+
         impl Dtype {
+            /// Those that a safetensors file can hold.
             pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+            /// Each with ggml's number for it.
+            const BLOCKS: &[(Self, u64)] = &[$((Self::$block, $number),)*];
 
             /// Its name in a header, such as `BF16`.
             #[must_use]
             pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+                match self { $(Self::$variant => $name,)* $(Self::$block => $block_name,)* }
             }
 
-            /// The width of one element.
+            /// The width of one element. That of a block type is rounded up.
             pub(crate) const fn bits(self) -> u64 {
-                match self { $(Self::$variant => $bits,)* }
+                match self { $(Self::$variant => $bits,)* $(Self::$block => u64::div_ceil(8 * $bytes, $values),)* }
             }
 
             /// Its name in NumPy, ml_dtypes and most frameworks.
             pub(crate) const fn alias(self) -> &'static str {
-                match self { $(Self::$variant => $alias,)* }
+                match self { $(Self::$variant => $alias,)* $(Self::$block => $block_name,)* }
+            }
+
+            pub(crate) const fn block(self) -> Option<Block> {
+                match self {
+                    $(Self::$block => Some(Block { values: $values, bytes: $bytes }),)*
+                    _ => None,
+                }
             }
         }
     };
@@ -61,6 +81,43 @@ dtypes! {
     F64 "F64" 64 "float64",
     I64 "I64" 64 "int64",
     U64 "U64" 64 "uint64",
+    // Then come ggml's number for the type, and the values and the bytes in a block.
+    {
+        Q1_0 "Q1_0" 41 128 18,
+        Q2_0 "Q2_0" 42 64 18,
+        Q4_0 "Q4_0" 2 32 18,
+        Q4_1 "Q4_1" 3 32 20,
+        Q5_0 "Q5_0" 6 32 22,
+        Q5_1 "Q5_1" 7 32 24,
+        Q8_0 "Q8_0" 8 32 34,
+        Q8_1 "Q8_1" 9 32 36,
+        Q2K "Q2_K" 10 256 84,
+        Q3K "Q3_K" 11 256 110,
+        Q4K "Q4_K" 12 256 144,
+        Q5K "Q5_K" 13 256 176,
+        Q6K "Q6_K" 14 256 210,
+        Q8K "Q8_K" 15 256 292,
+        IQ1S "IQ1_S" 19 256 50,
+        IQ1M "IQ1_M" 29 256 56,
+        IQ2XXS "IQ2_XXS" 16 256 66,
+        IQ2XS "IQ2_XS" 17 256 74,
+        IQ2S "IQ2_S" 22 256 82,
+        IQ3XXS "IQ3_XXS" 18 256 98,
+        IQ3S "IQ3_S" 21 256 110,
+        IQ4NL "IQ4_NL" 20 32 18,
+        IQ4XS "IQ4_XS" 23 256 136,
+        TQ1_0 "TQ1_0" 34 256 54,
+        TQ2_0 "TQ2_0" 35 256 66,
+        MXFP4 "MXFP4" 39 32 17,
+        NVFP4 "NVFP4" 40 64 36,
+    }
+}
+
+/// A run of values that are stored together, with their scales.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub values: u64,
+    pub bytes: u64,
 }
 
 /// What the elements of a dtype are.
@@ -96,11 +153,23 @@ impl Dtype {
             | Self::F8E5M2Fnuz
             | Self::F16
             | Self::BF16
-            | Self::F32 => NumberKind::Single,
+            | Self::F32
+            | any_block!() => NumberKind::Single,
             Self::F64 => NumberKind::Double,
             Self::C64 => NumberKind::Complex,
             Self::F6E2M3 | Self::F6E3M2 => NumberKind::Opaque,
         }
+    }
+
+    pub(crate) fn is_block(self) -> bool {
+        self.block().is_some()
+    }
+
+    pub(crate) fn from_ggml(number: u64) -> Option<Self> {
+        use Dtype::{BF16, F16, F32, F64, I8, I16, I32, I64};
+        let plain =
+            [(F32, 0), (F16, 1), (I8, 24), (I16, 25), (I32, 26), (I64, 27), (F64, 28), (BF16, 30)];
+        plain.iter().chain(Self::BLOCKS).find(|(_, each)| *each == number).map(|&(dtype, _)| dtype)
     }
 
     /// The dtype with this header name, in any letter case.
@@ -111,7 +180,9 @@ impl Dtype {
     /// The dtype as people type it: `BF16`, `bf16`, `bfloat16` or `torch.bfloat16`.
     pub(crate) fn from_spelling(text: &str) -> Result<Self, Defect> {
         let word = text.trim().rsplit('.').next().unwrap_or_default();
+        let mut blocks = Self::BLOCKS.iter().map(|&(dtype, _)| dtype);
         Self::from_name(word)
+            .or_else(|| blocks.find(|dtype| dtype.name().eq_ignore_ascii_case(word)))
             .or_else(|| Self::ALL.iter().copied().find(|d| d.alias().eq_ignore_ascii_case(word)))
             .ok_or_else(|| {
                 Defect::new(format!("has the unknown dtype {}", quoted(text)))
@@ -130,12 +201,19 @@ impl Dtype {
 
     /// How many whole elements `bytes` hold.
     pub(crate) fn elements_in(self, bytes: u64) -> u64 {
-        (u128::from(bytes) * 8 / u128::from(self.bits())) as u64
+        match self.block() {
+            Some(block) => bytes / block.bytes * block.values,
+            None => (u128::from(bytes) * 8 / u128::from(self.bits())) as u64,
+        }
     }
 
-    /// The bytes that `elements` take, unless they end inside a byte or exceed any file.
+    /// The bytes that `elements` take, unless they end inside a byte or a block, or exceed any file.
     pub(crate) fn bytes_of(self, elements: u64) -> Option<u64> {
-        let bits = u128::from(elements) * u128::from(self.bits());
+        let bits = match self.block() {
+            Some(block) if !elements.is_multiple_of(block.values) => return None,
+            Some(block) => u128::from(elements / block.values) * u128::from(8 * block.bytes),
+            None => u128::from(elements) * u128::from(self.bits()),
+        };
         let bytes = i64::try_from(bits / 8).ok()?;
         bits.is_multiple_of(8).then_some(bytes as u64)
     }
@@ -176,6 +254,7 @@ impl Spec {
         let needs = match self.nbytes() {
             Some(needed) if needed == length => return Ok(()),
             Some(needed) => format!("needs {needed}"),
+            None if self.dtype.is_block() => "does not fill a whole number of blocks".to_owned(),
             None if self.dtype.bits() < 8 && self.elements().is_some() => {
                 "does not fill a whole number of bytes".to_owned()
             }

@@ -90,6 +90,16 @@ pub(crate) fn string(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
+/// The shortest text that reads back as `number`. What JSON lacks is spelt as Python does.
+pub(crate) fn float(number: impl serde::Serialize + Into<f64> + Copy) -> String {
+    match number.into() {
+        f64::INFINITY => "Infinity".to_owned(),
+        f64::NEG_INFINITY => "-Infinity".to_owned(),
+        other if other.is_nan() => "NaN".to_owned(),
+        _ => serde_json::to_string(&number).unwrap_or_default(),
+    }
+}
+
 /// Reads the value of `key`, and names that key if it fails.
 pub(crate) fn value_of<'de, A: MapAccess<'de>, T: Deserialize<'de>>(
     map: &mut A,

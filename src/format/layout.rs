@@ -42,6 +42,9 @@ pub(crate) fn header<'a>(
     let mut end = 0;
     for (name, spec) in tensors {
         check_storable(name, spec)?;
+        if spec.dtype.is_block() {
+            return Err(holds_no_blocks(format_args!("{} is {}", quoted(name), spec.dtype)));
+        }
         let start = end;
         end += spec.nbytes().unwrap_or_default();
         let (name, dtype, shape) = (json::string(name), spec.dtype, serde_json::json!(spec.shape));
@@ -68,6 +71,12 @@ pub(crate) fn header<'a>(
     bytes.resize(length as usize, b' ');
     bytes[..PREFIX as usize].copy_from_slice(&(length - PREFIX).to_le_bytes());
     Ok(bytes)
+}
+
+/// `which` says which tensors have block types.
+pub(crate) fn holds_no_blocks(which: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("a safetensors file cannot hold the block types of GGUF: {which}"))
+        .with_hint("give --dequantize bf16, or f16 or f32; in Python, call .dequantize(\"bf16\")")
 }
 
 /// Refuses a tensor that would make its file unreadable.

@@ -1,12 +1,17 @@
 //! Pure encodings. Nothing here touches a file.
 
+pub(crate) mod block_values;
+pub(crate) mod cursor;
 pub(crate) mod dtype;
+pub(crate) mod family;
+pub(crate) mod gguf;
 pub(crate) mod header;
 pub(crate) mod json;
 pub(crate) mod layout;
 pub(crate) mod metadata;
 pub(crate) mod names;
 pub(crate) mod npy;
+pub(crate) mod pickle;
 pub(crate) mod shard_index;
 pub(crate) mod sidecar;
 pub(crate) mod small_floats;

@@ -7,9 +7,11 @@ use super::MAX_DIMENSIONS;
 use super::dtype::{Dtype, Spec};
 use crate::error::{Defect, Result, quoted};
 
-const MAGIC: &[u8] = b"\x93NUMPY";
+pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 /// More than any header of a plain array takes.
 pub(crate) const MAX_HEADER: u64 = 1 << 16;
+/// That of nearly every array.
+pub(crate) const USUAL_HEADER: u64 = 128;
 const CODES: &[(&str, Dtype)] = &[
     ("b1", Dtype::Bool),
     ("u1", Dtype::U8),
@@ -34,33 +36,56 @@ pub(crate) struct Header {
     pub length: u64,
 }
 
+/// From a code such as `<f4`.
+pub(crate) fn dtype_of(code: &str) -> Option<Dtype> {
+    let code = code.trim_start_matches(['<', '>', '|', '=']);
+    CODES.iter().find(|(each, _)| *each == code).map(|&(_, dtype)| dtype)
+}
+
+/// The header's text without white space, and where the data starts.
+fn text_of(start: &[u8]) -> Option<(String, usize)> {
+    let (prefix, length) = match *start.strip_prefix(MAGIC)? {
+        [1, 0, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
+        [2 | 3, 0, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => return None,
+    };
+    let text = String::from_utf8_lossy(start.get(prefix..prefix + length)?);
+    Some((text.replace('"', "'").replace(char::is_whitespace, ""), prefix + length))
+}
+
+fn code_in(text: &str) -> Option<&str> {
+    let description = text.split_once("'descr':")?.1;
+    Some(
+        description
+            .strip_prefix('\'')
+            .and_then(|rest| rest.split('\'').next())
+            .unwrap_or("structured"),
+    )
+}
+
+/// What an array is, if a checkpoint cannot hold it.
+pub(crate) fn unusable_kind(start: &[u8]) -> Option<String> {
+    match code_in(&text_of(start)?.0).filter(|code| dtype_of(code).is_none())? {
+        "|O" => Some("arrays of Python objects".to_owned()),
+        code => Some(format!("arrays of the NumPy dtype {}", quoted(code))),
+    }
+}
+
 /// Parses the start of a file.
 pub(crate) fn parse(start: &[u8]) -> Result<Header, Defect> {
     let damaged =
         || Defect::new("is not a whole .npy file").with_hint("write it again with `numpy.save`");
-    let (prefix, length) = match *start.strip_prefix(MAGIC).ok_or_else(damaged)? {
-        [1, 0, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
-        [2 | 3, 0, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
-        _ => return Err(damaged()),
-    };
-    let text = String::from_utf8_lossy(start.get(prefix..prefix + length).ok_or_else(damaged)?);
-    let text = text.replace('"', "'").replace(char::is_whitespace, "");
+    let (text, length) = text_of(start).ok_or_else(damaged)?;
     let value = |key: &str| Some(text.split_once(&format!("'{key}':"))?.1);
 
-    let description = value("descr").ok_or_else(damaged)?;
-    let code = description.strip_prefix('\'').and_then(|rest| rest.split('\'').next());
-    let code = code.unwrap_or("structured");
-    let known =
-        CODES.iter().find(|(each, _)| *each == code.trim_start_matches(['<', '>', '|', '=']));
-    let &(_, dtype) = known.ok_or_else(|| {
-        Defect::new(format!(
-            "has the NumPy dtype {}, which a checkpoint cannot hold",
-            quoted(code)
-        ))
-        .with_hint(
-            "save a plain numeric array; for BF16, save float32 and write {\"dtype\": \"BF16\"} \
+    let code = code_in(&text).ok_or_else(damaged)?;
+    let dtype = dtype_of(code).ok_or_else(|| {
+        let (objects, code) = (if code == "|O" { ", of Python objects" } else { "" }, quoted(code));
+        Defect::new(format!("has the NumPy dtype {code}{objects}, which a checkpoint cannot hold"))
+            .with_hint(
+                "save a plain numeric array; for BF16, save float32 and write {\"dtype\": \"BF16\"} \
                  to its sidecar",
-        )
+            )
     })?;
     let is_fortran_order = match value("fortran_order") {
         Some(rest) if rest.starts_with("True") => true,
@@ -76,7 +101,7 @@ pub(crate) fn parse(start: &[u8]) -> Result<Header, Defect> {
         spec: Spec::new(dtype, shape),
         is_big_endian: code.starts_with('>'),
         is_fortran_order,
-        length: (prefix + length) as u64,
+        length: length as u64,
     })
 }
 

@@ -179,7 +179,11 @@ pub(crate) struct ShardName<'a> {
 
 impl<'a> ShardName<'a> {
     pub fn parse(file_name: &'a str) -> Option<Self> {
-        extension_of(file_name)?;
+        extension_of(file_name).and_then(|_| Self::parse_any(file_name))
+    }
+
+    /// With any extension.
+    pub fn parse_any(file_name: &'a str) -> Option<Self> {
         let (rest, end) = file_name.rsplit_once("-of-")?;
         let (total, ending) = end.split_at(end.find('.')?);
         let (stem, number) = rest.rsplit_once('-')?;

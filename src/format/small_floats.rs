@@ -6,6 +6,7 @@ use super::dtype::Dtype::{
     self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
     F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
 };
+use super::dtype::any_block;
 
 /// The first of a pair is the low half of its byte, as in torch.
 pub(crate) fn unpack_f4(byte: u8) -> [u8; 2] {
@@ -33,8 +34,23 @@ fn value(dtype: Dtype, code: i32) -> f32 {
         (F8E4M3Fnuz, _) => (3, 8),
         (F4, _) => (1, 1),
         (
-            Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F6E2M3 | F6E3M2 | F16 | BF16 | F32
-            | F64 | C64,
+            any_block!()
+            | Bool
+            | U8
+            | I8
+            | U16
+            | I16
+            | U32
+            | I32
+            | U64
+            | I64
+            | F6E2M3
+            | F6E3M2
+            | F16
+            | BF16
+            | F32
+            | F64
+            | C64,
             _,
         ) => unreachable!("{dtype} is not a 4- or 8-bit float"),
     };

@@ -23,8 +23,8 @@ pub(crate) fn is_json(start: &[u8]) -> bool {
 /// What a file that begins with `start` is instead, and what to do about it.
 pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
     const AGAIN: &str = "download or copy it again";
-    const TORCH: &str =
-        "convert it: `safetensors.torch.save_file(torch.load(PATH, weights_only=True), OUT)`";
+    // Where any container is taken, these never come this far.
+    const ALONE: &str = "give it as a source of its own, or convert it with `safetfs convert`";
     const OTHER: &str = "look for a .safetensors version of the model";
     let text = opening(start);
     let (what, hint) = match start {
@@ -34,17 +34,20 @@ pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
             "run `git lfs pull` in its repository",
         ),
         [b'P', b'K', 3 | 5, 4 | 6, ..] => {
-            ("is a zip archive, such as a PyTorch checkpoint, not a safetensors file", TORCH)
+            ("is a zip archive, such as a PyTorch checkpoint, not a safetensors file", ALONE)
         }
-        [0x80, 2..=5, ..] => {
-            ("is a pickle, such as an old PyTorch checkpoint, not a safetensors file", TORCH)
-        }
-        [b'G', b'G', b'U', b'F', ..] => ("is a GGUF file, not a safetensors file", OTHER),
-        [0x89, b'H', b'D', b'F', ..] => ("is an HDF5 file, not a safetensors file", OTHER),
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => (
-            "is a NumPy .npy array, not a safetensors file",
-            "put it in a folder and run `safetfs pack FOLDER OUT.safetensors`",
+        [0x80, 2..=5, ..] => (
+            "is a pickle, not a safetensors file",
+            "of pickles, only those from `torch.save` open, each as a source of its own",
         ),
+        [b'G', b'G', b'U', b'F', ..] => ("is a GGUF file, not a safetensors file", ALONE),
+        [0x89, b'H', b'D', b'F', ..] => ("is an HDF5 file, not a safetensors file", OTHER),
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
+            ("is a NumPy .npy array, not a safetensors file", ALONE)
+        }
+        _ if start.get(257..262) == Some(b"ustar") => {
+            ("is a tar archive", "unpack it; if torch 0.1 wrote it, save it again with a later one")
+        }
         [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [0xFD, b'7', b'z', b'X', b'Z', ..] => {
             ("is compressed", "decompress it first")
         }

@@ -164,10 +164,26 @@ pub(crate) fn each<W: Send>(
 /// Each address is the start of as many writable bytes as its content has, which nothing else
 /// uses during the call.
 pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
+    // Read in order, a large transpose would be gone through once for each batch.
+    let (transposes, jobs): (Vec<_>, Vec<_>) =
+        jobs.iter().partition(|(content, _): &&(&ContentRef, _)| {
+            let tiled: u64 = content.transposes().iter().map(|(_, each)| each.stored.len()).sum();
+            content.len() > 4 * CHUNK && tiled == content.len() && !content.is_fetched()
+        });
+    for &(content, address) in transposes {
+        for (start, transpose) in content.transposes() {
+            transpose.in_tiles(|offset, run| {
+                let place = (address + (start + offset) as usize) as *mut u8;
+                // SAFETY: each run lies within the content, and comes from a buffer of the tiles' own.
+                unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };
+                progress(0, 0)
+            })?;
+        }
+    }
     let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
     let fill = |(): &mut (), batch: &[Piece]| {
         batch.iter().try_for_each(|piece| {
-            let (content, address) = jobs[piece.content];
+            let &(content, address) = jobs[piece.content];
             let start = (address + piece.offset as usize) as *mut u8;
             // SAFETY: pieces lie within their contents and apart, and each is read only once.
             let buffer = unsafe { std::slice::from_raw_parts_mut(start, piece.length as usize) };

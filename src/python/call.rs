@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::cli::progress::Bar;
 use crate::error::{Error, Kind, Result, catching_panics};
 use crate::format::dtype::Dtype;
+use crate::format::layout;
 use crate::storage::traffic;
 use crate::tensor::content::Progress;
 
@@ -36,7 +37,10 @@ impl From<Error> for PyErr {
 }
 
 pub(super) fn dtype(spelling: &str) -> Result<Dtype> {
-    Dtype::from_spelling(spelling).map_err(|error| error.about("a tensor"))
+    match Dtype::from_spelling(spelling).map_err(|error| error.about("a tensor"))? {
+        block if block.is_block() => Err(layout::holds_no_blocks(block)),
+        plain => Ok(plain),
+    }
 }
 
 /// A lock that a signal handler can find held by its own thread, and is then refused.

@@ -12,7 +12,7 @@ use pyo3::types::PyDict;
 
 use super::foreign::foreign;
 use crate::error::{Error, Result};
-use crate::format::dtype::{Dtype, Spec};
+use crate::format::dtype::{Dtype, Spec, any_block};
 use crate::gpu_export::{Buffer, cuda};
 use crate::load::buffer::{Memory, Place};
 use crate::load::host::Held;
@@ -32,7 +32,7 @@ fn data_type(dtype: Dtype) -> Option<DLDataType> {
         Dtype::F8E4M3Fnuz => Code::FLOAT8_E4M3FNUZ,
         Dtype::F8E5M2Fnuz => Code::FLOAT8_E5M2FNUZ,
         Dtype::F4 => Code::FLOAT4_E2M1FN,
-        Dtype::F6E2M3 | Dtype::F6E3M2 => return None,
+        Dtype::F6E2M3 | Dtype::F6E3M2 | any_block!() => return None,
     };
     // torch takes F4 only as pairs.
     Some(DLDataType {

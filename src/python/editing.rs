@@ -10,7 +10,7 @@ use super::call::interruptibly;
 use super::saving::Named;
 use super::source::Source;
 use crate::checkpoint::Checkpoint;
-use crate::edit::{self, Assign, Cast, Glob, Limits, Rename, Select, SetMetadata};
+use crate::edit::{self, Assign, Cast, Dequantize, Glob, Limits, Rename, Select, SetMetadata};
 use crate::error::{Error, Result};
 use crate::mount::options::parse_size;
 use crate::staging::Conversion;
@@ -39,6 +39,11 @@ impl Edit {
     #[staticmethod]
     fn cast(dtype: &str, only: Vec<String>, exclude: Vec<String>) -> PyResult<Self> {
         Ok(Self(Box::new(Cast::new(dtype, limits(only, exclude)?)?)))
+    }
+
+    #[staticmethod]
+    fn dequantize(dtype: &str) -> PyResult<Self> {
+        Ok(Self(Box::new(Dequantize::new(dtype)?)))
     }
 
     #[staticmethod]

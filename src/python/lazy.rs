@@ -53,7 +53,7 @@ fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
 impl Lazy {
     #[staticmethod]
     fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(py.detach(|| Tensor::open(path))?))
+        Ok(Self(py.detach(|| Tensor::open(path))?.decoded()))
     }
 
     /// The caller vouches that `owner` keeps the array's memory alive.

@@ -91,7 +91,8 @@ impl Source {
         error.with_nearest(&nearest(name, self.0.names())).report()
     }
 
+    /// No framework has the block types, so those are F32.
     fn tensor(&self, name: &str) -> PyResult<Lazy> {
-        Ok(Lazy(self.0.tensor(name)?.clone()))
+        Ok(Lazy(self.0.tensor(name)?.decoded()))
     }
 }

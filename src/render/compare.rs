@@ -268,6 +268,8 @@ pub(crate) fn all(
     tolerance: Option<Tolerance>,
     progress: Progress<'_>,
 ) -> Result<Vec<Difference>> {
+    let decoded: Vec<_> = pairs.iter().map(|(old, new)| (old.decoded(), new.decoded())).collect();
+    let pairs = &decoded.iter().map(|(old, new)| (old, new)).collect::<Vec<_>>()[..];
     let mut compare = |pairs: &[(&Tensor, &Tensor)], measures_same: bool| {
         let both = |(old, new): &(&Tensor, &Tensor)| Tensor {
             spec: old.spec.clone(),

@@ -18,8 +18,10 @@ pub(crate) fn slice_file(tensor: &Tensor, file_name: &str) -> Result<ContentRef>
     let suffixes = [".stats.json", ".json", ".npy", ".txt", ".png"];
     let suffix =
         suffixes.into_iter().find(|suffix| file_name.ends_with(suffix)).unwrap_or_default();
-    let slice = tensor.slice(&file_name[..file_name.len() - suffix.len()])?;
-    if !matches!(suffix, "" | ".json") {
+    let (index, is_raw) =
+        (&file_name[..file_name.len() - suffix.len()], matches!(suffix, "" | ".json"));
+    let slice = if is_raw { tensor.slice(index)? } else { tensor.decoded().slice(index)? };
+    if !is_raw {
         slice.check_has_values()?;
     }
     Ok(match suffix {

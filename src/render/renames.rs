@@ -61,6 +61,8 @@ pub(crate) fn by_content<'a>(
     let (mut settled, open): (Vec<_>, _) =
         groups.into_iter().partition(|sides| sides.iter().all(|side| side.len() == 1));
     settled.extend(refine(open, |all| {
+        let decoded: Vec<_> = all.iter().map(|tensor| tensor.decoded()).collect();
+        let all = &decoded.iter().collect::<Vec<_>>();
         let visit = |number: usize, first, count: usize| {
             let dtype = all[number].dtype();
             let [offset, length] = [first, count as u64].map(|n| dtype.bytes_of(n).unwrap_or(0));

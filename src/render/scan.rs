@@ -19,6 +19,10 @@ pub(super) fn scan<T: Default + Send>(
     merge: impl Fn(T, T) -> T + Sync,
     progress: Progress<'_>,
 ) -> Result<Vec<T>> {
+    debug_assert!(
+        !tensors.iter().any(|tensor| tensor.dtype().is_block()),
+        "steps would cut blocks"
+    );
     let contents: Vec<_> = tensors.iter().map(|tensor| &tensor.content).collect();
     let work = |found: &mut Vec<(Piece, T)>, batch: &[Piece]| {
         for &piece in batch {

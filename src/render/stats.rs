@@ -193,6 +193,8 @@ fn sum_of<T: Float, F: Fn(f64) -> f64>(values: &[T], term: F) -> f64 {
 
 /// Each tensor has values.
 pub(crate) fn of_all(tensors: &[&Tensor], progress: Progress<'_>) -> Result<Vec<Stats>> {
+    let decoded: Vec<_> = tensors.iter().map(|tensor| tensor.decoded()).collect();
+    let tensors = &decoded.iter().collect::<Vec<_>>();
     scan(
         tensors,
         |number, first, count| Stats::of_block(tensors[number], first, count),

@@ -9,6 +9,7 @@ use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
+use crate::format::family::Family;
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::storage::Location;
@@ -16,6 +17,7 @@ use crate::storage::Location;
 /// What could be the checkpoint of a folder.
 pub(super) struct Candidates {
     folder: Location,
+    pub family: Family,
     all: Vec<Candidate>,
     subfolders: Vec<Location>,
 }
@@ -32,15 +34,22 @@ enum Form {
 }
 
 impl Candidates {
-    pub fn of(folder: &Location) -> Result<Self> {
+    pub fn of(folder: &Location, family: Family) -> Result<Self> {
         let (mut all, mut subfolders) = (Vec::new(), Vec::new());
         let mut sets = BTreeMap::<_, BTreeMap<u32, Location>>::new();
-        for path in folder.list()? {
-            let name = path.name().into_owned();
-            if name.starts_with("._") {
+        let mut paths = folder.list()?;
+        // Of two files that would get one name, the one that loaders look for counts.
+        if family == Family::Torch && paths.iter().any(|it| it.name().starts_with("pytorch_model"))
+        {
+            paths.retain(|path| !path.name().starts_with("model") || path.is_folder());
+        }
+        for path in paths {
+            let own = path.name().into_owned();
+            let name = family.translate(&own).unwrap_or_default();
+            if own.starts_with("._") {
                 // The resource fork that macOS leaves beside each file on a foreign disk.
             } else if path.is_folder() {
-                subfolders.extend((!name.starts_with('.')).then_some(path));
+                subfolders.extend((!own.starts_with('.')).then_some(path));
             } else if let Some(name) = WeightsName::of_index(&name) {
                 all.push(Candidate { name, form: Form::Index(path) });
             } else if let Some(shard) = ShardName::parse(&name) {
@@ -53,7 +62,7 @@ impl Candidates {
         all.extend(sets.into_iter().filter_map(|((name, total, _), listed)| {
             Some(Candidate { name, form: Form::Shards(ShardSet::new(listed, total)?) })
         }));
-        Ok(Self { folder: folder.clone(), all, subfolders })
+        Ok(Self { folder: folder.clone(), family, all, subfolders })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -106,7 +115,8 @@ impl Candidates {
         }
 
         // With nothing to choose from, a remote folder is spared the requests.
-        if matches!(&self.all[..], [only] if matches!(only.form, Form::File(_))) {
+        let is_settled = matches!(&self.all[..], [] | [Candidate { form: Form::File(_), .. }]);
+        if is_settled || self.family != Family::Safetensors {
             return Ok(None);
         }
         let config = settings::read::<Config>(&self.folder.join("config.json"));
@@ -128,10 +138,10 @@ impl Candidates {
         let (folder, mut lines) = (&self.folder, String::new());
         self.describe(3, &mut lines);
         if lines.is_empty() {
-            return Error::invalid(format!("{folder} has no .safetensors file")).with_hint(
-                "give the file itself if it has another name; weights in .bin, .pt or .gguf files \
-                 must be converted first",
-            );
+            return Error::invalid(format!(
+                "{folder} has no .safetensors file, and no PyTorch or GGUF one"
+            ))
+            .with_hint("give the file itself, if it has another name or is one of NumPy's");
         }
         if let Some(variant) = variant.filter(|variant| !self.has_variant(variant)) {
             let variant = quoted(variant);
@@ -150,6 +160,12 @@ impl Candidates {
         error.and_hint(&format!("or choose with --variant (`variant=` in Python): {variants}"))
     }
 
+    pub fn has_any_below(&self) -> bool {
+        let mut lines = String::new();
+        self.describe(3, &mut lines);
+        !lines.is_empty()
+    }
+
     /// One line for each, with those in subfolders down to `depth`.
     fn describe(&self, depth: u32, lines: &mut String) {
         for each in &self.all {
@@ -158,7 +174,9 @@ impl Candidates {
                 Form::Shards(set) => write!(lines, "\n  {}", set.describe()),
             };
         }
-        for found in self.subfolders.iter().filter(|_| depth > 0).flat_map(Self::of) {
+        for found in
+            self.subfolders.iter().filter(|_| depth > 0).flat_map(|it| Self::of(it, self.family))
+        {
             found.describe(depth - 1, lines);
         }
     }

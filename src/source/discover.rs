@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use super::candidates::Candidates;
-use super::{hub_cache, pipeline, shards};
+use super::rank_files::{self, Corners};
+use super::{gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::Result;
+use crate::format::family::Family;
+use crate::format::shard_index::ShardName;
 use crate::storage::Location;
 
 /// `variant` chooses among the weights of a model's folder. Other sources offer no choice.
@@ -22,11 +25,68 @@ pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoin
     Ok(Checkpoint { folder: Some(folder.resolved()?), ..checkpoint })
 }
 
-/// The top-level weights, or failing those the subfolders that the folder lists as its parts.
+/// If `checkpoint` is one file of a split GGUF model, the whole model.
+pub(super) fn with_rest_of_set(checkpoint: Checkpoint) -> Result<Checkpoint> {
+    let at = checkpoint.origin.files().first().map(|file| file.location());
+    let Some(at) = at.filter(|_| gguf_set::is_part(&checkpoint)) else { return Ok(checkpoint) };
+    let name = at.name();
+    let Some(shard) = ShardName::parse_any(&name) else { return Ok(checkpoint) };
+    let files: Vec<_> = (1..=shard.total).map(|number| at.beside(shard.sibling(number))).collect();
+    shards::check_present(at, &files)?;
+    shards::merge(shards::open_all(&files)?)
+}
+
+/// The first kind of checkpoint that it has any of.
 fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
-    let (found, parts) = (Candidates::of(folder)?, pipeline::Parts::of(folder));
+    if let Some(checkpoint) = open_ranks(folder)? {
+        return Ok(checkpoint);
+    }
+    let mut searched = Vec::new();
+    for family in [Family::Safetensors, Family::Torch, Family::Gguf] {
+        let found = Candidates::of(folder, family)?;
+        if family == Family::Gguf
+            && let Some(checkpoint) = container::dcp::open(folder)?
+        {
+            return Ok(checkpoint);
+        }
+        match open_family(folder, &found, variant)? {
+            Some(checkpoint) => return Ok(checkpoint),
+            None if found.is_empty() => searched.push(found),
+            None => return Err(found.refusal(variant)),
+        }
+    }
+    Err(searched
+        .iter()
+        .find(|found| found.has_any_below())
+        .unwrap_or(&searched[0])
+        .refusal(variant))
+}
+
+/// `None` unless its safetensors files are just those of the ranks of a job.
+fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
+    let mut files = folder.list()?;
+    files.retain(|file| {
+        !file.name().starts_with("._") && Family::Safetensors.translate(&file.name()).is_some()
+    });
+    let ranks: Option<Vec<_>> =
+        files.iter().map(|file| rank_files::rank_in(&file.name())).collect();
+    let Some(ranks) = ranks.filter(|ranks| !ranks.is_empty()) else { return Ok(None) };
+    let parts = shards::open_all(&files)?;
+    // The files of a job that had one rank are ordinary shards.
+    let has_others = ranks.iter().any(|&rank| rank != ranks[0]);
+    let corners = Corners::of(&parts).filter(|corners| has_others || !corners.are_all_zero());
+    corners.map(|corners| corners.assemble(&parts)).transpose()
+}
+
+/// The top-level weights, or failing those the subfolders that the folder lists as its parts.
+fn open_family(
+    folder: &Location,
+    found: &Candidates,
+    variant: Option<&str>,
+) -> Result<Option<Checkpoint>> {
+    let parts = pipeline::Parts::of(folder);
     let Some(mut checkpoint) = found.open(variant)? else {
-        return pipeline::open(folder, parts?, variant)?.ok_or_else(|| found.refusal(variant));
+        return pipeline::open(folder, parts?, found.family, variant);
     };
     match parts {
         Ok(parts) => Arc::make_mut(&mut checkpoint.layout).companion_folders.extend(parts.folders),
@@ -34,5 +94,5 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
             "the weights in subfolders are left out until this is repaired: {error}"
         )),
     }
-    Ok(checkpoint)
+    Ok(Some(checkpoint))
 }

@@ -3,10 +3,12 @@
 mod candidates;
 mod companions;
 mod discover;
+mod gguf_set;
 mod hub_cache;
 mod locate;
 mod merged_metadata;
 mod pipeline;
+mod rank_files;
 mod settings;
 mod shard_set;
 mod shards;
@@ -26,8 +28,8 @@ pub(crate) struct Opening {
 }
 
 impl Checkpoint {
-    /// Opens a `.safetensors` file, a shard index, a model's folder, a mount, or a copy of
-    /// a mount's `tensors/` folder. It may be remote, such as `hf://org/model` or `s3://bucket/key`.
+    /// Opens a safetensors, PyTorch, GGUF or NumPy file, a shard index, a model's folder, a
+    /// distributed checkpoint, a mount, or a copy of a mount's `tensors/` folder. It may be remote, such as `hf://org/model` or `s3://bucket/key`.
     ///
     /// # Errors
     /// If it cannot be read, or its bytes cannot be trusted. The error says why.
@@ -49,11 +51,12 @@ impl Checkpoint {
         };
         let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
-        match &sources[..] {
-            [] => Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => open(source),
-            _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?),
-        }
+        let checkpoint = match &sources[..] {
+            [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
+            [source] => discover::with_rest_of_set(open(source)?)?,
+            _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?)?,
+        };
+        gguf_set::check_whole(&checkpoint).map(|()| checkpoint)
     }
 
     pub(crate) fn open_at(source: &storage::Location) -> Result<Self> {

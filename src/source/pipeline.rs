@@ -11,6 +11,7 @@ use super::candidates::Candidates;
 use super::{settings, shards};
 use crate::checkpoint::{Checkpoint, Component, Origin};
 use crate::error::{Error, Result, quoted};
+use crate::format::family::Family;
 use crate::format::json::Collected;
 use crate::format::shard_index::{Members, inside_folder};
 use crate::storage::Location;
@@ -87,12 +88,13 @@ impl Parts {
     }
 }
 
-/// One checkpoint of all the parts that have safetensors weights. As in diffusers, a part that
+/// One checkpoint of all the parts that have weights of that `family`. As in diffusers, a part that
 /// lacks `variant` gives its plain weights. `None` if the parts are not the whole model, or
 /// none has weights or that variant.
 pub(super) fn open(
     folder: &Location,
     parts: Parts,
+    family: Family,
     variant: Option<&str>,
 ) -> Result<Option<Checkpoint>> {
     if parts.has_top {
@@ -100,7 +102,7 @@ pub(super) fn open(
     }
     let (mut found, mut companion_folders) = (Vec::new(), Vec::new());
     for part in parts.folders {
-        let candidates = Candidates::of(&folder.join(&part))?;
+        let candidates = Candidates::of(&folder.join(&part), family)?;
         // A dot ends the prefix of a tensor's name.
         match part.to_str().filter(|name| !name.contains('.') && !candidates.is_empty()) {
             Some(name) => found.push((name.to_owned(), candidates)),
@@ -117,6 +119,9 @@ pub(super) fn open(
         let tensors = std::mem::take(&mut part.tensors).into_iter();
         part.tensors = tensors.map(|(own, tensor)| (format!("{name}.{own}"), tensor)).collect();
         part.as_safetensors = None;
+        let unserved =
+            part.unserved.iter().map(|(own, what)| (format!("{name}.{own}"), what.clone()));
+        part.unserved = Arc::new(unserved.collect());
         let own = part.layout.components.iter().cloned();
         components.extend(own.map(|component| Component { name: name.clone(), ..component }));
         opened.push(part);

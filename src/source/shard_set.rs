@@ -63,7 +63,7 @@ impl ShardSet {
     }
 
     fn path(&self, number: u32) -> Location {
-        let name = ShardName::parse(&self.model.name()).map(|shard| shard.sibling(number));
+        let name = ShardName::parse_any(&self.model.name()).map(|shard| shard.sibling(number));
         self.model.beside(name.unwrap_or_default())
     }
 }

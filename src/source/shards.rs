@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Write as _;
 use std::sync::Arc;
 
-use super::merged_metadata;
+use super::rank_files::{self, Corners};
+use super::{gguf_set, merged_metadata};
 use crate::checkpoint::{Checkpoint, Component, Index, Layout, Origin};
 use crate::container;
 use crate::error::{Error, Examples, Kind, Result, counted, quoted};
@@ -34,6 +35,13 @@ pub(super) fn check_complete(
     }
     Err(Error::new(Kind::Os(libc::ENOENT), message)
         .with_hint("finish the download, or copy them into that folder"))
+}
+
+/// Fails if `owner` lacks any of its `shards`.
+pub(super) fn check_present(owner: &Location, shards: &[Location]) -> Result<()> {
+    let if_missing = |shard: &Location| Ok(shard.is_missing().then(|| shard.clone()));
+    let missing = map_overlapping(shards, owner.is_remote(), if_missing)?.into_iter().flatten();
+    check_complete(owner, missing.clone(), missing.count(), shards.len())
 }
 
 pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
@@ -80,10 +88,7 @@ impl Listing {
     /// of a tensor.
     pub fn open(self) -> Result<Checkpoint> {
         let shards: Vec<_> = self.shards().collect();
-        let if_missing = |shard: &Location| Ok(shard.is_missing().then(|| shard.clone()));
-        let missing =
-            map_overlapping(&shards, self.at.is_remote(), if_missing)?.into_iter().flatten();
-        check_complete(&self.at, missing.clone(), missing.count(), shards.len())?;
+        check_present(&self.at, &shards)?;
         let mut parts = open_all(&shards)?;
         let Self { file, at, index } = self;
 
@@ -110,9 +115,9 @@ impl Listing {
             parts[number].tensors = tensors;
         }
         let mut merged = merge(parts)?;
-        for (name, _) in
-            index.tensors.iter().filter(|(name, _)| !merged.tensors.contains_key(*name))
-        {
+        let has =
+            |name: &str| merged.tensors.contains_key(name) || merged.unserved.contains_key(name);
+        for (name, _) in index.tensors.iter().filter(|(name, _)| !has(name)) {
             absent.note(name, index.shard_of(name).as_slice());
         }
         let conforms =
@@ -154,7 +159,11 @@ impl Finding {
     }
 }
 
-pub(super) fn merge(parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+    if let Some(corners) = Corners::of(&parts).filter(|_| rank_files::share_names(&parts)) {
+        return corners.assemble(&parts);
+    }
+    gguf_set::forget_numbers(&mut parts);
     let (mut merged, disagreement) = join(parts)?;
     merged.warnings.extend(disagreement);
     Ok(merged)
@@ -175,7 +184,10 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
     let (metadata, disagreement) = merged_metadata::of(&parts);
     let files = parts.iter().flat_map(|part| part.layout.files()).cloned().collect();
     merged.metadata.clone_from(&metadata);
-    merged.layout = Layout::of(Component { files, metadata, ..Component::default() });
+    let is_foreign = parts.iter().any(|part| part.layout.is_foreign);
+    let layout = if is_foreign { Layout::foreign } else { Layout::of };
+    merged.layout = layout(Component { files, metadata, ..Component::default() });
+    merged.unserved = Arc::new(parts.iter().flat_map(|part| (*part.unserved).clone()).collect());
     for part in parts {
         for (name, tensor) in part.tensors {
             if let Some(earlier) = merged.tensors.get(&name) {
@@ -205,5 +217,9 @@ fn duplicate(name: &str, first: &Tensor, second: &Tensor) -> Error {
         None => "a source".to_owned(),
     });
     Error::invalid(format!("duplicate tensor name: {} is in {first} and in {second}", quoted(name)))
-        .with_hint("leave one of the files out, or use an index that picks a copy")
+        .with_hint("if they are copies, leave one of the files out, or use an index that picks one")
+        .and_hint(
+            "if ranks of one job saved them, each may have only a part of it: join them with the \
+             tool that saved them, or save with torch.distributed.checkpoint",
+        )
 }

@@ -139,6 +139,7 @@ impl Conversion {
             mistakes
                 .push(Error::invalid("no tensor is left").with_hint("select more, or drop fewer"));
         }
+        mistakes.extend(checkpoint.check_can_be_written().err());
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }

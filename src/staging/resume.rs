@@ -141,6 +141,7 @@ fn check_can_stage(
         )
         .with_hint("give the checkpoint itself, or the mount's model/ folder"));
     }
+    source.check_can_be_written()?;
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",

@@ -2,8 +2,14 @@
 
 use super::Tensor;
 use super::content::{self, ContentRef};
+use super::records::records;
 use super::strided::{self, Axis};
 use crate::format::dtype::{Dtype, Spec};
+
+/// A matrix of this many bytes is too large to be transposed as it is read.
+const LARGE: u64 = 4 << 20;
+/// The most matrices that an array is taken apart into.
+const MOST_MATRICES: u64 = 1024;
 
 /// The strides in bytes of a dense array, for `sizes` given from the fastest axis to the slowest.
 pub(crate) fn dense_strides(dtype: Dtype, sizes: impl Iterator<Item = u64>) -> Vec<i64> {
@@ -34,4 +40,100 @@ pub(crate) fn tensor(
         .chain([(parts, width as i64), (width, step)])
         .map(|(count, stride)| Axis { count, stride });
     Tensor { content: strided::bytes(source, first, axes.collect()), spec }
+}
+
+/// An array with no gaps, from byte `first` of `source`. It has to fit.
+pub(crate) fn dense(
+    source: &ContentRef,
+    mut spec: Spec,
+    first: u64,
+    is_fortran_order: bool,
+    is_big_endian: bool,
+) -> Tensor {
+    if is_fortran_order {
+        spec.shape.reverse();
+    }
+    let mut strides = dense_strides(spec.dtype, spec.shape.iter().copied().rev());
+    strides.reverse();
+    let stored = tensor(source, spec, first, &strides, is_big_endian);
+    if is_fortran_order { stored.transposed() } else { stored }
+}
+
+/// A view as torch has them, with `first` and `strides` in elements. `None` if it leaves `source`.
+pub(crate) fn view(
+    source: &ContentRef,
+    spec: Spec,
+    first: u64,
+    strides: &[u64],
+    is_big_endian: bool,
+) -> Option<Tensor> {
+    if spec.nbytes()? == 0 {
+        return Some(Tensor { spec, content: content::bytes([]) });
+    }
+    let axes = spec.shape.iter().copied().zip(strides.iter().copied());
+    let axes: Vec<_> = axes.filter(|&(size, _)| size > 1).collect();
+    let reach =
+        |last: u64, &(size, stride): &(u64, u64)| last.checked_add(stride.checked_mul(size - 1)?);
+    let (last, width) = (axes.iter().try_fold(first, reach)?, spec.dtype.width());
+    (last < source.len() / width).then(|| {
+        let axes: Vec<_> =
+            axes.iter().map(|&(size, stride)| (size, (stride * width) as i64)).collect();
+        let content = arranged(source, spec.dtype, first * width, &axes, is_big_endian);
+        Tensor { spec, content }
+    })
+}
+
+/// Shows any transposes in it as such, so that writers take them in tiles. Each of `axes` is a size
+/// and a stride in bytes.
+fn arranged(
+    source: &ContentRef,
+    dtype: Dtype,
+    first: u64,
+    axes: &[(u64, i64)],
+    is_big_endian: bool,
+) -> ContentRef {
+    let of = |axes: &mut dyn Iterator<Item = &(u64, i64)>| {
+        let (shape, strides): (Vec<_>, Vec<_>) = axes.copied().unzip();
+        tensor(source, Spec::new(dtype, shape), first, &strides, is_big_endian)
+    };
+    let is_transpose = |axes: &[(u64, i64)]| {
+        let bytes = axes.iter().map(|(size, _)| size).product::<u64>() * dtype.width();
+        axes.len() > 1 && bytes >= LARGE && axes[0].1 > 0 && axes.is_sorted_by(|a, b| a.1 < b.1)
+    };
+    match axes {
+        _ if is_transpose(axes) => of(&mut axes.iter().rev()).transposed().content,
+        &[(count @ ..=MOST_MATRICES, stride), ref inner @ ..]
+            if stride > 0 && is_transpose(inner) =>
+        {
+            let matrix = |number| {
+                arranged(source, dtype, first + number * stride as u64, inner, is_big_endian)
+            };
+            content::concat((0..count).map(matrix))
+        }
+        _ => of(&mut axes.iter()).content,
+    }
+}
+
+impl Tensor {
+    /// With the signs of its real parts, its imaginary parts or both changed. `None` unless it
+    /// holds floats of 16 bits or more.
+    pub(crate) fn with_signs_flipped(&self, flips: [bool; 2]) -> Option<Self> {
+        let (source, width) = (self.content.clone(), self.dtype().width() as usize);
+        let [real, imaginary] = flips.map(|flips| u8::from(flips) << 7);
+        let masks = match self.dtype() {
+            Dtype::C64 => [(3, real), (7, imaginary)],
+            dtype if dtype.is_castable() => [(width - 1, real), (0, 0)],
+            _ => return None,
+        };
+        let content = records(source.clone(), self.elements(), width, move |first, out| {
+            source.read_at(first * width as u64, out)?;
+            for element in out.chunks_mut(width) {
+                for (place, mask) in masks {
+                    element[place] ^= mask;
+                }
+            }
+            Ok(())
+        });
+        Some(Self { spec: self.spec.clone(), content })
+    }
 }

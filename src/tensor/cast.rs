@@ -17,7 +17,7 @@ use crate::format::dtype::Dtype::{
     self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
     F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
 };
-use crate::format::dtype::Spec;
+use crate::format::dtype::{Spec, any_block};
 
 /// The least magnitudes that round to infinity: halfway from the largest value to the next.
 const LEAST_OVER_F16: f32 = 65520.0;
@@ -30,13 +30,16 @@ impl Dtype {
 }
 
 impl Tensor {
-    /// This tensor in another float dtype. Other tensors pass unchanged.
+    /// This tensor in another float dtype, decoded if need be. Other tensors pass unchanged.
     pub(crate) fn cast(&self, to: Dtype) -> Self {
         self.cast_watched(to, None)
     }
 
     /// The same. Reading a finite value that becomes infinite sets `overflow`.
     pub(crate) fn cast_watched(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
+        if self.dtype().is_block() {
+            return self.decoded().cast_watched(to, overflow);
+        }
         if self.dtype() == to || !self.dtype().is_castable() {
             return self.clone();
         }
@@ -79,8 +82,25 @@ impl Tensor {
                 }
                 F64 => to_doubles(&singles, out),
                 F32 => out.copy_from_slice(cast_slice(&singles)),
-                Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F4 | F6E2M3 | F6E3M2
-                | F8E5M2 | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | C64 => {
+                any_block!()
+                | Bool
+                | U8
+                | I8
+                | U16
+                | I16
+                | U32
+                | I32
+                | U64
+                | I64
+                | F4
+                | F6E2M3
+                | F6E3M2
+                | F8E5M2
+                | F8E4M3
+                | F8E8M0
+                | F8E4M3Fnuz
+                | F8E5M2Fnuz
+                | C64 => {
                     return Err(Error::invalid(format!("floats cannot be cast to {to}")));
                 }
             }

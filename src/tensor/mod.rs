@@ -2,11 +2,15 @@
 
 pub(crate) mod ahead;
 pub(crate) mod array;
+pub(crate) mod assembled;
+mod blocks;
 mod cast;
 pub(crate) mod content;
+pub(crate) mod deferred;
 #[cfg(feature = "python")]
 mod gather;
 pub(crate) mod index;
+pub(crate) mod inflated;
 #[cfg(feature = "python")]
 mod nibbles;
 pub(crate) mod records;
@@ -58,7 +62,8 @@ impl Tensor {
         self.spec.elements().unwrap_or_default()
     }
 
-    /// Fills `buffer` with its data (little-endian, row-major) from byte `offset` on.
+    /// Fills `buffer` with its data (little-endian, row-major) from byte `offset` on. For a block
+    /// type of GGUF, those are the blocks as they are stored.
     ///
     /// # Errors
     /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.

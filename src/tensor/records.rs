@@ -39,7 +39,7 @@ impl Content for Alongside {
 }
 
 /// About which offset and length of `source` correspond to a range of `whole` bytes.
-fn share_of(source: &dyn Content, whole: u64, offset: u64, length: u64) -> (u64, u64) {
+pub(super) fn share_of(source: &dyn Content, whole: u64, offset: u64, length: u64) -> (u64, u64) {
     let scaled = |at| (u128::from(at) * u128::from(source.len()) / u128::from(whole.max(1))) as u64;
     (scaled(offset), scaled(offset + length) - scaled(offset))
 }

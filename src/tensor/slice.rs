@@ -18,7 +18,8 @@ impl Tensor {
     /// `:,8:16`, `::2`, `...,0`. Reading it reads only what it needs.
     ///
     /// # Errors
-    /// If the index is malformed or out of range, or cuts a byte of a 4- or 6-bit dtype.
+    /// If the index is malformed or out of range, or cuts a byte of a 4- or 6-bit dtype, or a
+    /// block of a block type.
     pub fn slice(&self, index: &str) -> Result<Self> {
         self.select(&index::parse(index)?)
     }
@@ -56,6 +57,14 @@ impl Tensor {
         axes.reverse();
         let content = strided::elements(&self.content, self.dtype(), first, axes);
         let content = content.ok_or_else(|| {
+            if let Some(block) = self.dtype().block() {
+                let (dtype, values) = (self.dtype(), block.values);
+                return Error::bad_slice(format!("the slice cuts through a block of {dtype} data"))
+                    .with_hint(format!(
+                        "take multiples of {values} along the last axis, or read it under as/f32/ \
+                         or as a view such as .npy"
+                    ));
+            }
             Error::bad_slice(format!("the slice cuts through a byte of {} data", self.dtype()))
                 .with_hint("take runs that start and end on whole bytes along the last axis")
         })?;

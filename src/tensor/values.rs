@@ -15,7 +15,7 @@ use crate::format::dtype::Dtype::{
     self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
     F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
 };
-use crate::format::dtype::NumberKind;
+use crate::format::dtype::{NumberKind, any_block};
 use crate::format::small_floats;
 
 impl Dtype {
@@ -81,6 +81,7 @@ impl Tensor {
                 let table = small_floats::table(self.dtype());
                 self.mapped(first, count, |code: u8| table[usize::from(code)])
             }
+            any_block!() => self.decoded().stored(first, count),
             F6E2M3 | F6E3M2 | U32 | I32 | U64 | I64 | F64 | C64 => {
                 Err(self.not_readable_as("float32"))
             }
@@ -96,10 +97,23 @@ impl Tensor {
             U64 => self.mapped(first, count, |value: u64| value as f64),
             I64 => self.mapped(first, count, |value: i64| value as f64),
             C64 => self.mapped(first, count, |[re, im]: [f32; 2]| f64::from(re).hypot(im.into())),
-            Bool | U8 | I8 | U16 | I16 | F4 | F6E2M3 | F6E3M2 | F8E5M2 | F8E4M3 | F8E8M0
-            | F8E4M3Fnuz | F8E5M2Fnuz | F16 | BF16 | F32 => {
-                Ok(self.singles(first, count)?.into_iter().map(f64::from).collect())
-            }
+            Bool
+            | U8
+            | I8
+            | U16
+            | I16
+            | F4
+            | F6E2M3
+            | F6E3M2
+            | F8E5M2
+            | F8E4M3
+            | F8E8M0
+            | F8E4M3Fnuz
+            | F8E5M2Fnuz
+            | F16
+            | BF16
+            | F32
+            | any_block!() => Ok(self.singles(first, count)?.into_iter().map(f64::from).collect()),
         }
     }
 
@@ -111,8 +125,20 @@ impl Tensor {
             Bool | U8 | I8 | U16 | I16 | U32 | I32 => {
                 Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect())
             }
-            F4 | F6E2M3 | F6E3M2 | F8E5M2 | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | F16
-            | BF16 | F32 | F64 | C64 => Err(self.not_readable_as("integers")),
+            F4
+            | F6E2M3
+            | F6E3M2
+            | F8E5M2
+            | F8E4M3
+            | F8E8M0
+            | F8E4M3Fnuz
+            | F8E5M2Fnuz
+            | F16
+            | BF16
+            | F32
+            | F64
+            | C64
+            | any_block!() => Err(self.not_readable_as("integers")),
         }
     }
 
@@ -120,8 +146,28 @@ impl Tensor {
     pub(crate) fn complexes(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
         match self.dtype() {
             C64 => self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from)),
-            Bool | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 | F4 | F6E2M3 | F6E3M2 | F8E5M2
-            | F8E4M3 | F8E8M0 | F8E4M3Fnuz | F8E5M2Fnuz | F16 | BF16 | F32 | F64 => {
+            Bool
+            | U8
+            | I8
+            | U16
+            | I16
+            | U32
+            | I32
+            | U64
+            | I64
+            | F4
+            | F6E2M3
+            | F6E3M2
+            | F8E5M2
+            | F8E4M3
+            | F8E8M0
+            | F8E4M3Fnuz
+            | F8E5M2Fnuz
+            | F16
+            | BF16
+            | F32
+            | F64
+            | any_block!() => {
                 Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
             }
         }

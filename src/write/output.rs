@@ -17,6 +17,7 @@ pub(crate) enum Output {
 
 impl Output {
     pub fn of(revision: &Revision<'_>, target: &Target) -> Result<Self> {
+        revision.checkpoint.check_can_be_written()?;
         if !target.is_folder() {
             return revision.single_file().map(Self::File);
         }

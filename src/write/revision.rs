@@ -220,7 +220,9 @@ impl<'r> Revision<'r> {
                 && (new.dtype(), new.nbytes()) == (old.dtype(), old.nbytes())
         };
         let same_layout = places.filter(|places| {
-            members.len() == places.len() && members.iter().zip(places.clone()).all(fits)
+            !self.source.layout.is_foreign
+                && members.len() == places.len()
+                && members.iter().zip(places.clone()).all(fits)
         });
         let first = same_layout.and_then(|mut places| places.next());
         match first.and_then(|place| self.source.tensors[place].content.extent(0)) {

@@ -76,9 +76,11 @@ impl Target {
         folder_of(&self.path).join(format!(".safetfs-{tag:016x}"))
     }
 
-    /// Whether OUT is the model's folder that `source` came from.
+    /// Whether OUT is the model's folder that `source` came from, and can be changed in place.
     pub(crate) fn is_folder_of(&self, source: &Checkpoint) -> bool {
-        self.is_folder && source.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
+        !source.layout.is_foreign
+            && self.is_folder
+            && source.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
     }
 
     /// Whether replacing OUT replaces `source`. A part of a source is refused.
@@ -87,14 +89,18 @@ impl Target {
             return Ok(true);
         }
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
-        if self.is_folder
-            || !source
-                .origin
-                .files()
-                .iter()
-                .filter_map(|file| file.location().local_path())
-                .any(leads_here)
-        {
+        let mut files = source.origin.files().iter().filter_map(|it| it.location().local_path());
+        let is_a_file = !self.is_folder && files.any(leads_here);
+        let is_the_folder =
+            source.folder.as_ref().and_then(Location::local_path) == Some(&self.path);
+        if source.layout.is_foreign && (is_a_file || is_the_folder) {
+            let out = shown(&self.path);
+            return Err(Error::invalid(format!(
+                "{out} is the source, in a form that safetfs does not write"
+            ))
+            .with_hint("give a new file or folder as the output"));
+        }
+        if !is_a_file {
             self.check_keeps_meaning(source)?;
             return Ok(false);
         }

@@ -73,8 +73,13 @@ impl Checkpoint {
     }
 
     /// The weights of `model/`: one file for each component, or shards where one header cannot
-    /// hold it. A file that cannot be made has the reason in place of its content.
+    /// hold it. A file that cannot be made has the reason in place of its content. Block types
+    /// are decoded.
     pub(crate) fn merged_weights(&self) -> Vec<(PathBuf, Result<ContentRef>)> {
+        if !self.block_tensors().is_empty() {
+            let decoded = self.placed().map(|(place, (name, it))| (place, (name, it.decoded())));
+            return Arc::new(self.clone()).with_tensors(decoded).merged_weights();
+        }
         let (parts, change, mut files) = (self.split(), self.metadata_change(), Vec::new());
         for (number, component) in self.layout.components.iter().enumerate() {
             let members = parts.as_ref().map_err(Error::clone);

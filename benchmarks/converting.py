@@ -1,0 +1,48 @@
+"""Timing ways to write one output, each from the same start, and noting their peak memory."""
+
+import sys
+from pathlib import Path
+
+from . import harness
+from .harness import BINARY, run
+
+#: It ends a script that has set `start`, and has written the file `sys.argv[2]`.
+REPORT = """
+os.fsync(os.open(sys.argv[2], os.O_RDONLY))
+print(time.perf_counter() - start, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
+class Writers:
+    def __init__(self, scratch: Path, size: int) -> None:
+        self.out, self.size = scratch / "out.safetensors", size
+        self.peaks = {"safetfs": 0.0, "the script": 0.0}
+
+    def afresh(self) -> None:
+        self.out.unlink(missing_ok=True)
+        run("sync", "-f", self.out.parent)
+        harness.recycle_memory(2 * self.size)
+
+    def copy(self, file: Path) -> float:
+        self.afresh()
+        return run("cp", "--reflink=never", file, self.out) + run("sync", self.out)
+
+    def script(self, text: str, source: Path, *words: str) -> float:
+        self.afresh()
+        said = harness.output(sys.executable, "-c", text + REPORT, source, self.out, *words)
+        seconds, peak = said.split()
+        self.peaks["the script"] = max(self.peaks["the script"], int(peak) / 1024)
+        return float(seconds)
+
+    def convert(self, source: Path, *edits: str) -> float:
+        self.afresh()
+        peak = self.out.with_name("peak")
+        measured = ["/usr/bin/time", "-f", "%M", "-o", peak]
+        seconds = run(*measured, BINARY, "convert", source, self.out, *edits)
+        self.peaks["safetfs"] = max(self.peaks["safetfs"], int(peak.read_text()) / 1024)
+        return seconds
+
+    def print_peaks(self) -> None:
+        peaks = ", ".join(f"{name} {peak:.0f} MiB" for name, peak in self.peaks.items())
+        print(f"\nPeak memory: {peaks}")
+        self.peaks = dict.fromkeys(self.peaks, 0.0)

@@ -1,0 +1,184 @@
+//! A folder that `torch.distributed.checkpoint` wrote: `.metadata`, and the ranks' `.distcp` files.
+
+mod plan;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexMap;
+
+use self::plan::{Chunk, Item, Place};
+use super::findings::Findings;
+use super::zip::Archive;
+use super::{safetensors, torch};
+use crate::checkpoint::{Checkpoint, Origin};
+use crate::error::{Defect, Error, Kind, Result, Unusable, quoted};
+use crate::format::cursor::FINISH_THE_COPY;
+use crate::format::dtype::Spec;
+use crate::storage::{BlobRef, Location, map_overlapping};
+use crate::tensor::Tensor;
+use crate::tensor::assembled::{Piece, assemble};
+use crate::tensor::content::{self, ContentRef};
+use crate::tensor::deferred::deferred;
+
+const DATA: &str = ".distcp";
+const PLAN: &str = ".metadata";
+
+/// Whether a file is a part of such a folder, and means nothing by itself.
+pub(super) fn is_part(name: &str) -> bool {
+    name.ends_with(DATA) || is_plan(name)
+}
+
+/// Ranks that save without talking to each other write one each, as `__0.metadata`.
+fn is_plan(name: &str) -> bool {
+    name == PLAN || (name.starts_with("__") && name.ends_with(PLAN))
+}
+
+/// `None` if the folder is not one.
+pub(crate) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
+    let mut plans = folder.list()?;
+    let has_data = plans.iter().any(|file| file.name().ends_with(DATA));
+    plans.retain(|file| is_plan(&file.name()) && !file.is_folder());
+    if plans.iter().any(|file| file.name() == PLAN) {
+        plans.retain(|file| file.name() == PLAN);
+    }
+    match (plans.is_empty(), has_data) {
+        (true, false) => Ok(None),
+        (true, true) => Err(Error::invalid(format!("{folder} has {DATA} files, but no {PLAN}"))
+            .with_hint(
+                "a save writes that hidden file last: let it finish, or copy that file too",
+            )),
+        _ => read(folder, &plans).map(Some),
+    }
+}
+
+fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
+    let (mut items, mut blobs) = (IndexMap::new(), folder.store.open_all(plans)?);
+    for (blob, at) in blobs.iter().zip(plans) {
+        plan::read(&content::stored(blob), &mut items).map_err(|unusable| unusable.about(at))?;
+    }
+    let files = open_files(folder, &items)?;
+    blobs.extend(files.values().map(|file| file.blob.clone()));
+    let mut found = Findings::of_torch(blobs.iter().map(|blob| blob.version().size).sum());
+    let values =
+        items.values().filter_map(|item| if let Item::Value(at) = item { Some(at) } else { None });
+    let open = |place: &&Place| files[&*place.file].archive(place);
+    let mut archives =
+        map_overlapping(&values.collect::<Vec<_>>(), folder.is_remote(), open)?.into_iter();
+    for (name, item) in &items {
+        let about = |defect: Defect| defect.about(format_args!("{} in {folder}", quoted(name)));
+        match item {
+            Item::Tensor { spec, chunks } => {
+                let piece = |chunk: &Chunk| files[&*chunk.place.file].piece(name, spec, chunk);
+                let pieces = chunks.iter().map(piece).collect::<Result<Vec<_>>>()?;
+                let whole = assemble(spec.clone(), &pieces).map_err(|defect| {
+                    about(defect.with_hint(
+                        "the save was incomplete: copy every rank's files, or save again",
+                    ))
+                });
+                found.add(name, Ok(whole?)).map_err(about)?;
+            }
+            Item::Value(place) => {
+                let read =
+                    archives.next().map(|it| torch::read_archive(&it, (&mut found, name), name));
+                read.transpose()
+                    .map_err(|unusable| unusable.about(files[&*place.file].label(name)))?;
+            }
+            Item::Unserved(reason) => found.add(name, Err(reason.clone())).map_err(about)?,
+        }
+    }
+    let origin = Origin::Shards { files: blobs, index: None };
+    Ok(Checkpoint { origin, ..found.into_checkpoint(&folder.to_string()) })
+}
+
+/// By their names. Fails if one is missing or short, and names a piece that it should hold.
+fn open_files<'a>(
+    folder: &Location,
+    items: &'a IndexMap<String, Item>,
+) -> Result<BTreeMap<&'a str, Arc<DataFile>>> {
+    let mut needed = BTreeMap::<&str, (u64, &str)>::new();
+    for (name, item) in items {
+        for place in item.places() {
+            let (end, _) = needed.entry(&place.file).or_insert((0, name));
+            *end = place.offset.saturating_add(place.length).max(*end);
+        }
+    }
+    let open = |(file, (end, name)): (&'a str, (u64, &str))| {
+        let at = folder.join(file);
+        if at.is_missing() {
+            let message = format!(
+                "{folder} is missing {}, which has a piece of {}",
+                quoted(file),
+                quoted(name)
+            );
+            return Err(Error::new(Kind::Os(libc::ENOENT), message).with_hint(
+                "each rank may have saved to its own disk: copy all their files into one folder",
+            ));
+        }
+        let blob = at.open()?;
+        match end.checked_sub(blob.version().size) {
+            Some(missing @ 1..) => {
+                Err(Defect::new(format!("is truncated: {missing} bytes missing"))
+                    .with_hint(FINISH_THE_COPY)
+                    .about(at))
+            }
+            _ => Ok((file, Arc::new(DataFile { blob, as_safetensors: OnceLock::new() }))),
+        }
+    };
+    needed.into_iter().map(open).collect()
+}
+
+/// One rank's file. It has a whole archive of `torch.save` for each piece and value, or else after
+/// the values one safetensors file with all the pieces.
+struct DataFile {
+    blob: BlobRef,
+    as_safetensors: OnceLock<Result<Checkpoint>>,
+}
+
+impl DataFile {
+    fn label(&self, name: &str) -> String {
+        format!("the piece of {} in {}", quoted(name), self.blob.location())
+    }
+
+    fn span(&self, place: &Place) -> ContentRef {
+        content::range(&content::stored(&self.blob), place.offset, place.length)
+    }
+
+    fn archive(&self, place: &Place) -> Result<Archive> {
+        let label = format!("{} at byte {}", self.blob.location(), place.offset);
+        Archive::open(&self.span(place), &label).map_err(|unusable| unusable.about(label))
+    }
+
+    fn piece(self: &Arc<Self>, name: &str, whole: &Spec, chunk: &Chunk) -> Result<Piece> {
+        let spec = Spec::new(whole.dtype, &*chunk.shape);
+        let (this, name, place, expected) =
+            (self.clone(), name.to_owned(), chunk.place.clone(), spec.clone());
+        let find = move || match this.tensor(&name, &place)? {
+            Some(tensor) if tensor.spec == expected => Ok(tensor.content),
+            _ => Err(Defect::new(format!("is not the {expected} that {PLAN} describes"))
+                .with_hint("the files may be from different saves: copy the folder again")
+                .about(this.label(&name))),
+        };
+        let content = match spec.nbytes().unwrap_or(0) {
+            0 => content::bytes([]),
+            _ if chunk.place.length == 0 => find()?,
+            length => deferred(self.span(&chunk.place), length, find)?,
+        };
+        Ok(Piece { corner: chunk.corner.clone(), tensor: Tensor { spec, content } })
+    }
+
+    fn tensor(&self, name: &str, place: &Place) -> Result<Option<Tensor>> {
+        if place.length > 0 {
+            let mut found = Findings::new(place.length);
+            let read = torch::read_archive(&self.archive(place)?, (&mut found, ""), name);
+            read.map_err(|unusable: Unusable| unusable.about(self.label(name)))?;
+            return Ok(found.into_checkpoint(name).tensors.swap_remove(name));
+        }
+        let read = || {
+            let rest = Place { length: self.blob.version().size - place.offset, ..place.clone() };
+            safetensors::read(&self.span(&rest), &self.blob.location().to_string())
+        };
+        let file = self.as_safetensors.get_or_init(read).as_ref().map_err(Error::clone)?;
+        Ok(file.tensors.get(name).cloned())
+    }
+}

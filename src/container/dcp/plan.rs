@@ -1,0 +1,181 @@
+//! The pickle `.metadata`, which says where each piece of each tensor is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use crate::container::torch::dtype_named;
+use crate::error::{Defect, Unusable, quoted};
+use crate::format::cursor::Cursor;
+use crate::format::dtype::Spec;
+use crate::format::pickle::{self, Id, Pickle};
+use crate::format::shard_index::inside_folder;
+use crate::tensor::content::ContentRef;
+
+/// A bound on the bytes of names that are gone through, since a pickle can use one many times.
+const MAX_WORK: usize = 400_000_000;
+/// What each name counts for besides its bytes.
+const WORK_OF_NAME: usize = 100;
+
+pub(super) enum Item {
+    Tensor {
+        spec: Spec,
+        chunks: Vec<Chunk>,
+    },
+    /// Anything else, as `torch.save` writes it.
+    Value(Place),
+    /// With what it is that keeps it from being served.
+    Unserved(String),
+}
+
+pub(super) struct Chunk {
+    pub corner: Vec<u64>,
+    pub shape: Vec<u64>,
+    pub place: Place,
+}
+
+#[derive(Clone)]
+pub(super) struct Place {
+    /// Inside the folder.
+    pub file: Arc<str>,
+    pub offset: u64,
+    /// Zero for a piece in a safetensors file that starts at `offset`. Only for those does torch
+    /// give the length of the bare values.
+    pub length: u64,
+    pub is_transformed: bool,
+}
+
+impl Item {
+    pub fn places(&self) -> Vec<&Place> {
+        match self {
+            Self::Tensor { chunks, .. } => chunks.iter().map(|chunk| &chunk.place).collect(),
+            Self::Value(place) => vec![place],
+            Self::Unserved(_) => Vec::new(),
+        }
+    }
+}
+
+fn malformed() -> Defect {
+    Defect::new("does not describe a distributed checkpoint as torch does")
+        .with_hint("copy it again, or give the checkpoint's own folder")
+}
+
+/// Adds what one plan has to `items`.
+pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Result<(), Unusable> {
+    let fetch = |offset, buffer: &mut [u8]| file.read_at(offset, buffer);
+    let pickle = &pickle::parse(&mut Cursor::new(&fetch, file.len(), "pickle"))?;
+    let table = |name| {
+        pickle.attribute(pickle.root, name).map(|it| pickle.entries(it)).ok_or_else(malformed)
+    };
+    let mut plan = Plan { pickle, places: HashMap::new(), work: 0 };
+    for &[index, place] in table("storage_data")? {
+        plan.add_place(index, place).ok_or_else(malformed)?;
+    }
+    for &[name, described] in table("state_dict_metadata")? {
+        let name = pickle.text(name).filter(|name| plan.spend(name)).ok_or_else(malformed)?;
+        match (items.get_mut(name), plan.item(name, described)?) {
+            (None, item) => drop(items.insert(name.to_owned(), item)),
+            (Some(Item::Tensor { spec, chunks }), Item::Tensor { spec: same, chunks: more })
+                if *spec == same =>
+            {
+                // Each rank then saves its own copy of what all of them have.
+                let is_new = |chunk: &&Chunk| {
+                    chunks.iter().all(|it| (&it.corner, &it.shape) != (&chunk.corner, &chunk.shape))
+                };
+                let new: Vec<_> = more.iter().map(|chunk| is_new(&chunk)).collect();
+                chunks.extend(
+                    more.into_iter().zip(new).filter_map(|(chunk, is_new)| is_new.then_some(chunk)),
+                );
+            }
+            (Some(Item::Value(_)), Item::Value(_))
+            | (Some(Item::Unserved(_)), Item::Unserved(_)) => {}
+            _ => {
+                return Err(Defect::new(format!(
+                    "disagrees with another rank's on {}",
+                    quoted(name)
+                ))
+                .into());
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Plan<'a> {
+    pickle: &'a Pickle,
+    /// By the name and, for a piece, its corner.
+    places: HashMap<(&'a str, Option<Vec<u64>>), Place>,
+    work: usize,
+}
+
+impl Plan<'_> {
+    fn spend(&mut self, text: &str) -> bool {
+        self.work += text.len() + WORK_OF_NAME;
+        self.work <= MAX_WORK
+    }
+
+    fn add_place(&mut self, index: Id, place: Id) -> Option<()> {
+        let pickle = self.pickle;
+        let name = pickle.text(pickle.attribute(index, "fqn")?).filter(|name| self.spend(name))?;
+        let corner = pickle.attribute(index, "offset").and_then(|corner| pickle.sizes(corner));
+        let file =
+            pickle.text(pickle.attribute(place, "relative_path")?).filter(|it| self.spend(it))?;
+        let [offset, length] =
+            ["offset", "length"].map(|key| pickle.count(pickle.attribute(place, key)?));
+        let transforms = pickle.attribute(place, "transform_descriptors");
+        let is_transformed =
+            transforms.and_then(|all| pickle.sequence(all)).is_some_and(|all| !all.is_empty());
+        let file = inside_folder(file)?.to_str()?.into();
+        self.places.insert(
+            (name, corner),
+            Place { file, offset: offset?, length: length?, is_transformed },
+        );
+        Some(())
+    }
+
+    fn item(&mut self, name: &str, described: Id) -> Result<Item, Defect> {
+        let pickle = self.pickle;
+        let place = |plan: &Self, corner: Option<Vec<u64>>| {
+            plan.places.get(&(name, corner.clone())).cloned().ok_or_else(|| {
+                let (name, corner) = (quoted(name), corner.unwrap_or_default());
+                Defect::new(format!("has no file for the piece of {name} at {corner:?}"))
+                    .with_hint("the save was incomplete: save it again")
+            })
+        };
+        let transformed = || Item::Unserved("compressed or otherwise transformed".into());
+        let Some(properties) = pickle.attribute(described, "properties") else {
+            return place(self, None)
+                .map(|at| if at.is_transformed { transformed() } else { Item::Value(at) });
+        };
+        // It was once a dict of attributes, and is now a tuple.
+        let first = pickle.sequence(pickle.state(properties)).and_then(|all| all.first().copied());
+        let dtype = first
+            .or_else(|| pickle.attribute(properties, "dtype"))
+            .and_then(|it| pickle.global(it));
+        let dtype = match dtype_named(dtype.ok_or_else(malformed)?) {
+            Ok(dtype) => dtype,
+            Err(reason) => return Ok(Item::Unserved(reason)),
+        };
+        let sizes = |of: Id, key| {
+            pickle.attribute(of, key).and_then(|it| pickle.sizes(it)).ok_or_else(malformed)
+        };
+        let listed = pickle.attribute(described, "chunks").and_then(|all| pickle.sequence(all));
+        let mut chunks = Vec::new();
+        for &chunk in listed.ok_or_else(malformed)? {
+            let (corner, shape) = (sizes(chunk, "offsets")?, sizes(chunk, "sizes")?);
+            self.spend(name).then_some(()).ok_or_else(malformed)?;
+            if !shape.contains(&0) {
+                let mut place = place(self, Some(corner.clone()))?;
+                if Spec::new(dtype, &*shape).nbytes() == Some(place.length) {
+                    place.length = 0;
+                }
+                chunks.push(Chunk { corner, shape, place });
+            }
+        }
+        if chunks.iter().any(|chunk| chunk.place.is_transformed) {
+            return Ok(transformed());
+        }
+        Ok(Item::Tensor { spec: Spec::new(dtype, sizes(described, "size")?), chunks })
+    }
+}

@@ -1,0 +1,164 @@
+//! Collecting what a container other than safetensors holds.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin, Unserved, WeightsFile};
+use crate::error::{Defect, Examples, Result};
+use crate::format::metadata::Metadata;
+use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
+use crate::storage::BlobRef;
+use crate::tensor::Tensor;
+
+const MAX_TENSORS: usize = 1_000_000;
+/// Tensors can be larger than their file: some are compressed, and views can repeat values. They
+/// may have this many times its size, and this much more.
+const MAX_GROWTH: (u64, u64) = (2000, 16 << 30);
+
+pub(super) struct Findings {
+    tensors: IndexMap<String, Tensor>,
+    unserved: Unserved,
+    metadata: Metadata,
+    /// The last number that was added to each name that came twice.
+    repeats: HashMap<String, u64>,
+    renamed: Examples,
+    /// How many more bytes there may be, of names and values, and of tensors.
+    text_room: u64,
+    data_room: u64,
+}
+
+impl Findings {
+    /// `size` is that of the files that they come from.
+    pub fn new(size: u64) -> Self {
+        let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);
+        let (tensors, unserved, metadata, repeats, renamed) = Default::default();
+        let (text_room, data_room) = (MAX_JSON_BYTES, data_room.min(1 << 56));
+        Self { tensors, unserved, metadata, repeats, renamed, text_room, data_room }
+    }
+
+    /// Loaders refuse a safetensors file that does not say which framework it is from.
+    pub fn of_torch(size: u64) -> Self {
+        let mut found = Self::new(size);
+        found.metadata.insert("format", "pt");
+        found
+    }
+
+    /// Served or not.
+    pub fn count(&self) -> usize {
+        self.tensors.len() + self.unserved.len()
+    }
+
+    /// `found` is the tensor, or what it is that keeps it from being served, as in "sparse".
+    pub fn add(&mut self, name: &str, found: Result<Tensor, String>) -> Result<(), Defect> {
+        if self.count() == MAX_TENSORS {
+            return Err(beyond_limit("has more than 1,000,000 tensors"));
+        }
+        let is_taken = |this: &Self, name: &str| {
+            name == METADATA_KEY
+                || this.tensors.contains_key(name)
+                || this.unserved.contains_key(name)
+        };
+        let own = self.distinct(name, is_taken)?;
+        if own != name {
+            self.renamed.push(&own);
+        }
+        match found {
+            Ok(tensor) => {
+                self.data_room = self.data_room.checked_sub(tensor.nbytes()).ok_or_else(|| {
+                    beyond_limit("has tensors that are over 2,000 times its own size, plus 16 GiB")
+                })?;
+                self.tensors.insert(own, tensor);
+            }
+            Err(reason) => drop(self.unserved.insert(own, reason)),
+        }
+        Ok(())
+    }
+
+    pub fn add_value(&mut self, key: &str, value: &str) -> Result<(), Defect> {
+        if self.metadata.get(key) != Some(value) {
+            self.take_text(value)?;
+            let key = self.distinct(key, |this, key| this.metadata.get(key).is_some())?;
+            self.metadata.insert(key, value);
+        }
+        Ok(())
+    }
+
+    /// `name`, or if that is taken the first of `name~2`, `name~3` and so on that is not.
+    fn distinct(
+        &mut self,
+        name: &str,
+        is_taken: fn(&Self, &str) -> bool,
+    ) -> Result<String, Defect> {
+        let mut own = name.to_owned();
+        self.take_text(name)?;
+        while is_taken(self, &own) {
+            self.take_text(name)?;
+            let number = self.repeats.entry(name.to_owned()).or_insert(1);
+            *number += 1;
+            own = format!("{name}~{number}");
+        }
+        Ok(own)
+    }
+
+    /// Each text counts for some more, which is what it takes in a header.
+    fn take_text(&mut self, text: &str) -> Result<(), Defect> {
+        self.text_room = self.text_room.checked_sub(text.len() as u64 + 8).ok_or_else(|| {
+            beyond_limit("has more than 100,000,000 bytes of names and plain values")
+        })?;
+        Ok(())
+    }
+
+    /// A checkpoint that has no files yet. `label` is what messages call it.
+    pub fn into_checkpoint(self, label: &str) -> Checkpoint {
+        let mut warnings = Vec::new();
+        if !self.renamed.is_empty() {
+            let names = self.renamed;
+            warnings
+                .push(format!("{label} has tensors whose names were taken, so they are {names}"));
+        }
+        let mut by_reason = IndexMap::<_, Examples>::new();
+        for (name, reason) in &self.unserved {
+            by_reason.entry(reason).or_default().push(name);
+        }
+        warnings.extend(by_reason.into_iter().take(20).map(|(reason, names)| {
+            format!("{label} has tensors that are left out because they are {reason}: {names}")
+        }));
+        let metadata = (!self.metadata.is_empty()).then(|| Arc::new(self.metadata.compacted()));
+        let component = Component { metadata: metadata.clone(), ..Component::default() };
+        Checkpoint {
+            metadata,
+            tensors: self.tensors,
+            unserved: self.unserved.into(),
+            layout: Layout::foreign(component),
+            warnings,
+            ..Checkpoint::empty()
+        }
+    }
+
+    /// The checkpoint of one `file`.
+    pub fn into_file(self, file: &BlobRef, label: &str) -> Checkpoint {
+        let checkpoint = self.into_checkpoint(label);
+        let metadata = checkpoint.metadata.clone();
+        let files = vec![WeightsFile {
+            blob: file.clone(),
+            metadata: metadata.clone(),
+            tensors: checkpoint.tensors.len(),
+            conforms: false,
+            is_foreign: true,
+            has_unused_copies: false,
+        }];
+        let layout = Layout::foreign(Component { files, metadata, ..Component::default() });
+        Checkpoint { origin: Origin::File(file.clone()), layout, ..checkpoint }
+    }
+}
+
+pub(super) fn beyond_limit(what: &str) -> Defect {
+    Defect::new(what).with_hint("that is the limit; if you trust the file, save a plain state dict")
+}
+
+/// What a file's one array or tensor is called, since it has no name of its own.
+pub(super) fn name_after(file: &BlobRef) -> String {
+    file.location().path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}

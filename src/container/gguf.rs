@@ -1,0 +1,39 @@
+//! A GGUF file.
+
+use super::findings::Findings;
+use super::{Container, Probe};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, Unusable};
+use crate::format::cursor::Cursor;
+use crate::format::gguf::{self, Entry, Header};
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
+
+pub(super) struct Gguf;
+
+impl Container for Gguf {
+    fn open_file(&self, Probe { file, start, label }: &Probe<'_>) -> Option<Result<Checkpoint>> {
+        start.starts_with(gguf::MAGIC).then(|| {
+            let found = read(&content::stored(file)).map_err(|unusable| unusable.about(label))?;
+            Ok(found.into_file(file, label))
+        })
+    }
+}
+
+pub(super) fn read(whole: &ContentRef) -> Result<Findings, Unusable> {
+    let fetch = |offset, buffer: &mut [u8]| whole.read_at(offset, buffer);
+    let mut cursor = Cursor::new(&fetch, whole.len(), "GGUF header");
+    let Header { metadata, tensors } = gguf::parse(&mut cursor, whole.len())?;
+    let mut found = Findings::new(whole.len());
+    for (key, value) in &metadata {
+        found.add_value(key, value)?;
+    }
+    for Entry { name, spec, offset } in tensors {
+        let tensor = spec.map(|spec| match spec.nbytes() {
+            Some(length @ 1..) => Tensor { content: content::range(whole, offset, length), spec },
+            _ => Tensor { content: content::bytes([]), spec },
+        });
+        found.add(&name, tensor.map_err(|kind| format!("of the unknown ggml type {kind}")))?;
+    }
+    Ok(found)
+}

@@ -1,0 +1,192 @@
+//! The values in GGUF's blocks, bit for bit as ggml gives them.
+//!
+//! The six types that make up most models have loops here that compile to vector instructions.
+//! Each multiplies in the order that ggml does. The rest are left to the anamnesis crate.
+
+use anamnesis::{F32Out, GgufType, dequantize_gguf_blocks};
+use half::f16;
+use multiversion::multiversion;
+
+use super::dtype::Dtype;
+use crate::error::{Error, Result};
+
+/// Little-endian F32, which need not be aligned.
+type Single = [u8; 4];
+
+/// What the codes of `IQ4_XS` stand for.
+const NON_LINEAR: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Fills `out` with the F32 values of whole `blocks`.
+pub(crate) fn decode(dtype: Dtype, blocks: &[u8], out: &mut [u8]) -> Result<()> {
+    let singles = out.as_chunks_mut().0;
+    match dtype {
+        Dtype::Q4_0 => q4_0(blocks, singles),
+        Dtype::Q8_0 => q8_0(blocks, singles),
+        Dtype::Q4K => q4_k(blocks, singles),
+        Dtype::Q5K => q5_k(blocks, singles),
+        Dtype::Q6K => q6_k(blocks, singles),
+        Dtype::IQ4XS => iq4_xs(blocks, singles),
+        _ => return any_other(dtype, blocks, out),
+    }
+    Ok(())
+}
+
+fn any_other(dtype: Dtype, blocks: &[u8], mut out: &mut [u8]) -> Result<()> {
+    let undecodable = || Error::invalid(format!("{dtype} cannot be decoded"));
+    let (kind, count) = (kind_of(dtype).ok_or_else(undecodable)?, out.len() / 4);
+    let take = |values: &[u8]| {
+        let (now, rest) = std::mem::take(&mut out).split_at_mut(values.len());
+        now.copy_from_slice(values);
+        out = rest;
+        Ok(())
+    };
+    dequantize_gguf_blocks::<F32Out, _>(blocks, kind, count, take).map_err(|_| undecodable())
+}
+
+fn kind_of(dtype: Dtype) -> Option<GgufType> {
+    Some(match dtype {
+        Dtype::Q1_0 => GgufType::Q1_0,
+        Dtype::Q2_0 => GgufType::Q2_0,
+        Dtype::Q4_1 => GgufType::Q4_1,
+        Dtype::Q5_0 => GgufType::Q5_0,
+        Dtype::Q5_1 => GgufType::Q5_1,
+        Dtype::Q8_1 => GgufType::Q8_1,
+        Dtype::Q2K => GgufType::Q2_K,
+        Dtype::Q3K => GgufType::Q3_K,
+        Dtype::Q8K => GgufType::Q8_K,
+        Dtype::IQ1S => GgufType::IQ1_S,
+        Dtype::IQ1M => GgufType::IQ1_M,
+        Dtype::IQ2XXS => GgufType::IQ2_XXS,
+        Dtype::IQ2XS => GgufType::IQ2_XS,
+        Dtype::IQ2S => GgufType::IQ2_S,
+        Dtype::IQ3XXS => GgufType::IQ3_XXS,
+        Dtype::IQ3S => GgufType::IQ3_S,
+        Dtype::IQ4NL => GgufType::IQ4_NL,
+        Dtype::TQ1_0 => GgufType::TQ1_0,
+        Dtype::TQ2_0 => GgufType::TQ2_0,
+        Dtype::MXFP4 => GgufType::MXFP4,
+        Dtype::NVFP4 => GgufType::NVFP4,
+        _ => return None,
+    })
+}
+
+/// Each block of `BYTES` bytes, with the room for its `VALUES` values.
+#[inline]
+fn each<'a, const BYTES: usize, const VALUES: usize>(
+    blocks: &'a [u8],
+    out: &'a mut [Single],
+) -> impl Iterator<Item = (&'a [u8; BYTES], &'a mut [Single; VALUES])> {
+    blocks.as_chunks().0.iter().zip(out.as_chunks_mut().0)
+}
+
+/// The F16 at the start of `bytes`. The crate's faster form would be a call for each block.
+#[inline]
+fn half_at(bytes: &[u8]) -> f32 {
+    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
+}
+
+/// A scale, and then 16 bytes whose low halves come before their high ones.
+#[multiversion(targets("x86_64+avx2"))]
+fn q4_0(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<18, 32>(blocks, out) {
+        let scale = half_at(block);
+        for (part, shift) in out.as_chunks_mut::<16>().0.iter_mut().zip([0, 4]) {
+            for (value, &byte) in part.iter_mut().zip(&block[2..]) {
+                *value = ((i32::from(byte >> shift & 15) - 8) as f32 * scale).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// A scale, and then 32 signed bytes.
+#[multiversion(targets("x86_64+avx2"))]
+fn q8_0(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<34, 32>(blocks, out) {
+        let scale = half_at(block);
+        for (value, &byte) in out.iter_mut().zip(&block[2..]) {
+            *value = (f32::from(byte as i8) * scale).to_le_bytes();
+        }
+    }
+}
+
+/// The scale and the offset of each group of 32 in a block of `Q4_K` or `Q5_K`. After two F16
+/// factors, twelve bytes pack six bits for each.
+#[inline]
+fn group_factors(block: &[u8]) -> [(f32, f32); 8] {
+    let (scale, offset, packed) = (half_at(block), half_at(&block[2..]), &block[4..16]);
+    let mut factors = [(0.0, 0.0); 8];
+    for group in 0..4 {
+        let (first, second, shared) = (packed[group], packed[group + 4], packed[group + 8]);
+        factors[group] = (scale * f32::from(first & 63), offset * f32::from(second & 63));
+        let later = (shared & 15 | first >> 6 << 4, shared >> 4 | second >> 6 << 4);
+        factors[group + 4] = (scale * f32::from(later.0), offset * f32::from(later.1));
+    }
+    factors
+}
+
+/// Each 32 bytes hold one group in their low halves, and the next in their high ones.
+#[multiversion(targets("x86_64+avx2"))]
+fn q4_k(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<144, 256>(blocks, out) {
+        let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(group_factors(block));
+        for (group, (out, (scale, offset))) in groups.enumerate() {
+            let (bytes, shift) = (&block[16 + group / 2 * 32..][..32], group % 2 * 4);
+            for (value, &byte) in out.iter_mut().zip(bytes) {
+                let code = i32::from(byte) >> shift & 15;
+                *value = (scale * code as f32 - offset).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// As `Q4_K`, after 32 bytes that each have a fifth bit for every group.
+#[multiversion(targets("x86_64+avx2"))]
+fn q5_k(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<176, 256>(blocks, out) {
+        let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(group_factors(block));
+        for (group, (out, (scale, offset))) in groups.enumerate() {
+            let (bytes, shift) = (&block[48 + group / 2 * 32..][..32], group % 2 * 4);
+            for ((value, &byte), &fifths) in out.iter_mut().zip(bytes).zip(&block[16..48]) {
+                let code = i32::from(byte) >> shift & 15 | (i32::from(fifths) >> group & 1) << 4;
+                *value = (scale * code as f32 - offset).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// 128 bytes of low halves, 64 of the two high bits, a signed scale for each 16 values, and an F16.
+#[multiversion(targets("x86_64+avx2"))]
+fn q6_k(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<210, 256>(blocks, out) {
+        let factor = half_at(&block[208..]);
+        for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+            let (half, quarter) = (group / 8, group % 8 / 2);
+            let lows = &block[half * 64 + group % 4 * 16..][..16];
+            let highs = &block[128 + half * 32 + group % 2 * 16..][..16];
+            let scale = factor * f32::from(block[192 + group] as i8);
+            for ((value, &low), &high) in out.iter_mut().zip(lows).zip(highs) {
+                let low = i32::from(low) >> (quarter / 2 * 4) & 15;
+                let code = low | (i32::from(high) >> (quarter * 2) & 3) << 4;
+                *value = (scale * (code - 32) as f32).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// An F16, the high and then the low bits of eight scales, and 16 bytes of codes for each group.
+#[multiversion(targets("x86_64+avx2"))]
+fn iq4_xs(blocks: &[u8], out: &mut [Single]) {
+    for (block, out) in each::<136, 256>(blocks, out) {
+        let (factor, highs) = (half_at(block), u16::from_le_bytes([block[2], block[3]]));
+        for (group, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            let low = i32::from(block[4 + group / 2]) >> (group % 2 * 4) & 15;
+            let scale = factor * ((low | (i32::from(highs) >> (group * 2) & 3) << 4) - 32) as f32;
+            let values = NON_LINEAR.map(|value| (scale * f32::from(value)).to_le_bytes());
+            for (place, &byte) in block[8 + group * 16..][..16].iter().enumerate() {
+                out[place] = values[usize::from(byte & 15)];
+                out[place + 16] = values[usize::from(byte >> 4)];
+            }
+        }
+    }
+}

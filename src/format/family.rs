@@ -1,0 +1,52 @@
+//! Telling by its name what kind of weights a file of a folder may hold.
+
+use super::shard_index::{EXTENSION, extension_of};
+use super::weights_name::WeightsName;
+
+/// What a trainer saves beside the weights, by how the name begins.
+const NOT_WEIGHTS: &[&str] =
+    &["optimizer", "scheduler", "scaler.", "rng_state", "random_states", "training_args", "mmproj"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Family {
+    Safetensors,
+    Torch,
+    Gguf,
+}
+
+impl Family {
+    /// The name that a file of weights or an index of this family would have in safetensors.
+    pub fn translate(self, name: &str) -> Option<String> {
+        let translated = match self {
+            Self::Safetensors => {
+                let is_one = extension_of(name).is_some() || WeightsName::of_index(name).is_some();
+                return is_one.then(|| name.to_owned());
+            }
+            _ if NOT_WEIGHTS.iter().any(|start| name.starts_with(start)) => return None,
+            Self::Torch => index(name).or_else(|| file(name, &["bin", "ckpt", "pt", "pth"])),
+            Self::Gguf => file(name, &["gguf"]),
+        };
+        translated.map(|name| as_loaders_expect(&name))
+    }
+}
+
+/// What to call the safetensors form of any other file.
+pub(crate) fn safetensors_name(name: &str) -> String {
+    let known = ["bin", "ckpt", "pt", "pth", "gguf", "npz", "npy"];
+    as_loaders_expect(&index(name).or_else(|| file(name, &known)).unwrap_or(name.to_owned()))
+}
+
+fn index(name: &str) -> Option<String> {
+    let (stem, rest) = name.strip_suffix(".json")?.split_once(".bin.index")?;
+    Some(format!("{stem}{EXTENSION}.index{rest}.json"))
+}
+
+fn file(name: &str, extensions: &[&str]) -> Option<String> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    extensions.contains(&&*extension.to_ascii_lowercase()).then(|| format!("{stem}{EXTENSION}"))
+}
+
+fn as_loaders_expect(name: &str) -> String {
+    let own = name.strip_prefix("pytorch_").filter(|rest| rest.starts_with("model"));
+    own.unwrap_or(name).to_owned()
+}

@@ -1,0 +1,163 @@
+//! The header of a GGUF file.
+
+use std::fmt::Write as _;
+
+use super::cursor::{Cursor, FINISH_THE_COPY};
+use super::dtype::{Dtype, Spec};
+use super::metadata::Metadata;
+use super::{MAX_JSON_BYTES, json};
+use crate::error::{Defect, Unusable, quoted};
+
+pub(crate) const MAGIC: &[u8] = b"GGUF";
+/// Of a file that is one of a split set. They count from 0.
+pub(crate) const SPLIT_NUMBER: &str = "split.no";
+pub(crate) const SPLIT_COUNT: &str = "split.count";
+pub(crate) const SPLIT_TENSORS: &str = "split.tensors.count";
+const MAX_ENTRIES: u64 = 1_000_000;
+/// ggml has four.
+const MAX_DIMENSIONS: u64 = 8;
+const MAX_NESTING: usize = 8;
+const STRING: u64 = 8;
+const ARRAY: u64 = 9;
+
+pub(crate) struct Header {
+    pub metadata: Metadata,
+    /// In the order of their data.
+    pub tensors: Vec<Entry>,
+}
+
+pub(crate) struct Entry {
+    pub name: String,
+    /// `Err` has the number of a type that is not known.
+    pub spec: Result<Spec, u64>,
+    /// From the start of the file.
+    pub offset: u64,
+}
+
+/// `length` is that of the whole file.
+pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unusable> {
+    cursor.bytes(MAGIC.len() as u64)?;
+    check_version(cursor.number(4)? as u32)?;
+    let (tensor_count, key_count) = (cursor.number(8)?, cursor.number(8)?);
+    if tensor_count.max(key_count) > MAX_ENTRIES {
+        return Err(cursor.damage("it claims more than 1,000,000 tensors or keys"));
+    }
+    let (mut metadata, mut room) = (Metadata::default(), MAX_JSON_BYTES as usize);
+    for _ in 0..key_count {
+        let (key, kind, mut value) = (text(cursor)?, cursor.number(4)?, String::new());
+        match kind {
+            STRING => value = text(cursor)?,
+            _ => write_json(cursor, kind, &mut value, (0, room))?,
+        }
+        room = room.saturating_sub(value.len());
+        if metadata.insert(&key, value).is_some() {
+            return Err(cursor.damage(format_args!("the key {} is there twice", quoted(&key))));
+        }
+    }
+    let mut tensors = (0..tensor_count).map(|_| entry(cursor)).collect::<Result<Vec<_>, _>>()?;
+    let alignment = metadata.get("general.alignment").map_or(Some(32), |text| text.parse().ok());
+    let alignment: u32 = alignment
+        .filter(|&alignment| alignment > 0)
+        .ok_or_else(|| cursor.damage("general.alignment is not a positive number"))?;
+    let data = cursor.position().next_multiple_of(alignment.into());
+    tensors.sort_by_key(|entry| entry.offset);
+    place(&mut tensors, data, length)?;
+    Ok(Header { metadata: metadata.compacted(), tensors })
+}
+
+fn check_version(version: u32) -> Result<(), Defect> {
+    match (version, version.swap_bytes()) {
+        (2 | 3, _) => Ok(()),
+        (_, 1..=3) => Err(Defect::new("is a big-endian GGUF file")
+            .with_hint("make it little-endian with `gguf-convert-endian FILE little`")),
+        _ => Err(Defect::new(format!("is a GGUF file of version {version}"))
+            .with_hint("safetfs reads versions 2 and 3: convert the model again")),
+    }
+}
+
+fn text(cursor: &mut Cursor<'_>) -> Result<String, Unusable> {
+    Ok(String::from_utf8_lossy(cursor.counted(8)?).into_owned())
+}
+
+/// Appends a value that is within `depth` arrays to `out`, which may have `room` bytes.
+fn write_json(
+    cursor: &mut Cursor<'_>,
+    kind: u64,
+    out: &mut String,
+    (depth, room): (usize, usize),
+) -> Result<(), Unusable> {
+    let _ = match kind {
+        0 => write!(out, "{}", cursor.number(1)?),
+        1 => write!(out, "{}", i8::from_le_bytes(cursor.array()?)),
+        2 => write!(out, "{}", cursor.number(2)?),
+        3 => write!(out, "{}", i16::from_le_bytes(cursor.array()?)),
+        4 => write!(out, "{}", cursor.number(4)?),
+        5 => write!(out, "{}", i32::from_le_bytes(cursor.array()?)),
+        6 => out.write_str(&json::float(f32::from_le_bytes(cursor.array()?))),
+        7 => write!(out, "{}", cursor.number(1)? != 0),
+        STRING => out.write_str(&json::string(&text(cursor)?)),
+        ARRAY if depth < MAX_NESTING => {
+            let (kind, count) = (cursor.number(4)?, cursor.number(8)?);
+            cursor.check_room(count)?;
+            out.push('[');
+            for number in 0..count {
+                out.extend((number > 0).then_some(','));
+                write_json(cursor, kind, out, (depth + 1, room))?;
+            }
+            out.write_char(']')
+        }
+        ARRAY => return Err(cursor.damage("its arrays are nested more than 8 deep")),
+        10 => write!(out, "{}", cursor.number(8)?),
+        11 => write!(out, "{}", i64::from_le_bytes(cursor.array()?)),
+        12 => out.write_str(&json::float(f64::from_le_bytes(cursor.array()?))),
+        _ => return Err(cursor.damage(format_args!("a value has the unknown type {kind}"))),
+    };
+    if out.len() > room {
+        return Err(Defect::new("has metadata of more than 100,000,000 bytes as text")
+            .with_hint("that is the limit: write it again with less")
+            .into());
+    }
+    Ok(())
+}
+
+/// Its offset is still from the start of the data.
+fn entry(cursor: &mut Cursor<'_>) -> Result<Entry, Unusable> {
+    let (name, rank) = (text(cursor)?, cursor.number(4)?);
+    if rank > MAX_DIMENSIONS {
+        return Err(cursor.damage(format_args!("{} has {rank} dimensions", quoted(&name))));
+    }
+    let mut shape = (0..rank).map(|_| cursor.number(8)).collect::<Result<Vec<_>, _>>()?;
+    shape.reverse();
+    let (kind, offset) = (cursor.number(4)?, cursor.number(8)?);
+    let spec = Dtype::from_ggml(kind).map(|dtype| Spec::new(dtype, shape)).ok_or(kind);
+    if let Ok(spec) = &spec {
+        let row = spec.shape.last().copied().unwrap_or(1);
+        if spec.dtype.bytes_of(row).and(spec.nbytes()).is_none() {
+            let name = quoted(&name);
+            return Err(cursor.damage(format_args!("{name} cannot be {spec}")));
+        }
+    }
+    Ok(Entry { name, spec, offset })
+}
+
+/// Makes the offsets count from the start of the file, and checks them.
+fn place(tensors: &mut [Entry], data: u64, length: u64) -> Result<(), Defect> {
+    let mut end = 0;
+    for Entry { name, spec, offset } in tensors {
+        let size = spec.as_ref().ok().and_then(Spec::nbytes).unwrap_or(0);
+        *offset = offset.saturating_add(data);
+        if size > 0 && *offset < end {
+            return Err(Defect::new(format!(
+                "is damaged: {} overlaps another tensor",
+                quoted(name)
+            ))
+            .with_hint("download or copy it again"));
+        }
+        end = if size > 0 { offset.saturating_add(size) } else { end };
+    }
+    if end > length {
+        let message = format!("is truncated: {} bytes missing", end - length);
+        return Err(Defect::new(message).with_hint(FINISH_THE_COPY));
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! Safetensors files that the ranks of a job saved, each with its own pieces of the tensors.
+//!
+//! `torch.distributed.checkpoint` notes in each file's metadata where its pieces start. Nothing
+//! says how large the whole tensors are, so each is taken to end where its last piece does.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin};
+use crate::error::{Defect, Result, quoted};
+use crate::format::dtype::Spec;
+use crate::format::json;
+use crate::format::metadata::{BY_TENSOR, Metadata};
+use crate::tensor::Tensor;
+use crate::tensor::assembled::{Piece, assemble};
+
+#[derive(Deserialize)]
+struct Sharding {
+    saved_offsets: Vec<u64>,
+}
+
+/// The rank in a name such as `shard-00002-model-00001-of-00003.safetensors`. They count from 1.
+pub(super) fn rank_in(file_name: &str) -> Option<u32> {
+    file_name.strip_prefix("shard-")?.split_once("-model-")?.0.parse().ok()
+}
+
+/// For each file, the index of the first element of each of its pieces.
+pub(super) struct Corners(Vec<HashMap<String, Sharding>>);
+
+impl Corners {
+    /// `None` unless every file says so for all its tensors.
+    pub fn of(parts: &[Checkpoint]) -> Option<Self> {
+        let of_part = |part: &Checkpoint| {
+            let all: HashMap<_, _> = json::parse(part.metadata.as_ref()?.get(BY_TENSOR)?).ok()?;
+            part.names().all(|name| all.contains_key(name)).then_some(all)
+        };
+        parts.iter().map(of_part).collect::<Option<_>>().map(Self)
+    }
+
+    pub fn are_all_zero(&self) -> bool {
+        self.0.iter().flat_map(HashMap::values).flat_map(|it| &it.saved_offsets).all(|&at| at == 0)
+    }
+
+    /// One checkpoint of the whole tensors.
+    pub fn assemble(self, parts: &[Checkpoint]) -> Result<Checkpoint> {
+        let mut pieces = IndexMap::<_, Vec<_>>::new();
+        for (part, corners) in parts.iter().zip(&self.0) {
+            for (name, tensor) in part.tensors() {
+                let corner = corners[name].saved_offsets.clone();
+                pieces.entry(name).or_default().push(Piece { corner, tensor: tensor.clone() });
+            }
+        }
+        let tensors = pieces.into_iter().map(|(name, pieces)| {
+            let whole = whole_of(&pieces).map_err(|defect| {
+                let hint = "give the files of all the ranks of one save, each once";
+                defect.with_hint(hint).about(format_args!("the tensor {}", quoted(name)))
+            });
+            Ok((name.to_owned(), whole?))
+        });
+        let mut metadata = Metadata::default();
+        for (key, value) in parts.iter().rev().flat_map(Checkpoint::metadata) {
+            if !key.starts_with("DCP_") {
+                metadata.insert(key, value);
+            }
+        }
+        let metadata = (!metadata.is_empty()).then(|| Arc::new(metadata));
+        let files: Vec<_> = parts.iter().flat_map(|part| part.origin.files()).cloned().collect();
+        let ranks: BTreeSet<_> =
+            files.iter().filter_map(|it| rank_in(&it.location().name())).collect();
+        let absent = (1..ranks.last().copied().unwrap_or(0)).find(|rank| !ranks.contains(rank));
+        let warnings = parts.iter().flat_map(|part| part.warnings.clone());
+        let absent = absent
+            .map(|rank| format!("no file begins with shard-{rank:05}, so tensors may be missing"));
+        Ok(Checkpoint {
+            tensors: tensors.collect::<Result<_>>()?,
+            origin: Origin::Shards { files, index: None },
+            layout: Layout::foreign(Component {
+                metadata: metadata.clone(),
+                ..Component::default()
+            }),
+            metadata,
+            warnings: warnings.chain(absent).collect(),
+            ..Checkpoint::empty()
+        })
+    }
+}
+
+fn whole_of(pieces: &[Piece]) -> Result<Tensor, Defect> {
+    let (first, mut shape) = (&pieces[0].tensor, vec![0; pieces[0].tensor.shape().len()]);
+    for Piece { corner, tensor } in pieces {
+        for ((size, start), length) in shape.iter_mut().zip(corner).zip(tensor.shape()) {
+            *size = start.saturating_add(*length).max(*size);
+        }
+    }
+    assemble(Spec::new(first.dtype(), shape), pieces)
+}
+
+/// Whether two of them have a tensor of one name.
+pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
+    let mut seen = HashSet::new();
+    !parts.iter().flat_map(Checkpoint::names).all(|name| seen.insert(name))
+}

@@ -1,0 +1,84 @@
+//! Tensors of GGUF's block types, as the floats that they stand for.
+
+use std::sync::Arc;
+
+use super::Tensor;
+use super::content::{Content, ContentRef, Found};
+use crate::error::Result;
+use crate::format::block_values;
+use crate::format::dtype::{Block, Dtype, Spec};
+
+/// The stored bytes that are decoded at a time: few enough to stay in a core's cache.
+const BATCH: u64 = 256 << 10;
+
+impl Tensor {
+    /// In F32 if it has a block type, and otherwise as it is.
+    pub(crate) fn decoded(&self) -> Self {
+        let (stored, dtype) = (self.content.clone(), self.dtype());
+        let Some(block) = dtype.block() else { return self.clone() };
+        let content = Arc::new(Decoded { stored, dtype, block });
+        Self { spec: Spec::new(Dtype::F32, self.shape()), content }
+    }
+}
+
+struct Decoded {
+    stored: ContentRef,
+    dtype: Dtype,
+    block: Block,
+}
+
+impl Decoded {
+    /// The bytes that a block becomes.
+    fn width(&self) -> u64 {
+        4 * self.block.values
+    }
+
+    /// The offset and length of the blocks that a range comes from.
+    fn stored_range(&self, offset: u64, length: u64) -> (u64, u64) {
+        let (first, end) = (offset / self.width(), (offset + length).div_ceil(self.width()));
+        (first * self.block.bytes, (end - first) * self.block.bytes)
+    }
+}
+
+impl Content for Decoded {
+    fn len(&self) -> u64 {
+        self.stored.len() / self.block.bytes * self.width()
+    }
+
+    fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        let (width, mut blocks) = (self.width(), Vec::new());
+        while !buffer.is_empty() {
+            let (skip, left) = (offset % width, buffer.len() as u64);
+            let is_whole = skip == 0 && left >= width;
+            let length = if is_whole {
+                (left / width).min(BATCH / self.block.bytes) * width
+            } else {
+                left.min(width - skip)
+            };
+            let (start, count) = self.stored_range(offset, length);
+            blocks.resize(count as usize, 0);
+            self.stored.read_at(start, &mut blocks)?;
+            let out;
+            (out, buffer) = buffer.split_at_mut(length as usize);
+            if is_whole {
+                block_values::decode(self.dtype, &blocks, out)?;
+            } else {
+                let mut one = vec![0; width as usize];
+                block_values::decode(self.dtype, &blocks, &mut one)?;
+                out.copy_from_slice(&one[skip as usize..][..out.len()]);
+            }
+            offset += length;
+        }
+        Ok(())
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let (start, count) = self.stored_range(offset, length);
+        self.stored.cost(start, count).max(length)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        let (start, count) = self.stored_range(offset, length);
+        self.stored.visit_inputs(start, count, found);
+    }
+}

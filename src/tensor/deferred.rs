@@ -1,0 +1,60 @@
+//! Content whose exact place has to be looked up, as that of a zip archive's entry does.
+
+use std::sync::{Arc, OnceLock};
+
+use super::content::{Content, ContentRef, Found};
+use crate::error::Result;
+
+/// The `length` bytes that `find` gives, which lie somewhere in `span`. Locally they are found at
+/// once. Over a network that would take a request for each, so it waits for the first read.
+pub(crate) fn deferred(
+    span: ContentRef,
+    length: u64,
+    find: impl Fn() -> Result<ContentRef> + Send + Sync + 'static,
+) -> Result<ContentRef> {
+    if !span.is_fetched() {
+        return find();
+    }
+    Ok(Arc::new(Deferred { span, length, find, found: OnceLock::new() }))
+}
+
+struct Deferred<F> {
+    span: ContentRef,
+    length: u64,
+    find: F,
+    found: OnceLock<ContentRef>,
+}
+
+impl<F> Deferred<F> {
+    /// The part of the span that holds a range, if the bytes are stored in their order.
+    fn around(&self, offset: u64, length: u64) -> (u64, u64) {
+        let (whole, slack) = (self.span.len(), self.span.len().saturating_sub(self.length));
+        let start = offset.min(whole);
+        (start, (length + slack).min(whole - start))
+    }
+}
+
+// It never gives an extent: an index that is being read must not change, or wait for the network.
+impl<F: Fn() -> Result<ContentRef> + Send + Sync> Content for Deferred<F> {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        if self.found.get().is_none() {
+            // Two threads may both look. Neither then waits for the other, even after a fork.
+            let _ = self.found.set((self.find)()?);
+        }
+        self.found.wait().read_at(offset, buffer)
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let (start, _) = self.around(offset, length);
+        self.span.cost(start, length.min(self.span.len() - start))
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        let (start, length) = self.around(offset, length);
+        self.span.visit_inputs(start, length, found);
+    }
+}

@@ -1,0 +1,189 @@
+//! Deflated content, read at any offset.
+//!
+//! A deflate stream can only be decoded from its start. So the decoder's state is kept at marks
+//! along the way, and wherever a read has just ended. A read goes on from the nearest before it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use miniz_oxide::inflate::stream::{InflateState, inflate};
+use miniz_oxide::{DataFormat, MZFlush, MZStatus};
+
+use super::content::{Content, ContentRef, Found};
+use crate::error::{Error, Result};
+
+/// About how many marks an archive gets. Each takes 43 kB.
+const MARKS: u64 = 512;
+const LEAST_SPACING: u64 = 1 << 20;
+/// How many ends of reads an archive keeps.
+const RECENT: usize = 32;
+const INPUT: u64 = 64 << 10;
+
+/// What the streams of one archive share.
+pub(crate) struct Inflater {
+    spacing: u64,
+    streams: AtomicUsize,
+    /// Each with the number of its stream.
+    recent: Mutex<VecDeque<(usize, Decoder)>>,
+}
+
+#[derive(Clone)]
+struct Decoder {
+    state: Box<InflateState>,
+    consumed: u64,
+    produced: u64,
+    checksum: crc32fast::Hasher,
+}
+
+impl Inflater {
+    /// `total` is the size of all the streams, once inflated.
+    pub fn new(total: u64) -> Arc<Self> {
+        let (streams, recent) = Default::default();
+        Arc::new(Self { spacing: (total / MARKS).max(LEAST_SPACING), streams, recent })
+    }
+
+    /// The `length` bytes that `deflated` holds. A read fails with `damage` if it does not, or if
+    /// it reaches the end and the CRC-32 is not `checksum`.
+    pub fn content(
+        self: &Arc<Self>,
+        deflated: ContentRef,
+        length: u64,
+        checksum: u32,
+        damage: Error,
+    ) -> ContentRef {
+        let (shared, number) = (self.clone(), self.streams.fetch_add(1, Relaxed));
+        let marks = Mutex::default();
+        Arc::new(Inflated { shared, number, deflated, length, checksum, damage, marks })
+    }
+}
+
+struct Inflated {
+    shared: Arc<Inflater>,
+    number: usize,
+    deflated: ContentRef,
+    length: u64,
+    checksum: u32,
+    damage: Error,
+    /// One at each multiple of the spacing, as far as any read has gone. It is locked for a whole
+    /// read, so that the next one finds that read's end.
+    marks: Mutex<Vec<Decoder>>,
+}
+
+impl Inflated {
+    fn nearest(&self, marks: &[Decoder], offset: u64) -> Decoder {
+        let recent = self.shared.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let own = recent.iter().filter(|(number, _)| *number == self.number).map(|(_, it)| it);
+        let passed = &marks[..marks.partition_point(|mark| mark.produced <= offset)];
+        let before = own.filter(|each| each.produced <= offset).chain(passed.last());
+        before.max_by_key(|each| each.produced).cloned().unwrap_or_else(|| Decoder {
+            state: InflateState::new_boxed(DataFormat::Raw),
+            consumed: 0,
+            produced: 0,
+            checksum: crc32fast::Hasher::new(),
+        })
+    }
+
+    /// Fills all of `out`. `input` has the bytes that follow those consumed, if any.
+    fn decode(&self, decoder: &mut Decoder, input: &mut Vec<u8>, out: &mut [u8]) -> Result<()> {
+        let (mut used, mut filled) = (0, 0);
+        while filled < out.len() {
+            if used == input.len() {
+                let length = INPUT.min(self.deflated.len() - decoder.consumed);
+                (*input, used) = (self.deflated.read_vec(decoder.consumed, length)?, 0);
+            }
+            let step =
+                inflate(&mut decoder.state, &input[used..], &mut out[filled..], MZFlush::None);
+            (used, filled) = (used + step.bytes_consumed, filled + step.bytes_written);
+            decoder.consumed += step.bytes_consumed as u64;
+            let can_go_on =
+                step.status == Ok(MZStatus::Ok) && step.bytes_consumed + step.bytes_written > 0;
+            if step.status.is_err() || (filled < out.len() && !can_go_on) {
+                return Err(self.damage.clone());
+            }
+        }
+        input.drain(..used);
+        decoder.produced += out.len() as u64;
+        decoder.checksum.update(out);
+        let is_wrong = || decoder.checksum.clone().finalize() != self.checksum;
+        if decoder.produced == self.length && is_wrong() {
+            Err(self.damage.clone())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// About which deflated bytes a range comes from.
+    fn share(&self, offset: u64, length: u64) -> (u64, u64) {
+        super::records::share_of(&*self.deflated, self.length, offset, length)
+    }
+}
+
+impl Content for Inflated {
+    fn len(&self) -> u64 {
+        self.length
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let mut marks = self.marks.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut decoder, end) = (self.nearest(&marks, offset), offset + buffer.len() as u64);
+        let (mut input, mut skipped) = (Vec::new(), Vec::new());
+        while decoder.produced < end {
+            let (at, next_mark) =
+                (decoder.produced, (marks.len() as u64 + 1) * self.shared.spacing);
+            let out = if at < offset {
+                skipped.resize((offset.min(next_mark) - at).min(4 * INPUT) as usize, 0);
+                &mut skipped[..]
+            } else {
+                &mut buffer[(at - offset) as usize..(end.min(next_mark) - offset) as usize]
+            };
+            self.decode(&mut decoder, &mut input, out)?;
+            marks.extend((decoder.produced == next_mark).then(|| decoder.clone()));
+        }
+        let mut recent = self.shared.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.truncate(RECENT - 1);
+        recent.push_front((self.number, decoder));
+        // A read may have needed no more of the file, which could have changed all the same.
+        drop(recent);
+        self.deflated.check_unchanged()
+    }
+
+    // Inflating takes several times as long as copying, and so does getting to the first byte.
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        let (start, deflated) = self.share(offset, length);
+        self.deflated.cost(start, deflated).max(LEAST_SPACING) + length
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        let (start, length) = self.share(offset, length);
+        self.deflated.visit_inputs(start, length, found);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::content;
+
+    #[test]
+    fn any_range_in_any_order() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let plain: Vec<u8> = (0..3_500_000).map(|n| random.u8(..=(n >> 18) as u8)).collect();
+        let deflated = content::bytes(miniz_oxide::deflate::compress_to_vec(&plain, 1));
+        let (length, checksum) = (plain.len() as u64, crc32fast::hash(&plain));
+        let open = |deflated, checksum| {
+            Inflater::new(length).content(deflated, length, checksum, Error::invalid("damaged"))
+        };
+        let inflated = open(deflated.clone(), checksum);
+        for _ in 0..100 {
+            let start = random.usize(..plain.len());
+            let count = random.usize(..=(1 << random.clone().u32(..22)).min(plain.len() - start));
+            assert!(
+                inflated.read_vec(start as u64, count as u64).unwrap() == plain[start..][..count]
+            );
+        }
+        assert!(inflated.read_vec(0, length).unwrap() == plain);
+        assert!(open(deflated.clone(), !checksum).read_vec(length - 1, 1).is_err());
+        assert!(open(content::range(&deflated, 0, 1000), checksum).read_vec(0, length).is_err());
+    }
+}

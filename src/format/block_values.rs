@@ -91,10 +91,13 @@ fn half_at(bytes: &[u8]) -> f32 {
 fn q4_0(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<18, 32>(blocks, out) {
         let scale = half_at(block);
-        for (part, shift) in out.as_chunks_mut::<16>().0.iter_mut().zip([0, 4]) {
-            for (value, &byte) in part.iter_mut().zip(&block[2..]) {
-                *value = ((i32::from(byte >> shift & 15) - 8) as f32 * scale).to_le_bytes();
-            }
+        // One loop of 32 is vectorised, where two of 16 are not.
+        let mut twice = [0; 32];
+        twice[..16].copy_from_slice(&block[2..]);
+        twice[16..].copy_from_slice(&block[2..]);
+        for (place, (value, byte)) in out.iter_mut().zip(twice).enumerate() {
+            let code = i32::from(byte) >> (place / 16 * 4) & 15;
+            *value = ((code - 8) as f32 * scale).to_le_bytes();
         }
     }
 }
@@ -159,16 +162,21 @@ fn q5_k(blocks: &[u8], out: &mut [Single]) {
 #[multiversion(targets("x86_64+avx2"))]
 fn q6_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<210, 256>(blocks, out) {
-        let factor = half_at(&block[208..]);
-        for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-            let (half, quarter) = (group / 8, group % 8 / 2);
-            let lows = &block[half * 64 + group % 4 * 16..][..16];
-            let highs = &block[128 + half * 32 + group % 2 * 16..][..16];
-            let scale = factor * f32::from(block[192 + group] as i8);
-            for ((value, &low), &high) in out.iter_mut().zip(lows).zip(highs) {
-                let low = i32::from(low) >> (quarter / 2 * 4) & 15;
-                let code = low | (i32::from(high) >> (quarter * 2) & 3) << 4;
-                *value = (scale * (code - 32) as f32).to_le_bytes();
+        let (factor, mut codes) = (half_at(&block[208..]), [0; 256]);
+        for (group, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            let (half, quarter) = (group / 4, group % 4);
+            let lows = &block[half * 64 + quarter % 2 * 32..][..32];
+            let highs = &block[128 + half * 32..][..32];
+            for ((code, &low), &high) in codes.iter_mut().zip(lows).zip(highs) {
+                *code =
+                    (low >> (quarter / 2 * 4) & 15 | (high >> (quarter * 2) & 3) << 4) as i8 - 32;
+            }
+        }
+        let groups = out.as_chunks_mut::<16>().0.iter_mut().zip(codes.as_chunks::<16>().0);
+        for ((out, codes), &scale) in groups.zip(&block[192..208]) {
+            let scale = factor * f32::from(scale as i8);
+            for (value, &code) in out.iter_mut().zip(codes) {
+                *value = (scale * f32::from(code)).to_le_bytes();
             }
         }
     }

@@ -170,9 +170,10 @@ pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
             let tiled: u64 = content.transposes().iter().map(|(_, each)| each.stored.len()).sum();
             content.len() > 4 * CHUNK && tiled == content.len() && !content.is_fetched()
         });
+    let mut tile = Vec::new();
     for &(content, address) in transposes {
         for (start, transpose) in content.transposes() {
-            transpose.in_tiles(|offset, run| {
+            transpose.in_tiles(&mut tile, |offset, run| {
                 let place = (address + (start + offset) as usize) as *mut u8;
                 // SAFETY: each run lies within the content, and comes from a buffer of the tiles' own.
                 unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };

@@ -7,7 +7,7 @@ use super::strided::{self, Axis};
 use crate::format::dtype::{Dtype, Spec};
 
 /// A matrix of this many bytes is too large to be transposed as it is read.
-const LARGE: u64 = 4 << 20;
+const LARGE: u64 = 1 << 20;
 /// The most matrices that an array is taken apart into.
 const MOST_MATRICES: u64 = 1024;
 

@@ -12,6 +12,10 @@ use crate::error::Result;
 
 /// The most bytes in a tile.
 const TILE: u64 = 16 << 20;
+/// About how much of a tile is read at a time: little enough to stay in a core's cache.
+const BAND: u64 = 256 << 10;
+/// The side of the squares that are turned one at a time. A row of one is a line of that cache.
+const SQUARE: usize = 16;
 
 impl Tensor {
     /// This tensor with its axes reversed. Its elements are whole bytes.
@@ -109,24 +113,60 @@ impl Transpose {
         runs.map(with_runs_of).find(fits).unwrap_or_else(|| with_runs_of(1))
     }
 
-    /// Gives `put` every byte of the array once, in runs, each with its offset.
-    pub fn in_tiles(&self, put: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        self.in_tiles_of(TILE, put)
+    /// Gives `put` every byte of the array once, in runs, each with its offset. Using one `buffer`
+    /// for many arrays saves getting fresh memory for each.
+    pub fn in_tiles(
+        &self,
+        buffer: &mut Vec<u8>,
+        put: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.in_tiles_of(TILE, buffer, put)
     }
 
-    fn in_tiles_of(&self, limit: u64, mut put: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    /// Fills `out` with the box that has `extents` from `corner`.
+    fn read_tile(&self, corner: &[u64], extents: &[u64], out: &mut [u8]) -> Result<()> {
+        let width = self.width();
+        let turn = match (extents.len(), width) {
+            (2, 1) => turn::<1>,
+            (2, 2) => turn::<2>,
+            (2, 4) => turn::<4>,
+            (2, 8) => turn::<8>,
+            _ => return self.part(corner, extents).read_at(0, out),
+        };
+        let (rows, columns, stride) = (extents[0], extents[1], self.shape[0] * width);
+        let (most, mut band) =
+            ((BAND / (rows * width) + 1).next_multiple_of(SQUARE as u64), Vec::new());
+        for first in (0..columns).step_by(most as usize) {
+            let count = most.min(columns - first);
+            let axes = vec![
+                Axis { count, stride: stride as i64 },
+                Axis { count: rows * width, stride: 1 },
+            ];
+            band.resize((count * rows * width) as usize, 0);
+            let start = (corner[1] + first) * stride + corner[0] * width;
+            strided::bytes(&self.stored, start, axes).read_at(0, &mut band)?;
+            turn(&band, rows as usize, &mut out[(first * width) as usize..], columns as usize);
+        }
+        Ok(())
+    }
+
+    fn in_tiles_of(
+        &self,
+        limit: u64,
+        buffer: &mut Vec<u8>,
+        mut put: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let (shape, tile, width) = (&self.shape, self.tile(limit), self.width());
         let axes = || 0..shape.len();
         let grid: Vec<_> = axes().map(|axis| shape[axis].div_ceil(tile[axis])).collect();
-        let mut buffer = vec![0; (tile.iter().product::<u64>() * width) as usize];
+        buffer.resize(buffer.len().max((tile.iter().product::<u64>() * width) as usize), 0);
         for number in 0..grid.iter().product() {
             let cell = position(number, &grid);
             let corner: Vec<_> = axes().map(|axis| cell[axis] * tile[axis]).collect();
             let extents: Vec<_> =
                 axes().map(|axis| tile[axis].min(shape[axis] - corner[axis])).collect();
-            let part = self.part(&corner, &extents);
-            let bytes = &mut buffer[..part.len() as usize];
-            part.read_at(0, bytes)?;
+            let bytes = &mut buffer[..(extents.iter().product::<u64>() * width) as usize];
+            self.read_tile(&corner, &extents, bytes)?;
             // A run goes on through the last axes that the tile has whole, and one more.
             let cut = axes().rfind(|&axis| extents[axis] < shape[axis]).unwrap_or(0);
             let length: u64 = extents[cut..].iter().product();
@@ -140,8 +180,38 @@ impl Transpose {
     }
 }
 
+/// Copies `band`, which is whole columns of `rows` elements each, to the first columns of `out`,
+/// whose rows have `columns` elements.
+fn turn<const WIDTH: usize>(band: &[u8], rows: usize, out: &mut [u8], columns: usize) {
+    let (band, out) = (band.as_chunks::<WIDTH>().0, out.as_chunks_mut::<WIDTH>().0);
+    let (count, mut square) = (band.len() / rows, [[[0; WIDTH]; SQUARE]; SQUARE]);
+    for top in (0..rows).step_by(SQUARE) {
+        for left in (0..count).step_by(SQUARE) {
+            let (height, breadth) = (SQUARE.min(rows - top), SQUARE.min(count - left));
+            if (height, breadth) != (SQUARE, SQUARE) {
+                for row in top..top + height {
+                    for column in left..left + breadth {
+                        out[row * columns + column] = band[column * rows + row];
+                    }
+                }
+                continue;
+            }
+            for (column, line) in square.iter_mut().enumerate() {
+                line.copy_from_slice(&band[(left + column) * rows + top..][..SQUARE]);
+            }
+            for row in 0..SQUARE {
+                let line = &mut out[(top + row) * columns + left..][..SQUARE];
+                for (element, column) in line.iter_mut().zip(&square) {
+                    *element = column[row];
+                }
+            }
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
@@ -152,8 +222,8 @@ mod tests {
 
         #[test]
         fn tiles_have_every_byte_once(
-            shape in proptest::collection::vec(1_u64..9, 0..5),
-            limit in 2_u64..600,
+            shape in prop_oneof![vec(1_u64..9, 0..5), vec(1_u64..70, 2)],
+            limit in prop_oneof![2_u64..600, 600_u64..9000],
         ) {
             let count: u64 = shape.iter().product();
             // Each element holds its own row-major number.
@@ -164,7 +234,7 @@ mod tests {
             });
             let stored = content::bytes(stored.collect::<Vec<_>>());
             let mut runs = Vec::new();
-            Transpose { stored, shape: shape.into() }.in_tiles_of(limit, |offset, run| {
+            Transpose { stored, shape: shape.into() }.in_tiles_of(limit, &mut Vec::new(), |offset, run| {
                 runs.extend((offset..).zip(run.iter().copied()));
                 Ok(())
             }).unwrap();

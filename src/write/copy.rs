@@ -26,12 +26,12 @@ pub(crate) fn copy(
     let (mut offset, mut started, total) = (0, 0, content.len());
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
     let (mut kernel_can_copy, remote) = (true, Remote::of(content));
-    let mut transposes = content.transposes().into_iter().peekable();
+    let (mut transposes, mut tile) = (content.transposes().into_iter().peekable(), Vec::new());
     while offset < total {
         progress(offset, total)?;
         let mut length = 0;
         if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
-            transpose.in_tiles(|at, run| {
+            transpose.in_tiles(&mut tile, |at, run| {
                 let before = length;
                 disk.write(file, offset + at, run).context("write", name)?;
                 length += run.len() as u64;

@@ -53,8 +53,9 @@ def torch_files(scratch: Path) -> None:
     heading("1.6 GB from .bin to safetensors", "Its matrices are", *columns, "over the script")
     ours = []
     for label, source in [("contiguous", plain), ("all transposed", turned)]:
-        jobs = [writers.copy, partial(writers.script, SCRIPT), writers.convert]
-        times = race({name: partial(job, source) for name, job in zip(columns, jobs, strict=True)})
+        jobs = [partial(writers.copy, source), partial(writers.script, SCRIPT, source)]
+        jobs += [partial(writers.convert, source)]
+        times = race(dict(zip(columns, jobs, strict=True)))
         ratios(label, times, f"{times['`convert`'] / times[columns[1]]:.2f}x")
         ours.append(times["`convert`"])
     print(f"\nTransposed over contiguous: {ours[1] / ours[0]:.2f}x")
@@ -87,15 +88,12 @@ def with_ggml(
     decode = getattr(library, f"dequantize_row_{name.lower().replace('_k', '_K')}")
     (offset, size), out = place, np.empty(CHUNK, np.float32)
     blocks = np.fromfile(path, np.uint8, size, offset=offset)
-    arguments = [
-        *(ctypes.c_void_p(each.ctypes.data) for each in [blocks, out]),
-        ctypes.c_int64(CHUNK),
-    ]
+    arguments = [blocks.ctypes, out.ctypes, ctypes.c_int64(CHUNK)]
     with open(path, "rb") as file:
         start = time.perf_counter()
         for at in range(offset, path.stat().st_size, size):
             if is_read:
-                os.preadv(file.fileno(), [memoryview(blocks)], at)
+                os.preadv(file.fileno(), [blocks.data], at)
             decode(*arguments)
         return time.perf_counter() - start
 

@@ -62,7 +62,8 @@ def small_reads(hub: Hub) -> None:
 
 def many_shards(hub: Hub, bucket: Bucket, web: Web) -> None:
     """As many shards and tensors as DeepSeek-V3 has."""
-    folder, homes = hub.folder / "org/large/main", {}
+    folder = hub.folder / "org/large/main"
+    homes: dict[str, str] = {}
     folder.mkdir(parents=True)
     for shard in range(163):
         file = f"model-{shard + 1:05}-of-00163.safetensors"
@@ -218,7 +219,7 @@ def real_s3(scratch: Path, local: Path) -> None:
         columns = ["`rclone mount`", "With its cache", "safetfs", "With no cache"]
         heading(f"A first read through a mount of {server}", "Job", *columns)
         theirs = partial(rclone_read, store.url, scratch / "rclone")
-        reads = {
+        reads: dict[str, Callable[[], float]] = {
             "rclone": theirs,
             "full": partial(theirs, "--vfs-cache-mode=full"),
             "cached": cold(partial(ours, "20GB")),

@@ -16,7 +16,11 @@ base = torch.arange(6.0).reshape(2, 3)
 values = [
     {"a": base, "b": [base.t(), base[1].expand(2, 3)], "c": (1, -2.5, "é", None, 2**70, {3})},
     argparse.Namespace(array=np.eye(2, order="F"), number=np.float32(1), size=base.shape),
-    {"conj": base.cfloat().conj(), "sparse": base.to_sparse(), "new": base.to(torch.uint16)},
+    {
+        "conj": base.to(torch.complex64).conj(),
+        "sparse": base.to_sparse(),
+        "new": base.to(torch.uint16),
+    },
     torch.nn.Linear(1, 1),
 ]
 for number, value in enumerate(values):

@@ -157,6 +157,7 @@ pub(crate) struct WeightsFile {
     pub conforms: bool,
     /// Whether it is not a safetensors file at all.
     pub is_foreign: bool,
+    pub is_gguf: bool,
     /// Whether it also has tensors that the index takes from another file.
     pub has_unused_copies: bool,
 }

@@ -33,6 +33,8 @@ def work(rank, folder):
     nested = {"model": tensors, "progress": {"step": 7, "name": "run"}}
     dcp.save(nested, checkpoint_id=f"{folder}/distcp")
     dcp.save(nested, checkpoint_id=f"{folder}/apart", use_collectives=False)
+    own = {"same": torch.ones(3), "own": torch.full([3], rank), "rank": rank}
+    dcp.save(own, checkpoint_id=f"{folder}/own", use_collectives=False)
     inside = SerializationFormat.SAFETENSORS
     dcp.save(
         nested, storage_writer=dcp.FileSystemWriter(f"{folder}/inside", serialization_format=inside)

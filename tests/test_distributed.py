@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import save_distributed
+import torch
 from container_support import assert_same, flattened, info, loaded, refusal
 from safetensors.torch import load_file
 from support import metadata_of, run, shell
@@ -47,6 +48,18 @@ def test_the_ranks_files_given_one_by_one(saved, tmp):
     assert_same(load_file(tmp / "out.safetensors"), EXPECTED)
     assert "two pieces" in refusal("info", *files, files[0])
     assert info(files[1])["tensors"]["model.grid"]["shape"] == [151, 515]
+    assert "only one rank's pieces" in run("info", files[1]).stderr
+
+
+def test_other_torch_files_do_not_hide_it(saved, tmp):
+    torch.save({"rng": torch.ones(3)}, shutil.copytree(saved / "distcp", tmp / "in") / "meta.pt")
+    assert_same(loaded(tmp / "in"), EXPECTED)
+
+
+def test_ranks_that_saved_different_values_under_one_name(saved, tmp):
+    said = refusal("convert", saved / "own", tmp / "out")
+    assert 'cannot be read: "own"\n' in said
+    assert 'the first counts: "rank"' in said
 
 
 def test_a_missing_piece_is_named(saved, tmp):

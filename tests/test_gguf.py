@@ -91,7 +91,8 @@ def small(tmp):
 
 def test_slices_and_views(small, mount):
     path, values = small
-    mounted, q = mount(path), values["q"]
+    write(path.parent / "tokenizer.bin", b"not weights")
+    mounted, q = mount(path.parent), values["q"]
     sidecar = json.loads((mounted / "tensors/q.json").read_text())
     assert sidecar == {"dtype": "Q8_0", "shape": [300, 96], "nbytes": 300 * 3 * 34}
     raw = np.fromfile(mounted / "slices/q/5:1:-2,32:", np.uint8).reshape(2, -1)

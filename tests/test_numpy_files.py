@@ -1,5 +1,7 @@
 """`.npy` and `.npz` files as sources."""
 
+import zipfile
+
 import numpy as np
 import pytest
 from container_support import assert_same, loaded, refusal
@@ -42,6 +44,9 @@ def test_what_cannot_be_read(tmp):
     said = refusal("convert", tmp / "m.npz", tmp / "out.safetensors")
     assert 'Python objects: "objects"' in said
     run("convert", tmp / "m.npz", tmp / "out.safetensors", "--select", "w")
+    with zipfile.ZipFile(tmp / "m.npz", "a") as archive:
+        archive.writestr("model.pt", "")
+    assert '"model.pt"' in run("info", tmp / "m.npz").stderr
     np.save(tmp / "w.npy", VALUES)
     for name in ["w.npy", "m.npz"]:
         cut = write(tmp / "cut", (tmp / name).read_bytes()[:-9])

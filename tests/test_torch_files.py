@@ -25,7 +25,7 @@ FORMS = [(is_zip, protocol) for is_zip in [True, False] for protocol in [2, 3, 4
 
 
 def save(value, path, is_zip=True, protocol=2):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(value, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     return path
 
@@ -190,7 +190,7 @@ def test_plain_values_and_unknown_classes(tmp, protocol):
     plain |= {"step": np.int16(-7), "best": np.float32(0.1), "colour": Colour.RED, "set": {4}}
     plain |= {"dtype": torch.bfloat16, "size": one.shape, "format": "mine"}
     value = {"options": options, "pair": Pair(one, 5), "path": pathlib.PurePosixPath("a")}
-    value |= {"objects": np.array([None, {"x": arrays["c"]}]), "strings": np.array(["a"])}
+    value |= {"objects": np.array([None, {"x": arrays["c"]}])}
     path = save(value | plain | arrays, tmp / "m.pt", protocol=protocol)
     expected = {"options.slotted.held": one, "pair.0": one, "objects.1.x": arrays["c"]}
     assert_same(loaded(path), expected | arrays)
@@ -240,6 +240,7 @@ def test_what_cannot_be_served_blocks_an_output_until_it_is_dropped(tmp):
         "numpy": np.ones(2, np.complex128),
         "qint": torch.quantize_per_tensor(w, 1, 0, torch.qint8),
     }
+    odd |= {"strings": np.array(["a"]), "masked": np.ma.masked_array([1.0], [True])}
     for is_zip in [True, False]:
         path, out = save({"w": w, "odd": odd}, tmp / "m.pt", is_zip), tmp / f"{is_zip}.safetensors"
         warnings = run("check", path, code=1).stderr
@@ -249,7 +250,9 @@ def test_what_cannot_be_served_blocks_an_output_until_it_is_dropped(tmp):
         assert '"x.qint"' in refusal(
             "convert", path, out, "--rename", "odd", "x", "--drop", "x.[!q]*"
         )
+        assert "--drop" in refusal("diff", path, path, code=2)
         run("convert", path, out, "--drop", "odd.*")
+        run("diff", path, out, "--drop", "odd.*")
         assert_same(load_file(out), {"w": w})
 
 
@@ -280,6 +283,10 @@ def test_pickles_past_the_limits(tmp):
         (doubling(lambda it: [it, it]), "limit"),
         (doubling(lambda it: argparse.Namespace(a=it, b=it)), "limit"),
         (dict.fromkeys(range(2000), "x" * 100_000), "limit"),
+        (
+            [[[torch.ones([2] * 12 + [1] * 52).permute(*range(63, -1, -1))] * 99] * 100] * 100,
+            "limit",
+        ),
         (torch.ones(1).expand(1 << 30, 1 << 30), "2,000 times"),
     ]:
         assert said in refusal("info", save(value, tmp / "m.pt"))
@@ -378,6 +385,15 @@ def test_which_file_of_a_folder_is_meant(tmp):
             save({"w": torch.tensor(number)}, tmp / chosen / name)
         assert run("ls", tmp / chosen, "model").stdout == f"{chosen}.safetensors\n"
         assert loaded(tmp / chosen)["w"] == 0
+    save({"epoch": 3}, tmp / "run/args.pt")
+    save({"w": torch.ones(1)}, tmp / "run/step/model.pt")
+    assert "PyTorch or GGUF" in refusal("info", tmp / "run")
+    save({"w": torch.ones(1)}, tmp / "run/step/model.ckpt")
+    assert "ambiguous" in refusal("info", tmp / "run/step")
+    write(tmp / "pipe/model_index.json", b'{"unet": ["a", "b"]}')
+    for name in ["learned_embeds.bin", "unet/diffusion_pytorch_model.bin"]:
+        save({"w": torch.ones(1), "split": {"count": 5}}, tmp / "pipe" / name)
+    assert list(info(tmp / "pipe")["tensors"]) == ["unet.w"]
     ranks = [save({"w": torch.ones(1)}, tmp / f"ranks/consolidated.0{n}.pth") for n in range(2)]
     assert "ambiguous" in refusal("info", tmp / "ranks")
     assert "only a part of it" in refusal("info", *ranks)
@@ -393,3 +409,13 @@ def test_from_a_server_it_opens_in_a_few_requests(web, tmp, is_zip):
     run("convert", source, tmp / "out.safetensors")
     assert_same(load_file(tmp / "out.safetensors"), value)
     assert len(web.take()) < 60
+
+
+class SetLater:
+    def __reduce__(self):
+        return SetLater, (), {"w": torch.ones(2)}, None, None, print
+
+
+def test_a_tensor_that_only_code_would_put_in_place(tmp):
+    path = save({"a": torch.ones(1), "b": SetLater()}, tmp / "m.pt")
+    assert '"storage.1"' in refusal("convert", path, tmp / "out.safetensors")

@@ -12,6 +12,8 @@ use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
 use crate::storage::BlobRef;
 use crate::tensor::Tensor;
 
+/// How many bytes of text each dimension of a tensor counts for, since it too takes memory.
+const DIMENSION: usize = 16;
 const MAX_TENSORS: usize = 1_000_000;
 /// Tensors can be larger than their file: some are compressed, and views can repeat values. They
 /// may have this many times its size, and this much more.
@@ -24,6 +26,8 @@ pub(super) struct Findings {
     /// The last number that was added to each name that came twice.
     repeats: HashMap<String, u64>,
     renamed: Examples,
+    /// Each follows the name of the source.
+    pub warnings: Vec<String>,
     /// How many more bytes there may be, of names and values, and of tensors.
     text_room: u64,
     data_room: u64,
@@ -33,9 +37,9 @@ impl Findings {
     /// `size` is that of the files that they come from.
     pub fn new(size: u64) -> Self {
         let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);
-        let (tensors, unserved, metadata, repeats, renamed) = Default::default();
+        let (tensors, unserved, metadata, repeats, renamed, warnings) = Default::default();
         let (text_room, data_room) = (MAX_JSON_BYTES, data_room.min(1 << 56));
-        Self { tensors, unserved, metadata, repeats, renamed, text_room, data_room }
+        Self { tensors, unserved, metadata, repeats, renamed, warnings, text_room, data_room }
     }
 
     /// Loaders refuse a safetensors file that does not say which framework it is from.
@@ -66,6 +70,7 @@ impl Findings {
         }
         match found {
             Ok(tensor) => {
+                self.take_room(DIMENSION * tensor.shape().len())?;
                 self.data_room = self.data_room.checked_sub(tensor.nbytes()).ok_or_else(|| {
                     beyond_limit("has tensors that are over 2,000 times its own size, plus 16 GiB")
                 })?;
@@ -78,7 +83,7 @@ impl Findings {
 
     pub fn add_value(&mut self, key: &str, value: &str) -> Result<(), Defect> {
         if self.metadata.get(key) != Some(value) {
-            self.take_text(value)?;
+            self.take_room(value.len())?;
             let key = self.distinct(key, |this, key| this.metadata.get(key).is_some())?;
             self.metadata.insert(key, value);
         }
@@ -92,9 +97,9 @@ impl Findings {
         is_taken: fn(&Self, &str) -> bool,
     ) -> Result<String, Defect> {
         let mut own = name.to_owned();
-        self.take_text(name)?;
+        self.take_room(name.len())?;
         while is_taken(self, &own) {
-            self.take_text(name)?;
+            self.take_room(name.len())?;
             let number = self.repeats.entry(name.to_owned()).or_insert(1);
             *number += 1;
             own = format!("{name}~{number}");
@@ -103,16 +108,16 @@ impl Findings {
     }
 
     /// Each text counts for some more, which is what it takes in a header.
-    fn take_text(&mut self, text: &str) -> Result<(), Defect> {
-        self.text_room = self.text_room.checked_sub(text.len() as u64 + 8).ok_or_else(|| {
-            beyond_limit("has more than 100,000,000 bytes of names and plain values")
+    fn take_room(&mut self, bytes: usize) -> Result<(), Defect> {
+        self.text_room = self.text_room.checked_sub(bytes as u64 + 8).ok_or_else(|| {
+            beyond_limit("has more than 100,000,000 bytes of names, shapes and plain values")
         })?;
         Ok(())
     }
 
     /// A checkpoint that has no files yet. `label` is what messages call it.
     pub fn into_checkpoint(self, label: &str) -> Checkpoint {
-        let mut warnings = Vec::new();
+        let mut warnings: Vec<_> = self.warnings.iter().map(|it| format!("{label} {it}")).collect();
         if !self.renamed.is_empty() {
             let names = self.renamed;
             warnings
@@ -147,6 +152,7 @@ impl Findings {
             tensors: checkpoint.tensors.len(),
             conforms: false,
             is_foreign: true,
+            is_gguf: false,
             has_unused_copies: false,
         }];
         let layout = Layout::foreign(Component { files, metadata, ..Component::default() });

@@ -1,5 +1,7 @@
 //! A GGUF file.
 
+use std::sync::Arc;
+
 use super::findings::Findings;
 use super::{Container, Probe};
 use crate::checkpoint::Checkpoint;
@@ -15,7 +17,10 @@ impl Container for Gguf {
     fn open_file(&self, Probe { file, start, label }: &Probe<'_>) -> Option<Result<Checkpoint>> {
         start.starts_with(gguf::MAGIC).then(|| {
             let found = read(&content::stored(file)).map_err(|unusable| unusable.about(label))?;
-            Ok(found.into_file(file, label))
+            let mut checkpoint = found.into_file(file, label);
+            let components = &mut Arc::make_mut(&mut checkpoint.layout).components;
+            components.iter_mut().flat_map(|it| &mut it.files).for_each(|it| it.is_gguf = true);
+            Ok(checkpoint)
         })
     }
 }

@@ -22,6 +22,7 @@ impl Container for Safetensors {
                 tensors: checkpoint.tensors.len(),
                 conforms,
                 is_foreign: false,
+                is_gguf: false,
                 has_unused_copies: false,
             }];
             Checkpoint {

@@ -69,6 +69,11 @@ impl Candidates {
         self.all.is_empty()
     }
 
+    /// Whether a loader would look for any of them.
+    pub fn has_usual_name(&self) -> bool {
+        self.all.iter().any(|each| each.is_base() || each.name.stem == ADAPTER_STEM)
+    }
+
     pub fn has_variant(&self, variant: &str) -> bool {
         self.all.iter().any(|each| each.is_variant(variant))
     }
@@ -87,6 +92,12 @@ impl Candidates {
                 return stale.pop().map(|(_, index)| Listing::open(index)).transpose();
             };
             break match &chosen.form {
+                // As for `model.pt` beside `model.ckpt`.
+                Form::File(_)
+                    if left.iter().filter(|it| it.is_file_named(&chosen.name)).count() > 1 =>
+                {
+                    return Ok(None);
+                }
                 Form::File(at) => open_file(at)?,
                 Form::Shards(set) => set.open(&self.folder)?,
                 Form::Index(at) => {
@@ -188,6 +199,10 @@ impl Candidate {
             Form::Index(path) | Form::File(path) => Some(path),
             Form::Shards(_) => None,
         }
+    }
+
+    fn is_file_named(&self, name: &WeightsName) -> bool {
+        matches!(self.form, Form::File(_)) && self.name == *name
     }
 
     /// Whether an adapter beside it would be an adapter of it.

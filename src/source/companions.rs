@@ -13,6 +13,7 @@ use crate::tensor::content;
 const WEIGHTS: &[&str] = &[
     "bin",
     "ckpt",
+    "distcp",
     "ggml",
     "gguf",
     "h5",

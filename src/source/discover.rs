@@ -41,25 +41,35 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     if let Some(checkpoint) = open_ranks(folder)? {
         return Ok(checkpoint);
     }
-    let mut searched = Vec::new();
-    for family in [Family::Safetensors, Family::Torch, Family::Gguf] {
-        let found = Candidates::of(folder, family)?;
-        if family == Family::Gguf
-            && let Some(checkpoint) = container::dcp::open(folder)?
-        {
-            return Ok(checkpoint);
-        }
-        match open_family(folder, &found, variant)? {
-            Some(checkpoint) => return Ok(checkpoint),
-            None if found.is_empty() => searched.push(found),
-            None => return Err(found.refusal(variant)),
-        }
+    let open = |found: &Candidates| match open_family(folder, found, variant)? {
+        None if !found.is_empty() => Err(found.refusal(variant)),
+        opened => Ok(opened),
+    };
+    let safetensors = Candidates::of(folder, Family::Safetensors)?;
+    if let Some(checkpoint) = open(&safetensors)? {
+        return Ok(checkpoint);
     }
-    Err(searched
-        .iter()
-        .find(|found| found.has_any_below())
-        .unwrap_or(&searched[0])
-        .refusal(variant))
+    let (torch, gguf) =
+        (Candidates::of(folder, Family::Torch)?, Candidates::of(folder, Family::Gguf)?);
+    let opened = if torch.has_usual_name() {
+        open(&torch)?
+    } else if let Some(distributed) = container::dcp::open(folder)? {
+        Some(distributed)
+    } else {
+        pipeline::open(folder, pipeline::Parts::of(folder)?, Family::Torch, variant)?
+    };
+    if let Some(checkpoint) = opened {
+        return Ok(checkpoint);
+    }
+    // Any other `.pt` or `.bin` may be no weights at all, but a tokenizer or a run's settings.
+    match open(&torch) {
+        Ok(Some(found)) if found.tensors.len() + found.unserved.len() > 0 => Ok(found),
+        Err(error) if gguf.is_empty() => Err(error),
+        _ => open(&gguf)?.ok_or_else(|| {
+            let mut all = [&safetensors, &torch, &gguf].into_iter().filter(|it| it.is_empty());
+            all.find(|it| it.has_any_below()).unwrap_or(&safetensors).refusal(variant)
+        }),
+    }
 }
 
 /// `None` unless its safetensors files are just those of the ranks of a job.

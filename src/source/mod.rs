@@ -53,7 +53,7 @@ impl Checkpoint {
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
         let checkpoint = match &sources[..] {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => discover::with_rest_of_set(open(source)?)?,
+            [source] => rank_files::warn_if_one_piece(discover::with_rest_of_set(open(source)?)?),
             _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint).map(|()| checkpoint)

@@ -103,3 +103,15 @@ pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
     let mut seen = HashSet::new();
     !parts.iter().flat_map(Checkpoint::names).all(|name| seen.insert(name))
 }
+
+/// For a file that was given alone, though its metadata shows that it has only pieces.
+pub(super) fn warn_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
+    let corners = Corners::of(std::slice::from_ref(&checkpoint));
+    if let (Origin::File(file), Some(false)) =
+        (&checkpoint.origin, corners.map(|it| it.are_all_zero()))
+    {
+        let file = file.location();
+        checkpoint.warnings.push(format!("{file} has only one rank's pieces: give its folder"));
+    }
+    checkpoint
+}

@@ -12,7 +12,7 @@ use super::opening::OpeningOptions;
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::edit::{Glob, Limits};
-use crate::error::{Error, Result};
+use crate::error::{Error, Examples, Result};
 use crate::render::compare::Tolerance;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
@@ -62,7 +62,15 @@ impl Arguments {
         let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
         let open = |path| Ok::<_, Error>(self.opening.open(&[path])?.with_companions(&[]));
         let (old, new) = (open(&self.old)?, open(&self.new)?);
-        Error::all(limits.mistakes(&old.names().chain(new.names())))?;
+        let unserved = old.unserved.keys().chain(new.unserved.keys()).map(String::as_str);
+        Error::all(limits.mistakes(&old.names().chain(new.names()).chain(unserved.clone())))?;
+        let unserved: Examples = unserved.filter(|name| limits.include(name)).collect();
+        if !unserved.is_empty() {
+            return Err(Error::invalid(format!(
+                "some tensors cannot be read to compare: {unserved}"
+            ))
+            .with_hint("leave them out with --drop"));
+        }
         let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {
             absolute: self.atol.unwrap_or(0.0),
             relative: self.rtol.unwrap_or(0.0),

@@ -12,7 +12,7 @@ use super::findings::Findings;
 use super::zip::Archive;
 use super::{safetensors, torch};
 use crate::checkpoint::{Checkpoint, Origin};
-use crate::error::{Defect, Error, Kind, Result, Unusable, quoted};
+use crate::error::{Defect, Error, Examples, Kind, Result, Unusable, quoted};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::dtype::Spec;
 use crate::storage::{BlobRef, Location, map_overlapping};
@@ -65,9 +65,15 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
     let open = |place: &&Place| files[&*place.file].archive(place);
     let mut archives =
         map_overlapping(&values.collect::<Vec<_>>(), folder.is_remote(), open)?.into_iter();
+    let mut differing = Examples::default();
     for (name, item) in &items {
+        let copies_differ = copies_differ(item, &files)?;
         let about = |defect: Defect| defect.about(format_args!("{} in {folder}", quoted(name)));
         match item {
+            Item::Tensor { .. } if copies_differ => {
+                let reason = "saved by several ranks, and not known to be the same in each";
+                found.add(name, Err(reason.into())).map_err(about)?;
+            }
             Item::Tensor { spec, chunks } => {
                 let piece = |chunk: &Chunk| files[&*chunk.place.file].piece(name, spec, chunk);
                 let pieces = chunks.iter().map(piece).collect::<Result<Vec<_>>>()?;
@@ -79,6 +85,9 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
                 found.add(name, Ok(whole?)).map_err(about)?;
             }
             Item::Value(place) => {
+                if copies_differ {
+                    differing.push(name);
+                }
                 let read =
                     archives.next().map(|it| torch::read_archive(&it, (&mut found, name), name));
                 read.transpose()
@@ -87,8 +96,26 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
             Item::Unserved(reason) => found.add(name, Err(reason.clone())).map_err(about)?,
         }
     }
+    let warning = format!("has values that differ by rank, of which the first counts: {differing}");
+    found.warnings.extend((!differing.is_empty()).then_some(warning));
     let origin = Origin::Shards { files: blobs, index: None };
     Ok(Checkpoint { origin, ..found.into_checkpoint(&folder.to_string()) })
+}
+
+/// An archive ends in its directory, which has the checksum of each of its parts.
+fn copies_differ(item: &Item, files: &BTreeMap<&str, Arc<DataFile>>) -> Result<bool> {
+    let end_of = |place: &Place| {
+        let length = place.length.min(2048);
+        files[&*place.file].span(place).read_vec(place.length - length, length)
+    };
+    for place in item.places() {
+        for copy in &place.copies {
+            if place.length == 0 || end_of(place)? != end_of(copy)? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// By their names. Fails if one is missing or short, and names a piece that it should hold.
@@ -98,7 +125,7 @@ fn open_files<'a>(
 ) -> Result<BTreeMap<&'a str, Arc<DataFile>>> {
     let mut needed = BTreeMap::<&str, (u64, &str)>::new();
     for (name, item) in items {
-        for place in item.places() {
+        for place in item.places().into_iter().flat_map(|it| it.copies.iter().chain([it])) {
             let (end, _) = needed.entry(&place.file).or_insert((0, name));
             *end = place.offset.saturating_add(place.length).max(*end);
         }

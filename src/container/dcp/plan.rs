@@ -44,6 +44,8 @@ pub(super) struct Place {
     /// give the length of the bare values.
     pub length: u64,
     pub is_transformed: bool,
+    /// Where other ranks saved the same piece, if they did not talk to each other.
+    pub copies: Vec<Self>,
 }
 
 impl Item {
@@ -79,17 +81,17 @@ pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Res
             (Some(Item::Tensor { spec, chunks }), Item::Tensor { spec: same, chunks: more })
                 if *spec == same =>
             {
-                // Each rank then saves its own copy of what all of them have.
-                let is_new = |chunk: &&Chunk| {
-                    chunks.iter().all(|it| (&it.corner, &it.shape) != (&chunk.corner, &chunk.shape))
-                };
-                let new: Vec<_> = more.iter().map(|chunk| is_new(&chunk)).collect();
-                chunks.extend(
-                    more.into_iter().zip(new).filter_map(|(chunk, is_new)| is_new.then_some(chunk)),
-                );
+                for chunk in more {
+                    let is_same =
+                        |it: &&mut Chunk| (&it.corner, &it.shape) == (&chunk.corner, &chunk.shape);
+                    match chunks.iter_mut().find(is_same) {
+                        Some(first) => first.place.copies.push(chunk.place),
+                        None => chunks.push(chunk),
+                    }
+                }
             }
-            (Some(Item::Value(_)), Item::Value(_))
-            | (Some(Item::Unserved(_)), Item::Unserved(_)) => {}
+            (Some(Item::Value(first)), Item::Value(copy)) => first.copies.push(copy),
+            (Some(Item::Unserved(_)), Item::Unserved(_)) => {}
             _ => {
                 return Err(Defect::new(format!(
                     "disagrees with another rank's on {}",
@@ -129,7 +131,7 @@ impl Plan<'_> {
         let file = inside_folder(file)?.to_str()?.into();
         self.places.insert(
             (name, corner),
-            Place { file, offset: offset?, length: length?, is_transformed },
+            Place { file, offset: offset?, length: length?, is_transformed, copies: Vec::new() },
         );
         Some(())
     }

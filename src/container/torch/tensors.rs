@@ -242,10 +242,8 @@ impl<'a> Tensors<'a> {
                 let bytes = bytes.ok_or_else(|| damaged("a NumPy array lacks its values"))?;
                 Ok(Some(Ok(array::dense(&bytes, spec, 0, is_fortran_order, is_big_endian))))
             }
-            Some(Array::OtherNumbers(code)) => {
-                Ok(Some(Err(format!("NumPy arrays of the kind {}", printable(&code)))))
-            }
-            Some(Array::Objects(_) | Array::Other) | None => Ok(None),
+            Some(Array::Unusable(kind)) => Ok(Some(Err(format!("NumPy arrays {kind}")))),
+            Some(Array::Objects(_)) | None => Ok(None),
         }
     }
 

@@ -1,8 +1,8 @@
 //! Giving each tensor and each plain value of a pickle its dotted path.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::tensors::Tensors;
+use super::tensors::{Storage, Tensors};
 use crate::container::findings::{Findings, beyond_limit};
 use crate::error::{Unusable, quoted};
 use crate::format::pickle::numpy::{self, Array};
@@ -34,7 +34,12 @@ pub(super) fn walk(tensors: &Tensors<'_>, found: &mut Findings, path: &str, name
         steps: STEPS_PER_OBJECT * pickle.len() + SPARE_STEPS,
         is_quiet: false,
     };
-    walk.visit(pickle.root)
+    walk.visit(pickle.root)?;
+    let strays = pickle.stray_persistent_ids().filter_map(|id| Storage::of(pickle, id));
+    for key in strays.map(|storage| storage.key).collect::<BTreeSet<_>>() {
+        found.add(&format!("storage.{key}"), Err("put in place only by running code".into()))?;
+    }
+    Ok(())
 }
 
 struct Walk<'a> {

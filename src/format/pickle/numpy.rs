@@ -13,12 +13,10 @@ pub(crate) enum Array {
         is_fortran_order: bool,
         data: Id,
     },
-    /// Numbers of a kind that a checkpoint cannot hold, with NumPy's code for it.
-    OtherNumbers(String),
+    /// One that a checkpoint cannot hold, with what kind it is.
+    Unusable(String),
     /// Python's objects, in this sequence.
     Objects(Id),
-    /// Strings, dates and the like.
-    Other,
 }
 
 /// The name of a function or class of NumPy, without its module, which varies.
@@ -45,12 +43,12 @@ pub(crate) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
             ("_frombuffer", &[data, dtype, shape, order], _) => {
                 (shape, dtype, pickle.text(order) == Some("F"), data)
             }
-            // Its axes are stored in an order of their own.
-            ("_frombuffer", _, _) => return Some(Array::OtherNumbers("permuted".into())),
+            ("_frombuffer", _, _) => return Some(Array::Unusable("with permuted axes".into())),
+            ("_mareconstruct", _, _) => return Some(Array::Unusable("with masks".into())),
             _ => return None,
         };
     let Some((code, is_big_endian)) = dtype_of(pickle, dtype) else {
-        return Some(Array::OtherNumbers("unknown".into()));
+        return Some(Array::Unusable("of an unknown dtype".into()));
     };
     Some(match npy::dtype_of(code) {
         Some(dtype) => {
@@ -58,8 +56,7 @@ pub(crate) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
             Array::Numbers { spec, is_big_endian, is_fortran_order, data }
         }
         None if code.starts_with('O') => Array::Objects(data),
-        None if code.starts_with(['f', 'c', 'V']) => Array::OtherNumbers(code.to_owned()),
-        None => Array::Other,
+        None => Array::Unusable(format!("of the dtype {}", crate::error::quoted(code))),
     })
 }
 

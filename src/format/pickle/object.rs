@@ -62,6 +62,24 @@ impl Pickle {
         })
     }
 
+    /// Those that the root does not lead to. Only running the pickle would put them in place.
+    pub fn stray_persistent_ids(&self) -> impl Iterator<Item = Id> {
+        let (mut is_reached, mut waiting) = (vec![false; self.len()], vec![self.root]);
+        while let Some(id) = waiting.pop() {
+            if !std::mem::replace(&mut is_reached[id as usize], true) {
+                match self.get(id) {
+                    Object::Sequence(inner) | Object::Dict(inner) => waiting.extend(inner),
+                    &Object::Call(Call { callee, arguments, state, items, entries }) => {
+                        waiting.extend([callee, arguments, state, items, entries]);
+                    }
+                    &Object::Persistent(inner) => waiting.push(inner),
+                    _ => {}
+                }
+            }
+        }
+        self.persistent_ids().filter(move |&id| !is_reached[id as usize])
+    }
+
     pub fn text(&self, id: Id) -> Option<&str> {
         match self.get(id) {
             Object::Text(text) => Some(text),

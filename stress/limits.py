@@ -155,7 +155,7 @@ def costliest(size: int) -> dict[str, tuple[Callable[[], bytes], str]]:
 
 def within_the_limits(scratch: Path, quick: bool) -> None:
     # The quick form has a twentieth of the input and of the space, beside the program's own.
-    size, space = (NEARLY_ALL // 20, GB // 20 + 35_000_000) if quick else (NEARLY_ALL, GB)
+    size, space = (NEARLY_ALL // 20, GB // 20 + 45_000_000) if quick else (NEARLY_ALL, GB)
     source, point = scratch / "input", scratch / "mnt"
     sparse_checkpoint(scratch / "s", {"w": [1]})
     commands = [

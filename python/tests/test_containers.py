@@ -42,7 +42,7 @@ def test_block_types_are_decoded(tmp, mount):
         assert file.get_slice("q").get_dtype() == "F32"
         np.testing.assert_equal(file.get_tensor("q"), values)
         np.testing.assert_equal(file.get_slice("q")[[7, 1], 3:40], values[[7, 1], 3:40])
-    np.testing.assert_equal(np.asarray(safetfs.read(mount(path) / "slices/q/2:4")), values[2:4])
+    np.testing.assert_equal(np.from_dlpack(safetfs.read(mount(path) / "slices/q/2:4")), values[2:4])
     halves = {"q": torch.from_numpy(values).half()}
     assert_same(safetfs.load_state_dict(path, dtype="float16"), halves)
     model = safetfs.Checkpoint(path)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
+use rangemap::RangeSet;
 
 use super::buffer::{Memory, Place};
 use super::parallel;
@@ -96,7 +97,18 @@ fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
     };
     let runs =
         tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));
-    let runs: Vec<_> = runs.collect();
+    // Tied tensors are one run of a PyTorch file. Only the first is mapped, and the rest are read.
+    let mut taken = HashMap::<_, RangeSet<u64>>::new();
+    let mut is_apart = |run: &Extent| {
+        let (taken, range) = (
+            taken.entry(Arc::as_ptr(&run.blob).addr()).or_default(),
+            run.offset..run.offset + run.length,
+        );
+        let is_apart = !taken.overlaps(&range);
+        taken.insert(range);
+        is_apart
+    };
+    let runs: Vec<_> = runs.map(|run| run.filter(&mut is_apart)).collect();
     let mut spans = HashMap::<_, Extent>::new();
     for run in runs.iter().flatten() {
         let span = spans.entry(Arc::as_ptr(&run.blob).addr()).or_insert_with(|| run.clone());

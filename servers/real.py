@@ -94,6 +94,7 @@ def nginx(files: Path, folder: Path) -> Iterator[tuple[str, Path]]:
 def s3(folder: Path) -> Iterator[ObjectStore]:
     """It has the bucket `models`. Without SeaweedFS, our own imitation stands in."""
     import boto3
+    from boto3.s3.transfer import TransferConfig
 
     if not program("weed"):
         with Bucket(folder) as imitation:
@@ -115,7 +116,9 @@ def s3(folder: Path) -> Iterator[ObjectStore]:
     client = boto3.client("s3", endpoint_url=url, **login)
 
     def put(key: str, data: bytes) -> None:
-        client.upload_fileobj(io.BytesIO(data), *key.split("/", 1))
+        # A SeaweedFS that has just started can fail parts that arrive at once.
+        in_turn = TransferConfig(use_threads=False)
+        client.upload_fileobj(io.BytesIO(data), *key.split("/", 1), Config=in_turn)
 
     with running(words, ports[0], folder) as process:
         until_it_works(lambda: client.create_bucket(Bucket="models"), process)

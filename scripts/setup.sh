@@ -29,17 +29,30 @@ need_rust() {
   need cc:build-essential fusermount3:fuse3
 }
 
-# need_python GROUP...: activates .venv, with those dependency groups of pyproject.toml in it.
-need_python() {
+need_uv() {
   need python3:python3
   python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
   if [ ! -x .venv/bin/uv ]; then
     python3 -m venv .venv
     .venv/bin/pip install --quiet uv
   fi
+}
+
+# need_python GROUP...: activates .venv, with those dependency groups of pyproject.toml in it.
+need_python() {
+  need_uv
   export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
   # The system's certificates and a patient timeout, as pip has: proxies need both.
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
+}
+
+# Activates target/quantizers, with the libraries that quantizers/ calls. They stay out of .venv
+# because transformers and PEFT import some of them on sight, which slows and changes both.
+need_quantizers() {
+  need_uv
+  [ -x target/quantizers/bin/python ] || .venv/bin/uv venv --quiet --python .venv/bin/python target/quantizers
+  export VIRTUAL_ENV=$PWD/target/quantizers PATH=$PWD/target/quantizers/bin:$PATH
+  UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group quantizers
 }
 
 # Installs the servers that servers/real.py starts, and sets s3_server to say which S3 there is.

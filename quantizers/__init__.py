@@ -1,0 +1,1 @@
+"""Packs and unpacks weights with the library of each quantization scheme."""

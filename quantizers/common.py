@@ -57,9 +57,13 @@ def save_tensors(tensors: Tensors, path: Path, metadata: dict[str, str] | None =
     save_file({name: t.contiguous() for name, t in tensors.items()}, path, metadata)
 
 
+def save_config(folder: Path, config: Config) -> None:
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
 def save(folder: Path, tensors: Tensors, config: Config) -> None:
     save_tensors(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    save_config(folder, config)
 
 
 def load(folder: Path) -> Tensors:

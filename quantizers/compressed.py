@@ -23,11 +23,13 @@ from .common import (
     Tensors,
     linear,
     load,
+    load_config,
     model_config,
     piece,
     prefixes,
     sample,
     save,
+    save_config,
     split,
     without,
 )
@@ -56,7 +58,7 @@ def observe(weight: Tensor, args: QuantizationArgs) -> Tensors:
     elif args.strategy == "tensor":
         groups = weight.reshape(1, -1)
     else:
-        groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
+        groups = weight.reshape(len(weight), -1, args.group_size or weight.shape[1])
     found = {}
     if args.strategy == "tensor_group":
         found["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
@@ -127,7 +129,7 @@ def dequantize(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Tensors:
     return without(plain | exact, *ACTIVATION_SCALES)
 
 
-def mixed(folder: Path) -> None:
+def mixed(folder: Path, keep_patterns: bool = False) -> None:
     """A whole model, since the library gives a cache's scales only to real attention layers."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -154,9 +156,15 @@ def mixed(folder: Path) -> None:
         kv_cache_scheme=QuantizationArgs(num_bits=8, type="float", strategy="tensor"),
     )
     compress(model, {}, plain.to_diff_dict(), config, folder)
+    if keep_patterns:
+        # The library spells short lists of targets out, but published models have patterns.
+        saved = load_config(folder)
+        for name, group in saved["quantization_config"]["config_groups"].items():
+            group["targets"] = config.config_groups[name].targets
+        save_config(folder, saved)
 
 
-BY_CHANNEL = {"strategy": "channel", "group_size": None}
+BY_CHANNEL: Config = {"strategy": "channel", "group_size": None}
 
 CASES: Cases = {
     "ct-float-tensor": lambda f: quantize(sample(), f, preset("FP8")),
@@ -181,4 +189,5 @@ CASES: Cases = {
     "ct-mxfp4": lambda f: quantize(sample((21, 160)), f, preset("MXFP4A16")),
     "ct-mxfp8": lambda f: quantize(sample((21, 160)), f, preset("MXFP8A16")),
     "ct-mixed": mixed,
+    "ct-mixed-patterns": lambda f: mixed(f, keep_patterns=True),
 }

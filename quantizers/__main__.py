@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import SCHEMES
+from . import SCHEMES, conv1d
 from .common import save_tensors
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests/fixtures/quantized"
@@ -26,6 +26,8 @@ def main() -> None:
             shutil.rmtree(folder, ignore_errors=True)
             make(folder)
             expected = library.dequantize(folder, torch.float32)
+            if name.endswith("-conv1d"):
+                expected = conv1d.as_plain(expected)
             save_tensors(expected, FIXTURES / f"{name}.expected.safetensors")
             print("made", name, flush=True)
 

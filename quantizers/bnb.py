@@ -1,14 +1,16 @@
 """bitsandbytes' 4-bit and 8-bit layers, saved as transformers saves them."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from bitsandbytes import functional, nn
 from torch import Tensor
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, GPT2LMHeadModel
 
 from .common import Cases, Tensors, load, model_config, prefixes, sample, save, split, without
+from .conv1d import small_gpt2
 
 
 def pack(weight: Tensor, config: BitsAndBytesConfig) -> Tensors:
@@ -53,6 +55,15 @@ def dequantize(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Tensors:
     return tensors
 
 
+def gpt2(folder: Path, **settings: Any) -> None:
+    with TemporaryDirectory() as plain:
+        small_gpt2().save_pretrained(plain)
+        config = BitsAndBytesConfig(**settings)
+        model = GPT2LMHeadModel.from_pretrained(plain, quantization_config=config, device_map="cpu")
+        model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+
+
 CASES: Cases = {
     "bnb-nf4": lambda f: quantize(sample(), f),
     "bnb-fp4": lambda f: quantize(sample(dtype=torch.float16), f, bnb_4bit_quant_type="fp4"),
@@ -61,4 +72,6 @@ CASES: Cases = {
     "bnb-nf4-bf16-storage": lambda f: quantize(sample(), f, bnb_4bit_quant_storage="bfloat16"),
     "bnb-nf4-odd": lambda f: quantize(sample((21, 101), (7, 33)), f),
     "bnb-int8": lambda f: quantize(sample((21, 101), dtype=torch.float16), f, bits=8),
+    "bnb-nf4-conv1d": lambda f: gpt2(f, load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "bnb-int8-conv1d": lambda f: gpt2(f, load_in_8bit=True),
 }

@@ -26,6 +26,7 @@ from .common import (
     save,
     split,
 )
+from .conv1d import layers, small_gpt2
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
 
@@ -40,7 +41,10 @@ def empty_layer(config: QuantizeConfig, module: str, outputs: int, inputs: int) 
     ).eval()
 
 
-def pack(weight: Tensor, config: QuantizeConfig, module: str) -> Tensors:
+def pack(
+    weight: Tensor, config: QuantizeConfig, module: str, source: torch.nn.Module | None = None
+) -> Tensors:
+    """`source` is the layer that has the weight, if that is not a `Linear`."""
     outputs, inputs = weight.shape
     layer = empty_layer(config, module, outputs, inputs)
     g_idx = torch.arange(inputs, dtype=torch.int32) // layer.group_size
@@ -53,7 +57,8 @@ def pack(weight: Tensor, config: QuantizeConfig, module: str) -> Tensors:
         quantizer.find_params(weight[:, columns].float(), weight=True)
         scales.append(quantizer.scale)
         zeros.append(quantizer.zero)
-    layer.pack_original(linear(weight), torch.cat(scales, 1), torch.cat(zeros, 1), g_idx)
+    source = source or linear(weight)
+    layer.pack_original(source, torch.cat(scales, 1), torch.cat(zeros, 1), g_idx)
     if config.format == "gptq":
         convert_gptq_v2_to_v1_format_module(layer, config)
     return {part: getattr(layer, part) for part in PARTS}
@@ -103,6 +108,18 @@ def asymmetric(folder: Path, **settings: Any) -> None:
     quantize(weights, folder, sym=False, group_size=32, **settings)
 
 
+def gpt2(folder: Path) -> None:
+    model = small_gpt2()
+    config = QuantizeConfig(bits=4, group_size=16, sym=False, desc_act=False, offload_to_disk=False)
+    stored = {name: parameter.data for name, parameter in model.named_parameters()}
+    for module, layer in layers(model).items():
+        # The bias is stored as it is, and the empty layer has no room for one.
+        layer.bias = None
+        for part, tensor in pack(stored.pop(f"{module}.weight").T, config, module, layer).items():
+            stored[f"{module}.{part}"] = tensor
+    save(folder, stored, model.config.to_diff_dict() | {"quantization_config": config.to_dict()})
+
+
 CASES: Cases = {
     "gptq-4bit": lambda f: quantize(half(), f),
     "gptq-4bit-asym-desc-act": lambda f: asymmetric(f, desc_act=True),
@@ -115,4 +132,5 @@ CASES: Cases = {
     "gptq-dynamic": lambda f: quantize(
         half(), f, dynamic={r"+:.*\.down_proj": {"bits": 8, "group_size": 32}}
     ),
+    "gptq-4bit-conv1d": gpt2,
 }

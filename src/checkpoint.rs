@@ -12,7 +12,7 @@ use crate::format::family::safetensors_name;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
-use crate::format::weights_name::WeightsName;
+use crate::format::weights_name::{ADAPTER_CONFIG, WeightsName};
 use crate::storage::{BlobRef, Location};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
@@ -35,7 +35,9 @@ pub struct Checkpoint {
     /// None until they are asked for, since most uses need none.
     pub(crate) companions: Arc<Companions>,
     pub(crate) warnings: Vec<String>,
-    pub(crate) overflows: Arc<Vec<Overflow>>,
+    pub(crate) overflows: Arc<Overflows>,
+    /// The files of the adapters and other checkpoints that edits have mixed into it.
+    pub(crate) partners: Arc<Vec<BlobRef>>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub(crate) keys_set: Arc<Vec<String>>,
 }
@@ -52,11 +54,20 @@ pub(crate) struct Descent {
     pub places: Vec<Option<usize>>,
 }
 
-/// A tensor's name, and a flag that is set once a cast of it has read a value that overflowed.
-pub(crate) type Overflow = (String, Arc<AtomicBool>);
+/// The names of the tensors that edits round, each with a flag that is set once a finite value that
+/// was read has become infinite.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Overflows(Vec<(String, Arc<AtomicBool>)>);
+
+impl Overflows {
+    /// A new flag for the tensor of this name.
+    pub fn watch(&mut self, name: &str) -> Arc<AtomicBool> {
+        self.0.push_mut((name.to_owned(), Arc::default())).1.clone()
+    }
+}
 
 pub(crate) const AVOID_OVERFLOW: &str =
-    "leave those tensors out of the cast, or choose a dtype with more range, such as bf16";
+    "leave those tensors out of the edit, or choose a dtype with more range, such as bf16";
 
 /// Where a checkpoint came from.
 #[derive(Clone, Debug, Default)]
@@ -184,6 +195,11 @@ impl Component {
         self.index.is_some() || self.files.len() > 1
     }
 
+    /// With which the names of its tensors begin.
+    pub fn prefix(&self) -> String {
+        if self.name.is_empty() { String::new() } else { format!("{}.", self.name) }
+    }
+
     /// The path of one of its files, from the model's folder.
     pub fn path(&self, file_name: String) -> PathBuf {
         [self.name.clone(), file_name].iter().collect()
@@ -249,6 +265,10 @@ pub(crate) struct Companion {
 }
 
 impl Companion {
+    pub fn is_adapter_config(&self) -> bool {
+        self.relative.as_os_str() == ADAPTER_CONFIG
+    }
+
     /// Its bytes as they are now; `None` for a folder.
     pub fn reopen(&self) -> Result<Option<ContentRef>> {
         match (&self.content, &self.location) {
@@ -274,6 +294,7 @@ impl Checkpoint {
             companions: Arc::default(),
             warnings: Vec::new(),
             overflows: Arc::default(),
+            partners: Arc::default(),
             keys_set: Arc::default(),
         }
     }
@@ -302,6 +323,7 @@ impl Checkpoint {
             companions: self.companions.clone(),
             warnings: self.warnings.clone(),
             overflows: self.overflows.clone(),
+            partners: self.partners.clone(),
             keys_set: self.keys_set.clone(),
         }
     }
@@ -310,6 +332,11 @@ impl Checkpoint {
     pub(crate) fn placed(&self) -> impl Iterator<Item = (Option<usize>, (String, Tensor))> {
         let all = self.tensors.iter().enumerate();
         all.map(|(place, (name, tensor))| (Some(place), (name.clone(), tensor.clone())))
+    }
+
+    /// The files that its tensors come from: its own, then those of its partners.
+    pub(crate) fn files_used(&self) -> impl Iterator<Item = &BlobRef> {
+        self.origin.files().iter().chain(self.partners.iter())
     }
 
     /// The checkpoint before any edit.
@@ -322,9 +349,15 @@ impl Checkpoint {
         self.descent.as_ref().map_or(Some(place), |descent| descent.places[place])
     }
 
-    /// Names the tensors in which a cast has so far turned a finite value into an infinity.
+    /// What a tensor was called before any edit.
+    pub(crate) fn name_when_opened<'a>(&'a self, name: &'a str) -> &'a str {
+        let place = self.tensors.get_index_of(name).and_then(|place| self.place_when_opened(place));
+        place.and_then(|place| self.opened().tensors.get_index(place)).map_or(name, |(old, _)| old)
+    }
+
+    /// Names the tensors in which an edit has so far turned a finite value into an infinity.
     pub(crate) fn overflowed(&self) -> Option<Examples> {
-        let overflowed = self.overflows.iter().filter(|(_, flag)| flag.load(Relaxed));
+        let overflowed = self.overflows.0.iter().filter(|(_, flag)| flag.load(Relaxed));
         Some(overflowed.map(|(name, _)| name).collect::<Examples>()).filter(|all| !all.is_empty())
     }
 

@@ -10,13 +10,16 @@ use std::sync::Arc;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use crate::checkpoint::Checkpoint;
-use crate::edit::{Cast, CastEveryFloat, Edit, Edits, Limits, Rename};
+use crate::checkpoint::{Checkpoint, Companion};
+use crate::edit::{
+    Blend, Cast, CastEveryFloat, Dequantize, Edit, Edits, Findings, Limits, Lora, Other, Partner,
+    Rename,
+};
 use crate::error::Result;
-use crate::format::dtype::Dtype;
+use crate::format::dtype::{Dtype, Spec};
 use crate::storage::memory::MemoryStore;
 use crate::storage::{Location, local};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, content};
 use crate::write::serialize;
 
 /// F32 matrices by name.
@@ -182,10 +185,60 @@ fn no_damage_to_a_container_makes_it_panic() {
 /// The bytes that a value is to become.
 type Encode = fn(f32) -> Vec<u8>;
 
-fn edits() -> Vec<(Box<dyn Edit>, Encode)> {
-    let there_and_back = [("^", "model."), (r"^model\.", "")]
-        .map(|(pattern, new)| Box::new(Rename::new(pattern, new).unwrap()) as Box<dyn Edit>);
-    let renames = Edits { all: there_and_back.into(), words: Vec::new() };
+fn as_weights(inner: impl Edit + 'static) -> Box<dyn Edit> {
+    let there = Box::new(Rename::new("$", ".weight").unwrap());
+    let back = Box::new(Rename::new(r"\.weight$", "").unwrap());
+    Box::new(Edits { all: vec![there, Box::new(inner), back], ..Edits::default() })
+}
+
+fn filled(dtype: Dtype, shape: &[u64], element: &[u8]) -> Tensor {
+    let content = content::bytes(element.repeat(shape.iter().product::<u64>() as usize));
+    Tensor { spec: Spec::new(dtype, shape), content }
+}
+
+fn partner(checkpoint: Arc<Checkpoint>) -> Arc<Partner> {
+    Partner::new("it".into(), || Ok(checkpoint))
+}
+
+/// It adds 3 to each value.
+fn adapter() -> Lora {
+    let (mut adapter, one) = (Checkpoint::empty(), 1_f32.to_le_bytes());
+    for (name, (rows, columns, _)) in matrices().into_iter().filter(|(_, it)| it.0 > 0) {
+        for (factor, shape) in [("A", [3, columns as u64]), ("B", [rows as u64, 3])] {
+            let name = format!("{name}.lora_{factor}.weight");
+            adapter.tensors.insert(name, filled(Dtype::F32, &shape, &one));
+        }
+    }
+    Lora { adapter: partner(adapter.into()), weight: None, limits: Limits::default() }
+}
+
+/// Takes each matrix as the scales of FP8 codes that are all 2, and dequantizes those.
+struct AsScales;
+
+impl Edit for AsScales {
+    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
+        let (mut placed, mut scales): (Vec<_>, _) = (checkpoint.placed().collect(), Vec::new());
+        for (_, (name, tensor)) in placed.iter_mut().filter(|(_, (_, it))| it.nbytes() > 0) {
+            let codes = filled(Dtype::F8E4M3, tensor.shape(), &[0x40]);
+            scales.push((None, (format!("{name}_scale_inv"), std::mem::replace(tensor, codes))));
+        }
+        let mut quantized = checkpoint.with_tensors(placed.into_iter().chain(scales));
+        let config =
+            r#"{"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 1]}}"#;
+        Arc::make_mut(&mut quantized.companions).entries.push(Companion {
+            relative: "config.json".into(),
+            location: None,
+            content: Some(Ok(content::bytes(config))),
+            modified: std::time::UNIX_EPOCH,
+            mode: None,
+        });
+        Dequantize::new("f32").unwrap().apply(&quantized.into(), findings)
+    }
+}
+
+fn edits(source: &Arc<Checkpoint>) -> Vec<(Box<dyn Edit>, Encode)> {
+    let doubled = partner(source.edited(&AsScales, &|_| {}).unwrap());
+    let other = Other { partner: doubled, weight: Some(3.0), limits: Limits::default() };
     let [f16, bf16] = [Dtype::F16, Dtype::BF16].map(|dtype| Box::new(CastEveryFloat(dtype)));
     vec![
         (Box::new(CastEveryFloat(Dtype::F32)), |value| value.to_le_bytes().into()),
@@ -194,7 +247,9 @@ fn edits() -> Vec<(Box<dyn Edit>, Encode)> {
         (Box::new(Cast::new("f64", Limits::default()).unwrap()), |value| {
             f64::from(value).to_le_bytes().into()
         }),
-        (Box::new(renames), |value| value.to_le_bytes().into()),
+        (as_weights(adapter()), |value| (value + 3.0).to_le_bytes().into()),
+        (Box::new(AsScales), |value| (2.0 * value).to_le_bytes().into()),
+        (Box::new(Blend::new(vec![other]).unwrap()), |value| (4.0 * value).to_le_bytes().into()),
     ]
 }
 
@@ -202,13 +257,14 @@ fn edits() -> Vec<(Box<dyn Edit>, Encode)> {
 fn for_each_checkpoint(check: impl Fn(&Checkpoint, Encode, &Place)) {
     for (storage, container) in STORAGES.iter().flat_map(|s| CONTAINERS.iter().map(move |c| (s, c)))
     {
-        for (edit, encode) in edits() {
+        for number in 0.. {
             let place = storage();
             for (name, bytes) in container(&matrices()) {
                 (place.put)(Path::new(&name), &bytes);
             }
-            let source = Checkpoint::open_at(&place.folder).unwrap();
-            check(&Arc::new(source).edited(&*edit, &|_| {}).unwrap(), encode, &place);
+            let source = Arc::new(Checkpoint::open_at(&place.folder).unwrap());
+            let Some((edit, encode)) = edits(&source).into_iter().nth(number) else { break };
+            check(&source.edited(&*edit, &|_| {}).unwrap(), encode, &place);
         }
     }
 }

@@ -33,6 +33,8 @@ mod container;
 
 mod source;
 
+mod quantized;
+
 mod edit;
 
 mod load;

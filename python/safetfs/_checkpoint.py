@@ -1,5 +1,6 @@
 """`Checkpoint`."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from . import _frameworks, _native, _notebook
 from ._errors import MissingTensorError
 from ._lazy_tensor import LazyTensor
-from ._native import Edit, Lazy
+from ._native import Edit, Lazy, Source
 from ._sources import AnySource, StrPath, metadata_of, open_source, size_text, warn
 from ._state_dict import StateDict, state_dict_of
 
@@ -16,6 +17,17 @@ Globs = str | Iterable[str]
 
 def _listed(*given: Globs) -> list[str]:
     return [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
+
+
+def _limited_to(only: Globs | None) -> list[str] | None:
+    """No patterns stand for every tensor, so an empty `only`, which means none, gives None."""
+    return [] if only is None else _listed(only) or None
+
+
+def _finite(weight: float | None) -> float | None:
+    if weight is not None and not math.isfinite(weight):
+        raise ValueError(f"a weight has to be a finite number, not {weight}")
+    return weight
 
 
 def _fixed(name: str, value: Any) -> Lazy:
@@ -44,6 +56,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> None:
         opened = None if source is None else open_source(source, variant, anonymous)
         self._source = _native.whole_model(opened)
+        self._anonymous = anonymous
 
     def __len__(self) -> int:
         return len(self._source)
@@ -77,7 +90,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return self._source.nbytes
 
     def _edited(self, edit: Edit) -> "Checkpoint":
-        result = Checkpoint()
+        result = Checkpoint(anonymous=self._anonymous)
         result._source, warnings = edit.apply(self._source)
         for message in warnings:
             warn(message)
@@ -101,14 +114,54 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self, dtype: object, *, only: Globs | None = None, exclude: Globs = ()
     ) -> "Checkpoint":
         """Casts the floats, except the scales of quantized weights, and updates `config.json`."""
-        globs = [] if only is None else _listed(only)
-        if only is not None and not globs:
+        if (globs := _limited_to(only)) is None:
             return self
         return self._edited(Edit.cast(_frameworks.spelling(dtype), globs, _listed(exclude)))
 
     def dequantize(self, dtype: object) -> "Checkpoint":
-        """Decodes the block types of GGUF to this dtype, which they need in order to be saved."""
+        """Replaces each quantized weight and its scales by the plain weight, in this dtype."""
         return self._edited(Edit.dequantize(_frameworks.spelling(dtype)))
+
+    def lora(
+        self,
+        adapter: "StrPath | Checkpoint",
+        weight: float | None = None,
+        *,
+        only: Globs | None = None,
+        exclude: Globs = (),
+    ) -> "Checkpoint":
+        """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names."""
+        if (globs := _limited_to(only)) is None:
+            return self
+        if isinstance(adapter, Checkpoint):
+            source = adapter._source
+        else:
+            source = Source.from_adapter(os.fsdecode(adapter), self._anonymous)
+        return self._edited(Edit.lora((source, _finite(weight)), globs, _listed(exclude)))
+
+    def blend(
+        self,
+        others: "StrPath | Checkpoint | Iterable[StrPath | Checkpoint]",
+        weights: float | Iterable[float] | None = None,
+        *,
+        only: Globs | None = None,
+        exclude: Globs = (),
+    ) -> "Checkpoint":
+        """Gives (1 - sum of weights) * this + each weight * its other; with none, the mean."""
+        several = [others] if isinstance(others, str | os.PathLike | Checkpoint) else list(others)
+        given: list[float | None] = [None] * len(several)
+        if weights is not None:
+            given = list(weights) if isinstance(weights, Iterable) else [weights]
+        if len(given) != len(several):
+            raise ValueError(f"blend() has {len(several)} checkpoints and {len(given)} weights")
+        if (globs := _limited_to(only)) is None:
+            return self
+        opened = [
+            each._source if isinstance(each, Checkpoint) else Source([each], None, self._anonymous)
+            for each in several
+        ]
+        mixed = list(zip(opened, map(_finite, given), strict=True))
+        return self._edited(Edit.blend(mixed, globs, _listed(exclude)))
 
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""

@@ -12,7 +12,7 @@ from ._errors import SafetensorError
 from ._frameworks.base import Framework
 from ._indexing import select
 from ._native import Lazy, Source
-from ._sources import AnySource, metadata_of, open_source
+from ._sources import AnySource, metadata_of, open_source, warn
 
 #: How much is read ahead of a transform, which may well drop or shrink what it is given.
 _BATCH_BYTES = 256 << 20
@@ -72,6 +72,10 @@ def _put(tensors: dict[str, Any], name: str, tensor: Any, giver: str) -> None:
     tensors[name] = tensor
 
 
+def _is_changed(tensor: Lazy, dtype: object) -> bool:
+    return tensor.cast(_frameworks.spelling(dtype)).dtype != tensor.dtype
+
+
 def load_state_dict(
     paths: AnySource,
     framework: str = "pt",
@@ -99,10 +103,18 @@ def load_state_dict(
     adapter = _frameworks.get(framework, device, "pread")
     source = open_source(paths, variant, anonymous)
     wanted: dict[str, Lazy] = {}
+    scales, rounded = set(() if dtype is None else source.names_of_scales()), []
     for stored_name in source.names():
         name = rename(stored_name) if rename else stored_name
         if name is not None:
             _put(wanted, name, source.tensor(stored_name), "rename")
+            if stored_name in scales:
+                rounded.append(stored_name)
+    if rounded and any(_is_changed(source.tensor(name), dtype) for name in rounded):
+        warn(
+            f"dtype= also casts the scales of quantized weights, such as {rounded[0]!r}; "
+            "Checkpoint.cast() leaves them alone, and Checkpoint.dequantize() applies them"
+        )
 
     def narrowed(name: str, tensor: Lazy) -> tuple[str, Lazy]:
         if slices and (index := slices(name, tuple(tensor.shape))) is not None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,7 @@ import safetensors.numpy
 import safetensors.torch
 import safetfs
 import torch
-from support import EXAMPLE, build, bytes_read, contents, metadata_of, python, run, write
+from support import EXAMPLE, ROOT, build, bytes_read, contents, metadata_of, python, run, write
 from test_in_place import OLD, ONE, TWO, identities, loaded, model
 
 TINY = safetensors.torch.load_file(EXAMPLE)
@@ -229,3 +230,44 @@ def test_a_tensor_as_an_array_and_as_bytes(mount):
 def test_read_says_what_is_wrong_with_a_slice(mount, index, reason):
     with pytest.raises(FileNotFoundError, match=reason):
         safetfs.read(mount(EXAMPLE) / "as/f16/slices/embed.weight" / index)
+
+
+def test_lora_and_blend(tmp):
+    random = np.random.default_rng(0)
+    base, other, up, down = (
+        random.normal(size=shape) for shape in [(5, 7), (5, 7), (5, 2), (2, 7)]
+    )
+    factors = {"base_model.model.q.lora_A.weight": down, "base_model.model.q.lora_B.weight": up}
+    adapter = safetfs.Checkpoint().assign(factors)
+    adapter.save(tmp / "adapter_model.safetensors")
+    (tmp / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    model, other_model = (safetfs.Checkpoint().assign({"q.weight": each}) for each in [base, other])
+    other_model.save(tmp / "other.safetensors")
+
+    def check(edited, expected):
+        np.testing.assert_allclose(edited["q.weight"][1:, ::2].numpy(), expected[1:, ::2], 1e-12)
+
+    check(model.lora(tmp), base + 3 * up @ down)
+    check(model.lora(safetfs.Checkpoint(tmp), weight=-0.5), base - 1.5 * up @ down)
+    check(model.lora(adapter, 2), base + 2 * up @ down)
+    check(model.lora(tmp, only=[]), base)
+    check(model.blend(tmp / "other.safetensors"), (base + other) / 2)
+    check(model.blend([other_model, model], weights=[0.3, 0.2]), 0.7 * base + 0.3 * other)
+    check(model.blend(other_model, 0.25, exclude="q.*"), base)
+    with pytest.raises(ValueError, match="1 checkpoints and 2 weights"):
+        model.blend([other_model], [1, 2])
+    with pytest.raises(ValueError, match="finite"):
+        model.lora(tmp, float("nan"))
+    with pytest.raises(safetfs.SafetensorError, match="which an edit mixes in"):
+        model.blend(tmp / "other.safetensors").save(tmp / "other.safetensors", force=True)
+
+
+def test_a_cast_that_rounds_scales_warns():
+    source = ROOT / "tests/fixtures/quantized/fp8-block-ragged"
+    with pytest.warns(safetfs.CheckpointWarning, match="scales of quantized weights"):
+        safetfs.load_state_dict(source, dtype="bf16")
+    with warnings.catch_warnings(action="error"):
+        safetfs.load_state_dict(source, dtype="f32")
+        plain = safetfs.Checkpoint(source).dequantize("f32").load()
+    expected = safetensors.torch.load_file(f"{source}.expected.safetensors")
+    torch.testing.assert_close(dict(plain), expected, rtol=0, atol=0)

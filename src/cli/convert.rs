@@ -75,7 +75,8 @@ impl Arguments {
     }
 
     fn convert(&self) -> Result<(Report, Option<Done>)> {
-        let (edits, Writing { max_shard_size, force }) = (self.edits.parse()?, &self.writing);
+        let edits = self.edits.parse(&self.opening.parse())?;
+        let Writing { max_shard_size, force } = &self.writing;
         let conversion =
             Conversion::new(&self.output, *max_shard_size, *force, Some(&edits.words))?;
         if self.dry_run {

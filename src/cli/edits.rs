@@ -1,15 +1,21 @@
 //! The options that edit a checkpoint, which apply in the order in which they are written.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::opening::OpeningOptions;
 use super::output;
-use crate::edit::{Cast, Dequantize, Edit, Edits, Glob, Limits, Rename, Select, SetMetadata};
-use crate::error::{Error, Result, quoted};
+use crate::checkpoint::Checkpoint;
+use crate::edit::{
+    Blend, Cast, Dequantize, Edit, Edits, Glob, Limits, Lora, Other, Partner, Rename, Select,
+    SetMetadata,
+};
+use crate::error::{Error, Result, quoted, shown};
 use crate::fs::Tree;
+use crate::source::Opening;
+use crate::storage;
 
 /// Each with the names of its values, and its help.
 const OPTIONS: &[(&str, &[&str], &str)] = &[
@@ -17,21 +23,34 @@ const OPTIONS: &[(&str, &[&str], &str)] = &[
     ("drop", &["GLOB"], "Remove the tensors that match"),
     ("rename", &["REGEX", "NEW"], r"Replace every match in each name; $1 or \1 is a group"),
     ("cast", &["DTYPE"], "Cast the floats to bf16, f16, f32 or f64"),
-    ("only", &["GLOB"], "Limit the --cast before it to the tensors that match"),
-    ("except", &["GLOB"], "Keep the tensors that match out of the --cast before it"),
-    ("dequantize", &["DTYPE"], "Decode the block types of GGUF to bf16, f16, f32 or f64"),
+    ("dequantize", &["DTYPE"], "Replace quantized weights by plain ones in bf16, f16, f32 or f64"),
+    ("lora", &["ADAPTER"], "Merge a LoRA adapter into the weights that it names"),
+    ("blend", &["OTHER"], "Average with another checkpoint; several in a row make one blend"),
+    ("weight", &["W"], "The strength of the --lora or --blend before it"),
+    ("only", &["GLOB"], "Limit the --cast, --lora or --blend before it to the tensors that match"),
+    (
+        "except",
+        &["GLOB"],
+        "Keep the tensors that match out of the --cast, --lora or --blend before it",
+    ),
     ("set-metadata", &["KEY=VALUE"], "Add or change a metadata value"),
     ("unset-metadata", &["KEY"], "Remove a metadata key"),
 ];
 
+/// These say more about the option before them.
+const QUALIFIERS: [&str; 3] = ["weight", "only", "except"];
+
 /// Each option that was given, with its values. clap's derive would lose their order.
-pub(super) struct EditOptions(Vec<(&'static str, Vec<String>)>);
+pub(super) struct EditOptions(Vec<Given>);
+
+type Given = (&'static str, Vec<String>);
 
 impl Args for EditOptions {
     fn augment_args(command: Command) -> Command {
         command.args(OPTIONS.iter().map(|&(name, values, help)| {
             let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
             let option = option.value_names(values).num_args(values.len());
+            let option = option.allow_negative_numbers(name == "weight");
             option.help_heading("Edits, applied in the order written")
         }))
     }
@@ -59,46 +78,61 @@ impl FromArgMatches for EditOptions {
 }
 
 impl EditOptions {
-    pub fn parse(&self) -> Result<Edits> {
+    pub fn parse(&self, opening: &Opening) -> Result<Edits> {
         let mut edits = Edits::default();
-        let same_edit = |(first, _): &(&str, _), (next, _): &(&str, _)| {
-            matches!(*next, "only" | "except") || [*first, *next] == ["select"; 2]
+        let qualified: Vec<_> = self.0.chunk_by(|_, (next, _)| QUALIFIERS.contains(next)).collect();
+        let same_edit = |first: &&[Given], next: &&[Given]| {
+            first[0].0 == next[0].0 && ["select", "blend"].contains(&next[0].0)
         };
-        for options in self.0.chunk_by(same_edit) {
-            edits.all.push(edit_of(options)?);
+        for options in qualified.chunk_by(same_edit) {
+            edits.all.push(edit_of(options, opening, &mut edits.partners)?);
         }
         for (name, values) in &self.0 {
-            edits.words.extend([format!("--{name}")].into_iter().chain(values.iter().cloned()));
+            edits.words.push(format!("--{name}"));
+            match *name {
+                // If that fails, so will opening it, with a better message.
+                "lora" | "blend" => edits.words.extend(storage::public_name(values[0].as_ref())),
+                _ => edits.words.extend(values.iter().cloned()),
+            }
         }
         Ok(edits)
     }
 
     /// The tree of the edited source, with no mount.
     pub fn tree(&self, source: &Path, opening: &OpeningOptions) -> Result<Tree> {
-        let edits = self.parse()?;
+        let edits = self.parse(&opening.parse())?;
         let source = Arc::new(opening.open(&[source])?.with_companions(&[]));
         Ok(Tree::new(&source.edited(&edits, &output::warn)?, None))
     }
 }
 
-/// The first option, with those that continue it.
-fn edit_of(options: &[(&str, Vec<String>)]) -> Result<Box<dyn Edit>> {
-    let globs = |wanted: &str| -> Result<Vec<Glob>> {
-        let given = options.iter().filter(|(name, _)| *name == wanted);
-        given.map(|(_, values)| Glob::new(&values[0])).collect()
-    };
-    let limits = Limits { only: globs("only")?, except: globs("except")? };
-    let (name, values) = &options[0];
+/// `options` are of one kind, and each comes with the qualifiers after it.
+fn edit_of(
+    options: &[&[Given]],
+    opening: &Opening,
+    partners: &mut Vec<Arc<Partner>>,
+) -> Result<Box<dyn Edit>> {
+    options.iter().try_for_each(|qualified| check_qualifiers(qualified))?;
+    let (first, (name, values)) = (options[0], &options[0][0]);
+    let mut partner = |given: &Given| partners.push_mut(partner_of(given, opening.clone())).clone();
     Ok(match *name {
-        "cast" => Box::new(Cast::new(&values[0], limits)?),
-        _ if !limits.only.is_empty() || !limits.except.is_empty() => {
-            return Err(Error::usage("--only and --except must come straight after a --cast")
-                .with_hint("to keep or remove tensors, use --select or --drop"));
-        }
+        "cast" => Box::new(Cast::new(&values[0], limits_of(first)?)?),
         "select" | "drop" => {
-            Box::new(Select(Limits { only: globs("select")?, except: globs("drop")? }))
+            let all = options.concat();
+            Box::new(Select(Limits { only: globs(&all, "select")?, except: globs(&all, "drop")? }))
         }
         "dequantize" => Box::new(Dequantize::new(&values[0])?),
+        "lora" => {
+            let (weight, limits) = (weight_of(first)?, limits_of(first)?);
+            Box::new(Lora { adapter: partner(&first[0]), weight, limits })
+        }
+        "blend" => {
+            let others = options.iter().map(|qualified| {
+                let (weight, limits) = (weight_of(qualified)?, limits_of(qualified)?);
+                Ok(Other { partner: partner(&qualified[0]), weight, limits })
+            });
+            Box::new(Blend::new(others.collect::<Result<_>>()?)?)
+        }
         "rename" => Box::new(Rename::new(&values[0], &values[1])?),
         "set-metadata" => {
             let (key, value) = values[0].split_once('=').ok_or_else(|| {
@@ -108,5 +142,57 @@ fn edit_of(options: &[(&str, Vec<String>)]) -> Result<Box<dyn Edit>> {
             Box::new(SetMetadata(vec![(key.to_owned(), Some(value.to_owned()))]))
         }
         _ => Box::new(SetMetadata(vec![(values[0].clone(), None)])),
+    })
+}
+
+fn check_qualifiers(qualified: &[Given]) -> Result<()> {
+    let (edit, count) = (qualified[0].0, |name| values_of(qualified, name).count());
+    if count("weight") > usize::from(["lora", "blend"].contains(&edit)) {
+        return Err(Error::usage("each --weight must come after a --lora or --blend of its own")
+            .with_hint("write --lora ADAPTER --weight 0.5"));
+    }
+    if count("only") + count("except") > 0 && !["cast", "lora", "blend"].contains(&edit) {
+        let message = "--only and --except must come straight after a --cast, --lora or --blend";
+        return Err(
+            Error::usage(message).with_hint("to keep or remove tensors, use --select or --drop")
+        );
+    }
+    Ok(())
+}
+
+fn values_of<'a>(options: &'a [Given], wanted: &'a str) -> impl Iterator<Item = &'a str> {
+    options.iter().filter(move |(name, _)| *name == wanted).map(|(_, values)| &*values[0])
+}
+
+fn globs(options: &[Given], wanted: &str) -> Result<Vec<Glob>> {
+    values_of(options, wanted).map(Glob::new).collect()
+}
+
+fn limits_of(options: &[Given]) -> Result<Limits> {
+    Ok(Limits { only: globs(options, "only")?, except: globs(options, "except")? })
+}
+
+fn weight_of(options: &[Given]) -> Result<Option<f64>> {
+    let parse = |text: &str| {
+        text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| {
+            Error::usage(format!("the weight {} is not a number", quoted(text)))
+                .with_hint("write it as 0.5 or -1")
+        })
+    };
+    values_of(options, "weight").next().map(parse).transpose()
+}
+
+fn partner_of((option, values): &Given, opening: Opening) -> Arc<Partner> {
+    let (source, is_adapter) = (PathBuf::from(&values[0]), *option == "lora");
+    Partner::new(shown(&storage::without_secrets(&source)), move || {
+        let opened = match opening.variant {
+            _ if is_adapter => Checkpoint::open_adapter(&source, &opening.remote),
+            // A fine-tune seldom comes in every variant that its base does.
+            Some(_) => Checkpoint::open_with(&[&source], &opening).or_else(|_| {
+                Checkpoint::open_with(&[&source], &Opening { variant: None, ..opening })
+            }),
+            None => Checkpoint::open_with(&[&source], &opening),
+        };
+        opened.map(Arc::new)
     })
 }

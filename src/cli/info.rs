@@ -14,6 +14,7 @@ use super::{Exit, SUCCESS, output};
 use crate::error::{Printable, Result, counted, in_units, shortened};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
+use crate::quantized::Survey;
 use crate::tensor::Tensor;
 
 type Named<'a> = (&'a str, &'a Tensor);
@@ -53,6 +54,7 @@ struct Report<'a> {
     parameters: u64,
     nbytes: u64,
     bits_per_weight: Option<f64>,
+    quantization: &'a [&'a str],
     dtypes: BTreeMap<Dtype, Totals>,
     metadata: &'a Metadata,
     #[serde(serialize_with = "describe")]
@@ -77,8 +79,12 @@ fn describe<S: Serializer>(tensors: &[Named<'_>], serializer: S) -> Result<S::Ok
 impl Totals {
     fn add(&mut self, tensor: &Tensor) {
         self.tensors += 1;
-        self.parameters += tensor.elements();
         self.nbytes += tensor.nbytes();
+        self.set_parameters(self.parameters + tensor.elements());
+    }
+
+    fn set_parameters(&mut self, parameters: u64) {
+        self.parameters = parameters;
         let bits = 8.0 * self.nbytes as f64 / self.parameters as f64;
         self.bits_per_weight = (self.parameters > 0).then_some(bits);
     }
@@ -90,7 +96,7 @@ impl Totals {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let edits = self.edits.parse()?;
+        let edits = self.edits.parse(&self.opening.parse())?;
         let checkpoint =
             Arc::new(self.opening.open(&self.sources)?).edited(&edits, &output::warn)?;
         let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
@@ -98,7 +104,12 @@ impl Arguments {
             all.add(tensor);
             dtypes.entry(tensor.dtype()).or_default().add(tensor);
         }
-        let files = checkpoint.origin.files();
+        let survey = Survey::of(&checkpoint);
+        all.set_parameters(survey.parameters(&checkpoint));
+        let (files, schemes) = (checkpoint.origin.files(), survey.schemes());
+        if let Some(mistake) = survey.mistakes.first().filter(|_| !schemes.is_empty()) {
+            output::warn(&format!("some packed values are counted as they are stored: {mistake}"));
+        }
         let tensors = output::in_natural_order(&checkpoint);
         if self.json {
             output::print_json(&Report {
@@ -106,6 +117,7 @@ impl Arguments {
                 parameters: all.parameters,
                 nbytes: all.nbytes,
                 bits_per_weight: all.bits_per_weight,
+                quantization: &schemes,
                 dtypes,
                 metadata: checkpoint.metadata.as_deref().unwrap_or(&Metadata::default()),
                 tensors: &tensors,
@@ -121,13 +133,16 @@ impl Arguments {
             } else {
                 format!(" in {}", counted(files.len(), "file"))
             };
-            let bits = if has_blocks {
+            let bits = if has_blocks || !schemes.is_empty() {
                 format!(", {} bits per weight", all.bits())
             } else {
                 String::new()
             };
             let count = counted(all.tensors, "tensor");
             writeln!(out, "{count}, {parameters} parameters, {size}{files}{bits}")?;
+            if !schemes.is_empty() {
+                writeln!(out, "quantized: {}", Printable(&schemes.join("; ")))?;
+            }
             // A pickle's every number is a key, so only the first of each pattern is shown.
             let (mut patterns, mut more) = (HashSet::new(), 0);
             for (key, value) in checkpoint.metadata() {

@@ -66,7 +66,8 @@ pub(super) struct Writing {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let (opening, edits) = (self.opening.parse(), self.edits.parse()?);
+        let opening = self.opening.parse();
+        let edits = self.edits.parse(&opening)?;
         self.serving.mount(self.sources, opening, edits, self.mount_point, self.output)
     }
 }

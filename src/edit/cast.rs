@@ -1,14 +1,13 @@
 //! Casting float tensors to one dtype.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::glob::Limits;
-use super::scales::Scales;
 use super::{Edit, Findings, config};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, quoted};
 use crate::format::dtype::Dtype;
+use crate::quantized::Scales;
 use crate::tensor::Tensor;
 
 /// The cast of `as/`, which changes every float tensor and nothing else. It holds a castable dtype.
@@ -60,9 +59,7 @@ impl Edit for Cast {
                 && self.limits.include(&name)
                 && !scales.include(&name)
             {
-                let flag = Arc::<AtomicBool>::default();
-                tensor = tensor.cast_watched(self.dtype, Some(flag.clone()));
-                overflows.push((name.clone(), flag));
+                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name)));
             }
             (place, (name, tensor))
         });

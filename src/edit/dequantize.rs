@@ -1,43 +1,97 @@
 //! Replacing quantized weights by the floats that they stand for.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::cast::float_dtype;
-use super::{Edit, Findings};
-use crate::checkpoint::Checkpoint;
+use super::{Edit, Findings, SetMetadata, config};
+use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
+use crate::format::config::Config;
 use crate::format::dtype::Dtype;
+use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
 
-/// It holds a castable dtype.
-pub(crate) struct Dequantize(Dtype);
+pub(crate) struct Dequantize {
+    dtype: Dtype,
+    /// Whether a checkpoint with nothing quantized in it is no mistake.
+    passes_plain: bool,
+}
 
 impl Dequantize {
     pub fn new(spelling: &str) -> Result<Self> {
-        float_dtype(spelling).map(Self)
+        Ok(Self { dtype: float_dtype(spelling)?, passes_plain: false })
+    }
+
+    pub fn if_quantized(spelling: &str) -> Result<Self> {
+        Ok(Self { passes_plain: true, ..Self::new(spelling)? })
+    }
+
+    /// Makes a component's companions those of the plain model.
+    fn forget_quantization(&self, plain: &mut Checkpoint, component: &Component) -> Result<()> {
+        let remove = |config: &mut Config| {
+            for key in CONFIG_KEYS {
+                if config.inner(key).is_some() {
+                    config.remove(key);
+                }
+            }
+        };
+        config::change(plain, component, |config| {
+            remove(config);
+            if let Some(mut inner) = config.inner("text_config") {
+                remove(&mut inner);
+                config.set("text_config", inner.text());
+            }
+            config::put_dtype(config, self.dtype)
+        })?;
+        let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
+        Arc::make_mut(&mut plain.companions).entries.retain(|each| !files.contains(&each.relative));
+        Ok(())
     }
 }
 
 impl Edit for Dequantize {
     fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        if checkpoint.block_tensors().is_empty() {
-            findings.mistakes.push(
-                Error::invalid(
-                    "there is nothing to dequantize: no tensor has a block type of GGUF",
-                )
-                .with_hint("leave --dequantize out; it knows no other kind of quantization"),
-            );
+        let mut survey = Survey::of(checkpoint);
+        if survey.weights.is_empty() && checkpoint.block_tensors().is_empty() {
+            if survey.mistakes.is_empty() && !self.passes_plain {
+                let message = "there is nothing to dequantize: no tensor is quantized";
+                survey.mistakes.push(Error::invalid(message).with_hint("use --cast instead"));
+            }
+            findings.mistakes.append(&mut survey.mistakes);
+            return checkpoint.clone();
+        }
+        findings.mistakes.append(&mut survey.mistakes);
+        if !survey.unscaled.is_empty() {
+            let names = &survey.unscaled;
+            findings.warnings.push(format!("FP8 with no scale is taken as it is: {names}"));
         }
         let mut overflows = (*checkpoint.overflows).clone();
-        let placed = checkpoint.placed().map(|(place, (name, mut tensor))| {
-            if tensor.dtype().is_block() {
-                let flag = Arc::<AtomicBool>::default();
-                tensor = tensor.cast_watched(self.0, Some(flag.clone()));
-                overflows.push((name.clone(), flag));
+        let kept = checkpoint.placed().filter(|(_, (name, _))| !survey.spent.contains(name));
+        let placed = kept.map(|(place, (mut name, mut tensor))| {
+            if let Some(plain) = survey.weights.get(&name) {
+                name.clone_from(&plain.name);
+                tensor = plain.values.clone().rounded(self.dtype, Some(overflows.watch(&name)));
+                if plain.is_transposed {
+                    tensor = tensor.turned();
+                }
+            } else if tensor.dtype().is_block() {
+                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name)));
             }
             (place, (name, tensor))
         });
-        let plain = checkpoint.with_tensors(placed);
-        Checkpoint { overflows: overflows.into(), ..plain }.into()
+        let mut plain = checkpoint.with_tensors(placed);
+        plain.overflows = overflows.into();
+        for component in &checkpoint.layout.components {
+            let prefix = component.prefix();
+            if survey.weights.keys().any(|name| name.starts_with(&prefix)) {
+                findings.mistakes.extend(self.forget_quantization(&mut plain, component).err());
+            }
+        }
+        if !checkpoint.block_tensors().is_empty() {
+            config::set_dtype(&mut plain, self.dtype, &mut findings.warnings);
+        }
+        if plain.metadata().any(|(key, _)| key == METADATA_KEY) {
+            return SetMetadata(vec![(METADATA_KEY.into(), None)]).apply(&plain.into(), findings);
+        }
+        plain.into()
     }
 }

@@ -42,7 +42,7 @@ impl Glob {
 }
 
 /// Which tensors an edit applies to.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Limits {
     /// With none, every tensor that is not excepted.
     pub only: Vec<Glob>,

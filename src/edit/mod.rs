@@ -1,14 +1,16 @@
-//! Edits. Each maps a checkpoint, companions included, to another, and reads no tensor data.
+//! Edits. Each maps a checkpoint, companions included, to another, and reads no weights.
 
 #[cfg(feature = "python")]
 mod assign;
+mod blend;
 mod cast;
 mod config;
 mod dequantize;
 mod glob;
+mod lora;
 mod metadata;
+mod partner;
 mod rename;
-mod scales;
 mod select;
 mod ties;
 
@@ -16,10 +18,13 @@ use std::sync::Arc;
 
 #[cfg(feature = "python")]
 pub(crate) use self::assign::Assign;
+pub(crate) use self::blend::{Blend, Other};
 pub(crate) use self::cast::{Cast, CastEveryFloat};
 pub(crate) use self::dequantize::Dequantize;
 pub(crate) use self::glob::{Glob, Limits};
+pub(crate) use self::lora::Lora;
 pub(crate) use self::metadata::SetMetadata;
+pub(crate) use self::partner::Partner;
 pub(crate) use self::rename::Rename;
 pub(crate) use self::select::Select;
 use crate::checkpoint::Checkpoint;
@@ -52,6 +57,8 @@ pub(crate) struct Edits {
     pub all: Vec<Box<dyn Edit>>,
     /// The options that gave them, by which a spool knows them again.
     pub words: Vec<String>,
+    /// All that they will open.
+    pub partners: Vec<Arc<Partner>>,
 }
 
 impl Edit for Edits {

@@ -165,6 +165,11 @@ impl Dtype {
         self.block().is_some()
     }
 
+    /// Whether it is a float of 4 or 8 bits.
+    pub(crate) fn is_small_float(self) -> bool {
+        self.number_kind() == NumberKind::Single && self.bits() <= 8 && !self.is_block()
+    }
+
     pub(crate) fn from_ggml(number: u64) -> Option<Self> {
         use Dtype::{BF16, F16, F32, F64, I8, I16, I32, I64};
         let plain =

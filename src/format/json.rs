@@ -38,7 +38,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Defect> {
 }
 
 /// The bytes of `text` that are outside strings, with their positions.
-fn structure(text: &str) -> impl Iterator<Item = (usize, u8)> {
+pub(super) fn structure(text: &str) -> impl Iterator<Item = (usize, u8)> {
     let (mut in_string, mut escaped) = (false, false);
     text.bytes().enumerate().filter(move |&(_, byte)| {
         let was_in_string = in_string;

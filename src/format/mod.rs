@@ -1,12 +1,14 @@
 //! Pure encodings. Nothing here touches a file.
 
 pub(crate) mod block_values;
+pub(crate) mod config;
 pub(crate) mod cursor;
 pub(crate) mod dtype;
 pub(crate) mod family;
 pub(crate) mod gguf;
 pub(crate) mod header;
 pub(crate) mod json;
+pub(crate) mod layers;
 pub(crate) mod layout;
 pub(crate) mod metadata;
 pub(crate) mod names;

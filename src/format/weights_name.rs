@@ -5,6 +5,7 @@ use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 /// The stems that loaders look for, the preferred one first.
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub(crate) const ADAPTER_STEM: &str = "adapter_model";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// After any other stem a dot is usually part of a version, as in `sd_xl_base_1.0`.
 const COMMON_VARIANTS: &[&str] = &["bf16", "ema", "fp16", "fp32", "fp8", "non_ema"];
 

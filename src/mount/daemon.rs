@@ -51,6 +51,7 @@ fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     }
     let checkpoint = Checkpoint::open_with(&options.sources, &options.opening)?;
     checkpoint.warnings.iter().for_each(|warning| warn(warning));
+    options.edits.partners.iter().try_for_each(|partner| partner.open().map(drop))?;
     Ok(checkpoint)
 }
 
@@ -77,7 +78,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     logging::start(log.as_deref())?;
     let (tree, staging) = build_tree(checkpoint, &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
-    let sources: Vec<_> = options.sources.iter().flat_map(|source| public_name(source)).collect();
+    let sources: Vec<_> = options.sources.iter().flat_map(|it| storage::public_name(it)).collect();
     let cached = cached_files(volume.tree.checkpoint(), options);
 
     let mount = || {
@@ -137,22 +138,17 @@ fn serve(started: Started) -> Result<()> {
     result
 }
 
-/// A SOURCE as the mount table, the log and `status` show it.
-fn public_name(source: &Path) -> Result<String> {
-    Ok(match storage::scheme_of(source) {
-        Some(_) => storage::without_secrets(source).to_string_lossy().into_owned(),
-        None => storage::absolute(source)?.to_string_lossy().into_owned(),
-    })
-}
-
 /// `None` unless a source is remote.
 fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFiles> {
-    options.sources.iter().find_map(|source| storage::scheme_of(source))?;
+    let is_remote = options.sources.iter().any(|source| storage::scheme_of(source).is_some());
+    (is_remote || checkpoint.partners.iter().any(|file| file.location().is_remote()))
+        .then_some(())?;
     let source = checkpoint.opened();
     let companions = source.companions.entries.iter().filter_map(|each| each.content.clone()?.ok());
     let tensors = source.tensors.values().map(|tensor| tensor.content.clone());
     let inputs = tensors.chain(companions).flat_map(|content| content.inputs());
-    let keys = inputs.filter_map(|run| run.blob.cache_key().map(str::to_owned)).collect();
+    let blobs = inputs.map(|run| run.blob).chain(checkpoint.partners.iter().cloned());
+    let keys = blobs.filter_map(|blob| blob.cache_key().map(str::to_owned)).collect();
     Some(CachedFiles { folder: options.opening.remote.cache_folder().ok()?.into(), keys })
 }
 

@@ -10,7 +10,10 @@ use super::call::interruptibly;
 use super::saving::Named;
 use super::source::Source;
 use crate::checkpoint::Checkpoint;
-use crate::edit::{self, Assign, Cast, Dequantize, Glob, Limits, Rename, Select, SetMetadata};
+use crate::edit::{
+    self, Assign, Blend, Cast, Dequantize, Glob, Limits, Lora, Other, Partner, Rename, Select,
+    SetMetadata,
+};
 use crate::error::{Error, Result};
 use crate::mount::options::parse_size;
 use crate::staging::Conversion;
@@ -22,6 +25,17 @@ fn limits(only: Vec<String>, except: Vec<String>) -> Result<Limits> {
     let globs =
         |texts: Vec<String>| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
     Ok(Limits { only: globs(only)?, except: globs(except)? })
+}
+
+/// A checkpoint to mix in, with its weight.
+type Mixed<'py> = (PyRef<'py, Source>, Option<f64>);
+
+fn other((source, weight): Mixed<'_>, limits: Limits) -> Other {
+    let checkpoint = source.0.clone();
+    let at =
+        checkpoint.folder.as_ref().or(checkpoint.origin.files().first().map(|it| it.location()));
+    let name = at.map_or_else(|| "the other checkpoint".to_owned(), ToString::to_string);
+    Other { partner: Partner::new(name, || Ok(checkpoint)), weight, limits }
 }
 
 #[pymethods]
@@ -44,6 +58,19 @@ impl Edit {
     #[staticmethod]
     fn dequantize(dtype: &str) -> PyResult<Self> {
         Ok(Self(Box::new(Dequantize::new(dtype)?)))
+    }
+
+    #[staticmethod]
+    fn lora(adapter: Mixed<'_>, only: Vec<String>, exclude: Vec<String>) -> PyResult<Self> {
+        let Other { partner, weight, limits } = other(adapter, limits(only, exclude)?);
+        Ok(Self(Box::new(Lora { adapter: partner, weight, limits })))
+    }
+
+    #[staticmethod]
+    fn blend(others: Vec<Mixed<'_>>, only: Vec<String>, exclude: Vec<String>) -> PyResult<Self> {
+        let limits = limits(only, exclude)?;
+        let others = others.into_iter().map(|mixed| other(mixed, limits.clone()));
+        Ok(Self(Box::new(Blend::new(others.collect())?)))
     }
 
     #[staticmethod]

@@ -14,6 +14,7 @@ use crate::container;
 use crate::error::{Context, Error, counted, in_units, nearest, quoted, shown};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
+use crate::quantized::Scales;
 use crate::source::Opening;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
@@ -35,6 +36,12 @@ impl Source {
         let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
         let open = move || Checkpoint::open_with(&paths, &Opening { variant, remote });
         Ok(Self(if is_remote { abandonably(py, open)? } else { py.detach(open)? }.into()))
+    }
+
+    #[staticmethod]
+    fn from_adapter(py: Python<'_>, path: PathBuf, anonymous: bool) -> PyResult<Self> {
+        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
+        Ok(Self(abandonably(py, move || Checkpoint::open_adapter(&path, &remote))?.into()))
     }
 
     /// Duplicates the descriptor, and never moves its position.
@@ -65,6 +72,13 @@ impl Source {
 
     fn warnings(&self) -> &[String] {
         self.0.warnings()
+    }
+
+    /// Those of the tensors that say what the codes of a quantized weight mean.
+    fn names_of_scales(&self) -> Vec<&str> {
+        let scales = Scales::of(&self.0);
+        let floats = self.0.tensors().filter(|(_, tensor)| tensor.dtype().is_castable());
+        floats.map(|(name, _)| name).filter(|name| scales.include(name)).collect()
     }
 
     fn __len__(&self) -> usize {

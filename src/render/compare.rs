@@ -273,7 +273,7 @@ pub(crate) fn all(
     let mut compare = |pairs: &[(&Tensor, &Tensor)], measures_same: bool| {
         let both = |(old, new): &(&Tensor, &Tensor)| Tensor {
             spec: old.spec.clone(),
-            content: records::alongside(&old.content, &new.content),
+            content: records::alongside(&old.content, &new.content, true),
         };
         let both: Vec<_> = pairs.iter().map(both).collect();
         let visit = |number: usize, first, count| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Checkpoint, Companion, Companions, Layout};
 use crate::error::Result;
-use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
+use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM, WeightsName};
 use crate::storage::{FileKind, Location, Status};
 use crate::tensor::content;
 
@@ -108,7 +108,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn enter(&mut self, folder: &Location, status: &Status, relative: &Path) -> Result<()> {
         let children = folder.list()?;
-        let has_adapter = children.iter().any(|child| child.name() == "adapter_config.json");
+        let has_adapter = children.iter().any(|child| child.name() == ADAPTER_CONFIG);
         self.above.push(status.place);
         for child in children {
             let name = child.name();

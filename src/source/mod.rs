@@ -1,7 +1,9 @@
 //! What a SOURCE means: a file, an index, a folder, or several of them.
 
+mod adapter;
 mod candidates;
 mod companions;
+mod config;
 mod discover;
 mod gguf_set;
 mod hub_cache;

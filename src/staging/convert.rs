@@ -140,6 +140,7 @@ impl Conversion {
                 .push(Error::invalid("no tensor is left").with_hint("select more, or drop fewer"));
         }
         mistakes.extend(checkpoint.check_can_be_written().err());
+        mistakes.extend(self.target.check_spares_partners(checkpoint).err());
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }

@@ -142,6 +142,7 @@ fn check_can_stage(
         .with_hint("give the checkpoint itself, or the mount's model/ folder"));
     }
     source.check_can_be_written()?;
+    target.check_spares_partners(source)?;
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",
@@ -153,7 +154,7 @@ fn check_can_stage(
 }
 
 pub(super) fn lasting_versions(source: &Checkpoint) -> Result<Vec<Version>> {
-    source.origin.files().iter().map(|file| file.lasting_version()).collect()
+    source.files_used().map(|file| file.lasting_version()).collect()
 }
 
 fn other_edits(spool: &Spool, edits: &[String]) -> Error {

@@ -11,6 +11,7 @@ pub(crate) mod mount_table;
 mod options;
 mod overlap;
 mod paths;
+pub(crate) mod per_process;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod store;
@@ -63,6 +64,14 @@ pub(crate) fn locate(source: &Path, options: &RemoteOptions) -> Result<Location>
         Error::invalid(format!("{name} is a remote source of an unknown kind")).with_hint(hint)
     })?;
     locate(&url, options)
+}
+
+/// A SOURCE as the mount table, the log, the spool and `status` show it.
+pub(crate) fn public_name(source: &Path) -> Result<String> {
+    Ok(match scheme_of(source) {
+        Some(_) => without_secrets(source).to_string_lossy().into_owned(),
+        None => absolute(source)?.to_string_lossy().into_owned(),
+    })
 }
 
 /// Python's `pathlib` makes `hf:/org/name` of `hf://org/name`.

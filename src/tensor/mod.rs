@@ -7,16 +7,22 @@ mod blocks;
 mod cast;
 pub(crate) mod content;
 pub(crate) mod deferred;
+pub(crate) mod formula;
 #[cfg(feature = "python")]
 mod gather;
 pub(crate) mod index;
 pub(crate) mod inflated;
+pub(crate) mod kept;
+pub(crate) mod low_rank;
 #[cfg(feature = "python")]
 mod nibbles;
+pub(crate) mod real;
 pub(crate) mod records;
 mod slice;
 pub(crate) mod strided;
+pub(crate) mod sum;
 mod transposed;
+mod turned;
 mod values;
 
 use std::fmt;

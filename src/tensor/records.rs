@@ -6,16 +6,17 @@ use super::content::{Content, ContentRef, Found};
 use crate::error::Result;
 
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
-const BATCH: usize = 1 << 15;
+pub(super) const BATCH: usize = 1 << 15;
 
-/// Reads as `main` does, for a reader that goes through `other` in step with it.
-pub(crate) fn alongside(main: &ContentRef, other: &ContentRef) -> ContentRef {
-    Arc::new(Alongside { main: main.clone(), other: other.clone() })
+/// Reads as `main` does, for a reader that needs `other` too: in step with it, or else whole.
+pub(crate) fn alongside(main: &ContentRef, other: &ContentRef, is_in_step: bool) -> ContentRef {
+    Arc::new(Alongside { main: main.clone(), other: other.clone(), is_in_step })
 }
 
 struct Alongside {
     main: ContentRef,
     other: ContentRef,
+    is_in_step: bool,
 }
 
 impl Content for Alongside {
@@ -33,6 +34,7 @@ impl Content for Alongside {
 
     fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
         self.main.visit_inputs(offset, length, found);
+        let (offset, length) = if self.is_in_step { (offset, length) } else { (0, self.len()) };
         let (start, length) = share_of(&*self.other, self.len(), offset, length);
         self.other.visit_inputs(start, length, found);
     }
@@ -52,13 +54,25 @@ pub(crate) fn records(
     width: usize,
     fill: impl Fn(u64, &mut [u8]) -> Result<()> + Send + Sync + 'static,
 ) -> ContentRef {
-    Arc::new(Records { source, count, width, fill })
+    in_batches(source, count, width, BATCH, fill)
+}
+
+/// The same, with at most `batch` records made at a time.
+pub(super) fn in_batches(
+    source: ContentRef,
+    count: u64,
+    width: usize,
+    batch: usize,
+    fill: impl Fn(u64, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+) -> ContentRef {
+    Arc::new(Records { source, count, width, batch, fill })
 }
 
 struct Records<F> {
     source: ContentRef,
     count: u64,
     width: usize,
+    batch: usize,
     fill: F,
 }
 
@@ -80,7 +94,7 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
             let (first, skip) = (offset / self.width as u64, offset as usize % self.width);
-            let mut length = (buffer.len() / self.width).min(BATCH) * self.width;
+            let mut length = (buffer.len() / self.width).min(self.batch) * self.width;
             if skip == 0 && length > 0 {
                 (self.fill)(first, &mut buffer[..length])?;
             } else {

@@ -114,6 +114,21 @@ impl Target {
         Ok(true)
     }
 
+    /// An edit that had replaced its own adapter, say, could be neither undone nor made again.
+    pub(crate) fn check_spares_partners(&self, edited: &Checkpoint) -> Result<()> {
+        let own = edited.origin.files().iter().map(|file| file.version());
+        let others =
+            edited.partners.iter().filter(|it| !own.clone().any(|own| own == it.version()));
+        let paths = others.filter_map(|file| storage::absolute(file.location().local_path()?).ok());
+        let is_touched = |hop: PathBuf| hop == self.path || hop.parent() == Some(&self.path);
+        let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {
+            return Ok(());
+        };
+        let (out, path) = (shown(&self.path), shown(&path));
+        Err(Error::invalid(format!("the output {out} is or holds {path}, which an edit mixes in"))
+            .with_hint("give a new output"))
+    }
+
     /// A folder that has no index and no `model.safetensors` would stop meaning its checkpoint once
     /// OUT stood in it, and the same command could then not resume.
     fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {

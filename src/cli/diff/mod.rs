@@ -6,13 +6,16 @@ mod summary;
 mod text;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use self::report::{Order, Report};
 use super::opening::OpeningOptions;
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::edit::{Glob, Limits};
+use crate::checkpoint::Checkpoint;
+use crate::edit::{Dequantize, Glob, Limits};
 use crate::error::{Error, Examples, Result};
+use crate::quantized::Survey;
 use crate::render::compare::Tolerance;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
@@ -28,6 +31,9 @@ pub(super) struct Arguments {
     /// Leave out the tensors that match, on both sides
     #[arg(long, value_name = "GLOB")]
     drop: Vec<String>,
+    /// Compare the values that quantized weights stand for, in this dtype, on both sides
+    #[arg(long, value_name = "DTYPE")]
+    dequantize: Option<String>,
     /// Order the tensors by this; any but `name` puts NaN and infinity first, then the worst
     #[arg(long, value_name = "KEY")]
     sort: Option<Order>,
@@ -55,12 +61,29 @@ fn parse_tolerance(text: &str) -> Result<f64> {
     number.ok_or_else(|| Error::usage("give a number that is not negative, such as 1e-5"))
 }
 
+fn quantization_warning(sides: [(&str, &Checkpoint); 2]) -> Option<String> {
+    sides.into_iter().find_map(|(side, checkpoint)| {
+        let survey = Survey::of(checkpoint);
+        let scheme = *survey.schemes().first().filter(|_| !survey.spent.is_empty())?;
+        Some(format!(
+            "{side} is quantized ({scheme}), and its codes were compared as they are stored: give \
+             --dequantize f32 to compare the weights that they stand for"
+        ))
+    })
+}
+
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let globs =
             |texts: &[String]| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
         let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
-        let open = |path| Ok::<_, Error>(self.opening.open(&[path])?.with_companions(&[]));
+        let dequantize = self.dequantize.as_deref().map(Dequantize::if_quantized).transpose()?;
+        let open = |path| {
+            let opened = Arc::new(self.opening.open(&[path])?.with_companions(&[]));
+            dequantize
+                .as_ref()
+                .map_or(Ok(opened.clone()), |edit| opened.edited(edit, &output::warn))
+        };
         let (old, new) = (open(&self.old)?, open(&self.new)?);
         let unserved = old.unserved.keys().chain(new.unserved.keys()).map(String::as_str);
         Error::all(limits.mistakes(&old.names().chain(new.names()).chain(unserved.clone())))?;
@@ -81,6 +104,9 @@ impl Arguments {
         let mut report = Report::of(&old, &new, &limits, tolerance, progress)?;
         drop(bar);
         report.warnings = companions::warnings(&old, &new);
+        if !report.same && dequantize.is_none() {
+            report.warnings.extend(quantization_warning([("A", &old), ("B", &new)]));
+        }
         report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);
         let printed = if self.json {
             output::print_json(&report)

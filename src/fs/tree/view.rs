@@ -37,7 +37,7 @@ pub(super) struct View {
 
 impl View {
     pub fn of_source(checkpoint: &Arc<Checkpoint>) -> Self {
-        let (files, mut paths) = (checkpoint.origin.files(), Paths::default());
+        let (files, mut paths): (Vec<_>, _) = (checkpoint.files_used().collect(), Paths::default());
         let mut judge = |at: &Location| {
             at.local_path().map_or_else(|| Access::of_remote(at), |path| paths.access(path))
         };

@@ -12,12 +12,12 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, AsSendBody, Proxy};
 
 use super::address;
-use super::per_process::{PerProcess, lock};
 use super::proxies::Proxies;
 use super::reply::{Reply, broken, failure};
 use super::retry::{Attempt, Patience};
 use crate::error::{Error, Result, shown};
 use crate::storage::options::path_variable;
+use crate::storage::per_process::{PerProcess, lock};
 
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;

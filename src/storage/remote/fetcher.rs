@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use super::file::RemoteFile;
 use super::flight::Flight;
-use super::per_process::{PerProcess, lock};
 use super::reply::failure;
 use crate::storage::cache::BLOCK;
+use crate::storage::per_process::{PerProcess, lock};
 use crate::storage::store::Arrival;
 
 /// Read-ahead uses up to this many connections, and urgent flights as many again.

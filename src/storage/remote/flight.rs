@@ -10,10 +10,10 @@ use memmap2::{MmapMut, MmapOptions};
 use rangemap::RangeSet;
 
 use super::file::RemoteFile;
-use super::per_process::lock;
 use super::ranges::Receiver;
 use crate::error::{Error, Result, catching_panics};
 use crate::storage::cache::Writer;
+use crate::storage::per_process::lock;
 
 /// A cache smaller than this could drop a block before its reader has come to it.
 const ROOMY_CACHE: u64 = 1_000_000_000;

@@ -9,7 +9,6 @@ mod fetcher;
 mod file;
 mod flight;
 mod object;
-mod per_process;
 mod proxies;
 mod ranges;
 mod reply;

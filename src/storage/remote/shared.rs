@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::per_process::lock;
 use super::retry::{Attempt, Setback};
+use crate::storage::per_process::lock;
 
 pub(super) struct Shared<T>(Mutex<State<T>>);
 

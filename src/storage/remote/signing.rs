@@ -18,10 +18,10 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::client::Client;
-use super::per_process::PerProcess;
 use super::retry::{Attempt, Setback};
 use super::shared::Shared;
 use crate::error::{Error, Kind, Result, printable};
+use crate::storage::per_process::PerProcess;
 
 type Outcome<T> = reqsign_core::Result<T>;
 

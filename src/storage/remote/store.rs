@@ -9,12 +9,12 @@ use std::sync::{Arc, Mutex};
 
 use super::file::RemoteFile;
 use super::object::{Bytes, Object};
-use super::per_process::lock;
 use super::ranges;
 use super::service::{Entry, Listing, Service};
 use crate::error::{Error, Kind, Result, shown};
 use crate::storage::cache::Cache;
 use crate::storage::local;
+use crate::storage::per_process::lock;
 use crate::storage::store::{BlobRef, FileKind, Location, Status, Store};
 use crate::storage::version::Version;
 

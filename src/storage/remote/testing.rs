@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::client::Client;
-use super::per_process::lock;
 use super::reply::Reply;
 use super::retry::Attempt;
 use super::service::{Entry, Listing, Proof, Service};
@@ -13,6 +12,7 @@ use super::store::RemoteStore;
 use crate::error::{Error, Result};
 use crate::format::names;
 use crate::storage::cache::Cache;
+use crate::storage::per_process::lock;
 use crate::storage::{Location, RemoteOptions};
 
 pub(crate) struct Server {

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(super) struct PerProcess<T> {
+pub(crate) struct PerProcess<T> {
     /// Null, or a box with the id of the process that made it. Only `drop` frees one.
     current: AtomicPtr<(u32, T)>,
     _owns: PhantomData<T>,
@@ -52,6 +52,6 @@ impl<T> Drop for PerProcess<T> {
 
 /// The locks here are the standard library's. Those of `parking_lot` share one table, which a
 /// `fork` could leave locked.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,16 +10,16 @@ use crate::format::dtype::Dtype;
 /// In the last part of a name, these mark a scale, a zero point or the like.
 const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
 /// Those of a quantized attention cache, which has no weight.
-const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
+pub(super) const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
-pub(super) struct Scales<'a> {
+pub(crate) struct Scales<'a> {
     /// The names of the quantized tensors.
     weights: HashSet<&'a str>,
     /// The modules that have one.
     modules: HashSet<&'a str>,
 }
 
-fn module_and_leaf(name: &str) -> (&str, &str) {
+pub(super) fn module_and_leaf(name: &str) -> (&str, &str) {
     name.rsplit_once('.').unwrap_or(("", name))
 }
 
@@ -49,6 +49,21 @@ impl<'a> Scales<'a> {
 
     /// Whether rounding this tensor would change what the codes of some weight mean.
     pub fn include(&self, name: &str) -> bool {
+        let is_of_cache =
+            || !self.weights.is_empty() && OF_CACHE.contains(&module_and_leaf(name).1);
+        self.weights.contains(name) || self.is_scale(name) || is_of_cache()
+    }
+
+    /// Whether this tensor's own values are not those of a weight, or are too coarse to hold a sum.
+    pub fn is_quantized(&self, name: &str, dtype: Dtype) -> bool {
+        dtype.is_block()
+            || dtype.is_small_float()
+            || (dtype.is_castable() && self.weights.contains(name))
+            || self.is_scale(name)
+    }
+
+    /// Whether it says what the codes of some weight mean.
+    pub fn is_scale(&self, name: &str) -> bool {
         if self.weights.is_empty() {
             return false;
         }
@@ -58,9 +73,13 @@ impl<'a> Scales<'a> {
         let is_beside_weight = [module, module_of_weight].iter().any(|m| self.modules.contains(m));
         let is_named_after_weight =
             || name.match_indices('_').any(|(end, _)| self.weights.contains(&name[..end]));
-        self.weights.contains(name)
-            || self.weights.contains(module)
-            || OF_CACHE.contains(&leaf)
+        self.weights.contains(module)
             || (is_marked && (is_beside_weight || is_named_after_weight()))
+    }
+
+    /// The modules that have a scale.
+    pub fn scaled_modules(&self, checkpoint: &'a Checkpoint) -> HashSet<&'a str> {
+        let scales = checkpoint.names().filter(|name| self.is_scale(name));
+        scales.map(|name| module_and_leaf(name).0).collect()
     }
 }

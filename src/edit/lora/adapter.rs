@@ -1,0 +1,181 @@
+//! An adapter's tensors, gathered by what they change.
+
+use indexmap::IndexMap;
+
+use super::keys::{self, Key, Role};
+use super::settings::{Settings, unknown};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Examples, Result, quoted};
+use crate::format::dtype::Spec;
+use crate::tensor::Tensor;
+use crate::tensor::low_rank::{Lengths, Update};
+
+/// What an adapter does to one tensor of its base.
+pub(super) struct Target<'a> {
+    /// The name of one of the adapter's tensors, for messages.
+    pub key: &'a str,
+    pub component: &'static str,
+    /// The name of the base's tensor within that component, as the adapter spells it.
+    pub path: String,
+    pub change: Change,
+    pub settings: Option<&'a Settings>,
+}
+
+pub(super) enum Change {
+    Product(Factors),
+    /// Add this, times the number.
+    Sum(Tensor, f64),
+    Whole(Tensor),
+}
+
+pub(super) struct Factors {
+    /// [outputs, rank]
+    up: Tensor,
+    /// [rank, inputs], and for a convolution the sizes of its kernel.
+    down: Tensor,
+    scale: f64,
+    magnitudes: Option<Tensor>,
+    pub is_embedding: bool,
+}
+
+type Module<'a> = IndexMap<Role, (&'a str, &'a Tensor)>;
+
+/// `strength` multiplies each scale.
+pub(super) fn targets<'a>(
+    adapter: &'a Checkpoint,
+    settings: &'a IndexMap<String, Settings>,
+    strength: f64,
+) -> Result<Vec<Target<'a>>> {
+    let mut modules = IndexMap::<_, Module<'_>>::new();
+    for (name, tensor) in adapter.tensors() {
+        if let Some(kind) = keys::other_kind(name) {
+            return Err(unknown(&format!("{kind}, in {}", quoted(name))));
+        }
+        let Key { component, path, role, .. } = Key::parse(name);
+        let module = modules.entry((component, path)).or_default();
+        if let Some((other, _)) = module.insert(role, (name, tensor)) {
+            let (name, other) = (quoted(name), quoted(other));
+            return Err(Error::invalid(format!("{other} and {name} stand for the same thing")));
+        }
+    }
+    if !adapter.unserved.is_empty() {
+        let names: Examples = adapter.unserved.keys().collect();
+        return Err(Error::invalid(format!("some of its tensors cannot be read: {names}")));
+    }
+    if !modules.values().any(|module| module.contains_key(&Role::Down)) {
+        let names: Examples = adapter.names().collect();
+        return Err(Error::invalid(format!("it has no LoRA factors among its tensors: {names}"))
+            .with_hint("to mix in a whole model, blend it"));
+    }
+    let mut targets = Vec::new();
+    for ((component, path), module) in modules {
+        let settings = settings.get(component).or(settings.get(""));
+        let mut add = |key, path, change| {
+            targets.push(Target { key, component, path, change, settings });
+        };
+        match (module.len(), module[0]) {
+            (1, (key, tensor)) if module.contains_key(&Role::Whole) => {
+                add(key, path, Change::Whole(tensor.clone()));
+            }
+            // With no factors beside it, this is a parameter that happens to have that name.
+            (1, (key, tensor)) if module.contains_key(&Role::Alpha) => {
+                add(key, format!("{path}.alpha"), Change::Whole(tensor.clone()));
+            }
+            (_, (key, _)) => {
+                let factors = Factors::of(&module, &path, settings, strength)?;
+                if let Some(&(key, bias)) = module.get(&Role::UpBias) {
+                    add(key, format!("{path}.bias"), Change::Sum(bias.clone(), factors.scale));
+                }
+                add(key, format!("{path}.weight"), Change::Product(factors));
+            }
+        }
+    }
+    Ok(targets)
+}
+
+impl Factors {
+    fn of(
+        module: &Module<'_>,
+        path: &str,
+        settings: Option<&Settings>,
+        strength: f64,
+    ) -> Result<Self> {
+        let misshapen = |(name, tensor): (&str, &Tensor), expected: &str| {
+            Error::invalid(format!("{} is {}, and should be {expected}", quoted(name), tensor.spec))
+        };
+        let lacking =
+            |what| Error::invalid(format!("{} has no {what} beside it", quoted(module[0].0)));
+        for (&role, &(name, tensor)) in module {
+            let is_number = tensor.dtype().is_castable()
+                || tensor.dtype().is_small_float()
+                || (role == Role::Alpha && tensor.dtype().is_integer());
+            if !is_number || tensor.elements() == 0 {
+                return Err(misshapen((name, tensor), "floats"));
+            }
+        }
+        let down = *module.get(&Role::Down).ok_or_else(|| lacking("lora_A or lora_down"))?;
+        let up = *module.get(&Role::Up).ok_or_else(|| lacking("lora_B or lora_up"))?;
+        let &[rank, _, ..] = down.1.shape() else { return Err(misshapen(down, "[rank, inputs]")) };
+        let outputs = up.1.elements() / rank;
+        if !up.1.shape().starts_with(&[outputs, rank]) {
+            return Err(misshapen(up, &format!("[outputs, {rank}]")));
+        }
+        let magnitudes = module.get(&Role::Magnitudes).copied();
+        match magnitudes {
+            Some(it) if it.1.elements() != outputs => {
+                return Err(misshapen(it, "one for each output"));
+            }
+            None if settings.is_some_and(Settings::uses_dora) => {
+                return Err(lacking("lora_magnitude_vector"));
+            }
+            _ => {}
+        }
+        let scale = match (module.get(&Role::Alpha), settings) {
+            (Some(&alpha), _) if alpha.1.elements() != 1 => {
+                return Err(misshapen(alpha, "one number"));
+            }
+            (Some((_, alpha)), _) => alpha.doubles(0, 1)?[0] / rank as f64,
+            (None, Some(settings)) => settings.scale(path, rank)?,
+            (None, None) => 1.0,
+        };
+        Ok(Self {
+            up: reshaped(up.1, [outputs, rank]),
+            down: down.1.clone(),
+            scale: scale * strength,
+            magnitudes: magnitudes.map(|(_, tensor)| tensor.clone()),
+            is_embedding: Key::parse(down.0).is_embedding,
+        })
+    }
+
+    /// That of the weight, as [outputs, inputs] and any kernel.
+    pub fn shape(&self) -> Vec<u64> {
+        [&self.up.shape()[..1], &self.down.shape()[1..]].concat()
+    }
+
+    /// `None` unless they fit a weight of this shape.
+    pub fn update(&self, shape: &[u64], is_transposed: bool) -> Option<Update> {
+        let (mut own, scale, magnitudes) = (self.shape(), self.scale, self.magnitudes.clone());
+        if is_transposed {
+            own.reverse();
+            return (own.len() == 2 && own == shape).then(|| Update {
+                left: self.down.turned(),
+                right: self.up.turned(),
+                scale,
+                lengths: magnitudes.map(Lengths::OfColumns),
+            });
+        }
+        // A layer can be linear in one library and a convolution of size 1 in another.
+        let (short, long) = if own.len() < shape.len() { (&*own, shape) } else { (shape, &*own) };
+        let more = long.strip_prefix(short).filter(|_| short.len() > 1)?;
+        more.iter().all(|&size| size == 1).then(|| Update {
+            left: self.up.clone(),
+            right: self.down.clone(),
+            scale,
+            lengths: magnitudes.map(Lengths::OfRows),
+        })
+    }
+}
+
+fn reshaped(tensor: &Tensor, shape: [u64; 2]) -> Tensor {
+    Tensor { spec: Spec::new(tensor.dtype(), shape), content: tensor.content.clone() }
+}

@@ -1,0 +1,120 @@
+//! What the name of an adapter's tensor says, in the spellings of PEFT, diffusers and kohya.
+
+/// What a tensor is to its module.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Role {
+    /// A, which is [rank, inputs].
+    Down,
+    /// B, which is [outputs, rank].
+    Up,
+    /// A bias of B's own.
+    UpBias,
+    Alpha,
+    /// Of DoRA.
+    Magnitudes,
+    /// It takes the place of a tensor of the base.
+    Whole,
+}
+
+const ENDINGS: &[(&str, Role)] = &[
+    (".lora_A.weight", Role::Down),
+    (".lora_B.weight", Role::Up),
+    (".lora_B.bias", Role::UpBias),
+    (".lora_embedding_A", Role::Down),
+    (".lora_embedding_B", Role::Up),
+    (".lora_magnitude_vector", Role::Magnitudes),
+    (".lora_magnitude_vector.weight", Role::Magnitudes),
+    (".lora_down.weight", Role::Down),
+    (".lora_up.weight", Role::Up),
+    (".lora.down.weight", Role::Down),
+    (".lora.up.weight", Role::Up),
+    (".lora_linear_layer.down.weight", Role::Down),
+    (".lora_linear_layer.up.weight", Role::Up),
+    ("_lora.down.weight", Role::Down),
+    ("_lora.up.weight", Role::Up),
+    (".alpha", Role::Alpha),
+];
+
+/// Parts of names that only other kinds of adapter have, each with that kind.
+const OTHER_KINDS: &[(&str, &str)] = &[
+    (".hada_", "LoHa"),
+    (".lokr_", "LoKr"),
+    (".oft_", "OFT"),
+    (".ia3_", "IA3"),
+    (".lora_mid.", "LoCon with a Tucker core"),
+    (".dora_scale", "kohya's DoRA"),
+    (".trainable_tokens_", "trainable_token_indices"),
+];
+
+/// The prefixes that name a part of a pipeline, each with that part.
+const COMPONENTS: &[(&str, &str)] = &[
+    ("unet.", "unet"),
+    ("transformer.", "transformer"),
+    ("transformer_2.", "transformer_2"),
+    ("diffusion_model.", "transformer"),
+    ("text_encoder.", "text_encoder"),
+    ("text_encoder_2.", "text_encoder_2"),
+    ("text_encoder_3.", "text_encoder_3"),
+    ("lora_unet_", "unet"),
+    ("lora_transformer_", "transformer"),
+    ("lora_te_", "text_encoder"),
+    ("lora_te1_", "text_encoder"),
+    ("lora_te2_", "text_encoder_2"),
+    ("lora_te3_", "text_encoder_3"),
+];
+
+const PEFT_PREFIX: &str = "base_model.model.";
+
+pub(super) fn is_of_peft(name: &str) -> bool {
+    name.starts_with(PEFT_PREFIX)
+}
+
+/// Whether it has underscores where its module's path has dots.
+pub(super) fn is_of_kohya(name: &str) -> bool {
+    COMPONENTS.iter().any(|(prefix, _)| prefix.ends_with('_') && name.starts_with(prefix))
+}
+
+pub(super) fn is_component(name: &str) -> bool {
+    COMPONENTS.iter().any(|(_, component)| *component == name)
+}
+
+pub(super) fn other_kind(name: &str) -> Option<&'static str> {
+    OTHER_KINDS.iter().find(|(mark, _)| name.contains(mark)).map(|(_, kind)| *kind)
+}
+
+pub(super) struct Key {
+    /// Empty if it names none.
+    pub component: &'static str,
+    /// Of the module within that component, or for a whole tensor of the tensor itself.
+    pub path: String,
+    pub role: Role,
+    pub is_embedding: bool,
+}
+
+impl Key {
+    pub fn parse(name: &str) -> Self {
+        let of_component = |&(prefix, component)| Some((component, name.strip_prefix(prefix)?));
+        let (component, rest) = COMPONENTS.iter().find_map(of_component).unwrap_or(("", name));
+        let mut parts: Vec<_> = rest.strip_prefix(PEFT_PREFIX).unwrap_or(rest).split('.').collect();
+        // A model's own state dict also has the name that the adapter was loaded under.
+        let is_wrapper = |part: &str| part.starts_with("lora_") || part == "modules_to_save";
+        parts.dedup_by(|next, previous| is_wrapper(previous) && next.starts_with("default"));
+        parts.retain(|part| !["base_layer", "modules_to_save"].contains(part));
+        let rest = parts.join(".");
+        let of_ending = |&(ending, role)| Some((rest.strip_suffix(ending)?, role));
+        let (path, role) = ENDINGS.iter().find_map(of_ending).unwrap_or((&rest, Role::Whole));
+        let path = if role == Role::Whole { path.to_owned() } else { modernised(path) };
+        Self { component, path, role, is_embedding: name.contains(".lora_embedding_") }
+    }
+}
+
+/// Early versions of diffusers kept an attention layer's adapters in its processor.
+fn modernised(path: &str) -> String {
+    let path = path.strip_suffix(".down.weight").unwrap_or(path);
+    let path = path.strip_suffix("_lora").unwrap_or(path).replace(".processor.to_", ".to_");
+    match path.rsplit_once(".to_") {
+        Some((module, leaf)) if module.ends_with(".self_attn") => format!("{module}.{leaf}_proj"),
+        Some((module, "out")) if module.contains(".attn") => format!("{module}.to_out.0"),
+        _ => path,
+    }
+}

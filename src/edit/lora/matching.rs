@@ -1,0 +1,178 @@
+//! Finding the tensors of a base that an adapter means.
+//!
+//! The two rarely agree on how names begin. A pipeline has a prefix for each component, and a file
+//! can lack the prefix that its loaded model has. One way of making up the difference is chosen for
+//! all of a component's tensors: the one under which the most of them are found.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::adapter::{Change, Target};
+use super::{keys, unet_names};
+use crate::checkpoint::{Checkpoint, Component};
+use crate::error::{Error, Result, quoted};
+
+/// Where else than under its own name a base can have a component.
+const ELSEWHERE: &[(&str, &str)] = &[
+    ("unet", "transformer."),
+    ("unet", "model.diffusion_model."),
+    ("transformer", "model.diffusion_model."),
+    ("text_encoder", "cond_stage_model.transformer."),
+    ("text_encoder", "conditioner.embedders.0.transformer."),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Way<'a> {
+    /// The prefix of the component in the base. Empty if that is the whole base.
+    root: &'a str,
+    /// A first part that only the base's names have, or only the adapter's. Never both.
+    added: &'a str,
+    removed: &'a str,
+}
+
+#[derive(Default)]
+pub(super) struct Matches<'a> {
+    /// For each target, the base's tensor.
+    pub names: Vec<Option<&'a str>>,
+    /// The prefix in the base of each component that was found there.
+    pub roots: IndexMap<&'static str, String>,
+    /// The components that a base which is just one of them does not have.
+    pub left_out: IndexSet<&'static str>,
+}
+
+/// The base's names under some roots, by how an adapter might spell them.
+struct Index<'a> {
+    names: HashMap<String, Vec<(Way<'a>, &'a str)>>,
+    /// For kohya's names, the `layers_per_block` of the base.
+    underscored: Option<u64>,
+}
+
+pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Matches<'a>> {
+    let mut matches = Matches { names: vec![None; targets.len()], ..Matches::default() };
+    let components: IndexSet<_> = targets.iter().map(|target| target.component).collect();
+    let is_kohya = targets.iter().any(|target| keys::is_of_kohya(target.key));
+    let underscored = is_kohya.then(|| layers_per_block(base)).transpose()?;
+    for &component in &components {
+        let index = Index::of(base, &roots(base, component), underscored);
+        let own = || targets.iter().enumerate().filter(|(_, it)| it.component == component);
+        let Some(best) = index.best_way(base, own().map(|(_, target)| target))? else { continue };
+        let plain = Way { added: "", removed: "", ..best };
+        for (place, target) in own() {
+            let found = index.candidates(&target.path);
+            matches.names[place] = [best, plain].iter().find_map(|wanted| {
+                let mut names = found.iter().filter(|(way, _)| way == wanted);
+                names.next().filter(|_| names.next().is_none()).map(|(_, name)| *name)
+            });
+        }
+        matches.roots.insert(component, best.root.to_owned());
+    }
+    let is_all = |root: &String| base.names().all(|name| name.starts_with(root));
+    let owners: Vec<_> = matches.roots.iter().filter(|(_, root)| is_all(root)).collect();
+    match owners[..] {
+        [] => {}
+        [(&owner, _)] => {
+            matches.left_out =
+                components.into_iter().filter(|it| ![owner, ""].contains(it)).collect();
+        }
+        [(first, _), (second, _), ..] => {
+            let (first, second) = (quoted(first), quoted(second));
+            return Err(Error::invalid(format!("its {first} and its {second} both fit the base"))
+                .with_hint(
+                    "give the whole pipeline, or name the base's folder after its component",
+                ));
+        }
+    }
+    Ok(matches)
+}
+
+fn layers_per_block(base: &Checkpoint) -> Result<u64> {
+    let path = if base.layout.has_prefixes() { "unet/config.json" } else { "config.json" };
+    let config = base.config(path.as_ref())?;
+    Ok(config.and_then(|config| config.get("layers_per_block").ok()?).unwrap_or(2))
+}
+
+/// The prefixes under which the base may have a component.
+fn roots(base: &Checkpoint, component: &str) -> Vec<String> {
+    if component.is_empty() {
+        return base.layout.components.iter().map(Component::prefix).collect();
+    }
+    let elsewhere = ELSEWHERE.iter().filter(|(name, _)| *name == component);
+    let named = std::iter::once(format!("{component}."));
+    let mut roots: Vec<_> = named.chain(elsewhere.map(|(_, root)| (*root).to_owned())).collect();
+    // Two text encoders can have the same names and shapes, and only their folders tell them apart.
+    let folder = base.origin.files().first().map(|file| file.location().folder());
+    let folder = folder.map(|at| at.name().into_owned()).filter(|name| keys::is_component(name));
+    let is_possible = folder.is_none_or(|name| roots.contains(&format!("{name}.")));
+    if is_possible && !base.layout.has_prefixes() {
+        roots.push(String::new());
+    }
+    roots
+}
+
+impl<'a> Index<'a> {
+    fn of(base: &'a Checkpoint, roots: &[String], underscored: Option<u64>) -> Self {
+        let mut index = Self { names: HashMap::new(), underscored };
+        for name in base.names() {
+            let Some(root) = roots.iter().find(|root| name.starts_with(*root)) else { continue };
+            let (root, path) = name.split_at(root.len());
+            for (added, path) in std::iter::once(("", path)).chain(path.split_once('.')) {
+                let (spelling, way) = (index.spelling(path), Way { root, added, removed: "" });
+                index.names.entry(spelling).or_default().push((way, name));
+            }
+        }
+        index
+    }
+
+    fn spelling(&self, path: &str) -> String {
+        let Some(layers) = self.underscored else { return path.to_owned() };
+        let path = path.replace('.', "_");
+        unet_names::to_diffusers(&path, layers).unwrap_or(path)
+    }
+
+    /// The tensors that `path` could mean, each with the way in which it would.
+    fn candidates<'b>(&'b self, path: &'b str) -> Vec<(Way<'b>, &'a str)> {
+        let named = |path| self.names.get(&self.spelling(path)).into_iter().flatten().copied();
+        let mut found: Vec<_> = named(path).collect();
+        // transformers has saved CLIP's text encoder both with this prefix and without.
+        let of_clip = path.strip_prefix("text_model_").map(|rest| ("text_model", rest));
+        if let Some((removed, rest)) = of_clip.or_else(|| path.split_once('.')) {
+            let shorter = named(rest).filter(|(way, _)| way.added.is_empty());
+            found.extend(shorter.map(|(way, name)| (Way { removed, ..way }, name)));
+        }
+        found
+    }
+
+    fn best_way<'b>(
+        &'b self,
+        base: &Checkpoint,
+        targets: impl Iterator<Item = &'b Target<'b>>,
+    ) -> Result<Option<Way<'b>>> {
+        // For each way, how many factors fit a tensor, how many name one, and an example.
+        let mut votes = IndexMap::new();
+        for target in targets {
+            let Change::Product(factors) = &target.change else { continue };
+            let count = factors.shape().into_iter().fold(1, u64::saturating_mul);
+            for (way, name) in self.candidates(&target.path) {
+                let (fitting, named, _) = votes.entry(way).or_insert((0, 0, name));
+                *fitting += usize::from(base.tensors[name].elements() == count);
+                *named += 1;
+            }
+        }
+        let rank = |way: &Way<'_>, &(fitting, named, _): &(usize, usize, &str)| {
+            Reverse((named, fitting, way.added.is_empty(), way.removed.is_empty()))
+        };
+        votes.sort_by_cached_key(rank);
+        if let (Some((first, one)), Some((second, other))) =
+            (votes.get_index(0), votes.get_index(1))
+            && rank(first, one) == rank(second, other)
+            && (first.root, first.added) != (second.root, second.added)
+        {
+            let (one, other) = (quoted(one.2), quoted(other.2));
+            return Err(Error::invalid(format!("its names fit {one} as well as {other}"))
+                .with_hint("give just the part of the model that it was trained on"));
+        }
+        Ok(votes.first().map(|(way, _)| *way))
+    }
+}

@@ -1,0 +1,155 @@
+//! A model's `config.json`. It is changed as text, which keeps the rest as it was written, even the
+//! `Infinity` that Python writes and JSON lacks.
+
+use std::ops::Range;
+
+use serde::de::DeserializeOwned;
+
+use super::json;
+use crate::error::{Defect, Result, quoted};
+
+/// The text of a JSON object.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Config(String);
+
+struct Member {
+    key: String,
+    /// From after the brace or comma before it, to the end of its value.
+    whole: Range<usize>,
+    value: Range<usize>,
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Defect> {
+        let config = Self(json::decode(bytes)?.into_owned());
+        if config.members().is_none() {
+            json::parse::<serde_json::Map<_, _>>(&config.0)?;
+        }
+        Ok(config)
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
+    /// `None` unless it has the outline of an object.
+    fn members(&self) -> Option<Vec<Member>> {
+        let (text, mut members) = (&self.0, Vec::new());
+        let (mut depth, mut start, mut colon) = (0_usize, 0, None);
+        text.trim_start().starts_with('{').then_some(())?;
+        for (at, byte) in json::structure(text) {
+            match (byte, depth) {
+                (b'{', 0) => (depth, start) = (1, at + 1),
+                (b'{' | b'[', _) => depth += 1,
+                (b':', 1) if colon.replace(at).is_some() => return None,
+                (b',' | b'}', 1) => {
+                    if let Some(colon) = colon.take() {
+                        let end = text[..at].trim_end().len();
+                        let value = end - text[colon + 1..end].trim_start().len()..end;
+                        let key = serde_json::from_str(&text[start..colon]).ok()?;
+                        members.push(Member { key, whole: start..end, value });
+                    } else if !text[start..at].trim().is_empty() {
+                        return None;
+                    }
+                    if byte == b'}' {
+                        return Some(members);
+                    }
+                    start = at + 1;
+                }
+                (b'}' | b']', _) => depth = depth.checked_sub(1)?,
+                _ => {}
+            }
+        }
+        None
+    }
+
+    /// As in Python, the last of that name counts.
+    fn value_of(&self, key: &str) -> Option<Range<usize>> {
+        self.members()?.into_iter().rfind(|member| member.key == key).map(|member| member.value)
+    }
+
+    /// `None` if it is missing or null.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Defect> {
+        let value = self.value_of(key).map_or(Ok(None), |value| json::parse(&self.0[value]));
+        value.map_err(|defect| Defect::new(format!("{defect} (in {})", quoted(key))))
+    }
+
+    pub fn whole<T: DeserializeOwned>(&self) -> Result<T, Defect> {
+        json::parse(&self.0)
+    }
+
+    /// The object that a key holds.
+    pub fn inner(&self, key: &str) -> Option<Self> {
+        Some(Self(self.0[self.value_of(key)?].to_owned())).filter(|inner| inner.members().is_some())
+    }
+
+    /// `value` is JSON. A new key comes first, laid out as the one that was first.
+    pub fn set(&mut self, key: &str, value: &str) {
+        if let Some(old) = self.value_of(key) {
+            self.0.replace_range(old, value);
+        } else if let Some(first) = self.members().unwrap_or_default().first() {
+            let text = &self.0[first.whole.clone()];
+            let space = &text[..text.len() - text.trim_start().len()];
+            let member = format!("{space}{}: {value},", json::string(key));
+            self.0.insert_str(first.whole.start, &member);
+        } else {
+            self.0 = format!("{{{}: {value}}}", json::string(key));
+        }
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        while let Some(members) = self.members()
+            && let Some(place) = members.iter().position(|member| member.key == key)
+        {
+            let Range { start, end } = members[place].whole;
+            let with_a_comma = match (place.checked_sub(1), members.get(place + 1)) {
+                (_, Some(next)) => start..next.whole.start,
+                (Some(previous), None) => members[previous].whole.end..end,
+                (None, None) => start..end,
+            };
+            self.0.replace_range(with_a_comma, "");
+        }
+    }
+
+    /// Replaces each match of `regex`, at any depth.
+    pub fn replace_all(&mut self, regex: &str, new: &str) -> Result<(), Defect> {
+        let regex = fancy_regex::Regex::new(regex);
+        let replaced =
+            regex.and_then(|regex| Ok(regex.try_replacen(&self.0, 0, new)?.into_owned()));
+        self.0 = replaced.map_err(|cause| Defect::new(cause.to_string()))?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(text: &str, change: impl Fn(&mut Config)) -> String {
+        let mut config = Config::parse(text.as_bytes()).unwrap();
+        change(&mut config);
+        config.0
+    }
+
+    #[test]
+    fn the_rest_stays_as_it_was_written() {
+        let text =
+            "{\n  \"a\": [Infinity, {\"b\": \"},\\\"\"}],\n  \"b\": {\"c\": 1},\n  \"c\": 2\n}\n";
+        let without = |key| changed(text, |config| config.remove(key));
+        assert_eq!(without("a"), "{\n  \"b\": {\"c\": 1},\n  \"c\": 2\n}\n");
+        assert_eq!(without("b"), text.replace("\n  \"b\": {\"c\": 1},", ""));
+        assert_eq!(without("c"), text.replace(",\n  \"c\": 2", ""));
+        assert_eq!(without("d"), text);
+        assert_eq!(changed(r#"{"a": 1, "a": 2}"#, |config| config.remove("a")), "{}");
+        assert_eq!(changed(text, |config| config.set("c", "3")), text.replace('2', "3"));
+        let added = changed(text, |config| config.set("d", "true"));
+        assert_eq!(added, text.replacen('{', "{\n  \"d\": true,", 1));
+    }
+
+    #[test]
+    fn what_is_no_object_is_refused() {
+        for text in ["", "[1]", "{", r#"{"a": 1 "b": 2}"#, "{a: 1}", "{1}", "{]}"] {
+            assert!(Config::parse(text.as_bytes()).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Codes of a few bits, as the schemes pack them into words.
+
+use multiversion::multiversion;
+
+use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
+use crate::format::small_floats;
+use crate::tensor::Tensor;
+use crate::tensor::formula::{Formula, by_rows};
+
+/// What each code stands for.
+#[derive(Clone)]
+pub(super) enum Meaning {
+    /// Itself, plus this.
+    Plus(i32),
+    /// The next code, and zero after the last.
+    Next,
+    /// A float with two bits of exponent and one of mantissa.
+    E2M1,
+    /// An item of a tensor of 16. The first of two such codes is the high half of their byte.
+    Listed(Tensor),
+}
+
+impl Meaning {
+    fn table(&self, bits: usize) -> Result<[f32; 256]> {
+        Ok(match self {
+            Self::Plus(more) => std::array::from_fn(|code| (code as i32 + more) as f32),
+            Self::Next => std::array::from_fn(|code| ((code + 1) % (1 << bits)) as f32),
+            Self::E2M1 => *small_floats::table(Dtype::F4),
+            Self::Listed(list) => {
+                let list = list.singles(0, 16)?;
+                std::array::from_fn(|code| list[code % 16])
+            }
+        })
+    }
+}
+
+/// Each row of `packed` is a stream of `columns` codes, low bits first, padded to a whole element.
+pub(super) fn along_rows(
+    packed: &Tensor,
+    bits: u64,
+    columns: u64,
+    meaning: Meaning,
+) -> Result<Formula> {
+    let (mut shape, content) = (packed.shape().to_vec(), packed.content.clone());
+    let (elements, width) = (shape.pop().unwrap_or_default(), packed.dtype().bits());
+    if !(1..=8).contains(&bits) || columns.saturating_mul(bits).div_ceil(width) != elements {
+        return Err(Error::invalid(format!(
+            "a row of {} does not hold {columns} codes of {bits} bits",
+            packed.spec
+        )));
+    }
+    shape.push(columns);
+    // Eight codes are a whole number of bytes, so a read starts and ends with such a group.
+    let byte_of = move |row: u64, group: u64| row * (elements * width / 8) + group * bits;
+    Ok(Formula::new(shape, &packed.content, move |first, count| {
+        let last = first + count as u64 - 1;
+        let start = byte_of(first / columns, first % columns / 8);
+        let end = byte_of(last / columns, last % columns / 8 + 1).min(content.len());
+        let mut bytes = vec![0; (end - start) as usize + 16];
+        content.read_at(start, &mut bytes[..(end - start) as usize])?;
+        let (decoder, mut values) = (Decoder::new(bits as usize, &meaning)?, vec![0.0; count]);
+        for (row, column, part) in by_rows(first, &mut values, columns) {
+            let bytes = &bytes[(byte_of(row, column / 8) - start) as usize..];
+            decoder.decode(bytes, column as usize % 8, part);
+        }
+        Ok(values)
+    }))
+}
+
+struct Decoder {
+    bits: usize,
+    table: [f32; 256],
+    /// The values of each byte, if it holds two codes.
+    pairs: [[f32; 2]; 256],
+}
+
+impl Decoder {
+    fn new(bits: usize, meaning: &Meaning) -> Result<Self> {
+        let table = meaning.table(bits)?;
+        let shifts = if matches!(meaning, Meaning::Listed(_)) { [4, 0] } else { [0, 4] };
+        let pairs = std::array::from_fn(|byte| shifts.map(|shift| table[byte >> shift & 15]));
+        Ok(Self { bits, table, pairs })
+    }
+
+    /// `bytes` begin with a group of which `skip` codes are not wanted, and go on for 8 bytes after
+    /// the start of the last.
+    fn decode(&self, mut bytes: &[u8], skip: usize, mut out: &mut [f32]) {
+        let mut group = [[0.0; 8]];
+        if skip > 0 {
+            self.groups(bytes, &mut group);
+            let head;
+            (head, out) = out.split_at_mut(out.len().min(8 - skip));
+            head.copy_from_slice(&group[0][skip..][..head.len()]);
+            bytes = &bytes[self.bits..];
+        }
+        let (whole, tail) = out.as_chunks_mut();
+        self.groups(bytes, whole);
+        if !tail.is_empty() {
+            self.groups(&bytes[whole.len() * self.bits..], &mut group);
+            tail.copy_from_slice(&group[0][..tail.len()]);
+        }
+    }
+
+    fn groups(&self, bytes: &[u8], out: &mut [[f32; 8]]) {
+        if self.bits == 4 {
+            for (pair, &byte) in out.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(bytes) {
+                *pair = self.pairs[usize::from(byte)];
+            }
+            return;
+        }
+        let mask = u8::MAX >> (8 - self.bits);
+        for (group, window) in out.iter_mut().zip(bytes.array_windows().step_by(self.bits)) {
+            let word = u64::from_le_bytes(*window);
+            for (place, value) in group.iter_mut().enumerate() {
+                *value = self.table[usize::from((word >> (place * self.bits)) as u8 & mask)];
+            }
+        }
+    }
+}
+
+/// Each word of `packed` has the 4-bit codes of eight rows, for one column. `packed` is stored as
+/// [columns, rows / 8], and the code of row `n` of the eight is nibble `order[n]`.
+pub(super) fn down_columns(packed: &Tensor, order: [u32; 8], meaning: Meaning) -> Formula {
+    let words = packed.turned();
+    let (mut shape, content) = (words.shape().to_vec(), words.content.clone());
+    let last = shape.len() - 1;
+    shape[last - 1] *= 8;
+    let columns = shape[last];
+    Formula::new(shape, &content, move |first, count| {
+        let (table, mut values) = (meaning.table(4)?, vec![0.0; count]);
+        let (mut known, mut row_of_words) = (None, Vec::new());
+        for (row, column, part) in by_rows(first, &mut values, columns) {
+            let wanted = (row / 8 * columns + column, part.len());
+            if known.replace(wanted) != Some(wanted) {
+                row_of_words = words.stored(wanted.0, wanted.1)?;
+            }
+            nibbles(&row_of_words, 4 * order[row as usize % 8], &table, part);
+        }
+        Ok(values)
+    })
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn nibbles(words: &[u32], shift: u32, table: &[f32; 256], out: &mut [f32]) {
+    for (value, word) in out.iter_mut().zip(words) {
+        *value = table[(word >> shift & 15) as usize];
+    }
+}

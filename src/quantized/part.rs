@@ -1,0 +1,108 @@
+//! A whole model or one component of a pipeline, with what its config says about quantization.
+
+use serde_json::Value;
+
+use crate::checkpoint::{Checkpoint, Component};
+use crate::error::{Defect, Error, Result, quoted, shown};
+use crate::format::config::Config;
+use crate::format::layers;
+use crate::tensor::Tensor;
+
+/// Where a config has the settings. The first is MLX's, which writes the second too.
+pub(crate) const CONFIG_KEYS: [&str; 3] =
+    ["quantization", "quantization_config", "compression_config"];
+/// Files that older quantizers wrote their settings in, each with its scheme.
+pub(crate) const SETTINGS_FILES: [(&str, &str); 2] =
+    [("quantize_config.json", "gptq"), ("quant_config.json", "awq")];
+
+pub(super) struct Part<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// With which the names of its tensors begin.
+    pub prefix: String,
+    /// The scheme that its config names.
+    pub method: Option<String>,
+    /// Null if it has none.
+    pub settings: Value,
+    model_type: Option<String>,
+}
+
+impl<'a> Part<'a> {
+    pub fn of(checkpoint: &'a Checkpoint, component: &Component) -> Result<Self> {
+        let (prefix, settings) = (component.prefix(), Value::Null);
+        let mut part = Self { checkpoint, prefix, method: None, settings, model_type: None };
+        let path = component.path("config.json".into());
+        if let Some(config) = checkpoint.config(&path)? {
+            part.model_type = config.get("model_type").unwrap_or_default();
+            for config in [config.inner("text_config"), Some(config)].into_iter().flatten() {
+                part.take_settings(&config).map_err(|defect| defect.about(shown(&path)))?;
+            }
+        }
+        for (file, method) in SETTINGS_FILES {
+            let path = component.path(file.into());
+            if part.method.is_none()
+                && let Some(config) = checkpoint.config(&path)?
+            {
+                part.settings = config.whole().map_err(|defect| defect.about(shown(&path)))?;
+                part.method = Some(part.settings["quant_method"].as_str().unwrap_or(method).into());
+            }
+        }
+        Ok(part)
+    }
+
+    fn take_settings(&mut self, config: &Config) -> Result<(), Defect> {
+        for key in CONFIG_KEYS {
+            let Some(settings @ Value::Object(_)) = config.get(key)? else { continue };
+            let is_set = |key: &str| settings[key] == true;
+            self.method = match settings["quant_method"].as_str() {
+                _ if key == "quantization" && settings["bits"].is_u64() => Some("mlx".into()),
+                Some(method) => Some(method.to_ascii_lowercase()),
+                None if is_set("load_in_4bit") || is_set("load_in_8bit") => {
+                    Some("bitsandbytes".into())
+                }
+                None => continue,
+            };
+            self.settings = settings;
+            break;
+        }
+        Ok(())
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = (&'a str, &'a Tensor)> {
+        self.checkpoint.tensors().filter(|(name, _)| name.starts_with(&self.prefix))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.tensors.contains_key(name)
+    }
+
+    /// The module of a tensor as the config knows it, which is before any rename.
+    pub fn module_in_config(&self, name: &'a str) -> &'a str {
+        let name = self.checkpoint.name_when_opened(name);
+        let name = name.strip_prefix(&self.prefix).unwrap_or(name);
+        name.rsplit_once('.').map_or("", |(module, _)| module)
+    }
+
+    /// Whether the plain model has this tensor's weight as [inputs, outputs]. Quantizers that
+    /// replace such a layer store it the other way round.
+    pub fn is_transposing(&self, name: &'a str) -> bool {
+        layers::is_transposing(self.model_type.as_deref(), self.module_in_config(name))
+            == Some(true)
+    }
+
+    /// Fails unless a setting is unset or is one of `known`, in any letter case.
+    pub fn require(&self, key: &str, known: &[&str]) -> Result<()> {
+        let value = &self.settings[key];
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let is_unset = value.is_null() || value.as_object().is_some_and(serde_json::Map::is_empty);
+        if is_unset || known.iter().any(|each| each.eq_ignore_ascii_case(&text)) {
+            return Ok(());
+        }
+        Err(unknown(&format!("the setting {key} = {}", quoted(&text))))
+    }
+}
+
+/// For a scheme or an option that safetfs does not have.
+pub(super) fn unknown(what: &str) -> Error {
+    Error::invalid(format!("{what} is not one that safetfs can dequantize"))
+        .with_hint("dequantize it with the library that made it")
+}

@@ -1,0 +1,42 @@
+//! AWQ in its `gemm` layout: 4-bit integers, with a scale and a zero point for each group of inputs.
+
+use crate::error::Result;
+use crate::format::dtype::Dtype::I32;
+use crate::quantized::blocks::Blocks;
+use crate::quantized::blocks::Operation::{Minus, Times};
+use crate::quantized::codes::{self, Meaning};
+use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of, misshapen};
+use crate::tensor::formula::Formula;
+
+pub(super) const SCHEME: Scheme = Scheme {
+    method: "awq",
+    needs_config: true,
+    has_codes: |_, name, _| leaf_of(name) == "qweight",
+    plain,
+};
+
+/// The nibble of a word that has each of its eight outputs.
+const ORDER: [u32; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+    let part = pieces.part;
+    for key in ["version", "format", "checkpoint_format"] {
+        part.require(key, &["gemm"])?;
+    }
+    part.require("bits", &["4"])?;
+    part.require("w_bit", &["4"])?;
+    part.require("zero_point", &["true"])?;
+    part.require("backend", &["autoawq", "auto"])?;
+    let (packed, [inputs, _]) = pieces.take_matrix(pieces.name, I32)?;
+    let (zeros, [groups, _]) = pieces.take_matrix(&pieces.beside("qzeros"), I32)?;
+    let scales = pieces.take_scales(&pieces.beside("scales"))?;
+    if scales.shape().len() != 2 || !inputs.is_multiple_of(groups) {
+        return Err(misshapen(&pieces.beside("scales"), &scales, "[groups, outputs]"));
+    }
+    let [codes, zeros] = [packed, zeros].map(|it| codes::down_columns(it, ORDER, Meaning::Plus(0)));
+    let blocks = Blocks::new(1, inputs / groups);
+    let values = blocks.apply(codes, Minus, zeros)?;
+    let values = blocks.apply(values, Times, Formula::of(&scales.turned()))?;
+    let is_transposed = part.is_transposing(pieces.name);
+    Ok(Plain { is_transposed, ..Plain::new(pieces.beside("weight"), values, "AWQ, 4 bits") })
+}

@@ -1,0 +1,51 @@
+//! ComfyUI's FP8, which has one scale for each weight and no config.
+
+use serde::Deserialize;
+
+use super::fp8::is_fp8;
+use crate::error::{Result, quoted};
+use crate::quantized::blocks::{Operation::Times, apply_one};
+use crate::quantized::part::{Part, unknown};
+use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of, misshapen};
+use crate::tensor::Tensor;
+use crate::tensor::formula::Formula;
+
+pub(super) const SCHEME: Scheme = Scheme { method: "comfy", needs_config: false, has_codes, plain };
+
+/// Some files list their quantized layers under this key, and have no `comfy_quant` tensors.
+pub(crate) const METADATA_KEY: &str = "_quantization_metadata";
+
+#[derive(Deserialize)]
+struct Layer {
+    format: String,
+}
+
+fn has_codes(part: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
+    let has = |leaf| part.has(&beside(name, leaf));
+    let is_listed = || part.checkpoint.metadata().any(|(key, _)| key == METADATA_KEY);
+    leaf_of(name) == "weight"
+        && (has("comfy_quant")
+            || has("scale_weight")
+            || (is_fp8(tensor) && has("weight_scale") && is_listed()))
+}
+
+fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+    let description = pieces.beside("comfy_quant");
+    if pieces.part.has(&description) {
+        let Layer { format } = pieces.take_json(&description)?;
+        if !["float8_e4m3fn", "float8_e5m2"].contains(&&*format) {
+            return Err(unknown(&format!("ComfyUI's format {}", quoted(&format))));
+        }
+    }
+    if !is_fp8(pieces.codes) {
+        return Err(misshapen(pieces.name, pieces.codes, "FP8"));
+    }
+    let old_name = Some(pieces.beside("scale_weight")).filter(|name| pieces.part.has(name));
+    let name = old_name.unwrap_or_else(|| pieces.beside("weight_scale"));
+    let scale = pieces.take_scales(&name)?;
+    if scale.elements() != 1 {
+        return Err(misshapen(&name, &scale, "one number"));
+    }
+    let values = apply_one(Formula::of(pieces.codes), Times, Formula::of(&scale))?;
+    Ok(Plain::new(pieces.name, values, "ComfyUI FP8"))
+}

@@ -1,0 +1,82 @@
+//! GPTQ: integers, with a scale and a zero point for each group of inputs.
+
+use crate::error::Result;
+use crate::format::dtype::Dtype::{F32, I32};
+use crate::quantized::blocks::Blocks;
+use crate::quantized::blocks::Operation::{Minus, Times};
+use crate::quantized::codes::{self, Meaning};
+use crate::quantized::part::unknown;
+use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of, misshapen};
+use crate::tensor::Tensor;
+use crate::tensor::formula::Formula;
+use crate::tensor::records::records;
+
+pub(super) const SCHEME: Scheme = Scheme {
+    method: "gptq",
+    needs_config: true,
+    has_codes: |_, name, _| leaf_of(name) == "qweight",
+    plain,
+};
+
+const FORMAT_KEYS: [&str; 2] = ["checkpoint_format", "format"];
+
+fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+    let part = pieces.part;
+    FORMAT_KEYS.iter().try_for_each(|key| part.require(key, &["gptq", "gptq_v2"]))?;
+    part.require("pack_dtype", &["int32"])?;
+    part.require("is_marlin_format", &["false"])?;
+    part.require("rotation", &[])?;
+    part.require("adapter", &[])?;
+    let format = FORMAT_KEYS.iter().find_map(|&key| part.settings[key].as_str());
+    let is_version_2 = format.is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
+
+    let (packed, [words, outputs]) = pieces.take_matrix(pieces.name, I32)?;
+    let (zeros, [groups, zero_words]) = pieces.take_matrix(&pieces.beside("qzeros"), I32)?;
+    let scales = pieces.take_scales(&pieces.beside("scales"))?;
+    if scales.shape() != [groups, outputs] {
+        let expected = format!("{:?}", [groups, outputs]);
+        return Err(misshapen(&pieces.beside("scales"), &scales, &expected));
+    }
+    // Layers can differ in their bits, and the shapes tell those without the config's patterns.
+    let order = pieces.take_if_there(&pieces.beside("g_idx"));
+    let bits = match order {
+        Some(order) if order.dtype() == I32 && order.elements() > 0 => {
+            32 * words / order.elements()
+        }
+        Some(order) => return Err(misshapen(&pieces.beside("g_idx"), order, "a vector of I32")),
+        None => part.require("desc_act", &["false"]).map(|()| 32 * zero_words / outputs)?,
+    };
+    if ![2, 3, 4, 8].contains(&bits) {
+        return Err(unknown(&format!("GPTQ with {bits} bits")));
+    }
+    let inputs = order.map_or(32 * words / bits, Tensor::elements);
+    let is_right = |size: &u64| *size > 0 && inputs.div_ceil(*size) == groups;
+    let size = part.settings["group_size"].as_u64().filter(is_right);
+    let blocks = Blocks::new(1, size.unwrap_or(inputs.div_ceil(groups))).in_order_of(order);
+
+    // Version 1 stores each zero point less one.
+    let zeros = match bits {
+        _ if is_version_2 => codes::along_rows(zeros, bits, outputs, Meaning::Plus(0)),
+        3 => codes::along_rows(zeros, bits, outputs, Meaning::Next),
+        _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Meaning::Plus(0)),
+    };
+    let codes = codes::along_rows(&packed.turned(), bits, inputs, Meaning::Plus(0))?;
+    let values = blocks.apply(codes, Minus, Formula::of(&zeros?.rounded(F32, None).turned()))?;
+    let values = blocks.apply(values, Times, Formula::of(&scales.turned()))?;
+    let plain = Plain::new(pieces.beside("weight"), values, format!("GPTQ, {bits} bits"));
+    Ok(Plain { is_transposed: part.is_transposing(pieces.name), ..plain })
+}
+
+/// With one added to each code. The ones were taken from whole words, so a zero point of 0 borrowed
+/// from the next, and the carry gives that back.
+fn incremented(words: &Tensor, bits: u64) -> Tensor {
+    let (source, ones) = (words.content.clone(), u32::MAX / ((1 << bits) - 1));
+    let content = records(source.clone(), words.elements(), 4, move |first, out| {
+        source.read_at(4 * first, out)?;
+        for word in out.as_chunks_mut().0 {
+            *word = u32::from_le_bytes(*word).wrapping_add(ones).to_le_bytes();
+        }
+        Ok(())
+    });
+    Tensor { spec: words.spec.clone(), content }
+}

@@ -1,0 +1,44 @@
+//! MLX's affine quantization: integers, with a scale and a bias for each group.
+
+use serde_json::Value;
+
+use crate::error::{Error, Result, quoted};
+use crate::format::dtype::Dtype;
+use crate::quantized::blocks::Blocks;
+use crate::quantized::blocks::Operation::{Plus, Times};
+use crate::quantized::codes::{self, Meaning};
+use crate::quantized::part::unknown;
+use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
+use crate::tensor::formula::Formula;
+
+pub(super) const SCHEME: Scheme = Scheme {
+    method: "mlx",
+    needs_config: true,
+    has_codes: |_, name, tensor| leaf_of(name) == "weight" && tensor.dtype() == Dtype::U32,
+    plain,
+};
+
+fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+    let all = &pieces.part.settings;
+    let own = Some(&all[pieces.part.module_in_config(pieces.name)]).filter(|own| own.is_object());
+    // A layer that has settings of its own takes none from the model's.
+    let settings = own.unwrap_or(all);
+    if let Value::String(mode) = &settings["mode"]
+        && mode != "affine"
+    {
+        return Err(unknown(&format!("MLX's mode {}", quoted(mode))));
+    }
+    let (Some(bits), Some(size @ 1..)) =
+        (settings["bits"].as_u64(), settings["group_size"].as_u64())
+    else {
+        return Err(Error::invalid("the config gives no bits and group_size for it"));
+    };
+    let scales = pieces.take_scales(&pieces.beside("scales"))?;
+    let biases = pieces.take_scales(&pieces.beside("biases"))?;
+    let columns = scales.shape().last().map_or(0, |groups| groups.saturating_mul(size));
+    let codes = codes::along_rows(pieces.codes, bits, columns, Meaning::Plus(0))?;
+    let blocks = Blocks::new(1, size);
+    let values = blocks.apply(codes, Times, Formula::of(&scales))?;
+    let values = blocks.apply(values, Plus, Formula::of(&biases))?;
+    Ok(Plain::new(pieces.name, values, format!("MLX affine, {bits} bits")))
+}

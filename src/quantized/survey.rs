@@ -1,0 +1,196 @@
+//! Going through a checkpoint, and accounting for every tensor that looks quantized.
+
+use std::collections::HashSet;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::part::{Part, unknown};
+use super::scales::{OF_CACHE, Scales, module_and_leaf};
+use super::schemes;
+use super::weight::{Pieces, Plain, Scheme, leaf_of};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Examples, Result, counted, quoted};
+use crate::format::dtype::Dtype;
+use crate::storage::map_overlapping;
+use crate::tensor::Tensor;
+use crate::tensor::formula::Formula;
+
+/// So many weights that cannot be dequantized are explained. A model's are usually all alike.
+const EXPLAINED: usize = 3;
+/// The names of tensors that quantize a layer's inputs or outputs end with one of these.
+const OF_ACTIVATIONS: [&str; 7] = [
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+    "activation_scale",
+    "scale_input",
+];
+
+#[derive(Default)]
+pub(crate) struct Survey {
+    /// By the name of the tensor that has its codes.
+    pub weights: IndexMap<String, Plain>,
+    /// The other tensors that only the quantized model has, such as scales.
+    pub spent: HashSet<String>,
+    /// The schemes that configs name.
+    pub methods: IndexSet<String>,
+    /// FP8 tensors that were saved with no scale.
+    pub unscaled: Examples,
+    /// With any of these, a part of the checkpoint cannot be dequantized.
+    pub mistakes: Vec<Error>,
+}
+
+impl Survey {
+    /// It reads the configs, and the few tensors that describe others.
+    pub fn of(checkpoint: &Checkpoint) -> Self {
+        let (mut survey, scales) = (Self::default(), Scales::of(checkpoint));
+        // Most checkpoints are plain, and their configs need not be fetched.
+        if !checkpoint.tensors().any(|(name, tensor)| is_suspect(&scales, name, tensor)) {
+            return survey;
+        }
+        for component in &checkpoint.layout.components {
+            let part = Part::of(checkpoint, component);
+            if let Err(error) = part.and_then(|part| survey.add(&part, &scales)) {
+                survey.mistakes.push(error);
+            }
+        }
+        if survey.mistakes.is_empty() {
+            survey.check_nothing_is_left(checkpoint, &scales);
+        }
+        survey
+    }
+
+    /// Such as "GPTQ, 4 bits". A scheme that cannot be read has the name that its config gives it.
+    pub fn schemes(&self) -> Vec<&str> {
+        let known: IndexSet<_> = self.weights.values().map(|weight| &*weight.scheme).collect();
+        let named = self.methods.iter().map(String::as_str).filter(|_| known.is_empty());
+        named.chain(known.iter().copied()).collect()
+    }
+
+    /// How many values the plain model has.
+    pub fn parameters(&self, checkpoint: &Checkpoint) -> u64 {
+        let kept = checkpoint.tensors().filter(|(name, _)| !self.spent.contains(*name));
+        let counts = kept.map(|(name, tensor)| {
+            self.weights.get(name).map_or(tensor.elements(), |weight| weight.values.count())
+        });
+        counts.fold(0, u64::saturating_add)
+    }
+
+    fn add(&mut self, part: &Part<'_>, scales: &Scales<'_>) -> Result<()> {
+        if !part.tensors().any(|(name, tensor)| is_suspect(scales, name, tensor)) {
+            return Ok(());
+        }
+        self.methods.extend(part.method.clone());
+        let applies = |scheme: &&Scheme| match &part.method {
+            Some(method) => scheme.method == method,
+            None => !scheme.needs_config,
+        };
+        let schemes: Vec<_> = schemes::ALL.iter().filter(applies).collect();
+        if let (Some(method), []) = (&part.method, &schemes[..]) {
+            return Err(unknown(&format!("the scheme {}", quoted(method))));
+        }
+        let coded = part.tensors().filter_map(|(name, codes)| {
+            let scheme = schemes.iter().find(|scheme| (scheme.has_codes)(part, name, codes))?;
+            Some((name, codes, scheme))
+        });
+        let coded: Vec<_> = coded.collect();
+        let are_remote = coded.first().is_some_and(|(_, codes, _)| codes.content.is_fetched());
+        let found = map_overlapping(&coded, are_remote, |&(name, codes, scheme)| {
+            let mut pieces = Pieces { part, name, codes, taken: Vec::new() };
+            let plain = pieces.take(name).and_then(|_| (scheme.plain)(&mut pieces));
+            Ok(plain.and_then(|plain| with_free_name(plain, &pieces)).map(|it| (it, pieces.taken)))
+        })?;
+        let (mut failures, mut causes) = (0, HashSet::new());
+        for (&(name, ..), found) in coded.iter().zip(found) {
+            match found {
+                Ok((plain, taken)) => {
+                    self.spent.extend(taken.into_iter().filter(|other| other != name));
+                    self.weights.insert(name.to_owned(), plain);
+                }
+                Err(error) if causes.len() < EXPLAINED && causes.insert(error.to_string()) => {
+                    self.mistakes.push(error.during(format!("cannot dequantize {}", quoted(name))));
+                }
+                Err(error) => failures += usize::from(!causes.contains(&error.to_string())),
+            }
+        }
+        if failures > 0 {
+            let more = counted(failures, "more weight");
+            self.mistakes.push(Error::invalid(format!("{more} cannot be dequantized")));
+        }
+        self.add_unused(part, scales);
+        if part.method.is_none() {
+            self.add_unscaled(part);
+        }
+        Ok(())
+    }
+
+    /// What only a quantized model has a use for, though no weight's values depend on it.
+    fn add_unused(&mut self, part: &Part<'_>, scales: &Scales<'_>) {
+        let has_cache_scheme = part.settings["kv_cache_scheme"].is_object();
+        let is_unused = |&(name, tensor): &(&str, &Tensor)| {
+            let leaf = leaf_of(name);
+            // Some plain models have a learnt vector called `k_scale`.
+            let is_of_cache = if has_cache_scheme {
+                OF_CACHE.contains(&&*leaf.replace("zero_point", "scale"))
+            } else {
+                OF_CACHE.contains(&leaf) && part.method.is_some() && tensor.elements() == 1
+            };
+            let is_of_activations = OF_ACTIVATIONS.iter().any(|ending| leaf.ends_with(ending));
+            // The last is how ComfyUI marks a file.
+            is_of_cache || (is_of_activations && scales.is_scale(name)) || leaf == "scaled_fp8"
+        };
+        self.spent.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
+    }
+
+    /// FP8 that was only cast. One whose scale an edit has dropped is not that.
+    fn add_unscaled(&mut self, part: &Part<'_>) {
+        let (checkpoint, opened) = (part.checkpoint, part.checkpoint.opened());
+        let scaled = Scales::of(opened).scaled_modules(opened);
+        for (name, tensor) in part.tensors().filter(|(_, tensor)| tensor.dtype().is_small_float()) {
+            let (module, _) = module_and_leaf(checkpoint.name_when_opened(name));
+            if !self.accounts_for(name) && !scaled.contains(module) && tensor.dtype() != Dtype::F4 {
+                let plain = Plain::new(name, Formula::of(tensor), "FP8 with no scale");
+                self.weights.insert(name.to_owned(), plain);
+                self.unscaled.push(name);
+            }
+        }
+    }
+
+    fn accounts_for(&self, name: &str) -> bool {
+        self.weights.contains_key(name) || self.spent.contains(name)
+    }
+
+    fn check_nothing_is_left(&mut self, checkpoint: &Checkpoint, scales: &Scales<'_>) {
+        let left = checkpoint.tensors().filter(|(name, _)| !self.accounts_for(name));
+        let left = left.filter(|(name, tensor)| is_suspect(scales, name, tensor));
+        let left: Examples = left.map(|(name, _)| name).collect();
+        if left.is_empty() {
+            return;
+        }
+        let hint = if self.methods.is_empty() {
+            "give the whole model's folder, whose config.json names the scheme"
+        } else {
+            "dequantize before you select or rename, or use the library that made it"
+        };
+        let message = format!("some tensors look quantized, and no known scheme has them: {left}");
+        self.mistakes.push(Error::invalid(message).with_hint(hint));
+    }
+}
+
+/// Whether a plain model would hardly have it. Block types need no survey.
+fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
+    let (dtype, is_matrix) = (tensor.dtype(), tensor.shape().len() > 1);
+    let is_named_as_weight = || ["weight", "qweight", "weight_packed"].contains(&leaf_of(name));
+    let is_coded = dtype.is_integer() && dtype != Dtype::Bool && is_matrix && is_named_as_weight();
+    !dtype.is_block() && (is_coded || scales.is_quantized(name, dtype))
+}
+
+fn with_free_name(plain: Plain, pieces: &Pieces<'_>) -> Result<Plain> {
+    if plain.name != pieces.name && pieces.part.has(&plain.name) {
+        return Err(Error::invalid(format!("there already is a {}", quoted(&plain.name)))
+            .with_hint("drop one of the two"));
+    }
+    Ok(plain)
+}

@@ -1,0 +1,109 @@
+//! One quantized weight, as a scheme puts it together.
+
+use super::part::Part;
+use super::scales::module_and_leaf;
+use crate::error::{Error, Result, quoted};
+use crate::format::dtype::{Dtype, Spec};
+use crate::format::json;
+use crate::tensor::Tensor;
+use crate::tensor::formula::Formula;
+
+pub(super) struct Scheme {
+    /// Its `quant_method` in a config.
+    pub method: &'static str,
+    /// Whether its tensors mean nothing certain without one.
+    pub needs_config: bool,
+    /// Whether a tensor has the codes of one of its weights.
+    pub has_codes: fn(&Part<'_>, &str, &Tensor) -> bool,
+    pub plain: fn(&mut Pieces<'_>) -> Result<Plain>,
+}
+
+/// What a quantized weight stands for.
+pub(crate) struct Plain {
+    /// In the unquantized model.
+    pub name: String,
+    pub values: Formula,
+    /// Whether that model has the transpose of `values`.
+    pub is_transposed: bool,
+    /// Such as "GPTQ, 4 bits".
+    pub scheme: String,
+}
+
+impl Plain {
+    pub(super) fn new(name: impl Into<String>, values: Formula, scheme: impl Into<String>) -> Self {
+        Self { name: name.into(), values, is_transposed: false, scheme: scheme.into() }
+    }
+}
+
+/// Gives a scheme the tensors of one weight, and notes which they were.
+pub(super) struct Pieces<'a> {
+    pub part: &'a Part<'a>,
+    /// The name of the tensor that holds the codes.
+    pub name: &'a str,
+    pub codes: &'a Tensor,
+    pub taken: Vec<String>,
+}
+
+impl<'a> Pieces<'a> {
+    /// The name of another tensor in the same module.
+    pub fn beside(&self, leaf: &str) -> String {
+        beside(self.name, leaf)
+    }
+
+    pub fn take_if_there(&mut self, name: &str) -> Option<&'a Tensor> {
+        let tensor = self.part.checkpoint.tensors.get(name)?;
+        self.taken.push(name.to_owned());
+        Some(tensor)
+    }
+
+    pub fn take(&mut self, name: &str) -> Result<&'a Tensor> {
+        let tensor = self.take_if_there(name).ok_or_else(|| {
+            Error::not_found(format!("there is no {}", quoted(name)))
+                .with_hint("give the whole model, and dequantize before you select or rename")
+        })?;
+        if tensor.nbytes() == 0 {
+            return Err(misshapen(name, tensor, "one that has values"));
+        }
+        Ok(tensor)
+    }
+
+    /// A matrix of that dtype.
+    pub fn take_matrix(&mut self, name: &str, dtype: Dtype) -> Result<(&'a Tensor, [u64; 2])> {
+        let tensor = self.take(name)?;
+        let shape = tensor.shape().try_into().ok().filter(|_| tensor.dtype() == dtype);
+        Ok((tensor, shape.ok_or_else(|| misshapen(name, tensor, &format!("a matrix of {dtype}")))?))
+    }
+
+    /// Floats. Plain bytes are exponents, as the microscaling formats store them.
+    pub fn take_scales(&mut self, name: &str) -> Result<Tensor> {
+        let tensor = self.take(name)?;
+        match tensor.dtype() {
+            Dtype::U8 => Ok(viewed(tensor, Dtype::F8E8M0, tensor.shape())),
+            dtype if dtype.is_castable() || dtype.is_small_float() => Ok(tensor.clone()),
+            _ => Err(misshapen(name, tensor, "floats")),
+        }
+    }
+
+    /// A few bytes of JSON, which some schemes keep in a tensor.
+    pub fn take_json<T: serde::de::DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        let parse = |bytes: &[u8]| json::parse(&json::decode(bytes)?);
+        self.take(name)?.content.read_json(parse).map_err(|unusable| unusable.about(quoted(name)))
+    }
+}
+
+pub(super) fn beside(name: &str, leaf: &str) -> String {
+    format!("{}{leaf}", &name[..name.rfind('.').map_or(0, |dot| dot + 1)])
+}
+
+pub(super) fn leaf_of(name: &str) -> &str {
+    module_and_leaf(name).1
+}
+
+/// The same bytes, which are exactly as many as `dtype` and `shape` take.
+pub(super) fn viewed(tensor: &Tensor, dtype: Dtype, shape: &[u64]) -> Tensor {
+    Tensor { spec: Spec::new(dtype, shape), content: tensor.content.clone() }
+}
+
+pub(super) fn misshapen(name: &str, tensor: &Tensor, expected: &str) -> Error {
+    Error::invalid(format!("{} is {}, and should be {expected}", quoted(name), tensor.spec))
+}

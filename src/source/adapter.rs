@@ -1,0 +1,41 @@
+//! What an ADAPTER means. In a folder that also has a base model, it is the adapter.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::discover;
+use crate::checkpoint::{Checkpoint, Companion};
+use crate::error::Result;
+use crate::format::weights_name::ADAPTER_CONFIG;
+use crate::storage::{self, RemoteOptions};
+use crate::tensor::content;
+
+/// As PEFT and diffusers save one.
+const FILES: [&str; 4] = [
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_lora_weights.bin",
+];
+
+impl Checkpoint {
+    /// Its only companion is its config, if it has one.
+    pub(crate) fn open_adapter(source: &Path, remote: &RemoteOptions) -> Result<Self> {
+        let at = storage::locate(source, remote)?;
+        let files = at.is_folder().then(|| FILES.map(|name| at.join(name)));
+        let file = files.into_iter().flatten().find(|file| file.status().is_ok());
+        let mut adapter = discover::open(file.as_ref().unwrap_or(&at), None)?;
+        let config = adapter.beside_weights(Path::new(ADAPTER_CONFIG));
+        if let Some(at) = config {
+            let blob = at.open()?;
+            Arc::make_mut(&mut adapter.companions).entries.push(Companion {
+                relative: ADAPTER_CONFIG.into(),
+                location: Some(at),
+                modified: blob.version().modified(),
+                content: Some(Ok(content::stored(&blob))),
+                mode: None,
+            });
+        }
+        Ok(adapter)
+    }
+}

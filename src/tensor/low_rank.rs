@@ -1,0 +1,168 @@
+//! Adding the product of two thin matrices to a tensor.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use multiversion::multiversion;
+
+use super::Tensor;
+use super::formula::{Formula, by_rows};
+use super::kept::Kept;
+use super::real::Real;
+use crate::error::Result;
+
+/// The matrix crate rearranges the right factor on every call, so a call should have many rows.
+const BATCH: usize = 1 << 17;
+
+/// What is added to a tensor, which is taken as a matrix with its first axis for rows.
+#[derive(Clone)]
+pub(crate) struct Update {
+    /// [rows, rank], and not empty.
+    pub left: Tensor,
+    /// [rank, columns], and not empty.
+    pub right: Tensor,
+    pub scale: f64,
+    /// The length that each row or column of the sum is then given.
+    pub lengths: Option<Lengths>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Lengths {
+    OfRows(Tensor),
+    OfColumns(Tensor),
+}
+
+impl Update {
+    pub fn added_to<T: Real>(&self, values: Formula<T>) -> Formula<T> {
+        let (update, kept) = (self.clone(), Kept::new());
+        let columns = self.right.elements() / self.right.shape()[0];
+        let sum = values.reading(&self.left.content).reading_all_of(&self.right.content);
+        let sum = sum.in_batches_of(BATCH).map(move |first, values| {
+            let count = update.right.elements() as usize;
+            let read = || T::read(&update.right, 0, count);
+            let right = kept.get(0, (count * size_of::<T>()) as u64, read)?;
+            update.add_product(&right, columns, first, values)
+        });
+        match &self.lengths {
+            None => sum,
+            Some(Lengths::OfRows(lengths)) => with_row_lengths(sum, columns, lengths),
+            Some(Lengths::OfColumns(lengths)) => with_column_lengths(sum, columns, lengths),
+        }
+    }
+
+    fn add_product<T: Real>(
+        &self,
+        right: &[T],
+        columns: u64,
+        mut first: u64,
+        mut values: &mut [T],
+    ) -> Result<()> {
+        let rank = self.right.shape()[0];
+        // A part of a row, then whole rows, then a part again.
+        while !values.is_empty() {
+            let (row, column) = (first / columns, first % columns);
+            let width = values.len().min((columns - column) as usize);
+            let height = if width as u64 == columns { values.len() / width } else { 1 };
+            let left = T::read(&self.left, row * rank, height * rank as usize)?;
+            let wanted = column as usize..column as usize + width;
+            let part;
+            (part, values) = values.split_at_mut(height * width);
+            add_scaled(part, &product(&left, right, rank as usize, wanted), T::nearest(self.scale));
+            first += part.len() as u64;
+        }
+        Ok(())
+    }
+}
+
+/// Some columns of `left` times `right`. The crate sums each value's terms in one order, wherever
+/// the value lies in a call, as long as it is not asked to scale or add as well.
+fn product<T: Real>(left: &[T], right: &[T], rank: usize, wanted: Range<usize>) -> Vec<T> {
+    let (height, width, columns) = (left.len() / rank, wanted.len(), right.len() / rank);
+    assert!(wanted.end <= columns);
+    let (mut out, right) = (Vec::with_capacity(height * width), &right[wanted.start..]);
+    let (one, zero) = (T::nearest(1.0), T::nearest(0.0));
+    let [left_row, right_row, out_row] = [rank, columns, width].map(|length| length as isize);
+    // SAFETY: each matrix lies within its buffer at these sizes and strides. With a beta of zero,
+    // the crate writes every value of `out` and reads none.
+    unsafe {
+        #[rustfmt::skip]
+        T::MULTIPLY(
+            height, rank, width,
+            one, left.as_ptr(), left_row, 1,
+            right.as_ptr(), right_row, 1,
+            zero, out.as_mut_ptr(), out_row, 1,
+        );
+        out.set_len(height * width);
+    }
+    out
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn add_scaled<T: Real>(values: &mut [T], products: &[T], scale: T) {
+    for (value, &product) in values.iter_mut().zip(products) {
+        *value = *value + product * scale;
+    }
+}
+
+/// Any value needs the whole of its row.
+fn with_row_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor) -> Formula<T> {
+    let (values, lengths) = (values.reading(&lengths.content), lengths.clone());
+    Formula::new(values.shape.clone(), &values.inputs.clone(), move |first, count| {
+        let top = first / columns;
+        let height = ((first + count as u64).div_ceil(columns) - top) as usize;
+        let mut rows = values.read(top * columns, height * columns as usize)?;
+        let lengths = lengths.doubles(top, height)?;
+        for (row, length) in rows.chunks_mut(columns as usize).zip(lengths) {
+            let factor = T::nearest(length / sum_of_squares(row).sqrt());
+            for value in row {
+                *value = *value * factor;
+            }
+        }
+        rows.drain(..(first % columns) as usize);
+        rows.truncate(count);
+        Ok(rows)
+    })
+    .in_batches_of(BATCH)
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn sum_of_squares<T: Real>(values: &[T]) -> f64 {
+    let mut sums = [0.0; 8];
+    let (eights, rest) = values.as_chunks::<8>();
+    for eight in eights {
+        add_squares(&mut sums, eight);
+    }
+    add_squares(&mut sums, rest);
+    sums.iter().sum()
+}
+
+#[inline]
+fn add_squares<T: Real>(sums: &mut [f64], values: &[T]) {
+    for (sum, &value) in sums.iter_mut().zip(values) {
+        *sum += value.into() * value.into();
+    }
+}
+
+/// Any value needs the whole of its column, so the first read goes through the whole matrix.
+fn with_column_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor) -> Formula<T> {
+    let (whole, lengths, kept) = (values.clone(), lengths.clone(), Kept::new());
+    values.reading_all_of(&lengths.content).map(move |first, values| {
+        let factors: Arc<Vec<T>> = kept.get(0, 8 * columns, || {
+            let (mut sums, count) = (vec![0.0; columns as usize], whole.count());
+            for first in (0..count).step_by(BATCH) {
+                let mut values = whole.read(first, BATCH.min((count - first) as usize))?;
+                for (_, column, part) in by_rows(first, &mut values, columns) {
+                    add_squares(&mut sums[column as usize..], part);
+                }
+            }
+            let lengths = lengths.doubles(0, sums.len())?.into_iter().zip(sums);
+            Ok(lengths.map(|(length, sum)| T::nearest(length / sum.sqrt())).collect())
+        })?;
+        for (_, column, part) in by_rows(first, values, columns) {
+            for (value, &factor) in part.iter_mut().zip(&factors[column as usize..]) {
+                *value = *value * factor;
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,171 @@
+//! The two floats that arithmetic is done in, and their rounding to a dtype: once, to nearest even.
+
+use std::ops::{Add, Mul};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytemuck::cast_slice;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use multiversion::multiversion;
+
+use super::Tensor;
+use crate::error::{Error, Result};
+use crate::format::dtype::Dtype::{self, BF16, F16, F32, F64};
+
+/// The least magnitudes that round to infinity: halfway from the largest value to the next.
+const LEAST_OVER_F16: f32 = 65520.0;
+const LEAST_OVER_BF16: f32 = f32::from_bits(0x7F7F_8000);
+
+/// As `matrixmultiply` has it: three sizes, then a factor or a matrix with its strides.
+#[rustfmt::skip]
+type Multiply<T> = unsafe fn(
+    usize, usize, usize,
+    T, *const T, isize, isize,
+    *const T, isize, isize,
+    T, *mut T, isize, isize,
+);
+
+pub(crate) trait Real:
+    Copy + Default + Add<Output = Self> + Mul<Output = Self> + Into<f64> + Send + Sync + 'static
+{
+    const MULTIPLY: Multiply<Self>;
+
+    fn nearest(double: f64) -> Self;
+
+    /// `count` of a tensor's values, from the `first`.
+    fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>>;
+
+    /// Stores `values` as `to`. A finite value that becomes infinite sets `overflow`.
+    fn store(
+        values: &[Self],
+        to: Dtype,
+        out: &mut [u8],
+        overflow: Option<&AtomicBool>,
+    ) -> Result<()>;
+}
+
+impl Real for f32 {
+    const MULTIPLY: Multiply<Self> = matrixmultiply::sgemm;
+
+    fn nearest(double: f64) -> Self {
+        double as f32
+    }
+
+    fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
+        if tensor.dtype().fits_single() || tensor.dtype().is_block() {
+            return tensor.singles(first, count);
+        }
+        Ok(tensor.doubles(first, count)?.into_iter().map(Self::nearest).collect())
+    }
+
+    fn store(
+        singles: &[Self],
+        to: Dtype,
+        out: &mut [u8],
+        overflow: Option<&AtomicBool>,
+    ) -> Result<()> {
+        match to {
+            BF16 => {
+                watch(overflow, || has_finite_from(singles, LEAST_OVER_BF16));
+                to_bf16(singles, out);
+            }
+            F16 => {
+                watch(overflow, || has_finite_from(singles, LEAST_OVER_F16));
+                let mut halves = vec![f16::ZERO; singles.len()];
+                halves.convert_from_f32_slice(singles);
+                out.copy_from_slice(cast_slice(&halves));
+            }
+            F32 => out.copy_from_slice(cast_slice(singles)),
+            F64 => to_doubles(singles, out),
+            _ => return Err(Error::invalid(format!("floats cannot be cast to {to}"))),
+        }
+        Ok(())
+    }
+}
+
+impl Real for f64 {
+    const MULTIPLY: Multiply<Self> = matrixmultiply::dgemm;
+
+    fn nearest(double: f64) -> Self {
+        double
+    }
+
+    fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
+        tensor.doubles(first, count)
+    }
+
+    fn store(
+        doubles: &[Self],
+        to: Dtype,
+        out: &mut [u8],
+        overflow: Option<&AtomicBool>,
+    ) -> Result<()> {
+        match to {
+            F64 => out.copy_from_slice(cast_slice(doubles)),
+            F32 => {
+                let overflows = |&double: &f64| double.is_finite() && (double as f32).is_infinite();
+                watch(overflow, || doubles.iter().fold(false, |any, it| any | overflows(it)));
+                nearest_singles(doubles, out);
+            }
+            _ => {
+                f32::store(&rounded_to_odd(doubles), to, out, overflow)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn watch(flag: Option<&AtomicBool>, has_overflowed: impl Fn() -> bool) {
+    if let Some(flag) = flag.filter(|_| has_overflowed()) {
+        flag.store(true, Relaxed);
+    }
+}
+
+/// Keeps, in the last bit, that something was cut off. Rounding that to a narrower float then gives
+/// what rounding the double itself would.
+#[multiversion(targets("x86_64+avx2"))]
+fn rounded_to_odd(doubles: &[f64]) -> Vec<f32> {
+    let mut singles = vec![0.0; doubles.len()];
+    for (single, &double) in singles.iter_mut().zip(doubles) {
+        let nearest = double as f32;
+        let (above, below) =
+            (f64::from(nearest).abs() > double.abs(), f64::from(nearest).abs() < double.abs());
+        *single = f32::from_bits((nearest.to_bits() - u32::from(above)) | u32::from(above | below));
+    }
+    singles
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn has_finite_from(singles: &[f32], least: f32) -> bool {
+    // Magnitudes sort as their bits do, and those below `least` wrap round to the top.
+    let mut nearest = u32::MAX;
+    for single in singles {
+        nearest = nearest.min(single.abs().to_bits().wrapping_sub(least.to_bits()));
+    }
+    nearest < f32::INFINITY.to_bits() - least.to_bits()
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn nearest_singles(doubles: &[f64], out: &mut [u8]) {
+    for (out, &double) in out.as_chunks_mut().0.iter_mut().zip(doubles) {
+        *out = (double as f32).to_le_bytes();
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn to_doubles(singles: &[f32], out: &mut [u8]) {
+    for (out, &single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+        *out = f64::from(single).to_le_bytes();
+    }
+}
+
+// `half` has these too, but with branches that keep its loops from being vectorised.
+#[multiversion(targets("x86_64+avx2"))]
+fn to_bf16(singles: &[f32], out: &mut [u8]) {
+    for (out, single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+        let bits = single.to_bits();
+        let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+        let bits = if single.is_nan() { bits & 0x8000_0000 | 0x7FC0_0000 } else { rounded };
+        *out = ((bits >> 16) as u16).to_le_bytes();
+    }
+}

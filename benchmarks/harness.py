@@ -18,6 +18,8 @@ from huggingface_hub import hf_hub_download
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = Path(os.environ.get("SAFETFS", ROOT / "target/release/safetfs"))
 ROUNDS = 5
+#: Whether the suites that can should use tiny inputs, which only shows that they work.
+IS_TRIAL = False
 MODEL = "facebook/bart-large-mnli"
 #: The largest tensor of the model: F32 [50265, 1024], 206 MB.
 TENSOR = "model.shared.weight"

@@ -1,7 +1,8 @@
 //! What transformers assumes of a model's layers, and no checkpoint records.
 
 /// The models whose attention and feed-forward layers are `Conv1D`.
-const TRANSPOSING_MODELS: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
+const TRANSPOSING_MODELS: [&str; 6] =
+    ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"];
 const TRANSPOSING_LAYERS: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 
 /// Whether a linear layer keeps its weight as [inputs, outputs]. `None` for a kind of model that is

@@ -1,6 +1,7 @@
 //! Going through a checkpoint, and accounting for every tensor that looks quantized.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -47,14 +48,16 @@ impl Survey {
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let (mut survey, scales) = (Self::default(), Scales::of(checkpoint));
         // Most checkpoints are plain, and their configs need not be fetched.
-        if !checkpoint.tensors().any(|(name, tensor)| is_suspect(&scales, name, tensor)) {
-            return survey;
-        }
-        for component in &checkpoint.layout.components {
-            let part = Part::of(checkpoint, component);
-            if let Err(error) = part.and_then(|part| survey.add(&part, &scales)) {
-                survey.mistakes.push(error);
+        if checkpoint.tensors().any(|(name, tensor)| is_suspect(&scales, name, tensor)) {
+            for component in &checkpoint.layout.components {
+                let part = Part::of(checkpoint, component);
+                if let Err(error) = part.and_then(|part| survey.add(&part, &scales)) {
+                    survey.mistakes.push(error);
+                }
             }
+        }
+        if survey.mistakes.is_empty() && checkpoint.descent.is_some() {
+            survey.check_nothing_is_parted(checkpoint);
         }
         if survey.mistakes.is_empty() {
             survey.check_nothing_is_left(checkpoint, &scales);
@@ -162,6 +165,26 @@ impl Survey {
         self.weights.contains_key(name) || self.spent.contains(name)
     }
 
+    /// Codes or scales that an edit has left by themselves can look like any other tensor.
+    fn check_nothing_is_parted(&mut self, checkpoint: &Checkpoint) {
+        let opened = checkpoint.opened();
+        let before = Self::of(opened);
+        let parted = checkpoint.tensors().filter(|&(name, tensor)| {
+            let old_name = checkpoint.name_when_opened(name);
+            let is_as_it_was = |old: &Tensor| Arc::ptr_eq(&old.content, &tensor.content);
+            before.accounts_for(old_name)
+                && !self.accounts_for(name)
+                && (before.spent.contains(old_name) || is_as_it_was(&opened.tensors[old_name]))
+        });
+        let parted: Examples = parted.map(|(name, _)| name).collect();
+        if !parted.is_empty() {
+            let message =
+                format!("an edit has parted these from the rest of their weights: {parted}");
+            let hint = "dequantize before you select or rename";
+            self.mistakes.push(Error::invalid(message).with_hint(hint));
+        }
+    }
+
     fn check_nothing_is_left(&mut self, checkpoint: &Checkpoint, scales: &Scales<'_>) {
         let left = checkpoint.tensors().filter(|(name, _)| !self.accounts_for(name));
         let left = left.filter(|(name, tensor)| is_suspect(scales, name, tensor));
@@ -172,7 +195,7 @@ impl Survey {
         let hint = if self.methods.is_empty() {
             "give the whole model's folder, whose config.json names the scheme"
         } else {
-            "dequantize before you select or rename, or use the library that made it"
+            "dequantize it with the library that made it"
         };
         let message = format!("some tensors look quantized, and no known scheme has them: {left}");
         self.mistakes.push(Error::invalid(message).with_hint(hint));

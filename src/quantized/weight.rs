@@ -3,7 +3,7 @@
 use super::part::Part;
 use super::scales::module_and_leaf;
 use crate::error::{Error, Result, quoted};
-use crate::format::dtype::{Dtype, Spec};
+use crate::format::dtype::Dtype;
 use crate::format::json;
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -62,7 +62,7 @@ impl<'a> Pieces<'a> {
                 .with_hint("give the whole model, and dequantize before you select or rename")
         })?;
         if tensor.nbytes() == 0 {
-            return Err(misshapen(name, tensor, "one that has values"));
+            return Err(tensor.misshapen(name, "one that has values"));
         }
         Ok(tensor)
     }
@@ -71,16 +71,16 @@ impl<'a> Pieces<'a> {
     pub fn take_matrix(&mut self, name: &str, dtype: Dtype) -> Result<(&'a Tensor, [u64; 2])> {
         let tensor = self.take(name)?;
         let shape = tensor.shape().try_into().ok().filter(|_| tensor.dtype() == dtype);
-        Ok((tensor, shape.ok_or_else(|| misshapen(name, tensor, &format!("a matrix of {dtype}")))?))
+        Ok((tensor, shape.ok_or_else(|| tensor.misshapen(name, &format!("a matrix of {dtype}")))?))
     }
 
     /// Floats. Plain bytes are exponents, as the microscaling formats store them.
     pub fn take_scales(&mut self, name: &str) -> Result<Tensor> {
         let tensor = self.take(name)?;
         match tensor.dtype() {
-            Dtype::U8 => Ok(viewed(tensor, Dtype::F8E8M0, tensor.shape())),
+            Dtype::U8 => Ok(tensor.viewed(Dtype::F8E8M0, tensor.shape())),
             dtype if dtype.is_castable() || dtype.is_small_float() => Ok(tensor.clone()),
-            _ => Err(misshapen(name, tensor, "floats")),
+            _ => Err(tensor.misshapen(name, "floats")),
         }
     }
 
@@ -97,13 +97,4 @@ pub(super) fn beside(name: &str, leaf: &str) -> String {
 
 pub(super) fn leaf_of(name: &str) -> &str {
     module_and_leaf(name).1
-}
-
-/// The same bytes, which are exactly as many as `dtype` and `shape` take.
-pub(super) fn viewed(tensor: &Tensor, dtype: Dtype, shape: &[u64]) -> Tensor {
-    Tensor { spec: Spec::new(dtype, shape), content: tensor.content.clone() }
-}
-
-pub(super) fn misshapen(name: &str, tensor: &Tensor, expected: &str) -> Error {
-    Error::invalid(format!("{} is {}, and should be {expected}", quoted(name), tensor.spec))
 }

@@ -28,7 +28,7 @@ mod values;
 use std::fmt;
 
 use self::content::ContentRef;
-use crate::error::Result;
+use crate::error::{Error, Result, quoted};
 use crate::format::dtype::{Dtype, Spec};
 
 /// A tensor that has not been read yet. Cloning one copies no data.
@@ -66,6 +66,16 @@ impl Tensor {
 
     pub(crate) fn elements(&self) -> u64 {
         self.spec.elements().unwrap_or_default()
+    }
+
+    /// The same bytes, which are exactly as many as `dtype` and `shape` take.
+    pub(crate) fn viewed(&self, dtype: Dtype, shape: &[u64]) -> Self {
+        Self { spec: Spec::new(dtype, shape), content: self.content.clone() }
+    }
+
+    /// The error for a tensor of this name that is not what was `expected`.
+    pub(crate) fn misshapen(&self, name: &str, expected: &str) -> Error {
+        Error::invalid(format!("{} is {}, and should be {expected}", quoted(name), self.spec))
     }
 
     /// Fills `buffer` with its data (little-endian, row-major) from byte `offset` on. For a block

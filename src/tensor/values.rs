@@ -119,58 +119,23 @@ impl Tensor {
 
     /// For an integer dtype.
     pub(crate) fn integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
-        match self.dtype() {
-            U64 => self.mapped::<u64, _>(first, count, i128::from),
-            I64 => self.mapped::<i64, _>(first, count, i128::from),
-            Bool | U8 | I8 | U16 | I16 | U32 | I32 => {
-                Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect())
-            }
-            F4
-            | F6E2M3
-            | F6E3M2
-            | F8E5M2
-            | F8E4M3
-            | F8E8M0
-            | F8E4M3Fnuz
-            | F8E5M2Fnuz
-            | F16
-            | BF16
-            | F32
-            | F64
-            | C64
-            | any_block!() => Err(self.not_readable_as("integers")),
+        if self.dtype() == U64 {
+            self.mapped::<u64, _>(first, count, i128::from)
+        } else if self.dtype() == I64 {
+            self.mapped::<i64, _>(first, count, i128::from)
+        } else if self.dtype().is_integer() && self.dtype().bits() <= 32 {
+            Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect())
+        } else {
+            Err(self.not_readable_as("integers"))
         }
     }
 
     /// Real and imaginary parts.
     pub(crate) fn complexes(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
-        match self.dtype() {
-            C64 => self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from)),
-            Bool
-            | U8
-            | I8
-            | U16
-            | I16
-            | U32
-            | I32
-            | U64
-            | I64
-            | F4
-            | F6E2M3
-            | F6E3M2
-            | F8E5M2
-            | F8E4M3
-            | F8E8M0
-            | F8E4M3Fnuz
-            | F8E5M2Fnuz
-            | F16
-            | BF16
-            | F32
-            | F64
-            | any_block!() => {
-                Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
-            }
+        if self.dtype() == C64 {
+            return self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from));
         }
+        Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
     }
 }
 

@@ -6,7 +6,6 @@ use super::keys::{self, Key, Role};
 use super::settings::{Settings, unknown};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
-use crate::format::dtype::Spec;
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::{Lengths, Update};
 
@@ -47,7 +46,7 @@ pub(super) fn targets<'a>(
     strength: f64,
 ) -> Result<Vec<Target<'a>>> {
     let mut modules = IndexMap::<_, Module<'_>>::new();
-    for (name, tensor) in adapter.tensors() {
+    for (name, tensor) in adapter.tensors().filter(|(name, _)| !keys::is_spare(name, adapter)) {
         if let Some(kind) = keys::other_kind(name) {
             return Err(unknown(&format!("{kind}, in {}", quoted(name))));
         }
@@ -100,9 +99,8 @@ impl Factors {
         settings: Option<&Settings>,
         strength: f64,
     ) -> Result<Self> {
-        let misshapen = |(name, tensor): (&str, &Tensor), expected: &str| {
-            Error::invalid(format!("{} is {}, and should be {expected}", quoted(name), tensor.spec))
-        };
+        let misshapen =
+            |(name, tensor): (&str, &Tensor), expected: &str| tensor.misshapen(name, expected);
         let lacking =
             |what| Error::invalid(format!("{} has no {what} beside it", quoted(module[0].0)));
         for (&role, &(name, tensor)) in module {
@@ -139,7 +137,7 @@ impl Factors {
             (None, None) => 1.0,
         };
         Ok(Self {
-            up: reshaped(up.1, [outputs, rank]),
+            up: up.1.viewed(up.1.dtype(), &[outputs, rank]),
             down: down.1.clone(),
             scale: scale * strength,
             magnitudes: magnitudes.map(|(_, tensor)| tensor.clone()),
@@ -174,8 +172,4 @@ impl Factors {
             lengths: magnitudes.map(Lengths::OfRows),
         })
     }
-}
-
-fn reshaped(tensor: &Tensor, shape: [u64; 2]) -> Tensor {
-    Tensor { spec: Spec::new(tensor.dtype(), shape), content: tensor.content.clone() }
 }

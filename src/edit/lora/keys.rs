@@ -1,5 +1,7 @@
 //! What the name of an adapter's tensor says, in the spellings of PEFT, diffusers and kohya.
 
+use crate::checkpoint::Checkpoint;
+
 /// What a tensor is to its module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Role {
@@ -72,6 +74,13 @@ pub(super) fn is_of_peft(name: &str) -> bool {
 /// Whether it has underscores where its module's path has dots.
 pub(super) fn is_of_kohya(name: &str) -> bool {
     COMPONENTS.iter().any(|(prefix, _)| prefix.ends_with('_') && name.starts_with(prefix))
+}
+
+/// PEFT can save a module that was trained whole two more times: as a copy, and as it was before.
+pub(super) fn is_spare(name: &str, adapter: &Checkpoint) -> bool {
+    name.contains(".original_module.")
+        || (name.contains(".modules_to_save.")
+            && adapter.tensors.contains_key(&name.replace(".modules_to_save.", ".")))
 }
 
 pub(super) fn is_component(name: &str) -> bool {

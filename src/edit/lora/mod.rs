@@ -159,8 +159,7 @@ fn merge(
     }
     if let Some(tie) = plan.tie.as_ref().filter(|tie| plan.tensors.contains_key(tie.embedding)) {
         findings.warnings.push(format!(
-            "the head is tied to {}, so what the adapter does to either is done to both, as in \
-             PEFT's merge_and_unload",
+            "the head is tied to {}, so what the adapter does to either is done to both",
             quoted(tie.embedding)
         ));
     }

@@ -5,7 +5,8 @@ use crate::format::dtype::Dtype::I32;
 use crate::quantized::blocks::Blocks;
 use crate::quantized::blocks::Operation::{Minus, Times};
 use crate::quantized::codes::{self, Meaning};
-use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of, misshapen};
+use crate::quantized::part::unknown;
+use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::tensor::formula::Formula;
 
 pub(super) const SCHEME: Scheme = Scheme {
@@ -27,16 +28,18 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     part.require("w_bit", &["4"])?;
     part.require("zero_point", &["true"])?;
     part.require("backend", &["autoawq", "auto"])?;
+    if part.is_transposing(pieces.name) {
+        return Err(unknown("AWQ of a Conv1D layer"));
+    }
     let (packed, [inputs, _]) = pieces.take_matrix(pieces.name, I32)?;
     let (zeros, [groups, _]) = pieces.take_matrix(&pieces.beside("qzeros"), I32)?;
     let scales = pieces.take_scales(&pieces.beside("scales"))?;
     if scales.shape().len() != 2 || !inputs.is_multiple_of(groups) {
-        return Err(misshapen(&pieces.beside("scales"), &scales, "[groups, outputs]"));
+        return Err(scales.misshapen(&pieces.beside("scales"), "[groups, outputs]"));
     }
     let [codes, zeros] = [packed, zeros].map(|it| codes::down_columns(it, ORDER, Meaning::Plus(0)));
     let blocks = Blocks::new(1, inputs / groups);
     let values = blocks.apply(codes, Minus, zeros)?;
     let values = blocks.apply(values, Times, Formula::of(&scales.turned()))?;
-    let is_transposed = part.is_transposing(pieces.name);
-    Ok(Plain { is_transposed, ..Plain::new(pieces.beside("weight"), values, "AWQ, 4 bits") })
+    Ok(Plain::new(pieces.beside("weight"), values, "AWQ, 4 bits"))
 }

@@ -9,7 +9,7 @@ use crate::format::json::Shape;
 use crate::quantized::blocks::{Blocks, Operation::Times, WHOLE};
 use crate::quantized::codes::{self, Meaning};
 use crate::quantized::part::{Part, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of, misshapen, viewed};
+use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -50,13 +50,13 @@ fn four_bits(pieces: &mut Pieces<'_>, state: &str) -> Result<Formula> {
     let count = Spec::new(Dtype::F32, state.shape.0.clone()).elements().unwrap_or(u64::MAX);
     let table = take_table(pieces, &format!("{name}.quant_map"), 16)?;
     // Blocks run on from one row to the next, and the codes may be stored as any dtype.
-    let bytes = viewed(pieces.codes, Dtype::U8, &[1, pieces.codes.nbytes()]);
+    let bytes = pieces.codes.viewed(Dtype::U8, &[1, pieces.codes.nbytes()]);
     let codes = codes::along_rows(&bytes, 4, count, Meaning::Listed(table))?;
     let absmax = pieces.take(&format!("{name}.absmax"))?;
     let scales = match (absmax.dtype(), state.nested_blocksize, state.nested_offset) {
         (Dtype::U8, Some(size), Some(offset)) => nested(pieces, absmax, size.get(), offset as f32)?,
         (Dtype::F32, None, _) => Formula::of(absmax),
-        _ => return Err(misshapen(&format!("{name}.absmax"), absmax, "F32, or U8 if nested")),
+        _ => return Err(absmax.misshapen(&format!("{name}.absmax"), "F32, or U8 if nested")),
     };
     Ok(Blocks::new(1, state.blocksize.get()).apply(codes, Times, scales)?.reshaped(state.shape.0))
 }
@@ -85,7 +85,7 @@ fn nested(pieces: &mut Pieces<'_>, codes: &Tensor, size: u64, offset: f32) -> Re
 fn take_table(pieces: &mut Pieces<'_>, name: &str, length: u64) -> Result<Tensor> {
     let table = pieces.take(name)?;
     if table.spec != Spec::new(Dtype::F32, [length]) {
-        return Err(misshapen(name, table, &format!("F32 [{length}]")));
+        return Err(table.misshapen(name, &format!("F32 [{length}]")));
     }
     Ok(table.clone())
 }

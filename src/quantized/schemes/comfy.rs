@@ -6,7 +6,7 @@ use super::fp8::is_fp8;
 use crate::error::{Result, quoted};
 use crate::quantized::blocks::{Operation::Times, apply_one};
 use crate::quantized::part::{Part, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of, misshapen};
+use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -38,13 +38,13 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         }
     }
     if !is_fp8(pieces.codes) {
-        return Err(misshapen(pieces.name, pieces.codes, "FP8"));
+        return Err(pieces.codes.misshapen(pieces.name, "FP8"));
     }
     let old_name = Some(pieces.beside("scale_weight")).filter(|name| pieces.part.has(name));
     let name = old_name.unwrap_or_else(|| pieces.beside("weight_scale"));
     let scale = pieces.take_scales(&name)?;
     if scale.elements() != 1 {
-        return Err(misshapen(&name, &scale, "one number"));
+        return Err(scale.misshapen(&name, "one number"));
     }
     let values = apply_one(Formula::of(pieces.codes), Times, Formula::of(&scale))?;
     Ok(Plain::new(pieces.name, values, "ComfyUI FP8"))

@@ -11,7 +11,7 @@ use crate::quantized::blocks::Operation::{self, Minus, Times};
 use crate::quantized::blocks::{Blocks, WHOLE, apply_one};
 use crate::quantized::codes::{self, Meaning};
 use crate::quantized::part::{Part, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of, misshapen};
+use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -133,7 +133,7 @@ fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
         let name = pieces.beside("weight_global_scale");
         let global = pieces.take_scales(&name)?;
         if global.elements() != 1 {
-            return Err(misshapen(&name, &global, "one number"));
+            return Err(global.misshapen(&name, "one number"));
         }
         scales = apply_one(scales, Operation::Over, Formula::of(&global))?;
     }
@@ -154,18 +154,18 @@ fn unpacked(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
             let shape = pieces.take(&name)?;
             let rank = codes.shape().len();
             if shape.shape() != [rank as u64] {
-                return Err(misshapen(&name, shape, &format!("{rank} sizes")));
+                return Err(shape.misshapen(&name, &format!("{rank} sizes")));
             }
             let shape = shape.integers(0, rank)?;
             let columns = u64::try_from(shape[rank - 1]).unwrap_or_default();
             let values = codes::along_rows(codes, bits, columns, Meaning::Plus(-1 << (bits - 1)))?;
             if !values.shape.iter().map(|&size| i128::from(size)).eq(shape.iter().copied()) {
-                return Err(misshapen(pieces.name, codes, &format!("{shape:?}, packed")));
+                return Err(codes.misshapen(pieces.name, &format!("{shape:?}, packed")));
             }
             Ok(values)
         }
         (kind, ..) => {
-            Err(misshapen(pieces.name, codes, &format!("{kind}{bits} codes, as the config says")))
+            Err(codes.misshapen(pieces.name, &format!("{kind}{bits} codes, as the config says")))
         }
     }
 }

@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::quantized::blocks::{Blocks, Operation::Times, WHOLE, apply_one};
 use crate::quantized::part::Part;
-use crate::quantized::weight::{Pieces, Plain, Scheme, misshapen};
+use crate::quantized::weight::{Pieces, Plain, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -50,7 +50,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         (matrices.apply(codes, Times, Formula::of(&scales))?, "FP8 per tensor".into())
     } else {
         let expected = format!("one number, or one for each block of {height} by {width}");
-        return Err(misshapen(&scale, &scales, &expected));
+        return Err(scales.misshapen(&scale, &expected));
     };
     Ok(Plain::new(name, values, scheme))
 }

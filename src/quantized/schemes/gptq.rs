@@ -6,7 +6,7 @@ use crate::quantized::blocks::Blocks;
 use crate::quantized::blocks::Operation::{Minus, Times};
 use crate::quantized::codes::{self, Meaning};
 use crate::quantized::part::unknown;
-use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of, misshapen};
+use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::tensor::records::records;
@@ -35,7 +35,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let scales = pieces.take_scales(&pieces.beside("scales"))?;
     if scales.shape() != [groups, outputs] {
         let expected = format!("{:?}", [groups, outputs]);
-        return Err(misshapen(&pieces.beside("scales"), &scales, &expected));
+        return Err(scales.misshapen(&pieces.beside("scales"), &expected));
     }
     // Layers can differ in their bits, and the shapes tell those without the config's patterns.
     let order = pieces.take_if_there(&pieces.beside("g_idx"));
@@ -43,7 +43,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         Some(order) if order.dtype() == I32 && order.elements() > 0 => {
             32 * words / order.elements()
         }
-        Some(order) => return Err(misshapen(&pieces.beside("g_idx"), order, "a vector of I32")),
+        Some(order) => return Err(order.misshapen(&pieces.beside("g_idx"), "a vector of I32")),
         None => part.require("desc_act", &["false"]).map(|()| 32 * zero_words / outputs)?,
     };
     if ![2, 3, 4, 8].contains(&bits) {

@@ -5,7 +5,7 @@ use crate::format::dtype::Dtype;
 use crate::quantized::blocks::{Blocks, Operation::Times};
 use crate::quantized::codes::{self, Meaning};
 use crate::quantized::part::Part;
-use crate::quantized::weight::{Pieces, Plain, Scheme, misshapen, viewed};
+use crate::quantized::weight::{Pieces, Plain, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -19,16 +19,16 @@ fn has_codes(_: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
 
 fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let &[experts, outputs, groups, 16] = pieces.codes.shape() else {
-        return Err(misshapen(pieces.name, pieces.codes, "[experts, outputs, groups, 16]"));
+        return Err(pieces.codes.misshapen(pieces.name, "[experts, outputs, groups, 16]"));
     };
     let name = pieces.name.strip_suffix(ENDING).unwrap_or_default();
     let scales_name = format!("{name}_scales");
     let scales = pieces.take_scales(&scales_name)?;
     if scales.shape() != [experts, outputs, groups] {
-        return Err(misshapen(&scales_name, &scales, &format!("{:?}", [experts, outputs, groups])));
+        return Err(scales.misshapen(&scales_name, &format!("{:?}", [experts, outputs, groups])));
     }
     // The plain model has each expert as [inputs, outputs].
-    let words = viewed(pieces.codes, Dtype::U32, &[experts, outputs, 4 * groups]);
+    let words = pieces.codes.viewed(Dtype::U32, &[experts, outputs, 4 * groups]);
     let codes = codes::down_columns(&words, [0, 1, 2, 3, 4, 5, 6, 7], Meaning::E2M1);
     let values = Blocks::new(32, 1).apply(codes, Times, Formula::of(&scales.turned()))?;
     Ok(Plain::new(name, values, "MXFP4"))

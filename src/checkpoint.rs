@@ -66,8 +66,8 @@ impl Overflows {
     }
 }
 
-pub(crate) const AVOID_OVERFLOW: &str =
-    "leave those tensors out of the edit, or choose a dtype with more range, such as bf16";
+pub(crate) const AVOID_OVERFLOW: &str = "choose a dtype with more range, such as bf16, or leave those tensors out of the edit; \
+     `safetfs check --values` finds infinity and NaN in what you mix in";
 
 /// Where a checkpoint came from.
 #[derive(Clone, Debug, Default)]
@@ -237,6 +237,8 @@ pub(crate) struct Companions {
     pub entries: Vec<Companion>,
     /// Weights other than the checkpoint's own, which are not companions.
     pub other_weights: Vec<String>,
+    /// Files beside the weights that edits have made untrue, and could not change.
+    pub outdated: Vec<PathBuf>,
     /// What could not be listed.
     pub warnings: Vec<String>,
 }
@@ -248,6 +250,14 @@ impl Companions {
         let weights = names
             .map(|names| format!("other weights in the source's folder are left out: {names}"));
         self.warnings.iter().cloned().chain(weights)
+    }
+
+    /// For an output that stands beside the source's companions, or has copies of them.
+    pub fn outdated_warning(&self) -> Option<String> {
+        let names: Examples = self.outdated.iter().map(|path| path.to_string_lossy()).collect();
+        (!names.is_empty()).then(|| {
+            format!("{names} beside the weights was left as it is, and no longer describes them")
+        })
     }
 }
 
@@ -266,7 +276,7 @@ pub(crate) struct Companion {
 
 impl Companion {
     pub fn is_adapter_config(&self) -> bool {
-        self.relative.as_os_str() == ADAPTER_CONFIG
+        self.relative.ends_with(ADAPTER_CONFIG)
     }
 
     /// Its bytes as they are now; `None` for a folder.
@@ -379,9 +389,7 @@ impl Checkpoint {
 
     pub(crate) fn overflow_warning(&self) -> Option<String> {
         let names = self.overflowed()?;
-        Some(format!(
-            "values too large for their new dtype became infinite in {names}: {AVOID_OVERFLOW}"
-        ))
+        Some(format!("finite values became infinite in {names}: {AVOID_OVERFLOW}"))
     }
 
     /// The tensors, in the order of their data.

@@ -405,3 +405,25 @@ def test_diff_dequantizes_both_sides():
 def test_diff_has_no_hint_for_plain_models(tmp):
     run("convert", EXAMPLE, tmp / "b.safetensors", "--cast", "bf16")
     assert "--dequantize" not in run("diff", EXAMPLE, tmp / "b.safetensors", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("awq-gemm", "model.layers.0.mlp.act.scales"), ("fp8-tensor", "x.weight_scale")],
+)
+def test_a_scale_that_has_no_codes_is_refused(tmp, case, name):
+    source = shutil.copytree(FIXTURES / case, tmp / "source")
+    write(source / "model.safetensors", build(contents(source) | {name: ("F32", [1], bytes(4))}))
+    assert name in refusal(tmp, source)
+
+
+def test_fp8_in_a_lone_shard_may_have_its_scale_in_another(tmp):
+    shards = [tmp / f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    write(shards[0], build({"x.weight": ("F8_E4M3", [1, 1], b"8")}))
+    write(shards[1], build({"x.weight_scale": ("F32", [], bytes(4))}))
+    assert "whole model" in refusal(tmp, shards[0])
+
+
+def test_a_file_in_place_says_that_its_config_is_outdated(tmp):
+    file = shutil.copytree(FIXTURES / "gptq-4bit", tmp / "source") / "model.safetensors"
+    assert "no longer describes" in run("convert", file, file, "--dequantize", "f16").stderr

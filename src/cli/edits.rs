@@ -50,7 +50,7 @@ impl Args for EditOptions {
         command.args(OPTIONS.iter().map(|&(name, values, help)| {
             let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
             let option = option.value_names(values).num_args(values.len());
-            let option = option.allow_negative_numbers(name == "weight");
+            let option = option.allow_hyphen_values(name == "weight");
             option.help_heading("Edits, applied in the order written")
         }))
     }
@@ -185,13 +185,10 @@ fn weight_of(options: &[Given]) -> Result<Option<f64>> {
 fn partner_of((option, values): &Given, opening: Opening) -> Arc<Partner> {
     let (source, is_adapter) = (PathBuf::from(&values[0]), *option == "lora");
     Partner::new(shown(&storage::without_secrets(&source)), move || {
-        let opened = match opening.variant {
-            _ if is_adapter => Checkpoint::open_adapter(&source, &opening.remote),
-            // A fine-tune seldom comes in every variant that its base does.
-            Some(_) => Checkpoint::open_with(&[&source], &opening).or_else(|_| {
-                Checkpoint::open_with(&[&source], &Opening { variant: None, ..opening })
-            }),
-            None => Checkpoint::open_with(&[&source], &opening),
+        let opened = if is_adapter {
+            Checkpoint::open_adapter(&source, &opening.remote)
+        } else {
+            Checkpoint::open_to_blend(&source, &opening)
         };
         opened.map(Arc::new)
     })

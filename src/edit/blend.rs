@@ -63,8 +63,11 @@ impl Edit for Blend {
             let others =
                 others.map(|(other, opened)| (opened.tensors[&name].clone(), other.weight));
             let blended = match terms(&tensor, others.collect()) {
-                Some((terms, divisor)) => sum::weighted(terms, divisor)
-                    .rounded(tensor.dtype(), Some(overflows.watch(&name))),
+                Some((terms, divisor)) => sum::weighted(terms, divisor).replacing(
+                    &tensor,
+                    tensor.dtype(),
+                    overflows.watch(&name),
+                ),
                 None => tensor,
             };
             (place, (name, blended))

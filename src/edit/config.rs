@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::checkpoint::{Checkpoint, Companion, Component};
+use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Defect, Result, shown};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
@@ -11,31 +11,39 @@ use crate::format::json;
 use crate::tensor::content;
 
 /// The value of `dtype`, or of its older name, in a config or in one inside it.
-const DTYPE: &str = r#"("(?:torch_)?dtype"\s*:\s*")(?:b?float(?:16|32|64))""#;
+const DTYPE: &str = r#"("(?:torch_)?dtype"\s*:\s*")(?:b?float(?:16|32|64)|float8_\w+)""#;
 
-/// Changes the config of a component, if it has one that is about these weights.
+/// Changes the config of a component, if it has one that is about these weights. One that is not
+/// among its companions, or not theirs alone, is only noted as outdated.
 pub(super) fn change(
     checkpoint: &mut Checkpoint,
     component: &Component,
     change: impl FnOnce(&mut Config) -> Result<(), Defect>,
 ) -> Result<()> {
+    let (path, entries) = (component.path("config.json".into()), &checkpoint.companions.entries);
     // A config describes the plain weights, and not a variant that stands beside them.
-    if !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some() {
+    let is_shared =
+        !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some();
+    let place = entries.iter().position(|each| each.relative == path).filter(|_| !is_shared);
+    let is_remote = checkpoint.origin.files().iter().any(|file| file.location().is_remote());
+    if place.is_none() && is_remote {
         return Ok(());
     }
-    let (path, entries) = (component.path("config.json".into()), &checkpoint.companions.entries);
-    let Some(place) = entries.iter().position(|each| each.relative == path) else { return Ok(()) };
-    let Some(old) = checkpoint.config(&path)? else { return Ok(()) };
-    let mut new = old.clone();
-    change(&mut new).map_err(|defect| defect.about(shown(&path)))?;
-    if new != old {
-        let changed = Companion {
-            location: None,
-            content: Some(Ok(content::bytes(new.text()))),
-            modified: SystemTime::now(),
-            ..entries[place].clone()
-        };
-        Arc::make_mut(&mut checkpoint.companions).entries[place] = changed;
+    let changed = checkpoint.config(&path).and_then(|old| {
+        let Some(mut new) = old.clone() else { return Ok(None) };
+        change(&mut new).map_err(|defect| defect.about(shown(&path)))?;
+        Ok(Some(new).filter(|new| Some(new) != old.as_ref()))
+    });
+    let Some(place) = place else {
+        if let Ok(Some(_)) = changed {
+            Arc::make_mut(&mut checkpoint.companions).outdated.push(path);
+        }
+        return Ok(());
+    };
+    if let Some(new) = changed? {
+        let companion = &mut Arc::make_mut(&mut checkpoint.companions).entries[place];
+        (companion.location, companion.modified) = (None, SystemTime::now());
+        companion.content = Some(Ok(content::bytes(new.text())));
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
+use crate::format::layers::INNER_CONFIGS;
 use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
 
 pub(crate) struct Dequantize {
@@ -36,9 +37,8 @@ impl Dequantize {
         };
         config::change(plain, component, |config| {
             remove(config);
-            if let Some(mut inner) = config.inner("text_config") {
-                remove(&mut inner);
-                config.set("text_config", inner.text());
+            for key in INNER_CONFIGS {
+                config.change_inner(key, remove);
             }
             config::put_dtype(config, self.dtype)
         })?;

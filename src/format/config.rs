@@ -83,6 +83,14 @@ impl Config {
         Some(Self(self.0[self.value_of(key)?].to_owned())).filter(|inner| inner.members().is_some())
     }
 
+    /// Changes the object that a key holds, if it holds one.
+    pub fn change_inner(&mut self, key: &str, change: impl FnOnce(&mut Self)) {
+        if let Some(mut inner) = self.inner(key) {
+            change(&mut inner);
+            self.set(key, inner.text());
+        }
+    }
+
     /// `value` is JSON. A new key comes first, laid out as the one that was first.
     pub fn set(&mut self, key: &str, value: &str) {
         if let Some(old) = self.value_of(key) {

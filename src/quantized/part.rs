@@ -5,15 +5,18 @@ use serde_json::Value;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Defect, Error, Result, quoted, shown};
 use crate::format::config::Config;
-use crate::format::layers;
+use crate::format::layers::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
 
 /// Where a config has the settings. The first is MLX's, which writes the second too.
 pub(crate) const CONFIG_KEYS: [&str; 3] =
     ["quantization", "quantization_config", "compression_config"];
 /// Files that older quantizers wrote their settings in, each with its scheme.
-pub(crate) const SETTINGS_FILES: [(&str, &str); 2] =
-    [("quantize_config.json", "gptq"), ("quant_config.json", "awq")];
+pub(crate) const SETTINGS_FILES: [(&str, &str); 3] = [
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),
+];
 
 pub(super) struct Part<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -23,17 +26,19 @@ pub(super) struct Part<'a> {
     pub method: Option<String>,
     /// Null if it has none.
     pub settings: Value,
-    model_type: Option<String>,
+    has_transposing: bool,
 }
 
 impl<'a> Part<'a> {
     pub fn of(checkpoint: &'a Checkpoint, component: &Component) -> Result<Self> {
         let (prefix, settings) = (component.prefix(), Value::Null);
-        let mut part = Self { checkpoint, prefix, method: None, settings, model_type: None };
+        let mut part = Self { checkpoint, prefix, method: None, settings, has_transposing: false };
         let path = component.path("config.json".into());
         if let Some(config) = checkpoint.config(&path)? {
-            part.model_type = config.get("model_type").unwrap_or_default();
-            for config in [config.inner("text_config"), Some(config)].into_iter().flatten() {
+            part.has_transposing = layers::has_transposing(&config) == Some(true);
+            for config in
+                INNER_CONFIGS.iter().filter_map(|key| config.inner(key)).chain([config.clone()])
+            {
                 part.take_settings(&config).map_err(|defect| defect.about(shown(&path)))?;
             }
         }
@@ -85,14 +90,14 @@ impl<'a> Part<'a> {
     /// Whether the plain model has this tensor's weight as [inputs, outputs]. Quantizers that
     /// replace such a layer store it the other way round.
     pub fn is_transposing(&self, name: &'a str) -> bool {
-        layers::is_transposing(self.model_type.as_deref(), self.module_in_config(name))
-            == Some(true)
+        self.has_transposing && layers::is_named_as_transposing(self.module_in_config(name))
     }
 
     /// Fails unless a setting is unset or is one of `known`, in any letter case.
     pub fn require(&self, key: &str, known: &[&str]) -> Result<()> {
         let value = &self.settings[key];
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = value.as_str().map(str::to_owned).or_else(|| Some(value.as_f64()?.to_string()));
+        let text = text.unwrap_or_else(|| value.to_string());
         let is_unset = value.is_null() || value.as_object().is_some_and(serde_json::Map::is_empty);
         if is_unset || known.iter().any(|each| each.eq_ignore_ascii_case(&text)) {
             return Ok(());

@@ -33,6 +33,7 @@ impl<'a> Scales<'a> {
                 && !dtype.is_block()
                 && dtype != Dtype::Bool
                 && dtype.bits() <= 32
+                && !(dtype.is_integer() && tensor.shape().is_empty())
             {
                 weights.insert(name);
             }

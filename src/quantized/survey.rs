@@ -12,7 +12,8 @@ use super::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, counted, quoted};
 use crate::format::dtype::Dtype;
-use crate::storage::map_overlapping;
+use crate::format::shard_index::ShardName;
+use crate::storage::{BlobRef, map_overlapping};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -28,6 +29,10 @@ const OF_ACTIVATIONS: [&str; 7] = [
     "activation_scale",
     "scale_input",
 ];
+
+/// In a quantized model these change what some weight does, even with no codes beside them. AWQ
+/// keeps the first with an activation function, and divides by it.
+const OF_WEIGHTS: [&str; 4] = ["scales", "weight_scale", "weight_scale_inv", "pre_quant_scale"];
 
 #[derive(Default)]
 pub(crate) struct Survey {
@@ -123,7 +128,7 @@ impl Survey {
             self.mistakes.push(Error::invalid(format!("{more} cannot be dequantized")));
         }
         self.add_unused(part, scales);
-        if part.method.is_none() {
+        if part.method.is_none() && !lacks_shards(part.checkpoint) {
             self.add_unscaled(part);
         }
         Ok(())
@@ -187,7 +192,9 @@ impl Survey {
 
     fn check_nothing_is_left(&mut self, checkpoint: &Checkpoint, scales: &Scales<'_>) {
         let left = checkpoint.tensors().filter(|(name, _)| !self.accounts_for(name));
-        let left = left.filter(|(name, tensor)| is_suspect(scales, name, tensor));
+        let is_stray = |name| !self.weights.is_empty() && OF_WEIGHTS.contains(&leaf_of(name));
+        let left =
+            left.filter(|&(name, tensor)| is_suspect(scales, name, tensor) || is_stray(name));
         let left: Examples = left.map(|(name, _)| name).collect();
         if left.is_empty() {
             return;
@@ -208,6 +215,13 @@ fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
     let is_named_as_weight = || ["weight", "qweight", "weight_packed"].contains(&leaf_of(name));
     let is_coded = dtype.is_integer() && dtype != Dtype::Bool && is_matrix && is_named_as_weight();
     !dtype.is_block() && (is_coded || scales.is_quantized(name, dtype))
+}
+
+/// A weight's scale can then be in one that was not given.
+fn lacks_shards(checkpoint: &Checkpoint) -> bool {
+    let files = checkpoint.origin.files();
+    let total = |file: &BlobRef| Some(ShardName::parse(&file.location().name())?.total as usize);
+    checkpoint.folder.is_none() && files.iter().filter_map(total).any(|total| total > files.len())
 }
 
 fn with_free_name(plain: Plain, pieces: &Pieces<'_>) -> Result<Plain> {

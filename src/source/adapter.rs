@@ -7,7 +7,7 @@ use super::discover;
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::Result;
 use crate::format::weights_name::ADAPTER_CONFIG;
-use crate::storage::{self, RemoteOptions};
+use crate::storage::{self, Location, RemoteOptions};
 use crate::tensor::content;
 
 /// As PEFT and diffusers save one.
@@ -23,10 +23,10 @@ impl Checkpoint {
     pub(crate) fn open_adapter(source: &Path, remote: &RemoteOptions) -> Result<Self> {
         let at = storage::locate(source, remote)?;
         let files = at.is_folder().then(|| FILES.map(|name| at.join(name)));
-        let file = files.into_iter().flatten().find(|file| file.status().is_ok());
+        let if_there = |file: Location| file.exists().map(|is| is.then_some(file)).transpose();
+        let file = files.into_iter().flatten().find_map(if_there).transpose()?;
         let mut adapter = discover::open(file.as_ref().unwrap_or(&at), None)?;
-        let config = adapter.beside_weights(Path::new(ADAPTER_CONFIG));
-        if let Some(at) = config {
+        if let Some(at) = adapter.beside_weights(Path::new(ADAPTER_CONFIG))? {
             let blob = at.open()?;
             Arc::make_mut(&mut adapter.companions).entries.push(Companion {
                 relative: ADAPTER_CONFIG.into(),

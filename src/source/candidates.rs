@@ -156,7 +156,7 @@ impl Candidates {
         }
         if let Some(variant) = variant.filter(|variant| !self.has_variant(variant)) {
             let variant = quoted(variant);
-            return Error::invalid(format!("{folder} has no variant {variant}; it has:{lines}"))
+            return Error::not_found(format!("{folder} has no variant {variant}; it has:{lines}"))
                 .with_hint("choose one of their variants, or none for the plain weights");
         }
         let error = Error::invalid(format!("{folder} is ambiguous; its checkpoints are:{lines}"))

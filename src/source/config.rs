@@ -16,7 +16,7 @@ impl Checkpoint {
         let content = match entries.iter().find(|each| each.relative == relative) {
             Some(companion) => companion.reopen()?,
             None if entries.is_empty() => {
-                let blob = self.beside_weights(relative).map(|at| at.open()).transpose()?;
+                let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
                 blob.map(|blob| content::stored(&blob))
             }
             None => None,
@@ -26,11 +26,14 @@ impl Checkpoint {
     }
 
     /// A file in the folder of the weights, if it is there.
-    pub(super) fn beside_weights(&self, relative: &Path) -> Option<Location> {
-        let beside = || Some(self.origin.files().first()?.location().folder());
-        let at = self.folder.clone().or_else(beside)?.join(relative);
-        // A server that keeps its listing private refuses a missing file as it does any other.
-        let is_there = if at.is_remote() { at.status().is_ok() } else { !at.is_missing() };
-        is_there.then_some(at)
+    pub(crate) fn beside_weights(&self, relative: &Path) -> Result<Option<Location>> {
+        let Some(folder) = self.folder_of_weights() else { return Ok(None) };
+        let at = folder.join(relative);
+        Ok(at.exists()?.then_some(at))
+    }
+
+    /// Even if the source was a lone file.
+    pub(crate) fn folder_of_weights(&self) -> Option<Location> {
+        self.folder.clone().or_else(|| Some(self.origin.files().first()?.location().folder()))
     }
 }

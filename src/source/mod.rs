@@ -18,7 +18,7 @@ mod shards;
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::storage::{self, RemoteOptions};
 
 /// What can be chosen in opening a SOURCE.
@@ -59,6 +59,15 @@ impl Checkpoint {
             _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint).map(|()| checkpoint)
+    }
+
+    /// The plain weights stand in for a variant that it lacks, as a fine-tune usually does.
+    pub(crate) fn open_to_blend(source: &Path, opening: &Opening) -> Result<Self> {
+        let open = |variant| Self::open_with(&[source], &Opening { variant, ..opening.clone() });
+        match open(opening.variant.clone()) {
+            Err(error) if opening.variant.is_some() && error.kind == Kind::NotFound => open(None),
+            opened => opened,
+        }
     }
 
     pub(crate) fn open_at(source: &storage::Location) -> Result<Self> {

@@ -202,7 +202,7 @@ impl Conversion {
         let Some(names) = checkpoint.overflowed().filter(|_| !self.force) else { return Ok(()) };
         let out = shown(&self.target.path);
         Err(Error::invalid(format!(
-            "{out} was not changed: values too large for their new dtype would be lost in {names}"
+            "{out} was not changed: values that overflow or become NaN would be lost in {names}"
         ))
         .with_hint(format!("{AVOID_OVERFLOW}; --force stores them as infinity")))
     }
@@ -210,7 +210,7 @@ impl Conversion {
     pub fn run(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Done> {
         let (target, is_folder_in_place) = (&self.target, self.target.is_folder_of(checkpoint));
         let spool = Spool::lock(target, is_folder_in_place)?;
-        self.check_nothing_staged(&spool)?;
+        self.check_nothing_staged(&spool, checkpoint)?;
         undo(&spool, target)?;
         spool.clear()?;
         let written = if is_folder_in_place {
@@ -238,13 +238,14 @@ impl Conversion {
     }
 
     /// A conversion would make the changes in a spool unusable.
-    fn check_nothing_staged(&self, spool: &Spool) -> Result<()> {
+    fn check_nothing_staged(&self, spool: &Spool, checkpoint: &Checkpoint) -> Result<()> {
         let (out, Some(left)) = (shown(&self.target.path), recover(spool, &self.target)?) else {
             return Ok(());
         };
         unsaved::check_committed(&left, &self.target.path)?;
         // With no words to compare, it may be this very conversion that has already taken effect.
-        if left.head.is_conversion && self.words.is_none() {
+        // An adapter has more than one path, so there other words prove nothing either.
+        if left.head.is_conversion && (self.words.is_none() || !checkpoint.partners.is_empty()) {
             spool.remove()?;
             return Err(Error::invalid(format!("an interrupted save had already changed {out}"))
                 .with_hint("nothing was written now: check whether it still needs your edits"));
@@ -271,6 +272,9 @@ impl Conversion {
         let ours = self.check_output(source)?;
         Output::of(&revision_of(checkpoint), target)?.write(&new, target, progress)?;
         let mut outcome = Outcome::written(checkpoint, target);
+        if ours.is_some() || (target.is_folder() && source.folder.is_some()) {
+            outcome.warnings.extend(checkpoint.companions.outdated_warning());
+        }
         if ours.is_some() {
             self.check_no_overflow(checkpoint)?;
             let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;

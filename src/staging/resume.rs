@@ -241,7 +241,7 @@ fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
         shown(&spool.path)
     ))
     .with_hint(format!(
-        "mount the source as it was, time and --variant included, to resume, or give --discard to drop them. The staged files \
+        "mount the source as it was, with its time, --variant and any adapter or blend, to resume, or give --discard to drop them. The staged files \
          are in {}{partial}; the journal beside that lists renames and removals",
         shown(&folder)
     ))

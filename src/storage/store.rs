@@ -220,6 +220,17 @@ impl Location {
         self.status().is_ok_and(|status| status.kind == FileKind::Folder)
     }
 
+    /// Fails if that cannot be told. A symlink that leads nowhere is there, and fails when opened.
+    pub fn exists(&self) -> Result<bool> {
+        match self.status().map_err(|error| (error.raw_os_error(), error)) {
+            Ok(_) => Ok(true),
+            Err((Some(libc::ENOENT), _)) => Ok(self.local_path().is_some_and(Path::is_symlink)),
+            // A server that keeps its listing private refuses a missing file as it does any other.
+            Err((Some(libc::EACCES), _)) if self.is_remote() => Ok(false),
+            Err((_, error)) => Err(error),
+        }
+    }
+
     /// True only if it is known not to be there.
     pub fn is_missing(&self) -> bool {
         self.status().is_err_and(|error| error.raw_os_error() == Some(libc::ENOENT))

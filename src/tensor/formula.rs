@@ -1,7 +1,9 @@
 //! Values that are computed as they are read, and are not rounded until the last step.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use multiversion::multiversion;
 
 use super::Tensor;
 use super::content::ContentRef;
@@ -76,6 +78,20 @@ impl<T: Real> Formula<T> {
         (self.compute)(first, count)
     }
 
+    /// A new version of `old`, in the dtype `to`. Reading a value that was finite there and is not
+    /// now sets `overflow`.
+    pub fn replacing(self, old: &Tensor, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+        let (old, flag) = (old.clone(), overflow.clone());
+        let watched = self.map(move |first, values| {
+            if !are_finite(values) {
+                let mut pairs = T::read(&old, first, values.len())?.into_iter().zip(values);
+                flag.fetch_or(pairs.any(|(old, new)| old.is_finite() && !new.is_finite()), Relaxed);
+            }
+            Ok(())
+        });
+        watched.rounded(to, Some(overflow))
+    }
+
     /// `to` is castable. Reading a finite value that becomes infinite sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Tensor {
         let (count, width) = (self.count(), to.width() as usize);
@@ -85,6 +101,12 @@ impl<T: Real> Formula<T> {
         });
         Tensor { spec: Spec::new(to, shape), content }
     }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn are_finite<T: Real>(values: &[T]) -> bool {
+    // A loop that stopped early would not be vectorised.
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
 /// Cuts a run of values, which begins with the `first` of a matrix, where its rows end. Each part

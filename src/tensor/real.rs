@@ -32,6 +32,8 @@ pub(crate) trait Real:
 
     fn nearest(double: f64) -> Self;
 
+    fn is_finite(self) -> bool;
+
     /// `count` of a tensor's values, from the `first`.
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>>;
 
@@ -49,6 +51,10 @@ impl Real for f32 {
 
     fn nearest(double: f64) -> Self {
         double as f32
+    }
+
+    fn is_finite(self) -> bool {
+        self.is_finite()
     }
 
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
@@ -88,6 +94,10 @@ impl Real for f64 {
 
     fn nearest(double: f64) -> Self {
         double
+    }
+
+    fn is_finite(self) -> bool {
+        self.is_finite()
     }
 
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {

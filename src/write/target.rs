@@ -1,5 +1,6 @@
 //! OUT: whether it may be replaced, and replacing it in one step.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +15,7 @@ use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::{EXTENSION, extension_of};
-use crate::storage::{self, Location, folder_of};
+use crate::storage::{self, BlobRef, Location, folder_of};
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -116,9 +117,9 @@ impl Target {
 
     /// An edit that had replaced its own adapter, say, could be neither undone nor made again.
     pub(crate) fn check_spares_partners(&self, edited: &Checkpoint) -> Result<()> {
-        let own = edited.origin.files().iter().map(|file| file.version());
-        let others =
-            edited.partners.iter().filter(|it| !own.clone().any(|own| own == it.version()));
+        let real = |file: &BlobRef| file.location().local_path()?.canonicalize().ok();
+        let own: HashSet<_> = edited.origin.files().iter().map(real).collect();
+        let others = edited.partners.iter().filter(|file| !own.contains(&real(file)));
         let paths = others.filter_map(|file| storage::absolute(file.location().local_path()?).ok());
         let is_touched = |hop: PathBuf| hop == self.path || hop.parent() == Some(&self.path);
         let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {

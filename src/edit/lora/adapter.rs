@@ -123,7 +123,7 @@ impl Factors {
             Some(it) if it.1.elements() != outputs => {
                 return Err(misshapen(it, "one for each output"));
             }
-            None if settings.is_some_and(Settings::uses_dora) => {
+            None if settings.is_some_and(|it| it.uses_dora) => {
                 return Err(lacking("lora_magnitude_vector"));
             }
             _ => {}
@@ -132,7 +132,11 @@ impl Factors {
             (Some(&alpha), _) if alpha.1.elements() != 1 => {
                 return Err(misshapen(alpha, "one number"));
             }
-            (Some((_, alpha)), _) => alpha.doubles(0, 1)?[0] / rank as f64,
+            (Some((_, alpha)), _) => match alpha.doubles(0, 1)?[0] {
+                // That is how kohya says that it is the rank.
+                0.0 => 1.0,
+                alpha => alpha / rank as f64,
+            },
             (None, Some(settings)) => settings.scale(path, rank)?,
             (None, None) => 1.0,
         };

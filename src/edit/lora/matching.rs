@@ -23,6 +23,19 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("text_encoder", "conditioner.embedders.0.transformer."),
 ];
 
+/// transformers loads some models under other names than their files have, and adapters use those.
+/// Each is how a name begins when loaded, and when stored.
+const RENAMED: &[(&str, &str)] = &[
+    ("model.language_model.", "language_model.model."),
+    ("model.language_model.", "model."),
+    ("model.vision_tower.", "vision_tower."),
+    ("model.vision_tower.", "vision_tower.vision_model."),
+    ("model.multi_modal_projector.", "multi_modal_projector."),
+    ("model.visual.", "visual."),
+    ("lm_head.", "language_model.lm_head."),
+    ("lm_head.", "embed_out."),
+];
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Way<'a> {
     /// The prefix of the component in the base. Empty if that is the whole base.
@@ -68,6 +81,10 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
         }
         matches.roots.insert(component, best.root.to_owned());
     }
+    for (name, target) in matches.names.iter_mut().zip(targets) {
+        *name =
+            name.or_else(|| as_stored(base, &target.path).filter(|_| target.component.is_empty()));
+    }
     let is_all = |root: &String| base.names().all(|name| name.starts_with(root));
     let owners: Vec<_> = matches.roots.iter().filter(|(_, root)| is_all(root)).collect();
     match owners[..] {
@@ -85,6 +102,13 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
         }
     }
     Ok(matches)
+}
+
+fn as_stored<'a>(base: &'a Checkpoint, path: &str) -> Option<&'a str> {
+    RENAMED.iter().find_map(|(loaded, stored)| {
+        let name = format!("{stored}{}", path.strip_prefix(loaded)?);
+        base.tensors.get_key_value(&name).map(|(name, _)| &**name)
+    })
 }
 
 fn layers_per_block(base: &Checkpoint) -> Result<u64> {

@@ -1,12 +1,12 @@
 //! What becomes of each tensor of the base.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use indexmap::IndexMap;
 
 use super::adapter::{Change, Factors, Target};
-use super::settings::Settings;
 use super::tied::{self, Tie};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Examples, quoted};
@@ -30,24 +30,26 @@ pub(super) struct Steps {
 pub(super) struct Plan<'a> {
     base: &'a Checkpoint,
     scales: Scales<'a>,
-    model_type: Option<String>,
+    /// Whether the model has `Conv1D` layers, if its config tells.
+    has_transposing: Option<bool>,
+    /// The first parts of the names of the layers that the base has or the adapter adds to.
+    trunks: HashSet<String>,
     /// `None` once the adapter has given the head a weight of its own.
     pub tie: Option<Tie<'a>>,
     pub is_untied: bool,
     /// Some may be new to the base.
     pub tensors: IndexMap<String, Steps>,
-    pub unmatched: Examples,
     pub quantized: Examples,
     /// Each says what does not fit.
     pub misfits: Vec<String>,
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(base: &'a Checkpoint, config: Option<&Config>, targets: &[Target<'_>]) -> Self {
+    pub fn new(base: &'a Checkpoint, config: Option<&Config>, targets: &[&Target<'_>]) -> Self {
         let tie = Tie::of(base, config);
-        let unties = |target: &Target<'_>| {
+        let unties = |target: &&Target<'_>| {
             (tied::is_head(&target.path) || tied::is_embedding(&target.path))
-                && target.settings.is_some_and(|it| it.saves(&target.path) && !it.keeps_ties())
+                && target.settings.is_some_and(|it| it.saves(&target.path) && !it.keeps_ties)
         };
         let is_untied = tie.is_some() && targets.iter().any(unties);
         let mut tensors = IndexMap::new();
@@ -57,14 +59,16 @@ impl<'a> Plan<'a> {
             let whole = Some(base.tensors[*embedding].clone());
             tensors.insert(head.to_owned(), Steps { whole, ..Steps::default() });
         }
+        let adapted = targets.iter().filter(|it| matches!(it.change, Change::Product(_)));
+        let adapted = adapted.map(|target| &*target.path);
         Self {
             base,
             scales: Scales::of(base),
-            model_type: config.and_then(|config| config.get("model_type").ok()?),
+            has_transposing: config.and_then(layers::has_transposing),
+            trunks: base.names().chain(adapted).map(|name| trunk(name).to_owned()).collect(),
             tie: tie.filter(|_| !is_untied),
             is_untied,
             tensors,
-            unmatched: Examples::default(),
             quantized: Examples::default(),
             misfits: Vec::new(),
         }
@@ -75,8 +79,11 @@ impl<'a> Plan<'a> {
     pub fn names_for(&self, target: &Target<'_>, found: Option<&str>, root: &str) -> Vec<String> {
         let path = &target.path;
         let could_be_tied = tied::is_head(path) || tied::is_embedding(path);
+        // Anything but a head that the base lacks is more likely there under another name.
         let is_new = || {
             matches!(target.change, Change::Whole(_))
+                && !self.trunks.contains(trunk(path))
+                && !(tied::is_head(path) && self.base.names().any(tied::is_head))
                 && target.settings.is_some_and(|settings| settings.saves(path))
         };
         match (&self.tie, found) {
@@ -96,9 +103,7 @@ impl<'a> Plan<'a> {
         let old = self.base.tensors.get(&name);
         let is_tied = self.tie.as_ref().is_some_and(|tie| tie.has(&name));
         // Such a head's adapter is the embedding's own, under a second name.
-        if is_tied
-            && tied::is_head(&target.path)
-            && target.settings.is_some_and(Settings::keeps_ties)
+        if is_tied && tied::is_head(&target.path) && target.settings.is_some_and(|it| it.keeps_ties)
         {
             return;
         }
@@ -112,9 +117,7 @@ impl<'a> Plan<'a> {
         let mut steps = self.tensors.get_mut(&name).map(std::mem::take).unwrap_or_default();
         let shape = steps.whole.as_ref().or(old).map(|it| it.shape().to_vec());
         let misfit = match (&target.change, shape.as_deref()) {
-            (Change::Whole(new), shape)
-                if shape.is_none_or(|shape| can_replace(target, new, shape)) =>
-            {
+            (Change::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, old)) => {
                 steps.whole = Some(new.clone());
                 None
             }
@@ -122,40 +125,53 @@ impl<'a> Plan<'a> {
                 steps.sum = Some((added.clone(), *factor));
                 None
             }
-            (Change::Whole(tensor) | Change::Sum(tensor, _), _) => Some(tensor.shape().to_vec()),
+            (Change::Whole(tensor) | Change::Sum(tensor, _), _) => Some(tensor.spec.to_string()),
             (Change::Product(factors), shape) => {
                 let update = shape.and_then(|shape| self.update(target, factors, shape));
-                let misfit = update.is_none().then(|| factors.shape());
+                let misfit = update.is_none().then(|| format!("{:?}", factors.shape()));
                 steps.updates.extend(update);
                 misfit
             }
         };
         if let Some(wanted) = misfit {
-            let (key, name, shape) = (quoted(target.key), quoted(&name), shape.unwrap_or_default());
-            self.misfits.push(format!("{key} is for {wanted:?}, and {name} is {shape:?}"));
+            let (key, name) = (quoted(target.key), quoted(&name));
+            let found =
+                steps.whole.as_ref().or(old).map(|it| it.spec.to_string()).unwrap_or_default();
+            self.misfits.push(format!("{key} is for {wanted}, and {name} is {found}"));
         }
         self.tensors.insert(name, steps);
     }
 
     fn update(&self, target: &Target<'_>, factors: &Factors, shape: &[u64]) -> Option<Update> {
         let module = target.path.strip_suffix(".weight").unwrap_or_default();
-        let known = layers::is_transposing(self.model_type.as_deref(), module);
-        if let Some(is_transposed) = factors.is_embedding.then_some(true).or(known) {
-            return factors.update(shape, is_transposed);
+        let (straight, transposed) = (factors.update(shape, false), factors.update(shape, true));
+        // `fan_in_fan_out` is one setting for the whole adapter, which PEFT ignores for ordinary
+        // layers. So the model and the layer's name count for more.
+        let is_said = target.settings.is_some_and(|it| it.is_transposing);
+        match (self.has_transposing, layers::is_named_as_transposing(module)) {
+            _ if factors.is_embedding => transposed,
+            (Some(true), true) => transposed,
+            (Some(true), false) => straight,
+            _ if !is_said => straight,
+            (Some(false), false) => straight.or(transposed),
+            _ => transposed.or(straight),
         }
-        // The setting is one for the whole adapter, and PEFT ignores it for ordinary layers.
-        let is_said = target.settings.is_some_and(Settings::is_transposing);
-        factors.update(shape, is_said).or_else(|| factors.update(shape, false))
     }
 }
 
 /// A vocabulary can grow, and a head that was trained anew can have other labels.
-fn can_replace(target: &Target<'_>, new: &Tensor, shape: &[u64]) -> bool {
+fn can_replace(target: &Target<'_>, new: &Tensor, old: &Tensor) -> bool {
     let path = target.path.replace(".bias", ".weight");
     let can_grow = tied::is_head(&path)
         || tied::is_embedding(&path)
         || target.settings.is_some_and(|settings| settings.saves(&path));
-    new.shape() == shape || (can_grow && new.shape().get(1..) == shape.get(1..))
+    let fits =
+        new.shape() == old.shape() || (can_grow && new.shape().get(1..) == old.shape().get(1..));
+    fits && new.dtype().is_castable() == old.dtype().is_castable()
+}
+
+fn trunk(name: &str) -> &str {
+    name.split('.').next().unwrap_or_default()
 }
 
 impl Steps {
@@ -165,10 +181,10 @@ impl Steps {
         let dtype = old.filter(|old| old.dtype().is_castable()).unwrap_or(start).dtype();
         Some(match (&self.sum, dtype) {
             (Some(added), _) => sum::weighted(vec![(start.clone(), 1.0), added.clone()], 1.0)
-                .rounded(dtype, Some(overflow)),
+                .replacing(start, dtype, overflow),
             _ if self.updates.is_empty() => start.cast_watched(dtype, Some(overflow)),
-            (_, Dtype::F64) => self.updated::<f64>(start).rounded(dtype, Some(overflow)),
-            _ => self.updated::<f32>(start).rounded(dtype, Some(overflow)),
+            (_, Dtype::F64) => self.updated::<f64>(start).replacing(start, dtype, overflow),
+            _ => self.updated::<f32>(start).replacing(start, dtype, overflow),
         })
     }
 

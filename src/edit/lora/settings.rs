@@ -4,12 +4,12 @@ use std::path::Path;
 
 use fancy_regex::Regex;
 use indexmap::IndexMap;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::keys;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Error, Result, quoted};
+use crate::format::config::Config;
 use crate::format::json;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
 
@@ -28,24 +28,15 @@ const VARIANTS: [&str; 8] = [
 /// The values of `init_lora_weights` that leave the base as it is.
 const HARMLESS_STARTS: [&str; 4] = ["gaussian", "eva", "orthogonal", "mica"];
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Stored {
-    r: Option<u64>,
-    lora_alpha: Option<f64>,
-    rank_pattern: Option<IndexMap<String, u64>>,
-    alpha_pattern: Option<IndexMap<String, f64>>,
-    use_rslora: Option<bool>,
-    use_dora: Option<bool>,
-    fan_in_fan_out: Option<bool>,
-    ensure_weight_tying: Option<bool>,
-    modules_to_save: Option<Vec<String>>,
-}
-
 pub(super) struct Settings {
-    stored: Stored,
-    ranks: Vec<(Regex, u64)>,
+    pub uses_dora: bool,
+    pub is_transposing: bool,
+    pub keeps_ties: bool,
+    is_rank_stabilised: bool,
+    /// The first whose pattern matches a module counts.
+    ranks: Vec<(Regex, f64)>,
     alphas: Vec<(Regex, f64)>,
+    modules_to_save: Vec<String>,
 }
 
 /// For a kind of adapter or an option that safetfs does not have.
@@ -57,94 +48,106 @@ pub(super) fn unknown(what: &str) -> Error {
 impl Settings {
     /// Those of each component, or all under the empty name.
     pub fn of(adapter: &Checkpoint) -> Result<IndexMap<String, Self>> {
-        let mut found: IndexMap<String, Map<String, Value>> = IndexMap::new();
         // A config in a folder of many adapters is not about all of them.
-        let is_of_peft = adapter.names().any(keys::is_of_peft)
-            || adapter.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM);
-        if is_of_peft && let Some(config) = adapter.config(Path::new(ADAPTER_CONFIG))? {
-            found.insert(String::new(), config.whole().map_err(|it| it.about(ADAPTER_CONFIG))?);
-        } else if let Some((_, text)) = adapter.metadata().find(|(key, _)| *key == METADATA_KEY) {
+        if is_of_peft(adapter)
+            && let Some(config) = adapter.config(Path::new(ADAPTER_CONFIG))?
+        {
+            return Ok([(String::new(), Self::parse(&config, ADAPTER_CONFIG)?)].into());
+        }
+        let mut found: IndexMap<String, Map<String, Value>> = IndexMap::new();
+        if let Some((_, text)) = adapter.metadata().find(|(key, _)| *key == METADATA_KEY) {
             let all: Map<_, _> = json::parse(text).map_err(|defect| defect.about(METADATA_KEY))?;
             for (key, value) in all {
                 let (component, key) = key.rsplit_once('.').unwrap_or(("", &key));
                 found.entry(component.into()).or_default().insert(key.into(), value);
             }
         }
-        found.into_iter().map(|(name, all)| Ok((name, Self::parse(&all.into())?))).collect()
+        let parsed = found.into_iter().map(|(name, all)| {
+            let config = Config::parse(Value::from(all).to_string().as_bytes());
+            Ok((name, Self::parse(&config.map_err(|it| it.about(METADATA_KEY))?, METADATA_KEY)?))
+        });
+        parsed.collect()
     }
 
-    fn parse(all: &Value) -> Result<Self> {
-        if let Some(kind) = all["peft_type"].as_str().filter(|it| !it.eq_ignore_ascii_case("lora"))
-        {
-            return Err(unknown(&format!("the peft_type {}", quoted(kind))));
-        }
-        let is_set = |value: &Value| match value {
-            Value::Null | Value::Bool(false) => false,
-            Value::Array(items) => !items.is_empty(),
-            _ => true,
+    fn parse(config: &Config, name: &str) -> Result<Self> {
+        check_is_plain(config)?;
+        let read = || {
+            let flag = |key| config.get(key).map(Option::unwrap_or_default);
+            Ok::<_, Defect>(Self {
+                uses_dora: flag("use_dora")?,
+                is_transposing: flag("fan_in_fan_out")?,
+                keeps_ties: flag("ensure_weight_tying")?,
+                is_rank_stabilised: flag("use_rslora")?,
+                ranks: by_pattern(config, "rank_pattern", "r")?,
+                alphas: by_pattern(config, "alpha_pattern", "lora_alpha")?,
+                modules_to_save: config.get("modules_to_save")?.unwrap_or_default(),
+            })
         };
-        if let Some(variant) = VARIANTS.iter().find(|&&key| is_set(&all[key])) {
-            return Err(unknown(variant));
-        }
-        if let Some(start) = all["init_lora_weights"].as_str()
-            && !HARMLESS_STARTS.iter().any(|known| known.eq_ignore_ascii_case(start))
-        {
-            return Err(unknown(&format!("init_lora_weights = {}", quoted(start))).with_hint(
-                "it was trained on a changed base; save it as a plain LoRA, with PEFT's \
-                 path_initial_model_for_weight_conversion",
-            ));
-        }
-        let stored = Stored::deserialize(all).map_err(|cause| {
-            Defect::new(format!("cannot be understood: {cause}")).about("its config")
-        })?;
-        let ranks = patterns(stored.rank_pattern.as_ref())?;
-        Ok(Self { ranks, alphas: patterns(stored.alpha_pattern.as_ref())?, stored })
+        read().map_err(|defect| defect.with_hint("correct that setting").about(name))
     }
 
     /// What the product of a module's two factors is multiplied by.
     pub fn scale(&self, module: &str, rank: u64) -> Result<f64> {
-        let expected = first_match(&self.ranks, module).or(self.stored.r).unwrap_or(rank);
-        if expected != rank {
+        if let Some(expected) = first_match(&self.ranks, module).filter(|&it| it as u64 != rank) {
             let module = quoted(module);
             let message = format!("{module} has rank {rank}, and its config says {expected}");
             return Err(Error::invalid(message).with_hint("is the config that of another adapter?"));
         }
-        let alpha = first_match(&self.alphas, module).or(self.stored.lora_alpha);
+        let alpha = first_match(&self.alphas, module);
         let alpha = alpha.ok_or_else(|| Error::invalid("its config has no lora_alpha"))?;
-        let rank = rank as f64;
-        Ok(alpha / if self.stored.use_rslora == Some(true) { rank.sqrt() } else { rank })
-    }
-
-    pub fn uses_dora(&self) -> bool {
-        self.stored.use_dora == Some(true)
-    }
-
-    pub fn is_transposing(&self) -> bool {
-        self.stored.fan_in_fan_out == Some(true)
-    }
-
-    pub fn keeps_ties(&self) -> bool {
-        self.stored.ensure_weight_tying == Some(true)
+        Ok(alpha / if self.is_rank_stabilised { (rank as f64).sqrt() } else { rank as f64 })
     }
 
     /// Whether a tensor is in a module that was trained whole.
     pub fn saves(&self, path: &str) -> bool {
-        let mut modules = self.stored.modules_to_save.iter().flatten();
-        modules.any(|module| path.contains(&format!("{module}.")))
+        self.modules_to_save.iter().any(|module| path.contains(&format!("{module}.")))
     }
 }
 
-fn patterns<T: Copy>(stored: Option<&IndexMap<String, T>>) -> Result<Vec<(Regex, T)>> {
-    let compiled = stored.into_iter().flatten().map(|(key, &value)| {
-        let regex = Regex::new(&format!(r"^(.*\.)?({key})$")).map_err(|cause| {
-            Error::invalid(format!("its config has the faulty pattern {}: {cause}", quoted(key)))
-        })?;
-        Ok((regex, value))
+/// Whether its scale should be in a config beside it.
+pub(super) fn is_of_peft(adapter: &Checkpoint) -> bool {
+    adapter.names().any(keys::is_of_peft)
+        || adapter.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM)
+}
+
+fn check_is_plain(config: &Config) -> Result<()> {
+    let text = |key| config.get::<String>(key).ok().flatten();
+    if let Some(kind) = text("peft_type").filter(|kind| !kind.eq_ignore_ascii_case("lora")) {
+        return Err(unknown(&format!("the peft_type {}", quoted(&kind))));
+    }
+    let is_set = |key: &&str| match config.get(key) {
+        Ok(None | Some(Value::Bool(false))) => false,
+        Ok(Some(Value::Array(items))) => !items.is_empty(),
+        _ => true,
+    };
+    if let Some(variant) = VARIANTS.into_iter().find(is_set) {
+        return Err(unknown(variant));
+    }
+    if let Some(start) = text("init_lora_weights")
+        && !HARMLESS_STARTS.iter().any(|known| known.eq_ignore_ascii_case(&start))
+    {
+        return Err(unknown(&format!("init_lora_weights = {}", quoted(&start))).with_hint(
+            "it was trained on a changed base; save it as a plain LoRA, with PEFT's \
+             path_initial_model_for_weight_conversion",
+        ));
+    }
+    Ok(())
+}
+
+/// The numbers under the key `patterns`, and then the one that all other modules have.
+fn by_pattern(config: &Config, patterns: &str, usual: &str) -> Result<Vec<(Regex, f64)>, Defect> {
+    let special: IndexMap<String, f64> = config.get(patterns)?.unwrap_or_default();
+    let all = special.into_iter().chain(config.get(usual)?.map(|number| (".*".into(), number)));
+    let compiled = all.map(|(key, number)| {
+        let regex = Regex::new(&format!(r"^(.*\.)?({key})$"));
+        let faulty =
+            |cause| Defect::new(format!("has the faulty pattern {}: {cause}", quoted(&key)));
+        Ok((regex.map_err(faulty)?, number))
     });
     compiled.collect()
 }
 
-fn first_match<T: Copy>(patterns: &[(Regex, T)], module: &str) -> Option<T> {
+fn first_match(patterns: &[(Regex, f64)], module: &str) -> Option<f64> {
     let found = patterns.iter().find(|(regex, _)| regex.is_match(module).unwrap_or(false));
-    found.map(|(_, value)| *value)
+    found.map(|(_, number)| *number)
 }

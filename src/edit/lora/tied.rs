@@ -7,8 +7,15 @@ use crate::tensor::Tensor;
 
 pub(super) const CONFIG_KEY: &str = "tie_word_embeddings";
 /// The first that a model has is the one that its head is tied to.
-const EMBEDDINGS: [&str; 6] =
-    ["shared", "embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings"];
+const EMBEDDINGS: [&str; 7] = [
+    "shared",
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "embed_in",
+    "tok_embeddings",
+    "embeddings",
+];
 const HEADS: [&str; 6] = [
     "lm_head",
     "embed_out",

@@ -1,0 +1,125 @@
+//! The checkpoint that a plan gives, with its config and what there is to say of it.
+
+use std::sync::Arc;
+
+use super::plan::Plan;
+use super::tied;
+use crate::checkpoint::{Checkpoint, Companion};
+use crate::edit::{Edit, Findings, SetMetadata, config, partner, ties};
+use crate::error::{Examples, Result};
+use crate::format::config::Config;
+use crate::format::layers::INNER_CONFIGS;
+use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::storage::Location;
+use crate::tensor::Tensor;
+
+pub(super) fn of(
+    base: &Arc<Checkpoint>,
+    adapter: &Checkpoint,
+    plan: &Plan<'_>,
+    findings: &mut Findings,
+) -> Arc<Checkpoint> {
+    let mut overflows = (*base.overflows).clone();
+    let mut result =
+        |name: &str| plan.tensors.get(name)?.result(base.tensors.get(name), overflows.watch(name));
+    let mut placed: Vec<_> = base.placed().collect();
+    for (_, (name, tensor)) in &mut placed {
+        if let Some(merged) = result(name) {
+            *tensor = merged;
+        }
+    }
+    let added = plan.tensors.keys().filter(|name| !base.tensors.contains_key(*name));
+    placed.extend(added.filter_map(|name| Some((None, (name.clone(), result(name)?)))));
+    let mut merged = base.with_tensors(placed);
+    merged.overflows = overflows.into();
+    partner::record(&mut merged, adapter);
+    leave_out_own_files(&mut merged, adapter);
+    findings.mistakes.extend(update_config(base, plan, &mut merged).err());
+
+    findings.warnings.extend(warnings(base, plan, &merged));
+    let stale = ties::of(base).filter(|(tied, _)| merged.tensors.contains_key(*tied));
+    let stale: Vec<_> = stale.map(|(tied, _)| (tied.to_owned(), None)).collect();
+    if stale.is_empty() {
+        merged.into()
+    } else {
+        SetMetadata(stale).apply(&merged.into(), findings)
+    }
+}
+
+fn warnings(base: &Checkpoint, plan: &Plan<'_>, merged: &Checkpoint) -> Vec<String> {
+    let is_mixed = |old: &Tensor| {
+        let inputs = old.content.inputs();
+        inputs.iter().any(|run| base.partners.iter().any(|file| Arc::ptr_eq(file, &run.blob)))
+    };
+    let [mut added, mut reshaped, mut undone]: [Examples; 3] = Default::default();
+    for (name, new) in plan.tensors.iter().filter_map(|(name, it)| Some((name, it.whole.as_ref()?)))
+    {
+        match base.tensors.get(name) {
+            None => added.push(name),
+            Some(old) if is_mixed(old) => undone.push(name),
+            Some(old) if old.shape() != new.shape() => reshaped.push(name),
+            Some(_) => {}
+        }
+    }
+    let tied = plan.tie.iter().map(|tie| tie.embedding).filter(|it| plan.tensors.contains_key(*it));
+    let configs = merged.companions.entries.iter().filter(|each| each.is_adapter_config());
+    let all = [
+        ("the adapter adds tensors that the base lacks", added),
+        ("the adapter changes the shapes of tensors", reshaped),
+        ("the adapter has whole tensors, which undo what earlier edits merged into them", undone),
+        ("the head is tied to the embedding, so an update of either changes both", tied.collect()),
+        (
+            "the base has an adapter beside it, which loaders add to the merged weights",
+            configs.map(|each| each.relative.to_string_lossy()).collect(),
+        ),
+    ];
+    let found = all.into_iter().filter(|(_, names)| !names.is_empty());
+    found.map(|(text, names)| format!("{text}: {names}")).collect()
+}
+
+/// A loader that found the adapter beside the merged weights would apply it a second time.
+fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
+    let real = |folder: Location| folder.resolved().ok().map(|at| at.path);
+    let Some(home) = adapter.folder_of_weights().and_then(real) else { return };
+    let is_home = |folder: Option<Location>| folder.and_then(real).as_ref() == Some(&home);
+    let is_own = |each: &Companion| {
+        let name = each.relative.file_name().unwrap_or_default().to_string_lossy();
+        (each.is_adapter_config() || name.starts_with(ADAPTER_STEM))
+            && is_home(each.location.as_ref().map(Location::folder))
+    };
+    let is_unlisted = merged.companions.entries.is_empty() && is_home(merged.folder_of_weights());
+    let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
+    let companions = Arc::make_mut(&mut merged.companions);
+    companions.entries.retain(|each| !is_own(each));
+    companions.outdated.extend((is_unlisted && has_config).then(|| ADAPTER_CONFIG.into()));
+}
+
+fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) -> Result<()> {
+    let [component] = &base.layout.components[..] else { return Ok(()) };
+    let embeddings = base.tensors().filter(|(name, _)| tied::is_embedding(name));
+    let sizes = embeddings.filter_map(|(name, old)| {
+        Some([*old.shape().first()?, *merged.tensors[name].shape().first()?])
+    });
+    let resized = sizes.collect::<Vec<_>>().into_iter().find(|[old, new]| old != new);
+    if resized.is_none() && !plan.is_untied {
+        return Ok(());
+    }
+    let update = |config: &mut Config, is_inner: bool| {
+        if let Some([old, new]) = resized
+            && config.get("vocab_size").is_ok_and(|size| size == Some(old))
+        {
+            config.set("vocab_size", &new.to_string());
+        }
+        let says = config.get::<bool>(tied::CONFIG_KEY).is_ok_and(|said| said.is_some());
+        if plan.is_untied && (says || !is_inner) {
+            config.set(tied::CONFIG_KEY, "false");
+        }
+    };
+    config::change(merged, component, |config| {
+        update(config, false);
+        for key in INNER_CONFIGS {
+            config.change_inner(key, |inner| update(inner, true));
+        }
+        Ok(())
+    })
+}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::handle::OwnHandle;
 use crate::error::{Error, Result};
 use crate::tensor::ahead::ReadAhead;
 use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
@@ -182,16 +183,23 @@ pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
         }
     }
     let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
-    let fill = |(): &mut (), batch: &[Piece]| {
+    let fill = |own: &mut Option<OwnHandle>, batch: &[Piece]| {
         batch.iter().try_for_each(|piece| {
             let &(content, address) = jobs[piece.content];
             let start = (address + piece.offset as usize) as *mut u8;
             // SAFETY: pieces lie within their contents and apart, and each is read only once.
             let buffer = unsafe { std::slice::from_raw_parts_mut(start, piece.length as usize) };
-            content.read_at(piece.offset, buffer)
+            match own {
+                Some(own) => own.read_at(content, piece.offset, buffer),
+                None => content.read_at(piece.offset, buffer),
+            }
         })
     };
-    each(&batches, &mut vec![(); if batches.all.len() > 1 { workers() } else { 1 }], fill, progress)
+    // Small calls stay on the shared opening, whose read-ahead carries on from one to the next.
+    let is_long = batches.all.len() > RUN;
+    let count = if batches.all.len() > 1 { workers() } else { 1 };
+    let mut handles: Vec<_> = (0..count).map(|_| is_long.then(OwnHandle::default)).collect();
+    each(&batches, &mut handles, fill, progress)
 }
 
 #[cfg(test)]

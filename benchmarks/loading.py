@@ -1,10 +1,11 @@
 """Loading a whole model into Python, and a few rows of it."""
 
-import gc
+import importlib
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,34 +18,38 @@ from . import harness
 from .harness import TENSOR, evict, heading, mounted, race, ratios, row, run
 from .loaders import LOADERS
 
+Ask = Callable[[str], str]
+
+
+@contextmanager
+def worker(module: str, *words: object) -> Iterator[Ask]:
+    """Runs a module of this folder, which answers each line with one of its own."""
+    command = [sys.executable, "-m", f"{__package__}.{module}", *map(str, words)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as it:
+
+        def ask(line: str) -> str:
+            assert it.stdin
+            assert it.stdout
+            print(line, file=it.stdin, flush=True)
+            return str(it.stdout.readline())
+
+        yield ask
+
 
 def whole_model(scratch: Path) -> None:
     source, peaks = harness.model(), {}
     with ExitStack() as stack:
         root = stack.enter_context(mounted(source, scratch / "mnt"))
-        workers = {}
-        for name in LOADERS:
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.loaders",
-                name,
-                str(root if "mount" in name else source),
-            ]
-            worker = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-            )
-            workers[name] = stack.enter_context(worker)
+        workers = {
+            name: stack.enter_context(worker("loaders", name, root if "mount" in name else source))
+            for name in LOADERS
+        }
 
         def load(name: str, is_cold: bool) -> float:
-            worker = workers[name]
-            assert worker.stdin
-            assert worker.stdout
             if is_cold:
                 evict(source)
             harness.recycle_memory(2 * source.stat().st_size)
-            print(file=worker.stdin, flush=True)
-            seconds, peaks[name] = map(float, worker.stdout.readline().split())
+            seconds, peaks[name] = map(float, workers[name]("").split())
             # Let it give its memory back before the next one starts.
             time.sleep(0.1)
             return seconds
@@ -84,38 +89,62 @@ def four_rows() -> None:
         )
 
 
+def sharded_unet(folder: Path) -> Path:
+    """Stable Diffusion's UNet at half its width: 686 tensors and 0.9 GB, in five shards."""
+    diffusers, torch = map(importlib.import_module, ("diffusers", "torch"))
+    with torch.device("meta"):
+        unet = diffusers.UNet2DConditionModel(
+            block_out_channels=[160, 320, 640, 640], cross_attention_dim=768
+        )
+    for parameter in unet.to_empty(device="cpu").parameters():
+        parameter.detach().fill_(1)
+    unet.save_pretrained(folder, max_shard_size="200MB")
+    run("sync", *folder.iterdir())
+    return folder
+
+
 def from_pretrained(scratch: Path) -> None:
-    from transformers import AutoModel, logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     hf_hub_download(harness.MODEL, "config.json")
-    shards = scratch / "shards"
-    with mounted(
-        harness.model().parent, scratch / "mnt", "--output", shards, "--max-shard-size=400MB"
-    ):
-        pass
+    hub, bart = harness.model().parent, scratch / "bart"
+    run(harness.BINARY, "convert", hub, bart, "--max-shard-size=400MB")
+    shards = {"transformers": bart, "diffusers": sharded_unet(scratch / "unet")}
 
-    def load(folder: Path) -> float:
-        start = time.perf_counter()
-        # Its weights are mapped, and have not been read until they are used.
-        for parameter in AutoModel.from_pretrained(folder).parameters():
-            parameter.detach().sum()
-        return time.perf_counter() - start
+    def warm(ask: Ask, library: str, folder: Path) -> float:
+        run("cat", *folder.glob("*.safetensors"))
+        return float(ask(f"{library} {folder}"))
 
-    def merged(loads: int) -> float:
-        with mounted(shards, scratch / "mnt") as root:
-            seconds = [load(root / "model") for _ in range(loads)][-1]
-            gc.collect()
-        return seconds
+    def cold(ask: Ask, library: str, folder: Path) -> float:
+        for file in folder.iterdir():
+            evict(file)
+        return float(ask(f"{library} {folder}"))
 
-    jobs = {
-        "the shards": partial(load, shards),
-        "model/, first": partial(merged, 1),
-        "model/, repeated": partial(merged, 2),
-    }
-    heading("`from_pretrained` on five shards, then a sum of every weight", "", *jobs)
-    ratios("time", race(jobs))
+    def merged(ask: Ask, library: str, folder: Path) -> float:
+        run("cat", *folder.glob("*.safetensors"))
+        with mounted(folder, scratch / "mnt") as root:
+            return float(ask(f"{library} {root / 'model'}"))
+
+    title = "`from_pretrained`, then a sum of every weight"
+    heading(title, "Library", "From", "safetensors", "after install()", "against the shards")
+    with worker("load_pretrained") as plain, worker("load_pretrained", "install") as installed:
+        for library, folder in shards.items():
+            cases = {
+                "five shards": (warm, folder),
+                "five shards, cold": (cold, folder),
+                "model/ of those, first": (merged, folder),
+            }
+            if library == "transformers":
+                cases["the Hub's one file"] = (warm, hub)
+            times = race(
+                {
+                    f"{case} {side}": partial(job, ask, library, source)
+                    for case, (job, source) in cases.items()
+                    for side, ask in (("before", plain), ("after", installed))
+                }
+            )
+            for case in cases:
+                before, after = times[f"{case} before"], times[f"{case} after"]
+                factors = (after / before, after / times["five shards before"])
+                row(library, case, f"{before * 1000:.0f} ms", *(f"{f:.2f}x" for f in factors))
 
 
 def main(scratch: Path) -> None:

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ._checkpoint import Checkpoint
 from ._errors import CheckpointWarning, SafetensorError
+from ._install import install, uninstall
 from ._lazy_tensor import LazyTensor
 from ._mount import mount
 from ._native import Tensor, __version__
@@ -28,12 +29,14 @@ __all__ = [
     "__version__",
     "_safe_open_handle",
     "deserialize",
+    "install",
     "load_state_dict",
     "mount",
     "read",
     "safe_open",
     "serialize",
     "serialize_file",
+    "uninstall",
 ]
 
 

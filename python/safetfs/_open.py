@@ -58,7 +58,7 @@ class safe_open:
         anonymous: bool = False,
     ) -> None:
         adapter = _frameworks.get(framework, device, backend, writable_tensors)
-        source = open_source(filename, variant, anonymous)
+        source = open_source(filename, variant, anonymous).past_mounts()
         self._state: tuple[Source, Framework] | None = (source, adapter)
 
     def __enter__(self) -> Self:
@@ -129,7 +129,7 @@ class _safe_open_handle(safe_open):
 
     def __init__(
         self,
-        f: IO[bytes],
+        f: IO[bytes] | IO[str],
         framework: str,
         device: object = "cpu",
         *,

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from . import _frameworks, _native
-from ._errors import SafetensorError
+from ._errors import SafetensorError, saving_error
 from ._native import Lazy
 from ._sources import StrPath, from_bytes, size_text
 
@@ -65,7 +65,10 @@ def serialize_file(
     tensor_dict: Mapping[str, Any], filename: StrPath, metadata: Metadata = None
 ) -> None:
     """As `serialize`, replacing a file atomically and durably."""
-    _native.serialize_file(_borrowed(tensor_dict), os.fsdecode(filename), _pairs(metadata))
+    try:
+        _native.serialize_file(_borrowed(tensor_dict), os.fsdecode(filename), _pairs(metadata))
+    except OSError as error:
+        raise saving_error(type(error))(*error.args) from None
 
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:

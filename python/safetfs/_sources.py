@@ -6,13 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from ._errors import CheckpointWarning
 from ._native import Source
 
 StrPath: TypeAlias = str | os.PathLike[str]
-AnySource: TypeAlias = StrPath | Sequence[StrPath] | IO[bytes]
+AnySource: TypeAlias = StrPath | Sequence[StrPath] | IO[bytes] | IO[str]
 
 
 def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
@@ -27,11 +27,14 @@ def open_source(given: AnySource, variant: str | None = None, anonymous: bool = 
         return _warned(Source(paths_of(given), variant, anonymous))
     if not hasattr(given, "read"):
         raise TypeError(f"expected a path, a list of paths or an open file, not {type(given)}")
+    # A temporary file wraps a real one, and a file in text mode wraps a binary one.
+    file: Any = getattr(given, "file", given)
+    file = file if isinstance(file, io.IOBase) else given
+    binary = file.buffer if isinstance(file, io.TextIOWrapper) else file
     # The descriptor of a gzip stream, say, does not have the bytes that the object gives.
-    raw = getattr(getattr(given, "file", given), "raw", given)
-    if not isinstance(raw, io.FileIO):
-        given.seek(0)
-        return from_bytes(given.read())
+    if not isinstance(getattr(binary, "raw", binary), io.FileIO):
+        binary.seek(0)
+        return from_bytes(binary.read())
     if given.writable():
         given.flush()
     name = getattr(given, "name", None)

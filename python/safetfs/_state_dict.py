@@ -101,7 +101,7 @@ def load_state_dict(
         anonymous: for a remote source, send no credentials and look for none.
     """
     adapter = _frameworks.get(framework, device, "pread")
-    source = open_source(paths, variant, anonymous)
+    source = open_source(paths, variant, anonymous).past_mounts()
     wanted: dict[str, Lazy] = {}
     scales, rounded = set(() if dtype is None else source.names_of_scales()), []
     for stored_name in source.names():

@@ -9,7 +9,11 @@ Tensors = dict[str, torch.Tensor]
 
 
 def storage_ptr(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """0 for a tensor that has no storage, such as a sparse one."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except NotImplementedError:
+        return 0
 
 
 def storage_size(tensor: torch.Tensor) -> int:

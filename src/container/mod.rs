@@ -3,15 +3,18 @@
 pub(crate) mod dcp;
 mod findings;
 mod gguf;
+#[cfg(feature = "python")]
+pub(crate) mod mounted_file;
 mod mounted_tree;
 pub(crate) mod npy;
 pub(crate) mod raw_folder;
 pub(crate) mod safetensors;
+pub(crate) mod stored_runs;
 mod torch;
 mod zip;
 mod zipped;
 
-pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file, preview_of};
+pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file, listed_path, preview_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Result};
 use crate::format::sniff;

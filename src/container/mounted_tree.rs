@@ -10,7 +10,8 @@ use crate::format::dtype::Spec;
 use crate::format::tree_index::{self, ListedFile, TreeIndex};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, json};
 use crate::storage::{BlobRef, Location, Version, local};
-use crate::tensor::{Tensor, content};
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct MountedTree;
 
@@ -25,6 +26,17 @@ pub(crate) fn is_mounted_tree(folder: &Path) -> bool {
 pub(crate) fn listed_file(blob: &BlobRef) -> Option<ListedFile> {
     let &Version { size, mtime: (mtime, mtime_nsec), .. } = blob.version();
     Some(ListedFile { size, mtime, mtime_nsec, inode: blob.inode()? })
+}
+
+/// JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
+pub(crate) fn listed_path(blob: &BlobRef) -> Option<&str> {
+    blob.descriptor().and(blob.location().local_path()?.to_str())
+}
+
+/// A source file, if we may open it and it is still the one that was mounted.
+pub(super) fn reachable(path: &str, listed: &ListedFile) -> Option<ContentRef> {
+    let blob = local::at(path).open().ok()?;
+    (listed_file(&blob)? == *listed).then(|| content::stored(&blob))
 }
 
 /// A mount's `preview/`, if `folder` is that or the `staging/` beside it. Only the daemon knows what
@@ -70,15 +82,13 @@ fn open(tensors: &Location) -> Result<Checkpoint> {
         return Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("try again"));
     }
     let index: TreeIndex = json::parse(&text).map_err(|defect| defect.about(&at))?;
-    let reachable = index.files.iter().filter_map(|(path, listed)| {
-        let blob = local::at(path).open().ok()?;
-        (listed_file(&blob)? == *listed).then(|| (path, content::stored(&blob)))
-    });
-    let reachable: HashMap<_, _> = reachable.collect();
+    let files = index.files.iter();
+    let sources: HashMap<_, _> =
+        files.filter_map(|(path, listed)| Some((path, reachable(path, listed)?))).collect();
     for (name, listed) in index.tensors {
         let (spec, size) = (Spec::new(listed.dtype, listed.shape), listed.nbytes);
         spec.check_length(size).map_err(|defect| defect.about(printable(&listed.path)))?;
-        let content = match listed.file.and_then(|file| reachable.get(&file)).zip(listed.offset) {
+        let content = match listed.file.and_then(|file| sources.get(&file)).zip(listed.offset) {
             Some((whole, offset)) if offset.saturating_add(size) <= whole.len() => {
                 content::range(whole, offset, size)
             }

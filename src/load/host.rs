@@ -1,9 +1,10 @@
 //! Tensors in the processor's memory: read into our own, mapped, or borrowed from Python.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rangemap::RangeSet;
@@ -12,7 +13,7 @@ use super::buffer::{Memory, Place};
 use super::parallel;
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu_export::Buffer;
-use crate::storage::mount_table;
+use crate::storage::{Blob, BlobRef, mount_table};
 use crate::tensor::Tensor;
 use crate::tensor::content::{Extent, Progress};
 
@@ -63,6 +64,15 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
     Ok(buffer(map.as_mut_ptr() as usize + start, map, nbytes))
 }
 
+/// How tensors are to be mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Mapped {
+    /// Copy-on-write, or else shared and read-only.
+    pub writable: bool,
+    /// Whether a tensor that its file does not align has to be read instead.
+    pub aligned: bool,
+}
+
 struct Mapping {
     map: MmapRaw,
     /// Where in the file it starts.
@@ -89,11 +99,30 @@ fn map(run: &Extent, file: BorrowedFd<'_>, writable: bool) -> Result<Mapping> {
     Ok(Mapping { map, offset: run.offset })
 }
 
-/// A mapping for each tensor that is a large and aligned run of a file. Those of one call share
+/// Its descriptor, unless it is in a mount. A mapping would keep that busy, and crash the process
+/// once it had ended.
+fn mappable(file: &BlobRef) -> Option<BorrowedFd<'_>> {
+    thread_local! {
+        /// Loaders map one tensor at a time, and the table of mounts is dearer than the mapping.
+        static LAST: RefCell<Option<(Weak<dyn Blob>, bool)>> = const { RefCell::new(None) };
+    }
+    let (descriptor, weak) = (file.descriptor()?, Arc::downgrade(file));
+    let is_in_mount = LAST.with_borrow_mut(|last| {
+        last.take_if(|(other, _)| !other.ptr_eq(&weak));
+        last.get_or_insert_with(|| (weak, mount_table::is_in_ours(descriptor))).1
+    });
+    (!is_in_mount).then_some(descriptor)
+}
+
+/// A mapping for each tensor that is a large run of a file. Those of one call share
 /// one; those of two calls never do, so writing to one cannot show in the other.
-fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
+fn map_all(
+    tensors: &[Tensor],
+    Mapped { writable, aligned }: Mapped,
+) -> Result<Vec<Option<Buffer>>> {
     let is_fit = |tensor: &Tensor, run: &Extent| {
-        run.length >= WORTH_MAPPING && run.offset.is_multiple_of(tensor.dtype().width())
+        run.length >= WORTH_MAPPING
+            && (!aligned || run.offset.is_multiple_of(tensor.dtype().width()))
     };
     let runs =
         tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));
@@ -119,9 +148,7 @@ fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
     let mut mappings = HashMap::new();
     for (file, span) in spans.into_iter().filter(|_| MAPPINGS.load(Relaxed) < MAX_MAPPINGS) {
         span.blob.check_unchanged()?;
-        // A mapping would keep a mount busy, and crash the process once the mount had ended.
-        let descriptor = span.blob.descriptor().filter(|&held| !mount_table::is_in_ours(held));
-        let Some(descriptor) = descriptor else { continue };
+        let Some(descriptor) = mappable(&span.blob) else { continue };
         // What cannot be mapped can still be read.
         mappings
             .extend(map(&span, descriptor, writable).ok().map(|mapping| (file, Arc::new(mapping))));
@@ -136,11 +163,13 @@ fn map_all(tensors: &[Tensor], writable: bool) -> Result<Vec<Option<Buffer>>> {
 
 pub(crate) fn load(
     tensors: &[Tensor],
-    mapped: bool,
-    writable: bool,
+    mapped: Option<Mapped>,
     progress: Progress<'_>,
 ) -> Result<Vec<Buffer>> {
-    let found = if mapped { map_all(tensors, writable)? } else { vec![None; tensors.len()] };
+    let found = match mapped {
+        Some(how) => map_all(tensors, how)?,
+        None => vec![None; tensors.len()],
+    };
     let (mut buffers, mut jobs) = (Vec::new(), Vec::new());
     for (tensor, mapped) in tensors.iter().zip(found) {
         let is_mapped = mapped.is_some();

@@ -61,6 +61,11 @@ impl Source {
         Ok(Self(container::safetensors::read(&whole, "the data")?.into()))
     }
 
+    /// For loading: tensors in a mount's `model/` come straight from its source where they can.
+    fn past_mounts(&self, py: Python<'_>) -> Self {
+        Self(py.detach(|| container::mounted_file::past_mounts(&self.0)))
+    }
+
     /// In the order of their data.
     fn names(&self) -> Vec<&str> {
         self.0.tensors().map(|(name, _)| name).collect()

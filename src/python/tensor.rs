@@ -34,15 +34,16 @@ fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Ve
 }
 
 #[pyfunction]
-#[pyo3(signature = (lazies, mapped = false, writable = true))]
+#[pyo3(signature = (lazies, mapped = false, writable = true, aligned = true))]
 pub(super) fn read(
     py: Python<'_>,
     lazies: Vec<PyRef<'_, Lazy>>,
     mapped: bool,
     writable: bool,
+    aligned: bool,
 ) -> PyResult<Vec<Tensor>> {
-    let tensors = tensors(lazies);
-    let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, writable, progress))?;
+    let (tensors, mapped) = (tensors(lazies), mapped.then_some(host::Mapped { writable, aligned }));
+    let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, progress))?;
     Ok(wrap(tensors, buffers, writable))
 }
 
@@ -107,7 +108,7 @@ impl Tensor {
     fn copy_to(&self, py: Python<'_>, device: Option<Device>) -> PyResult<Buffer> {
         let source = [self.as_content()];
         let mut copies = interruptibly(py, |progress| match device {
-            None => host::load(&source, false, true, progress),
+            None => host::load(&source, None, progress),
             Some(device) => gpu_export::Exporter::new(device)?.load(&source, false, progress),
         })?;
         Ok(copies.remove(0))

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from .. import _devices
-from .._errors import SafetensorError
+from .._errors import NotATensorError, SafetensorError
 from .._native import Lazy
 from .base import Framework
 
@@ -49,7 +49,10 @@ def borrow(name: str, value: Any) -> Lazy:
         try:
             view = memoryview(value)
         except TypeError:
-            raise ValueError(f"{name!r} is not a tensor or a buffer, but {type(value)}") from None
+            raise NotATensorError(
+                f"{name!r} is not a tensor or a buffer, but {type(value)}: "
+                "give an array, bytes or a TensorSpec"
+            ) from None
         return _adapter("numpy").borrow(view)
     except SafetensorError as error:
         raise SafetensorError(f"cannot save {name!r}: {error}") from None

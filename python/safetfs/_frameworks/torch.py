@@ -5,7 +5,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from .. import _devices
-from .._errors import SafetensorError
+from .._errors import MetaTensorError, SafetensorError
 from .._native import Lazy, Tensor
 from .._tied import reach
 from . import spelling
@@ -90,10 +90,10 @@ class Adapter(Framework):
 
     @staticmethod
     def borrow(value: Any) -> Lazy:
-        if value.layout != torch.strided or value.is_meta:
-            raise ValueError(
-                "a sparse or meta tensor has no data to save: make it a dense one first"
-            )
+        if value.layout != torch.strided:
+            raise ValueError("a sparse tensor cannot be saved: call to_dense() on it first")
+        if value.is_meta:
+            raise MetaTensorError("a meta tensor has no data to save: load its values first")
         tensor = value.detach().resolve_conj().resolve_neg()
         _check_storage(tensor)
         if tensor.is_cuda and not getattr(torch.version, "hip", None):

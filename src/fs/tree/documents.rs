@@ -6,11 +6,10 @@ use super::node::Node;
 use super::subtree::{Attributes, Subtree};
 use super::view::View;
 use crate::checkpoint::Checkpoint;
-use crate::container;
+use crate::container::{listed_file, listed_path};
 use crate::error::{Error, Result};
 use crate::format::names;
 use crate::format::tree_index::{self, ListedTensor};
-use crate::storage::BlobRef;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -50,16 +49,10 @@ impl Subtree for Document {
     }
 }
 
-/// JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
-fn listed_path(blob: &BlobRef) -> Option<&str> {
-    blob.descriptor().and(blob.location().local_path()?.to_str())
-}
-
 fn index(checkpoint: &Arc<Checkpoint>) -> ContentRef {
     let files = checkpoint.origin.files().iter();
-    let head = tree_index::head(
-        files.filter_map(|file| Some((listed_path(file)?, container::listed_file(file)?))),
-    );
+    let head =
+        tree_index::head(files.filter_map(|file| Some((listed_path(file)?, listed_file(file)?))));
     let pages = (0..checkpoint.tensors.len()).step_by(PAGE).map(|first| {
         let checkpoint = checkpoint.clone();
         content::rendered(move || page(&checkpoint, first))

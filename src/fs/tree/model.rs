@@ -8,13 +8,15 @@ use std::sync::{Arc, OnceLock};
 use super::node::Node;
 use super::subtree::{Attributes, Entry, Subtree};
 use super::view::View;
+use crate::container::safetensors;
+use crate::container::stored_runs::{RUNS_PREFIX, list_runs};
 use crate::error::{Error, Result};
 use crate::format::shard_index::{EXTENSION, extension_of};
-use crate::tensor::content::ContentRef;
+use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Model {
     view: Arc<View>,
-    /// By the numbers of their nodes.
+    /// By the numbers of their nodes. As many numbers follow for their lists of runs.
     members: OnceLock<Result<Vec<Member>>>,
 }
 
@@ -26,6 +28,32 @@ struct Member {
     /// `None` for a folder. A file that cannot be made is still listed; opening it says why.
     content: Option<Result<ContentRef>>,
     attributes: Attributes,
+    is_weights: bool,
+    runs: OnceLock<ContentRef>,
+}
+
+impl Member {
+    /// The list of where its bytes are stored. Making it reads no disk: weights that are not one
+    /// stored file have their header in memory.
+    fn runs(&self) -> &ContentRef {
+        let extents = |file: &ContentRef| {
+            if let Some(whole) = file.plain() {
+                return Some(vec![(0, whole)]);
+            }
+            let parsed = self.is_weights.then(|| safetensors::read(file, ""))?.ok()?;
+            let mut end = file.len() - parsed.nbytes();
+            let placed = parsed.tensors().filter_map(|(_, tensor)| {
+                let start = end;
+                end += tensor.nbytes();
+                Some((start, tensor.content.plain().filter(|run| run.length > 0)?))
+            });
+            Some(placed.collect())
+        };
+        self.runs.get_or_init(|| {
+            let found = self.content.iter().flatten().filter_map(extents);
+            content::bytes(list_runs(found.flatten()))
+        })
+    }
 }
 
 impl Model {
@@ -48,9 +76,16 @@ fn members(view: &View) -> Result<Vec<Member>> {
         (&*companion.relative, companion.content.clone(), companion.modified - view.age)
     });
 
-    let (name, children) = Default::default();
-    let mut members =
-        vec![Member { name, parent: 0, children, content: None, attributes: view.folder() }];
+    let ((name, children, runs), attributes) = (Default::default(), view.folder());
+    let mut members = vec![Member {
+        name,
+        parent: 0,
+        children,
+        content: None,
+        attributes,
+        is_weights: false,
+        runs,
+    }];
     let mut folders = HashMap::from([(Path::new(""), 0)]);
     for ((path, content, modified), number) in companions.chain(weights).zip(1..) {
         let parent = path.parent().and_then(|parent| folders.get(parent)).copied().unwrap_or(0);
@@ -63,7 +98,9 @@ fn members(view: &View) -> Result<Vec<Member>> {
         };
         let name = path.file_name().unwrap_or_default().to_owned();
         members[parent].children.push(number);
-        members.push(Member { name, parent, children: Vec::new(), content, attributes });
+        let ((children, runs), is_weights) =
+            (Default::default(), number > checkpoint.companions.entries.len());
+        members.push(Member { name, parent, children, content, attributes, is_weights, runs });
     }
     for folder in folders.into_values() {
         let mut children = std::mem::take(&mut members[folder].children);
@@ -76,20 +113,36 @@ fn members(view: &View) -> Result<Vec<Member>> {
 impl Subtree for Model {
     fn attributes(&self, node: &Node) -> Result<Attributes> {
         // Listing the root must not make a header.
-        Ok(if node.number == 0 {
-            self.view.folder()
-        } else {
-            self.members()?[node.number].attributes
+        if node.number == 0 {
+            return Ok(self.view.folder());
+        }
+        let members = self.members()?;
+        Ok(match node.number.checked_sub(members.len()) {
+            Some(of) => Attributes { size: members[of].runs().len(), ..members[of].attributes },
+            None => members[node.number].attributes,
         })
     }
 
     fn content(&self, file: &Node) -> Result<ContentRef> {
-        self.members()?[file.number].content.clone().ok_or_else(|| Error::errno(libc::EISDIR))?
+        let members = self.members()?;
+        match file.number.checked_sub(members.len()) {
+            Some(of) => Ok(members[of].runs().clone()),
+            None => {
+                members[file.number].content.clone().ok_or_else(|| Error::errno(libc::EISDIR))?
+            }
+        }
     }
 
     fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
         let members = self.members()?;
         let children = &members[folder.number].children;
+        if let Some(inode) =
+            name.to_str().and_then(|name| name.strip_prefix(RUNS_PREFIX)?.parse::<u64>().ok())
+        {
+            let of = children.iter().find(|&&child| folder.to(child).inode() == inode);
+            let of = of.filter(|&&child| members[child].content.is_some());
+            return Ok(of.map(|child| folder.to(members.len() + child)));
+        }
         let find = |name: &OsStr| {
             children.binary_search_by(|&child| (*members[child].name).cmp(name)).ok()
         };

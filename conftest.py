@@ -14,7 +14,7 @@ from servers.hub import Hub
 from servers.isolation import isolated
 from servers.web import Web
 
-# Patterns for "module::test[parameters]". These tests get the marker `slow`.
+# Patterns for "module::test". These tests get the marker `slow`.
 SLOW = [
     # They download real models, or build the package.
     "test_real_models::*",
@@ -60,6 +60,25 @@ SLOW = [
 ]
 # A test is also slow if one of its parameters names a framework that takes long to import.
 SLOW_FRAMEWORKS = ["tf", "tensorflow", "paddle"]
+# In the files that .github/workflows/test.yml runs on macOS, these tests get the marker `linux`.
+LINUX = [
+    "test_checkpoint::test_tensors_are_read_only_when_converted",
+    "test_checkpoint::test_a_script_that_was_killed_*",
+    "test_checkpoint::test_ctrl_c_*",
+    "test_checkpoint::test_saving_streams",
+    "test_edits::test_a_mount_*",
+    "test_picking::test_no_index_costs_*",
+    "test_picking::test_a_few_picks_*",
+    "test_picking::test_masks_do_not_read_*",
+    "test_reading::test_slices_read_only_what_they_need",
+    "test_reading::test_mappings",
+    "test_reading::test_reading_releases_the_gil_*",
+    "test_reading::test_tensors_outlive_their_mount",
+    "test_saving::test_saves_are_atomic_and_durable",
+    "test_saving::test_writer_keeps_no_tensor",
+]
+# So does any test that takes one of these.
+LINUX_FIXTURES = {"mount", "root"}
 
 
 def pytest_configure():
@@ -67,14 +86,18 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def is_listed(item, patterns):
+    return any(fnmatchcase(f"{item.path.stem}::{item.originalname}", each) for each in patterns)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        name = f"{item.path.stem}::{item.name}"
         parameters = item.name.partition("[")[2].removesuffix("]").split("-")
-        is_listed = any(fnmatchcase(name, pattern) for pattern in SLOW)
-        if is_listed or any(framework in parameters for framework in SLOW_FRAMEWORKS):
+        if is_listed(item, SLOW) or any(framework in parameters for framework in SLOW_FRAMEWORKS):
             item.add_marker(pytest.mark.slow)
+        if is_listed(item, LINUX) or LINUX_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.linux)
 
 
 @pytest.fixture

@@ -79,6 +79,14 @@ need_llama() {
   [ -x target/llama/bin/llama-quantize ] || ggml="gguf-py ONLY: ggml needs micromamba"
 }
 
+# Installs actionlint. Fails if there is none to be had.
+need_actionlint() {
+  PATH=$PATH:$PWD/target/actionlint/bin
+  ! command -v actionlint >/dev/null || return 0
+  command -v micromamba >/dev/null &&
+    micromamba create --yes --quiet --prefix "$PWD/target/actionlint" --channel conda-forge actionlint
+}
+
 # Sets macos_toolchain to a Rust that can type-check for macOS. Fails if there is none to be had.
 need_macos_toolchain() {
   local target=aarch64-apple-darwin version=1.96.0

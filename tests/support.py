@@ -60,6 +60,8 @@ def status(mount):
 
 
 def mounts_under(folder):
+    if sys.platform != "linux":
+        return []
     lines = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
     points = [line.split()[1].replace("\\040", " ") for line in lines if " fuse.safetfs " in line]
     return [point for point in points if Path(point).is_relative_to(folder)]

@@ -12,7 +12,9 @@ use super::real::Real;
 use crate::error::Result;
 
 /// The matrix crate rearranges the right factor on every call, so a call should have many rows.
-const BATCH: usize = 1 << 17;
+const BATCH: usize = 1 << 18;
+/// It computes this many rows at once, and takes far longer over fewer.
+const TILE: usize = 16;
 
 /// What is added to a tensor, which is taken as a matrix with its first axis for rows.
 #[derive(Clone)]
@@ -54,22 +56,18 @@ impl Update {
         &self,
         right: &[T],
         columns: u64,
-        mut first: u64,
-        mut values: &mut [T],
+        first: u64,
+        values: &mut [T],
     ) -> Result<()> {
-        let rank = self.right.shape()[0];
-        // A part of a row, then whole rows, then a part again.
-        while !values.is_empty() {
-            let (row, column) = (first / columns, first % columns);
-            let width = values.len().min((columns - column) as usize);
-            let height = if width as u64 == columns { values.len() / width } else { 1 };
-            let left = T::read(&self.left, row * rank, height * rank as usize)?;
-            let wanted = column as usize..column as usize + width;
-            let part;
-            (part, values) = values.split_at_mut(height * width);
-            add_scaled(part, &product(&left, right, rank as usize, wanted), T::nearest(self.scale));
-            first += part.len() as u64;
-        }
+        let (rank, top, skip) =
+            (self.right.shape()[0], first / columns, (first % columns) as usize);
+        let height = (skip + values.len()).div_ceil(columns as usize);
+        let (wanted, skip) =
+            if height == 1 { (skip..skip + values.len(), 0) } else { (0..columns as usize, skip) };
+        let mut left = T::read(&self.left, top * rank, height * rank as usize)?;
+        left.resize(height.next_multiple_of(TILE) * rank as usize, T::default());
+        let product = product(&left, right, rank as usize, wanted);
+        add_scaled(values, &product[skip..], T::nearest(self.scale));
         Ok(())
     }
 }

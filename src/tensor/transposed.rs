@@ -124,7 +124,7 @@ impl Transpose {
     }
 
     /// Fills `out` with the box that has `extents` from `corner`.
-    fn read_tile(&self, corner: &[u64], extents: &[u64], out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_tile(&self, corner: &[u64], extents: &[u64], out: &mut [u8]) -> Result<()> {
         let width = self.width();
         let turn = match (extents.len(), width) {
             (2, 1) => turn::<1>,

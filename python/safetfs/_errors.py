@@ -29,7 +29,7 @@ class MetaTensorError(ValueError, NotImplementedError):
 
 
 @functools.cache
-def saving_error(kind: type[OSError]) -> type[OSError]:
+def saving_error(kind: type) -> type[OSError]:
     """A `kind` of error that is also what safetensors raises when it cannot write a file."""
     # No module has the class by name, so it pickles as the plain one.
     members = {"__reduce__": lambda error: (kind, error.args), "__module__": __name__}

@@ -68,7 +68,8 @@ def serialize_file(
     try:
         _native.serialize_file(_borrowed(tensor_dict), os.fsdecode(filename), _pairs(metadata))
     except OSError as error:
-        raise saving_error(type(error))(*error.args) from None
+        kind: type = type(error)
+        raise saving_error(kind)(*error.args) from None
 
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:

@@ -397,3 +397,15 @@ def test_tensors_outlive_their_mount(tmp):
     with safetfs.mount(tmp / "m", tmp / "out") as root:
         tensor = safetfs.torch.load_file(root / "as/f32/model")["w"]
     assert tensor.sum() == 50_000
+
+
+def test_a_large_load_is_of_the_file_that_was_opened(tmp):
+    arrays = {f"{n}": np.arange(n, n + 2_500_000) for n in range(5)}
+    safetensors.numpy.save_file(arrays, tmp / "m")
+    os.link(tmp / "m", tmp / "link")
+    with safetfs.safe_open(tmp / "m", "np") as file:
+        write(tmp / "other", b"other").rename(tmp / "m")
+        assert all(np.array_equal(arrays[name], each) for name, each in file.get_tensors().items())
+        os.truncate(tmp / "link", 90_000_000)
+        with pytest.raises(OSError, match="truncated after"):
+            file.get_tensors()

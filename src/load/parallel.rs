@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use super::handle::OwnHandle;
 use crate::error::{Error, Result};
@@ -16,7 +18,11 @@ const RUN: usize = 8;
 
 /// More than there are cores, since some will be waiting for the disk.
 pub(crate) fn workers() -> usize {
-    (2 * std::thread::available_parallelism().map_or(1, usize::from)).min(16)
+    (2 * cores()).min(16)
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// A part of one of several contents.
@@ -87,8 +93,22 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
 /// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
 /// which alone calls `progress`. The first error stops them all.
 pub(crate) fn each<W: Send>(
+    batches: &Batches,
+    workers: &mut [W],
+    work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
+    progress: Progress<'_>,
+) -> Result<()> {
+    // Workers that wait for a network have to stay close together, within what is read ahead.
+    let (longest, shares) = (if batches.remote.is_some() { 1 } else { RUN }, 2 * workers.len());
+    each_in_runs(batches, workers, |left| (left / shares).clamp(1, longest), work, progress)
+}
+
+/// As [`each`]. `run_length` says how many batches in a row a worker takes, of those that are left.
+/// Runs should shorten towards the end, so that the workers finish together.
+fn each_in_runs<W: Send>(
     Batches { all: batches, remote }: &Batches,
     workers: &mut [W],
+    run_length: impl Fn(usize) -> usize + Sync,
     work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
     progress: Progress<'_>,
 ) -> Result<()> {
@@ -99,11 +119,8 @@ pub(crate) fn each<W: Send>(
     }
     let total = starts[batches.len()];
     let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
-    let (has_failed, shares) = (AtomicBool::new(false), 2 * workers.len());
-    // Runs shorten towards the end, so that the workers finish together. Workers that wait for a
-    // network have to stay close together, within what is read ahead.
-    let longest = if remote.is_some() { 1 } else { RUN };
-    let end_of_run = |start: usize| start + ((batches.len() - start) / shares).clamp(1, longest);
+    let has_failed = AtomicBool::new(false);
+    let end_of_run = |start: usize| start + run_length(batches.len() - start);
     let claim = || {
         let advance = |start| (start < batches.len()).then(|| end_of_run(start));
         let start = next.fetch_update(Relaxed, Relaxed, advance).ok()?;
@@ -137,22 +154,29 @@ pub(crate) fn each<W: Send>(
         };
         numbers.try_for_each(step).or_else(fail)
     };
-    // The caller can be interrupted for as long as any worker waits.
+    // The caller can be interrupted for as long as any worker has its end of this channel.
+    let (at_work, all_done) = mpsc::channel::<()>();
     let await_others = |progress: Progress<'_>| {
-        let Some(Remote { ahead, start, .. }) = remote else { return Ok(()) };
-        ahead.wait(&(*start..start + total), &mut || pulse(progress)).or_else(fail)
+        while all_done.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+            pulse(progress)?;
+        }
+        Ok(())
     };
     let Some((own, others)) = workers.split_first_mut() else { return Ok(()) };
     std::thread::scope(|scope| {
         // A thread that cannot be started only leaves more for the rest.
         let spawn = |worker| {
-            std::thread::Builder::new()
-                .spawn_scoped(scope, || drain(worker, &mut |_, _| Ok(())))
-                .ok()
+            let (at_work, drain) = (at_work.clone(), &drain);
+            let job = move || {
+                let _at_work = at_work;
+                drain(worker, &mut |_, _| Ok(()))
+            };
+            std::thread::Builder::new().spawn_scoped(scope, job).ok()
         };
         let threads: Vec<_> =
             others.iter_mut().take(batches.len().saturating_sub(1)).filter_map(spawn).collect();
-        let result = drain(own, progress).and_then(|()| await_others(progress));
+        drop(at_work);
+        let result = drain(own, progress).and_then(|()| await_others(progress).or_else(fail));
         let joined =
             threads.into_iter().map(|t| t.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
         joined.fold(result, Result::and)
@@ -195,11 +219,15 @@ pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
             }
         })
     };
-    // Small calls stay on the shared opening, whose read-ahead carries on from one to the next.
-    let is_long = batches.all.len() > RUN;
+    let is_stored = |job: &&(&ContentRef, _)| job.0.len() == 0 || job.0.plain().is_some();
+    if batches.all.len() > RUN && batches.remote.is_none() && jobs.iter().all(is_stored) {
+        // The kernel's read-ahead keeps the disk busy, but starts small again wherever a run starts.
+        let count = cores().clamp(2, 16);
+        let mut handles: Vec<_> = (0..count).map(|_| Some(OwnHandle::default())).collect();
+        return each_in_runs(&batches, &mut handles, |left| left.div_ceil(count), fill, progress);
+    }
     let count = if batches.all.len() > 1 { workers() } else { 1 };
-    let mut handles: Vec<_> = (0..count).map(|_| is_long.then(OwnHandle::default)).collect();
-    each(&batches, &mut handles, fill, progress)
+    each(&batches, &mut (0..count).map(|_| None).collect::<Vec<_>>(), fill, progress)
 }
 
 #[cfg(test)]

@@ -11,10 +11,13 @@ use super::kept::Kept;
 use super::real::Real;
 use crate::error::Result;
 
-/// The matrix crate rearranges the right factor on every call, so a call should have many rows.
-const BATCH: usize = 1 << 18;
+/// The matrix crate rearranges the right factor on every call, so a call should have many rows. With
+/// more values than this, the allocator gives their memory back to the kernel after each batch.
+const BATCH: usize = 1 << 17;
 /// It computes this many rows at once, and takes far longer over fewer.
 const TILE: usize = 16;
+/// The columns in a call: few enough that the product stays in a core's cache until it is added.
+const STRIP: usize = 512;
 
 /// What is added to a tensor, which is taken as a matrix with its first axis for rows.
 #[derive(Clone)]
@@ -38,8 +41,10 @@ impl Update {
     pub fn added_to<T: Real>(&self, values: Formula<T>) -> Formula<T> {
         let (update, kept) = (self.clone(), Kept::new());
         let columns = self.right.elements() / self.right.shape()[0];
+        let tiles = TILE * columns as usize;
+        let batch = if tiles > BATCH { BATCH } else { BATCH / tiles * tiles };
         let sum = values.reading(&self.left.content).reading_all_of(&self.right.content);
-        let sum = sum.in_batches_of(BATCH).map(move |first, values| {
+        let sum = sum.in_batches_of(batch).map(move |first, values| {
             let count = update.right.elements() as usize;
             let read = || T::read(&update.right, 0, count);
             let right = kept.get(0, (count * size_of::<T>()) as u64, read)?;
@@ -62,12 +67,20 @@ impl Update {
         let (rank, top, skip) =
             (self.right.shape()[0], first / columns, (first % columns) as usize);
         let height = (skip + values.len()).div_ceil(columns as usize);
-        let (wanted, skip) =
-            if height == 1 { (skip..skip + values.len(), 0) } else { (0..columns as usize, skip) };
+        let wanted = if height == 1 { skip..skip + values.len() } else { 0..columns as usize };
         let mut left = T::read(&self.left, top * rank, height * rank as usize)?;
         left.resize(height.next_multiple_of(TILE) * rank as usize, T::default());
-        let product = product(&left, right, rank as usize, wanted);
-        add_scaled(values, &product[skip..], T::nearest(self.scale));
+        for start in wanted.clone().step_by(STRIP) {
+            let end = wanted.end.min(start + STRIP);
+            let product = product(&left, right, rank as usize, start..end);
+            let rows = by_rows(first, values, columns).zip(product.chunks(end - start));
+            for ((_, column, part), products) in rows {
+                let from = start.max(column as usize);
+                let part = part.get_mut(from - column as usize..).unwrap_or_default();
+                let products = products.get(from - start..).unwrap_or_default();
+                add_scaled(part, products, T::nearest(self.scale));
+            }
+        }
         Ok(())
     }
 }
@@ -104,7 +117,8 @@ fn add_scaled<T: Real>(values: &mut [T], products: &[T], scale: T) {
 
 /// Any value needs the whole of its row.
 fn with_row_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor) -> Formula<T> {
-    let (values, lengths) = (values.reading(&lengths.content), lengths.clone());
+    let (batch, values, lengths) =
+        (values.batch, values.reading(&lengths.content), lengths.clone());
     Formula::new(values.shape.clone(), &values.inputs.clone(), move |first, count| {
         let top = first / columns;
         let height = ((first + count as u64).div_ceil(columns) - top) as usize;
@@ -120,7 +134,7 @@ fn with_row_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor)
         rows.truncate(count);
         Ok(rows)
     })
-    .in_batches_of(BATCH)
+    .in_batches_of(batch)
 }
 
 #[multiversion(targets("x86_64+avx2"))]

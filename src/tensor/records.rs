@@ -57,7 +57,7 @@ pub(crate) fn records(
     in_batches(source, count, width, BATCH, fill)
 }
 
-/// The same, with at most `batch` records made at a time.
+/// The same. No call of `fill` goes past a multiple of `batch`.
 pub(super) fn in_batches(
     source: ContentRef,
     count: u64,
@@ -94,7 +94,8 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
             let (first, skip) = (offset / self.width as u64, offset as usize % self.width);
-            let mut length = (buffer.len() / self.width).min(self.batch) * self.width;
+            let rest_of_batch = self.batch - first as usize % self.batch;
+            let mut length = (buffer.len() / self.width).min(rest_of_batch) * self.width;
             if skip == 0 && length > 0 {
                 (self.fill)(first, &mut buffer[..length])?;
             } else {

@@ -1,12 +1,14 @@
 """The package as users install it. check_dist.py has the checks that compile it anew."""
 
+import pytest
 from install_support import assert_the_command_works, assert_the_module_works, pip_install
 from support import ROOT, shell
 
 
+@pytest.mark.timeout(900)
 def test_installed_outside_the_checkout(tmp):
     # After `maturin develop`, this has nothing to compile.
-    shell(f"maturin build --quiet --locked --out {tmp}/dist", cwd=ROOT)
+    shell(f"maturin build --quiet --locked --out {tmp}/dist", cwd=ROOT, timeout=600)
     (wheel,) = (tmp / "dist").glob("*-abi3-*.whl")
     pip_install(wheel, tmp)
     assert_the_command_works(tmp)

@@ -4,6 +4,7 @@
 //! and from `half`.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,8 +13,8 @@ use tempfile::TempDir;
 
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::edit::{
-    Blend, Cast, CastEveryFloat, Dequantize, Edit, Edits, Findings, Limits, Lora, Other, Partner,
-    Rename,
+    Blend, Cast, CastEveryFloat, Dequantize, Edit, Edits, Findings, Glob, Limits, Lora, Other,
+    Partner, Rename, Select, SetMetadata,
 };
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
@@ -163,8 +164,50 @@ fn torch(matrices: &Matrices) -> Files {
     vec![("pytorch_model.bin".into(), [file, keys, b"l.".into(), data].concat())]
 }
 
+/// A distributed checkpoint, in which each of two ranks has some columns.
+fn ranks(matrices: &Matrices) -> Files {
+    let of_rank = |rank: usize| {
+        let (mut pieces, mut corners) = (Vec::new(), BTreeMap::new());
+        for (name, (rows, columns, values)) in matrices {
+            let own = [0..columns / 2, columns / 2..*columns][rank].clone();
+            let values: Vec<_> =
+                values.chunks(*columns).flat_map(|row| &row[own.clone()]).copied().collect();
+            corners.insert(name, serde_json::json!({"saved_offsets": [0, own.start]}));
+            pieces.push((name, vec![*rows, own.len()], values));
+        }
+        let views = pieces.iter().map(|(name, shape, values)| {
+            let bytes = bytemuck::cast_slice(values);
+            (name, TensorView::new(safetensors::Dtype::F32, shape.clone(), bytes).unwrap())
+        });
+        let corners = ("DCP_SHARDING_INFO".into(), serde_json::to_string(&corners).unwrap());
+        let file =
+            safetensors::serialize(views, Some([corners, ("format".into(), "pt".into())].into()));
+        (format!("shard-0000{}-model-00001-of-00001.safetensors", rank + 1), file.unwrap())
+    };
+    vec![of_rank(0), of_rank(1)]
+}
+
+const NPZ: &str = "arrays.npz";
+
+fn npz(matrices: &Matrices) -> Files {
+    let mut archive = rawzip::ZipArchiveWriter::new(Vec::new());
+    for (name, (rows, columns, values)) in matrices {
+        let header =
+            format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns})}}");
+        let start = format!("NUMPY\x01\0\x76\0{header:117}\n");
+        let name = format!("{name}.npy");
+        let (mut entry, config) = archive.new_file(&*name).start().unwrap();
+        let mut data = config.wrap(&mut entry);
+        data.write_all(&[b"\x93", start.as_bytes(), bytemuck::cast_slice(values)].concat())
+            .unwrap();
+        let (_, written) = data.finish().unwrap();
+        entry.finish(written).unwrap();
+    }
+    vec![(NPZ.into(), archive.finish().unwrap())]
+}
+
 const CONTAINERS: &[fn(&Matrices) -> Files] =
-    &[one_file, shards, shards_and_index, raw_folder, gguf, torch];
+    &[one_file, shards, shards_and_index, raw_folder, gguf, torch, ranks, npz];
 
 #[test]
 fn no_damage_to_a_container_makes_it_panic() {
@@ -248,6 +291,10 @@ fn edits(source: &Arc<Checkpoint>) -> Vec<(Box<dyn Edit>, Encode)> {
             f64::from(value).to_le_bytes().into()
         }),
         (as_weights(adapter()), |value| (value + 3.0).to_le_bytes().into()),
+        (
+            Box::new(Select(Limits { only: vec![Glob::new("*").unwrap()], except: vec![] })),
+            |value| value.to_le_bytes().into(),
+        ),
         (Box::new(AsScales), |value| (2.0 * value).to_le_bytes().into()),
         (Box::new(Blend::new(vec![other]).unwrap()), |value| (4.0 * value).to_le_bytes().into()),
     ]
@@ -262,7 +309,14 @@ fn for_each_checkpoint(check: impl Fn(&Checkpoint, Encode, &Place)) {
             for (name, bytes) in container(&matrices()) {
                 (place.put)(Path::new(&name), &bytes);
             }
-            let source = Arc::new(Checkpoint::open_at(&place.folder).unwrap());
+            // NumPy's files are not looked for in a folder, and have no metadata.
+            let source = if place.folder.join(NPZ).is_missing() {
+                Arc::new(Checkpoint::open_at(&place.folder).unwrap())
+            } else {
+                let bare = Arc::new(Checkpoint::open_at(&place.folder.join(NPZ)).unwrap());
+                bare.edited(&SetMetadata(vec![("format".into(), Some("pt".into()))]), &|_| {})
+                    .unwrap()
+            };
             let Some((edit, encode)) = edits(&source).into_iter().nth(number) else { break };
             check(&source.edited(&*edit, &|_| {}).unwrap(), encode, &place);
         }
@@ -326,13 +380,17 @@ fn a_tensor_knows_its_input_and_fails_once_that_changes() {
     for_each_checkpoint(|checkpoint, _, place| {
         let tensor = checkpoint.tensor("wide").unwrap();
         let views = [tensor.clone(), tensor.slice("2:,::-2").unwrap(), tensor.transposed()];
-        let input = tensor.content.inputs().pop().unwrap();
+        let inputs = tensor.content.inputs();
         for view in &views {
-            let [own] = &view.content.inputs()[..] else { panic!("it has one input") };
-            assert!(Arc::ptr_eq(&own.blob, &input.blob) && own.offset >= input.offset);
-            assert!(own.offset + own.length <= input.offset + input.length);
+            assert_eq!(view.content.inputs().len(), inputs.len());
+            for own in view.content.inputs() {
+                let input = inputs.iter().find(|it| Arc::ptr_eq(&own.blob, &it.blob)).unwrap();
+                assert!(own.offset >= input.offset);
+                assert!(own.offset + own.length <= input.offset + input.length);
+            }
             view.content.check_unchanged().unwrap();
         }
+        let input = &inputs[0];
         // What has been fetched is still good. tests/test_remote_faults.py covers the rest.
         if input.blob.is_fetched() {
             return;

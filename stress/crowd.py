@@ -71,8 +71,8 @@ def check_whole(checkpoint: bytes) -> NDArray[np.uint8]:
     found = load(checkpoint)
     assert all(np.array_equal(found.pop(name), array) for name, array in ARRAYS.items())
     [edited] = found.values()
-    assert zlib.crc32(edited[:-4]).to_bytes(4) == edited[-4:].tobytes()
-    return edited
+    assert zlib.crc32(edited[:-4].tobytes()).to_bytes(4) == edited[-4:].tobytes()
+    return np.asarray(edited)
 
 
 def read_previews(root: Path, deadline: float) -> int:
@@ -142,7 +142,7 @@ def edit_and_commit(root: Path, out: Path, edited: NDArray[np.uint8], number: in
     path = root / f"staging/edited{number % 2}"
     offset = random.Random(number).randrange(800_000)
     edited[offset:][:100_000] = number % 256
-    edited[-4:] = list(zlib.crc32(edited[:-4]).to_bytes(4))
+    edited[-4:] = list(zlib.crc32(edited[:-4].tobytes()).to_bytes(4))
     with open(path, "r+b") as file:
         os.pwrite(file.fileno(), edited[offset:][:100_000].tobytes(), offset)
         os.pwrite(file.fileno(), edited[-4:].tobytes(), len(edited) - 4)

@@ -59,11 +59,11 @@ class _Finder(MetaPathFinder):
 
 
 _FINDER = _Finder()
-#: The modules that were there before `install`.
+#: The modules that had taken our functions from safetfs itself, before `install`.
 _earlier: set[str] = set()
 
 
-def _holders(functions: Iterable[object], modules: Iterable[str]) -> str:
+def _holders(functions: Iterable[object], modules: Iterable[str]) -> list[str]:
     """Those of `modules` that have one of `functions` under a name of their own."""
     wanted, found = set(map(id, functions)), []
     for name in sorted(modules):
@@ -75,7 +75,11 @@ def _holders(functions: Iterable[object], modules: Iterable[str]) -> str:
             values = list(object.__getattribute__(module, "__dict__").values())
             if not wanted.isdisjoint(map(id, values)):
                 found.append(name)
-    return ", ".join(found)
+    return found
+
+
+def _replacements() -> list[object]:
+    return [getattr(*place) for place in _originals]
 
 
 def install() -> None:
@@ -89,13 +93,13 @@ def install() -> None:
     theirs = importlib.import_module("safetensors")
     # This stays after `uninstall`, as some modules keep our functions.
     SafetensorError.__bases__ = (theirs.SafetensorError,)
-    Framework.maps_unaligned = True
-    _earlier.update(sys.modules)
+    Framework.maps_as_safetensors = True
     for name in ("safetensors", *_MODULES):
         if name in sys.modules:
             _replace(sys.modules[name])
     sys.meta_path.insert(0, _FINDER)
-    if late := _holders(_originals.values(), _earlier):
+    _earlier.update(_holders(_replacements(), sys.modules))
+    if late := ", ".join(_holders(_originals.values(), sys.modules)):
         warn(
             f"these modules have already imported functions of safetensors, and will go on using "
             f"them: {late}. Call safetfs.install() before importing them"
@@ -107,8 +111,8 @@ def uninstall() -> None:
     if _FINDER not in sys.meta_path:
         return
     sys.meta_path.remove(_FINDER)
-    Framework.maps_unaligned = False
-    kept = _holders((getattr(*place) for place in _originals), sys.modules.keys() - _earlier)
+    Framework.maps_as_safetensors = False
+    kept = ", ".join(_holders(_replacements(), sys.modules.keys() - _earlier))
     for (module, name), original in _originals.items():
         setattr(module, name, original)
     _originals.clear()

@@ -68,7 +68,8 @@ def test_modules_that_keep_the_other_functions_are_named(monkeypatch):
         safetfs.install()
     assert "unharmed" not in str(caught[0].message)
     imported("meanwhile", "from safetensors import safe_open")
-    with pytest.warns(safetfs.CheckpointWarning, match=r"using them: meanwhile\."):
+    exec("from safetensors import safe_open", vars(sys.modules["unharmed"]))
+    with pytest.warns(safetfs.CheckpointWarning, match=r"using them: meanwhile, unharmed\."):
         safetfs.uninstall()
 
 
@@ -127,6 +128,22 @@ def test_those_errors_are_also_the_usual_ones(tmp):
     for value in [torch.empty(3, device="meta"), {"data": b"a"}]:
         with pytest.raises(ValueError, match=r"meta tensor|not a tensor"):
             safetfs.serialize({"w": value})
+
+
+RESUME = """
+    import sys, safetfs, torch
+    safetfs.install()
+    from safetensors.torch import load_file
+    torch.save({"w": torch.ones(300, 300)}, sys.argv[1])
+    state = load_file(sys.argv[1])
+    state["w"][0, 0] += 1
+    torch.save(state, sys.argv[1])
+"""
+
+
+def test_a_pytorch_file_can_be_saved_over_itself(tmp):
+    python(RESUME, tmp / "last.pt")
+    assert torch.load(tmp / "last.pt")["w"].sum() == 300 * 300 + 1
 
 
 LIBRARIES = """

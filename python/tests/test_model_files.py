@@ -73,6 +73,16 @@ def test_every_model_folder(tmp, mount, shards):
     assert homes(root / "as/bf16/model/model.safetensors") == THROUGH
 
 
+@pytest.mark.filterwarnings("ignore::safetfs.CheckpointWarning")
+def test_computed_tensors_are_mapped_from_the_mount_once_installed(mount, shards):
+    path = mount(shards, "--cast", "bf16", "--only", "[ab]") / "model/model.safetensors"
+    safetfs.install()
+    try:
+        assert homes(path) == FROM_SHARDS | dict.fromkeys("ab", "model.safetensors")
+    finally:
+        safetfs.uninstall()
+
+
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
 def test_the_daemon_reads_no_tensor(tmp, mount, shards, backend):
     root, expected = mount(shards), arrays("b", "d")["d"]
@@ -107,7 +117,7 @@ def test_a_pytorch_source(tmp, mount):
     tied = torch.rand(300, 400)
     torch.save({"a": tied, "b": tied, "t": torch.rand(300, 400).T}, tmp / "model.bin")
     path = mount(tmp / "model.bin") / "model/model.safetensors"
-    assert homes(path) == {"a": "model.bin", "b": None, "t": None}
+    assert homes(path) == dict.fromkeys("abt")
 
 
 def test_edits_and_a_commit_in_place_under_an_open_file(mount, shards):

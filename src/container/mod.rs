@@ -3,6 +3,7 @@
 pub(crate) mod dcp;
 mod findings;
 mod gguf;
+mod listed;
 #[cfg(feature = "python")]
 pub(crate) mod mounted_file;
 mod mounted_tree;
@@ -14,7 +15,8 @@ mod torch;
 mod zip;
 mod zipped;
 
-pub(crate) use self::mounted_tree::{is_mounted_tree, listed_file, listed_path, preview_of};
+pub(crate) use self::listed::{listed_file, listed_path};
+pub(crate) use self::mounted_tree::{is_mounted_tree, preview_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Result};
 use crate::format::sniff;
@@ -55,8 +57,7 @@ trait Container {
 
 pub(crate) fn open_file(file: &BlobRef, label: &str) -> Result<Checkpoint> {
     let start = &content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size))?;
-    let is_safetensors = start.get(8) == Some(&b'{');
-    if dcp::is_part(&file.location().name()) && !is_safetensors {
+    if dcp::is_part(&file.location().name()) && !sniff::is_safetensors(start) {
         return Err(Defect::new("is only a part of a distributed checkpoint")
             .with_hint("give its folder")
             .about(label));

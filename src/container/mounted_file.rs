@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::fs::fstat;
 
-use super::mounted_tree::reachable;
+use super::listed::reachable;
 use super::stored_runs::{List, RUNS_PREFIX, Run, VERSION};
 use crate::checkpoint::Checkpoint;
 use crate::storage::{BlobRef, local, mount_table};

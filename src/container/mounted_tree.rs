@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use super::listed::reachable;
 use super::{Container, raw_folder};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Kind, Result, printable};
 use crate::format::dtype::Spec;
-use crate::format::tree_index::{self, ListedFile, TreeIndex};
+use crate::format::tree_index::{self, TreeIndex};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, json};
-use crate::storage::{BlobRef, Location, Version, local};
+use crate::storage::{Location, Version, local};
 use crate::tensor::Tensor;
-use crate::tensor::content::{self, ContentRef};
+use crate::tensor::content;
 
 pub(super) struct MountedTree;
 
@@ -20,23 +21,6 @@ pub(super) struct MountedTree;
 pub(crate) fn is_mounted_tree(folder: &Path) -> bool {
     folder.join(tree_index::FILE_NAME).is_file()
         && ["", "..", "../.."].iter().any(|up| folder.join(up).join(DAEMON_FILE_NAME).exists())
-}
-
-/// What an index says of a source file. `None` unless it is a local one.
-pub(crate) fn listed_file(blob: &BlobRef) -> Option<ListedFile> {
-    let &Version { size, mtime: (mtime, mtime_nsec), .. } = blob.version();
-    Some(ListedFile { size, mtime, mtime_nsec, inode: blob.inode()? })
-}
-
-/// JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
-pub(crate) fn listed_path(blob: &BlobRef) -> Option<&str> {
-    blob.descriptor().and(blob.location().local_path()?.to_str())
-}
-
-/// A source file, if we may open it and it is still the one that was mounted.
-pub(super) fn reachable(path: &str, listed: &ListedFile) -> Option<ContentRef> {
-    let blob = local::at(path).open().ok()?;
-    (listed_file(&blob)? == *listed).then(|| content::stored(&blob))
 }
 
 /// A mount's `preview/`, if `folder` is that or the `staging/` beside it. Only the daemon knows what

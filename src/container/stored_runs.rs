@@ -6,7 +6,7 @@
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::mounted_tree::{listed_file, listed_path};
+use super::listed::{listed_file, listed_path};
 use crate::format::tree_index::ListedFile;
 use crate::tensor::content::Extent;
 

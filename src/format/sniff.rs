@@ -20,6 +20,11 @@ pub(crate) fn is_json(start: &[u8]) -> bool {
     !has_length && opening(start).starts_with('{')
 }
 
+/// Whether a file begins with a header's length and a header, as safetensors writes one.
+pub(crate) fn is_safetensors(start: &[u8]) -> bool {
+    start.get(4..9) == Some(b"\0\0\0\0{")
+}
+
 /// What a file that begins with `start` is instead, and what to do about it.
 pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
     const AGAIN: &str = "download or copy it again";

@@ -29,7 +29,7 @@ use self::ring::Ring;
 use crate::error::{Error, Result, quoted};
 pub use crate::load::buffer::Buffer;
 use crate::load::buffer::{Memory, Place};
-use crate::load::parallel;
+use crate::load::fill;
 use crate::tensor::Tensor;
 use crate::tensor::content::Progress;
 
@@ -183,7 +183,7 @@ impl Exporter {
         }
         // SAFETY: every address is that of a new buffer of the right size, which only we have.
         unsafe {
-            parallel::read(&direct, progress)?;
+            fill::read(&direct, progress)?;
             self.ring.iter_mut().try_for_each(|ring| ring.upload(&staged, progress))?;
         }
         Ok(buffers)

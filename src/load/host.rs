@@ -9,13 +9,13 @@ use std::sync::{Arc, Weak};
 use memmap2::{MmapOptions, MmapRaw};
 use rangemap::RangeSet;
 
-use super::buffer::{Memory, Place};
-use super::parallel;
+use super::buffer::{Buffer, Memory, Place};
+use super::fill;
 use crate::error::{Context, Error, Kind, Result};
-use crate::gpu_export::Buffer;
+use crate::format::sniff;
 use crate::storage::{Blob, BlobRef, mount_table};
 use crate::tensor::Tensor;
-use crate::tensor::content::{Extent, Progress};
+use crate::tensor::content::{self, Extent, Progress};
 
 /// Below this size, reading costs less than mapping.
 const WORTH_MAPPING: u64 = 64 << 10;
@@ -69,8 +69,8 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
 pub(crate) struct Mapped {
     /// Copy-on-write, or else shared and read-only.
     pub writable: bool,
-    /// Whether a tensor that its file does not align has to be read instead.
-    pub aligned: bool,
+    /// Even if a tensor is unaligned, or its file is in a mount.
+    pub as_safetensors: bool,
 }
 
 struct Mapping {
@@ -99,30 +99,40 @@ fn map(run: &Extent, file: BorrowedFd<'_>, writable: bool) -> Result<Mapping> {
     Ok(Mapping { map, offset: run.offset })
 }
 
-/// Its descriptor, unless it is in a mount. A mapping would keep that busy, and crash the process
-/// once it had ended.
-fn mappable(file: &BlobRef) -> Option<BorrowedFd<'_>> {
+/// What speaks against mapping a file.
+#[derive(Clone, Copy)]
+struct Risks {
+    /// A mapping would keep the mount busy, and crash the process once it had ended.
+    is_in_mount: bool,
+    /// `torch.save` and its like truncate a file first, and then read the tensors to put in it.
+    is_foreign: bool,
+}
+
+fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
     thread_local! {
         /// Loaders map one tensor at a time, and the table of mounts is dearer than the mapping.
-        static LAST: RefCell<Option<(Weak<dyn Blob>, bool)>> = const { RefCell::new(None) };
+        static LAST: RefCell<Option<(Weak<dyn Blob>, Risks)>> = const { RefCell::new(None) };
     }
     let (descriptor, weak) = (file.descriptor()?, Arc::downgrade(file));
-    let is_in_mount = LAST.with_borrow_mut(|last| {
+    let assess = || {
+        let start = content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size));
+        let is_foreign = !start.is_ok_and(|start| sniff::is_safetensors(&start));
+        Risks { is_in_mount: mount_table::is_in_ours(descriptor), is_foreign }
+    };
+    let risks = LAST.with_borrow_mut(|last| {
         last.take_if(|(other, _)| !other.ptr_eq(&weak));
-        last.get_or_insert_with(|| (weak, mount_table::is_in_ours(descriptor))).1
+        last.get_or_insert_with(|| (weak, assess())).1
     });
-    (!is_in_mount).then_some(descriptor)
+    let is_risky = (risks.is_in_mount && !how.as_safetensors) || (risks.is_foreign && how.writable);
+    (!is_risky).then_some(descriptor)
 }
 
 /// A mapping for each tensor that is a large run of a file. Those of one call share
 /// one; those of two calls never do, so writing to one cannot show in the other.
-fn map_all(
-    tensors: &[Tensor],
-    Mapped { writable, aligned }: Mapped,
-) -> Result<Vec<Option<Buffer>>> {
+fn map_all(tensors: &[Tensor], how: Mapped) -> Result<Vec<Option<Buffer>>> {
     let is_fit = |tensor: &Tensor, run: &Extent| {
         run.length >= WORTH_MAPPING
-            && (!aligned || run.offset.is_multiple_of(tensor.dtype().width()))
+            && (how.as_safetensors || run.offset.is_multiple_of(tensor.dtype().width()))
     };
     let runs =
         tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));
@@ -148,10 +158,11 @@ fn map_all(
     let mut mappings = HashMap::new();
     for (file, span) in spans.into_iter().filter(|_| MAPPINGS.load(Relaxed) < MAX_MAPPINGS) {
         span.blob.check_unchanged()?;
-        let Some(descriptor) = mappable(&span.blob) else { continue };
+        let Some(descriptor) = mappable(&span.blob, how) else { continue };
         // What cannot be mapped can still be read.
-        mappings
-            .extend(map(&span, descriptor, writable).ok().map(|mapping| (file, Arc::new(mapping))));
+        mappings.extend(
+            map(&span, descriptor, how.writable).ok().map(|mapping| (file, Arc::new(mapping))),
+        );
     }
     let place = |run: Extent| {
         let mapping = mappings.get(&Arc::as_ptr(&run.blob).addr())?;
@@ -179,6 +190,6 @@ pub(crate) fn load(
         }
     }
     // SAFETY: every address is that of a new buffer of the right size, which only we have.
-    unsafe { parallel::read(&jobs, progress) }?;
+    unsafe { fill::read(&jobs, progress) }?;
     Ok(buffers)
 }

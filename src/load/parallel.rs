@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use super::handle::OwnHandle;
 use crate::error::{Error, Result};
 use crate::tensor::ahead::ReadAhead;
 use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
@@ -14,14 +13,14 @@ use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
 pub(crate) const CHUNK: u64 = 8 << 20;
 /// The most batches in a row that one thread takes. Taken singly, they keep the kernel from reading
 /// ahead for any thread.
-const RUN: usize = 8;
+pub(super) const RUN: usize = 8;
 
 /// More than there are cores, since some will be waiting for the disk.
 pub(crate) fn workers() -> usize {
     (2 * cores()).min(16)
 }
 
-fn cores() -> usize {
+pub(super) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
@@ -105,7 +104,7 @@ pub(crate) fn each<W: Send>(
 
 /// As [`each`]. `run_length` says how many batches in a row a worker takes, of those that are left.
 /// Runs should shorten towards the end, so that the workers finish together.
-fn each_in_runs<W: Send>(
+pub(super) fn each_in_runs<W: Send>(
     Batches { all: batches, remote }: &Batches,
     workers: &mut [W],
     run_length: impl Fn(usize) -> usize + Sync,
@@ -181,53 +180,6 @@ fn each_in_runs<W: Send>(
             threads.into_iter().map(|t| t.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
         joined.fold(result, Result::and)
     })
-}
-
-/// Reads each content to the address beside it.
-///
-/// # Safety
-/// Each address is the start of as many writable bytes as its content has, which nothing else
-/// uses during the call.
-pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
-    // Read in order, a large transpose would be gone through once for each batch.
-    let (transposes, jobs): (Vec<_>, Vec<_>) =
-        jobs.iter().partition(|(content, _): &&(&ContentRef, _)| {
-            let tiled: u64 = content.transposes().iter().map(|(_, each)| each.stored.len()).sum();
-            content.len() > 4 * CHUNK && tiled == content.len() && !content.is_fetched()
-        });
-    let mut tile = Vec::new();
-    for &(content, address) in transposes {
-        for (start, transpose) in content.transposes() {
-            transpose.in_tiles(&mut tile, |offset, run| {
-                let place = (address + (start + offset) as usize) as *mut u8;
-                // SAFETY: each run lies within the content, and comes from a buffer of the tiles' own.
-                unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };
-                progress(0, 0)
-            })?;
-        }
-    }
-    let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
-    let fill = |own: &mut Option<OwnHandle>, batch: &[Piece]| {
-        batch.iter().try_for_each(|piece| {
-            let &(content, address) = jobs[piece.content];
-            let start = (address + piece.offset as usize) as *mut u8;
-            // SAFETY: pieces lie within their contents and apart, and each is read only once.
-            let buffer = unsafe { std::slice::from_raw_parts_mut(start, piece.length as usize) };
-            match own {
-                Some(own) => own.read_at(content, piece.offset, buffer),
-                None => content.read_at(piece.offset, buffer),
-            }
-        })
-    };
-    let is_stored = |job: &&(&ContentRef, _)| job.0.len() == 0 || job.0.plain().is_some();
-    if batches.all.len() > RUN && batches.remote.is_none() && jobs.iter().all(is_stored) {
-        // The kernel's read-ahead keeps the disk busy, but starts small again wherever a run starts.
-        let count = cores().clamp(2, 16);
-        let mut handles: Vec<_> = (0..count).map(|_| Some(OwnHandle::default())).collect();
-        return each_in_runs(&batches, &mut handles, |left| left.div_ceil(count), fill, progress);
-    }
-    let count = if batches.all.len() > 1 { workers() } else { 1 };
-    each(&batches, &mut (0..count).map(|_| None).collect::<Vec<_>>(), fill, progress)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use super::call::{Exclusive, interruptibly};
 use super::lazy::Lazy;
 use crate::error::Result;
 use crate::format::metadata::Metadata;
-use crate::load::parallel;
+use crate::load::fill;
 use crate::mount::options::parse_size;
 use crate::tensor::content::ContentRef;
 use crate::write::serialize::canonical;
@@ -34,7 +34,7 @@ pub(super) fn serialize<'py>(
     PyBytes::new_with(py, file.len() as usize, |bytes| {
         let job = [(&file, bytes.as_mut_ptr() as usize)];
         // SAFETY: the object has the file's length, and Python has not been given it yet.
-        interruptibly(py, |progress| unsafe { parallel::read(&job, progress) })
+        interruptibly(py, |progress| unsafe { fill::read(&job, progress) })
     })
 }
 

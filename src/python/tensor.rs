@@ -34,15 +34,16 @@ fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Ve
 }
 
 #[pyfunction]
-#[pyo3(signature = (lazies, mapped = false, writable = true, aligned = true))]
+#[pyo3(signature = (lazies, mapped = false, writable = true, as_safetensors = false))]
 pub(super) fn read(
     py: Python<'_>,
     lazies: Vec<PyRef<'_, Lazy>>,
     mapped: bool,
     writable: bool,
-    aligned: bool,
+    as_safetensors: bool,
 ) -> PyResult<Vec<Tensor>> {
-    let (tensors, mapped) = (tensors(lazies), mapped.then_some(host::Mapped { writable, aligned }));
+    let (tensors, mapped) =
+        (tensors(lazies), mapped.then_some(host::Mapped { writable, as_safetensors }));
     let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, progress))?;
     Ok(wrap(tensors, buffers, writable))
 }

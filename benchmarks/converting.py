@@ -21,7 +21,8 @@ class Writers:
     def afresh(self) -> None:
         self.out.unlink(missing_ok=True)
         run("sync", "-f", self.out.parent)
-        harness.recycle_memory(2 * self.size)
+        # Less than this does not reliably cover the pages that a job gets next.
+        harness.recycle_memory(max(2 * self.size, 3 << 30))
 
     def copy(self, file: Path) -> float:
         self.afresh()

@@ -1,7 +1,7 @@
 """32 readers beside a writer and repeated commits: no wrong byte, no hang, and no leak.
 
 They share two mounts. One is changed in place. The other has the same values, made by edits of a
-remote source that sometimes fails and does not fit the cache.
+remote source whose server sometimes fails.
 """
 
 import errno

@@ -1,5 +1,6 @@
 //! Metadata and named tensors, with where they came from.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,6 +25,8 @@ pub struct Checkpoint {
     /// In the order of their data.
     pub(crate) tensors: IndexMap<String, Tensor>,
     pub(crate) unserved: Arc<Unserved>,
+    /// The parts of its metadata that came from pickles.
+    pub(crate) pickled: Vec<PickledValues>,
     pub(crate) origin: Origin,
     pub(crate) layout: Arc<Layout>,
     /// `None` for one that is as it was opened.
@@ -38,12 +41,24 @@ pub struct Checkpoint {
     pub(crate) overflows: Arc<Overflows>,
     /// The files of the adapters and other checkpoints that edits have mixed into it.
     pub(crate) partners: Arc<Vec<BlobRef>>,
+    /// What edits have taken from configs to compute its values, as text. Staged changes resume only
+    /// while this is the same.
+    pub(crate) settings_used: Arc<Vec<String>>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub(crate) keys_set: Arc<Vec<String>>,
 }
 
 /// The tensors whose values cannot be had, each with what it is, such as "sparse".
 pub(crate) type Unserved = IndexMap<String, String>;
+
+/// The plain values of one pickle, such as `hyper_parameters.lr`. Their keys are paths, as the names
+/// of its tensors are.
+#[derive(Clone, Debug)]
+pub(crate) struct PickledValues {
+    /// What a pipeline puts before the names of those tensors.
+    pub prefix: String,
+    pub values: Arc<Metadata>,
+}
 
 /// How an edited checkpoint follows from the one that was opened.
 #[derive(Debug)]
@@ -237,6 +252,13 @@ pub(crate) struct Companions {
     pub entries: Vec<Companion>,
     /// Weights other than the checkpoint's own, which are not companions.
     pub other_weights: Vec<String>,
+    /// What else in the folder is no part of the model: a trainer's logs and checkpoints, and links
+    /// to folders outside.
+    pub unrelated: Vec<String>,
+    /// Those that the user has removed. A change in place removes no others.
+    pub removed: HashSet<PathBuf>,
+    /// Those that an edit has left out because they would mislead a loader about the new weights.
+    pub superseded: Vec<PathBuf>,
     /// Files beside the weights that edits have made untrue, and could not change.
     pub outdated: Vec<PathBuf>,
     /// What could not be listed.
@@ -249,7 +271,11 @@ impl Companions {
         let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));
         let weights = names
             .map(|names| format!("other weights in the source's folder are left out: {names}"));
-        self.warnings.iter().cloned().chain(weights)
+        let unrelated = (!self.unrelated.is_empty()).then(|| {
+            let names = some_of(&self.unrelated);
+            format!("training logs, checkpoints and links to folders outside are left out: {names}")
+        });
+        self.warnings.iter().cloned().chain(weights).chain(unrelated)
     }
 
     /// For an output that stands beside the source's companions, or has copies of them.
@@ -296,6 +322,7 @@ impl Checkpoint {
             metadata: None,
             tensors: IndexMap::new(),
             unserved: Arc::default(),
+            pickled: Vec::new(),
             origin: Origin::Nowhere,
             layout: Layout::of(Component::default()),
             descent: None,
@@ -305,6 +332,7 @@ impl Checkpoint {
             warnings: Vec::new(),
             overflows: Arc::default(),
             partners: Arc::default(),
+            settings_used: Arc::default(),
             keys_set: Arc::default(),
         }
     }
@@ -325,6 +353,7 @@ impl Checkpoint {
             metadata: self.metadata.clone(),
             tensors,
             unserved: self.unserved.clone(),
+            pickled: self.pickled.clone(),
             origin: self.origin.clone(),
             layout: self.layout.clone(),
             descent: Some(Descent { opened, places }.into()),
@@ -334,6 +363,7 @@ impl Checkpoint {
             warnings: self.warnings.clone(),
             overflows: self.overflows.clone(),
             partners: self.partners.clone(),
+            settings_used: self.settings_used.clone(),
             keys_set: self.keys_set.clone(),
         }
     }

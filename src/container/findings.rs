@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::checkpoint::{Checkpoint, Component, Layout, Origin, Unserved, WeightsFile};
+use crate::checkpoint::{
+    Checkpoint, Component, Layout, Origin, PickledValues, Unserved, WeightsFile,
+};
 use crate::error::{Defect, Examples, Result};
 use crate::format::metadata::Metadata;
 use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
@@ -23,6 +25,7 @@ pub(super) struct Findings {
     tensors: IndexMap<String, Tensor>,
     unserved: Unserved,
     metadata: Metadata,
+    is_pickle: bool,
     /// The last number that was added to each name that came twice.
     repeats: HashMap<String, u64>,
     renamed: Examples,
@@ -39,12 +42,22 @@ impl Findings {
         let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);
         let (tensors, unserved, metadata, repeats, renamed, warnings) = Default::default();
         let (text_room, data_room) = (MAX_JSON_BYTES, data_room.min(1 << 56));
-        Self { tensors, unserved, metadata, repeats, renamed, warnings, text_room, data_room }
+        Self {
+            tensors,
+            unserved,
+            metadata,
+            repeats,
+            renamed,
+            warnings,
+            text_room,
+            data_room,
+            is_pickle: false,
+        }
     }
 
     /// Loaders refuse a safetensors file that does not say which framework it is from.
     pub fn of_torch(size: u64) -> Self {
-        let mut found = Self::new(size);
+        let mut found = Self { is_pickle: true, ..Self::new(size) };
         found.metadata.insert("format", "pt");
         found
     }
@@ -132,7 +145,11 @@ impl Findings {
         }));
         let metadata = (!self.metadata.is_empty()).then(|| Arc::new(self.metadata.compacted()));
         let component = Component { metadata: metadata.clone(), ..Component::default() };
+        let values = metadata.clone().filter(|_| self.is_pickle);
         Checkpoint {
+            pickled: Vec::from_iter(
+                values.map(|values| PickledValues { prefix: String::new(), values }),
+            ),
             metadata,
             tensors: self.tensors,
             unserved: self.unserved.into(),

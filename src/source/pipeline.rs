@@ -122,6 +122,9 @@ pub(super) fn open(
         let unserved =
             part.unserved.iter().map(|(own, what)| (format!("{name}.{own}"), what.clone()));
         part.unserved = Arc::new(unserved.collect());
+        for pickled in &mut part.pickled {
+            pickled.prefix = format!("{name}.");
+        }
         let own = part.layout.components.iter().cloned();
         components.extend(own.map(|component| Component { name: name.clone(), ..component }));
         opened.push(part);

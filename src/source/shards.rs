@@ -195,6 +195,7 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
             }
             merged.tensors.insert(name, tensor);
         }
+        merged.pickled.extend(part.pickled);
         merged.warnings.extend(part.warnings);
     }
     Ok((merged, disagreement))

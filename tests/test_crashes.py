@@ -350,7 +350,7 @@ def test_a_spool_of_each_version_still_opens(tmp, mount, version, out):
     os.utime(source, (1_700_000_000, 1_700_000_000))
     shutil.copytree(fixture / "spool", spool_of(out))
     point = mount(source, "--output", out)
-    assert (spool_of(out) / "journal").read_bytes().startswith(b'{"version":2,')
+    assert (spool_of(out) / "journal").read_bytes().startswith(b'{"version":3,')
     run("unmount", point)
     expected = contents(EXAMPLE)
     expected["steps"] = ("I64", [], b"\xb0X" + expected.pop("step")[2][2:])

@@ -7,9 +7,11 @@ use super::opening::OpeningOptions;
 use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Printable, Result, counted, in_units};
+use crate::error::{Printable, Result, counted, in_units, shown};
 use crate::format::names;
 use crate::render::stats::{self, Stats};
+use crate::staging;
+use crate::storage::Location;
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
 #[derive(clap::Args)]
@@ -29,7 +31,9 @@ pub(super) struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let opened = Checkpoint::open_with(&self.sources, &self.opening.parse());
-        let warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings);
+        let mut warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings).to_vec();
+        let conforms = warnings.is_empty();
+        warnings.extend(opened.as_ref().ok().and_then(interruption));
         for warning in warnings.iter().filter(|_| !self.json) {
             output::warn(warning);
         }
@@ -52,6 +56,7 @@ impl Arguments {
             let (checkpoint, found) = checked?;
             let verdict = match found.len() {
                 0 if ok => "ok".to_owned(),
+                0 if conforms => "readable, but a commit was interrupted".to_owned(),
                 0 => "readable, but other loaders may refuse it".to_owned(),
                 count => format!("NaN or infinity in {count} of"),
             };
@@ -69,6 +74,15 @@ impl Arguments {
         output::despite_closed_pipe(printed)?;
         Ok(if ok { SUCCESS } else { FAILURE })
     }
+}
+
+/// Says so if a commit to the checkpoint's folder or file was cut short.
+fn interruption(checkpoint: &Checkpoint) -> Option<String> {
+    let files = checkpoint.origin.files().iter().map(|file| file.location());
+    let folder = checkpoint.folder_of_weights();
+    let mut paths = folder.iter().chain(files).filter_map(Location::local_path);
+    let out = shown(paths.find(|path| staging::was_interrupted(path))?);
+    Some(format!("a commit to {out} was interrupted: run `safetfs recover {out}`"))
 }
 
 #[derive(Serialize)]

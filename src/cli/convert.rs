@@ -44,9 +44,10 @@ struct Report {
     #[serde(flatten)]
     outcome: Outcome,
     dry_run: bool,
-    /// These three are `None` if an earlier run has done the work.
+    /// These four are `None` if an earlier run has done the work.
     changes: Option<Changes>,
     files: Option<Vec<WrittenFile>>,
+    removed_files: Option<Vec<String>>,
     room: Option<Room>,
 }
 
@@ -54,7 +55,18 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         // The source is closed by now, which takes a while if it was large and has been replaced.
         let (report, done) = self.convert()?;
-        let exit = self.show(&report);
+        let exit = match self.show(&report) {
+            // The caller will think that it failed. The record stays, so that a retry is harmless.
+            Err(error)
+                if error.raw_os_error() != Some(libc::EPIPE)
+                    && done.as_ref().is_some_and(|done| done.is_in_place) =>
+            {
+                let hint =
+                    "the edits were made: the same command reports that, without making them again";
+                return Err(error.and_hint(hint));
+            }
+            exit => exit,
+        };
         if let Some(warning) = done.and_then(Done::conclude) {
             output::warn(&warning);
         }
@@ -91,7 +103,7 @@ impl Arguments {
             return Ok((Report { outcome: done.outcome.clone(), ..Report::default() }, Some(done)));
         }
         let source = if conversion.target.is_folder() {
-            source.with_companions(&[&conversion.target.path])
+            source.with_companions(&[&conversion.target.path])?
         } else {
             source
         };
@@ -112,9 +124,10 @@ impl Arguments {
         Error::all(findings.mistakes)?;
         let (mut outcome, done) = self.carry_out(&conversion, &checkpoint)?;
         outcome.warnings.splice(..0, findings.warnings);
-        let (changes, room) = (Some(Changes::of(&checkpoint)), forecast.as_ref().map(|f| f.room));
-        let files = forecast.map(|forecast| forecast.files);
-        Ok((Report { outcome, dry_run: self.dry_run, changes, files, room }, done))
+        let changes = Some(conversion.changes(&checkpoint));
+        let room = forecast.as_ref().map(|forecast| forecast.room);
+        let (files, removed_files) = forecast.map(|it| (it.files, it.removed)).unzip();
+        Ok((Report { outcome, dry_run: self.dry_run, changes, files, removed_files, room }, done))
     }
 
     fn carry_out(
@@ -141,6 +154,11 @@ impl Report {
         changes::describe(changes, &mut line)?;
         let files = files.iter().map(|file| format!("{}: {}", file.path, in_units(file.nbytes)));
         changes::list("write", files, &mut line)?;
+        changes::list(
+            "delete",
+            self.removed_files.clone().unwrap_or_default().into_iter(),
+            &mut line,
+        )?;
         let (tensors, size) = (self.outcome.tensors, in_units(self.outcome.nbytes));
         line("result", &format!("{}, {size}", counted(tensors, "tensor")))?;
         let free = room.free.map(|free| format!(", and {} free", in_units(free)));

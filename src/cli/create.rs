@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use super::Exit;
+use super::edits::EditOptions;
 use super::mount::Serving;
-use crate::edit::Edits;
 use crate::error::Result;
 use crate::source::Opening;
 
@@ -24,7 +24,7 @@ impl Arguments {
         self.serving.mount(
             Vec::new(),
             Opening::default(),
-            Edits::default(),
+            &EditOptions::default(),
             self.mount_point,
             Some(self.output),
         )

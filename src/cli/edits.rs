@@ -41,6 +41,7 @@ const OPTIONS: &[(&str, &[&str], &str)] = &[
 const QUALIFIERS: [&str; 3] = ["weight", "only", "except"];
 
 /// Each option that was given, with its values. clap's derive would lose their order.
+#[derive(Default)]
 pub(super) struct EditOptions(Vec<Given>);
 
 type Given = (&'static str, Vec<String>);
@@ -101,7 +102,7 @@ impl EditOptions {
     /// The tree of the edited source, with no mount.
     pub fn tree(&self, source: &Path, opening: &OpeningOptions) -> Result<Tree> {
         let edits = self.parse(&opening.parse())?;
-        let source = Arc::new(opening.open(&[source])?.with_companions(&[]));
+        let source = Arc::new(opening.open(&[source])?.with_companions(&[])?);
         Ok(Tree::new(&source.edited(&edits, &output::warn)?, None))
     }
 }

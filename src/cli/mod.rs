@@ -20,6 +20,8 @@ mod outcome;
 mod output;
 mod pack;
 pub(crate) mod progress;
+mod recover;
+mod secrets;
 mod status;
 #[cfg(target_os = "linux")]
 mod terminal;
@@ -30,8 +32,8 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::secrets::Secrets;
 use crate::error::{Kind, Result};
-use crate::storage;
 
 /// Mount a safetensors checkpoint as a directory.
 ///
@@ -57,6 +59,7 @@ enum Command {
     Ls(ls::Arguments),
     Cat(cat::Arguments),
     Convert(convert::Arguments),
+    Recover(recover::Arguments),
     Pack(pack::Arguments),
     Check(check::Arguments),
     Diff(diff::Arguments),
@@ -75,13 +78,16 @@ const USAGE: Exit = 2;
 /// Runs the `safetfs` command and returns its exit code. Not part of the library's interface.
 #[must_use]
 pub fn run(mut words: Vec<OsString>) -> u8 {
+    let secrets = Secrets::of(&words);
+    #[cfg(target_os = "linux")]
+    secrets.hide_from_process_list();
     if is_fstab_form(&words) {
         words.insert(1, "mount".into());
     }
     let command = match Arguments::try_parse_from(&words) {
         Ok(arguments) => arguments.command,
-        Err(error) if has_secrets(&words) && error.use_stderr() => {
-            output::note(without_secrets(&words, error.to_string()).trim_end());
+        Err(error) if !secrets.is_empty() && error.use_stderr() => {
+            output::note(secrets.removed_from(error.to_string()).trim_end());
             return USAGE;
         }
         Err(error) => {
@@ -109,7 +115,7 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
         // The reader has all that it wants, as with `| head`.
         Ok(Err(error)) if error.kind == Kind::Os(libc::EPIPE) => SUCCESS,
         Ok(Err(error)) => {
-            output::tell("error", &without_secrets(&words, error.report()));
+            output::tell("error", &secrets.removed_from(error.report()));
             if error.kind == Kind::Usage { USAGE } else { trouble }
         }
         Err(_) => trouble,
@@ -129,6 +135,7 @@ impl Command {
             Self::Commit(arguments) => arguments.run(),
             Self::Wait(arguments) => arguments.run(),
             Self::Convert(arguments) => arguments.run(),
+            Self::Recover(arguments) => arguments.run(),
             Self::Pack(arguments) => arguments.run(),
             Self::Export(arguments) => arguments.run(),
             Self::Diff(arguments) => arguments.run(),
@@ -138,23 +145,6 @@ impl Command {
             Self::Check(arguments) => arguments.run(),
         }
     }
-}
-
-/// Each word that is a URL with a password or a query, and the same without them.
-fn secrets(words: &[OsString]) -> impl Iterator<Item = (&str, String)> {
-    let urls = words.iter().filter_map(|word| word.to_str()).map(str::trim);
-    let pairs = urls
-        .map(|url| (url, storage::without_secrets(url.as_ref()).to_string_lossy().into_owned()));
-    pairs.filter(|(url, public)| url.len() > public.len() + 1)
-}
-
-fn has_secrets(words: &[OsString]) -> bool {
-    secrets(words).next().is_some()
-}
-
-/// A URL that is given in the wrong place is repeated in the error like any other word.
-fn without_secrets(words: &[OsString], message: String) -> String {
-    secrets(words).fold(message, |message, (url, public)| message.replace(url, &public))
 }
 
 /// mount(8) runs `safetfs SOURCE MNT -o OPTIONS`, with no command.

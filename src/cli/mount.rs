@@ -3,7 +3,6 @@ use std::path::PathBuf;
 use super::Exit;
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
-use crate::edit::Edits;
 use crate::error::Result;
 use crate::mount::options::parse_size;
 use crate::source::Opening;
@@ -48,6 +47,9 @@ pub(super) struct Serving {
     /// Drop the changes that an earlier mount left staged, instead of resuming them
     #[arg(long)]
     discard: bool,
+    /// Fail rather than start from an earlier mount's changes, for a script that makes them anew
+    #[arg(long)]
+    no_resume: bool,
     /// Print the mount point, the daemon's pid and the warnings as JSON
     #[arg(long)]
     json: bool,
@@ -67,8 +69,7 @@ pub(super) struct Writing {
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let opening = self.opening.parse();
-        let edits = self.edits.parse(&opening)?;
-        self.serving.mount(self.sources, opening, edits, self.mount_point, self.output)
+        self.serving.mount(self.sources, opening, &self.edits, self.mount_point, self.output)
     }
 }
 
@@ -78,23 +79,24 @@ impl Serving {
         self,
         sources: Vec<PathBuf>,
         opening: Opening,
-        edits: Edits,
+        edits: &EditOptions,
         mount_point: PathBuf,
         output: Option<PathBuf>,
     ) -> Result<Exit> {
         use crate::mount::{self, options::Options};
+        use crate::staging::LeftChanges;
         use crate::{Error, storage};
 
         if storage::scheme_of(&mount_point).is_some() {
             return Err(Error::usage("the mount point has to be a local folder, and not a URL")
                 .with_hint("the last path is the mount point: add one"));
         }
-        let Self { foreground, direct_io, log, options: words, writing, discard, json } = self;
+        let Self { foreground, direct_io, log, options: words, writing, discard, no_resume, json } =
+            self;
         let Writing { max_shard_size, force } = writing;
         let mut options = Options {
             sources,
             opening,
-            edits,
             mount_point,
             foreground,
             direct_io,
@@ -102,10 +104,12 @@ impl Serving {
             output,
             max_shard_size,
             force,
-            discard,
+            left_changes: LeftChanges { discard, no_resume },
             ..Options::default()
         };
         words.iter().try_for_each(|word| options.set(word))?;
+        // Only now is it known how to open an adapter or a blend, since `-o` applies to those too.
+        options.edits = edits.parse(&options.opening)?;
         let terminal = super::terminal::Terminal::new(json);
         if foreground {
             mount::run_in_foreground(&options, &terminal)?;
@@ -121,7 +125,7 @@ impl Serving {
         self,
         _: Vec<PathBuf>,
         _: Opening,
-        _: Edits,
+        _: &EditOptions,
         _: PathBuf,
         _: Option<PathBuf>,
     ) -> Result<Exit> {

@@ -55,7 +55,12 @@ impl Format {
     pub fn show(&self, outcome: &Outcome) -> Result<Exit> {
         outcome.warnings.iter().for_each(|warning| output::warn(warning));
         if self.json {
-            return output::print_json(outcome).map(|()| SUCCESS);
+            return match output::print_json(outcome) {
+                Err(error) if outcome.effect == Effect::Written => {
+                    Err(error.and_hint("the output was written all the same"))
+                }
+                printed => printed.map(|()| SUCCESS),
+            };
         }
         let Some(out) = outcome.output.as_deref().map(printable) else { return Ok(SUCCESS) };
         match outcome.effect {

@@ -43,7 +43,9 @@ impl Dequantize {
             config::put_dtype(config, self.dtype)
         })?;
         let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
-        Arc::make_mut(&mut plain.companions).entries.retain(|each| !files.contains(&each.relative));
+        let companions = Arc::make_mut(&mut plain.companions);
+        let settings = companions.entries.extract_if(.., |each| files.contains(&each.relative));
+        companions.superseded.extend(settings.map(|each| each.relative));
         Ok(())
     }
 }
@@ -80,6 +82,7 @@ impl Edit for Dequantize {
         });
         let mut plain = checkpoint.with_tensors(placed);
         plain.overflows = overflows.into();
+        Arc::make_mut(&mut plain.settings_used).append(&mut survey.settings);
         for component in &checkpoint.layout.components {
             let prefix = component.prefix();
             if survey.weights.keys().any(|name| name.starts_with(&prefix)) {

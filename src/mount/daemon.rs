@@ -169,11 +169,15 @@ fn build_tree(
     let output = output.transpose()?;
     let excluded = [point, output.as_deref().unwrap_or(point)];
     let checkpoint =
-        &Arc::new(checkpoint.with_companions(&excluded)).edited(&options.edits, warn)?;
+        &Arc::new(checkpoint.with_companions(&excluded)?).edited(&options.edits, warn)?;
     checkpoint.companions.omissions().for_each(|warning| warn(&warning));
-    let start =
-        |target| Staging::start(checkpoint, &options.edits.words, target, options.discard, warn);
+    let start = |target| {
+        Staging::start(checkpoint, &options.edits.words, target, options.left_changes, warn)
+    };
     let staging = target.map(start).transpose()?.map(Arc::new);
+    if let Some(Err(error)) = staging.as_deref().map(Staging::register) {
+        warn(&format!("other runs cannot see that this mount needs its source: {error}"));
+    }
     let tree = Tree::new(checkpoint, staging.clone());
     if options.session.audience == Audience::Everyone && !tree.is_public() {
         warn("not everyone can read the source, so not everyone can read the mount");

@@ -7,6 +7,7 @@ use crate::error::{Error, Result, quoted};
 #[cfg(target_os = "linux")]
 use crate::fs::fuse::{Audience, SessionOptions};
 use crate::source::Opening;
+use crate::staging::LeftChanges;
 #[cfg(target_os = "linux")]
 use crate::storage::parse_cache_size;
 
@@ -67,7 +68,7 @@ pub(crate) struct Options {
     pub output: Option<PathBuf>,
     pub max_shard_size: Option<u64>,
     pub force: bool,
-    pub discard: bool,
+    pub left_changes: LeftChanges,
 }
 
 #[cfg(target_os = "linux")]
@@ -108,9 +109,13 @@ impl Options {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if self.output.is_none() && (self.force || self.discard || self.max_shard_size.is_some()) {
-            return Err(Error::usage("--force, --discard and --max-shard-size need an output")
-                .with_hint("add --output OUT"));
+        let LeftChanges { discard, no_resume } = self.left_changes;
+        let is_writing = self.force || discard || no_resume || self.max_shard_size.is_some();
+        if self.output.is_none() && is_writing {
+            return Err(Error::usage(
+                "--force, --discard, --no-resume and --max-shard-size need an output",
+            )
+            .with_hint("add --output OUT"));
         }
         if self.output.is_some() && self.read_only {
             return Err(Error::usage("a mount with an output cannot be read-only")

@@ -1,8 +1,6 @@
 //! What a daemon leaves in its user's state folder: a log, and how its last commit went.
 
-use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
@@ -10,26 +8,15 @@ use crate::format::names;
 use crate::staging::{Effect, Outcome};
 use crate::storage;
 
-fn folder() -> Option<PathBuf> {
-    let uid = rustix::process::geteuid().as_raw();
-    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
-    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
-    let fallback = std::env::temp_dir().join(format!("safetfs-{uid}"));
-    // Under sudo, HOME can be someone else's; in /tmp, anyone could have made the folder first.
-    let is_ours = |path: &Path| path.symlink_metadata().is_ok_and(|s| s.is_dir() && s.uid() == uid);
-    let state = state.filter(|state| {
-        state.ancestors().find_map(|above| above.canonicalize().ok()).is_some_and(|p| is_ours(&p))
-    });
-    state.map(|state| state.join("safetfs")).into_iter().chain([fallback]).find(|folder| {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok() && is_ours(folder)
-    })
-}
-
 /// The state file about an absolute path.
 fn file(about: &Path, extension: &str) -> Option<PathBuf> {
     let name: String = storage::name_of(about).chars().take(40).collect();
     let digest = names::digest(about.as_os_str().as_bytes());
-    Some(folder()?.join(format!("{}-{}.{extension}", names::escape(&name), &digest[..12])))
+    Some(storage::state_folder()?.join(format!(
+        "{}-{}.{extension}",
+        names::escape(&name),
+        &digest[..12]
+    )))
 }
 
 /// Where the mount at `point` logs unless told otherwise.

@@ -96,9 +96,9 @@ impl Edit {
 
 /// The same checkpoint with its companions, which edits and outputs need. With none, an empty one.
 #[pyfunction]
-pub(super) fn whole_model(py: Python<'_>, source: Option<&Source>) -> Source {
+pub(super) fn whole_model(py: Python<'_>, source: Option<&Source>) -> PyResult<Source> {
     let whole = |source: &Source| py.detach(|| Checkpoint::clone(&source.0).with_companions(&[]));
-    Source(Arc::new(source.map_or_else(Checkpoint::empty, whole)))
+    Ok(Source(Arc::new(source.map(whole).transpose()?.unwrap_or_else(Checkpoint::empty))))
 }
 
 /// Returns the warnings.
@@ -124,7 +124,7 @@ pub(super) fn convert(
         })
     };
     // Ctrl-C during the last steps shows only now. The record then stays, to stop a second save.
-    if done.is_in_place() {
+    if done.is_in_place {
         check_signals()?;
     }
     let mut warnings = done.outcome.warnings.clone();

@@ -54,6 +54,13 @@ impl<'a> Part<'a> {
         Ok(part)
     }
 
+    /// All that it has taken from the configs, whatever the order of their keys.
+    pub fn settings_text(&self) -> String {
+        let mut all = serde_json::json!([self.method, self.settings, self.has_transposing]);
+        all.sort_all_objects();
+        all.to_string()
+    }
+
     fn take_settings(&mut self, config: &Config) -> Result<(), Defect> {
         for key in CONFIG_KEYS {
             let Some(settings @ Value::Object(_)) = config.get(key)? else { continue };

@@ -42,6 +42,8 @@ pub(crate) struct Survey {
     pub spent: HashSet<String>,
     /// The schemes that configs name.
     pub methods: IndexSet<String>,
+    /// All that was taken from each component's configs, as text.
+    pub settings: Vec<String>,
     /// FP8 tensors that were saved with no scale.
     pub unscaled: Examples,
     /// With any of these, a part of the checkpoint cannot be dequantized.
@@ -91,6 +93,7 @@ impl Survey {
             return Ok(());
         }
         self.methods.extend(part.method.clone());
+        self.settings.push(part.settings_text());
         let applies = |scheme: &&Scheme| match &part.method {
             Some(method) => scheme.method == method,
             None => !scheme.needs_config,

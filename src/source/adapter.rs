@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::discover;
+use super::{discover, one_version};
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::Result;
 use crate::format::weights_name::ADAPTER_CONFIG;
@@ -21,6 +21,10 @@ const FILES: [&str; 4] = [
 impl Checkpoint {
     /// Its only companion is its config, if it has one.
     pub(crate) fn open_adapter(source: &Path, remote: &RemoteOptions) -> Result<Self> {
+        one_version::open(&[source], || Self::open_adapter_once(source, remote))
+    }
+
+    fn open_adapter_once(source: &Path, remote: &RemoteOptions) -> Result<Self> {
         let at = storage::locate(source, remote)?;
         let files = at.is_folder().then(|| FILES.map(|name| at.join(name)));
         let if_there = |file: Location| file.exists().map(|is| is.then_some(file)).transpose();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::sync::Arc;
 
+use super::commit_marker::HIDDEN_PREFIX;
 use super::settings;
 use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
@@ -46,9 +47,10 @@ impl Candidates {
         for path in paths {
             let own = path.name().into_owned();
             let name = family.translate(&own).unwrap_or_default();
-            if own.starts_with("._") {
-                // The resource fork that macOS leaves beside each file on a foreign disk.
-            } else if path.is_folder() {
+            if is_passed_over(&own) {
+                continue;
+            }
+            if path.is_folder() {
                 subfolders.extend((!own.starts_with('.')).then_some(path));
             } else if let Some(name) = WeightsName::of_index(&name) {
                 all.push(Candidate { name, form: Form::Index(path) });
@@ -218,6 +220,12 @@ impl Candidate {
             None => self.name.stem.strip_suffix(wanted).is_some_and(|rest| rest.ends_with('.')),
         }
     }
+}
+
+/// Whether a file is never a folder's checkpoint: the resource fork that macOS leaves beside each
+/// file on a foreign disk, or a shard of an unfinished commit.
+pub(super) fn is_passed_over(name: &str) -> bool {
+    name.starts_with("._") || name.starts_with(HIDDEN_PREFIX)
 }
 
 fn variants_of<'a>(all: impl Iterator<Item = &'a Candidate>) -> BTreeSet<&'a str> {

@@ -36,20 +36,24 @@ const WEIGHTS: &[&str] = &[
     "tflite",
 ];
 
+/// The folders in which trainers log. They can hold command lines and environments, with tokens.
+const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
+
 /// This many companions are held open, and so outlive being replaced, as the source does. A
 /// folder can have more files than a process may open.
 const HELD_OPEN: usize = 256;
 
 impl Checkpoint {
     /// Lists its companions, once and for all. `excluded` are absolute paths.
-    pub(crate) fn with_companions(self, excluded: &[&Path]) -> Self {
-        let Some(folder) = &self.folder else { return self };
-        let own = self.origin.files().iter().chain(self.layout.indexes().map(|index| &index.blob));
-        let own = own.map(|file| file.location().path.as_path());
+    pub(crate) fn with_companions(self, excluded: &[&Path]) -> Result<Self> {
+        let Some(folder) = &self.folder else { return Ok(self) };
+        let own = self.own_files().map(|file| file.location().path.as_path());
         let excluded = own.chain(excluded.iter().copied()).collect();
+        let needed = Needed::by(&self.layout);
         let mut walk = Walk {
             excluded,
-            needed: Needed::by(&self.layout),
+            homes: needed.homes(folder),
+            needed,
             above: Vec::new(),
             found: Companions::default(),
         };
@@ -58,12 +62,17 @@ impl Checkpoint {
             walk.found.warnings.push(format!("companion files are left out: {error}"));
         }
         let companions = walk.found.into();
-        Self { companions, ..self }
+        // A commit replaces the weights first. So if they are still there, these are theirs.
+        self.check_current()?;
+        Ok(Self { companions, ..self })
     }
 }
 
-/// The weights that a loader opens besides the checkpoint's own.
+/// What a loader opens besides the checkpoint's own weights.
 struct Needed<'a> {
+    /// The subfolders that the model lists as its parts.
+    parts: HashSet<&'a Path>,
+    /// Those of them whose weights are not the checkpoint's.
     folders: HashSet<&'a Path>,
     /// The folders of the components that are adapters.
     adapters: HashSet<&'a Path>,
@@ -79,11 +88,20 @@ impl<'a> Needed<'a> {
             let files = files.chain(each.index.iter().map(|index| &index.blob));
             files.map(|file| each.path(file.location().name().into_owned()))
         });
+        let folders: HashSet<_> = layout.companion_folders.iter().map(PathBuf::as_path).collect();
+        let components = layout.components.iter().map(|each| Path::new(&each.name));
         Self {
-            folders: layout.companion_folders.iter().map(PathBuf::as_path).collect(),
+            parts: components.chain(folders.iter().copied()).flat_map(Path::ancestors).collect(),
+            folders,
             adapters: adapters.map(|each| Path::new(&each.name)).collect(),
             own: own.collect(),
         }
+    }
+
+    /// Where the model's folder and its parts really are. Any of them can be a symlink.
+    fn homes(&self, folder: &Location) -> Vec<PathBuf> {
+        let parts = self.parts.iter().map(|part| folder.join(part));
+        parts.chain([folder.clone()]).filter_map(|at| Some(at.resolved().ok()?.path)).collect()
     }
 
     /// `has_adapter` says whether an adapter's config is beside it.
@@ -100,6 +118,7 @@ impl<'a> Needed<'a> {
 struct Walk<'a> {
     excluded: HashSet<&'a Path>,
     needed: Needed<'a>,
+    homes: Vec<PathBuf>,
     /// The places of the folders being walked, to which a symlink could lead back.
     above: Vec<Option<(u64, u64)>>,
     found: Companions,
@@ -119,7 +138,9 @@ impl Walk<'_> {
             if self.needed.own.contains(&relative) {
                 continue;
             }
-            if is_weights(&name) && !self.needed.has(&relative, &name, has_adapter) {
+            if self.is_unrelated(&child, &relative) {
+                self.found.unrelated.push(relative.to_string_lossy().into_owned());
+            } else if is_weights(&name) && !self.needed.has(&relative, &name, has_adapter) {
                 self.found.other_weights.push(relative.to_string_lossy().into_owned());
             } else if let Err(error) = self.add(&child, status, &relative) {
                 self.found.warnings.push(format!("a companion file is left out: {error}"));
@@ -127,6 +148,21 @@ impl Walk<'_> {
         }
         self.above.pop();
         Ok(())
+    }
+
+    /// Whether it is a trainer's folder or log, or a link that leads to one or out of the model.
+    fn is_unrelated(&self, at: &Location, relative: &Path) -> bool {
+        if self.needed.parts.contains(relative) {
+            return false;
+        }
+        let name = at.name();
+        if name.starts_with("events.out.tfevents.") || (is_of_trainer(&name) && at.is_folder()) {
+            return true;
+        }
+        let link = at.local_path().filter(|path| path.is_symlink() && path.is_dir());
+        let Some(real) = link.and_then(|link| link.canonicalize().ok()) else { return false };
+        let mut inside = self.homes.iter().filter_map(|home| real.strip_prefix(home).ok());
+        !inside.any(|path| !path.iter().any(|part| is_of_trainer(&part.to_string_lossy())))
     }
 
     fn add(&mut self, at: &Location, parent: &Status, relative: &Path) -> Result<()> {
@@ -149,6 +185,11 @@ impl Walk<'_> {
         });
         if status.kind == FileKind::Folder { self.enter(at, &status, relative) } else { Ok(()) }
     }
+}
+
+/// Whether a folder of this name holds a trainer's logs, or one of its checkpoints.
+fn is_of_trainer(name: &str) -> bool {
+    LOG_FOLDERS.contains(&name) || name.starts_with("checkpoint-")
 }
 
 /// Weights, or an index of them such as `pytorch_model.bin.index.json`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::candidates::Candidates;
+use super::candidates::{Candidates, is_passed_over};
 use super::rank_files::{self, Corners};
 use super::{gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::Checkpoint;
@@ -76,7 +76,7 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
 fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut files = folder.list()?;
     files.retain(|file| {
-        !file.name().starts_with("._") && Family::Safetensors.translate(&file.name()).is_some()
+        !is_passed_over(&file.name()) && Family::Safetensors.translate(&file.name()).is_some()
     });
     let ranks: Option<Vec<_>> =
         files.iter().map(|file| rank_files::rank_in(&file.name())).collect();

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod candidates;
+mod commit_marker;
 mod companions;
 mod config;
 mod discover;
@@ -9,6 +10,7 @@ mod gguf_set;
 mod hub_cache;
 mod locate;
 mod merged_metadata;
+mod one_version;
 mod pipeline;
 mod rank_files;
 mod settings;
@@ -17,6 +19,7 @@ mod shards;
 
 use std::path::Path;
 
+pub(crate) use self::commit_marker::{CommitMarker, HIDDEN_PREFIX, MarkedFile};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::storage::{self, RemoteOptions};
@@ -48,15 +51,19 @@ impl Checkpoint {
     }
 
     pub(crate) fn open_with(sources: &[impl AsRef<Path>], opening: &Opening) -> Result<Self> {
+        let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
+        one_version::open(&sources, || Self::open_once(&sources, opening))
+    }
+
+    fn open_once(sources: &[&Path], opening: &Opening) -> Result<Self> {
         let open = |source: &&Path| {
             discover::open(&storage::locate(source, &opening.remote)?, opening.variant.as_deref())
         };
-        let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
-        let checkpoint = match &sources[..] {
+        let checkpoint = match sources {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
             [source] => rank_files::warn_if_one_piece(discover::with_rest_of_set(open(source)?)?),
-            _ => shards::merge(storage::map_overlapping(&sources, are_remote, open)?)?,
+            _ => shards::merge(storage::map_overlapping(sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint).map(|()| checkpoint)
     }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use super::Staging;
 use super::changes::{Changes, Effect, Outcome, Pending};
 use super::directory::Directory;
-use super::in_place::{site, undo};
 use super::interpret::{self, Item, Plan};
 use super::journal::{Head, Journal, Record};
+use super::recovery::{site, undo};
 use super::resume::lasting_versions;
+use super::{registry, unsaved};
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::container;
 use crate::error::{Context, Error, Result, shown};
@@ -143,7 +144,21 @@ impl Staging {
         Ok(Pending { changes, committed, ignored: plan.ignored, problems: plan.problems })
     }
 
+    /// Lets other runs find this staging from its source, so that they do not replace that.
+    pub fn register(&self) -> Result<()> {
+        if self.is_in_place {
+            return Ok(());
+        }
+        let source = self.directory.lock().source.clone();
+        registry::add(&self.spool.path, &self.target.path, &source)
+    }
+
+    fn check_no_dependents(&self, source: &Checkpoint) -> Result<()> {
+        unsaved::check_no_dependents(&self.target.path, source, Some(&self.spool.path))
+    }
+
     fn check_layout(&self, revision: &Revision<'_>) -> Result<()> {
+        self.check_no_dependents(revision.source)?;
         if self.is_folder_in_place() {
             FolderEdit::of(revision, &self.target).map(drop)
         } else {
@@ -187,7 +202,11 @@ impl Staging {
         let open = directory.entries.values_mut().filter_map(|entry| entry.open.as_mut());
         let handles: Vec<_> = open.filter_map(|open| open.data.take()).collect();
         drop((directory, handles));
-        self.spool.remove()
+        self.spool.remove()?;
+        if !self.is_in_place {
+            registry::remove(&self.spool.path);
+        }
+        Ok(())
     }
 
     /// The last commit, after which the spool is only fit to be removed.
@@ -228,6 +247,7 @@ impl Staging {
         is_last: bool,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
+        self.check_no_dependents(&snapshot.source)?;
         let mut outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
         let (mut head, source) = if self.is_folder_in_place() {
             self.write_changed_files(snapshot, progress)?

@@ -64,14 +64,14 @@ impl Plan {
             replaced.insert(relative.clone());
             entries.push(Companion { relative, location: None, content, modified, mode });
         }
-        let removed: HashSet<_> = removed.iter().map(PathBuf::as_path).collect();
+        let removed: HashSet<_> = removed.into_iter().collect();
         let kept = source.entries.iter().filter(|each| {
             !replaced.contains(&each.relative)
                 && !each.relative.ancestors().any(|path| removed.contains(path))
         });
         entries.extend(kept.cloned());
         entries.sort_by(|left, right| left.relative.cmp(&right.relative));
-        self.companions = Some(Companions { entries, ..source.clone() }.into());
+        self.companions = Some(Companions { entries, removed, ..source.clone() }.into());
     }
 
     /// A new file that is no tensor may have been meant for the model's folder.

@@ -4,16 +4,18 @@
 //! conversions away, and the next run finds there whatever a crash has left. In place that
 //! includes a record of the edits, so that running the same command again does not apply them twice.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::changes::Outcome;
+use super::changes::{Changes, Effect, Outcome};
+use super::conversion_record::ConversionRecord;
 use super::file::to_time;
-use super::in_place::{finish_interrupted, site, undo, unfinished};
 use super::journal::{Head, Journal};
+use super::recovery::{finish_interrupted, promote, site, undo, unfinished, was_interrupted};
 use super::resume::{lasting_versions, recover};
 use super::spool::{Report, Spool};
 use super::unsaved;
@@ -29,7 +31,7 @@ use crate::write::revision::Revision;
 use crate::write::room::Room;
 use crate::write::stale_index;
 use crate::write::stamp::Stamp;
-use crate::write::target::Target;
+use crate::write::target::{Occupant, Target};
 
 /// The endings of the formats that safetfs does not write.
 const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
@@ -46,15 +48,11 @@ pub(crate) struct Conversion {
 pub(crate) struct Done {
     pub outcome: Outcome,
     spool: Spool,
+    /// Whether another run could make the edits a second time.
+    pub is_in_place: bool,
 }
 
 impl Done {
-    /// Whether another run could make the edits a second time.
-    #[cfg(feature = "python")]
-    pub fn is_in_place(&self) -> bool {
-        self.spool.next_journal().exists()
-    }
-
     /// Removes the spool. Gives a warning if it cannot.
     pub fn conclude(self) -> Option<String> {
         let removed = self.spool.remove();
@@ -66,6 +64,8 @@ impl Done {
 /// What a conversion would write.
 pub(crate) struct Forecast {
     pub files: Vec<WrittenFile>,
+    /// The paths that it would remove from a folder in place.
+    pub removed: Vec<String>,
     pub room: Room,
 }
 
@@ -99,7 +99,7 @@ impl Conversion {
 
     /// For a dry run, which finishes nothing.
     pub fn interruption_warning(&self) -> Option<String> {
-        unsaved::was_interrupted(&self.target.path).then(|| {
+        was_interrupted(&self.target.path).then(|| {
             format!(
                 "an interrupted run may already have changed {}: a real run finishes that first, \
                  and does not make the same edits again",
@@ -115,12 +115,11 @@ impl Conversion {
         }
         let is_inside = self.target.is_folder_of(source);
         let Some(spool) = Spool::lock_if_there(&self.target, is_inside)? else { return Ok(None) };
-        let Some(left) = recover(&spool, &self.target)? else { return Ok(None) };
-        let head = left.head;
-        if !head.is_conversion
-            || Some(&head.edits) != self.words.as_ref()
-            || head.sources != lasting_versions(source)?
-        {
+        let record = ConversionRecord::find(&spool.path, &self.target.path)?;
+        let Some(record) = record.filter(|record| self.is_same_job(record)) else {
+            return Ok(None);
+        };
+        if record.0.sources != lasting_versions(source)? {
             return Ok(None);
         }
         self.target.disk.sync_folder(folder_of(&self.target.path))?;
@@ -129,7 +128,11 @@ impl Conversion {
             "an interrupted run had already made these edits to {}, so they were not made again",
             shown(&self.target.path)
         ));
-        Ok(Some(Done { outcome, spool }))
+        Ok(Some(Done { outcome, spool, is_in_place: true }))
+    }
+
+    fn is_same_job(&self, record: &ConversionRecord) -> bool {
+        Some(&record.0.edits) == self.words.as_ref()
     }
 
     /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
@@ -144,27 +147,58 @@ impl Conversion {
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }
-        let files = source.origin.files().iter().filter_map(|file| file.location().local_path());
-        let replaced = files.filter(|file| file.starts_with(&self.target.path));
-        mistakes.extend(unsaved::check_around(&self.target.path, replaced).err());
+        let out = &self.target.path;
+        mistakes.extend(unsaved::check_nothing_staged(out, source).err());
+        if self.target.is_in_place(source).unwrap_or(false) {
+            let is_same_job = |record: &ConversionRecord| self.is_same_job(record);
+            mistakes.extend(unsaved::check_not_converted(out, source, &is_same_job).err());
+        }
     }
 
     /// Changes nothing.
     pub fn forecast(&self, checkpoint: &Checkpoint) -> Result<Forecast> {
         let (target, revision) = (&self.target, revision_of(checkpoint));
+        let absolute = |relative: &Path| {
+            let path: PathBuf = target.path.iter().chain(relative).collect();
+            path.to_string_lossy().into_owned()
+        };
         let describe = |files: Vec<(&Path, &ContentRef)>, folder: &Path| {
             let contents: Vec<_> = files.iter().map(|(_, content)| *content).collect();
-            let files = files.iter().map(|(relative, content)| {
-                let path: PathBuf = target.path.iter().chain(*relative).collect();
-                WrittenFile { path: path.to_string_lossy().into_owned(), nbytes: content.len() }
+            let files = files.iter().map(|(relative, content)| WrittenFile {
+                path: absolute(relative),
+                nbytes: content.len(),
             });
-            Forecast { files: files.collect(), room: Room::of(&contents, folder) }
+            Forecast { files: files.collect(), removed: vec![], room: Room::of(&contents, folder) }
         };
-        if target.is_folder_of(checkpoint) {
-            FolderEdit::of(&revision, target).map(|edit| describe(edit.files(), &target.path))
-        } else {
-            Output::of(&revision, target).map(|new| describe(new.files(), folder_of(&target.path)))
+        if !target.is_folder_of(checkpoint) {
+            return Ok(describe(Output::of(&revision, target)?.files(), folder_of(&target.path)));
         }
+        let edit = FolderEdit::of(&revision, target).map_err(|it| self.if_overtaken(it))?;
+        let removed = edit.removals().map(absolute).collect();
+        Ok(Forecast { removed, ..describe(edit.files(), &target.path) })
+    }
+
+    /// What it changes. In place, a companion that an edit only leaves out stays as it is.
+    pub fn changes(&self, checkpoint: &Checkpoint) -> Changes {
+        let mut changes = Changes::of(checkpoint);
+        if self.target.is_folder_of(checkpoint) {
+            let companions = &checkpoint.companions;
+            let kept = companions.entries.iter().map(|each| &each.relative);
+            let affected: HashSet<_> = kept.chain(&companions.superseded).collect();
+            changes.companions.retain(|path| affected.contains(&PathBuf::from(path)));
+        }
+        changes
+    }
+
+    /// A file that has changed under a conversion is someone else's good work, and must stay.
+    fn if_overtaken(&self, error: Error) -> Error {
+        if error.kind != Kind::Os(libc::ESTALE) {
+            return error;
+        }
+        error.with_hint(format!(
+            "nothing was written: open {} again, and see whether it still needs your edits",
+            shown(&self.target.path)
+        ))
     }
 
     /// Gives what OUT has to be until it is replaced, if it is the source.
@@ -176,9 +210,17 @@ impl Conversion {
         } else {
             self.check_not_a_sibling(source)?;
         }
-        self.target.check(ours.as_ref())?;
+        self.check_target(source, ours.as_ref())?;
         self.target.check_writable()?;
         Ok(ours)
+    }
+
+    fn check_target(&self, source: &Checkpoint, ours: Option<&Stamp>) -> Result<Occupant> {
+        let checked = self.target.check(ours);
+        if checked.is_err() && ours.is_some() {
+            check_not_replaced(source)?;
+        }
+        checked
     }
 
     /// After `convert model/*.safetensors` with no OUT, the last shard is taken for one.
@@ -210,7 +252,13 @@ impl Conversion {
     pub fn run(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Done> {
         let (target, is_folder_in_place) = (&self.target, self.target.is_folder_of(checkpoint));
         let spool = Spool::lock(target, is_folder_in_place)?;
-        self.check_nothing_staged(&spool, checkpoint)?;
+        let is_in_place = target.is_in_place(checkpoint.opened())?;
+        if let Some(left) = recover(&spool, target)? {
+            unsaved::check_committed(&left, &target.path)?;
+        }
+        if is_in_place {
+            unsaved::check_not_converted(&target.path, checkpoint, &|_| false)?;
+        }
         undo(&spool, target)?;
         spool.clear()?;
         let written = if is_folder_in_place {
@@ -221,36 +269,21 @@ impl Conversion {
         let error = match written {
             Ok(mut outcome) => {
                 outcome.warnings.extend(checkpoint.overflow_warning());
-                return Ok(Done { outcome, spool });
+                let is_in_place = is_in_place && outcome.effect == Effect::Written;
+                return Ok(Done { outcome, spool, is_in_place });
             }
             // Both of these fail or find a journal once the source has begun to change.
             Err(error) => match (undo(&spool, target), recover(&spool, target)) {
                 (Ok(()), Ok(None)) => {
                     // Whatever is left if this fails, the next run removes.
                     let _ = spool.remove();
-                    error
+                    self.if_overtaken(error)
                 }
-                _ => unfinished(error, target).and_hint("then run the same command again"),
+                _ => unfinished(error, target),
             },
         };
         spool.report(&Report::Ended(Err(error.clone().into())));
         Err(error)
-    }
-
-    /// A conversion would make the changes in a spool unusable.
-    fn check_nothing_staged(&self, spool: &Spool, checkpoint: &Checkpoint) -> Result<()> {
-        let (out, Some(left)) = (shown(&self.target.path), recover(spool, &self.target)?) else {
-            return Ok(());
-        };
-        unsaved::check_committed(&left, &self.target.path)?;
-        // With no words to compare, it may be this very conversion that has already taken effect.
-        // An adapter has more than one path, so there other words prove nothing either.
-        if left.head.is_conversion && (self.words.is_none() || !checkpoint.partners.is_empty()) {
-            spool.remove()?;
-            return Err(Error::invalid(format!("an interrupted save had already changed {out}"))
-                .with_hint("nothing was written now: check whether it still needs your edits"));
-        }
-        Ok(())
     }
 
     /// Makes it durable that OUT is about to become `result`.
@@ -282,7 +315,8 @@ impl Conversion {
             outcome.warnings.extend(stale_index::warnings(&target.path, source, &result));
             self.record(spool, Head { committed: Some(Stamp::of(&new)?), ..new_head() }, &result)?;
         }
-        target.replace(&new, target.check(ours.as_ref())?)?;
+        unsaved::check_no_dependents(&target.path, source, None)?;
+        target.replace(&new, self.check_target(source, ours.as_ref())?)?;
         target.disk.sync_folder(folder_of(&target.path))?;
         Ok(outcome)
     }
@@ -303,9 +337,15 @@ impl Conversion {
         self.check_no_overflow(checkpoint)?;
         self.record(spool, Head { replacement: Some(replacement.clone()), ..new_head() }, &result)?;
         in_place::check_files(revision.source)?;
+        unsaved::check_no_dependents(&self.target.path, revision.source, None)?;
         replacement.add_hidden(&site)?;
         replacement.finish(&site)?;
-        Ok(Outcome::written(checkpoint, &self.target))
+        promote(spool, &self.target)?;
+        let mut outcome = Outcome::written(checkpoint, &self.target);
+        outcome.warnings.extend(checkpoint.companions.superseded.iter().map(|path| {
+            format!("{0} no longer describes the weights, so it is now {0}.bak", shown(path))
+        }));
+        Ok(outcome)
     }
 }
 

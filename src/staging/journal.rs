@@ -14,7 +14,7 @@ use crate::write::disk::Disk;
 use crate::write::replacement::Replacement;
 use crate::write::stamp::Stamp;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// Zeros kept after the last record, so that a full disk still lets files be removed. JSON never
 /// holds a zero byte, so they also show which parts of a record did not reach the disk.
 const RESERVE: u64 = 64 << 10;
@@ -36,6 +36,9 @@ pub(super) struct Head {
     /// The options that edited the source, as they were given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<String>,
+    /// A digest of what those edits took from the source's configs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settings: Option<String>,
     /// Whether it is that of a conversion in place, whose result `sources` then describes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_conversion: bool,
@@ -51,6 +54,7 @@ impl Head {
             recipe: None,
             replacement: None,
             edits: edits.to_vec(),
+            settings: None,
             is_conversion: false,
         }
     }

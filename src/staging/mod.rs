@@ -7,12 +7,12 @@ mod commit;
 mod companion_index;
 mod companion_plan;
 mod companions;
+mod conversion_record;
 mod convert;
 mod directory;
 mod durability;
 mod file;
 mod holds;
-mod in_place;
 mod interpret;
 mod journal;
 mod operations;
@@ -20,6 +20,8 @@ mod pack;
 mod preview;
 mod rebase;
 mod recorder;
+mod recovery;
+mod registry;
 mod resume;
 mod spool;
 #[cfg(test)]
@@ -36,10 +38,12 @@ pub(crate) use self::companion_index::TOP as COMPANIONS;
 pub(crate) use self::convert::{Conversion, Done, WrittenFile};
 use self::directory::Directory;
 pub(crate) use self::holds::{Claim, Hold};
-#[cfg(any(test, target_os = "linux"))]
-pub(crate) use self::in_place::finish_interrupted;
 use self::journal::Journal;
 pub(crate) use self::pack::pack;
+#[cfg(any(test, target_os = "linux"))]
+pub(crate) use self::recovery::finish_interrupted;
+pub(crate) use self::recovery::{recover, was_interrupted};
+pub(crate) use self::resume::LeftChanges;
 use self::spool::Spool;
 pub(crate) use self::spool::{Report, Watcher};
 pub(crate) use self::writing::NewAttributes;

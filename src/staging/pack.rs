@@ -1,10 +1,12 @@
 //! Committing an ordinary directory that is laid out like a staging.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::Outcome;
 use super::file::History;
 use super::interpret::{self, Item, Plan};
+use super::unsaved;
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::{Defect, Error, Result, Unusable, shown};
@@ -57,7 +59,8 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
         return Err(Error::invalid(format!("{} has no tensors", shown(folder)))
             .with_hint("give a folder of raw files with sidecars, .npy or .safetensors files"));
     }
-    let source = Checkpoint::empty().into();
+    let source = Arc::new(Checkpoint::empty());
+    unsaved::check_no_dependents(&target.path, &source, None)?;
     Output::of(&Revision::of(&plan.checkpoint(&source)), target)?.commit(target, progress)?;
     Ok(plan.outcome(&source, target))
 }

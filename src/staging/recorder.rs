@@ -8,8 +8,8 @@ use parking_lot::MutexGuard;
 use super::Staging;
 use super::companion_index::is_companion;
 use super::file::StagedFile;
-use super::in_place;
 use super::journal::{Journal, Record};
+use super::recovery;
 use crate::error::{Context, Error, Result};
 use crate::storage::folder_of;
 
@@ -40,6 +40,8 @@ impl Recorder<'_> {
 
     pub fn record(&mut self, record: Record) -> Result<()> {
         if self.staging.is_folder_in_place() {
+            // The journal of an unfinished commit can still be dropped, so it takes no changes.
+            self.promote_journal()?;
             let mut companions = record.names().into_iter().filter(|name| is_companion(name));
             companions.try_for_each(|name| self.record_original(name))?;
         }
@@ -85,8 +87,8 @@ impl Recorder<'_> {
         if self.journal.path == next {
             match &self.journal.head.replacement {
                 Some(replacement) => replacement
-                    .finish(&in_place::site(spool, target))
-                    .map_err(|error| in_place::unfinished(error, target))?,
+                    .finish(&recovery::site(spool, target))
+                    .map_err(|error| recovery::unfinished(error, target))?,
                 None => target.disk.sync_folder(folder_of(&target.path))?,
             }
             target.disk.rename(&next, &current).context("rename", &next)?;

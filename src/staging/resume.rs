@@ -6,26 +6,64 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::Staging;
 use super::directory::{Directory, Entry};
 use super::file::to_time;
 use super::journal::{Head, Journal, LeftJournal, Record};
 use super::spool::{Report, Spool};
+use super::{Staging, recovery, unsaved};
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::error::{Context, Error, Kind, Result, printable, shown};
+use crate::format::names;
 use crate::storage::{Version, folder_of};
 use crate::write::in_place;
 use crate::write::stamp::Stamp;
 use crate::write::target::Target;
 
+/// What to do with the changes that an earlier mount has left. By default they are resumed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LeftChanges {
+    /// Drops those that are not committed.
+    pub discard: bool,
+    /// Fails rather than start from any of them, for a job that makes all its edits anew.
+    pub no_resume: bool,
+}
+
+impl LeftChanges {
+    fn check(self, left: &LeftJournal, out: &Path, is_in_place: bool) -> Result<()> {
+        let name = shown(out);
+        if self.no_resume && is_in_place && is_in_source(left) {
+            return Err(Error::invalid(format!(
+                "an interrupted run had already committed its changes to {name}"
+            ))
+            .with_hint(format!(
+                "run `safetfs recover {name}` to accept that, then make only the edits that it lacks"
+            )));
+        }
+        if self.no_resume && !self.discard {
+            return Err(Error::invalid(format!(
+                "an earlier run has left changes staged for {name}"
+            ))
+            .with_hint(
+                "to start again, give --discard (`discard=True` in Python); to go on from them, \
+                     leave out --no-resume (`resume=True`)",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Whether the last thing that a staging in place did was to commit.
+fn is_in_source(left: &LeftJournal) -> bool {
+    matches!(left.records.iter().rfind(|record| record.is_change()), Some(Record::Committed))
+}
+
 impl Staging {
-    /// `edits` are the options that made `source` of what was opened. With `discard`, a left-over
-    /// spool is dropped instead of resumed.
+    /// `edits` are the options that made `source` of what was opened.
     pub fn start(
         source: &Arc<Checkpoint>,
         edits: &[String],
         target: Target,
-        discard: bool,
+        left_changes: LeftChanges,
         warn: &dyn Fn(&str),
     ) -> Result<Self> {
         let is_in_place = target.is_in_place(source)?;
@@ -33,10 +71,15 @@ impl Staging {
         let sources = lasting_versions(source)?;
         let is_folder_in_place = target.is_folder_of(source);
         let spool = Spool::lock(&target, is_folder_in_place)?;
-        let fresh = Head::new(to_time(SystemTime::now()), sources, edits);
+        let mut fresh = Head::new(to_time(SystemTime::now()), sources, edits);
+        fresh.settings = settings_digest(source);
+        let discard = left_changes.discard;
         let taken = (|| {
+            if is_in_place {
+                unsaved::check_not_converted(&target.path, source, &|_| false)?;
+            }
             if is_folder_in_place {
-                super::in_place::undo(&spool, &target)?;
+                recovery::undo(&spool, &target)?;
                 check_files_not_replaced(source)?;
             } else if is_in_place {
                 check_not_replaced(&fresh, &target)?;
@@ -46,6 +89,9 @@ impl Staging {
                 Err(error) if !discard => return Err(error),
                 Err(_) => None,
             };
+            if let Some(left) = &left {
+                left_changes.check(left, &target.path, is_in_place)?;
+            }
             let is_dropping = left.take_if(|_| discard).is_some();
             let head = left.as_ref().map_or(&fresh, |left| &left.head);
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
@@ -53,6 +99,9 @@ impl Staging {
             }
             if head.edits != edits {
                 return Err(other_edits(&spool, &head.edits));
+            }
+            if head.settings.is_some() && head.settings != fresh.settings {
+                return Err(other_settings(&spool));
             }
             if !is_folder_in_place
                 && !left.as_ref().map_or(Ok(false), |left| is_all_committed(left, &target.path))?
@@ -155,6 +204,20 @@ fn check_can_stage(
 
 pub(super) fn lasting_versions(source: &Checkpoint) -> Result<Vec<Version>> {
     source.files_used().map(|file| file.lasting_version()).collect()
+}
+
+fn settings_digest(source: &Checkpoint) -> Option<String> {
+    let settings = &source.settings_used;
+    (!settings.is_empty()).then(|| names::digest(settings.join("\n").as_bytes()))
+}
+
+fn other_settings(spool: &Spool) -> Error {
+    Error::invalid(format!(
+        "the source's config has changed since the changes in {} were staged, in a setting that \
+         decides what --dequantize or --lora computes",
+        shown(&spool.path)
+    ))
+    .with_hint("put the config back as it was to resume them, or give --discard to drop them")
 }
 
 fn other_edits(spool: &Spool, edits: &[String]) -> Error {

@@ -1,23 +1,36 @@
-//! Finding the staged changes that replacing a checkpoint's files would make unusable.
+//! Finding the earlier work that replacing a checkpoint's files would spoil or repeat.
 
 use std::path::Path;
 
-use super::journal::{LeftJournal, Record};
-use super::resume::is_all_committed;
-use super::spool::{self, JOURNAL, NEXT_JOURNAL, Watcher};
-use crate::error::{Error, Result, shown};
+use indexmap::IndexSet;
 
-/// Takes no lock. A mount may know these files by another OUT: one of `replaced`, or a folder that
-/// they are in.
-pub(super) fn check_around<'a>(
-    out: &'a Path,
-    replaced: impl Iterator<Item = &'a Path>,
-) -> Result<()> {
-    let mut outputs = indexmap::IndexSet::from([out]);
-    if out.exists() {
-        outputs.extend(out.ancestors().chain(replaced.flat_map(Path::ancestors)));
+use super::conversion_record::ConversionRecord;
+use super::journal::{LeftJournal, Record};
+use super::registry;
+use super::resume::is_all_committed;
+use super::spool::{self, JOURNAL, Watcher};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result, shown};
+use crate::storage::BlobRef;
+
+/// The paths that writing `checkpoint` to `out` replaces.
+fn replaced<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path> {
+    let local = |file: &'a BlobRef| file.location().local_path();
+    let files = checkpoint.origin.files().iter().filter_map(local);
+    [out].into_iter().chain(files.filter(|file| file.starts_with(out))).collect()
+}
+
+/// Every OUT by which another run may know those paths: one of them, or a folder that they are in.
+fn outputs_around<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path> {
+    if !out.exists() {
+        return IndexSet::from([out]);
     }
-    for out in outputs {
+    replaced(out, checkpoint).into_iter().flat_map(Path::ancestors).collect()
+}
+
+/// Fails if writing `checkpoint` to `out` would make staged changes unusable. Takes no lock.
+pub(super) fn check_nothing_staged(out: &Path, checkpoint: &Checkpoint) -> Result<()> {
+    for out in outputs_around(out, checkpoint) {
         for spool in spool::places(out) {
             let Ok(Some(watcher)) = Watcher::at(&spool) else { continue };
             if !watcher.has_ended() {
@@ -28,20 +41,67 @@ pub(super) fn check_around<'a>(
             }
         }
     }
+    check_no_dependents(out, checkpoint, None)
+}
+
+/// Fails if that would replace the source of a staging, other than the one in the spool `own`.
+pub(super) fn check_no_dependents(
+    out: &Path,
+    checkpoint: &Checkpoint,
+    own: Option<&Path>,
+) -> Result<()> {
+    if !out.exists() {
+        return Ok(());
+    }
+    let replaced = replaced(out, checkpoint);
+    // A folder that is not the source's is replaced with all that is in it.
+    let is_whole = replaced.len() == 1;
+    let is_replaced = |file: &Path| replaced.contains(file) || (is_whole && file.starts_with(out));
+    for (file, entry) in registry::reading(is_replaced) {
+        if Some(&*entry.spool) != own && entry.needs(&file)? {
+            let (file, other) = (shown(&file), shown(&entry.output));
+            return Err(Error::invalid(format!(
+                "changes to {other} are staged over {file}, and could not be resumed without it"
+            ))
+            .with_hint(format!(
+                "unmount the mount with that output, to commit them, or with --discard; if they \
+                 were kept, mount it as before first. They are in {}",
+                shown(&entry.spool)
+            )));
+        }
+    }
     Ok(())
 }
 
+/// Fails if an interrupted conversion has already changed `out`, which is the source of
+/// `checkpoint`. `is_same_job` says whether a record in the spool of `out` itself is this run's own.
+pub(super) fn check_not_converted(
+    out: &Path,
+    checkpoint: &Checkpoint,
+    is_same_job: &dyn Fn(&ConversionRecord) -> bool,
+) -> Result<()> {
+    for each in outputs_around(out, checkpoint) {
+        // Another user's spool cannot be read, and is not about this user's runs.
+        let readable = spool::places(each).into_iter().filter(|it| it.read_dir().is_ok());
+        for spool in readable {
+            if let Some(record) = ConversionRecord::find(&spool, each)?
+                && !(each == out && is_same_job(&record))
+            {
+                return Err(record.refusal(each));
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn has_uncommitted(left: &LeftJournal, out: &Path) -> Result<bool> {
+    Ok(left.records.iter().any(Record::is_change) && !is_all_committed(left, out)?)
+}
+
 pub(super) fn check_committed(left: &LeftJournal, out: &Path) -> Result<()> {
-    if !left.records.iter().any(Record::is_change) || is_all_committed(left, out)? {
+    if !has_uncommitted(left, out)? {
         return Ok(());
     }
     Err(Error::invalid(format!("{} has staged changes that are not committed", shown(out)))
         .with_hint("mount it as before, then unmount to commit them, or with --discard"))
-}
-
-/// Whether a conversion in place got as far as its record, and did not end.
-pub(super) fn was_interrupted(out: &Path) -> bool {
-    let journals = spool::places(out).map(|spool| [JOURNAL, NEXT_JOURNAL].map(|n| spool.join(n)));
-    let mut left = journals.iter().flatten().filter_map(|path| LeftJournal::read(path).ok()?);
-    left.any(|left| left.head.is_conversion)
 }

@@ -4,6 +4,7 @@
 #![cfg_attr(not(feature = "remote"), allow(dead_code))]
 
 pub(crate) mod cache;
+mod found;
 pub(crate) mod local;
 #[cfg(test)]
 pub(crate) mod memory;
@@ -14,6 +15,7 @@ mod paths;
 pub(crate) mod per_process;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
+mod state_folder;
 mod store;
 pub(crate) mod traffic;
 mod url;
@@ -21,9 +23,11 @@ mod version;
 
 use std::path::Path;
 
+pub(crate) use self::found::{Found, is_absence};
 pub(crate) use self::options::{RemoteOptions, parse_cache_size};
 pub(crate) use self::overlap::map_overlapping;
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
+pub(crate) use self::state_folder::state_folder;
 #[cfg(feature = "python")]
 pub(crate) use self::store::Blob;
 pub(crate) use self::store::{Arrival, BlobRef, FileKind, Location, Status, Store};

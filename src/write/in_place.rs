@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use rustix::fs::Access;
 
 use super::foreseen::Foreseen;
-use super::replacement::{self, Found, Replacement, Site, Step};
+use super::replacement::{self, Replacement, Site, Step, check_unchanged};
 use super::revision::{Division, Revision};
 use super::rewrite::Rewrite;
 use super::target::{self, Target};
@@ -21,7 +21,8 @@ use super::{copy, room};
 use crate::checkpoint::{Checkpoint, Companion, Companions, Component};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
-use crate::storage::{self, BlobRef, folder_of, hops, local};
+use crate::source::HIDDEN_PREFIX;
+use crate::storage::{self, BlobRef, Found, folder_of, hops, local};
 use crate::tensor::content::{self, ContentRef, Progress};
 
 /// The changes that make a folder hold a revision of its checkpoint.
@@ -48,13 +49,9 @@ enum New {
     File(ContentRef, PathBuf, Option<u16>),
 }
 
-fn own_files(source: &Checkpoint) -> impl Iterator<Item = &BlobRef> {
-    source.origin.files().iter().chain(source.layout.indexes().map(|index| &index.blob))
-}
-
 /// The first of a checkpoint's files that its path no longer leads to.
 pub(crate) fn first_replaced(source: &Checkpoint) -> Result<Option<&Path>> {
-    for file in own_files(source) {
+    for file in source.own_files() {
         let path = &file.location().path;
         match Found::at(path)? {
             Found::File(now)
@@ -67,11 +64,11 @@ pub(crate) fn first_replaced(source: &Checkpoint) -> Result<Option<&Path>> {
 
 /// Fails if something else stands in the place of one of a checkpoint's files.
 pub(crate) fn check_files(source: &Checkpoint) -> Result<()> {
-    own_files(source).try_for_each(|file| check_file(file).map(drop))
+    source.own_files().try_for_each(|file| check_file(file).map(drop))
 }
 
 fn check_file(file: &BlobRef) -> Result<Found> {
-    Found::File(file.lasting_version()?).check(&file.location().path)
+    check_unchanged(&Found::File(file.lasting_version()?), &file.location().path)
 }
 
 impl<'a> FolderEdit<'a> {
@@ -90,7 +87,7 @@ impl<'a> FolderEdit<'a> {
         }
         edit.add_companions()?;
         let mut users = HashMap::<_, usize>::new();
-        for hop in own_files(revision.source).flat_map(|file| hops(&file.location().path)) {
+        for hop in revision.source.own_files().flat_map(|file| hops(&file.location().path)) {
             *users.entry(hop).or_default() += 1;
         }
         let linked = edit.link_targets();
@@ -114,7 +111,7 @@ impl<'a> FolderEdit<'a> {
         let companions = source.companions.entries.iter().filter_map(|each| each.location.as_ref());
         let staying = companions.filter(|at| !changed.contains(&at.path));
         let mut targets = HashMap::new();
-        for at in own_files(source).map(|file| file.location()).chain(staying) {
+        for at in source.own_files().map(|file| file.location()).chain(staying) {
             let reached = hops(&at.path).chain(at.path.canonicalize());
             targets.extend(reached.filter(|to| *to != at.path).map(|to| (to, at.path.as_path())));
         }
@@ -259,22 +256,34 @@ impl<'a> FolderEdit<'a> {
         written.collect::<IndexMap<_, _>>().into_iter().collect()
     }
 
+    /// Each file or folder that is removed, by its path in the folder.
+    pub fn removals(&self) -> impl Iterator<Item = &Path> {
+        let removed = self.changes.iter().filter(|change| matches!(change.new, New::Nothing));
+        removed.filter_map(|change| change.path.strip_prefix(self.folder).ok())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
 
-    /// A renamed file is copied, since a relative symlink would break if it moved.
+    /// Only the user's own removals remove a companion. One that an edit has left out of the model
+    /// stays in the folder. A renamed file is copied, since a relative symlink would break if it moved.
     fn add_companions(&mut self) -> Result<()> {
         let by_path = |companions: &'a Companions| -> BTreeMap<_, _> {
             companions.entries.iter().map(|each| (&each.relative, each)).collect()
         };
         let mut before = by_path(&self.revision.source.companions);
         let after = by_path(&self.revision.checkpoint.companions);
+        let Companions { removed: asked, superseded, .. } = &*self.revision.checkpoint.companions;
         let mut removed = Vec::new();
         for (&relative, old) in before.iter().rev() {
-            if after.get(relative).is_none_or(|new| new.content.is_some() != old.content.is_some())
-            {
-                let path = self.folder.join(relative);
+            let path = self.folder.join(relative);
+            let goes = match after.get(relative) {
+                Some(new) => new.content.is_some() != old.content.is_some(),
+                None if superseded.contains(relative) => self.back_up(old, &path).map(|()| true)?,
+                None => asked.contains(relative),
+            };
+            if goes {
                 self.remove(&path, check_companion(old, &path)?);
                 removed.push(relative);
             }
@@ -303,10 +312,19 @@ impl<'a> FolderEdit<'a> {
                     }
                     Found::Nothing
                 }
-                None => Found::Nothing.check(&path)?,
+                None => check_unchanged(&Found::Nothing, &path)?,
             };
             self.changes.push(Change { path, old, new });
         }
+        Ok(())
+    }
+
+    /// Copies a companion to a name under which no loader reads it.
+    fn back_up(&mut self, companion: &Companion, path: &Path) -> Result<()> {
+        let Some(content) = companion.reopen()? else { return Ok(()) };
+        let copy = path.with_added_extension("bak");
+        let old = check_vacant(&copy)?;
+        self.changes.push(Change { path: copy, old, new: New::File(content, path.into(), None) });
         Ok(())
     }
 
@@ -346,20 +364,25 @@ impl<'a> FolderEdit<'a> {
         let (total, mut before) = (contents.iter().map(|content| content.len()).sum(), 0);
         site.disk.create_folder(&site.store, 0o777).context("create", &site.store)?;
         let (mut replacement, mut written) = (Replacement::default(), HashMap::<_, BlobRef>::new());
+        let mut last_steps = HashMap::<_, usize>::new();
         for (number, change) in self.changes.iter().enumerate() {
-            let (new, path) = (site.new_file(number), change.path.as_path());
-            let old = match written.get(path) {
-                Some(earlier) => Found::File(earlier.lasting_version()?),
-                None => change.old.clone(),
-            };
-            let is_removal = matches!(change.new, New::Nothing);
-            replacement.steps.push(Step { path: self.relative(path), old, is_removal });
-            change.write(site, &new, &mut |done, _| progress(before + done, total))?;
+            let (file, path) = (site.new_file(number), change.path.as_path());
+            change.write(site, &file, &mut |done, _| progress(before + done, total))?;
             if let Some(content) = change.content() {
                 before += content.len();
-                let file = local::open_to_keep(File::options().read(true), &new);
-                written.insert(path, local::adopt(file.context("open", &new)?, path)?);
+                let opened = local::open_to_keep(File::options().read(true), &file);
+                written.insert(path, local::adopt(opened.context("open", &file)?, path)?);
             }
+            let (old, old_file) = match last_steps.insert(path, number) {
+                Some(earlier) => (replacement.steps[earlier].new.clone(), site.new_file(earlier)),
+                None => (change.old.clone(), path.to_owned()),
+            };
+            if old.is_file() {
+                // Without the link, a commit that has replaced this file can only be finished.
+                let _ = site.disk.link(&old_file, &site.old_file(number));
+            }
+            let (new, is_removal) = (Found::at(&file)?, matches!(change.new, New::Nothing));
+            replacement.steps.push(Step { path: self.relative(path), old, new, is_removal });
         }
         for (number, (path, shard)) in self.hidden.iter().enumerate() {
             let (hidden, change) = (site.hidden_file(number), &self.changes[*shard]);
@@ -384,7 +407,7 @@ impl<'a> FolderEdit<'a> {
     fn foresee(&self, written: &HashMap<&Path, BlobRef>) -> Result<Checkpoint> {
         let (source, wanted) = (self.revision.source, self.revision.checkpoint);
         let mut files = BTreeMap::new();
-        files.extend(own_files(source).map(|file| (file.location().path.clone(), file.clone())));
+        files.extend(source.own_files().map(|file| (file.location().path.clone(), file.clone())));
         for change in &self.changes {
             files.remove(&change.path);
         }
@@ -456,7 +479,7 @@ fn has_same_tensors(left: &Checkpoint, right: &Checkpoint) -> bool {
 /// Loaders choose their reader by the ending.
 fn hidden_name(shard: &Path) -> PathBuf {
     let tag = RandomState::new().hash_one(shard);
-    shard.with_file_name(format!(".safetfs-{tag:016x}{EXTENSION}"))
+    shard.with_file_name(format!("{HIDDEN_PREFIX}{tag:016x}{EXTENSION}"))
 }
 
 impl Change {

@@ -4,10 +4,12 @@ pub(crate) mod copy;
 pub(crate) mod disk;
 mod foreseen;
 pub(crate) mod in_place;
+mod modes;
 pub(crate) mod output;
 pub(crate) mod replacement;
 pub(crate) mod revision;
 mod rewrite;
+pub(crate) mod rollback;
 pub(crate) mod room;
 #[cfg(feature = "python")]
 pub(crate) mod save;

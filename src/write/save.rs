@@ -9,5 +9,5 @@ use crate::tensor::content::{ContentRef, Progress};
 
 /// Replaces `path` atomically and durably.
 pub(crate) fn save(path: &Path, content: ContentRef, progress: Progress<'_>) -> Result<()> {
-    Output::File(content).commit(&Target::file(path)?, progress)
+    Output::of_file(content).commit(&Target::file(path)?, progress)
 }

@@ -121,7 +121,11 @@ impl Target {
         let own: HashSet<_> = edited.origin.files().iter().map(real).collect();
         let others = edited.partners.iter().filter(|file| !own.contains(&real(file)));
         let paths = others.filter_map(|file| storage::absolute(file.location().local_path()?).ok());
-        let is_touched = |hop: PathBuf| hop == self.path || hop.parent() == Some(&self.path);
+        // A loader would also find an adapter in a component's folder, and apply it again.
+        let components = edited.layout.components.iter().map(|each| self.path.join(&each.name));
+        let folders: Vec<_> = components.chain([self.path.clone()]).collect();
+        let is_touched =
+            |hop: PathBuf| hop == self.path || folders.iter().any(|it| hop.parent() == Some(it));
         let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {
             return Ok(());
         };

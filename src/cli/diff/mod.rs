@@ -79,7 +79,7 @@ impl Arguments {
         let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
         let dequantize = self.dequantize.as_deref().map(Dequantize::if_quantized).transpose()?;
         let open = |path| {
-            let opened = Arc::new(self.opening.open(&[path])?.with_companions(&[]));
+            let opened = Arc::new(self.opening.open(&[path])?.with_companions(&[])?);
             dequantize
                 .as_ref()
                 .map_or(Ok(opened.clone()), |edit| opened.edited(edit, &output::warn))

@@ -33,6 +33,7 @@ pub(super) fn of(
     let mut merged = base.with_tensors(placed);
     merged.overflows = overflows.into();
     partner::record(&mut merged, adapter);
+    Arc::make_mut(&mut merged.settings_used).push(plan.settings_text());
     leave_out_own_files(&mut merged, adapter);
     findings.mistakes.extend(update_config(base, plan, &mut merged).err());
 

@@ -74,6 +74,13 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// All that the base's config has decided in it.
+    pub fn settings_text(&self) -> String {
+        let names: Vec<_> = self.tensors.keys().collect();
+        serde_json::json!([self.has_transposing, self.tie.is_some(), self.is_untied, names])
+            .to_string()
+    }
+
     /// The tensors that a target changes. `found` is the base's tensor of its name, and `root` the
     /// prefix of its component.
     pub fn names_for(&self, target: &Target<'_>, found: Option<&str>, root: &str) -> Vec<String> {

@@ -8,15 +8,15 @@ use fastrand::Rng;
 use super::simulated_disk::SimulatedDisk;
 use super::{SOURCE, save, scratch};
 use crate::checkpoint::Checkpoint;
-use crate::staging::Staging;
+use crate::staging::{LeftChanges, Staging};
 use crate::write::target::Target;
 
 fn start(folder: &Path, random: &mut Rng) -> (Staging, Arc<SimulatedDisk>) {
     let disk = Arc::new(SimulatedDisk::new(folder, random.fork()));
-    let source = Checkpoint::open(folder.join("in")).unwrap().with_companions(&[]);
+    let source = Checkpoint::open(folder.join("in")).unwrap().with_companions(&[]).unwrap();
     let mut target = Target::new(&folder.join("out"), None, false).unwrap();
     target.disk = disk.clone();
-    (Staging::start(&source.into(), &[], target, false, &|_| {}).unwrap(), disk)
+    (Staging::start(&source.into(), &[], target, LeftChanges::default(), &|_| {}).unwrap(), disk)
 }
 
 /// What a commit makes of the two companions, under any of their names. `None` if it is refused.

@@ -10,24 +10,28 @@ use super::simulated_disk::SimulatedDisk;
 use super::{Tensors, scratch};
 use crate::checkpoint::Checkpoint;
 use crate::edit::Rename;
+use crate::error::Result;
 use crate::staging::Conversion;
 use crate::storage;
 use crate::write::disk::{Disk, RealDisk};
 
 /// As the command does it. Made twice, the edit would show.
-fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) {
-    let mut conversion = Conversion::new(out, max_shard_size, false, Some(&[])).unwrap();
+pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) -> Result<()> {
+    let mut conversion = Conversion::new(out, max_shard_size, false, Some(&[]))?;
     conversion.target.disk = disk;
-    conversion.finish_interrupted(&|_| {}).unwrap();
-    let source = Arc::new(Checkpoint::open(out).unwrap());
-    let done = conversion.already_done(&source).unwrap().unwrap_or_else(|| {
-        let edited = source.edited(&Rename::new("^", "x").unwrap(), &|_| {}).unwrap();
-        conversion.run(&edited, &mut |_, _| Ok(())).unwrap()
-    });
+    conversion.finish_interrupted(&|_| {})?;
+    let source = Arc::new(Checkpoint::open(out)?);
+    let done = if let Some(done) = conversion.already_done(&source)? {
+        done
+    } else {
+        let edited = source.edited(&Rename::new("^", "x")?, &|_| {})?;
+        conversion.run(&edited, &mut |_, _| Ok(()))?
+    };
     assert_eq!(done.conclude(), None);
+    Ok(())
 }
 
-fn prefixed(tensors: Tensors) -> Tensors {
+pub(super) fn prefixed(tensors: Tensors) -> Tensors {
     tensors.into_iter().map(|(name, bytes)| (format!("x{name}"), bytes)).collect()
 }
 
@@ -46,7 +50,7 @@ fn after_power_cuts_the_same_command_makes_the_edit_once() {
         let (before, path) = (tensors_in(folder.path()), folder.path().canonicalize().unwrap());
         assert!(!name.is_empty() || before == old());
         let disk = Arc::new(SimulatedDisk::new(&path, Rng::with_seed(seed)));
-        convert(&path.join(name), size, disk.clone());
+        convert(&path.join(name), size, disk.clone()).unwrap();
         let (after, files) = (prefixed(before.clone()), storage::list(&path).unwrap().len());
         assert!(tensors_in(&path) == after && disk.state().cuts.len() > 10);
 
@@ -57,9 +61,11 @@ fn after_power_cuts_the_same_command_makes_the_edit_once() {
             assert!(found == before || found == after, "neither old nor new");
             // With its record gone it was complete, and running it again would be a second edit.
             let spools = [".safetfs.spool".to_owned(), format!(".{name}.spool")];
-            let records = spools.map(|spool| folder.path().join(spool).join("journal.next"));
-            if found == before || records.iter().any(|record| record.exists()) {
-                convert(&folder.path().join(name), size, Arc::new(RealDisk));
+            let records = spools.map(|spool| {
+                ["journal", "journal.next"].map(|name| folder.path().join(&spool).join(name))
+            });
+            if found == before || records.iter().flatten().any(|record| record.exists()) {
+                convert(&folder.path().join(name), size, Arc::new(RealDisk)).unwrap();
             }
             assert!(tensors_in(folder.path()) == after, "not made exactly once");
             let left = storage::list(folder.path()).unwrap();

@@ -12,7 +12,7 @@ use super::simulated_disk::{Fault, SimulatedDisk};
 use super::{Tensors, read, save, scratch};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::error::Result;
-use crate::staging::{Staging, finish_interrupted};
+use crate::staging::{LeftChanges, Staging, finish_interrupted};
 use crate::storage::{self, local};
 use crate::tensor::content;
 use crate::write::disk::{Disk, RealDisk};
@@ -81,7 +81,13 @@ fn start(folder: &Path, disk: Arc<dyn Disk>) -> Result<Staging> {
     let mut target = Target::new(folder, None, false)?;
     target.disk = disk;
     finish_interrupted(&target, &|_| {})?;
-    Staging::start(&Arc::new(Checkpoint::open(folder)?), &[], target, false, &|_| {})
+    Staging::start(
+        &Arc::new(Checkpoint::open(folder)?),
+        &[],
+        target,
+        LeftChanges::default(),
+        &|_| {},
+    )
 }
 
 /// Swaps two tensors between shards, writes one, and empties a shard. The last shard is untouched.
@@ -229,7 +235,7 @@ fn with_companions() -> (TempDir, Checkpoint, Companions) {
         std::fs::create_dir_all(storage::folder_of(&path(name))).unwrap();
         std::fs::write(path(name), name).unwrap();
     }
-    let source = Checkpoint::open(folder.path()).unwrap().with_companions(&[]);
+    let source = Checkpoint::open(folder.path()).unwrap().with_companions(&[]).unwrap();
     let listed = &source.companions.entries;
     let from = |old: &str, relative: &str| Companion {
         relative: relative.into(),
@@ -248,7 +254,8 @@ fn with_companions() -> (TempDir, Checkpoint, Companions) {
         made("kind", None),
         made("kind/added", Some("added")),
     ];
-    (folder, source.clone(), Companions { entries, ..Companions::default() })
+    let removed = ["gone", "gone/deep", "gone/deep/file", "busy"].map(Into::into).into();
+    (folder, source.clone(), Companions { entries, removed, ..Companions::default() })
 }
 
 fn revised(source: &Checkpoint, companions: Companions) -> Checkpoint {

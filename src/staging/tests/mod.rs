@@ -1,5 +1,6 @@
 //! Tests of a staging with no mount.
 
+mod between_runs;
 mod companions;
 mod concurrency;
 mod conversion;
@@ -16,7 +17,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::{NewAttributes, Staging};
+use super::{LeftChanges, NewAttributes, Staging};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::storage;
@@ -58,7 +59,7 @@ fn start(folder: &Path, out: &str, disk: Arc<dyn Disk>) -> Result<Staging> {
     let shard_size = (!out.ends_with(".safetensors")).then_some(2000);
     let mut target = Target::new(&folder.join(out), shard_size, false)?;
     target.disk = disk;
-    Staging::start(&source, &[], target, false, &|_| {})
+    Staging::start(&source, &[], target, LeftChanges::default(), &|_| {})
 }
 
 fn read(staging: &Staging, number: u64) -> Vec<u8> {

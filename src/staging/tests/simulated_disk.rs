@@ -28,6 +28,10 @@ pub(super) struct Remains(Vec<(PathBuf, Option<StoredBytes>)>);
 type StoredBytes = (Vec<u8>, SystemTime);
 
 impl Remains {
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(path, _)| path == Path::new(name))
+    }
+
     pub fn restore(&self, folder: &Path) {
         for (path, file) in &self.0 {
             let Some((bytes, time)) = file else {

@@ -1,0 +1,37 @@
+use std::cell::Cell;
+use std::path::PathBuf;
+
+use super::{Exit, SUCCESS, output};
+use crate::error::{Context, Result, shown};
+use crate::staging;
+use crate::write::target::Target;
+
+/// Finish a commit or a conversion in place that was interrupted, or abandon it
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The folder or file that was being changed
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    /// Put the old files back instead
+    #[arg(long)]
+    abandon: bool,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<Exit> {
+        let mut target = Target::new(&self.output, None, false)?;
+        if target.path.is_dir() {
+            target.path = target.path.canonicalize().context("find", &self.output)?;
+        }
+        let has_told = Cell::new(false);
+        staging::recover(&target, self.abandon, &|line| {
+            has_told.set(true);
+            output::note(line);
+        })?;
+        if !has_told.get() {
+            target.path.symlink_metadata().context("find", &self.output)?;
+            output::note(&format!("nothing to recover in {}", shown(&target.path)));
+        }
+        Ok(SUCCESS)
+    }
+}

@@ -1,0 +1,40 @@
+//! What a local path holds, in a form that can be stored and compared later.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::local;
+use super::version::Version;
+use crate::error::{Error, Result};
+
+/// What a path leads to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Found {
+    #[default]
+    Nothing,
+    Folder,
+    File(Version),
+}
+
+impl Found {
+    pub fn at(path: &Path) -> Result<Self> {
+        match path.metadata() {
+            Err(cause) if is_absence(&cause) => Ok(Self::Nothing),
+            Err(cause) => Err(Error::io("inspect", path, &cause)),
+            Ok(status) if status.is_dir() => Ok(Self::Folder),
+            Ok(_) => local::at(path).open()?.lasting_version().map(Self::File),
+        }
+    }
+
+    pub fn is_file(&self) -> bool {
+        matches!(self, Self::File(_))
+    }
+}
+
+/// Whether an error means only that nothing is at the path.
+pub(crate) fn is_absence(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}

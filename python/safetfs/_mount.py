@@ -20,8 +20,9 @@ def _run(*words: StrPath) -> dict[str, Any]:
     import subprocess
 
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
-    command = [sys.executable, "-P", "-m", "safetfs", *words, "--json"]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", "safetfs._child"]
+    given = json.dumps([*map(os.fspath, words), "--json"])
+    done = subprocess.run(command, input=given, capture_output=True, encoding="utf-8")
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
     report: dict[str, Any] = json.loads(done.stdout)
@@ -59,6 +60,7 @@ def mount(
     max_shard_size: int | str | None = None,
     force: bool = False,
     discard: bool = False,
+    resume: bool = False,
     direct_io: bool = False,
     variant: str | None = None,
     anonymous: bool = False,
@@ -66,17 +68,19 @@ def mount(
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
 
     With an `output`, leaving the block commits `staging/` or raises. After an exception nothing is
-    committed; the next call resumes the changes with a warning, or with `discard` drops them. With
-    no `source`, the staging starts empty.
+    committed, and the changes are kept. The next call then raises, unless it is told to `resume`
+    them or to `discard` them. With no `source`, the staging starts empty.
     """
     import tempfile
 
+    if resume and discard:
+        raise ValueError("give resume=True or discard=True, not both")
     switches = {"--force": force, "--discard": discard, "--direct-io": direct_io}
+    # A script that is run again makes its edits again, so it must not start from the earlier ones.
+    switches["--no-resume"] = output is not None and not resume
     options = [switch for switch, is_on in switches.items() if is_on]
     options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
     if source is not None:
-        # Here its errors are Python's own.
-        Source(paths_of(source), variant, anonymous)
         options += ["--anonymous"] if anonymous else []
         options += [] if variant is None else [f"--variant={variant}"]
         # With a leading dash, a path would be taken for an option.
@@ -92,7 +96,13 @@ def mount(
     ).absolute()
     owner, out = os.getpid(), None if output is None else os.path.abspath(output)
     try:
-        started = _run(*words, root, *options)
+        try:
+            started = _run(*words, root, *options)
+        except SafetensorError:
+            # If the source is at fault, this raises Python's own error for it.
+            if source is not None:
+                Source(paths_of(source), variant, anonymous)
+            raise
         try:
             # A filter can make a warning an exception, which must not leave the mount behind.
             for message in started["warnings"]:
@@ -104,7 +114,7 @@ def mount(
             if output is not None:
                 error.add_note(
                     f"Changes staged for {output} are kept: "
-                    "mount it again, without discard=True, to resume."
+                    "mount it again with resume=True to go on from them, or with discard=True."
                 )
             raise
         finally:

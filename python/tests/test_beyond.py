@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import safetfs
 import torch
-from support import (
+from support import build, (
     DISTIL,
     EXAMPLE,
     ROOT,
@@ -170,14 +170,32 @@ def test_mount_keeps_the_changes_when_it_cannot_commit(tmp):
         raise KeyError
     resumed = partial(pytest.warns, safetfs.CheckpointWarning, match="resumed the changes")
     refused = pytest.raises(safetfs.SafetensorError, match="w: has no dtype")
-    with resumed() as caught, refused, safetfs.mount(None, out):
+    with resumed() as caught, refused, safetfs.mount(None, out, resume=True):
         pass
     assert [warning.filename for warning in caught] == [__file__]
     assert not out.exists()
-    with resumed(), safetfs.mount(None, out) as root:
+    with resumed(), safetfs.mount(None, out, resume=True) as root:
         (root / "staging/w.json").write_text('{"dtype": "U8", "shape": []}')
     assert contents(out) == {"w": ("U8", [], b"x")}
     assert not spool_of(out).exists()
+
+
+def test_a_script_that_is_run_again_does_not_start_from_its_earlier_edits(tmp):
+    source, out = write(tmp / "m.safetensors", build({"w": b"a"})), tmp / "out.safetensors"
+
+    def script(fails, **options):
+        with safetfs.mount(source, out, **options) as root:
+            (root / "staging/w").write_bytes(bytes([(root / "staging/w").read_bytes()[0] + 1]))
+            assert not fails
+
+    with pytest.raises(AssertionError):
+        script(fails=True)
+    for _ in range(2):
+        with pytest.raises(safetfs.SafetensorError, match=r"discard=True.*resume=True"):
+            script(fails=False)
+    with pytest.warns(safetfs.CheckpointWarning, match="discarded"):
+        script(fails=False, discard=True)
+    assert contents(out) == {"w": ("U8", [1], b"b")}
 
 
 def test_mount_raises_if_its_daemon_has_died(tmp):

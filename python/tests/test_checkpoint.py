@@ -146,10 +146,23 @@ def test_a_script_that_was_killed_while_saving_does_not_edit_twice(tmp):
     folder = model(tmp / "in")
     killer = ["strace", "-o", tmp / "log", "-e", "inject=rename:signal=KILL:when=7"]
     run("convert", folder, folder, "--rename", "^", "x", prefix=killer, code=None)
-    with pytest.raises(safetfs.SafetensorError, match="already changed"):
+    with pytest.raises(safetfs.SafetensorError, match="safetfs recover"):
         safetfs.Checkpoint(folder).rename("^", "x").save(folder)
+    run("recover", folder)
     assert loaded(folder) == {f"x{name}": data for name, data in OLD.items()}
     assert not list(folder.glob(".safetfs*"))
+
+
+def test_weights_are_never_saved_with_the_config_of_a_later_version(tmp):
+    write(tmp / "in/config.json", b'{"dtype": "float32"}')
+    shutil.copy(EXAMPLE, tmp / "in/model.safetensors")
+    opened, file = safetfs.Checkpoint(tmp / "in"), safetfs.safe_open(tmp / "in", "np")
+    run("convert", tmp / "in", tmp / "in", "--cast", "bf16")
+    opened.save(tmp / "out")
+    assert json.loads((tmp / "out/config.json").read_text()) == {"dtype": "float32"}
+    assert contents(tmp / "out") == contents(EXAMPLE)
+    with pytest.raises(OSError, match="replaced after it was opened"):
+        safetfs.Checkpoint(file)
 
 
 def test_companions_go_with_it(tmp):
@@ -169,8 +182,10 @@ def test_ctrl_c_in_the_last_steps_of_a_save_does_not_lead_to_a_second_edit(tmp):
     command = [*tracer, sys.executable, "-B", "-c", script, file]
     said = subprocess.run(command, capture_output=True, text=True).stderr
     assert said.endswith("KeyboardInterrupt\nThe checkpoint was saved before this.\n")
-    with pytest.raises(safetfs.SafetensorError, match="already changed"):
-        safetfs.Checkpoint(file).rename("^", "x").save(file)
+    # A scheduler may start it again any number of times.
+    for _ in range(2):
+        with pytest.raises(safetfs.SafetensorError, match="already changed"):
+            safetfs.Checkpoint(file).rename("^", "x").save(file)
     assert set(contents(file)) == {f"x{name}" for name in OLD}
 
 

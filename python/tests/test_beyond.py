@@ -13,10 +13,11 @@ import pytest
 import safetensors.torch
 import safetfs
 import torch
-from support import build, (
+from support import (
     DISTIL,
     EXAMPLE,
     ROOT,
+    build,
     bytes_read,
     contents,
     kill,

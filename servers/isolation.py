@@ -6,6 +6,7 @@ from pathlib import Path
 from .bucket import KEY, SECRET
 
 PREFIXES = (
+    "ARM_",
     "AWS_",
     "AZURE_",
     "AZBLOB_",
@@ -41,6 +42,7 @@ def isolated(folder: Path) -> dict[str, str]:
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"http://{NOWHERE}",
         "NO_GCE_CHECK": "true",
         "GCE_METADATA_HOST": NOWHERE,
+        "AZURE_IMDS_ENDPOINT": f"http://{NOWHERE}",
         "AZURE_CONFIG_DIR": str(folder / "azure"),
         # With no secret at all, Azure's metadata address would be asked for one.
         "AZURE_STORAGE_SAS_TOKEN": "sig=unused",

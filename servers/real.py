@@ -140,7 +140,10 @@ def azurite(folder: Path) -> Iterator[ObjectStore]:
 
     def put(key: str, data: bytes) -> None:
         container, name = key.split("/", 1)
-        client.get_blob_client(container, name).upload_blob(data, overwrite=True)
+        # A key that ends in a slash makes a directory, as blobfuse and Hadoop mark one.
+        mark = {"hdi_isfolder": "true"} if name.endswith("/") else None
+        blob = client.get_blob_client(container, name.rstrip("/"))
+        blob.upload_blob(data, overwrite=True, metadata=mark)
 
     with running(words, port, folder, AZURITE_ACCOUNTS=f"{AZURE_ACCOUNT}:{AZURE_KEY}"):
         client.create_container("models")

@@ -51,6 +51,8 @@ class Reply:
     # After this many bytes of a file, the connection ends in the way that `ending` names.
     cut: int | None = None
     ending: Literal["close", "reset", "stall"] = "close"
+    # This part of it never ends, though a byte of it comes every 20 ms.
+    drips: Literal["head", "body"] | None = None
 
 
 def file_reply(path: Path, span: range | None) -> Reply:
@@ -135,11 +137,16 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.tamper(request, reply) or reply
         length = len(reply.body if isinstance(reply.body, bytes) else reply.body[1])
         self.send_response(reply.status)
+        if reply.drips == "head":
+            self.flush_headers()
+            self.drip()
         for name, value in ({"Content-Length": str(length)} | reply.headers).items():
             self.send_header(name, value)
         self.end_headers()
         if request.method == "HEAD":
             return
+        if reply.drips == "body":
+            self.drip()
         if isinstance(reply.body, bytes):
             self.wfile.write(reply.body)
         else:
@@ -161,6 +168,11 @@ class Handler(BaseHTTPRequestHandler):
                 if not sent:
                     raise ConnectionAbortedError
                 request.sent -= count - sent
+
+    def drip(self) -> None:
+        while not self.server.stopping.wait(0.02):
+            self.wfile.write(b"x")
+        raise ConnectionAbortedError
 
     def break_off(self, ending: str) -> None:
         if ending == "stall":

@@ -8,7 +8,8 @@ import signal
 import subprocess
 
 import pytest
-from remote_support import FILE, MIB, cat, one_file, sent
+from remote_support import FILE, MIB, cat, matrix, one_file, sent
+from safetensors.numpy import load_file, save
 from support import BINARY, disk, eventually, run, shell, write
 
 
@@ -114,6 +115,54 @@ def test_one_that_cannot_be_written(web, served, tmp, root, kind):
         assert done.stderr.count(b"not being cached") == 1
         assert sent(web) < 25 * MIB
         assert kind != "another user's" or not os.listdir(folder / "cache/v1-0")
+
+
+@pytest.fixture
+def small_disk(tmp, root, apart, monkeypatch):
+    """It holds the cache, and has room for one copy of what is served but not for two."""
+    with disk(tmp / "disk", "ext4", "48M") as folder:
+        monkeypatch.setenv("SAFETFS_CACHE", str(folder / "cache"))
+        yield folder
+
+
+@pytest.mark.parametrize("case", ["empty", "full", "an option", "not in use", "a local source"])
+def test_it_gives_way_to_an_output(web, served, small_disk, monkeypatch, case):
+    (w, source), out = served, small_disk / FILE
+    if case != "empty":
+        cat(source)
+        assert shutil.disk_usage(small_disk).free < len(w)
+    options = []
+    if case in ["an option", "not in use"]:
+        monkeypatch.setenv("SAFETFS_CACHE", str(web.folder / "other"))
+        options = ["--cache", small_disk / "cache", *["--cache-size=0"] * (case == "not in use")]
+    if case == "a local source":
+        source = web.folder / FILE
+    before = usage("--cache", small_disk / "cache")["used"]
+    assert run("convert", source, out, "--dry-run", *options).stderr == ""
+    assert usage("--cache", small_disk / "cache")["used"] >= before
+    run("convert", source, out, *options)
+    assert load_file(out)["w"].tobytes() == w
+
+
+def test_it_gives_way_to_staged_edits_and_their_commit(web, small_disk, mount):
+    w = one_file(web.folder, mebibytes=14)
+    one_file(web.folder / "other", seed=1, mebibytes=32)
+    cat(f"{web.url}/other/{FILE}")
+    assert shutil.disk_usage(small_disk).free < w.nbytes
+    mounted = mount(f"{web.url}/{FILE}", "--output", small_disk / FILE)
+    with open(mounted / "staging/w", "r+b") as file:
+        file.write((-w).tobytes())
+    run("unmount", mounted)
+    assert (load_file(small_disk / FILE)["w"] == -w).all()
+
+
+def test_it_stays_if_that_would_not_help(web, served, small_disk, tmp):
+    cat(served[1])
+    one_file(tmp / "large", mebibytes=48)
+    assert "No space" in run("convert", tmp / "large" / FILE, small_disk / FILE, code=1).stderr
+    write(tmp / "small" / FILE, save({"w": matrix(0)}))
+    run("convert", tmp / "small" / FILE, small_disk / FILE)
+    assert usage()["used"] > 24 * MIB
 
 
 def test_processes_share_the_work(web, served, tmp):

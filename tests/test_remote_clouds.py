@@ -150,6 +150,12 @@ def test_single_sign_on(bucket, w, web, profile, tmp, monkeypatch):
     assert asked.query == {"account_id": "123456789012", "role_name": "Reader"}
     assert bucket.requests[-1].headers["x-amz-security-token"] == "of-the-role"
 
+    config, grant = tmp / "aws-config", web.tamper
+    config.write_text(config.read_text().replace("work", "default").replace("sso_role", "SSO_ROLE"))
+    monkeypatch.delenv("AWS_PROFILE")
+    web.tamper = lambda request, reply: grant(request, reply) if web.requests[1:] else Reply(500)
+    assert cat(SOURCE) == w
+
 
 def test_google_storage(bucket, mount, tmp, monkeypatch):
     files, bucket.token = sharded(), "of-google"
@@ -179,7 +185,7 @@ def test_a_google_service_account_signs_with_its_key(bucket, w, tmp, monkeypatch
     }
     bucket.token, issued = "issued", b'{"access_token": "issued", "expires_in": 3600}'
     with Tunnel(tmp, "oauth2.googleapis.com") as google:
-        google.tamper = lambda request, reply: Reply(200, body=issued)
+        google.tamper = lambda it, reply: Reply(200 if google.requests[1:] else 500, body=issued)
         for name, value in {
             "GOOGLE_APPLICATION_CREDENTIALS": write(tmp / "key.json", json.dumps(account).encode()),
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": bucket.url,
@@ -188,7 +194,11 @@ def test_a_google_service_account_signs_with_its_key(bucket, w, tmp, monkeypatch
         }.items():
             monkeypatch.setenv(name, str(value))
         assert cat(f"gs://models/{FILE}") == w
-        (asked,) = google.take()
+        _, asked = google.take()
+        google.tamper = lambda request, reply: Reply(400, body=b'{"error": "invalid_grant"}')
+        bucket.take()
+        refusal("gs://public", "key.json gives no credentials", "rejected")
+        assert bucket.take() == []
     claims, _, signature = parse_qs(asked.body)[b"assertion"][0].rpartition(b".")
     signature = base64.urlsafe_b64decode(signature + b"==")
     key.public_key().verify(signature, claims, padding.PKCS1v15(), hashes.SHA256())

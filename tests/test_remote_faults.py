@@ -12,6 +12,7 @@ import pytest
 from remote_support import FILE, MIB, cat, one_file, refusal, sent
 from support import BINARY, eventually, run, status
 
+from servers.tunnel import Tunnel
 from servers.web import Reply, file_reply
 
 LOGIN = Reply(200, {"Content-Type": "text/html"}, b"<!doctype html><title>Sign in</title>")
@@ -20,6 +21,13 @@ LOGIN = Reply(200, {"Content-Type": "text/html"}, b"<!doctype html><title>Sign i
 def cut(ending, after):
     def fault(request, reply):
         reply.cut, reply.ending = after, ending
+
+    return fault
+
+
+def dripping(part):
+    def fault(request, reply):
+        reply.drips = part
 
     return fault
 
@@ -113,6 +121,31 @@ def test_faults_at_random(web, served, cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SAFETFS_PATIENCE", "15")
         assert cat(source, "tensors/w", "--cache-size", cache) == w
+
+
+@pytest.mark.parametrize("part", ["head", "body"])
+@pytest.mark.parametrize("what", ["a file", "a listing", "credentials"])
+def test_a_server_that_drips(bucket, web, monkeypatch, what, part):
+    one_file(bucket.folder / "models", mebibytes=1)
+    monkeypatch.setenv("SAFETFS_PATIENCE", "0.9")
+    slow = Reply(200, body=bytes(MIB), drips=part)
+    if what == "a file":
+        bucket.tamper = lambda it, reply: it.span and in_the_data(it) and dripping(part)(it, reply)
+    elif what == "a listing":
+        bucket.tamper = lambda request, reply: slow
+    else:
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", web.url)
+        web.tamper = lambda request, reply: slow
+    refusal("s3://models", "too slowly", command="cat", words=["tensors/w"])
+
+
+def test_a_drip_through_a_proxy_and_tls(apart, tmp, monkeypatch):
+    with Tunnel(tmp, "slow.invalid") as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(proxy.issuer))
+        proxy.tamper = lambda request, reply: Reply(200, drips="head")
+        refusal(f"https://slow.invalid/{FILE}", "too slowly")
 
 
 def test_a_broken_reply_is_resumed_from_its_last_byte(web, served):

@@ -124,6 +124,63 @@ def test_refusals(hub, main, monkeypatch):
     assert not any("authorization" in request.headers for request in hub.take())
 
 
+@pytest.mark.parametrize(
+    "refused",
+    [
+        Reply(402, {"X-Error-Code": "EgressLimitReached", "X-Error-Message": "1 TB in 30 days"}),
+        Reply(403, {"X-Error-Message": "Access to this resource is disabled."}),
+        Reply(401, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Your request is pending"}),
+        Reply(400, body=b'{"error": "That revision is ambiguous"}'),
+        Reply(500, body=b'{"errors": [{"message": "We are working on it"}]}'),
+    ],
+)
+def test_a_refusal_has_the_hubs_own_words(hub, refused):
+    hub.tamper = lambda request, reply: refused
+    script = """
+        import huggingface_hub as hub
+        try: hub.model_info("org/name")
+        except hub.errors.HfHubHTTPError as error: print(error.server_message)
+    """
+    words = python(script).strip()
+    assert words != "None"
+    refusal(SOURCE, f"the Hub says: {words}")
+
+
+def test_the_hubs_words_for_a_file_leave_out_the_token(hub, main, monkeypatch):
+    one_file(main, mebibytes=1)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    refused = Reply(403, {"X-Error-Message": f"{hub.token} may not read gated repositories"})
+    hub.tamper = lambda request, reply: "/resolve/" in request.path and refused
+    assert hub.token not in refusal(SOURCE, "may not read gated repositories")
+
+
+def test_what_is_not_supported_is_named(hub, monkeypatch):
+    refusal(f"hf://buckets/org/name/{FILE}", "buckets are not supported", "hf buckets cp")
+    refusal(f"https://huggingface.co/buckets/org/name/resolve/{FILE}", "buckets are not supported")
+    monkeypatch.setenv("HF_OIDC_RESOURCE", "org/name")
+    refusal(SOURCE, "HF_OIDC_RESOURCE", "hf auth token")
+    assert hub.requests == []
+
+
+def test_a_token_that_is_renewed_is_read_again(hub, main, mount):
+    w, hub.private = one_file(main), {"org/name"}
+    file = Path(os.environ["HF_HOME"], "token")
+    write(file, hub.token.encode())
+    mounted = mount(SOURCE)
+    hub.token = "hf_renewed"
+    file.write_text(hub.token)
+    hub.storage.generation += 1
+    assert (mounted / "tensors/w").read_bytes() == w.tobytes()
+
+
+def test_a_public_mount_takes_up_no_token_later(hub, main, mount):
+    w, mounted = one_file(main), mount(SOURCE)
+    write(Path(os.environ["HF_HOME"], "token"), hub.token.encode())
+    hub.storage.generation += 1
+    assert (mounted / "tensors/w").read_bytes() == w.tobytes()
+    assert not any("authorization" in request.headers for request in hub.requests)
+
+
 def test_a_rate_limit_is_waited_out(hub, main):
     w, times = one_file(main, mebibytes=1), []
 
@@ -154,10 +211,15 @@ def test_offline_what_is_cached_still_opens(hub, main, monkeypatch):
     assert hub.take() + hub.storage.take() == []
 
 
-def test_what_the_hubs_client_has_downloaded_is_not_fetched(hub, main, monkeypatch, mount):
+@pytest.mark.parametrize("has_links", [True, False])
+def test_what_the_hubs_client_has_downloaded_is_not_fetched(
+    hub, main, monkeypatch, mount, has_links
+):
     w = one_file(main)
+    monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", str(not has_links))
     python(f"import huggingface_hub as hub; hub.hf_hub_download('org/name', '{FILE}')")
     assert sent(hub.storage) > 12 * MIB
+    assert next(Path(os.environ["HF_HOME"]).rglob(FILE)).is_symlink() == has_links
     assert (mount(SOURCE) / "model" / FILE).read_bytes() == (main / FILE).read_bytes()
     run("cache", "--clear")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -65,6 +65,9 @@ def test_azure(apart, mount, tmp, monkeypatch):
         setting = "AZURE_STORAGE_CONNECTION_STRING"
         monkeypatch.setenv(setting, f"{account};AccountKey={real.AZURE_KEY};")
         source = check_store(store, "az", mount)
+        store.put(f"{FOLDER}/empty directory/", b"")
+        run("convert", source, tmp / "out")
+        assert [path.name for path in (tmp / "out").glob("empty*")] == ["empty"]
         monkeypatch.setenv(setting, f"{account};AccountKey=d3Jvbmc=")
         refusal(source, "403")
 

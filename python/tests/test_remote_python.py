@@ -1,6 +1,7 @@
 """Remote sources from Python."""
 
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +12,8 @@ import pytest
 import safetensors.numpy
 import safetfs
 import safetfs.numpy
-from remote_support import FILE, MIB, matrix, one_file, sent, sharded, write_all
-from support import ROOT, eventually, python, shell, write
+from remote_support import FILE, MIB, cat, matrix, one_file, sent, sharded, write_all
+from support import ROOT, disk, eventually, python, shell, write
 
 
 def test_every_way_in(hub, tmp):
@@ -31,6 +32,21 @@ def test_every_way_in(hub, tmp):
         safetfs.safe_open("hf://org/other", "np")
     with pytest.raises(safetfs.SafetensorError, match="not a local path"):
         safetfs.Checkpoint(source).save("hf://org/name")
+
+
+@pytest.mark.parametrize("way", ["save_file", "Writer"])
+def test_the_cache_gives_way_to_a_save(web, root, tmp, monkeypatch, way):
+    w = one_file(web.folder, mebibytes=24)
+    with disk(tmp / "disk", "ext4", "48M") as folder:
+        monkeypatch.setenv("SAFETFS_CACHE", str(folder / "cache"))
+        cat(f"{web.url}/{FILE}")
+        assert shutil.disk_usage(folder).free < w.nbytes
+        if way == "Writer":
+            with safetfs.Writer(folder / FILE) as writer:
+                writer.add("w", w)
+        else:
+            safetfs.numpy.save_file({"w": w}, folder / FILE)
+        np.testing.assert_equal(safetensors.numpy.load((folder / FILE).read_bytes()), {"w": w})
 
 
 def test_scattered_rows_fetch_only_their_blocks(web):

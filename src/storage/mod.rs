@@ -16,6 +16,7 @@ pub(crate) mod per_process;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod state_folder;
+pub(crate) mod space;
 mod store;
 pub(crate) mod traffic;
 mod url;

@@ -88,7 +88,7 @@ impl Writer {
         let mut end = self.length;
         tensor.content.stream(|chunk| {
             progress(end, end)?;
-            self.waiting.write_all_at(chunk, end).context("write", &self.target.path)?;
+            room::write_at(&self.waiting, end, chunk).context("write", &self.target.path)?;
             end += chunk.len() as u64;
             Ok(())
         })?;

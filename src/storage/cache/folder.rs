@@ -114,11 +114,21 @@ pub(super) fn open_own(path: &Path) -> Option<(File, Metadata)> {
     Some((file, status))
 }
 
+/// Removes a file, and frees its blocks even if a fetch that has stalled still has it open.
 pub(super) fn remove(path: &Path) -> Result<()> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().write(true).custom_flags(flags).open(path);
     match std::fs::remove_file(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.context("remove", path),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        removed => removed.context("remove", path)?,
     }
+    // One with another name, as in a backup, is not ours to empty.
+    if let Ok(file) = file
+        && file.metadata().is_ok_and(|status| status.nlink() == 0)
+    {
+        let _ = file.set_len(0);
+    }
+    Ok(())
 }
 
 fn is_ours(status: &Metadata) -> bool {

@@ -5,6 +5,7 @@
 
 mod claim;
 mod folder;
+mod reclaim;
 mod room;
 mod segment;
 
@@ -18,6 +19,7 @@ use sha2::{Digest, Sha256};
 
 pub(super) use self::claim::Claim;
 pub(crate) use self::folder::Folder;
+pub(crate) use self::reclaim::{reclaim, reclaimable};
 use self::room::Room;
 use self::segment::{SEGMENT, Segment};
 use super::options::RemoteOptions;
@@ -52,10 +54,12 @@ impl Cache {
     /// `None` if there is to be no cache.
     pub fn open(options: &RemoteOptions) -> Result<Option<Self>> {
         let limit = options.cache_limit()?;
+        // Even one that is not to be used may be full from an earlier run.
+        let chosen = options.cache_folder().inspect(|chosen| reclaim::register(chosen));
         if limit == 0 {
             return Ok(None);
         }
-        let folder = Folder::under(&options.cache_folder()?);
+        let folder = Folder::under(&chosen?);
         Ok(Some(Self { folder, limit, has_warned: AtomicBool::new(false) }))
     }
 

@@ -10,6 +10,7 @@ use std::io::Write;
 use super::claim::Claim;
 use super::folder::{self, Folder, TALLY};
 use crate::error::{Context, Error, Result, in_units, shown};
+use crate::storage::space::Space;
 
 /// What one byte of the tally stands for.
 const UNIT: u64 = 16 << 10;
@@ -23,51 +24,60 @@ pub(super) struct Room<'a> {
 }
 
 impl<'a> Room<'a> {
-    /// Fails if the disk is nearly full: the user's own files need it more.
     pub fn open(folder: &'a Folder, limit: u64) -> Result<Self> {
-        let disk = rustix::fs::statvfs(&folder.path).context("inspect", &folder.path)?;
-        let (free, size) = (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize);
-        if free < RESERVE.min(size / 20) {
-            let (path, free) = (shown(&folder.path), in_units(free));
-            return Err(Error::invalid(format!("the disk of {path} has only {free} free")));
-        }
         Ok(Self { folder, tally: folder.create(TALLY, true)?, limit })
     }
 
-    /// Returns whether `bytes` more may be stored.
+    /// Returns whether `bytes` more may be stored. Fails if the disk is nearly full: the user's own
+    /// files need it more.
     pub fn take(&mut self, bytes: u64) -> Result<bool> {
+        if let Some(disk) = Space::of(&self.tally)
+            && disk.available < RESERVE.min(disk.size / 20)
+        {
+            let path = shown(&self.folder.path);
+            let free = in_units(disk.available);
+            return Err(Error::invalid(format!("the disk of {path} has only {free} free")));
+        }
         // The limit has some slack, which the segments' tables come out of.
         let units = bytes.div_ceil(UNIT);
-        if (self.counted()? + units) * UNIT > self.limit / 20 * 19
+        if (counted(&self.tally, self.folder)? + units) * UNIT > self.limit / 20 * 19
             && let Some(_claim) = Claim::of_eviction(self.folder)?
         {
-            self.evict()?;
+            evict(self.folder, |_| self.limit / 20 * 17)?;
         }
-        if (self.counted()? + units) * UNIT > self.limit {
+        if (counted(&self.tally, self.folder)? + units) * UNIT > self.limit {
             return Ok(false);
         }
         self.tally.write_all(&vec![0; units as usize]).context("write in", &self.folder.path)?;
         Ok(true)
     }
+}
 
-    fn counted(&self) -> Result<u64> {
-        Ok(self.tally.metadata().context("inspect", &self.folder.path)?.len())
-    }
+fn counted(tally: &File, folder: &Folder) -> Result<u64> {
+    Ok(tally.metadata().context("inspect", &folder.path)?.len())
+}
 
-    /// Records go last: they are small, and without them nothing opens offline.
-    fn evict(&self) -> Result<()> {
-        let (before, mut all) = (self.counted()?, self.folder.contents()?);
-        all.sort_by_key(|each| (each.is_record, each.used));
-        let mut total: u64 = all.iter().map(|each| each.bytes).sum();
-        for each in all {
-            if total <= self.limit / 20 * 17 {
-                break;
-            }
-            folder::remove(&each.path)?;
-            total -= each.bytes;
+/// Removes files until the cache is down to the size that `goal` makes of its present one, and
+/// returns how many bytes that frees. Records go last: they are small, and without them nothing
+/// opens offline.
+pub(super) fn evict(folder: &Folder, goal: impl FnOnce(u64) -> u64) -> Result<u64> {
+    let before = folder.path.join(TALLY).metadata().map_or(0, |status| status.len());
+    let mut all = folder.contents()?;
+    all.sort_by_key(|each| (each.is_record, each.used));
+    let total: u64 = all.iter().map(|each| each.bytes).sum();
+    let excess = total.saturating_sub(goal(total));
+    let mut freed = 0;
+    for each in all {
+        if freed >= excess {
+            break;
         }
-        let added_meanwhile = self.counted()?.saturating_sub(before);
-        let units = total.div_ceil(UNIT) + added_meanwhile;
-        self.tally.set_len(units).context("write in", &self.folder.path)
+        folder::remove(&each.path)?;
+        freed += each.bytes;
     }
+    folder.prepare()?;
+    let tally = folder.create(TALLY, true)?;
+    let added_meanwhile = counted(&tally, folder)?.saturating_sub(before);
+    let units = (total - freed).div_ceil(UNIT) + added_meanwhile;
+    tally.set_len(units).context("write in", &folder.path)?;
+    Ok(freed)
 }

@@ -9,12 +9,13 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
 use ureq::{Agent, AsSendBody, Proxy};
 
-use super::address;
 use super::proxies::Proxies;
 use super::reply::{Reply, broken, failure};
 use super::retry::{Attempt, Patience};
+use super::{address, pace};
 use crate::error::{Error, Result, shown};
 use crate::storage::options::path_variable;
 use crate::storage::per_process::{PerProcess, lock};
@@ -135,7 +136,8 @@ impl Client {
             .timeout_connect(stall)
             .timeout_per_read(stall)
             .timeout_per_write(stall);
-        Ok(config.build().new_agent())
+        let connector = pace::connector(self.patience.stall());
+        Ok(Agent::with_parts(config.build(), connector, DefaultResolver::default()))
     }
 
     fn roots(&self) -> Result<Vec<Certificate<'static>>> {

@@ -205,6 +205,10 @@ fn whole_blocks(file: &RemoteFile, range: &Range<u64>) -> Range<u64> {
 
 impl Arrival for Flight {
     fn wait(self: Arc<Self>, limit: Duration) -> bool {
+        if self.is_inherited() {
+            // The read itself starts a flight of this process.
+            return true;
+        }
         Fetcher::of_this_process().hurry(&self);
         self.await_arrival(self.range.end, limit).unwrap_or(true)
     }

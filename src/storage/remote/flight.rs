@@ -24,6 +24,8 @@ pub(super) struct Flight {
     pub range: Range<u64>,
     /// Whether it fetches even what the cache claims to have, and keeps all of it in memory.
     is_forced: bool,
+    /// The process whose threads fly it.
+    process: u32,
     pub has_started: AtomicBool,
     /// Whether a reader is waiting for it.
     pub is_urgent: AtomicBool,
@@ -52,7 +54,13 @@ impl Flight {
         memory: &'static AtomicU64,
     ) -> Self {
         let (has_started, is_urgent, state, moved) = Default::default();
-        Self { file, range, is_forced, has_started, is_urgent, memory, state, moved }
+        let process = std::process::id();
+        Self { file, range, is_forced, process, has_started, is_urgent, memory, state, moved }
+    }
+
+    /// Whether it came with a `fork`. Then it never lands, and its lock may be held for ever.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     /// Whether a new reader should join it.
@@ -183,5 +191,33 @@ impl Receiver for Landing<'_> {
                 state.arrived = offset + block.len() as u64;
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::storage::Arrival;
+    use crate::storage::remote::service::{Entry, Proof};
+    use crate::storage::remote::testing::Server;
+
+    #[test]
+    fn a_forked_child_does_not_wait_for_its_parents_flight() {
+        static MEMORY: AtomicU64 = AtomicU64::new(0);
+        let listed = ("a".to_owned(), Entry::listed(1, 0, "tag", Proof::ETag));
+        let file = RemoteFile::new("a".into(), Server::new(), None, listed);
+        let flight = Arc::new(Flight::new(file.into(), 0..1, false, &MEMORY));
+        let _held = lock(&flight.state);
+        let mut status = -1;
+        // SAFETY: the child makes one call, and then exits or is ended by its alarm.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                libc::_exit(i32::from(!flight.clone().wait(Duration::ZERO)));
+            }
+            libc::waitpid(child, &raw mut status, 0);
+        }
+        assert_eq!(status, 0);
     }
 }

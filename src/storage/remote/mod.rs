@@ -5,10 +5,12 @@
 
 mod address;
 mod client;
+mod credentials;
 mod fetcher;
 mod file;
 mod flight;
 mod object;
+mod pace;
 mod proxies;
 mod ranges;
 mod reply;
@@ -16,7 +18,6 @@ mod retry;
 mod service;
 mod services;
 mod shared;
-mod signing;
 mod store;
 #[cfg(test)]
 pub(crate) mod testing;

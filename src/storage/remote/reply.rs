@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use http::{Response, StatusCode, Uri};
 use ureq::Body;
 
-use super::address;
 use super::retry::{Attempt, Setback};
+use super::{address, pace};
 use crate::error::{Error, Kind};
 
 /// The most that a page of a listing, or any other document, may take.
@@ -144,6 +144,12 @@ pub(super) fn broken(origin: &str, cause: ureq::Error) -> Setback {
         _ => {}
     }
     let message = match cause {
+        ureq::Error::Timeout(pace::TOO_SLOW) => {
+            let error = failure(format!("{origin} sends too slowly"));
+            return Setback::Passing(error.with_hint(
+                "check your network and the server; on a very slow link, raise SAFETFS_PATIENCE",
+            ));
+        }
         ureq::Error::Timeout(_) => format!("{origin} has stopped answering"),
         ureq::Error::HostNotFound => format!("the host of {origin} was not found"),
         ureq::Error::Io(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {

@@ -63,9 +63,14 @@ impl Patience {
         Ok(Self { limit, has_answered, has_given_up, started: Instant::now(), told_until })
     }
 
-    /// How long a connection may stay silent.
+    /// How long a connection may stay silent, or nearly so.
     pub fn stall(&self) -> Duration {
         self.limit / 3
+    }
+
+    /// How long a program may take to print credentials. It may be waiting for its user.
+    pub fn for_command(&self) -> Duration {
+        2 * self.limit
     }
 
     pub fn note_answer(&self) {

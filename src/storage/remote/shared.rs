@@ -22,19 +22,20 @@ impl<T> Default for Shared<T> {
 
 impl<T> Shared<T> {
     /// Returns it with whether it is new. Threads that have waited for an attempt share its
-    /// failure too, or each would sit out a stall in its turn.
+    /// failure too, or each would sit out a stall in its turn. `fetch` is given the one that it replaces.
     pub fn get(
         &self,
         is_good: impl Fn(&T) -> bool,
-        fetch: impl FnOnce() -> Attempt<T>,
+        fetch: impl FnOnce(Option<&T>) -> Attempt<T>,
     ) -> Attempt<(Arc<T>, bool)> {
         let (asked, mut state) = (Instant::now(), lock(&self.0));
-        match &*state {
+        let old = match &*state {
             State::Known(known) if is_good(known) => return Ok((known.clone(), false)),
             State::Failed(time, setback) if *time > asked => return Err(setback.clone()),
-            _ => {}
-        }
-        let fetched = fetch().map(Arc::new);
+            State::Known(known) => Some(&**known),
+            _ => None,
+        };
+        let fetched = fetch(old).map(Arc::new);
         *state = match &fetched {
             Ok(new) => State::Known(new.clone()),
             Err(setback) => State::Failed(Instant::now(), setback.clone()),

@@ -4,8 +4,11 @@
 //! listed once, with everything below it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
 
 use super::file::RemoteFile;
 use super::object::{Bytes, Object};
@@ -14,7 +17,6 @@ use super::service::{Entry, Listing, Service};
 use crate::error::{Error, Kind, Result, shown};
 use crate::storage::cache::Cache;
 use crate::storage::local;
-use crate::storage::per_process::lock;
 use crate::storage::store::{BlobRef, FileKind, Location, Status, Store};
 use crate::storage::version::Version;
 
@@ -23,15 +25,16 @@ pub(super) struct RemoteStore {
     root: PathBuf,
     service: Arc<dyn Service>,
     cache: Option<Arc<Cache>>,
-    known: Mutex<Known>,
+    /// A forked child needs it too, so it is replaced as a whole and has no lock to inherit.
+    known: ArcSwap<Known>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Known {
-    files: BTreeMap<String, Entry>,
+    files: BTreeMap<Arc<str>, Arc<Entry>>,
     /// The prefixes below which `files` has everything.
     listed: Vec<String>,
-    failures: BTreeMap<String, Error>,
+    failures: BTreeMap<Arc<str>, Arc<Error>>,
 }
 
 enum Found {
@@ -41,7 +44,7 @@ enum Found {
 
 impl RemoteStore {
     pub fn new(root: String, service: Arc<dyn Service>, cache: Option<Arc<Cache>>) -> Self {
-        Self { root: root.into(), service, cache, known: Mutex::default() }
+        Self { root: root.into(), service, cache, known: ArcSwap::default() }
     }
 
     /// Looks `key` up, so that whatever is wrong with a source is reported here and only once.
@@ -74,7 +77,7 @@ impl RemoteStore {
 
     fn find(&self, path: &Path) -> Result<Found> {
         let key = self.key_of(path)?;
-        if let Some(found) = lock(&self.known).find(&key) {
+        if let Some(found) = self.known.load().find(&key) {
             return found;
         }
         let probed = ranges::probe(&*self.service, &key);
@@ -92,20 +95,28 @@ impl RemoteStore {
             }),
             _ => probed,
         };
-        let mut known = lock(&self.known);
-        match probed {
-            Ok(entry) => drop(known.files.entry(key.clone()).or_insert(entry)),
-            Err(error) => drop(known.failures.insert(key.clone(), error)),
-        }
-        known.find(&key).unwrap_or_else(|| Err(missing()))
+        self.learn(|known| match probed.clone() {
+            Ok(entry) => drop(known.files.entry(key.as_str().into()).or_insert(entry.into())),
+            Err(error) => drop(known.failures.insert(key.as_str().into(), error.into())),
+        });
+        self.known.load().find(&key).unwrap_or_else(|| Err(missing()))
     }
 
     fn ensure_listed(&self, prefix: &str) -> Result<()> {
-        if !lock(&self.known).is_listed(prefix) {
+        if !self.known.load().is_listed(prefix) {
             let listing = self.service.list(prefix)?;
-            lock(&self.known).add(prefix, listing);
+            self.learn(|known| known.add(prefix, &listing));
         }
         Ok(())
+    }
+
+    /// `change` is made again if another thread has made one meanwhile.
+    fn learn(&self, change: impl Fn(&mut Known)) {
+        self.known.rcu(|known| {
+            let mut next = Known::clone(known);
+            change(&mut next);
+            next
+        });
     }
 }
 
@@ -114,17 +125,17 @@ impl Known {
         self.listed.iter().any(|prefix| key.starts_with(prefix))
     }
 
-    fn add(&mut self, prefix: &str, listing: Listing) {
+    fn add(&mut self, prefix: &str, listing: &Listing) {
         for (key, entry) in listing {
-            if key.starts_with(prefix) && is_safe(&key) {
-                self.files.entry(key).or_insert(entry);
+            if key.starts_with(prefix) && is_safe(key) {
+                self.files.entry(key.as_str().into()).or_insert_with(|| entry.clone().into());
             }
         }
         self.listed.push(prefix.to_owned());
     }
 
     fn below(&self, prefix: &str) -> impl Iterator<Item = &str> {
-        let later = self.files.range(prefix.to_owned()..);
+        let later = self.files.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
         later.map_while(move |(key, _)| key.strip_prefix(prefix))
     }
 
@@ -133,8 +144,8 @@ impl Known {
         if key.is_empty() || self.below(&prefix_of(key)).next().is_some() {
             return Some(Ok(Found::Folder));
         }
-        let file = self.files.get(key).map(|entry| Ok(Found::File(entry.clone())));
-        file.or_else(|| self.failures.get(key).cloned().map(Err))
+        let file = self.files.get(key).map(|entry| Ok(Found::File(Entry::clone(entry))));
+        file.or_else(|| self.failures.get(key).map(|error| Err(Error::clone(error))))
             .or_else(|| self.is_listed(key).then(|| Err(missing())))
     }
 }
@@ -162,7 +173,7 @@ impl Store for RemoteStore {
         let named = |error: Error| error.during(format_args!("cannot list {}", shown(folder)));
         let prefix = prefix_of(&self.key_of(folder).map_err(named)?);
         self.ensure_listed(&prefix).map_err(named)?;
-        let known = lock(&self.known);
+        let known = self.known.load();
         let names = known.below(&prefix).filter_map(|rest| rest.split('/').next());
         Ok(names.collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name)).collect())
     }

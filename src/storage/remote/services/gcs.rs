@@ -4,25 +4,23 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use reqsign_google::{
-    Credential, FileCredentialProvider, RequestSigner, TokenCredentialProvider,
-    VmMetadataCredentialProvider,
+    Credential, FileCredentialProvider, RequestSigner, ServiceAccountTokenCredentialProvider,
+    TokenCredentialProvider, VmMetadataCredentialProvider,
 };
 
 use super::bucket::{self, Cloud, Page};
 use super::object_list;
-use crate::error::Result;
+use crate::error::{Result, shown};
 use crate::storage::options::{is_switched_on, path_variable, variable};
 use crate::storage::remote::client::Client;
+use crate::storage::remote::credentials::{Credentials, Lookup};
 use crate::storage::remote::retry::Attempt;
-use crate::storage::remote::signing::Credentials;
 use crate::storage::url::Url;
 
 pub(in crate::storage::remote) struct Gcs {
     client: Arc<Client>,
     address: String,
     credentials: Option<Credentials<Credential>>,
-    /// It keeps the token that a service account's key is exchanged for.
-    signer: RequestSigner,
 }
 
 impl Cloud for Gcs {
@@ -44,8 +42,7 @@ impl Cloud for Gcs {
             (None, None) => "https://storage.googleapis.com".to_owned(),
         };
         let credentials = if is_anonymous || emulator.is_some() { None } else { find(&client)? };
-        let (address, signer) = (format!("{endpoint}/{}", url.host), RequestSigner::new("storage"));
-        Ok(Self { client, address, credentials, signer })
+        Ok(Self { client, address: format!("{endpoint}/{}", url.host), credentials })
     }
 
     fn client(&self) -> &Client {
@@ -61,7 +58,8 @@ impl Cloud for Gcs {
     }
 
     fn authorize(&self, request: &mut Parts) -> Attempt<()> {
-        self.credentials.iter().try_for_each(|credentials| credentials.sign(&self.signer, request))
+        let signer = RequestSigner::new("storage");
+        self.credentials.iter().try_for_each(|credentials| credentials.sign(&signer, request))
     }
 
     fn forget_credentials(&self) {
@@ -80,7 +78,9 @@ impl Cloud for Gcs {
 /// Only the first kind that is set up is used, so that a fault in it is reported.
 fn find(client: &Arc<Client>) -> Result<Option<Credentials<Credential>>> {
     if let Some(token) = variable("CLOUDSDK_AUTH_ACCESS_TOKEN") {
-        return Credentials::find(client, TokenCredentialProvider::new(token), Gcs::LOG_IN);
+        let source = move |lookup: &Lookup| lookup.ask(&TokenCredentialProvider::new(&token));
+        return Credentials::configured(client, "CLOUDSDK_AUTH_ACCESS_TOKEN", Gcs::LOG_IN, source)
+            .map(Some);
     }
     let of_gcloud = || {
         let default = || Some(std::env::home_dir()?.join(".config/gcloud"));
@@ -89,13 +89,21 @@ fn find(client: &Arc<Client>) -> Result<Option<Credentials<Credential>>> {
     };
     if let Some(file) = path_variable("GOOGLE_APPLICATION_CREDENTIALS").or_else(of_gcloud) {
         let provider = FileCredentialProvider::new(file.to_string_lossy());
-        return Credentials::find(client, provider, Gcs::LOG_IN);
+        let source = move |lookup: &Lookup| as_token(lookup, lookup.ask(&provider)?);
+        return Credentials::configured(client, shown(&file), Gcs::LOG_IN, source).map(Some);
     }
     if is_switched_on("NO_GCE_CHECK") {
         return Ok(None);
     }
-    // A chain finds nothing where the provider itself would fail, as it does outside the cloud.
-    let machine =
-        reqsign_core::ProvideCredentialChain::new().push(VmMetadataCredentialProvider::new());
-    Credentials::find(client, machine, Gcs::LOG_IN)
+    Credentials::of_machine(client, |lookup: &Lookup| {
+        lookup.ask(&VmMetadataCredentialProvider::new())
+    })
+}
+
+/// Exchanges a service account's key for a token, which is then renewed like any other.
+fn as_token(lookup: &Lookup, credential: Credential) -> Attempt<Credential> {
+    match credential.service_account {
+        Some(account) => lookup.ask(&ServiceAccountTokenCredentialProvider::new(account)),
+        None => Ok(credential),
+    }
 }

@@ -1,11 +1,12 @@
 //! Requests to the Hub itself, and what its refusals mean.
 
 use http::request::Parts;
-use http::{HeaderValue, Method, Uri};
+use http::{Method, Uri};
 use serde::de::DeserializeOwned;
 
 use super::name::Name;
-use crate::error::{Error, Kind, Result, quoted};
+use super::settings::Token;
+use crate::error::{Error, Kind, Result, printable, quoted, shortened};
 use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::reply::{Reply, failure};
@@ -18,7 +19,7 @@ pub(super) struct Api {
     pub client: Client,
     pub endpoint: String,
     pub name: Name,
-    pub token: Option<HeaderValue>,
+    pub token: Option<Token>,
 }
 
 impl Api {
@@ -29,8 +30,8 @@ impl Api {
 
     /// Adds the token, if the request is to the Hub's own origin.
     pub fn authorize(&self, request: &mut Parts) {
-        let token = self.token.clone().filter(|_| self.is_own(&request.uri));
-        request.headers.extend(token.map(|token| (http::header::AUTHORIZATION, token)));
+        let token = self.token.as_ref().filter(|_| self.is_own(&request.uri));
+        request.headers.extend(token.map(|token| (http::header::AUTHORIZATION, token.header())));
     }
 
     /// Follows redirects, and gives any reply.
@@ -52,7 +53,7 @@ impl Api {
         self.client.patience.persist(|| {
             let reply = self.send(client::request(Method::GET, address.clone(), None))?;
             if !reply.status().is_success() {
-                return Err(self.refusal(&reply));
+                return Err(self.refusal(reply));
             }
             let unreadable = if reply.is_page() {
                 reply.unexpected_page()
@@ -67,7 +68,40 @@ impl Api {
         })
     }
 
-    pub fn refusal(&self, reply: &Reply) -> Setback {
+    /// What a reply means, with the Hub's own words for it.
+    pub fn refusal(&self, reply: Reply) -> Setback {
+        let meaning = self.meaning(&reply);
+        let Some(words) = self.explanation(reply) else { return meaning };
+        meaning.map(|error| {
+            let explained = Error::new(error.kind, format!("{error} (the Hub says: {words})"));
+            error.hint().into_iter().fold(explained, Error::with_hint)
+        })
+    }
+
+    /// From its header, or else from its JSON. Any other body could be a whole page.
+    fn explanation(&self, reply: Reply) -> Option<String> {
+        // Another server's words could repeat a signature that is not known here.
+        if !self.is_own(&reply.address) {
+            return None;
+        }
+        let query = reply.address.query().filter(|query| !query.is_empty()).map(str::to_owned);
+        let mut text = if let Some(header) = reply.response.headers().get("x-error-message") {
+            String::from_utf8_lossy(header.as_bytes()).into_owned()
+        } else {
+            let body: serde_json::Value = serde_json::from_slice(&reply.into_bytes().ok()?).ok()?;
+            let places = ["/error", "/error/0", "/errors/0/message"];
+            places.iter().find_map(|place| body.pointer(place)?.as_str())?.to_owned()
+        };
+        if let Some(query) = query {
+            text = text.replace(&query, "…");
+        }
+        if let Some(token) = &self.token {
+            text = token.redact(&text);
+        }
+        Some(printable(&shortened(text.trim(), 500))).filter(|text| !text.is_empty())
+    }
+
+    fn meaning(&self, reply: &Reply) -> Setback {
         let (id, has_token) = (&self.name.id, self.token.is_some());
         let page = format!("{}/{}", self.endpoint, self.name.page());
         let error = |code, message: String| Error::new(Kind::Os(code), message);
@@ -82,6 +116,10 @@ impl Api {
                 error(libc::ENOENT, format!("{id} has no revision {}", quoted(&self.name.revision)))
                     .with_hint(format!("its branches and tags are at {page}"))
             }
+            ("EgressLimitReached", _) | (_, 402) => {
+                error(libc::EACCES, format!("{} answered {}", reply.origin(), reply.status()))
+                    .with_hint("your account's limit is reached: wait, or raise it on the Hub")
+            }
             ("", 401) if has_token => {
                 error(libc::EACCES, format!("{} refused your token", reply.origin()))
                     .with_hint(format!("{LOG_IN}; for a public repository, --anonymous sends none"))
@@ -93,7 +131,8 @@ impl Api {
             }
             _ => match reply.refusal() {
                 Setback::Lasting(error) if error.kind == Kind::Os(libc::EACCES) => {
-                    error.with_hint(format!("check at {page} that you may read it, and {LOG_IN}"))
+                    let then = if has_token { "that your token may too" } else { LOG_IN };
+                    error.with_hint(format!("check at {page} that you may read it, and {then}"))
                 }
                 Setback::Postponed(error, wait) if !has_token => {
                     let hint = format!("the Hub allows more requests with a token: {LOG_IN}");

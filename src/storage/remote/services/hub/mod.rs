@@ -15,7 +15,7 @@ use http::{Method, Request, Uri};
 use self::api::Api;
 use self::commit::{Commit, File, Finder, is_digest};
 use self::name::Name;
-use self::settings::Downloads;
+use self::settings::{Downloads, Token};
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::Cache;
 use crate::storage::options::RemoteOptions;
@@ -83,9 +83,9 @@ impl Hub {
             .filter(|_| is_for_endpoint)
             .and_then(|login| login.rsplit(':').next())
         {
-            Some(token) => Some(client::authorization("Bearer", token, "its login")?),
+            Some(token) => Some(Token::fixed(token, "its login")?),
             None if options.is_anonymous() => None,
-            None => settings::token()?,
+            None => Token::find()?,
         };
         let (key, downloads) = (name.path.clone(), Downloads::of(&name));
         let api = Api { client: Client::new(None)?, endpoint, name, token };
@@ -122,7 +122,7 @@ impl Hub {
                 }
                 Some(next) => return Ok(next),
                 None if reply.status().is_success() => return Ok(address),
-                None => return Err(self.api.refusal(&reply)),
+                None => return Err(self.api.refusal(reply)),
             }
         }
         Err(failure(format!("{} redirects in a circle", self.api.endpoint)).into())
@@ -163,7 +163,7 @@ impl Service for Hub {
         }
         let file = self.commit.files.get(key).ok_or(Error::errno(libc::ENOENT))?;
         let slot = lock(self.targets.get()).entry(key.to_owned()).or_default().clone();
-        let (target, is_new) = slot.get(|_| true, || self.target(key, file))?;
+        let (target, is_new) = slot.get(|_| true, |_| self.target(key, file))?;
         let reply =
             self.api.send(client::request(Method::GET, target.address.clone(), Some(range)))?;
         if reply.status().is_success() || reply.status() == 416 {
@@ -174,11 +174,13 @@ impl Service for Hub {
             }
             return Ok(reply);
         }
-        if self.api.is_own(&reply.address) && is_new {
-            return Err(self.api.refusal(&reply));
+        let is_own = self.api.is_own(&reply.address);
+        let refusal = if is_own { self.api.refusal(reply) } else { reply.refusal() };
+        if is_own && is_new {
+            return Err(refusal);
         }
         // The address has probably expired.
-        Err(match reply.refusal() {
+        Err(match refusal {
             Setback::Lasting(error) => {
                 slot.forget(|known| Arc::ptr_eq(known, &target));
                 Setback::Passing(
@@ -201,6 +203,10 @@ impl Service for Hub {
     }
 
     fn downloaded(&self, key: &str) -> Option<PathBuf> {
-        Some(self.downloads.as_ref()?.blob(self.commit.files.get(key)?.digest.as_ref()?))
+        let downloads = self.downloads.as_ref()?;
+        let blob = self.commit.files.get(key)?.digest.as_ref().map(|digest| downloads.blob(digest));
+        // Without symlinks, the client puts the file itself in the snapshot.
+        let in_snapshot = || downloads.snapshot(&self.commit.id).join(key);
+        Some(blob.filter(|blob| blob.exists()).unwrap_or_else(in_snapshot))
     }
 }

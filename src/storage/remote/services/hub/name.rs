@@ -3,8 +3,8 @@
 use crate::error::{Error, Result};
 use crate::storage::remote::address;
 
-/// The kinds of repository, as addresses spell them.
-const KINDS: [&str; 3] = ["models", "datasets", "spaces"];
+/// The kinds of repository, as addresses spell them. A bucket is named like one.
+const KINDS: [&str; 5] = ["models", "datasets", "spaces", "kernels", "buckets"];
 /// What comes between a repository and a revision in the address of a page or a file.
 const VIEWS: [&str; 5] = ["tree", "blob", "resolve", "raw", "commit"];
 
@@ -48,6 +48,12 @@ impl Name {
     }
 
     fn new(kind: &'static str, id: &str, revision: &str, path: String) -> Result<Self> {
+        if kind == "buckets" {
+            return Err(Error::invalid(
+                "the Hub's buckets are not supported, only its repositories",
+            )
+            .with_hint("download it first, with `hf buckets cp` or `hf buckets sync`"));
+        }
         let is_name = |part: &str| {
             !part.trim_matches('.').is_empty()
                 && part.chars().all(|each| each.is_ascii_alphanumeric() || "-._".contains(each))
@@ -97,6 +103,8 @@ mod tests {
             ("datasets/org/name/a@b/c%20", "datasets|org/name|main|a@b/c%20"),
             ("org/name@refs/pr/3/unet/", "models|org/name|refs/pr/3|unet"),
             ("spaces/org/name@a%2Fb/c", "spaces|org/name|a/b|c"),
+            ("kernels/org/name", "kernels|org/name|main|"),
+            ("buckets/org/name/a", "refused"),
             ("org/name@", "refused"),
             ("org/..", "refused"),
             ("", "refused"),

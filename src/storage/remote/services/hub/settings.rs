@@ -10,6 +10,7 @@ use super::name::Name;
 use crate::error::{Context, Result, shown};
 use crate::storage::options::{cache_home, is_switched_on, path_variable, variable};
 use crate::storage::remote::client::authorization;
+use crate::storage::remote::credentials::unusable;
 use crate::storage::remote::services::bucket;
 
 pub(super) fn endpoint() -> Result<String> {
@@ -25,25 +26,61 @@ fn home() -> Option<PathBuf> {
     path_variable("HF_HOME").or_else(|| Some(cache_home()?.join("huggingface")))
 }
 
-pub(super) fn token() -> Result<Option<HeaderValue>> {
-    if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
-        return Ok(None);
+pub(super) struct Token {
+    /// As it was when the source was opened.
+    first: HeaderValue,
+    /// Where it came from, if that was a file.
+    file: Option<PathBuf>,
+}
+
+impl Token {
+    /// `source` says where `text` came from.
+    pub fn fixed(text: &str, source: &str) -> Result<Self> {
+        Ok(Self { first: authorization("Bearer", text, source)?, file: None })
     }
-    for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"] {
-        if let Some(token) = variable(name) {
-            return authorization("Bearer", &token, name).map(Some);
+
+    pub fn find() -> Result<Option<Self>> {
+        if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+            return Ok(None);
         }
+        for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"] {
+            if let Some(text) = variable(name) {
+                return Self::fixed(&text, name).map(Some);
+            }
+        }
+        if variable("HF_OIDC_RESOURCE").is_some() && !is_offline() {
+            return Err(unusable("HF_OIDC_RESOURCE is set, and safetfs cannot log in that way")
+                .with_hint("set HF_TOKEN to what `hf auth token` prints, or give --anonymous"));
+        }
+        let file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
+        let first = file.as_deref().map(token_in).transpose()?.flatten();
+        Ok(first.map(|first| Self { first, file }))
     }
-    let Some(file) = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token"))) else {
-        return Ok(None);
-    };
-    let bytes = match std::fs::read(&file) {
+
+    /// The value of an `Authorization` header. The Hub's client replaces the file when a login is
+    /// renewed, so it is read each time. While it is gone or half written, the first token stands.
+    pub fn header(&self) -> HeaderValue {
+        let latest = self.file.as_deref().and_then(|file| token_in(file).ok()?);
+        latest.unwrap_or_else(|| self.first.clone())
+    }
+
+    /// `text` without the token.
+    pub fn redact(&self, text: &str) -> String {
+        let headers = [self.header(), self.first.clone()];
+        let secrets = headers.iter().filter_map(|it| it.to_str().ok()?.strip_prefix("Bearer "));
+        let secrets = secrets.filter(|secret| !secret.is_empty());
+        secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "…"))
+    }
+}
+
+fn token_in(file: &Path) -> Result<Option<HeaderValue>> {
+    let bytes = match std::fs::read(file) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-        read => read.context("read", &file)?,
+        read => read.context("read", file)?,
     };
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let token = Some(text.trim()).filter(|token| !token.is_empty());
-    token.map(|token| authorization("Bearer", token, &shown(&file))).transpose()
+    token.map(|token| authorization("Bearer", token, &shown(file))).transpose()
 }
 
 /// A repository's folder in the client's cache.

@@ -1,0 +1,172 @@
+//! One attempt to get credentials, with the files, requests and commands that it may use.
+//!
+//! reqsign leaves all of those to its caller. Ours block, so its futures need no runtime.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use reqsign_core::{
+    CommandExecute, CommandOutput, Context, FileRead, HttpSend, ProvideCredential, StaticEnv,
+};
+
+use super::command;
+use super::crypto::Ring;
+use crate::error::{Context as _, Error, Kind, Result, printable, shortened};
+use crate::storage::per_process::lock;
+use crate::storage::remote::client::Client;
+use crate::storage::remote::retry::{Attempt, Setback};
+
+type Outcome<T> = reqsign_core::Result<T>;
+
+pub(in crate::storage::remote) fn unusable(message: impl Into<String>) -> Error {
+    Error::new(Kind::Os(libc::EACCES), message)
+}
+
+pub(super) fn setback(cause: &reqsign_core::Error) -> Setback {
+    let error = unusable(printable(&shortened(cause.to_string().trim(), 500)));
+    if cause.is_retryable() { Setback::Passing(error) } else { Setback::Lasting(error) }
+}
+
+pub(super) fn for_signing() -> Context {
+    Context::new().with_crypto(Ring)
+}
+
+/// The variables and the working folder of the moment at which a source was opened.
+#[derive(Clone)]
+pub(super) struct Environment {
+    pub client: Arc<Client>,
+    variables: StaticEnv,
+    folder: PathBuf,
+}
+
+impl Environment {
+    pub fn capture(client: &Arc<Client>) -> Self {
+        let all = std::env::vars_os().filter(|(_, value)| !value.is_empty());
+        let envs = all.filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        Self {
+            client: client.clone(),
+            variables: StaticEnv { home_dir: std::env::home_dir(), envs: envs.collect() },
+            folder: std::env::current_dir().unwrap_or_default(),
+        }
+    }
+
+    pub fn lookup(&self) -> Lookup {
+        Lookup { environment: self.clone(), stand_in: None, record: Arc::default() }
+    }
+}
+
+#[derive(Clone)]
+pub(in crate::storage::remote) struct Lookup {
+    environment: Environment,
+    /// A path, and the text that is read in place of any file there.
+    stand_in: Option<(&'static str, String)>,
+    record: Arc<Mutex<Record>>,
+}
+
+/// What has happened so far. reqsign drops most causes, and takes few failures for passing ones.
+#[derive(Default)]
+struct Record {
+    has_answer: bool,
+    /// Of the latest request, command or read.
+    setback: Option<Setback>,
+}
+
+impl Lookup {
+    pub fn ask<P: ProvideCredential>(&self, provider: &P) -> Attempt<P::Credential> {
+        let provided = pollster::block_on(provider.provide_credential(&self.context()));
+        let fallback = match provided {
+            Ok(Some(credential)) => return Ok(credential),
+            Ok(None) => unusable("it is incomplete, or was refused").into(),
+            Err(cause) => setback(&cause),
+        };
+        Err(lock(&self.record).setback.take().unwrap_or(fallback))
+    }
+
+    pub fn context(&self) -> Context {
+        for_signing()
+            .with_env(self.environment.variables.clone())
+            .with_file_read(self.clone())
+            .with_command_execute(self.clone())
+            .with_http_send(self.clone())
+    }
+
+    /// The same lookup, but with `text` as the file that `variable` names.
+    pub fn with_file(&self, variable: &'static str, text: String) -> Self {
+        let mut this = Self { stand_in: Some((variable, text)), ..self.clone() };
+        this.environment.variables.envs.insert(variable.to_owned(), variable.to_owned());
+        this
+    }
+
+    /// Fails if the program cannot be started, or does not end.
+    pub fn run(&self, program: &str, arguments: &[&str]) -> Result<CommandOutput> {
+        let Environment { client, folder, .. } = &self.environment;
+        command::run(program, arguments, folder, client.patience.for_command())
+    }
+
+    pub(super) fn has_answer(&self) -> bool {
+        lock(&self.record).has_answer
+    }
+
+    fn recorded<T>(&self, attempt: Attempt<T>) -> Outcome<T> {
+        lock(&self.record).setback = attempt.as_ref().err().cloned();
+        attempt.map_err(|_| reqsign_core::Error::unexpected("it failed"))
+    }
+
+    fn send(&self, request: &http::Request<Bytes>) -> Attempt<http::Response<Bytes>> {
+        let sent = request.clone().map(|_| &**request.body());
+        let reply = self.environment.client.send_for_credentials(sent)?;
+        lock(&self.record).has_answer = true;
+        let refusal = (!reply.status().is_success()).then(|| reply.refusal());
+        if let Some(passing @ (Setback::Passing(_) | Setback::Postponed(..))) = refusal {
+            return Err(passing);
+        }
+        let mut response = http::Response::new(());
+        *response.status_mut() = reply.status();
+        response.headers_mut().clone_from(reply.response.headers());
+        let body = reply.into_bytes()?;
+        match refusal {
+            // reqsign would quote it.
+            Some(refusal) if repeats_secret(&body, request) => Err(refusal),
+            _ => Ok(response.map(|()| body.into())),
+        }
+    }
+}
+
+fn repeats_secret(body: &[u8], request: &http::Request<Bytes>) -> bool {
+    let text = String::from_utf8_lossy(body);
+    let secrets = ["authorization", "x-amz-security-token"].map(|name| request.headers().get(name));
+    secrets.iter().flatten().filter_map(|value| value.to_str().ok()).any(|it| text.contains(it))
+}
+
+impl fmt::Debug for Lookup {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Lookup")
+    }
+}
+
+impl FileRead for Lookup {
+    async fn file_read(&self, path: &str) -> Outcome<Vec<u8>> {
+        if let Some((_, text)) = self.stand_in.as_ref().filter(|(name, _)| *name == path) {
+            return Ok(text.clone().into_bytes());
+        }
+        let path = self.environment.folder.join(path);
+        let read = std::fs::read(&path).context("read", &path);
+        self.recorded(read.map_err(|error| unusable(error.to_string()).into()))
+    }
+}
+
+impl CommandExecute for Lookup {
+    async fn command_execute(&self, program: &str, arguments: &[&str]) -> Outcome<CommandOutput> {
+        self.recorded(self.run(program, arguments).map_err(Setback::Lasting))
+    }
+}
+
+impl HttpSend for Lookup {
+    async fn http_send(&self, request: http::Request<Bytes>) -> Outcome<http::Response<Bytes>> {
+        self.recorded(self.send(&request))
+    }
+}

@@ -70,14 +70,19 @@ pub(crate) struct Descent {
 }
 
 /// The names of the tensors that edits round, each with a flag that is set once a finite value that
-/// was read has become infinite.
+/// was read has become infinite. Each edit has a list of its own, which later edits share.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Overflows(Vec<(String, Arc<AtomicBool>)>);
+pub(crate) struct Overflows(Vec<Arc<Vec<Watched>>>);
+
+type Watched = (String, Arc<AtomicBool>);
 
 impl Overflows {
     /// A new flag for the tensor of this name.
     pub fn watch(&mut self, name: &str) -> Arc<AtomicBool> {
-        self.0.push_mut((name.to_owned(), Arc::default())).1.clone()
+        let mut own = self.0.pop_if(|list| Arc::strong_count(list) == 1).unwrap_or_default();
+        let flag = Arc::make_mut(&mut own).push_mut((name.to_owned(), Arc::default())).1.clone();
+        self.0.push(own);
+        flag
     }
 }
 
@@ -397,7 +402,8 @@ impl Checkpoint {
 
     /// Names the tensors in which an edit has so far turned a finite value into an infinity.
     pub(crate) fn overflowed(&self) -> Option<Examples> {
-        let overflowed = self.overflows.0.iter().filter(|(_, flag)| flag.load(Relaxed));
+        let overflowed =
+            self.overflows.0.iter().flat_map(|list| &**list).filter(|(_, flag)| flag.load(Relaxed));
         Some(overflowed.map(|(name, _)| name).collect::<Examples>()).filter(|all| !all.is_empty())
     }
 

@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from benchmarks.harness import BINARY, daemon, heading, memory, row, run, sparse_checkpoint
 
 GB = 1_000_000_000
@@ -52,6 +55,15 @@ def past_the_limits(scratch: Path, quick: bool) -> None:
         seconds = time.perf_counter() - began
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
         row(label, f"{seconds:.2f} s")
+        assert quick or seconds < 1
+    source = scratch / "input"
+    save_file({"w": np.ones(1, "f4")}, source)
+    for count in [3000, 30_000]:
+        began = time.perf_counter()
+        done = limited(GB, "ls", source, *["--cast=f64", "--cast=f32"] * (count // 2))
+        seconds = time.perf_counter() - began
+        assert (done.returncode, "more than 500 edits" in done.stderr) == (1, True), done.stderr
+        row(f"{count:,} chained casts", f"{seconds:.2f} s")
         assert quick or seconds < 1
 
 

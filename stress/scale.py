@@ -15,7 +15,9 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from benchmarks.harness import (
     BINARY,
@@ -178,6 +180,34 @@ def look_ups(folder: Path, count: int, cost: Cost) -> None:
                 raise AssertionError("the kernel was not asked to forget old slices")
 
 
+def chain(folder: Path, edits: list[object], cost: Cost) -> NDArray[np.float32]:
+    """What the edits make of a weight of zeros that has one infinity."""
+    values = np.zeros((256, 1024), np.float32)
+    values[0, 1] = -np.inf
+    save_file({"l.weight": values}, folder / "m")
+    with measured(cost, folder / "m", *edits) as root:
+        found = np.fromfile(root / "tensors/l.weight", np.float32)
+    assert found[1] == -np.inf
+    return np.delete(found, 1)
+
+
+def adapters(folder: Path, count: int, cost: Cost) -> None:
+    shapes = {"A": (1, 1024), "B": (256, 1)}
+    factors = {f"l.lora_{name}.weight": np.ones(shape, "f4") for name, shape in shapes.items()}
+    save_file(factors, folder / "adapter")
+    assert (chain(folder, ["--lora", folder / "adapter"] * count, cost) == count).all()
+
+
+def blends(folder: Path, count: int, cost: Cost) -> None:
+    # With nothing between them, they would make one blend.
+    edit = ["--blend", folder / "m", "--weight", "0.1", "--set-metadata", "a=b"]
+    assert not chain(folder, edit * count, cost).any()
+
+
+def casts(folder: Path, count: int, cost: Cost) -> None:
+    assert not chain(folder, ["--cast", "f64", "--cast", "f32"] * (count // 2), cost).any()
+
+
 class Size(NamedTuple):
     amount: int
     #: The most MiB that the daemon may hold, at this size and at a tenth of it.
@@ -199,6 +229,9 @@ JOBS: dict[str, tuple[Job, Size, Size]] = {
     "metadata keys, read in staging": (metadata_keys, Size(1_000_000, 250), Size(200_000, 70)),
     "MiB in a Fortran-order array, imported": (fortran_array, Size(640, 100), Size(128, 100)),
     "distinct slices looked up": (look_ups, Size(1_000_000, 40), Size(55_000, 30)),
+    "chained adapters, over an infinity": (adapters, Size(500, 999), Size(100, 999)),
+    "chained blends, over an infinity": (blends, Size(500, 999), Size(100, 999)),
+    "chained casts": (casts, Size(500, 999), Size(100, 999)),
 }
 
 

@@ -42,6 +42,17 @@ def test_from_a_bucket(saved, bucket, form):
     assert_same(loaded("s3://models/step"), EXPECTED)
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_damaged_piece(saved, bucket, tmp, is_remote):
+    folder = shutil.copytree(saved / "distcp", bucket.folder / "models/step")
+    file, values = folder / "__0_0.distcp", EXPECTED["model.columns"][1, :9].numpy().tobytes()
+    assert file.read_bytes().count(values) == 1
+    file.write_bytes(file.read_bytes().replace(values, bytes(len(values))))
+    source = "s3://models/step" if is_remote else folder
+    assert "does not match its checksum" in refusal("convert", source, tmp / "out")
+    assert not (tmp / "out").exists()
+
+
 def test_the_ranks_files_given_one_by_one(saved, tmp):
     files = sorted((saved / "safetensors").glob("*.safetensors"))
     run("convert", *files, tmp / "out.safetensors")

@@ -6,6 +6,7 @@
 import importlib
 from types import ModuleType
 
+from . import _importing
 from ._checkpoint import Checkpoint
 from ._errors import CheckpointWarning, SafetensorError
 from ._install import install, uninstall
@@ -43,5 +44,6 @@ __all__ = [
 def __getattr__(name: str) -> ModuleType:
     """Gives `safetfs.torch` and its siblings without importing any framework beforehand."""
     if name in ("flax", "mlx", "numpy", "paddle", "tensorflow", "torch"):
-        return importlib.import_module(f".{name}", __name__)
+        with _importing.importing:
+            return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ._errors import SliceError
+from ._importing import importing
 from ._native import Lazy
 
 
@@ -11,7 +12,8 @@ def select(tensor: Lazy, index: Any) -> Lazy:
     if all(map(_is_basic, items)):
         return tensor.select(items)
     # Only lists and masks need NumPy.
-    from . import _picking
+    with importing:
+        from . import _picking
 
     items = tuple(item if _is_basic(item) else _picking.as_array(item) for item in items)
     return _picking.pick(tensor, items)

@@ -93,7 +93,7 @@ def install() -> None:
     theirs = importlib.import_module("safetensors")
     # This stays after `uninstall`, as some modules keep our functions.
     SafetensorError.__bases__ = (theirs.SafetensorError,)
-    Framework.maps_as_safetensors = True
+    Framework.maps_unaligned = True
     for name in ("safetensors", *_MODULES):
         if name in sys.modules:
             _replace(sys.modules[name])
@@ -111,7 +111,7 @@ def uninstall() -> None:
     if _FINDER not in sys.meta_path:
         return
     sys.meta_path.remove(_FINDER)
-    Framework.maps_as_safetensors = False
+    Framework.maps_unaligned = False
     kept = ", ".join(_holders(_replacements(), sys.modules.keys() - _earlier))
     for (module, name), original in _originals.items():
         setattr(module, name, original)

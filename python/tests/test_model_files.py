@@ -74,13 +74,49 @@ def test_every_model_folder(tmp, mount, shards):
 
 
 @pytest.mark.filterwarnings("ignore::safetfs.CheckpointWarning")
-def test_computed_tensors_are_mapped_from_the_mount_once_installed(mount, shards):
+def test_a_mount_is_not_mapped_even_once_installed(mount, shards):
     path = mount(shards, "--cast", "bf16", "--only", "[ab]") / "model/model.safetensors"
     safetfs.install()
     try:
-        assert homes(path) == FROM_SHARDS | dict.fromkeys("ab", "model.safetensors")
+        assert homes(path) == FROM_SHARDS | dict.fromkeys("ab")
     finally:
         safetfs.uninstall()
+
+
+OUTLIVING = """
+    import itertools, os, subprocess, sys, safetfs, torch
+    if sys.argv[2] == "installed":
+        safetfs.install()
+    from safetfs.torch import load_file
+    kept = []
+
+    def load(source):
+        for framework, writable in itertools.product(["pt", "np"], [True, False]):
+            with safetfs.safe_open(source, framework, writable_tensors=writable) as file:
+                kept.extend([file.get_tensor("w"), file.get_slice("w")[:], file.get_tensors()["w"]])
+        kept.extend([load_file(source)["w"], safetfs.load_state_dict(source)["w"]])
+        kept.append(safetfs.Checkpoint(source).load()["w"])
+
+    with safetfs.mount(sys.argv[1]) as root:
+        path = root / "as/f16/model/model.safetensors"
+        with safetfs.mount(path) as second, open(path, "rb") as file:
+            for source in [path, file, root, root / "as/f16", second, second / "model"]:
+                load(source)
+            kept.append(safetfs.read(root / "as/f16/tensors/w").numpy())
+            # The table of mounts no longer has it, but its open files still work.
+            subprocess.run(["fusermount3", "-uz", root], check=True)
+            load(file)
+            assert str(root) not in (maps := open("/proc/self/maps").read())
+            assert "/model/model.safetensors" not in maps and str(second) not in maps
+    print({float((each == 1).sum()) for each in kept})
+"""
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("how", ["installed", "plain"])
+def test_tensors_from_any_call_outlive_the_mount(tmp, how):
+    source = save(tmp / "model.safetensors", {"w": np.ones(SIZE // 4, "f4")})
+    assert python(OUTLIVING, source, how) == f"{{{SIZE / 4}}}\n"
 
 
 @pytest.mark.parametrize("backend", ["mmap", "pread"])

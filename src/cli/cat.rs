@@ -8,6 +8,7 @@ use super::opening::OpeningOptions;
 use super::progress::Bar;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
+use crate::tensor::checked::{Slices, verify};
 
 /// Print files of the tree, with no mount
 #[derive(clap::Args)]
@@ -42,6 +43,7 @@ impl Arguments {
                 done += chunk.len() as u64;
                 bar.iter_mut().try_for_each(|bar| bar.update(done, content.len()))
             })?;
+            verify([&content], Slices::Skipped, &mut |_, _| Ok(()))?;
         }
         Ok(SUCCESS)
     }

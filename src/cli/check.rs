@@ -12,13 +12,14 @@ use crate::format::names;
 use crate::render::stats::{self, Stats};
 use crate::staging;
 use crate::storage::Location;
+use crate::tensor::checked::{Slices, verify};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// Also read every tensor, and fail on NaN or infinity
+    /// Also read every tensor, and fail on NaN, infinity or a wrong checksum
     #[arg(long)]
     values: bool,
     /// Print JSON
@@ -117,6 +118,8 @@ fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, NonFinite)>> {
     let (names, tensors): (Vec<_>, Vec<_>) = floats.unzip();
     let mut bar = Bar::new("checking");
     let stats = stats::of_all(&tensors, &mut |done, total| bar.update(done, total))?;
+    let contents = checkpoint.tensors.values().map(|tensor| &tensor.content);
+    verify(contents, Slices::Verified, &mut |done, total| bar.update(done, total))?;
     let all = names.into_iter().zip(tensors).zip(&stats);
     let found = all.filter_map(|((name, tensor), stats)| {
         Some((name, NonFinite::of(name, tensor.shape(), stats)?))

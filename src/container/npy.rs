@@ -82,5 +82,6 @@ pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Re
     {
         found.add(name, array).map_err(|defect| defect.about(label))?;
     }
+    archive.check_other_entries()?;
     Ok(found)
 }

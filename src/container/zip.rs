@@ -2,12 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use indexmap::IndexMap;
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
 use crate::error::{Defect, Error, Result, Unusable, quoted};
 use crate::format::cursor::FINISH_THE_COPY;
+use crate::storage::map_overlapping;
+use crate::tensor::checked::checked;
+use crate::tensor::checksum::Checksum;
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::deferred::deferred;
 use crate::tensor::inflated::Inflater;
@@ -28,7 +32,7 @@ pub(super) struct Archive {
     entries: IndexMap<String, Entry>,
     inflater: Arc<Inflater>,
     /// What messages call it.
-    label: String,
+    label: Arc<str>,
 }
 
 struct Entry {
@@ -38,6 +42,7 @@ struct Entry {
     checksum: u32,
     /// From its own header up to the next entry's.
     span: (u64, u64),
+    was_asked_for: AtomicBool,
 }
 
 struct Reader(ContentRef);
@@ -85,6 +90,7 @@ impl Archive {
                 is_encrypted: record.flags().is_encrypted(),
                 checksum: record.crc32(),
                 span: (record.local_header_offset(), 0),
+                was_asked_for: false.into(),
             };
             if let (place, Some(_)) = entries.insert_full(name, entry) {
                 let name = entries.get_index(place).map(|(name, _)| quoted(name));
@@ -102,7 +108,7 @@ impl Archive {
         set_spans(&mut entries, reader.directory_offset().min(whole.len()))?;
         let sizes = entries.values().map(|entry| entry.way.uncompressed_size_hint());
         let inflater = Inflater::new(sizes.fold(0, u64::saturating_add));
-        Ok(Self { reader: reader.into(), entries, inflater, label: label.to_owned() })
+        Ok(Self { reader: reader.into(), entries, inflater, label: label.into() })
     }
 
     /// Without folders, or what macOS adds to the archives that it makes.
@@ -111,47 +117,95 @@ impl Archive {
         names.filter(|name| !name.ends_with('/') && !name.starts_with("__MACOSX/"))
     }
 
-    /// The CRC-32 that the directory gives for an entry.
-    pub fn checksum(&self, name: &str) -> Option<u32> {
-        self.entries.get(name).map(|entry| entry.checksum)
-    }
-
     /// `None` if it has no such entry.
     pub fn entry(&self, name: &str) -> Result<Option<ContentRef>, Unusable> {
         let Some(entry) = self.entries.get(name) else { return Ok(None) };
-        let (way, name) = (entry.way, quoted(name));
+        entry.was_asked_for.store(true, Relaxed);
+        let (way, (start, end)) = (entry.way, entry.span);
         let (stored_size, size) = (way.compressed_size_hint(), way.uncompressed_size_hint());
         let is_stored = entry.method == CompressionMethod::STORE;
         if entry.is_encrypted || !(is_stored || entry.method == CompressionMethod::DEFLATE) {
+            let name = quoted(name);
             let how =
                 if entry.is_encrypted { "encryption".into() } else { entry.method.to_string() };
             return Err(Defect::new(format!("is a zip archive that stores {name} with {how}"))
                 .with_hint("unpack it, and pack it again with `zip -0 -r`")
                 .into());
         }
-        let (whole, (start, end)) = (&self.reader.get_ref().0, entry.span);
-        let damage = damaged(format_args!("{name} is not as its directory says"));
         // Deflate shrinks nothing to less than a thousandth or so.
         let is_plausible = if is_stored { size == stored_size } else { size / 1100 <= stored_size };
         if !is_plausible || stored_size > end - start {
-            return Err(damage.into());
+            return Err(unlike_directory(name).into());
         }
-        let (reader, label, error) = (self.reader.clone(), self.label.clone(), damage.clone());
-        let find = move || {
-            let found =
-                reader.get_entry(way).map_err(|it| explain(it, error.clone()).about(&label));
-            match found?.compressed_data_range() {
-                (first, last) if last <= end => {
-                    Ok(content::range(&reader.get_ref().0, first, last - first))
-                }
-                _ => Err(error.clone().about(&label)),
-            }
-        };
-        let stored = deferred(content::range(whole, start, end - start), stored_size, find)?;
-        let inflated =
-            |it| self.inflater.content(it, size, entry.checksum, damage.about(&self.label));
-        Ok(Some(if is_stored { stored } else { inflated(stored) }))
+        let span = content::range(&self.reader.get_ref().0, start, end - start);
+        let stored = deferred(span, stored_size, self.finder(name, entry))?;
+        // torch can be told to leave checksums out, and then gives zero. NumPy cannot.
+        if is_stored && entry.checksum == 0 && name.strip_suffix(".npy").is_none() {
+            return Ok(Some(stored));
+        }
+        let label = self.label.clone();
+        let name: Box<str> = name.into();
+        let checksum = Checksum::new(size, entry.checksum, move || mismatch(&name).about(&label));
+        let checksum = Arc::new(checksum);
+        let bytes =
+            if is_stored { stored } else { self.inflater.content(stored, size, checksum.clone()) };
+        Ok(Some(checked(bytes, checksum)))
     }
+
+    /// Fails unless the entries that nobody has asked for are as the directory says. Damage to a name
+    /// there would otherwise pass for an entry that is absent.
+    pub fn check_other_entries(&self) -> Result<()> {
+        let others = self.entries.iter().filter(|(_, entry)| !entry.was_asked_for.load(Relaxed));
+        let others: Vec<_> = others.collect();
+        let is_fetched = self.reader.get_ref().0.is_fetched();
+        map_overlapping(&others, is_fetched, |(name, entry)| self.finder(name, entry)().map(drop))?;
+        Ok(())
+    }
+
+    /// A function that compares an entry's own header with the directory, and gives what follows it.
+    fn finder(&self, name: &str, entry: &Entry) -> impl Fn() -> Result<ContentRef> + use<> {
+        let reader = self.reader.clone();
+        let label = self.label.clone();
+        let name = name.to_owned();
+        let Entry { way, span: (start, end), .. } = *entry;
+        move || {
+            let unreadable = |error| explain(error, unlike_directory(&name)).about(&label);
+            let found = reader.get_entry(way).map_err(unreadable)?;
+            let (first, last) = found.compressed_data_range();
+            let mut buffer = vec![0; (first - start) as usize];
+            let header = found.local_header(&mut buffer).map_err(unreadable)?;
+            if last > end || String::from_utf8_lossy(header.file_path().as_bytes()) != name {
+                return Err(unlike_directory(&name).about(&label));
+            }
+            Ok(content::range(&reader.get_ref().0, first, last - first))
+        }
+    }
+}
+
+fn unlike_directory(name: &str) -> Defect {
+    damaged(format_args!("{} is not as its directory says", quoted(name)))
+}
+
+fn mismatch(name: &str) -> Defect {
+    damaged(format_args!("{} does not match its checksum", quoted(name))).with_hint(format!(
+        "{AGAIN}. If a program changed its values in place, load it there and save it anew"
+    ))
+}
+
+/// The bytes of a local archive, with each uncompressed entry under its checksum.
+pub(super) fn with_checksums(whole: &ContentRef, label: &str) -> Option<ContentRef> {
+    let archive = Archive::open(whole, label).ok()?;
+    let mut parts = Vec::new();
+    let mut end = 0;
+    for name in archive.names() {
+        let entry = archive.entry(name).ok()??;
+        if let Some(run) = entry.plain() {
+            parts.extend([content::range(whole, end, run.offset - end), entry]);
+            end = run.offset + run.length;
+        }
+    }
+    parts.push(content::range(whole, end, whole.len() - end));
+    Some(content::concat(parts))
 }
 
 /// `end` is where the directory starts.

@@ -28,6 +28,7 @@ pub(super) fn read(whole: &ContentRef, name: &str, label: &str) -> Result<Findin
     if npy::is_npz(&archive) {
         return Ok(npy::read_npz(&archive, whole, label)?);
     }
+    archive.check_other_entries()?;
     let names: Examples = archive.names().collect();
     Err(Defect::new(format!("is a zip archive, but not PyTorch's or NumPy's: it has {names}"))
         .with_hint("if a checkpoint is among those, unpack it first")

@@ -8,7 +8,8 @@ use super::{Edit, Findings};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
 use crate::quantized::Scales;
-use crate::tensor::{Tensor, sum};
+use crate::tensor::Tensor;
+use crate::tensor::sum::WeightedSum;
 
 pub(crate) struct Other {
     pub partner: Arc<Partner>,
@@ -62,12 +63,8 @@ impl Edit for Blend {
             let others = opened.iter().filter(|(other, _)| other.changes(&name, &tensor));
             let others =
                 others.map(|(other, opened)| (opened.tensors[&name].clone(), other.weight));
-            let blended = match terms(&tensor, others.collect()) {
-                Some((terms, divisor)) => sum::weighted(terms, divisor).replacing(
-                    &tensor,
-                    tensor.dtype(),
-                    overflows.watch(&name),
-                ),
+            let blended = match sum_of(&tensor, others.collect()) {
+                Some(sum) => sum.rounded(tensor.dtype(), overflows.watch(&name)),
                 None => tensor,
             };
             (place, (name, blended))
@@ -81,14 +78,13 @@ impl Edit for Blend {
     }
 }
 
-/// Each tensor with its factor, and what their sum is divided by. `None` if nothing changes.
-fn terms(own: &Tensor, others: Vec<(Tensor, Option<f64>)>) -> Option<(Vec<(Tensor, f64)>, f64)> {
+/// `None` if nothing changes. No weight is zero.
+fn sum_of(own: &Tensor, others: Vec<(Tensor, Option<f64>)>) -> Option<WeightedSum> {
     let (_, weight) = others.first()?;
     let divisor = if weight.is_some() { 1.0 } else { 1.0 + others.len() as f64 };
     let own = (own.clone(), 1.0 - others.iter().filter_map(|(_, weight)| *weight).sum::<f64>());
     let others = others.into_iter().map(|(tensor, weight)| (tensor, weight.unwrap_or(1.0)));
-    // Zero times an infinity would be NaN.
-    Some((std::iter::once(own).chain(others).filter(|term| term.1 != 0.0).collect(), divisor))
+    Some(WeightedSum { own, others: others.collect(), divisor })
 }
 
 impl Other {

@@ -59,7 +59,7 @@ impl Edit for Cast {
                 && self.limits.include(&name)
                 && !scales.include(&name)
             {
-                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name)));
+                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name))).edited();
             }
             (place, (name, tensor))
         });

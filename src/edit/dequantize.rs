@@ -75,8 +75,9 @@ impl Edit for Dequantize {
                 if plain.is_transposed {
                     tensor = tensor.turned();
                 }
+                tensor = tensor.edited();
             } else if tensor.dtype().is_block() {
-                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name)));
+                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name))).edited();
             }
             (place, (name, tensor))
         });

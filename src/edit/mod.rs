@@ -28,7 +28,8 @@ pub(crate) use self::partner::Partner;
 pub(crate) use self::rename::Rename;
 pub(crate) use self::select::Select;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::error::{Error, Examples, Result};
+use crate::tensor::chain::MAX_STEPS;
 
 pub(crate) trait Edit: Send + Sync {
     /// After a mistake it still does what it can, so that the next edit's are found too.
@@ -63,8 +64,30 @@ pub(crate) struct Edits {
 
 impl Edit for Edits {
     fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        self.all.iter().fold(checkpoint.clone(), |so_far, edit| edit.apply(&so_far, findings))
+        self.all
+            .iter()
+            .fold(checkpoint.clone(), |so_far, edit| within_limit(&**edit, &so_far, findings))
     }
+}
+
+/// Applies an edit, unless that would make a tensor by too many steps.
+fn within_limit(
+    edit: &dyn Edit,
+    checkpoint: &Arc<Checkpoint>,
+    findings: &mut Findings,
+) -> Arc<Checkpoint> {
+    let edited = edit.apply(checkpoint, findings);
+    let too_deep = edited.tensors().filter(|(_, tensor)| tensor.steps() > MAX_STEPS);
+    let names: Examples = too_deep.map(|(name, _)| name).collect();
+    if names.is_empty() {
+        return edited;
+    }
+    let message =
+        format!("tensors would be made by more than {MAX_STEPS} edits and slices: {names}");
+    findings.mistakes.push(Error::invalid(message).with_hint(
+        "save the result part of the way and go on from that file, or make many blends into one",
+    ));
+    checkpoint.clone()
 }
 
 impl Checkpoint {
@@ -74,7 +97,7 @@ impl Checkpoint {
         warn: &dyn Fn(&str),
     ) -> Result<Arc<Self>> {
         let mut findings = Findings::default();
-        let edited = edit.apply(self, &mut findings);
+        let edited = within_limit(edit, self, &mut findings);
         findings.conclude(warn).map(|()| edited)
     }
 }

@@ -1,6 +1,6 @@
 //! The values of the 4- and 8-bit floats.
 
-use std::sync::OnceLock;
+use once_cell::race::OnceBox;
 
 use super::dtype::Dtype::{
     self, BF16, Bool, C64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, F16,
@@ -15,8 +15,9 @@ pub(crate) fn unpack_f4(byte: u8) -> [u8; 2] {
 
 /// The value of each code of a 4- or 8-bit float.
 pub(crate) fn table(dtype: Dtype) -> &'static [f32; 256] {
-    static TABLES: [OnceLock<[f32; 256]>; Dtype::ALL.len()] = [const { OnceLock::new() }; _];
-    TABLES[dtype as usize].get_or_init(|| std::array::from_fn(|code| value(dtype, code as i32)))
+    static TABLES: [OnceBox<[f32; 256]>; Dtype::ALL.len()] = [const { OnceBox::new() }; _];
+    TABLES[dtype as usize]
+        .get_or_init(|| Box::new(std::array::from_fn(|code| value(dtype, code as i32))))
 }
 
 fn value(dtype: Dtype, code: i32) -> f32 {

@@ -4,11 +4,11 @@
 
 use std::fmt;
 use std::hash::BuildHasher;
-use std::sync::OnceLock;
 
 use indexmap::IndexMap;
 use indexmap::map::RawEntryApiV1;
 use indexmap::map::raw_entry_v1::RawEntryMut;
+use once_cell::race::OnceBox;
 use serde::{Serialize, Serializer};
 
 /// A byte that UTF-8 never has.
@@ -21,8 +21,10 @@ type Table = IndexMap<usize, ()>;
 pub(crate) struct StringMap {
     /// Each key and then its value, both followed by [`END`].
     text: Vec<u8>,
-    /// Made when a key is first looked for. Until then, `text` has just the pairs, in their order.
-    table: OnceLock<Table>,
+    /// Made by the first insertion. Until then, `text` has just the pairs, in their order.
+    table: Option<Table>,
+    /// What stands in for it until then, once a key has been looked for.
+    stand_in: OnceBox<Table>,
 }
 
 impl StringMap {
@@ -43,15 +45,17 @@ impl StringMap {
 
     /// Returns the key's earlier value. Such a key keeps its place.
     pub fn insert(&mut self, key: impl AsRef<str>, value: impl AsRef<str>) -> Option<String> {
-        self.table();
+        let mut table = self.table.take().unwrap_or_else(|| self.new_table());
+        self.stand_in = OnceBox::new();
         let (key, start) = (key.as_ref(), self.text.len());
         append(&mut self.text, key, value.as_ref());
-        let earlier = file(self.table.get_mut()?, &self.text, key, start)?;
-        Some(self.pair(earlier).1.to_owned())
+        let earlier = file(&mut table, &self.text, key, start);
+        self.table = Some(table);
+        Some(self.pair(earlier?).1.to_owned())
     }
 
     pub fn iter(&self) -> Box<dyn Iterator<Item = (&str, &str)> + '_> {
-        match self.table.get() {
+        match &self.table {
             Some(table) => Box::new(table.keys().map(|&start| self.pair(start))),
             None => Box::new(self.in_text().map(|(_, pair)| pair)),
         }
@@ -62,17 +66,20 @@ impl StringMap {
         let mut text = Vec::with_capacity(self.text.len());
         self.iter().for_each(|(key, value)| append(&mut text, key, value));
         text.shrink_to_fit();
-        Self { text, table: OnceLock::new() }
+        Self { text, ..Self::default() }
     }
 
     fn table(&self) -> &Table {
-        self.table.get_or_init(|| {
-            let mut table = Table::new();
-            for (start, (key, _)) in self.in_text() {
-                file(&mut table, &self.text, key, start);
-            }
-            table
-        })
+        let stand_in = || self.stand_in.get_or_init(|| Box::new(self.new_table()));
+        self.table.as_ref().unwrap_or_else(stand_in)
+    }
+
+    fn new_table(&self) -> Table {
+        let mut table = Table::new();
+        for (start, (key, _)) in self.in_text() {
+            file(&mut table, &self.text, key, start);
+        }
+        table
     }
 
     /// Every pair of the text, with its start.

@@ -4,9 +4,9 @@
 //! stub. Once loaded, the stub would also answer to `libcuda.so.1`, and so break torch.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
-use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream};
+use once_cell::race::OnceBox;
 
 use crate::error::{Error, Result};
 
@@ -70,7 +70,7 @@ fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
 
 impl Driver {
     pub fn load() -> Result<&'static Self> {
-        static LOADED: OnceLock<Driver> = OnceLock::new();
+        static LOADED: OnceBox<Driver> = OnceBox::new();
         if let Some(driver) = LOADED.get() {
             return Ok(driver);
         }
@@ -81,6 +81,6 @@ impl Driver {
             Error::invalid("there is no CUDA driver: libcuda.so.1 was not found")
                 .with_hint("install the NVIDIA driver, or start the container with `--gpus all`")
         })?)?;
-        Ok(LOADED.get_or_init(|| driver))
+        Ok(LOADED.get_or_init(|| Box::new(driver)))
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::cuda::{Context, Slot};
 use crate::error::Result;
 use crate::load::parallel::{self, Piece};
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Progress};
 
 const DEFAULT_BUDGET: u64 = 256 << 20;
@@ -63,6 +64,7 @@ impl Ring {
         if result.is_err() {
             self.readers.iter_mut().for_each(VecDeque::clear);
         }
-        result
+        result?;
+        verify(contents, Slices::Skipped, progress)
     }
 }

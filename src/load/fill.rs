@@ -3,14 +3,23 @@
 use super::handle::OwnHandle;
 use super::parallel::{CHUNK, Piece, RUN, batches, cores, each, each_in_runs, workers};
 use crate::error::Result;
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Progress};
 
-/// Reads each content to the address beside it.
+/// Reads each content to the address beside it, and verifies its checksums.
 ///
 /// # Safety
 /// Each address is the start of as many writable bytes as its content has, which nothing else
 /// uses during the call.
 pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe { read_unverified(jobs, progress) }?;
+    verify(jobs.iter().map(|job| job.0), Slices::Skipped, progress)
+}
+
+/// # Safety
+/// As for [`read`].
+unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
     // Read in order, a large transpose would be gone through once for each batch.
     let (transposes, jobs): (Vec<_>, Vec<_>) =
         jobs.iter().partition(|(content, _): &&(&ContentRef, _)| {

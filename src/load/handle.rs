@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use crate::error::{Context, Result};
 use crate::storage::BlobRef;
+use crate::tensor::checked;
 use crate::tensor::content::ContentRef;
 
 /// The blob that was read last, and its file, if that could be opened again.
@@ -25,7 +26,8 @@ impl OwnHandle {
         let Some(file) = file else { return content.read_at(offset, buffer) };
         let read = file.read_exact_at(buffer, run.offset + offset);
         blob.check_unchanged()?;
-        read.context("read", &blob.location().path)
+        read.context("read", &blob.location().path)?;
+        checked::note_read(content, offset, buffer)
     }
 }
 

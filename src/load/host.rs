@@ -15,6 +15,7 @@ use crate::error::{Context, Error, Kind, Result};
 use crate::format::sniff;
 use crate::storage::{Blob, BlobRef, mount_table};
 use crate::tensor::Tensor;
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, Extent, Progress};
 
 /// Below this size, reading costs less than mapping.
@@ -69,8 +70,8 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
 pub(crate) struct Mapped {
     /// Copy-on-write, or else shared and read-only.
     pub writable: bool,
-    /// Even if a tensor is unaligned, or its file is in a mount.
-    pub as_safetensors: bool,
+    /// Even a tensor that its file does not align.
+    pub unaligned: bool,
 }
 
 struct Mapping {
@@ -117,13 +118,13 @@ fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
     let assess = || {
         let start = content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size));
         let is_foreign = !start.is_ok_and(|start| sniff::is_safetensors(&start));
-        Risks { is_in_mount: mount_table::is_in_ours(descriptor), is_foreign }
+        Risks { is_in_mount: mount_table::may_be_in_ours(descriptor), is_foreign }
     };
     let risks = LAST.with_borrow_mut(|last| {
         last.take_if(|(other, _)| !other.ptr_eq(&weak));
         last.get_or_insert_with(|| (weak, assess())).1
     });
-    let is_risky = (risks.is_in_mount && !how.as_safetensors) || (risks.is_foreign && how.writable);
+    let is_risky = risks.is_in_mount || (risks.is_foreign && how.writable);
     (!is_risky).then_some(descriptor)
 }
 
@@ -132,7 +133,7 @@ fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
 fn map_all(tensors: &[Tensor], how: Mapped) -> Result<Vec<Option<Buffer>>> {
     let is_fit = |tensor: &Tensor, run: &Extent| {
         run.length >= WORTH_MAPPING
-            && (how.as_safetensors || run.offset.is_multiple_of(tensor.dtype().width()))
+            && (how.unaligned || run.offset.is_multiple_of(tensor.dtype().width()))
     };
     let runs =
         tensors.iter().map(|tensor| tensor.content.plain().filter(|run| is_fit(tensor, run)));
@@ -181,6 +182,8 @@ pub(crate) fn load(
         Some(how) => map_all(tensors, how)?,
         None => vec![None; tensors.len()],
     };
+    let unread = tensors.iter().zip(&found).filter(|(_, mapped)| mapped.is_some());
+    verify(unread.map(|(tensor, _)| &tensor.content), Slices::Skipped, progress)?;
     let (mut buffers, mut jobs) = (Vec::new(), Vec::new());
     for (tensor, mapped) in tensors.iter().zip(found) {
         let is_mapped = mapped.is_some();

@@ -1,10 +1,9 @@
 //! Calling into Rust: without the GIL, interruptibly, and with errors as Python's.
 
-use std::cell::RefCell;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use parking_lot::ReentrantMutex;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 
@@ -20,6 +19,21 @@ const BEFORE_A_BAR: Duration = Duration::from_secs(1);
 
 pyo3::import_exception!(safetfs._errors, SafetensorError);
 pyo3::import_exception!(safetfs._errors, SliceError);
+
+/// Looks up the classes of our errors. PyO3 would do so at their first use, under a lock that a
+/// `fork` could inherit.
+pub(super) fn import_errors(py: Python<'_>) {
+    py.get_type::<SafetensorError>();
+    py.get_type::<SliceError>();
+}
+
+/// Whether this is the first process to draw a bar. A child of that one may have been forked in the
+/// middle of a drawing, with the lock of standard error held.
+fn may_draw() -> bool {
+    static DRAWER: AtomicU32 = AtomicU32::new(0);
+    let process = std::process::id();
+    DRAWER.compare_exchange(0, process, Relaxed, Relaxed).err().is_none_or(|first| first == process)
+}
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -40,24 +54,6 @@ pub(super) fn dtype(spelling: &str) -> Result<Dtype> {
     match Dtype::from_spelling(spelling).map_err(|error| error.about("a tensor"))? {
         block if block.is_block() => Err(layout::holds_no_blocks(block)),
         plain => Ok(plain),
-    }
-}
-
-/// A lock that a signal handler can find held by its own thread, and is then refused.
-pub(super) struct Exclusive<T>(ReentrantMutex<RefCell<T>>);
-
-impl<T> Exclusive<T> {
-    pub fn new(value: T) -> Self {
-        Self(ReentrantMutex::new(RefCell::new(value)))
-    }
-
-    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
-        let guard = self.0.lock();
-        let mut value = guard.try_borrow_mut().map_err(|_| {
-            Error::invalid("a signal handler cannot use what the call that it interrupted is using")
-                .with_hint("set a flag in the handler, and act on it once the call returns")
-        })?;
-        work(&mut value)
     }
 }
 
@@ -90,7 +86,11 @@ pub(super) fn interruptibly<T: Send>(
         let (started, fetched, mut bar) = (Instant::now(), traffic::fetched(), None);
         let mut checked = started;
         work(&mut |done, total| {
-            if total > 0 && started.elapsed() > BEFORE_A_BAR && traffic::fetched() > fetched {
+            if total > 0
+                && started.elapsed() > BEFORE_A_BAR
+                && traffic::fetched() > fetched
+                && may_draw()
+            {
                 bar.get_or_insert_with(|| Bar::new("fetching")).update(done, total)?;
             }
             // Taking the GIL can mean a wait behind a busy thread, so not too often.

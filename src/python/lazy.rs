@@ -106,7 +106,7 @@ impl Lazy {
 
     fn select(&self, index: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let items = index.iter().map(|value| item(&value)).collect::<PyResult<Vec<_>>>()?;
-        Ok(Self(self.0.select(&items)?))
+        Ok(Self(self.0.select(&items)?.sliced_from(&self.0)?))
     }
 
     /// Each axis is a count and a stride. The caller has checked the index that they come from.
@@ -122,7 +122,7 @@ impl Lazy {
         let [before, after] = [before, after]
             .map(|axes| axes.into_iter().map(|(count, stride)| Axis { count, stride }).collect());
         let picks = picks.to_vec(py)?;
-        Ok(Self(py.detach(|| self.0.gather(shape, before, picks, after))))
+        Ok(Self(py.detach(|| self.0.gather(shape, before, picks, after)).sliced_from(&self.0)?))
     }
 
     fn unpacked(&self) -> PyResult<Self> {

@@ -3,6 +3,7 @@
 mod call;
 mod dlpack;
 mod editing;
+mod exclusive;
 mod foreign;
 mod lazy;
 mod saving;
@@ -25,6 +26,13 @@ mod _native {
     #[pymodule_export]
     #[expect(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    #[expect(clippy::unnecessary_wraps, reason = "PyO3's signature for this function")]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        super::call::import_errors(module.py());
+        Ok(())
+    }
 
     #[pyo3::pyfunction]
     fn run_command_line(py: pyo3::Python<'_>, words: Vec<std::ffi::OsString>) -> u8 {

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::call::{Exclusive, interruptibly};
+use super::call::interruptibly;
+use super::exclusive::Exclusive;
 use super::lazy::Lazy;
 use crate::error::Result;
 use crate::format::metadata::Metadata;

@@ -9,8 +9,9 @@ use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::call::{Exclusive, interruptibly};
+use super::call::interruptibly;
 use super::dlpack;
+use super::exclusive::Exclusive;
 use super::lazy::{Lazy, tensors};
 use crate::format::dtype::{Dtype, Spec};
 use crate::gpu_export::{self, Buffer, Device};
@@ -34,16 +35,16 @@ fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Ve
 }
 
 #[pyfunction]
-#[pyo3(signature = (lazies, mapped = false, writable = true, as_safetensors = false))]
+#[pyo3(signature = (lazies, mapped = false, writable = true, unaligned = false))]
 pub(super) fn read(
     py: Python<'_>,
     lazies: Vec<PyRef<'_, Lazy>>,
     mapped: bool,
     writable: bool,
-    as_safetensors: bool,
+    unaligned: bool,
 ) -> PyResult<Vec<Tensor>> {
     let (tensors, mapped) =
-        (tensors(lazies), mapped.then_some(host::Mapped { writable, as_safetensors }));
+        (tensors(lazies), mapped.then_some(host::Mapped { writable, unaligned }));
     let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, progress))?;
     Ok(wrap(tensors, buffers, writable))
 }

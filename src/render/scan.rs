@@ -1,6 +1,8 @@
 //! Going through whole tensors, on several threads and in constant memory.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
 
 use crate::error::Result;
 use crate::load::parallel::{self, Piece};
@@ -53,14 +55,24 @@ pub(super) fn summary(
     length: usize,
     make: impl Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,
 ) -> ContentRef {
-    Arc::new(Summary { source, length, make, made: OnceLock::new() })
+    Arc::new(Summary { source, length, make, made: OnceBox::new() })
 }
 
 struct Summary<F> {
     source: ContentRef,
     length: usize,
     make: F,
-    made: OnceLock<Vec<u8>>,
+    made: OnceBox<Vec<u8>>,
+}
+
+impl<F: Fn(Progress<'_>) -> Result<Vec<u8>>> Summary<F> {
+    fn made(&self, progress: Progress<'_>) -> Result<&Vec<u8>> {
+        self.made.get_or_try_init(|| {
+            let made = (self.make)(progress)?;
+            assert_eq!(made.len(), self.length, "a summary's size is promised");
+            Ok(Box::new(made))
+        })
+    }
 }
 
 impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F> {
@@ -76,8 +88,7 @@ impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.prepare(&mut |_, _| Ok(()))?;
-        buffer.copy_from_slice(&self.made.wait()[offset as usize..][..buffer.len()]);
+        buffer.copy_from_slice(&self.made(&mut |_, _| Ok(()))?[offset as usize..][..buffer.len()]);
         Ok(())
     }
 
@@ -86,11 +97,6 @@ impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F
     }
 
     fn prepare(&self, progress: Progress<'_>) -> Result<()> {
-        if !self.is_ready() {
-            let made = (self.make)(progress)?;
-            assert_eq!(made.len(), self.length, "a summary's size is promised");
-            self.made.get_or_init(|| made);
-        }
-        Ok(())
+        self.made(progress).map(drop)
     }
 }

@@ -101,6 +101,18 @@ pub(crate) fn is_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
     }
 }
 
+/// The same, or on a FUSE mount that the table lacks: a detached one, or one in another namespace.
+#[cfg(feature = "python")]
+pub(crate) fn may_be_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
+    const FUSE: i128 = 0x6573_5546;
+    let Ok(rustix::fs::Stat { st_dev: device, .. }) = rustix::fs::fstat(file) else { return true };
+    let is_fuse = || rustix::fs::fstatfs(file).is_ok_and(|it| i128::from(it.f_type) == FUSE);
+    rustix::fs::major(device) == 0 && {
+        let device = format!("0:{}", rustix::fs::minor(device));
+        all().iter().find(|mount| mount.device == device).map_or_else(is_fuse, Mount::is_ours)
+    }
+}
+
 /// The topmost mount at a located path.
 pub(crate) fn at(point: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.point == point)

@@ -2,6 +2,9 @@
 //!
 //! A child has none of its parent's threads, and must not use its connections or wait for its
 //! locks. So it leaves the parent's value untouched, and never frees it.
+//!
+//! Every lock that outlasts a call from Python is therefore in a [`PerProcess`]. A value that is set
+//! only once needs no lock: it is in a `OnceBox`, where no thread ever waits for another.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -54,4 +57,21 @@ impl<T> Drop for PerProcess<T> {
 /// `fork` could leave locked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether `condition` is true in a forked child, which is ended if it hangs.
+#[cfg(test)]
+pub(crate) fn holds_in_a_child(condition: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs only the condition, and exits without unwinding into the caller. The
+    // status is written to a variable of ours.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(20);
+            let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(condition));
+            libc::_exit(i32::from(!result.unwrap_or(false)));
+        }
+        let mut status = -1;
+        libc::waitpid(child, &raw mut status, 0) == child && status == 0
+    }
 }

@@ -6,14 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::content::{Content, Extent, Visitor};
 use crate::error::Result;
+use crate::storage::per_process::lock;
 use crate::storage::{Arrival, BlobRef};
 
 /// The most stored bytes that are announced ahead of one reader.
@@ -61,7 +61,7 @@ impl ReadAhead {
 
     /// Announces that `now` is about to be read, and then the bytes up to `until`.
     pub fn expect(&self, content: &dyn Content, now: &Range<u64>, until: u64) {
-        let (mut steps, until) = (self.0.lock(), until.max(now.end).min(content.len()));
+        let (mut steps, until) = (lock(&self.0), until.max(now.end).min(content.len()));
         steps.reads += 1;
         let (mut offset, mut weight, wanted) = (now.start, 0, (steps.reads, Instant::now()));
         while offset < until && weight < WINDOW {
@@ -88,7 +88,7 @@ impl ReadAhead {
     /// Waits for what has been announced of `range`.
     pub fn wait(&self, range: &Range<u64>, pulse: Pulse<'_>) -> Result<()> {
         let arrivals: Vec<_> =
-            self.0.lock().within(range).flat_map(|(_, step)| step.arrivals.clone()).collect();
+            lock(&self.0).within(range).flat_map(|(_, step)| step.arrivals.clone()).collect();
         // All are hurried before any is waited for.
         for limit in [Duration::ZERO, Duration::from_millis(50)] {
             for arrival in &arrivals {
@@ -102,7 +102,7 @@ impl ReadAhead {
 
     /// Lets go of whatever was held for `range` alone.
     pub fn finish(&self, range: &Range<u64>) {
-        let mut steps = self.0.lock();
+        let mut steps = lock(&self.0);
         let starts: Vec<_> = steps.within(range).map(|(&start, _)| start).collect();
         for start in starts {
             let is_read = steps.all.get_mut(&start).is_some_and(|step| {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+use super::checksum::Checksum;
 use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::json;
 use crate::storage::BlobRef;
@@ -30,6 +31,28 @@ pub(crate) trait Visitor {
     fn wants_each_read(&self) -> bool {
         false
     }
+
+    /// Whether it is to be told of content that has a checksum, in place of the runs under that.
+    fn wants_checksums(&self) -> bool {
+        false
+    }
+
+    /// Is told that `bytes`, which have a checksum, are read from `offset` on.
+    fn visit_checked(&mut self, _bytes: &ContentRef, _checksum: &Arc<Checksum>, _offset: u64) {}
+
+    /// Whether to go on to what an edit or a slice is made from.
+    fn enters(&mut self, _step: Step) -> bool {
+        true
+    }
+}
+
+/// An edit or a slice of a tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    /// How many steps the result is made by, with this one.
+    pub count: u64,
+    /// Whether it takes only a part of the tensor.
+    pub is_slice: bool,
 }
 
 impl<F: FnMut(Extent)> Visitor for F {

@@ -1,6 +1,8 @@
 //! Content whose exact place has to be looked up, as that of a zip archive's entry does.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+
+use once_cell::race::OnceBox;
 
 use super::content::{Content, ContentRef, Found};
 use crate::error::Result;
@@ -15,14 +17,14 @@ pub(crate) fn deferred(
     if !span.is_fetched() {
         return find();
     }
-    Ok(Arc::new(Deferred { span, length, find, found: OnceLock::new() }))
+    Ok(Arc::new(Deferred { span, length, find, found: OnceBox::new() }))
 }
 
 struct Deferred<F> {
     span: ContentRef,
     length: u64,
     find: F,
-    found: OnceLock<ContentRef>,
+    found: OnceBox<ContentRef>,
 }
 
 impl<F> Deferred<F> {
@@ -41,11 +43,7 @@ impl<F: Fn() -> Result<ContentRef> + Send + Sync> Content for Deferred<F> {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        if self.found.get().is_none() {
-            // Two threads may both look. Neither then waits for the other, even after a fork.
-            let _ = self.found.set((self.find)()?);
-        }
-        self.found.wait().read_at(offset, buffer)
+        self.found.get_or_try_init(|| (self.find)().map(Box::new))?.read_at(offset, buffer)
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
@@ -54,6 +52,9 @@ impl<F: Fn() -> Result<ContentRef> + Send + Sync> Content for Deferred<F> {
     }
 
     fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+        if let Some(content) = self.found.get().filter(|_| found.wants_checksums()) {
+            return content.visit_inputs(offset, length, found);
+        }
         let (start, length) = self.around(offset, length);
         self.span.visit_inputs(start, length, found);
     }

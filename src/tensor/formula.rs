@@ -1,9 +1,7 @@
 //! Values that are computed as they are read, and are not rounded until the last step.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use multiversion::multiversion;
+use std::sync::atomic::AtomicBool;
 
 use super::Tensor;
 use super::content::ContentRef;
@@ -11,6 +9,9 @@ use super::real::Real;
 use super::records::{BATCH, alongside, in_batches};
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
+
+/// The longest row that is always computed in one batch.
+const LONGEST_ROW: u64 = 1 << 20;
 
 /// An array in row-major order. A value must not depend on which others are read with it.
 #[derive(Clone)]
@@ -78,35 +79,25 @@ impl<T: Real> Formula<T> {
         (self.compute)(first, count)
     }
 
-    /// A new version of `old`, in the dtype `to`. Reading a value that was finite there and is not
-    /// now sets `overflow`.
-    pub fn replacing(self, old: &Tensor, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
-        let (old, flag) = (old.clone(), overflow.clone());
-        let watched = self.map(move |first, values| {
-            if !are_finite(values) {
-                let mut pairs = T::read(&old, first, values.len())?.into_iter().zip(values);
-                flag.fetch_or(pairs.any(|(old, new)| old.is_finite() && !new.is_finite()), Relaxed);
-            }
-            Ok(())
-        });
-        watched.rounded(to, Some(overflow))
-    }
-
     /// `to` is castable. Reading a finite value that becomes infinite sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Tensor {
         let (count, width) = (self.count(), to.width() as usize);
-        let Self { shape, inputs, batch, compute } = self;
+        let batch = self.batch_of_whole_rows();
+        let Self { shape, inputs, compute, .. } = self;
         let content = in_batches(inputs, count, width, batch, move |first, out| {
             T::store(&compute(first, out.len() / width)?, to, out, overflow.as_deref())
         });
         Tensor { spec: Spec::new(to, shape), content }
     }
-}
 
-#[multiversion(targets("x86_64+avx2"))]
-fn are_finite<T: Real>(values: &[T]) -> bool {
-    // A loop that stopped early would not be vectorised.
-    values.iter().fold(true, |all, value| all & value.is_finite())
+    /// DoRA widens each read to whole rows. If the edits under it cut those again, a chain of them
+    /// would double the cost of such a row at each step.
+    fn batch_of_whole_rows(&self) -> usize {
+        match self.shape.first().and_then(|&rows| self.count().checked_div(rows)) {
+            Some(row @ 1..=LONGEST_ROW) => (self.batch / row as usize).max(1) * row as usize,
+            _ => self.batch,
+        }
+    }
 }
 
 /// Cuts a run of values, which begins with the `first` of a matrix, where its rows end. Each part

@@ -5,13 +5,15 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
 
+use super::checksum::Checksum;
 use super::content::{Content, ContentRef, Found};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::storage::per_process::{PerProcess, lock};
 
 /// About how many marks an archive gets. Each takes 43 kB.
 const MARKS: u64 = 512;
@@ -25,7 +27,7 @@ pub(crate) struct Inflater {
     spacing: u64,
     streams: AtomicUsize,
     /// Each with the number of its stream.
-    recent: Mutex<VecDeque<(usize, Decoder)>>,
+    recent: PerProcess<Mutex<VecDeque<(usize, Decoder)>>>,
 }
 
 #[derive(Clone)]
@@ -33,28 +35,26 @@ struct Decoder {
     state: Box<InflateState>,
     consumed: u64,
     produced: u64,
-    checksum: crc32fast::Hasher,
 }
 
 impl Inflater {
     /// `total` is the size of all the streams, once inflated.
     pub fn new(total: u64) -> Arc<Self> {
-        let (streams, recent) = Default::default();
-        Arc::new(Self { spacing: (total / MARKS).max(LEAST_SPACING), streams, recent })
+        let spacing = (total / MARKS).max(LEAST_SPACING);
+        Arc::new(Self { spacing, streams: 0.into(), recent: PerProcess::new() })
     }
 
-    /// The `length` bytes that `deflated` holds. A read fails with `damage` if it does not, or if
-    /// it reaches the end and the CRC-32 is not `checksum`.
+    /// The `length` bytes that `deflated` holds. All that is inflated goes into `checksum`, even on
+    /// the way to a read's offset.
     pub fn content(
         self: &Arc<Self>,
         deflated: ContentRef,
         length: u64,
-        checksum: u32,
-        damage: Error,
+        checksum: Arc<Checksum>,
     ) -> ContentRef {
         let (shared, number) = (self.clone(), self.streams.fetch_add(1, Relaxed));
-        let marks = Mutex::default();
-        Arc::new(Inflated { shared, number, deflated, length, checksum, damage, marks })
+        let marks = PerProcess::new();
+        Arc::new(Inflated { shared, number, deflated, length, checksum, marks })
     }
 }
 
@@ -63,16 +63,15 @@ struct Inflated {
     number: usize,
     deflated: ContentRef,
     length: u64,
-    checksum: u32,
-    damage: Error,
+    checksum: Arc<Checksum>,
     /// One at each multiple of the spacing, as far as any read has gone. It is locked for a whole
     /// read, so that the next one finds that read's end.
-    marks: Mutex<Vec<Decoder>>,
+    marks: PerProcess<Mutex<Vec<Decoder>>>,
 }
 
 impl Inflated {
     fn nearest(&self, marks: &[Decoder], offset: u64) -> Decoder {
-        let recent = self.shared.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let recent = lock(self.shared.recent.get());
         let own = recent.iter().filter(|(number, _)| *number == self.number).map(|(_, it)| it);
         let passed = &marks[..marks.partition_point(|mark| mark.produced <= offset)];
         let before = own.filter(|each| each.produced <= offset).chain(passed.last());
@@ -80,7 +79,6 @@ impl Inflated {
             state: InflateState::new_boxed(DataFormat::Raw),
             consumed: 0,
             produced: 0,
-            checksum: crc32fast::Hasher::new(),
         })
     }
 
@@ -99,18 +97,13 @@ impl Inflated {
             let can_go_on =
                 step.status == Ok(MZStatus::Ok) && step.bytes_consumed + step.bytes_written > 0;
             if step.status.is_err() || (filled < out.len() && !can_go_on) {
-                return Err(self.damage.clone());
+                return Err(self.checksum.mismatch());
             }
         }
         input.drain(..used);
+        self.checksum.update(decoder.produced, out)?;
         decoder.produced += out.len() as u64;
-        decoder.checksum.update(out);
-        let is_wrong = || decoder.checksum.clone().finalize() != self.checksum;
-        if decoder.produced == self.length && is_wrong() {
-            Err(self.damage.clone())
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     /// About which deflated bytes a range comes from.
@@ -125,7 +118,7 @@ impl Content for Inflated {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut marks = self.marks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut marks = lock(self.marks.get());
         let (mut decoder, end) = (self.nearest(&marks, offset), offset + buffer.len() as u64);
         let (mut input, mut skipped) = (Vec::new(), Vec::new());
         while decoder.produced < end {
@@ -140,7 +133,7 @@ impl Content for Inflated {
             self.decode(&mut decoder, &mut input, out)?;
             marks.extend((decoder.produced == next_mark).then(|| decoder.clone()));
         }
-        let mut recent = self.shared.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recent = lock(self.shared.recent.get());
         recent.truncate(RECENT - 1);
         recent.push_front((self.number, decoder));
         // A read may have needed no more of the file, which could have changed all the same.
@@ -163,7 +156,8 @@ impl Content for Inflated {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tensor::content;
+    use crate::error::Error;
+    use crate::tensor::{content, records};
 
     #[test]
     fn any_range_in_any_order() {
@@ -172,7 +166,8 @@ mod tests {
         let deflated = content::bytes(miniz_oxide::deflate::compress_to_vec(&plain, 1));
         let (length, checksum) = (plain.len() as u64, crc32fast::hash(&plain));
         let open = |deflated, checksum| {
-            Inflater::new(length).content(deflated, length, checksum, Error::invalid("damaged"))
+            let checksum = Checksum::new(length, checksum, || Error::invalid("damaged"));
+            Inflater::new(length).content(deflated, length, checksum.into())
         };
         let inflated = open(deflated.clone(), checksum);
         for _ in 0..100 {
@@ -185,5 +180,32 @@ mod tests {
         assert!(inflated.read_vec(0, length).unwrap() == plain);
         assert!(open(deflated.clone(), !checksum).read_vec(length - 1, 1).is_err());
         assert!(open(content::range(&deflated, 0, 1000), checksum).read_vec(0, length).is_err());
+    }
+
+    #[test]
+    fn a_child_reads_though_it_was_forked_in_the_middle_of_a_read() {
+        let plain = b"forked".repeat(1000);
+        let length = plain.len() as u64;
+        let deflated = content::bytes(miniz_oxide::deflate::compress_to_vec(&plain, 1));
+        let parent = std::process::id();
+        let barrier = Arc::new(std::sync::Barrier::new(2));
+        let in_read = barrier.clone();
+        let stalling = records::records(deflated.clone(), deflated.len(), 1, move |offset, out| {
+            if std::process::id() == parent {
+                in_read.wait();
+                in_read.wait();
+            }
+            deflated.read_at(offset, out)
+        });
+        let checksum = Checksum::new(length, crc32fast::hash(&plain), || Error::invalid("damaged"));
+        let inflated = Inflater::new(length).content(stalling, length, checksum.into());
+        let is_right = || inflated.read_vec(0, length).is_ok_and(|read| read == plain);
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert!(is_right()));
+            barrier.wait();
+            let child_is_right = crate::storage::per_process::holds_in_a_child(is_right);
+            barrier.wait();
+            assert!(child_is_right);
+        });
     }
 }

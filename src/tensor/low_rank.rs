@@ -1,15 +1,18 @@
 //! Adding the product of two thin matrices to a tensor.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use multiversion::multiversion;
 
 use super::Tensor;
 use super::formula::{Formula, by_rows};
 use super::kept::Kept;
+use super::overflow::watching;
 use super::real::Real;
 use crate::error::Result;
+use crate::storage::per_process::{PerProcess, lock};
 
 /// The matrix crate rearranges the right factor on every call, so a call should have many rows. With
 /// more values than this, the allocator gives their memory back to the kernel after each batch.
@@ -38,7 +41,9 @@ pub(crate) enum Lengths {
 }
 
 impl Update {
-    pub fn added_to<T: Real>(&self, values: Formula<T>) -> Formula<T> {
+    /// Reading a value that is finite in `values` and not in the result sets `overflow`.
+    pub fn added_to<T: Real>(&self, values: Formula<T>, overflow: &Arc<AtomicBool>) -> Formula<T> {
+        let flag = overflow.clone();
         let (update, kept) = (self.clone(), Kept::new());
         let columns = self.right.elements() / self.right.shape()[0];
         let tiles = TILE * columns as usize;
@@ -48,12 +53,16 @@ impl Update {
             let count = update.right.elements() as usize;
             let read = || T::read(&update.right, 0, count);
             let right = kept.get(0, (count * size_of::<T>()) as u64, read)?;
-            update.add_product(&right, columns, first, values)
+            watching(&flag, values, |values| update.add_product(&right, columns, first, values))
         });
         match &self.lengths {
             None => sum,
-            Some(Lengths::OfRows(lengths)) => with_row_lengths(sum, columns, lengths),
-            Some(Lengths::OfColumns(lengths)) => with_column_lengths(sum, columns, lengths),
+            Some(Lengths::OfRows(lengths)) => {
+                with_row_lengths(sum, columns, lengths, overflow.clone())
+            }
+            Some(Lengths::OfColumns(lengths)) => {
+                with_column_lengths(sum, columns, lengths, overflow.clone())
+            }
         }
     }
 
@@ -116,7 +125,12 @@ fn add_scaled<T: Real>(values: &mut [T], products: &[T], scale: T) {
 }
 
 /// Any value needs the whole of its row.
-fn with_row_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor) -> Formula<T> {
+fn with_row_lengths<T: Real>(
+    values: Formula<T>,
+    columns: u64,
+    lengths: &Tensor,
+    overflow: Arc<AtomicBool>,
+) -> Formula<T> {
     let (batch, values, lengths) =
         (values.batch, values.reading(&lengths.content), lengths.clone());
     Formula::new(values.shape.clone(), &values.inputs.clone(), move |first, count| {
@@ -124,12 +138,14 @@ fn with_row_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor)
         let height = ((first + count as u64).div_ceil(columns) - top) as usize;
         let mut rows = values.read(top * columns, height * columns as usize)?;
         let lengths = lengths.doubles(top, height)?;
-        for (row, length) in rows.chunks_mut(columns as usize).zip(lengths) {
-            let factor = T::nearest(length / sum_of_squares(row).sqrt());
-            for value in row {
-                *value = *value * factor;
+        watching(&overflow, &mut rows, |rows| {
+            for (row, length) in rows.chunks_mut(columns as usize).zip(lengths) {
+                let factor = T::nearest(length / sum_of_squares(row).sqrt());
+                for value in row {
+                    *value = *value * factor;
+                }
             }
-        }
+        });
         rows.drain(..(first % columns) as usize);
         rows.truncate(count);
         Ok(rows)
@@ -156,25 +172,42 @@ fn add_squares<T: Real>(sums: &mut [f64], values: &[T]) {
 }
 
 /// Any value needs the whole of its column, so the first read goes through the whole matrix.
-fn with_column_lengths<T: Real>(values: Formula<T>, columns: u64, lengths: &Tensor) -> Formula<T> {
-    let (whole, lengths, kept) = (values.clone(), lengths.clone(), Kept::new());
+fn with_column_lengths<T: Real>(
+    values: Formula<T>,
+    columns: u64,
+    lengths: &Tensor,
+    overflow: Arc<AtomicBool>,
+) -> Formula<T> {
+    let whole = values.clone();
+    let lengths = lengths.clone();
+    // Never given up, as they would be by `Kept`: making them again takes those of each earlier edit.
+    let known = PerProcess::<Mutex<Option<Arc<[T]>>>>::new();
     values.reading_all_of(&lengths.content).map(move |first, values| {
-        let factors: Arc<Vec<T>> = kept.get(0, 8 * columns, || {
-            let (mut sums, count) = (vec![0.0; columns as usize], whole.count());
-            for first in (0..count).step_by(BATCH) {
-                let mut values = whole.read(first, BATCH.min((count - first) as usize))?;
-                for (_, column, part) in by_rows(first, &mut values, columns) {
-                    add_squares(&mut sums[column as usize..], part);
+        let factors = match &mut *lock(known.get()) {
+            Some(factors) => factors.clone(),
+            empty => empty.insert(column_factors(&whole, columns, &lengths)?).clone(),
+        };
+        watching(&overflow, values, |values| {
+            for (_, column, part) in by_rows(first, values, columns) {
+                for (value, &factor) in part.iter_mut().zip(&factors[column as usize..]) {
+                    *value = *value * factor;
                 }
             }
-            let lengths = lengths.doubles(0, sums.len())?.into_iter().zip(sums);
-            Ok(lengths.map(|(length, sum)| T::nearest(length / sum.sqrt())).collect())
-        })?;
-        for (_, column, part) in by_rows(first, values, columns) {
-            for (value, &factor) in part.iter_mut().zip(&factors[column as usize..]) {
-                *value = *value * factor;
-            }
-        }
+        });
         Ok(())
     })
+}
+
+/// What each column has to be multiplied by, to get its length.
+fn column_factors<T: Real>(whole: &Formula<T>, columns: u64, lengths: &Tensor) -> Result<Arc<[T]>> {
+    let mut sums = vec![0.0; columns as usize];
+    let count = whole.count();
+    for first in (0..count).step_by(BATCH) {
+        let mut values = whole.read(first, BATCH.min((count - first) as usize))?;
+        for (_, column, part) in by_rows(first, &mut values, columns) {
+            add_squares(&mut sums[column as usize..], part);
+        }
+    }
+    let lengths = lengths.doubles(0, sums.len())?.into_iter().zip(sums);
+    Ok(lengths.map(|(length, sum)| T::nearest(length / sum.sqrt())).collect())
 }

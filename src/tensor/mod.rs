@@ -5,6 +5,9 @@ pub(crate) mod array;
 pub(crate) mod assembled;
 mod blocks;
 mod cast;
+pub(crate) mod chain;
+pub(crate) mod checked;
+pub(crate) mod checksum;
 pub(crate) mod content;
 pub(crate) mod deferred;
 pub(crate) mod formula;
@@ -16,6 +19,7 @@ pub(crate) mod kept;
 pub(crate) mod low_rank;
 #[cfg(feature = "python")]
 mod nibbles;
+mod overflow;
 pub(crate) mod real;
 pub(crate) mod records;
 mod slice;
@@ -82,7 +86,8 @@ impl Tensor {
     /// type of GGUF, those are the blocks as they are stored.
     ///
     /// # Errors
-    /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed.
+    /// If the range ends past [`Tensor::nbytes`], or the source fails or has been changed. If the
+    /// source has a checksum, also once reads have covered all of its bytes and those are wrong.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.content.check_range(offset, buffer.len())?;
         self.content.read_long(offset, buffer)

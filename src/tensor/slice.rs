@@ -19,11 +19,12 @@ impl Tensor {
     ///
     /// # Errors
     /// If the index is malformed or out of range, or cuts a byte of a 4- or 6-bit dtype, or a
-    /// block of a block type.
+    /// block of a block type. Also for a slice of a slice, and so on, beyond 500 deep.
     pub fn slice(&self, index: &str) -> Result<Self> {
-        self.select(&index::parse(index)?)
+        self.select(&index::parse(index)?)?.sliced_from(self)
     }
 
+    /// The same from parsed items, and not counted as a step.
     pub(crate) fn select(&self, items: &[Item]) -> Result<Self> {
         let (mut shape, mut selections) = (Vec::new(), Vec::new());
         for item in expand(items, self.shape().len())? {

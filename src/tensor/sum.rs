@@ -3,30 +3,78 @@
 //! They are made in F64 whatever the dtypes. In F32, a tensor that every term has alike would not
 //! come out as it went in, and the mean of masks near the largest float would overflow.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use multiversion::multiversion;
 
 use super::Tensor;
+use super::content::ContentRef;
 use super::formula::Formula;
+use super::overflow::{are_finite, compare};
 use super::real::Real;
+use super::records::alongside;
 use crate::error::Result;
+use crate::format::dtype::Dtype;
 
 /// Few enough doubles for a core's cache.
 const BATCH: usize = 1 << 14;
 
-/// The sum of each tensor times its factor, over `divisor`. There is at least one. They hold floats,
-/// and have one shape.
-pub(crate) fn weighted(terms: Vec<(Tensor, f64)>, divisor: f64) -> Formula<f64> {
-    let all = terms.clone();
-    let sum = Formula::new(all[0].0.shape(), &all[0].0.content, move |first, count| {
+/// A tensor, and what it is multiplied by.
+pub(crate) type Term = (Tensor, f64);
+
+/// The sum of some terms over a divisor. They hold floats, and have one shape.
+pub(crate) struct WeightedSum {
+    /// The tensor that the sum replaces. With a factor of zero it is left out, since zero times an
+    /// infinity would be NaN. There are then some others.
+    pub own: Term,
+    pub others: Vec<Term>,
+    pub divisor: f64,
+}
+
+impl WeightedSum {
+    /// Reading a value that is finite in its own tensor and not in the result sets `overflow`.
+    pub fn rounded(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+        let (own, factor) = &self.own;
+        let steps = own.steps() + self.others.iter().map(|(other, _)| other.steps()).sum::<u64>();
+        let terms = (*factor != 0.0).then_some(&self.own).into_iter().chain(&self.others);
+        let inputs = in_step(&terms.map(|(tensor, _)| &tensor.content).collect::<Vec<_>>());
+        let shape = own.shape().to_vec();
+        let compute = if own.dtype().fits_single() { Self::read::<f32> } else { Self::read::<f64> };
+        let flag = overflow.clone();
+        let sum =
+            Formula::new(shape, &inputs, move |first, count| compute(&self, first, count, &flag));
+        sum.in_batches_of(BATCH).rounded(to, Some(overflow)).edited_after(steps)
+    }
+
+    /// `T` holds the values of its own tensor.
+    fn read<T: Real>(&self, first: u64, count: usize, overflow: &AtomicBool) -> Result<Vec<f64>> {
+        let (own, factor) = &self.own;
+        let read_own = || T::read(own, first, count);
+        let old = (*factor != 0.0).then(read_own).transpose()?;
         // Adding anything to a negative zero leaves it as it is, even another zero.
         let mut sums = vec![-0.0; count];
-        terms.iter().try_for_each(|(tensor, factor)| add(&mut sums, tensor, first, *factor))?;
-        if divisor > 1.0 {
-            divide(&mut sums, divisor);
+        if let Some(old) = &old {
+            add_values(&mut sums, old, *factor);
+        }
+        self.others.iter().try_for_each(|(other, factor)| add(&mut sums, other, first, *factor))?;
+        if self.divisor > 1.0 {
+            divide(&mut sums, self.divisor);
+        }
+        if !are_finite(&sums) {
+            compare(overflow, &old.map_or_else(read_own, Ok)?, &sums);
         }
         Ok(sums)
-    });
-    all[1..].iter().fold(sum, |sum, (other, _)| sum.reading(&other.content)).in_batches_of(BATCH)
+    }
+}
+
+/// Content that stands for reading all of these together. It is a balanced tree, so that a mean of
+/// thousands takes no more of the stack than one of a few.
+fn in_step(contents: &[&ContentRef]) -> ContentRef {
+    match contents.split_at(contents.len() / 2) {
+        ([], only) => only[0].clone(),
+        (left, right) => alongside(&in_step(left), &in_step(right), true),
+    }
 }
 
 fn add(sums: &mut [f64], tensor: &Tensor, first: u64, factor: f64) -> Result<()> {

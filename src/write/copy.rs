@@ -9,13 +9,14 @@ use super::disk::Disk;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
 use crate::load::parallel::{self, Batches, Piece, Remote};
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Extent, Progress};
 
 const CHUNK: u64 = 1 << 20;
 /// The most that is copied before the disk is told to start on it.
 const STRETCH: u64 = 32 << 20;
 
-/// `name` is what errors call the file.
+/// Copies the content, and verifies its checksums. `name` is what errors call the file.
 pub(crate) fn copy(
     disk: &dyn Disk,
     content: &ContentRef,
@@ -70,6 +71,7 @@ pub(crate) fn copy(
             started = offset;
         }
     }
+    verify([content], Slices::Verified, &mut |_, _| progress(total, total))?;
     progress(total, total)
 }
 

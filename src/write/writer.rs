@@ -23,6 +23,7 @@ use crate::format::metadata::Metadata;
 use crate::storage::local::{self, FILE_REQUEST};
 use crate::storage::{Blob, BlobRef, Location, Version, folder_of};
 use crate::tensor::Tensor;
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, ContentRef, Extent, Progress};
 
 /// The most that is on the disk twice.
@@ -92,6 +93,7 @@ impl Writer {
             end += chunk.len() as u64;
             Ok(())
         })?;
+        verify([&tensor.content], Slices::Verified, progress)?;
         self.tensors.insert(name, (tensor.spec.clone(), self.length, tensor.nbytes()));
         self.length = end;
         Ok(())

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _devices
 from .._errors import NotATensorError, SafetensorError
+from .._importing import importing
 from .._native import Lazy
 from .base import Framework
 
@@ -20,7 +21,8 @@ _ADAPTERS = {
 
 
 def _adapter(name: str) -> type[Framework]:
-    adapter: type[Framework] = importlib.import_module(f".{_ADAPTERS[name]}", __name__).Adapter
+    with importing:
+        adapter: type[Framework] = importlib.import_module(f".{_ADAPTERS[name]}", __name__).Adapter
     return adapter
 
 

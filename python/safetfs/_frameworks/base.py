@@ -18,9 +18,9 @@ class Framework(ABC):
     has_devices: ClassVar[bool] = False
     #: Whether safetensors maps its tensors. Where it copies, programs go on to overwrite the file.
     maps_writable: ClassVar[bool] = False
-    #: Whether those are mapped even if they are unaligned or in a mount, as safetensors has it.
+    #: Whether those are mapped even if they are unaligned, as safetensors has it.
     #: `install` sets it, since reading them would take more time or memory than it did before.
-    maps_as_safetensors: ClassVar[bool] = False
+    maps_unaligned: ClassVar[bool] = False
 
     def __init__(self, device: Device, mapped: bool, writable: bool) -> None:
         if device != CPU and not self.has_devices:
@@ -28,7 +28,7 @@ class Framework(ABC):
         self.device = device
         self.mapped = mapped and (self.maps_writable or not writable)
         self.writable = writable
-        self.as_safetensors = self.maps_writable and self.maps_as_safetensors
+        self.unaligned = self.maps_writable and self.maps_unaligned
 
     @abstractmethod
     def wrap(self, tensor: Tensor) -> Any:
@@ -44,7 +44,7 @@ class Framework(ABC):
 
     def load(self, tensors: list[Lazy]) -> list[Any]:
         # Each is let go as soon as it is wrapped, since some frameworks copy.
-        read = _native.read(tensors, self.mapped, self.writable, self.as_safetensors)[::-1]
+        read = _native.read(tensors, self.mapped, self.writable, self.unaligned)[::-1]
         return [self.wrap(read.pop()) for _ in tensors]
 
     def load_all(self, source: Source) -> dict[str, Any]:

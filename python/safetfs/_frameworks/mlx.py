@@ -3,6 +3,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .._importing import importing
 from .._native import Lazy, Tensor
 from . import numpy
 
@@ -22,7 +23,8 @@ class Adapter(numpy.Adapter):
     @staticmethod
     def borrow(value: Any) -> Lazy:
         if value.dtype == mx.bfloat16:
-            import ml_dtypes
+            with importing:
+                import ml_dtypes
 
             value = np.asarray(value.view(mx.uint16)).view(ml_dtypes.bfloat16)
         return numpy.Adapter.borrow(value)

@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import SafetensorError
+from .._importing import importing
 from .._native import Lazy, Tensor
 from .base import ALIASES, Framework
 
@@ -14,7 +15,8 @@ class Adapter(Framework):
         if hasattr(np, ALIASES.get(tensor.dtype, tensor.dtype)):
             dtype = self.dtype_in(np, tensor.dtype)
         else:
-            import ml_dtypes
+            with importing:
+                import ml_dtypes
 
             dtype = self.dtype_in(ml_dtypes, tensor.dtype)
         raw = np.frombuffer(memoryview(tensor), np.uint8)

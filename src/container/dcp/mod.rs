@@ -3,9 +3,10 @@
 mod plan;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
+use once_cell::race::OnceBox;
 
 use self::plan::{Chunk, Item, Place};
 use super::findings::Findings;
@@ -149,7 +150,7 @@ fn open_files<'a>(
                     .with_hint(FINISH_THE_COPY)
                     .about(at))
             }
-            _ => Ok((file, Arc::new(DataFile { blob, as_safetensors: OnceLock::new() }))),
+            _ => Ok((file, Arc::new(DataFile { blob, as_safetensors: OnceBox::new() }))),
         }
     };
     needed.into_iter().map(open).collect()
@@ -159,7 +160,7 @@ fn open_files<'a>(
 /// the values one safetensors file with all the pieces.
 struct DataFile {
     blob: BlobRef,
-    as_safetensors: OnceLock<Result<Checkpoint>>,
+    as_safetensors: OnceBox<Result<Checkpoint>>,
 }
 
 impl DataFile {
@@ -203,7 +204,7 @@ impl DataFile {
         }
         let read = || {
             let rest = Place { length: self.blob.version().size - place.offset, ..place.clone() };
-            safetensors::read(&self.span(&rest), &self.blob.location().to_string())
+            Box::new(safetensors::read(&self.span(&rest), &self.blob.location().to_string()))
         };
         let file = self.as_safetensors.get_or_init(read).as_ref().map_err(Error::clone)?;
         Ok(file.tensors.get(name).cloned())

@@ -17,6 +17,7 @@ use super::zip::Archive;
 use crate::error::{Unusable, quoted};
 use crate::format::cursor::Cursor;
 use crate::format::pickle::{self, Pickle};
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::ContentRef;
 
 const PICKLE: &str = "data.pkl";
@@ -64,26 +65,15 @@ pub(super) fn read_archive(
         };
         walk::walk(&Tensors::new(&pickle, &find, is_big_endian), found, path, name)?;
     }
-    Ok(())
+    Ok(archive.check_other_entries()?)
 }
 
 fn pickle_in(archive: &Archive, name: &str) -> Result<Option<Pickle>, Unusable> {
     let Some(entry) = archive.entry(name)? else { return Ok(None) };
-    let hasher = RefCell::new((crc32fast::Hasher::new(), 0));
-    let fetch = |offset, buffer: &mut [u8]| {
-        entry.read_at(offset, buffer)?;
-        let (hasher, hashed) = &mut *hasher.borrow_mut();
-        hasher.update(buffer);
-        *hashed += buffer.len() as u64;
-        Ok(())
-    };
+    let fetch = |offset, buffer: &mut [u8]| entry.read_at(offset, buffer);
     let mut cursor = Cursor::new(&fetch, entry.len(), "pickle");
     cursor.check_room(entry.len())?;
     let pickle = pickle::parse(&mut cursor)?;
-    // torch can be told to leave checksums out, and then gives zero.
-    let ((hasher, hashed), expected) = (hasher.take(), archive.checksum(name).unwrap_or(0));
-    if expected != 0 && (hashed != entry.len() || hasher.finalize() != expected) {
-        return Err(damaged("its pickle does not match its checksum").into());
-    }
+    verify([&entry], Slices::Verified, &mut |_, _| Ok(()))?;
     Ok(Some(pickle))
 }

@@ -14,10 +14,11 @@ use crate::format::config::Config;
 use crate::format::dtype::Dtype;
 use crate::format::layers;
 use crate::quantized::Scales;
+use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::tensor::low_rank::Update;
 use crate::tensor::real::Real;
-use crate::tensor::{Tensor, sum};
+use crate::tensor::sum::WeightedSum;
 
 /// What is done to one tensor, in this order.
 #[derive(Default)]
@@ -187,15 +188,20 @@ impl Steps {
         let start = self.whole.as_ref().or(old)?;
         let dtype = old.filter(|old| old.dtype().is_castable()).unwrap_or(start).dtype();
         Some(match (&self.sum, dtype) {
-            (Some(added), _) => sum::weighted(vec![(start.clone(), 1.0), added.clone()], 1.0)
-                .replacing(start, dtype, overflow),
-            _ if self.updates.is_empty() => start.cast_watched(dtype, Some(overflow)),
-            (_, Dtype::F64) => self.updated::<f64>(start).replacing(start, dtype, overflow),
-            _ => self.updated::<f32>(start).replacing(start, dtype, overflow),
+            (Some(added), _) => {
+                let others = vec![added.clone()];
+                WeightedSum { own: (start.clone(), 1.0), others, divisor: 1.0 }
+                    .rounded(dtype, overflow)
+            }
+            _ if self.updates.is_empty() => start.cast_watched(dtype, Some(overflow)).edited(),
+            (_, Dtype::F64) => self.updated::<f64>(start, dtype, overflow),
+            _ => self.updated::<f32>(start, dtype, overflow),
         })
     }
 
-    fn updated<T: Real>(&self, start: &Tensor) -> Formula<T> {
-        self.updates.iter().fold(Formula::of(start), |values, update| update.added_to(values))
+    fn updated<T: Real>(&self, start: &Tensor, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+        let add = |values, update: &Update| update.added_to::<T>(values, &overflow);
+        let values = self.updates.iter().fold(Formula::of(start), add);
+        values.rounded(to, Some(overflow)).edited()
     }
 }

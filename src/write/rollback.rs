@@ -3,11 +3,13 @@
 //! A file that someone else has put in the folder is never touched. The replacement's own files are
 //! dropped only if the folder ends up with every old file. Otherwise they are set aside.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::replacement::{Replacement, Site, is_gone};
 use crate::error::{Context, Result};
-use crate::storage::{Found, folder_of};
+use crate::source;
+use crate::storage::{Found, folder_of, local};
 
 /// What one of a replacement's paths holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,14 +76,28 @@ impl<'a> Rollback<'a> {
         Ok(step.old.is_file() && Found::at(&file)? == step.old)
     }
 
+    /// Whether nothing of either version is left, and the user has put other weights in their place.
+    fn has_another_model(&self) -> Result<bool> {
+        let steps = &self.replacement.steps;
+        if self.holds.iter().any(|it| matches!(it, Holds::Old | Holds::New))
+            || steps.iter().all(|step| step.is_removal)
+        {
+            return Ok(false);
+        }
+        let folders: HashSet<_> = steps.iter().filter_map(|step| step.path.parent()).collect();
+        for folder in folders.into_iter().map(|folder| self.site.folder.join(folder)) {
+            if folder.is_dir() && source::has_weights(&local::at(folder))? {
+                return Ok(true);
+            }
+        }
+        Ok(self.holds.contains(&Holds::Other))
+    }
+
     /// Undoes the steps, last first, so that a loader sees what it saw while they were taken. It can
     /// be repeated until it succeeds. Gives the folder in which files were set aside, if any were.
     pub fn run(&self) -> Result<Option<PathBuf>> {
         let (replacement, site) = (self.replacement, self.site);
-        // Where nothing of either version is left, the user may have put another model.
-        let is_same_model = self.holds.iter().any(|it| matches!(it, Holds::Old | Holds::New));
-        let only_removes = replacement.steps.iter().all(|step| step.is_removal);
-        let refills = self.has_begun && self.lost.is_none() && (is_same_model || only_removes);
+        let refills = self.has_begun && self.lost.is_none() && !self.has_another_model()?;
         let ends_whole = if self.has_begun {
             !self.holds.contains(&Holds::Other) && (refills || self.displaced.is_empty())
         } else {

@@ -86,7 +86,7 @@ impl Deed {
         }
         match self {
             Self::RemoveStore => {
-                drop(std::fs::remove_dir_all(folder.join(".safetfs.spool/output")))
+                drop(std::fs::remove_dir_all(folder.join(".safetfs.spool/output")));
             }
             Self::Replace => save(&folder.join("other.safetensors"), &other_model()),
             _ => {}

@@ -15,8 +15,9 @@ use super::changes::{Changes, Effect, Outcome};
 use super::conversion_record::ConversionRecord;
 use super::file::to_time;
 use super::journal::{Head, Journal};
+use super::leftover;
 use super::recovery::{finish_interrupted, promote, site, undo, unfinished, was_interrupted};
-use super::resume::{lasting_versions, recover};
+use super::resume::lasting_versions;
 use super::spool::{Report, Spool};
 use super::unsaved;
 use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
@@ -253,7 +254,7 @@ impl Conversion {
         let (target, is_folder_in_place) = (&self.target, self.target.is_folder_of(checkpoint));
         let spool = Spool::lock(target, is_folder_in_place)?;
         let is_in_place = target.is_in_place(checkpoint.opened())?;
-        if let Some(left) = recover(&spool, target)? {
+        if let Some(left) = leftover::journal(&spool, target)? {
             unsaved::check_committed(&left, &target.path)?;
         }
         if is_in_place {
@@ -273,7 +274,7 @@ impl Conversion {
                 return Ok(Done { outcome, spool, is_in_place });
             }
             // Both of these fail or find a journal once the source has begun to change.
-            Err(error) => match (undo(&spool, target), recover(&spool, target)) {
+            Err(error) => match (undo(&spool, target), leftover::journal(&spool, target)) {
                 (Ok(()), Ok(None)) => {
                     // Whatever is left if this fails, the next run removes.
                     let _ = spool.remove();

@@ -15,6 +15,7 @@ mod file;
 mod holds;
 mod interpret;
 mod journal;
+mod leftover;
 mod operations;
 mod pack;
 mod preview;

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::conversion_record::ConversionRecord;
 use super::journal::LeftJournal;
 use super::spool::{self, NEXT_JOURNAL, Spool, Watcher};
-use super::{RESUME, resume, unsaved};
+use super::{RESUME, leftover};
 use crate::error::{Context, Error, Kind, Result, shown};
 use crate::source::CommitMarker;
 use crate::write::replacement::{Replacement, Site};
@@ -135,8 +135,8 @@ pub(crate) fn recover(target: &Target, abandons: bool, tell: Tell<'_>) -> Result
             finish_or_undo(&spool, target, tell)?;
         }
         let record = ConversionRecord::find(&spool.path, &target.path)?;
-        let left = resume::recover(&spool, target)?;
-        if left.as_ref().map_or(Ok(false), |left| unsaved::has_uncommitted(left, &target.path))? {
+        let left = leftover::journal(&spool, target)?;
+        if left.as_ref().map_or(Ok(false), |left| leftover::has_uncommitted(left, &target.path))? {
             tell(&format!("the changes staged for {out} are kept: {RESUME}"));
             continue;
         }

@@ -9,15 +9,16 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
-use super::journal::{LeftJournal, Record};
-use super::resume::is_all_committed;
+use super::journal::LeftJournal;
+use super::leftover::has_uncommitted;
 use super::spool::{JOURNAL, Watcher};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::format::names;
-use crate::storage::{self, Found, state_folder};
+use crate::storage::{self, Found, existing_state_folders, state_folder};
 
 const VERSION: u32 = 1;
+const FOLDER: &str = "spools";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Registration {
@@ -36,26 +37,27 @@ impl Registration {
             return Ok(false);
         }
         let is_mounted = Watcher::at(&self.spool)?.is_some_and(|it| !it.has_ended());
-        let has_changes = left.records.iter().any(Record::is_change);
-        Ok(is_mounted || (has_changes && !is_all_committed(&left, &self.output)?))
+        Ok(is_mounted || has_uncommitted(&left, &self.output)?)
     }
 }
 
-fn folder() -> Option<PathBuf> {
-    Some(state_folder()?.join("spools"))
+fn existing_folders() -> impl Iterator<Item = PathBuf> {
+    existing_state_folders().map(|state| state.join(FOLDER))
 }
 
-fn file_of(spool: &Path) -> Option<PathBuf> {
-    Some(folder()?.join(names::digest(spool.as_os_str().as_bytes())))
+fn file_name(spool: &Path) -> String {
+    names::digest(spool.as_os_str().as_bytes())
 }
 
 /// Notes that `spool` holds changes to the files of `source`.
 pub(super) fn add(spool: &Path, output: &Path, source: &Checkpoint) -> Result<()> {
     let local = source.files_used().filter_map(|file| file.location().local_path());
     let files: IndexSet<_> = local.flat_map(storage::hops).collect();
-    let (Some(folder), Some(path), false) = (folder(), file_of(spool), files.is_empty()) else {
+    if files.is_empty() {
         return Ok(());
-    };
+    }
+    let Some(folder) = state_folder().map(|state| state.join(FOLDER)) else { return Ok(()) };
+    let path = folder.join(file_name(spool));
     let entry =
         Registration { version: VERSION, spool: spool.into(), output: output.into(), files };
     let write = || {
@@ -70,14 +72,16 @@ pub(super) fn add(spool: &Path, output: &Path, source: &Checkpoint) -> Result<()
 
 /// One that is left behind does no harm.
 pub(super) fn remove(spool: &Path) {
-    let _ = file_of(spool).map(std::fs::remove_file);
+    for folder in existing_folders() {
+        let _ = std::fs::remove_file(folder.join(file_name(spool)));
+    }
 }
 
 /// The spools that were listed as reading a file that `is_replaced`, each with one such file.
 pub(super) fn reading(is_replaced: impl Fn(&Path) -> bool) -> Vec<(PathBuf, Registration)> {
-    let paths = folder().and_then(|folder| storage::list(&folder).ok()).unwrap_or_default();
+    let paths = existing_folders().flat_map(|folder| storage::list(&folder).unwrap_or_default());
     let read = |path| serde_json::from_slice::<Registration>(&std::fs::read(path).ok()?).ok();
-    let all = paths.into_iter().filter_map(read);
+    let all = paths.filter_map(read);
     all.filter_map(|it| Some((it.files.iter().find(|file| is_replaced(file))?.clone(), it)))
         .collect()
 }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::directory::{Directory, Entry};
 use super::file::to_time;
 use super::journal::{Head, Journal, LeftJournal, Record};
+use super::leftover::{self, is_all_committed};
 use super::spool::{Report, Spool};
 use super::{Staging, recovery, unsaved};
 use crate::checkpoint::{Checkpoint, Origin};
@@ -84,7 +85,7 @@ impl Staging {
             } else if is_in_place {
                 check_not_replaced(&fresh, &target)?;
             }
-            let mut left = match recover(&spool, &target) {
+            let mut left = match leftover::journal(&spool, &target) {
                 Ok(left) => left.filter(|left| left.records.iter().any(Record::is_change)),
                 Err(error) if !discard => return Err(error),
                 Err(_) => None,
@@ -245,14 +246,6 @@ fn replaced(path: &Path) -> Error {
     Error::new(Kind::Os(libc::ESTALE), message).with_hint("mount it again")
 }
 
-/// Whether OUT has all that a journal holds. Its companions may have been edited since.
-pub(super) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
-    match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
-        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(out),
-        _ => Ok(false),
-    }
-}
-
 fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
     let (disk, data) = (&target.disk, spool.data_folder());
     spool.clear()?;
@@ -261,20 +254,6 @@ fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
     disk.sync_folder(&spool.path)?;
     disk.sync_folder(folder_of(&spool.path))?;
     Ok(journal)
-}
-
-/// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
-pub(super) fn recover(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
-    // That of a folder in place has already become the spool's journal, if it counts.
-    let next = LeftJournal::read_next(&spool.next_journal())?;
-    let next = next.filter(|next| next.head.replacement.is_none());
-    if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
-        && stamp.matches(&target.path)?
-        && !stamp.matches(&spool.output())?
-    {
-        return Ok(next);
-    }
-    LeftJournal::read(&spool.journal())
 }
 
 /// Links the staged data under its names, so that it can be used without the source.

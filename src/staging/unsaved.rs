@@ -5,9 +5,9 @@ use std::path::Path;
 use indexmap::IndexSet;
 
 use super::conversion_record::ConversionRecord;
-use super::journal::{LeftJournal, Record};
+use super::journal::LeftJournal;
+use super::leftover::has_uncommitted;
 use super::registry;
-use super::resume::is_all_committed;
 use super::spool::{self, JOURNAL, Watcher};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, shown};
@@ -92,10 +92,6 @@ pub(super) fn check_not_converted(
         }
     }
     Ok(())
-}
-
-pub(super) fn has_uncommitted(left: &LeftJournal, out: &Path) -> Result<bool> {
-    Ok(left.records.iter().any(Record::is_change) && !is_all_committed(left, out)?)
 }
 
 pub(super) fn check_committed(left: &LeftJournal, out: &Path) -> Result<()> {

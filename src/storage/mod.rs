@@ -15,8 +15,8 @@ mod paths;
 pub(crate) mod per_process;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
-mod state_folder;
 pub(crate) mod space;
+mod state_folder;
 mod store;
 pub(crate) mod traffic;
 mod url;
@@ -28,7 +28,7 @@ pub(crate) use self::found::{Found, is_absence};
 pub(crate) use self::options::{RemoteOptions, parse_cache_size};
 pub(crate) use self::overlap::map_overlapping;
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
-pub(crate) use self::state_folder::state_folder;
+pub(crate) use self::state_folder::{existing_state_folders, state_folder};
 #[cfg(feature = "python")]
 pub(crate) use self::store::Blob;
 pub(crate) use self::store::{Arrival, BlobRef, FileKind, Location, Status, Store};

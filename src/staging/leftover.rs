@@ -1,0 +1,34 @@
+//! What an earlier run has left in a spool, and how much of that is committed.
+
+use std::path::Path;
+
+use super::journal::{LeftJournal, Record};
+use super::spool::Spool;
+use crate::error::Result;
+use crate::write::target::Target;
+
+/// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
+pub(super) fn journal(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
+    // That of a folder in place has already become the spool's journal, if it counts.
+    let next = LeftJournal::read_next(&spool.next_journal())?;
+    let next = next.filter(|next| next.head.replacement.is_none());
+    if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
+        && stamp.matches(&target.path)?
+        && !stamp.matches(&spool.output())?
+    {
+        return Ok(next);
+    }
+    LeftJournal::read(&spool.journal())
+}
+
+/// Whether OUT has all that a journal holds. Its companions may have been edited since.
+pub(super) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
+    match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
+        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(out),
+        _ => Ok(false),
+    }
+}
+
+pub(super) fn has_uncommitted(left: &LeftJournal, out: &Path) -> Result<bool> {
+    Ok(left.records.iter().any(Record::is_change) && !is_all_committed(left, out)?)
+}

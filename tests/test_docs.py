@@ -24,7 +24,8 @@ from support import (
     write,
 )
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 TRANSCRIPTS = [
     pytest.param(block, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] * ("hf://" in block))
     for page in PAGES

@@ -21,7 +21,7 @@ def _run(*words: StrPath) -> dict[str, Any]:
 
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
     command = [sys.executable, "-P", "-m", "safetfs._child"]
-    given = json.dumps([*map(os.fspath, words), "--json"])
+    given = json.dumps([os.fspath(word) for word in words] + ["--json"])
     done = subprocess.run(command, input=given, capture_output=True, encoding="utf-8")
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))

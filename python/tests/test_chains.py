@@ -35,7 +35,7 @@ def adapter(folder, shape, is_dora=False, is_transposed=False):
     tensors |= {"magnitude_vector": np.ones(rows, "f4")} if is_dora else {}
     named = {f"base_model.model.l.lora_{name}": value for name, value in tensors.items()}
     saved(folder / "adapter_model.safetensors", named)
-    config = dict(peft_type="LORA", r=1, lora_alpha=1, use_dora=is_dora)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "use_dora": is_dora}
     config["fan_in_fan_out"] = is_transposed
     write(folder / "adapter_config.json", json.dumps(config).encode())
     return folder
@@ -138,5 +138,5 @@ def test_in_a_mount(tmp, mount):
     source, pair = saved(tmp / "m", {"w": weight()}), ["--cast", "f64", "--cast", "f32"]
     assert "more than 500 edits" in refusal("mount", source, tmp / "refused", *pair * 1500)
     root = mount(source, *pair * (LIMIT // 2))
-    np.testing.assert_equal(np.load(root / "as/f64/slices/w/::-1.npy"), weight()[::-1])
+    np.testing.assert_equal(np.load(root / "as/f16/slices/w/::-1.npy"), weight()[::-1].astype("f2"))
     run("unmount", root)

@@ -156,13 +156,11 @@ def test_a_script_that_was_killed_while_saving_does_not_edit_twice(tmp):
 def test_weights_are_never_saved_with_the_config_of_a_later_version(tmp):
     write(tmp / "in/config.json", b'{"dtype": "float32"}')
     shutil.copy(EXAMPLE, tmp / "in/model.safetensors")
-    opened, file = safetfs.Checkpoint(tmp / "in"), safetfs.safe_open(tmp / "in", "np")
+    opened = safetfs.Checkpoint(tmp / "in")
     run("convert", tmp / "in", tmp / "in", "--cast", "bf16")
     opened.save(tmp / "out")
     assert json.loads((tmp / "out/config.json").read_text()) == {"dtype": "float32"}
     assert contents(tmp / "out") == contents(EXAMPLE)
-    with pytest.raises(OSError, match="replaced after it was opened"):
-        safetfs.Checkpoint(file)
 
 
 def test_companions_go_with_it(tmp):

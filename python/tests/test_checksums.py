@@ -57,6 +57,14 @@ def by_zipfile(data):
         return [archive.read(name) for name in archive.namelist()]
 
 
+def complaint(oracle, data):
+    try:
+        oracle(data)
+    except Exception as error:
+        return str(error)
+    return ""
+
+
 @pytest.mark.parametrize("form", ["npz", "compressed npz", "pt", "compressed pt"])
 def test_damage_to_any_byte(tmp, form):
     values = np.random.default_rng(0).random((9, 8), "f4")
@@ -80,13 +88,11 @@ def test_damage_to_any_byte(tmp, form):
             refusals += 1
             continue
         np.testing.assert_equal(found, arrays, f"byte {place}")
-        try:
-            oracle(data)
-        except Exception as error:
-            # The values are right, so only damage to something that we never read can be left.
-            about_ours = any(name in str(error) for name in [".npy", "/data/", "data.pkl"])
-            assert not (about_ours and "CRC" in str(error)), place
-            assert "File name in directory" not in str(error), place
+        # The values are right, so only damage to something that we never read can be left.
+        said = complaint(oracle, data)
+        about_ours = any(name in said for name in [".npy", "/data/", "data.pkl"])
+        assert not (about_ours and "CRC" in said), place
+        assert "File name in directory" not in said, place
     assert refusals > len(whole) // 3
 
 

@@ -97,7 +97,8 @@ WRITING = """
             may_end.set()
 
     folder = os.path.dirname(sys.argv[1])
-    links = [(int(it), os.path.realpath(f"/proc/self/fd/{it}")) for it in os.listdir("/proc/self/fd")]
+    numbers = os.listdir("/proc/self/fd")
+    links = [(int(it), os.path.realpath(f"/proc/self/fd/{it}")) for it in numbers]
     (waiting,) = [number for number, path in links if path.startswith(folder)]
     import numpy as np
     meanwhile(fork)
@@ -114,7 +115,8 @@ def test_while_a_writer_is_in_use(tmp):
 
 def test_what_python_keeps_has_no_cell_that_waits():
     """Locks belong in a `PerProcess`, and values that are set once in a `OnceBox`."""
-    folders = "format tensor container quantized edit load render gpu_export python".split()
+    folders = ["format", "tensor", "container", "quantized", "edit", "load", "render"]
+    folders += ["gpu_export", "python"]
     files = [file for folder in folders for file in (ROOT / "src" / folder).rglob("*.rs")]
     waiting = re.compile(r"\b(OnceLock|LazyLock|Once|parking_lot)\b(::|<|[,;}])")
     # A partner is made and opened within one call.

@@ -36,7 +36,8 @@ def test_every_way_in(hub, tmp):
 
 @pytest.mark.parametrize("way", ["save_file", "Writer"])
 def test_the_cache_gives_way_to_a_save(web, root, tmp, monkeypatch, way):
-    w = one_file(web.folder, mebibytes=24)
+    one_file(web.folder, mebibytes=32)
+    w = one_file(tmp / "other", mebibytes=14)
     with disk(tmp / "disk", "ext4", "48M") as folder:
         monkeypatch.setenv("SAFETFS_CACHE", str(folder / "cache"))
         cat(f"{web.url}/{FILE}")

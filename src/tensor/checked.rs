@@ -166,7 +166,8 @@ mod tests {
         for tensor in tensors {
             let (whole, count) = storage(0);
             load(&tensor(&whole)).unwrap();
-            assert_eq!(count.load(Relaxed), whole.len());
+            // The edges of a transpose's tiles are too short to be kept, and are read again.
+            assert!((whole.len()..whole.len() * 101 / 100).contains(&count.load(Relaxed)));
             assert_eq!(load(&tensor(&storage(1).0)).unwrap_err().to_string(), "wrong");
         }
     }

@@ -198,6 +198,7 @@ impl Receiver for Landing<'_> {
 mod tests {
     use super::*;
     use crate::storage::Arrival;
+    use crate::storage::per_process::holds_in_a_child;
     use crate::storage::remote::service::{Entry, Proof};
     use crate::storage::remote::testing::Server;
 
@@ -208,16 +209,6 @@ mod tests {
         let file = RemoteFile::new("a".into(), Server::new(), None, listed);
         let flight = Arc::new(Flight::new(file.into(), 0..1, false, &MEMORY));
         let _held = lock(&flight.state);
-        let mut status = -1;
-        // SAFETY: the child makes one call, and then exits or is ended by its alarm.
-        unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                libc::alarm(20);
-                libc::_exit(i32::from(!flight.clone().wait(Duration::ZERO)));
-            }
-            libc::waitpid(child, &raw mut status, 0);
-        }
-        assert_eq!(status, 0);
+        assert!(holds_in_a_child(|| flight.clone().wait(Duration::ZERO)));
     }
 }

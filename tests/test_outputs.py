@@ -304,3 +304,18 @@ def test_a_mount_that_races_a_commit_in_place_gets_the_new_file(tmp, root, mount
         eventually(lambda: second.poll() is not None or (tmp / "b/staging").exists())
         assert sorted(os.listdir(tmp / "b/slices")) == ["a"]
         run("unmount", tmp / "b")
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.BIN"])
+def test_no_command_makes_a_folder_that_is_named_like_a_file(tmp, name):
+    out = tmp / "outputs" / name
+    out.parent.mkdir()
+    write(tmp / "raw/w", b"w")
+    for words in [
+        ["convert", EXAMPLE, out],
+        ["pack", tmp / "raw", out],
+        ["create", out, tmp / "mnt"],
+        ["mount", EXAMPLE, tmp / "mnt", "--output", out],
+    ]:
+        assert "does not write" in run(*words, code=2).stderr
+        assert not list(out.parent.iterdir())

@@ -34,9 +34,6 @@ use crate::write::stale_index;
 use crate::write::stamp::Stamp;
 use crate::write::target::{Occupant, Target};
 
-/// The endings of the formats that safetfs does not write.
-const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
-
 pub(crate) struct Conversion {
     pub target: Target,
     /// The options that say what is done. Without them a second run cannot be recognised.
@@ -83,14 +80,11 @@ impl Conversion {
         force: bool,
         edits: Option<&[String]>,
     ) -> Result<Self> {
-        let name = storage::name_of(out).to_ascii_lowercase();
-        if let Some(ending) = RESERVED.iter().find(|&ending| name.ends_with(ending)) {
-            return Err(Error::usage(format!("safetfs does not write {ending} files"))
-                .with_hint("give an output that ends in .safetensors, or a folder"));
-        }
+        let target = Target::new(out, max_shard_size, force)?;
+        target.check_name()?;
         let size = max_shard_size.map(|size| format!("--max-shard-size={size}"));
         let words = edits.map(|edits| edits.iter().cloned().chain(size).collect());
-        Ok(Self { target: Target::new(out, max_shard_size, force)?, words, force })
+        Ok(Self { target, words, force })
     }
 
     /// Comes before the source is opened, since shards that are half replaced may not open.

@@ -18,6 +18,7 @@ use crate::write::revision::Revision;
 use crate::write::target::Target;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
+    target.check_name()?;
     let previewed = container::preview_of(&local::at(folder)).transpose()?;
     let folder = &previewed.map_or_else(|| folder.to_owned(), |tree| tree.join("tensors").path);
     let (mut items, mut unusable) = (Vec::new(), Vec::new());

@@ -94,6 +94,10 @@ impl Staging {
                 left_changes.check(left, &target.path, is_in_place)?;
             }
             let is_dropping = left.take_if(|_| discard).is_some();
+            // Changes that are already staged can always be resumed.
+            if left.is_none() {
+                target.check_name()?;
+            }
             let head = left.as_ref().map_or(&fresh, |left| &left.head);
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));

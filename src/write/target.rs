@@ -17,6 +17,9 @@ use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::{EXTENSION, extension_of};
 use crate::storage::{self, BlobRef, Location, folder_of};
 
+/// The endings of the formats that safetfs does not write.
+const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
+
 #[derive(Clone)]
 pub(crate) struct Target {
     /// Absolute. If it is a symlink, that is what gets replaced.
@@ -69,6 +72,18 @@ impl Target {
 
     pub fn is_folder(&self) -> bool {
         self.is_folder
+    }
+
+    /// Fails if it would make a folder that is named like a file of another format.
+    pub(crate) fn check_name(&self) -> Result<()> {
+        let name = storage::name_of(&self.path).to_ascii_lowercase();
+        match RESERVED.iter().find(|&ending| name.ends_with(ending)) {
+            Some(ending) if self.is_folder && !self.path.is_dir() => {
+                Err(Error::usage(format!("safetfs does not write {ending} files"))
+                    .with_hint("give an output that ends in .safetensors, or a folder"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A new hidden name beside OUT. It is in no folder of its own, which a staging could not hold.

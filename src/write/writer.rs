@@ -59,6 +59,7 @@ impl Writer {
             Some(_) => Target::new(path, max_shard_size, true)?,
             None => Target::file(path)?,
         };
+        target.check_name()?;
         target.check(None)?;
         target.check_writable()?;
         let folder = folder_of(&target.path);

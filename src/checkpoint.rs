@@ -284,8 +284,12 @@ impl Companions {
     }
 
     /// For an output that stands beside the source's companions, or has copies of them.
-    pub fn outdated_warning(&self) -> Option<String> {
-        let names: Examples = self.outdated.iter().map(|path| path.to_string_lossy()).collect();
+    /// One file has no place for those that edits have changed or left out.
+    pub fn outdated_warning(&self, is_one_file: bool) -> Option<String> {
+        let changed = self.entries.iter().filter(|it| it.location.is_none()).map(|it| &it.relative);
+        let unwritten = changed.chain(&self.superseded).filter(|_| is_one_file);
+        let paths = self.outdated.iter().chain(unwritten);
+        let names: Examples = paths.map(|path| path.to_string_lossy()).collect();
         (!names.is_empty()).then(|| {
             format!("{names} beside the weights was left as it is, and no longer describes them")
         })

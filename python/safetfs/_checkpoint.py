@@ -56,6 +56,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> None:
         opened = None if source is None else open_source(source, variant, anonymous)
         self._source = _native.whole_model(opened)
+        self._variant = variant
         self._anonymous = anonymous
 
     def __len__(self) -> int:
@@ -90,7 +91,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return self._source.nbytes
 
     def _edited(self, edit: Edit) -> "Checkpoint":
-        result = Checkpoint(anonymous=self._anonymous)
+        result = Checkpoint(variant=self._variant, anonymous=self._anonymous)
         result._source, warnings = edit.apply(self._source)
         for message in warnings:
             warn(message)
@@ -157,7 +158,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         if (globs := _limited_to(only)) is None:
             return self
         opened = [
-            each._source if isinstance(each, Checkpoint) else Source([each], None, self._anonymous)
+            each._source
+            if isinstance(each, Checkpoint)
+            else Source.to_blend(os.fsdecode(each), self._variant, self._anonymous)
             for each in several
         ]
         mixed = list(zip(opened, map(_finite, given), strict=True))

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import safetfs
+import safetfs.numpy
 import torch
 from support import EXAMPLE, ROOT, build, bytes_read, contents, metadata_of, python, run, write
 from test_in_place import OLD, ONE, TWO, identities, loaded, model
@@ -161,6 +162,22 @@ def test_weights_are_never_saved_with_the_config_of_a_later_version(tmp):
     opened.save(tmp / "out")
     assert json.loads((tmp / "out/config.json").read_text()) == {"dtype": "float32"}
     assert contents(tmp / "out") == contents(EXAMPLE)
+
+
+def test_a_config_that_one_file_leaves_outdated_is_named(tmp):
+    write(tmp / "in/config.json", b'{"dtype": "float32"}')
+    file = shutil.copy(EXAMPLE, tmp / "in/model.safetensors")
+    with pytest.warns(safetfs.CheckpointWarning, match="config.json.* no longer describes"):
+        safetfs.Checkpoint(tmp / "in").cast("bf16").save(file)
+
+
+def test_a_blend_takes_the_variant_from_each_that_has_it(tmp):
+    files = {"a/model.fp16": 1, "b/model": 100, "b/model.fp16": 2, "c/model": 6}
+    for name, value in files.items():
+        tensors = {"w": np.full(2, value, "f4")}
+        write(tmp / f"{name}.safetensors", safetfs.numpy.save(tensors))
+    model = safetfs.Checkpoint(tmp / "a", variant="fp16").select("w")
+    assert model.blend([tmp / "b", tmp / "c"])["w"].numpy().tolist() == [3, 3]
 
 
 def test_companions_go_with_it(tmp):

@@ -44,11 +44,27 @@ impl Source {
         Ok(Self(abandonably(py, move || Checkpoint::open_adapter(&path, &remote))?.into()))
     }
 
+    /// One to blend with, in the `variant` if it has that.
+    #[staticmethod]
+    fn to_blend(
+        py: Python<'_>,
+        path: PathBuf,
+        variant: Option<String>,
+        anonymous: bool,
+    ) -> PyResult<Self> {
+        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
+        let open = move || Checkpoint::open_to_blend(&path, &Opening { variant, remote });
+        Ok(Self(abandonably(py, open)?.into()))
+    }
+
     /// Duplicates the descriptor, and never moves its position.
     #[staticmethod]
-    fn from_descriptor(py: Python<'_>, descriptor: u16, name: PathBuf) -> PyResult<Self> {
+    fn from_descriptor(py: Python<'_>, descriptor: RawFd, name: PathBuf) -> PyResult<Self> {
+        if descriptor < 0 {
+            return Err(Error::errno(libc::EBADF).into());
+        }
         // SAFETY: the caller holds the file open, and it is duplicated with the GIL held.
-        let owned = unsafe { BorrowedFd::borrow_raw(RawFd::from(descriptor)) }.try_clone_to_owned();
+        let owned = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
         let file = local::adopt(owned.context("use", &name)?.into(), &name)?;
         Ok(Self(py.detach(move || container::open_file(&file, &shown(&name)))?.into()))
     }

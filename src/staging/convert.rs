@@ -301,7 +301,7 @@ impl Conversion {
         Output::of(&revision_of(checkpoint), target)?.write(&new, target, progress)?;
         let mut outcome = Outcome::written(checkpoint, target);
         if ours.is_some() || (target.is_folder() && source.folder.is_some()) {
-            outcome.warnings.extend(checkpoint.companions.outdated_warning());
+            outcome.warnings.extend(checkpoint.companions.outdated_warning(!target.is_folder()));
         }
         if ours.is_some() {
             self.check_no_overflow(checkpoint)?;

@@ -21,12 +21,9 @@ use crate::storage::mount_table::{self, Mount};
 use crate::storage::traffic;
 use crate::tensor::content::{self, ContentRef};
 
-/// Raised only for a change that an older command or daemon would misread.
-pub(crate) const VERSION: u32 = 1;
-/// That of a daemon whose spool is inside OUT, where a command of version 1 would not look for it.
-pub(crate) const VERSION_WITH_SPOOL_INSIDE: u32 = 2;
-/// Sent ahead of an answer that is still being worked on. To a command that does not know of it,
-/// it is white space in the JSON.
+/// Raised whenever a message changes. A command talks only to a daemon of its own version.
+pub(crate) const VERSION: u32 = 3;
+/// Sent ahead of an answer that is still being worked on. It is white space in the JSON.
 pub(crate) const HEARTBEAT: u8 = b' ';
 /// How long a heartbeat vouches for a daemon.
 const HEARTBEAT_LASTS: Duration = Duration::from_millis(1250);
@@ -78,7 +75,7 @@ pub(crate) enum Request {
     /// The unmount has happened, so the intent lasts. A bind mount can keep the daemon serving.
     Confirm,
     /// Answered at once, and again with the outcome when the staging ends. Unlike the spool's lock
-    /// file, this needs no disk. A daemon of an earlier release hangs up.
+    /// file, this needs no disk.
     Follow,
 }
 
@@ -104,16 +101,27 @@ impl DaemonInfo {
     pub fn read(mount_point: &Path) -> Result<Self> {
         let bytes = std::fs::read(mount_point.join(DAEMON_FILE_NAME))
             .context("reach the daemon of", mount_point)?;
-        let info = serde_json::from_slice::<Self>(&bytes).ok();
-        info.filter(|info| [VERSION, VERSION_WITH_SPOOL_INSIDE].contains(&info.version)).ok_or_else(
-            || {
-                Error::invalid(format!(
-                    "{} is served by another safetfs release",
-                    shown(mount_point)
-                ))
-                .with_hint("use that release's commands, or unmount it with `fusermount3 -u`")
-            },
-        )
+        Self::parse(&bytes, mount_point)
+    }
+
+    fn parse(bytes: &[u8], mount_point: &Path) -> Result<Self> {
+        /// What every version has.
+        #[derive(Deserialize)]
+        struct Identity {
+            version: u32,
+            pid: u32,
+        }
+
+        let name = shown(mount_point);
+        let unreadable = |_| Error::invalid(format!("cannot understand the daemon of {name}"));
+        let Identity { version, pid } = serde_json::from_slice(bytes).map_err(unreadable)?;
+        if version != VERSION {
+            return Err(Error::invalid(format!("{name} is served by another safetfs release"))
+                .with_hint(format!(
+                    "`kill {pid}` unmounts it and keeps any staged changes; then mount it again"
+                )));
+        }
+        serde_json::from_slice(bytes).map_err(unreadable)
     }
 }
 
@@ -235,5 +243,17 @@ impl Client {
         }
         Error::invalid(format!("{daemon} has stopped"))
             .with_hint(format!("the staged changes are kept: {RESUME}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_daemon_of_another_version_is_refused_with_its_pid() {
+        let error = DaemonInfo::parse(br#"{"version": 2, "pid": 77}"#, "mnt".as_ref()).unwrap_err();
+        assert_eq!(error.to_string(), "mnt is served by another safetfs release");
+        assert!(error.hint().unwrap().starts_with("`kill 77` "));
     }
 }

@@ -274,12 +274,11 @@ def test_sft_is_a_file(tmp, mount):
     source = folder_of(tmp, {"ae.sft": "w"}) / "ae.sft"
     point = mount(source, "--output", tmp / "new.sft")
     assert os.listdir(point / "model") == ["ae.sft"]
-    assert (point / "model/ae.sft.safetensors").read_bytes() == source.read_bytes()
+    assert (point / "model/ae.sft").read_bytes() == source.read_bytes()
     run("unmount", point)
     assert contents(tmp / "new.sft") == contents(source)
     (tmp / "folder.sft").mkdir()
-    run("unmount", mount(source, "--output", tmp / "folder.sft"))
-    assert files_in(tmp / "folder.sft") == ["ae.sft"]
+    assert "folder" in run("convert", source, tmp / "folder.sft", "--force", code=1).stderr
 
 
 def test_files_have_their_source_s_bits(tmp, mount):

@@ -91,10 +91,14 @@ fn take_off(mount: &Mount, lazy: bool, deadline: Option<Instant>) -> Result<()> 
     }
 }
 
+fn tell(mount: &Mount, client: &mut Client, request: &Request) -> Result<()> {
+    let told = client.ask(request);
+    told.map_err(|error| if control::is_timeout(&error) { silent(mount) } else { error })
+}
+
 /// Unmounts, once the daemon knows what that is to mean. One that had not heard would commit.
 fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
-    let told = client.ask::<()>(&Request::Intend(ending));
-    told.map_err(|error| if control::is_timeout(&error) { silent(mount) } else { error })?;
+    tell(mount, client, &Request::Intend(ending))?;
     let result = take_off(mount, false, client.deadline);
     // An unmount that was given up on can still happen, and must not commit then.
     if result.as_ref().err().is_none_or(control::is_timeout) {
@@ -122,11 +126,8 @@ fn end_and_watch(mount: &Mount, info: &DaemonInfo, ending: Ending) -> Result<Out
 fn keep(mount: &Mount, info: &DaemonInfo, deadline: Instant) -> Result<Outcome> {
     let connect = || Client::connect(&mount.point, info, Some(deadline));
     let mut follower = connect()?;
-    match follower.ask(&Request::Follow) {
-        Ok(()) => end(mount, &mut connect()?, Ending::Keep)?,
-        Err(error) if control::is_timeout(&error) => return Err(silent(mount)),
-        Err(_) => return end_and_watch(mount, info, Ending::Keep),
-    }
+    tell(mount, &mut follower, &Request::Follow)?;
+    end(mount, &mut connect()?, Ending::Keep)?;
     follower.next_answer().map_err(|error| {
         if !control::is_timeout(&error) {
             return error;

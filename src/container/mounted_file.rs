@@ -19,7 +19,7 @@ struct Shortcut {
 }
 
 impl Shortcut {
-    /// `None` for a file outside `model/`, of an outdated preview, or of a daemon without lists.
+    /// `None` for a file outside `model/`, or of an outdated preview.
     fn of(file: &BlobRef) -> Option<Self> {
         let held = file.descriptor().filter(|&held| mount_table::is_in_ours(held))?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", held.as_raw_fd())).ok()?;

@@ -118,9 +118,8 @@ fn serve(started: Started) -> Result<()> {
     if log.is_some() {
         checkpoint.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     }
-    let is_inside = server.as_ref().is_some_and(|server| server.staging.is_folder_in_place());
     let info = DaemonInfo {
-        version: if is_inside { control::VERSION_WITH_SPOOL_INSIDE } else { control::VERSION },
+        version: control::VERSION,
         pid: std::process::id(),
         sources,
         tensors: checkpoint.tensors.len(),

@@ -16,7 +16,6 @@ use crate::write::target::Target;
 use crate::write::unloadable;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Changes {
     pub added: Vec<String>,
     pub removed: Vec<String>,
@@ -126,7 +125,6 @@ impl Plan {
 
 /// What a commit would do now.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Pending {
     #[serde(flatten)]
     pub changes: Changes,
@@ -144,7 +142,6 @@ impl Pending {
 
 /// What a commit or an unmount did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Outcome {
     /// `None` for a mount that had no staging, or was dead.
     pub output: Option<String>,
@@ -170,9 +167,8 @@ pub(crate) enum Effect {
     Kept,
 }
 
-/// An [`Effect`] in JSON. Scripts and other releases rely on these keys.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+/// An [`Effect`] in JSON. Scripts rely on these keys.
+#[derive(Serialize, Deserialize)]
 struct EffectKeys {
     written: bool,
     discarded: bool,

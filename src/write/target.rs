@@ -43,16 +43,14 @@ pub(crate) enum Occupant {
 }
 
 impl Target {
-    /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder. So is a
-    /// folder that is already called `NAME.sft`.
+    /// One file if its name ends in `.safetensors` or `.sft`, and otherwise a folder.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
         if storage::scheme_of(out).is_some() {
             let name = shown(&storage::without_secrets(out));
             return Err(Error::usage(format!("the output {name} is not a local path"))
                 .with_hint("write to a local disk, and upload the result"));
         }
-        let is_folder = extension_of(&storage::name_of(out))
-            .is_none_or(|extension| extension != EXTENSION && out.is_dir());
+        let is_folder = extension_of(&storage::name_of(out)).is_none();
         if max_shard_size.is_some() && !is_folder {
             return Err(Error::usage(format!(
                 "{} is one file, so it cannot have shards",

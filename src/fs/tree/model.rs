@@ -143,13 +143,7 @@ impl Subtree for Model {
             let of = of.filter(|&&child| members[child].content.is_some());
             return Ok(of.map(|child| folder.to(members.len() + child)));
         }
-        let find = |name: &OsStr| {
-            children.binary_search_by(|&child| (*members[child].name).cmp(name)).ok()
-        };
-        // `NAME.sft` also opens as `NAME.sft.safetensors`, which scripts may rely on.
-        let short = name.to_str().and_then(|name| name.strip_suffix(EXTENSION));
-        let short = short.filter(|short| extension_of(short).is_some_and(|end| end != EXTENSION));
-        let found = find(name).or_else(|| find(short?.as_ref()));
+        let found = children.binary_search_by(|&child| (*members[child].name).cmp(name)).ok();
         Ok(found.map(|place| folder.to(children[place])))
     }
 

@@ -72,3 +72,22 @@ impl Kept {
         slot
     }
 }
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        lock(ENTRIES.get()).retain(|entry| entry.key.0 != self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_are_freed_with_their_computation() {
+        let kept = Kept::new();
+        let result = Arc::downgrade(&kept.get(0, 1, || Ok(7_u8)).unwrap());
+        drop(kept);
+        assert!(result.upgrade().is_none());
+    }
+}

@@ -29,7 +29,13 @@ impl Content for Alongside {
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
-        self.main.cost(offset, length)
+        let main = self.main.cost(offset, length);
+        // One that is needed whole is read once, and no shorter read would make it cheaper.
+        if !self.is_in_step {
+            return main;
+        }
+        let (start, length) = share_of(&*self.other, self.len(), offset, length);
+        main.max(self.other.cost(start, length))
     }
 
     fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
@@ -108,5 +114,23 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
             buffer = &mut buffer[length..];
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::content;
+    use crate::tensor::strided::{self, Axis};
+
+    #[test]
+    fn reading_two_in_step_costs_as_much_as_the_dearer() {
+        let cheap = content::bytes(vec![0; 100]);
+        let scattered = vec![Axis { count: 100, stride: 1000 }];
+        let dear = strided::bytes(&content::bytes(vec![0; 100_000]), 0, scattered);
+        assert!(dear.cost(0, 100) > cheap.cost(0, 100));
+        for [main, other] in [[&cheap, &dear], [&dear, &cheap]] {
+            assert_eq!(alongside(main, other, true).cost(0, 100), dear.cost(0, 100));
+        }
     }
 }

@@ -4,28 +4,39 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use parking_lot::Mutex;
 
-use crate::control;
 use crate::error::{Context, Result};
 
 /// At this size a log becomes `NAME.old`, so that a failing loop cannot fill the disk.
 const MAX_BYTES: u64 = 4 << 20;
 /// How long a line may hold up what it is about. The log can be on a disk that has stalled.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// While that lasts, lines beyond this many are dropped.
+const MAX_QUEUED: usize = 256;
 
 /// Sends this process's log to `path`, or with none to stderr.
 pub(super) fn start(path: Option<&Path>) -> Result<()> {
-    let file = match path {
+    let mut file = match path {
         Some(path) => Some((open(path).context("open the log", path)?, path.to_owned())),
         None => None,
     };
-    let logger = Logger { file: Arc::new(Mutex::new(file)), is_late: AtomicBool::new(false) };
+    let (lines, queue) = mpsc::sync_channel(MAX_QUEUED);
+    let is_late = Arc::new(AtomicBool::new(false));
+    let logger = Logger { lines, is_late: is_late.clone() };
+    let write_all = move || {
+        for Line { text, written } in queue {
+            // A log that cannot be written must not fail the request that it is about.
+            let _ = append(&mut file, &text);
+            is_late.store(false, Relaxed);
+            let _ = written.send(());
+        }
+    };
+    std::thread::spawn(write_all);
     if log::set_boxed_logger(Box::new(logger)).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
@@ -47,10 +58,16 @@ fn append(file: &mut Option<(File, PathBuf)>, line: &str) -> std::io::Result<()>
     file.write_all(line.as_bytes())
 }
 
+struct Line {
+    text: String,
+    written: mpsc::Sender<()>,
+}
+
+/// Hands lines to the thread that writes them.
 struct Logger {
-    file: Arc<Mutex<Option<(File, PathBuf)>>>,
-    /// Whether the last line was given up on. Until it is written, later ones are dropped.
-    is_late: AtomicBool,
+    lines: mpsc::SyncSender<Line>,
+    /// Whether the last line was given up on. Until one is written, later ones are not waited for.
+    is_late: Arc<AtomicBool>,
 }
 
 impl Log for Logger {
@@ -60,16 +77,18 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
-        if !self.enabled(record.metadata()) || (self.is_late.load(Relaxed) && self.file.is_locked())
-        {
+        if !self.enabled(record.metadata()) {
             return;
         }
         let time = humantime::format_rfc3339_seconds(SystemTime::now());
-        let line = format!("{time} {} {}\n", record.level(), record.args());
-        // A log that cannot be written must not fail the request that it is about.
-        let file = self.file.clone();
-        let write = move || drop(append(&mut file.lock(), &line));
-        self.is_late.store(control::by(Instant::now() + PATIENCE, write).is_none(), Relaxed);
+        let text = format!("{time} {} {}\n", record.level(), record.args());
+        let (written, done) = mpsc::channel();
+        if self.lines.try_send(Line { text, written }).is_ok()
+            && !self.is_late.load(Relaxed)
+            && done.recv_timeout(PATIENCE).is_err()
+        {
+            self.is_late.store(true, Relaxed);
+        }
     }
 
     fn flush(&self) {}

@@ -114,7 +114,8 @@ impl Serving {
         if foreground {
             mount::run_in_foreground(&options, &terminal)?;
         } else {
-            mount::start_in_background(&options, &terminal)?;
+            // SAFETY: the command has a process to itself, and has so far only parsed its options.
+            unsafe { mount::start_in_background(&options, &terminal) }?;
         }
         Ok(super::SUCCESS)
     }

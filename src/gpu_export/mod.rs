@@ -179,7 +179,8 @@ impl Exporter {
                 }
                 Place::Cuda { address, .. } => staged.push((&tensor.content, address)),
             }
-            buffers.push(Buffer::new(Arc::from(memory), tensor.nbytes()));
+            // SAFETY: it was just allocated with that size.
+            buffers.push(unsafe { Buffer::new(Arc::from(memory), tensor.nbytes()) });
         }
         // SAFETY: every address is that of a new buffer of the right size, which only we have.
         unsafe {

@@ -45,8 +45,9 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// `memory` has at least `nbytes`.
-    pub(crate) fn new(memory: Arc<dyn Memory>, nbytes: u64) -> Self {
+    /// # Safety
+    /// For as long as `memory` lives, `nbytes` can be read from its place.
+    pub(crate) unsafe fn new(memory: Arc<dyn Memory>, nbytes: u64) -> Self {
         Self { memory, nbytes }
     }
 
@@ -72,7 +73,7 @@ impl Buffer {
     /// If the range ends past [`Buffer::nbytes`], or the device fails.
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         (self as &dyn Content).check_range(offset, out.len())?;
-        // SAFETY: the range has just been checked.
+        // SAFETY: the range is within `nbytes`, for which the caller of `new` has vouched.
         if out.is_empty() { Ok(()) } else { unsafe { self.memory.read(offset, out) } }
     }
 }

@@ -30,6 +30,7 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
     for &(content, address) in transposes {
         for (start, transpose) in content.transposes() {
             transpose.in_tiles(&mut tile, |offset, run| {
+                assert!(start + offset + run.len() as u64 <= content.len());
                 let place = (address + (start + offset) as usize) as *mut u8;
                 // SAFETY: each run lies within the content, and comes from a buffer of the tiles' own.
                 unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };

@@ -36,8 +36,11 @@ impl<T: Send + Sync> Memory for Held<T> {
     }
 }
 
-fn buffer(address: usize, owner: impl Send + Sync + 'static, nbytes: u64) -> Buffer {
-    Buffer::new(Arc::new(Held { address, _owner: owner }), nbytes)
+/// # Safety
+/// `owner` keeps `nbytes` from `address` valid.
+unsafe fn buffer(address: usize, owner: impl Send + Sync + 'static, nbytes: u64) -> Buffer {
+    // SAFETY: the caller vouches for it.
+    unsafe { Buffer::new(Arc::new(Held { address, _owner: owner }), nbytes) }
 }
 
 /// Aligned for any dtype and any vector instruction.
@@ -47,11 +50,9 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
     let length = nbytes as usize;
     if length < HUGE_PAGE {
         let mut bytes = vec![0_u8; length + ALIGNMENT];
-        return Ok(buffer(
-            (bytes.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT),
-            bytes,
-            nbytes,
-        ));
+        let address = (bytes.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT);
+        // SAFETY: the vector has room for the padding too.
+        return Ok(unsafe { buffer(address, bytes, nbytes) });
     }
     // Page faults are most of the cost of a read from the cache, so ask for huge pages.
     let map = MmapOptions::new().len(length + HUGE_PAGE).map_anon().map_err(|_| {
@@ -62,7 +63,8 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
     let start = map.as_ptr().align_offset(HUGE_PAGE);
     #[cfg(target_os = "linux")]
     let _ = map.advise_range(memmap2::Advice::HugePage, start, length);
-    Ok(buffer(map.as_mut_ptr() as usize + start, map, nbytes))
+    // SAFETY: the mapping has room for the padding too.
+    Ok(unsafe { buffer(map.as_mut_ptr() as usize + start, map, nbytes) })
 }
 
 /// How tensors are to be mapped.
@@ -168,7 +170,8 @@ fn map_all(tensors: &[Tensor], how: Mapped) -> Result<Vec<Option<Buffer>>> {
     let place = |run: Extent| {
         let mapping = mappings.get(&Arc::as_ptr(&run.blob).addr())?;
         let address = mapping.map.as_mut_ptr() as usize + (run.offset - mapping.offset) as usize;
-        Some(buffer(address, mapping.clone(), run.length))
+        // SAFETY: a file's mapping spans all of its runs.
+        Some(unsafe { buffer(address, mapping.clone(), run.length) })
     };
     Ok(runs.into_iter().map(|run| place(run?)).collect())
 }

@@ -32,8 +32,11 @@ enum Message {
     Panicked,
 }
 
-/// Returns once a new daemon serves the mount. The process must have no threads.
-pub(crate) fn start(options: &Options, caller: &dyn Caller) -> Result<()> {
+/// Returns once a new daemon serves the mount.
+///
+/// # Safety
+/// The process has no other thread.
+pub(crate) unsafe fn start(options: &Options, caller: &dyn Caller) -> Result<()> {
     let given = &options.mount_point;
     let (ours, theirs) = UnixStream::pair().context("start the daemon of", given)?;
     let (command, is_new) = (process::getpid(), point::is_missing(given));
@@ -104,7 +107,9 @@ fn died(point: &Path, signal: Option<i32>) -> Error {
 
 /// Never returns, since the code above it is the command's, and may be Python's.
 fn be_daemon(options: &Options, stream: UnixStream, pid: Pid) -> ! {
-    let command = Command { stream, pid, inherited: descriptors::inherited().into() };
+    // SAFETY: a child has only the thread that forked it, and gets here once.
+    let inherited = unsafe { descriptors::inherited() }.into();
+    let command = Command { stream, pid, inherited };
     let run = || {
         // Ctrl-C must reach only the command, so that the daemon lives to undo what it has done.
         process::setsid().context("start the daemon of", &options.mount_point)?;

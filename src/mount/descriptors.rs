@@ -15,9 +15,11 @@ fn all() -> impl Iterator<Item = (RawFd, Vec<u8>)> {
     })
 }
 
-/// Takes over the descriptors that came from the process's caller, but for the standard three. The
-/// process must have no threads, and may call this only once.
-pub(super) fn inherited() -> Vec<OwnedFd> {
+/// Takes over the descriptors that came from the process's caller, but for the standard three.
+///
+/// # Safety
+/// The process has no other thread, and calls this only once.
+pub(super) unsafe fn inherited() -> Vec<OwnedFd> {
     let take = |(number, _)| {
         // SAFETY: it is open, since it was just listed and there is no other thread. All of ours
         // are close-on-exec, so one that is not was inherited, and nothing here owns it.

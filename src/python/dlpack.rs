@@ -146,5 +146,6 @@ pub(super) fn import(producer: &Bound<'_, PyAny>) -> PyResult<Tensor> {
             None => Arc::new(held),
         }
     };
-    Ok(foreign(Spec::new(dtype, shape), strides.as_deref(), false, memory)?)
+    // SAFETY: a producer keeps the tensor that it describes valid until its deleter is dropped.
+    Ok(unsafe { foreign(Spec::new(dtype, shape), strides.as_deref(), false, memory) }?)
 }

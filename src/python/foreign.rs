@@ -10,7 +10,10 @@ use crate::tensor::{Tensor, array};
 
 /// An array in someone else's memory. `memory` is given how far before the first element the
 /// lowest byte lies; `strides` are in bytes, and `None` for a dense array.
-pub(super) fn foreign(
+///
+/// # Safety
+/// Every element that the shape and the strides describe is within that memory.
+pub(super) unsafe fn foreign(
     spec: Spec,
     strides: Option<&[i64]>,
     is_big_endian: bool,
@@ -20,7 +23,8 @@ pub(super) fn foreign(
         .nbytes()
         .ok_or_else(|| Error::invalid(format!("{spec} is not a whole number of bytes")))?;
     let Some(strides) = strides.filter(|_| nbytes > 0) else {
-        return Ok(Tensor { spec, content: Arc::new(Buffer::new(memory(0), nbytes)) });
+        // SAFETY: a dense array has `nbytes` from its first element.
+        return Ok(Tensor { spec, content: Arc::new(unsafe { Buffer::new(memory(0), nbytes) }) });
     };
     if spec.dtype.bits() < 8 || strides.len() != spec.shape.len() {
         return Err(Error::invalid(format!("{spec} cannot have the strides {strides:?}"))
@@ -29,6 +33,7 @@ pub(super) fn foreign(
     let reach = || spec.shape.iter().zip(strides).map(|(&size, stride)| (size as i64 - 1) * stride);
     let below = reach().map(|bytes| bytes.min(0).unsigned_abs()).sum::<u64>();
     let span = reach().map(i64::unsigned_abs).sum::<u64>() + spec.dtype.width();
-    let source: ContentRef = Arc::new(Buffer::new(memory(below), span));
+    // SAFETY: the span runs from the array's lowest byte to its highest.
+    let source: ContentRef = Arc::new(unsafe { Buffer::new(memory(below), span) });
     Ok(array::tensor(&source, spec, below, strides, is_big_endian))
 }

@@ -70,12 +70,9 @@ impl Lazy {
     ) -> PyResult<Self> {
         let memory =
             |below: u64| Arc::new(Held { address: address - below as usize, _owner: owner }) as _;
-        Ok(Self(foreign(
-            Spec::new(call::dtype(dtype)?, shape),
-            strides.as_deref(),
-            big_endian,
-            memory,
-        )?))
+        let spec = Spec::new(call::dtype(dtype)?, shape);
+        // SAFETY: this module is private, and the package passes only what an array says of itself.
+        Ok(Self(unsafe { foreign(spec, strides.as_deref(), big_endian, memory) }?))
     }
 
     #[staticmethod]

@@ -72,8 +72,9 @@ impl Source {
     #[staticmethod]
     fn from_bytes(data: PyBackedBytes) -> PyResult<Self> {
         let (address, length) = (data.as_ptr() as usize, data.len() as u64);
-        let whole: ContentRef =
-            Arc::new(Buffer::new(Arc::new(Held { address, _owner: data }), length));
+        // SAFETY: those are the bytes of `data`, which never move while it is held.
+        let whole = unsafe { Buffer::new(Arc::new(Held { address, _owner: data }), length) };
+        let whole: ContentRef = Arc::new(whole);
         Ok(Self(container::safetensors::read(&whole, "the data")?.into()))
     }
 

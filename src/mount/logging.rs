@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use super::signals;
 use crate::error::{Context, Result};
 
 /// At this size a log becomes `NAME.old`, so that a failing loop cannot fill the disk.
@@ -29,6 +30,8 @@ pub(super) fn start(path: Option<&Path>) -> Result<()> {
     let is_late = Arc::new(AtomicBool::new(false));
     let logger = Logger { lines, is_late: is_late.clone() };
     let write_all = move || {
+        // It can get stuck on the log's disk, where it could not handle a signal.
+        signals::block();
         for Line { text, written } in queue {
             // A log that cannot be written must not fail the request that it is about.
             let _ = append(&mut file, &text);

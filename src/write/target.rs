@@ -14,7 +14,7 @@ use super::disk::{Disk, RealDisk};
 use super::stamp::Stamp;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result, shown};
-use crate::format::shard_index::{EXTENSION, extension_of};
+use crate::format::shard_index::extension_of;
 use crate::storage::{self, BlobRef, Location, folder_of};
 
 /// The endings of the formats that safetfs does not write.

@@ -11,7 +11,6 @@ use super::view::View;
 use crate::container::safetensors;
 use crate::container::stored_runs::{RUNS_PREFIX, list_runs};
 use crate::error::{Error, Result};
-use crate::format::shard_index::{EXTENSION, extension_of};
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Model {

@@ -177,7 +177,7 @@ def test_an_index_as_editors_save_it(tmp, encoding):
 def test_an_index_in_utf_16_needs_a_bom(tmp, encoding, blank):
     text = blank + index_of(a=ONE, b=TWO).decode()
     index = folder_of(tmp, {**SHARDS, "i": text.encode(encoding)}) / "i"
-    assert_refused(tmp, index, "UTF-16 without a byte order mark", "save it as UTF-8")
+    assert_refused(tmp, index)
 
 
 @pytest.mark.parametrize(

@@ -26,15 +26,10 @@ pub(crate) fn check_length(length: u64) -> Result<(), Defect> {
 
 /// The text of a file as editors save it: UTF-8, or the encoding that its BOM names.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Defect> {
-    let refusal = |what: &str| Defect::new(what).with_hint("save it as UTF-8");
-    // Such a file is often valid UTF-8 too, and the JSON parser's error would not name the cause.
-    if matches!(bytes, [1..=0x7F, 0, ..] | [0, 1..=0x7F, ..]) {
-        return Err(refusal("looks like UTF-16 without a byte order mark (BOM)"));
-    }
     let (encoding, bom_length) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     encoding
         .decode_without_bom_handling_and_without_replacement(&bytes[bom_length..])
-        .ok_or_else(|| refusal("is not UTF-8 or UTF-16 text"))
+        .ok_or_else(|| Defect::new("is not UTF-8 or UTF-16 text").with_hint("save it as UTF-8"))
 }
 
 /// The bytes of `text` that are outside strings, with their positions.

@@ -1,7 +1,6 @@
 //! File names for tensor names.
 
 use std::borrow::Cow;
-use std::fmt::Write as _;
 
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 use sha2::{Digest, Sha256};
@@ -50,10 +49,7 @@ pub(crate) fn escape(name: &str) -> Cow<'_, str> {
 
 /// The first 32 hexadecimal digits of a SHA-256.
 pub(crate) fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes)[..DIGEST_DIGITS / 2].iter().fold(String::new(), |mut digits, byte| {
-        let _ = write!(digits, "{byte:02x}");
-        digits
-    })
+    hex::encode(&Sha256::digest(bytes)[..DIGEST_DIGITS / 2])
 }
 
 /// Whether a file name was cut, so that the tensor's name cannot be recovered from it.

@@ -7,11 +7,10 @@ use crate::error::{Defect, quoted};
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;
 
-/// The first characters of text, in lower case. NULs are skipped as blanks are, so that an index
-/// in UTF-16 without a BOM reaches the JSON reader, which says what is wrong with it.
+/// The first characters of text, in lower case.
 fn opening(start: &[u8]) -> String {
     let (text, ..) = UTF_8.decode(start);
-    text.trim_start_matches(['\0', ' ', '\t', '\r', '\n', '\x0C']).to_ascii_lowercase()
+    text.trim_start_matches([' ', '\t', '\r', '\n', '\x0C']).to_ascii_lowercase()
 }
 
 /// Whether a file is JSON text. The top three bytes of a header's length are zero; text's aren't.

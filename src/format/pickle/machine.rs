@@ -1,6 +1,5 @@
 //! The opcodes of a pickle, of protocols 2 to 5, and those older ones that they still use.
 
-use std::fmt::Write as _;
 
 use super::object::{Call, Id, Object, Pickle};
 use crate::error::{Defect, Unusable};
@@ -313,9 +312,6 @@ fn long_integer(bytes: &[u8]) -> String {
     if let Some((low, [0])) = bytes.split_first_chunk() {
         return u128::from_le_bytes(*low).to_string();
     }
-    let digits = bytes.iter().rev().fold(String::new(), |mut digits, byte| {
-        let _ = write!(digits, "{byte:02x}");
-        digits
-    });
+    let digits = hex::encode(bytes.iter().rev().copied().collect::<Vec<_>>());
     format!("\"0x{digits}\"")
 }

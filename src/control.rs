@@ -83,6 +83,8 @@ pub(crate) enum Request {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Ending {
     Commit,
+    /// A commit in place then leaves its spool, until the caller has learnt of it and removes that.
+    CommitAndRecord,
     Keep,
     Discard,
 }

@@ -180,3 +180,15 @@ def test_mount_options_reach_an_adapter_or_a_blend(tmp, hub, mount, monkeypatch,
     sent = ["authorization" in request.headers for request in hub.take()]
     assert set(sent) == {False}
     assert ((tmp / "mine").exists(), (tmp / ".cache").exists()) == (True, False)
+
+
+def test_new_shards_in_place_are_as_private_as_the_most_private_old_one(tmp):
+    write(tmp / "m/model-00001-of-00002.safetensors", build({"a": b"a"})).chmod(0o644)
+    write(tmp / "m/model-00002-of-00002.safetensors", build({"b": b"b"})).chmod(0o600)
+    run("convert", tmp / "m", tmp / "m", "--max-shard-size=1GB")
+    assert (tmp / "m/model.safetensors").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_unknown_mount_option_is_named_without_its_password(tmp):
+    option = "blend=http://user:secret@127.0.0.1:1/m"
+    assert "secret" not in run("mount", tmp, tmp / "mnt", "-o", option, code=2).stderr

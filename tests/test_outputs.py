@@ -77,7 +77,7 @@ def test_an_untouched_staging(tmp, mount, source):
         ("ln m.safetensors o.safetensors", ["o.safetensors"], "--force"),
         ("mkdir o.safetensors", ["o.safetensors", "--force"], "is a folder"),
         ("mkdir o; touch o/x", ["o", "--force"], "not empty"),
-        ("touch o.bin", ["o.bin", "--force"], "is a file"),
+        ("touch o.dat", ["o.dat", "--force"], "is a file"),
         ("mkdir d; ln -s d o", ["o"], "symlink"),
         ("", ["mnt/o.safetensors"], "overlaps the mount point"),
         ("", ["mnt"], "overlaps the mount point"),

@@ -292,3 +292,85 @@ def test_an_interrupted_commit_of_each_version_is_recovered(tmp, version, is_tid
     else:
         run("unmount", edit(folder, "true"))
         assert (loaded(folder), list(folder.glob(".safetfs*"))) == (NEW, [])
+
+
+@pytest.mark.parametrize("at", range(1, 13))
+def test_abandoning_in_a_copy_that_has_lost_the_times(tmp, at):
+    folder = pipeline(tmp / "first")
+    before = files(folder)
+    killed("convert", folder, folder, "--rename", "$", "2", at=at)
+    shell("cp -r first copy", tmp)
+    if run("recover", tmp / "copy", "--abandon", code=None).returncode == 0:
+        shutil.rmtree(tmp / "copy/.safetfs.abandoned-1", ignore_errors=True)
+        assert files(tmp / "copy") == before
+    else:
+        assert not (tmp / "copy/.safetfs.spool/journal.next").exists()
+
+
+def test_abandoning_tells_copies_apart_that_differ_in_one_byte(tmp, root):
+    old = {name: bytes(50_000) for name in OLD}
+    folder = model(tmp / "first", old, has_index=False)
+    point = edit(folder, "for f in a c; do printf X | dd of=$f bs=1 seek=999 conv=notrunc; done")
+    with traced(point, "-e", "inject=rename:signal=KILL:when=2"):
+        run("commit", point, code=1)
+    shell("cp -r first copy", tmp)
+    assert loaded(tmp / "copy") != old
+    run("recover", tmp / "copy", "--abandon")
+    assert loaded(tmp / "copy") == old
+
+
+def test_a_variant_is_not_taken_for_a_model_that_was_put_there_since(tmp):
+    variant = write(tmp / "model/model.fp16.safetensors", build({"v": b"v"}))
+    folder = half_converted(tmp / "model")
+    shell(f"rm model-* {INDEX}", folder)
+    run("convert", folder, folder, *PREFIX)
+    assert json.loads((folder / INDEX).read_text())["weight_map"].keys() == PREFIXED.keys()
+    assert list(contents(variant)) == ["v"]
+
+
+def test_a_record_survives_a_copy_that_loses_the_times(tmp, unreported):
+    shell("mv model first; cp -r first model", tmp)
+    for command in [("convert", unreported, unreported, *PREFIX), ("check", unreported)]:
+        assert f"safetfs recover {unreported}" in run(*command, code=1).stderr
+    assert "seems to have the edits" in run("recover", unreported).stderr
+    assert set(contents(unreported)) == set(PREFIXED)
+
+
+@pytest.mark.parametrize("at", range(1, 11))
+def test_an_interrupted_commit_to_a_component_shows_in_its_pipeline(tmp, at):
+    folder = pipeline(tmp / "model")
+    unet = folder / "unet"
+    killed("convert", unet, unet, *PREFIX, at=at)
+    for words in [("check", folder), ("recover", folder), ("convert", folder, folder, *PREFIX)]:
+        assert f"safetfs recover {unet}" in run(*words, code=1).stderr
+    if run("convert", folder, tmp / "out", code=None).returncode == 0:
+        assert loaded(tmp / "out/unet") in (OLD, PREFIXED)
+
+
+def test_changes_that_are_kept_in_place_are_not_stranded(tmp):
+    folder = model(tmp / "model")
+    run("unmount", edit(folder, EDITS), "--keep")
+    write(tmp / "parts/p.safetensors", build({"p": b"p"}))
+    assert "are staged over" in run("pack", tmp / "parts", folder / ONE, "--force", code=1).stderr
+    other = edit(folder / ONE, "rm b", tmp / "other")
+    assert "are staged over" in run("unmount", other, code=1).stderr
+    run("unmount", other, "--discard")
+    run("unmount", edit(folder, "true"))
+    assert loaded(folder) == NEW
+
+
+def test_kept_changes_are_found_after_a_move_and_do_not_hold_up_a_copy(tmp):
+    run("mount", model(tmp / "a/model"), tmp / "mnt", "--output", tmp / "a/out")
+    shell("mv a z", tmp / "mnt/staging")
+    run("unmount", tmp / "mnt", "--keep")
+    shell("cp -a a/model a/copy; safetfs convert a/copy a/copy --drop a; mv a b", tmp)
+    folder = tmp / "b/model"
+    assert "are staged over" in run("convert", folder, folder, *PREFIX, code=1).stderr
+
+
+def test_no_resume_notices_a_commit_that_more_changes_followed(tmp):
+    folder = model(tmp / "model")
+    point = edit(folder, f"{EDITS}; safetfs commit ..; rm f")
+    run("unmount", point, "--keep")
+    words = ("mount", folder, point, "--output", folder, "--discard", "--no-resume")
+    assert "already committed some" in run(*words, code=1).stderr

@@ -177,7 +177,6 @@ def test_json_as_people_write_it(tmp, encoding, spelling):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"dtype": "U8"}'.encode("utf-16-le"), "line 1 column 2"),
         ('{"dtype": "U8"}'.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
         ('{"dtype": "U8", "name": "é"}'.encode("latin-1"), "not UTF-8 or UTF-16"),
     ],

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ._errors import SafetensorError
-from ._native import Source
+from ._native import Source, accept_commit
 from ._sources import StrPath, paths_of, warn
 
 
@@ -103,15 +103,18 @@ def mount(
             if source is not None:
                 Source(paths_of(source), variant, anonymous)
             raise
+        commits = False
         try:
             # A filter can make a warning an exception, which must not leave the mount behind.
             for message in started["warnings"]:
                 warn(message)
             yield root
             commits = output is not None and os.getpid() == owner
-            said = _run("unmount", root)["warnings"] if commits else []
+            said = _run("unmount", root, "--leave-record")["warnings"] if commits else []
         except BaseException as error:
-            if output is not None:
+            if commits and not isinstance(error, SafetensorError):
+                error.add_note(f"The commit may go on: `safetfs wait {output}` gives its result.")
+            elif output is not None:
                 error.add_note(
                     f"Changes staged for {output} are kept: "
                     "mount it again with resume=True to go on from them, or with discard=True."
@@ -124,6 +127,10 @@ def mount(
         if mount_point is None and os.getpid() == owner:
             with suppress(OSError):
                 root.rmdir()
+    # Until here, a script that was stopped and is run again is kept from repeating its edits.
+    if commits and out is not None:
+        with suppress(SafetensorError, OSError):
+            accept_commit(out)
     for message in said:
         warn(message)
 

@@ -1,9 +1,12 @@
 """What safetensors does not have: load_state_dict, read and DLPack, and mount."""
 
 import gc
+import os
 import re
 import signal
+import subprocess
 import sys
+import textwrap
 import weakref
 from functools import partial
 
@@ -22,6 +25,7 @@ from support import (
     contents,
     kill,
     real_model,
+    run,
     shell,
     spool_of,
     write,
@@ -197,6 +201,38 @@ def test_a_script_that_is_run_again_does_not_start_from_its_earlier_edits(tmp):
     with pytest.warns(safetfs.CheckpointWarning, match="discarded"):
         script(fails=False, discard=True)
     assert contents(out) == {"w": ("U8", [1], b"b")}
+
+
+STOPPED = """
+    import os, signal, sys, threading, time, safetfs
+    out, stop = sys.argv[1], sys.argv[2:]
+
+    def stop_the_job():
+        while os.path.exists(root / "staging"):
+            pass
+        os.killpg(0, getattr(signal, stop[0]))
+
+    with safetfs.mount(out, out, mount_point=out + ".mnt") as root:
+        file = root / "staging/w"
+        file.write_bytes(bytes([file.read_bytes()[0] + 1]))
+        if stop:
+            os.setsid()
+            threading.Thread(target=stop_the_job, daemon=True).start()
+"""
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_script_that_is_stopped_during_its_commit_does_not_redo_its_edits(tmp, name):
+    out = write(tmp / "model/model.safetensors", build({"w": b"a", "big": bytes(200 << 20)})).parent
+    script = [sys.executable, "-c", textwrap.dedent(STOPPED), out]
+    assert subprocess.run([*script, name], capture_output=True).returncode != 0
+    run("wait", out)
+    assert "already committed" in subprocess.run(script, capture_output=True, text=True).stderr
+    run("recover", out)
+    assert run("cat", out, "tensors/w").stdout == "b"
+    subprocess.run(script, check=True)
+    assert (run("cat", out, "tensors/w").stdout, os.listdir(out)) == ("c", ["model.safetensors"])
 
 
 def test_mount_raises_if_its_daemon_has_died(tmp):

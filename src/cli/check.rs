@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use indexmap::IndexSet;
 use serde::Serialize;
 use serde_json::json;
 
@@ -11,7 +12,7 @@ use crate::error::{Printable, Result, counted, in_units, shown};
 use crate::format::names;
 use crate::render::stats::{self, Stats};
 use crate::staging;
-use crate::storage::Location;
+use crate::storage::{Location, folder_of};
 use crate::tensor::checked::{Slices, verify};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
@@ -77,12 +78,13 @@ impl Arguments {
     }
 }
 
-/// Says so if a commit to the checkpoint's folder or file was cut short.
+/// Says so if a commit to the checkpoint's folder, a component or a file was cut short.
 fn interruption(checkpoint: &Checkpoint) -> Option<String> {
-    let files = checkpoint.origin.files().iter().map(|file| file.location());
-    let folder = checkpoint.folder_of_weights();
-    let mut paths = folder.iter().chain(files).filter_map(Location::local_path);
-    let out = shown(paths.find(|path| staging::was_interrupted(path))?);
+    let files = checkpoint.origin.files().iter().filter_map(|file| file.location().local_path());
+    let folder = checkpoint.folder.as_ref().and_then(Location::local_path);
+    let paths = folder.into_iter().chain(files.flat_map(|file| [folder_of(file), file]));
+    let paths: IndexSet<_> = paths.collect();
+    let out = shown(paths.iter().find(|path| staging::was_interrupted(path))?);
     Some(format!("a commit to {out} was interrupted: run `safetfs recover {out}`"))
 }
 

@@ -2,9 +2,9 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use super::{Exit, SUCCESS, output};
-use crate::error::{Context, Result, shown};
-use crate::staging;
+use crate::error::{Context, Error, Result, shown};
 use crate::write::target::Target;
+use crate::{staging, storage};
 
 /// Finish a commit or a conversion in place that was interrupted, or abandon it
 #[derive(clap::Args)]
@@ -30,6 +30,12 @@ impl Arguments {
         })?;
         if !has_told.get() {
             target.path.symlink_metadata().context("find", &self.output)?;
+            let inside = storage::list(&target.path).unwrap_or_default();
+            if let Some(part) = inside.iter().find(|path| staging::was_interrupted(path)) {
+                let part = shown(part);
+                return Err(Error::invalid(format!("the interrupted commit was to {part}"))
+                    .with_hint(format!("run `safetfs recover {part}`")));
+            }
             output::note(&format!("nothing to recover in {}", shown(&target.path)));
         }
         Ok(SUCCESS)

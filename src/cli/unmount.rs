@@ -22,6 +22,9 @@ pub(super) struct Arguments {
     /// Keep the staged changes for a later mount, without committing them
     #[arg(long, conflicts_with = "discard")]
     keep: bool,
+    /// For Python, which removes the record once it has the result
+    #[arg(long, hide = true, conflicts_with_all = ["discard", "keep"])]
+    leave_record: bool,
     #[command(flatten)]
     format: outcome::Format,
 }
@@ -60,7 +63,11 @@ impl Arguments {
             }
             info if self.keep => keep(&mount, &info?, deadline),
             info => {
-                let ending = if self.discard { Ending::Discard } else { Ending::Commit };
+                let ending = match (self.discard, self.leave_record) {
+                    (true, _) => Ending::Discard,
+                    (_, true) => Ending::CommitAndRecord,
+                    _ => Ending::Commit,
+                };
                 end_and_watch(&mount, &info?, ending)?.unless_kept()
             }
         }
@@ -110,7 +117,7 @@ fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
 /// Waits for as long as the ending takes.
 fn end_and_watch(mount: &Mount, info: &DaemonInfo, ending: Ending) -> Result<Outcome> {
     let mut client = Client::connect(&mount.point, info, None)?;
-    if ending == Ending::Commit {
+    if ending != Ending::Discard {
         let pending: Pending = client.ask(&Request::Status)?;
         pending.check().map_err(|error| {
             error.with_hint("it stays mounted: cure them and unmount again, or give --discard")

@@ -37,8 +37,11 @@ impl Intents {
         self.0.lock().retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
     }
 
+    /// Whether it has asked for anything to stay in the spool.
     pub fn is_to_keep(&self, connection: Connection) -> bool {
-        self.0.lock().contains(&(Ending::Keep, Lifetime::While(connection)))
+        let intents = self.0.lock();
+        let endings = [Ending::Keep, Ending::CommitAndRecord];
+        endings.iter().any(|&ending| intents.contains(&(ending, Lifetime::While(connection))))
     }
 
     /// What an unmount means now. Of commands that race, we cannot tell whose it was, so one that

@@ -100,7 +100,9 @@ impl Options {
                 "noexec" => self.session.noexec = true,
                 "ro" => self.read_only = true,
                 _ => {
-                    let message = format!("unknown mount option {}", quoted(option));
+                    // A URL may hold a password.
+                    let name = if option.contains("://") { key } else { option };
+                    let message = format!("unknown mount option {}", quoted(name));
                     return Err(Error::usage(message).with_hint(KNOWN));
                 }
             },

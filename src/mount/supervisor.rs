@@ -225,7 +225,7 @@ impl Supervisor {
         let Some(server) = &self.server else { return Ok(()) };
         let (staging, _watch) = (&*server.staging, self.watch_this_thread());
         // This comes before the conclusion is claimed, so that a signal can overtake it.
-        let finished = (ending == Ending::Commit)
+        let finished = matches!(ending, Ending::Commit | Ending::CommitAndRecord)
             .then(|| self.reporting(staging, |progress| staging.finish(progress)));
         let conclusion = self.conclusion.get_or_init(|| {
             let outcome = finished.unwrap_or_else(|| match ending {
@@ -235,7 +235,7 @@ impl Supervisor {
                 }),
                 _ => staging.keep(),
             });
-            let outcome = leave_spool(staging, outcome);
+            let outcome = leave_spool(staging, ending, outcome);
             server.tell_followers(&outcome);
             outcome?.unless_kept().map(drop)
         });
@@ -244,11 +244,12 @@ impl Supervisor {
 }
 
 /// Removes the spool unless it holds changes, and makes the last report.
-fn leave_spool(staging: &Staging, outcome: Result<Outcome>) -> Result<Outcome> {
+fn leave_spool(staging: &Staging, ending: Ending, outcome: Result<Outcome>) -> Result<Outcome> {
     let outcome = outcome.map(|mut outcome| {
         if outcome.effect != Effect::Kept {
             state::set_outcome(&staging.target.path, Some(&outcome));
-            if let Err(error) = staging.remove_spool() {
+            let is_record = ending == Ending::CommitAndRecord && staging.has_changed_source();
+            if !is_record && let Err(error) = staging.remove_spool() {
                 outcome.warnings.push(format!("the spool is left behind: {error}"));
             }
         }

@@ -16,7 +16,8 @@ use crate::edit::{
 };
 use crate::error::{Error, Result};
 use crate::mount::options::parse_size;
-use crate::staging::Conversion;
+use crate::staging::{self, Conversion};
+use crate::write::target::Target;
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Edit(Box<dyn edit::Edit>);
@@ -130,4 +131,10 @@ pub(super) fn convert(
     let mut warnings = done.outcome.warnings.clone();
     warnings.extend(py.detach(|| done.conclude()));
     check_signals().map(|()| warnings)
+}
+
+/// Removes the record that a mount's commit in place has left.
+#[pyfunction]
+pub(super) fn accept_commit(py: Python<'_>, out: PathBuf) -> PyResult<()> {
+    Ok(py.detach(move || staging::recover(&Target::new(&out, None, false)?, false, &|_| {}))?)
 }

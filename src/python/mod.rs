@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
-        editing::{Edit, convert, whole_model},
+        editing::{Edit, accept_commit, convert, whole_model},
         lazy::Lazy,
         saving::{Writer, serialize, serialize_file},
         source::Source,

@@ -34,16 +34,6 @@ enum Form {
     Shards(ShardSet),
 }
 
-/// Whether a folder itself has anything that could be its checkpoint, whole or not.
-pub(crate) fn has_weights(folder: &Location) -> Result<bool> {
-    for family in [Family::Safetensors, Family::Torch, Family::Gguf] {
-        if !Candidates::of(folder, family)?.is_empty() {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
 impl Candidates {
     pub fn of(folder: &Location, family: Family) -> Result<Self> {
         let (mut all, mut subfolders) = (Vec::new(), Vec::new());

@@ -19,7 +19,6 @@ mod shards;
 
 use std::path::Path;
 
-pub(crate) use self::candidates::has_weights;
 pub(crate) use self::commit_marker::{CommitMarker, HIDDEN_PREFIX, MarkedFile};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};

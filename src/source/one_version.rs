@@ -32,8 +32,7 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
         let times = modification_times(&given);
         let opened = open();
         let mut folders = given.clone();
-        let found = opened.as_ref().ok().and_then(|it| it.folder.as_ref()?.local_path());
-        folders.extend(found.map(Path::to_owned));
+        folders.extend(opened.iter().flat_map(local_folders).map(Path::to_owned));
         let mut settled = Ok(());
         for folder in &folders {
             settled =
@@ -48,6 +47,15 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
             Err(error) => return Err(error),
         }
     }
+}
+
+/// A model's folder, and those of its components, each of which can be changed by itself.
+fn local_folders(checkpoint: &Checkpoint) -> IndexSet<&Path> {
+    let Some(folder) = checkpoint.folder.as_ref().and_then(Location::local_path) else {
+        return IndexSet::new();
+    };
+    let files = checkpoint.own_files().filter_map(|file| file.location().local_path());
+    [folder].into_iter().chain(files.map(folder_of)).collect()
 }
 
 fn modification_times(folders: &IndexSet<PathBuf>) -> Vec<Option<SystemTime>> {

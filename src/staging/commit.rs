@@ -174,6 +174,11 @@ impl Staging {
             || directory.files().any(|(_, entry)| entry.file.history.doubt.is_some())
     }
 
+    /// Whether it has committed in place.
+    pub fn has_changed_source(&self) -> bool {
+        self.is_in_place && self.journal.lock().head.committed.is_some()
+    }
+
     /// Ends the staging with no commit. One that is under way can then never take effect, so this
     /// does not wait for it, or for the source.
     pub fn keep(&self) -> Result<Outcome> {

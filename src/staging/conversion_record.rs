@@ -6,11 +6,15 @@
 use std::path::Path;
 
 use super::journal::{Head, LeftJournal};
-use super::spool::{JOURNAL, NEXT_JOURNAL};
+use super::spool::{JOURNAL, NEXT_JOURNAL, OUTPUT};
 use crate::error::{Error, Result, printable, shown};
 use crate::storage::Found;
 
-pub(super) struct ConversionRecord(pub Head);
+pub(super) struct ConversionRecord {
+    pub head: Head,
+    /// False if the files only look like its result, because their times have changed since.
+    pub is_certain: bool,
+}
 
 impl ConversionRecord {
     /// The record in `spool`, if `out` still has any of that conversion's result. Takes no lock.
@@ -18,9 +22,9 @@ impl ConversionRecord {
         for name in [NEXT_JOURNAL, JOURNAL] {
             let head = LeftJournal::read_next(&spool.join(name))?.map(|left| left.head);
             if let Some(head) = head.filter(|head| head.is_conversion)
-                && has_taken_effect(&head, out)?
+                && let Some(is_certain) = effect(&head, spool, out)?
             {
-                return Ok(Some(Self(head)));
+                return Ok(Some(Self { head, is_certain }));
             }
         }
         Ok(None)
@@ -28,7 +32,7 @@ impl ConversionRecord {
 
     /// Names its edits, for a message.
     pub fn edits(&self) -> String {
-        match &self.0.edits[..] {
+        match &self.head.edits[..] {
             [] => "the edits of an interrupted save".to_owned(),
             words => format!("the edits {}", printable(&shell_words::join(words))),
         }
@@ -36,8 +40,9 @@ impl ConversionRecord {
 
     pub fn refusal(&self, out: &Path) -> Error {
         let out = shown(out);
+        let had = if self.is_certain { "had" } else { "seems to have" };
         Error::invalid(format!(
-            "an interrupted run had already changed {out}, with {}",
+            "an interrupted run {had} already changed {out}, with {}",
             self.edits()
         ))
         .with_hint(format!(
@@ -46,16 +51,24 @@ impl ConversionRecord {
     }
 }
 
-fn has_taken_effect(head: &Head, out: &Path) -> Result<bool> {
+/// `None` unless `out` seems to have some of the result, and otherwise whether that is certain.
+fn effect(head: &Head, spool: &Path, out: &Path) -> Result<Option<bool>> {
+    let results: Vec<_> = head.sources.iter().cloned().map(Found::File).collect();
     let Some(replacement) = &head.replacement else {
-        return head.committed.as_ref().map_or(Ok(false), |stamp| stamp.matches(out));
+        let now = Found::at(out)?;
+        let is_like = results.iter().any(|it| now.is_like(it)) && !spool.join(OUTPUT).exists();
+        return Ok(if results.contains(&now) { Some(true) } else { is_like.then_some(false) });
     };
-    for step in &replacement.steps {
-        if let Found::File(now) = Found::at(&out.join(&step.path))?
-            && head.sources.contains(&now)
-        {
-            return Ok(true);
+    let mut effect = None;
+    for (number, step) in replacement.steps.iter().enumerate() {
+        let now = Found::at(&out.join(&step.path))?;
+        if results.contains(&now) {
+            return Ok(Some(true));
+        }
+        let is_taken = !spool.join(OUTPUT).join(number.to_string()).exists();
+        if is_taken && now != step.old && now.is_like(&step.new) && results.contains(&step.new) {
+            effect = Some(false);
         }
     }
-    Ok(false)
+    Ok(effect)
 }

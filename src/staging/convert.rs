@@ -114,7 +114,7 @@ impl Conversion {
         let Some(record) = record.filter(|record| self.is_same_job(record)) else {
             return Ok(None);
         };
-        if record.0.sources != lasting_versions(source)? {
+        if record.head.sources != lasting_versions(source)? {
             return Ok(None);
         }
         self.target.disk.sync_folder(folder_of(&self.target.path))?;
@@ -127,7 +127,7 @@ impl Conversion {
     }
 
     fn is_same_job(&self, record: &ConversionRecord) -> bool {
-        Some(&record.0.edits) == self.words.as_ref()
+        Some(&record.head.edits) == self.words.as_ref()
     }
 
     /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.

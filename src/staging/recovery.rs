@@ -71,7 +71,7 @@ fn roll_back(
     tell(&format!("undid an interrupted commit to {}", shown(&target.path)));
     if let Some(aside) = aside {
         tell(&format!(
-            "something else had changed the folder since, and those changes were left as they are. \
+            "something else had changed the folder since, and no file was deleted. \
              The commit's other files are in {}: remove that once the model is as you want it",
             shown(&aside)
         ));
@@ -142,11 +142,16 @@ pub(crate) fn recover(target: &Target, abandons: bool, tell: Tell<'_>) -> Result
         }
         let was_committed =
             left.is_some_and(|it| !it.head.is_conversion && it.head.committed.is_some());
-        if abandons && (record.is_some() || was_committed) {
+        if abandons && (record.as_ref().is_some_and(|it| it.is_certain) || was_committed) {
             return Err(cannot_abandon("it was complete", target));
         }
         if let Some(record) = record {
-            tell(&format!("{out} has {}: do not make them again", record.edits()));
+            let edits = record.edits();
+            tell(&if record.is_certain {
+                format!("{out} has {edits}: do not make them again")
+            } else {
+                format!("{out} seems to have {edits}, unless you have restored it since")
+            });
         } else if was_committed {
             tell(&format!("{out} has all the changes that were staged for it"));
         }

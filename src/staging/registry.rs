@@ -70,6 +70,10 @@ pub(super) fn add(spool: &Path, output: &Path, source: &Checkpoint) -> Result<()
     write().context("write", &path)
 }
 
+pub(super) fn has(spool: &Path) -> bool {
+    existing_folders().any(|folder| folder.join(file_name(spool)).exists())
+}
+
 /// One that is left behind does no harm.
 pub(super) fn remove(spool: &Path) {
     for folder in existing_folders() {

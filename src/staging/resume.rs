@@ -40,6 +40,15 @@ impl LeftChanges {
                 "run `safetfs recover {name}` to accept that, then make only the edits that it lacks"
             )));
         }
+        if self.no_resume && is_in_place && left.head.committed.is_some() {
+            return Err(Error::invalid(format!(
+                "an interrupted run had already committed some of its changes to {name}"
+            ))
+            .with_hint(
+                "to go on from there, leave out --no-resume (`resume=True` in Python), and make \
+                 only the edits that it lacks",
+            ));
+        }
         if self.no_resume && !self.discard {
             return Err(Error::invalid(format!(
                 "an earlier run has left changes staged for {name}"

@@ -17,6 +17,7 @@ use crate::write::disk::Disk;
 use crate::write::target::Target;
 
 pub(super) const JOURNAL: &str = "journal";
+pub(super) const OUTPUT: &str = "output";
 pub(super) const NEXT_JOURNAL: &str = "journal.next";
 
 /// What the daemon is doing, kept in the lock file for whoever waits on it.
@@ -49,6 +50,16 @@ fn path_beside(out: &Path) -> PathBuf {
 /// Where the spool of `out` can be.
 pub(super) fn places(out: &Path) -> [PathBuf; 2] {
     [path_inside(out), path_beside(out)]
+}
+
+/// The spools that lie in `folder` beside their outputs, each with that output.
+pub(super) fn all_in(folder: &Path) -> Vec<(PathBuf, PathBuf)> {
+    let with_output = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let out = folder.join(name.strip_prefix('.')?.strip_suffix(".spool")?);
+        (entry.path() != path_inside(folder)).then(|| (entry.path(), out))
+    };
+    folder.read_dir().into_iter().flatten().flatten().filter_map(with_output).collect()
 }
 
 fn is_at(file: &File, path: &Path) -> bool {
@@ -121,7 +132,7 @@ impl Spool {
 
     /// Where a commit builds the new OUT.
     pub(super) fn output(&self) -> PathBuf {
-        self.path.join("output")
+        self.path.join(OUTPUT)
     }
 
     pub(super) fn data_folder(&self) -> PathBuf {

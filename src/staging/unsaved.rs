@@ -1,17 +1,17 @@
 //! Finding the earlier work that replacing a checkpoint's files would spoil or repeat.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 
 use super::conversion_record::ConversionRecord;
 use super::journal::LeftJournal;
 use super::leftover::has_uncommitted;
 use super::registry;
-use super::spool::{self, JOURNAL, Watcher};
+use super::spool::{self, JOURNAL, NEXT_JOURNAL, Watcher};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, shown};
-use crate::storage::BlobRef;
+use crate::storage::{BlobRef, Found};
 
 /// The paths that writing `checkpoint` to `out` replaces.
 fn replaced<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path> {
@@ -59,18 +59,45 @@ pub(super) fn check_no_dependents(
     let is_replaced = |file: &Path| replaced.contains(file) || (is_whole && file.starts_with(out));
     for (file, entry) in registry::reading(is_replaced) {
         if Some(&*entry.spool) != own && entry.needs(&file)? {
-            let (file, other) = (shown(&file), shown(&entry.output));
-            return Err(Error::invalid(format!(
-                "changes to {other} are staged over {file}, and could not be resumed without it"
-            ))
-            .with_hint(format!(
-                "unmount the mount with that output, to commit them, or with --discard; if they \
-                 were kept, mount it as before first. They are in {}",
-                shown(&entry.spool)
-            )));
+            return Err(staged_over(&file, &entry.output, &entry.spool));
+        }
+    }
+    for (spool, output) in unregistered_spools(out, checkpoint) {
+        // Another user's cannot be read.
+        let left = LeftJournal::read(&spool.join(JOURNAL)).ok().flatten();
+        let Some(left) = left.filter(|_| Some(&*spool) != own) else { continue };
+        if !has_uncommitted(&left, &output)? {
+            continue;
+        }
+        for file in &replaced {
+            if matches!(Found::at(file)?, Found::File(now) if left.head.sources.contains(&now)) {
+                return Err(staged_over(file, &output, &spool));
+            }
         }
     }
     Ok(())
+}
+
+/// The spools near `out` that the registry lacks, each with its output: those of stagings in place,
+/// those that have been moved with their folder, and those of an earlier release.
+fn unregistered_spools(out: &Path, checkpoint: &Checkpoint) -> IndexMap<PathBuf, PathBuf> {
+    let around = outputs_around(out, checkpoint).into_iter();
+    let own = around.flat_map(|each| spool::places(each).map(|spool| (spool, each.to_owned())));
+    let folders = out.ancestors().skip(1).take(if out.is_dir() { 1 } else { 2 });
+    let all = own.chain(folders.flat_map(spool::all_in));
+    all.filter(|(spool, _)| spool.exists() && !registry::has(spool)).collect()
+}
+
+fn staged_over(file: &Path, output: &Path, spool: &Path) -> Error {
+    let (file, output) = (shown(file), shown(output));
+    Error::invalid(format!(
+        "changes to {output} are staged over {file}, or a mount is open for them"
+    ))
+    .with_hint(format!(
+        "they could not be resumed without it. Unmount the mount with that output, to commit \
+             them, or with --discard; if they were kept, mount it as before first. They are in {}",
+        shown(spool)
+    ))
 }
 
 /// Fails if an interrupted conversion has already changed `out`, which is the source of
@@ -88,6 +115,12 @@ pub(super) fn check_not_converted(
                 && !(each == out && is_same_job(&record))
             {
                 return Err(record.refusal(each));
+            }
+            // That of `out` itself has been finished or undone by now.
+            if each != out && spool.join(NEXT_JOURNAL).exists() && spool.parent() == Some(each) {
+                let each = shown(each);
+                return Err(Error::invalid(format!("a commit to {each} is not finished"))
+                    .with_hint(format!("wait for it to end, or run `safetfs recover {each}`")));
             }
         }
     }

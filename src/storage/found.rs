@@ -29,6 +29,13 @@ impl Found {
         }
     }
 
+    /// Whether both are files that agree in all but their time, as a copy does with its original.
+    /// So may two files that differ in only a few bytes.
+    pub fn is_like(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::File(one), Self::File(other))
+            if (one.size, &one.sample) == (other.size, &other.sample))
+    }
+
     pub fn is_file(&self) -> bool {
         matches!(self, Self::File(_))
     }

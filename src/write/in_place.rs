@@ -13,6 +13,7 @@ use indexmap::IndexMap;
 use rustix::fs::Access;
 
 use super::foreseen::Foreseen;
+use super::modes::ModeLimit;
 use super::replacement::{self, Replacement, Site, Step, check_unchanged};
 use super::revision::{Division, Revision};
 use super::rewrite::Rewrite;
@@ -33,6 +34,8 @@ pub(crate) struct FolderEdit<'a> {
     changes: Vec<Change>,
     /// Each hidden name, with the place in `changes` of the shard that it is for.
     hidden: Vec<(PathBuf, usize)>,
+    /// How many of the first changes make new shards, whose tensors may come from any file.
+    resharded: usize,
 }
 
 struct Change {
@@ -75,11 +78,13 @@ impl<'a> FolderEdit<'a> {
     /// Fails if it would replace something that is not the source's.
     pub fn of(revision: &'a Revision<'a>, target: &'a Target) -> Result<Self> {
         let folder = &target.path;
-        let mut edit = Self { revision, folder, changes: Vec::new(), hidden: Vec::new() };
+        let mut edit =
+            Self { revision, folder, changes: Vec::new(), hidden: Vec::new(), resharded: 0 };
         if target.max_shard_size.is_some() {
             for (component, division) in revision.divide(target.max_shard_size)? {
                 edit.add_resharded(component, division)?;
             }
+            edit.resharded = edit.changes.len();
         } else {
             for rewrite in Rewrite::of(revision)? {
                 edit.add_weights(&rewrite)?;
@@ -235,7 +240,7 @@ impl<'a> FolderEdit<'a> {
         for (path, found) in old {
             self.remove(&path, found);
         }
-        // A file of a new name is no more readable than the weights that it follows.
+        // A file of a new name has the owner and the mode of the weights that it follows.
         for Change { old, new, .. } in &mut self.changes[first_change..] {
             if let (Found::Nothing, New::File(_, like, _), Some(file)) =
                 (old, new, component.files.first())
@@ -364,10 +369,13 @@ impl<'a> FolderEdit<'a> {
         let (total, mut before) = (contents.iter().map(|content| content.len()).sum(), 0);
         site.disk.create_folder(&site.store, 0o777).context("create", &site.store)?;
         let (mut replacement, mut written) = (Replacement::default(), HashMap::<_, BlobRef>::new());
+        let strictest = self.revision.checkpoint.files_used().map(ModeLimit::of_blob).collect();
+        let limit = |number| (number < self.resharded).then_some(strictest);
         let mut last_steps = HashMap::<_, usize>::new();
         for (number, change) in self.changes.iter().enumerate() {
             let (file, path) = (site.new_file(number), change.path.as_path());
-            change.write(site, &file, &mut |done, _| progress(before + done, total))?;
+            change
+                .write(site, &file, limit(number), &mut |done, _| progress(before + done, total))?;
             if let Some(content) = change.content() {
                 before += content.len();
                 let opened = local::open_to_keep(File::options().read(true), &file);
@@ -389,7 +397,7 @@ impl<'a> FolderEdit<'a> {
             // File systems without hard links refuse with all kinds of errors.
             if site.disk.link(&site.new_file(*shard), &hidden).is_err() {
                 room::check_in(change.content().as_slice(), self.folder, self.folder)?;
-                change.write(site, &hidden, &mut |_, _| progress(total, total))?;
+                change.write(site, &hidden, limit(*shard), &mut |_, _| progress(total, total))?;
             }
             replacement.hidden.push(self.relative(path));
         }
@@ -490,7 +498,13 @@ impl Change {
         }
     }
 
-    fn write(&self, site: &Site<'_>, at: &Path, progress: Progress<'_>) -> Result<()> {
+    fn write(
+        &self,
+        site: &Site<'_>,
+        at: &Path,
+        limit: Option<ModeLimit>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
         match &self.new {
             New::Nothing => Ok(()),
             New::Folder => site.disk.create_folder(at, 0o777).context("create", &self.path),
@@ -501,6 +515,9 @@ impl Change {
                 copy::copy(site.disk, content, &file, &self.path, progress)?;
                 if like.is_file() {
                     target::pass_on_permissions(like, at)?;
+                }
+                if let Some(limit) = limit {
+                    limit.restrict(&file);
                 }
                 site.disk.sync_all(&file).context("write", &self.path)
             }

@@ -1,6 +1,7 @@
 //! The modes of new files. As with `cp`, a copy is no more readable than what it was made from.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use crate::storage::{BlobRef, Location};
@@ -41,6 +42,13 @@ impl ModeLimit {
 
     pub fn and(self, other: Self) -> Self {
         Self(self.0 & other.0)
+    }
+
+    /// Takes away what `file` allows beyond this, unless it has no mode of its own, as on FAT.
+    pub fn restrict(self, file: &File) {
+        if let Ok(status) = file.metadata() {
+            let _ = file.set_permissions(Permissions::from_mode(status.mode() & self.0));
+        }
     }
 
     pub fn file_mode(self) -> u32 {

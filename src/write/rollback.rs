@@ -1,21 +1,25 @@
 //! Undoing a replacement, so that the folder is as if it had never begun.
 //!
-//! A file that someone else has put in the folder is never touched. The replacement's own files are
+//! A file that someone else has put in the folder is never lost. The replacement's own files are
 //! dropped only if the folder ends up with every old file. Otherwise they are set aside.
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::replacement::{Replacement, Site, is_gone};
 use crate::error::{Context, Result};
-use crate::source;
-use crate::storage::{Found, folder_of, local};
+use crate::format::family::Family;
+use crate::storage::{self, Found, folder_of, local, name_of};
+use crate::tensor::content;
 
 /// What one of a replacement's paths holds.
 #[derive(Clone, Copy, PartialEq)]
 enum Holds {
     Old,
     New,
+    /// What seems to be the new file with another time, as in a copy of the folder.
+    LikeNew,
     Nothing,
     Other,
 }
@@ -44,6 +48,7 @@ impl<'a> Rollback<'a> {
                 Found::Nothing => Holds::Nothing,
                 now if now == *old => Holds::Old,
                 now if [first, last].iter().any(|&n| now == replacement.steps[n].new) => Holds::New,
+                now if has_begun && this.is_like_new(&now, &path, [first, last])? => Holds::LikeNew,
                 _ => Holds::Other,
             };
             if old.is_file() && holds != Holds::Old {
@@ -57,36 +62,62 @@ impl<'a> Rollback<'a> {
         Ok(this)
     }
 
+    /// `steps` are the first and the last for `path`, which holds `now`.
+    fn is_like_new(&self, now: &Found, path: &Path, steps: [usize; 2]) -> Result<bool> {
+        let all = &self.replacement.steps;
+        if !steps.iter().any(|&number| now.is_like(&all[number].new)) {
+            return Ok(false);
+        }
+        if !now.is_like(&all[steps[0]].old) {
+            return Ok(true);
+        }
+        // The edit was too small for a fingerprint to show.
+        Ok(self.is_kept(steps[0])? && !have_same_bytes(path, &self.kept_file(steps[0]))?)
+    }
+
+    fn has_foreign_files(&self) -> bool {
+        self.holds.iter().any(|it| matches!(it, Holds::Other | Holds::LikeNew))
+    }
+
     /// Whether undoing it takes nothing from the user: no step was taken, or the folder has all its
     /// old files again, or it has been emptied.
     pub fn is_harmless(&self) -> bool {
-        let is_restored = self.displaced.is_empty() && !self.holds.contains(&Holds::Other);
+        let is_restored = self.displaced.is_empty() && !self.has_foreign_files();
         let is_emptied = self.holds.iter().all(|&holds| holds == Holds::Nothing)
             && self.replacement.steps.iter().any(|step| !step.is_removal);
         !self.has_begun || is_restored || is_emptied
     }
 
-    /// Whether the store has the file that the step of this number replaces.
-    fn is_kept(&self, number: usize) -> Result<bool> {
-        let step = &self.replacement.steps[number];
+    /// Where the file that the step of this number replaces is kept.
+    fn kept_file(&self, number: usize) -> PathBuf {
         let kept = self.site.old_file(number);
         // A relative symlink leads to its file only from where it was.
-        let home = self.site.folder.join(&step.path);
-        let file = kept.read_link().map_or(kept, |target| folder_of(&home).join(target));
-        Ok(step.old.is_file() && Found::at(&file)? == step.old)
+        let home = self.site.folder.join(&self.replacement.steps[number].path);
+        kept.read_link().map_or(kept, |target| folder_of(&home).join(target))
+    }
+
+    /// Whether it is there. Copying the folder, store and all, changes its time.
+    fn is_kept(&self, number: usize) -> Result<bool> {
+        Ok(Found::at(&self.kept_file(number))?.is_like(&self.replacement.steps[number].old))
     }
 
     /// Whether nothing of either version is left, and the user has put other weights in their place.
     fn has_another_model(&self) -> Result<bool> {
         let steps = &self.replacement.steps;
-        if self.holds.iter().any(|it| matches!(it, Holds::Old | Holds::New))
+        if self.holds.iter().any(|it| matches!(it, Holds::Old | Holds::New | Holds::LikeNew))
             || steps.iter().all(|step| step.is_removal)
         {
             return Ok(false);
         }
+        // Weights that were there all along, such as a variant, are older than the store.
+        let store = self.site.store.metadata().ok().map(|it| (it.mtime(), it.mtime_nsec()));
+        let is_recent = |path: &Path| {
+            path.symlink_metadata().is_ok_and(|it| Some((it.ctime(), it.ctime_nsec())) >= store)
+        };
         let folders: HashSet<_> = steps.iter().filter_map(|step| step.path.parent()).collect();
         for folder in folders.into_iter().map(|folder| self.site.folder.join(folder)) {
-            if folder.is_dir() && source::has_weights(&local::at(folder))? {
+            let files = if folder.is_dir() { storage::list(&folder)? } else { Vec::new() };
+            if files.iter().any(|file| is_weights(&name_of(file)) && is_recent(file)) {
                 return Ok(true);
             }
         }
@@ -99,18 +130,20 @@ impl<'a> Rollback<'a> {
         let (replacement, site) = (self.replacement, self.site);
         let refills = self.has_begun && self.lost.is_none() && !self.has_another_model()?;
         let ends_whole = if self.has_begun {
-            !self.holds.contains(&Holds::Other) && (refills || self.displaced.is_empty())
+            !self.has_foreign_files() && (refills || self.displaced.is_empty())
         } else {
             self.displaced.iter().all(|path| path.exists())
         };
         let aside = (!ends_whole).then(|| self.create_aside()).transpose()?;
-        let _marker =
-            self.holds.contains(&Holds::New).then(|| replacement.mark(site)).transpose()?;
+        let has_new = self.holds.iter().any(|it| matches!(it, Holds::New | Holds::LikeNew));
+        let _marker = has_new.then(|| replacement.mark(site)).transpose()?;
         let ends = replacement.by_path();
         for (number, step) in replacement.steps.iter().enumerate().rev() {
             let path = site.folder.join(&step.path);
             let mut now = Found::at(&path)?;
-            let is_ours = now != Found::Nothing && now == step.new;
+            let holds = ends.get_index_of(&*step.path).map(|place| self.holds[place]);
+            let is_ours = (now != Found::Nothing && now == step.new)
+                || (holds == Some(Holds::LikeNew) && now.is_like(&step.new));
             if now == step.old || !(is_ours || (refills && now == Found::Nothing)) {
                 continue;
             }
@@ -153,7 +186,9 @@ impl<'a> Rollback<'a> {
     fn set_the_rest_aside(&self, aside: &Path) -> Result<()> {
         let (steps, site) = (&self.replacement.steps, self.site);
         for (path, (first, last)) in self.replacement.by_path() {
-            if Found::at(&site.folder.join(path))? != steps[first].old && self.is_kept(first)? {
+            if Found::at(&site.folder.join(path))? != steps[first].old
+                && !is_gone(&site.old_file(first))?
+            {
                 self.set_aside(&site.old_file(first), &aside.join("old").join(path))?;
             }
             if site.new_file(last).is_file() {
@@ -163,7 +198,8 @@ impl<'a> Rollback<'a> {
         for path in &self.replacement.hidden {
             let hidden = site.folder.join(path);
             let found = Found::at(&hidden)?;
-            let shard = steps.iter().find(|step| step.new == found).map_or(path, |step| &step.path);
+            let shard =
+                steps.iter().find(|step| step.new.is_like(&found)).map_or(path, |step| &step.path);
             let to = aside.join("new").join(shard);
             if found.is_file() && is_gone(&to)? {
                 self.set_aside(&hidden, &to)?;
@@ -186,4 +222,23 @@ impl<'a> Rollback<'a> {
         }
         Ok(())
     }
+}
+
+fn is_weights(name: &str) -> bool {
+    let families = [Family::Safetensors, Family::Torch, Family::Gguf];
+    !name.starts_with('.') && families.iter().any(|family| family.translate(name).is_some())
+}
+
+/// For two files of one size.
+fn have_same_bytes(one: &Path, other: &Path) -> Result<bool> {
+    const CHUNK: u64 = 1 << 20;
+    let one = content::stored(&local::at(one).open()?);
+    let other = content::stored(&local::at(other).open()?);
+    for offset in (0..one.len()).step_by(CHUNK as usize) {
+        let length = CHUNK.min(one.len() - offset);
+        if one.read_vec(offset, length)? != other.read_vec(offset, length)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -1,6 +1,5 @@
 //! The opcodes of a pickle, of protocols 2 to 5, and those older ones that they still use.
 
-
 use super::object::{Call, Id, Object, Pickle};
 use crate::error::{Defect, Unusable};
 use crate::format::cursor::Cursor;

@@ -32,11 +32,13 @@ enum Deed {
     /// Copies the backup over it, as `cp -a` does with `true` and `cp` with `false`.
     Restore(bool),
     RestoreSome(bool),
+    /// Gives every file another time, as copying the whole folder does.
+    Touch,
     /// `rm *`, and then another model.
     Replace,
 }
 
-const DEEDS: [Deed; 10] = [
+const DEEDS: [Deed; 11] = [
     Deed::Nothing,
     Deed::Tidy(false),
     Deed::Tidy(true),
@@ -46,6 +48,7 @@ const DEEDS: [Deed; 10] = [
     Deed::Restore(false),
     Deed::RestoreSome(true),
     Deed::RestoreSome(false),
+    Deed::Touch,
     Deed::Replace,
 ];
 
@@ -87,6 +90,12 @@ impl Deed {
         match self {
             Self::RemoveStore => {
                 drop(std::fs::remove_dir_all(folder.join(".safetfs.spool/output")));
+            }
+            Self::Touch => {
+                for (number, path) in (1..).zip(files_under(folder)) {
+                    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(number);
+                    File::open(path).unwrap().set_modified(time).unwrap();
+                }
             }
             Self::Replace => save(&folder.join("other.safetensors"), &other_model()),
             _ => {}

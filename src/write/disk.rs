@@ -65,7 +65,7 @@ impl Disk for RealDisk {
     }
 
     fn write(&self, file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        super::room::write_at(file, offset, bytes)
+        super::headroom::write_at(file, offset, bytes)
     }
 
     fn set_length(&self, file: &File, length: u64) -> io::Result<()> {

@@ -3,6 +3,7 @@
 pub(crate) mod copy;
 pub(crate) mod disk;
 mod foreseen;
+mod headroom;
 pub(crate) mod in_place;
 mod modes;
 pub(crate) mod output;

@@ -90,7 +90,8 @@ impl Writer {
         let mut end = self.length;
         tensor.content.stream(|chunk| {
             progress(end, end)?;
-            room::write_at(&self.waiting, end, chunk).context("write", &self.target.path)?;
+            super::headroom::write_at(&self.waiting, end, chunk)
+                .context("write", &self.target.path)?;
             end += chunk.len() as u64;
             Ok(())
         })?;

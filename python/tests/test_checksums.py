@@ -120,7 +120,9 @@ def test_every_whole_read(tmp, view, method):
     ]:
         assert not words or "does not match its checksum" in refusal(*words)
     assert b"checksum" in run("cat", hit, "tensors/w", code=1, text=False).stderr
+    assert "checksum" in run("diff", path, hit, code=2).stderr
     for read in [
+        lambda: safetfs.serialize({"row": safetfs.Checkpoint(hit)["w"][0]}),
         lambda: safetfs.torch.load_file(hit),
         lambda: safetfs.safe_open(hit, "np", writable_tensors=False).get_tensor("w"),
         lambda: safetfs.safe_open(hit, "pt").get_slice("w")[...],
@@ -163,6 +165,19 @@ def test_bytes_that_the_kernel_copies(tmp):
     assert path.read_bytes().index(b"\1" * 99) % 4096 == out.read_bytes().index(b"\1" * 99) % 4096
     run("convert", path, out, "--force")
     assert "checksum" in refusal("convert", flipped(path, 3 << 19), out, "--force")
+
+
+def test_a_damaged_dtype_is_not_taken_for_an_unsupported_one(tmp):
+    np.savez(tmp / "m.npz", n=np.arange(100_000))
+    write(tmp / "m.npz", (tmp / "m.npz").read_bytes().replace(b"'<i8'", b"'<m8'"))
+    with refused():
+        safetfs.numpy.load_file(tmp / "m.npz")
+
+
+def test_a_transpose_that_a_mount_serves_whole(tmp, mount):
+    root = mount(damaged(tmp / "m.pt", VIEWS["transposed"]))
+    with pytest.raises(OSError, match="Input/output error"):
+        (root / "tensors/w").read_bytes()
 
 
 def test_checksums_that_torch_left_out(tmp):

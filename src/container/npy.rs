@@ -8,6 +8,7 @@ use crate::error::{Examples, Result, Unusable, quoted};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::npy::{self, Header};
 use crate::storage::map_overlapping;
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::{Tensor, array};
 
@@ -68,6 +69,10 @@ pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Re
             |unusable: Unusable| unusable.about(format_args!("{} in {label}", quoted(entry)));
         let start = start_of(&file)?;
         if let Some(kind) = npy::unusable_kind(&start) {
+            // One changed bit can make a dtype one of those. Over a network, finding out is too dear.
+            if !file.is_fetched() {
+                verify([&file], Slices::Verified, &mut |_, _| Ok(()))?;
+            }
             return Ok(Err(kind));
         }
         let header = npy::parse(&start).map_err(|defect| about(defect.into()))?;

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::format::metadata::Metadata;
 use crate::load::fill;
 use crate::mount::options::parse_size;
+use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::ContentRef;
 use crate::write::serialize::canonical;
 use crate::write::{save, writer};
@@ -35,7 +36,8 @@ pub(super) fn serialize<'py>(
     PyBytes::new_with(py, file.len() as usize, |bytes| {
         let job = [(&file, bytes.as_mut_ptr() as usize)];
         // SAFETY: the object has the file's length, and Python has not been given it yet.
-        interruptibly(py, |progress| unsafe { fill::read(&job, progress) })
+        interruptibly(py, |progress| unsafe { fill::read(&job, progress) })?;
+        interruptibly(py, |progress| verify([&file], Slices::Verified, progress))
     })
 }
 

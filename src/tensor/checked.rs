@@ -5,6 +5,7 @@
 //! maps without us. So a job ends with [`verify`], which reads the rest.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use indexmap::IndexMap;
 
@@ -14,12 +15,28 @@ use crate::error::Result;
 
 /// `bytes`, whose reads go into `checksum`.
 pub(crate) fn checked(bytes: ContentRef, checksum: Arc<Checksum>) -> ContentRef {
-    Arc::new(Checked { bytes, checksum })
+    Arc::new(Checked { bytes, checksum, served: 0.into() })
 }
 
 struct Checked {
     bytes: ContentRef,
     checksum: Arc<Checksum>,
+    /// The bytes of all reads so far.
+    served: AtomicU64,
+}
+
+impl Checked {
+    fn read_gaps(&self) -> Result<()> {
+        for gap in self.checksum.gaps() {
+            let mut offset = gap.start;
+            content::range(&self.bytes, gap.start, gap.end - gap.start).stream(|chunk| {
+                self.checksum.update(offset, chunk)?;
+                offset += chunk.len() as u64;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
 }
 
 impl Content for Checked {
@@ -29,7 +46,15 @@ impl Content for Checked {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.bytes.read_at(offset, buffer)?;
-        self.checksum.update(offset, buffer)
+        self.checksum.update(offset, buffer)?;
+        // Reads that are short and scattered, as those of a transpose are, leave no pieces. A mount
+        // cannot tell when its reader is done, so the rest is read once as much has been served.
+        let length = buffer.len() as u64;
+        let before = self.served.fetch_add(length, Relaxed);
+        if before < self.len() && before + length >= self.len() {
+            self.read_gaps()?;
+        }
+        Ok(())
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
@@ -118,8 +143,6 @@ pub(crate) fn note_read(plain: &ContentRef, offset: u64, read: &[u8]) -> Result<
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
     use super::*;
     use crate::error::Error;
     use crate::format::dtype::{Dtype, Spec};
@@ -170,6 +193,15 @@ mod tests {
             assert!((whole.len()..whole.len() * 101 / 100).contains(&count.load(Relaxed)));
             assert_eq!(load(&tensor(&storage(1).0)).unwrap_err().to_string(), "wrong");
         }
+    }
+
+    #[test]
+    fn reading_all_of_a_transpose_in_order_verifies_it() {
+        let tensor = view(&storage(1).0, SIDE, [1, SIDE]);
+        let mut buffer = vec![0; 100 * 4 * SIDE as usize];
+        let mut offsets = (0..tensor.nbytes()).step_by(buffer.len());
+        let read = offsets.try_for_each(|offset| tensor.content.read_at(offset, &mut buffer));
+        assert_eq!(read.unwrap_err().to_string(), "wrong");
     }
 
     #[test]

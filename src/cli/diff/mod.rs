@@ -17,6 +17,7 @@ use crate::edit::{Dequantize, Glob, Limits};
 use crate::error::{Error, Examples, Result};
 use crate::quantized::Survey;
 use crate::render::compare::Tolerance;
+use crate::tensor::checked::{Slices, verify};
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
 #[derive(clap::Args)]
@@ -102,6 +103,10 @@ impl Arguments {
         let mut bar = Bar::new("comparing");
         let progress = &mut |done, all| bar.update(done, all);
         let mut report = Report::of(&old, &new, &limits, tolerance, progress)?;
+        let pairs = old.tensors().filter(|(name, _)| limits.include(name));
+        let pairs = pairs.filter_map(|(name, tensor)| Some([tensor, new.tensors.get(name)?]));
+        let compared = pairs.filter(|[old, new]| old.shape() == new.shape()).flatten();
+        verify(compared.map(|tensor| &tensor.content), Slices::Verified, progress)?;
         drop(bar);
         report.warnings = companions::warnings(&old, &new);
         if !report.same && dequantize.is_none() {

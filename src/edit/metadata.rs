@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexSet;
+
 use super::{Edit, Findings};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, nearest, quoted};
@@ -25,7 +27,7 @@ impl Edit for SetMetadata {
         }
         let metadata = (!metadata.is_empty()).then(|| metadata.into());
         let keys = checkpoint.keys_set.iter().chain(self.0.iter().map(|(key, _)| key));
-        let keys_set = Arc::new(keys.cloned().collect());
+        let keys_set = Arc::new(keys.collect::<IndexSet<_>>().into_iter().cloned().collect());
         Checkpoint { metadata, keys_set, ..checkpoint.with_tensors(checkpoint.placed()) }.into()
     }
 }

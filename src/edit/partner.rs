@@ -41,7 +41,7 @@ pub(super) fn record(mixed: &mut Checkpoint, partner: &Checkpoint) {
     let config = partner.companions.entries.iter().filter(|each| each.is_adapter_config());
     let config = config.filter_map(|each| each.content.clone()?.ok());
     let contents = partner.tensors.values().map(|tensor| tensor.content.clone()).chain(config);
-    let mut seen = HashSet::new();
+    let mut seen: HashSet<_> = mixed.partners.iter().map(|it| Arc::as_ptr(it).addr()).collect();
     let blobs = contents.flat_map(|content| content.inputs()).map(|run| run.blob);
     Arc::make_mut(&mut mixed.partners)
         .extend(blobs.filter(|it| seen.insert(Arc::as_ptr(it).addr())));

@@ -115,12 +115,20 @@ WORKING = {
         f"[profile a]\nrole_arn = {ARN}a\nsource_profile = b",
         "[profile b]\ncredential_process = ./issue B",
     ),
+    "a variable in a file's name": {
+        "credentials": TWO,
+        "SHARED_CREDENTIALS_FILE": "$HOME/aws-credentials",
+    },
+    "old line endings": {"credentials": f"# mine\n[default]\n{keys('A')}".replace("\n", "\r")},
+    "blanks in a title": {"config": f"[ default ]\n{keys('A')}"},
+    "an empty token file": default("web_identity_token_file =", keys("A")),
     "a role of the container": default(ROLE, "credential_source = EcsContainer"),
 }
 
 # Each with what is said.
 FAILING = {
     "a mistyped profile": ({"credentials": TWO, "PROFILE": "wrok"}, '"wrok", which does not'),
+    "an empty profile": ({"credentials": TWO, "PROFILE": ""}, "which does not"),
     "the same, beside keys": ({"DEFAULT_PROFILE": "wrok", **IN_VARIABLES}, "AWS_DEFAULT_PROFILE"),
     "half of the variables": ({"ACCESS_KEY_ID": "A"}, "AWS_SECRET_ACCESS_KEY"),
     "half of the keys": ({"credentials": "[default]\naws_access_key_id = A"}, "lacks"),
@@ -245,6 +253,26 @@ def test_aws_login_is_left_to_the_aws_command(bucket, settle, tmp, monkeypatch):
     assert cat(SOURCE) == w.tobytes()
     asked = (tmp / "asked").read_text()
     assert asked == "configure export-credentials --profile default --format process\n"
+
+
+def test_an_empty_variable_means_no_file(bucket, settle, tmp):
+    settle(SHARED_CREDENTIALS_FILE="")
+    write(tmp / ".aws/credentials", TWO.encode())
+    run("info", SOURCE, code=1)
+    assert key_in(bucket.requests[0]) == key_of_botocore() == "CONTAINER"
+
+
+def test_keys_in_boto_s_file_are_not_passed_over(bucket, settle, tmp):
+    settle()
+    write(tmp / ".boto", f"[Credentials]\n{keys('OLD')}".encode())
+    assert key_of_botocore() == "OLD"
+    refusal(SOURCE, ".boto has AWS keys")
+    assert not bucket.requests
+
+
+def test_a_secret_in_place_of_a_program_is_not_repeated(settle):
+    settle(**default(f"credential_process = TOKEN={SECRET} ./issue"))
+    assert SECRET not in refusal(SOURCE, 'cannot run "TOKEN="')
 
 
 def test_a_role_that_needs_a_code_is_refused(settle):

@@ -23,7 +23,8 @@ pub(super) fn run(
     folder: &Path,
     limit: Duration,
 ) -> Result<CommandOutput> {
-    let name = quoted(program);
+    // What follows `NAME=` may be one too, from someone who took the setting for a shell's line.
+    let name = quoted(program.split_inclusive('=').next().unwrap_or(program));
     let failed = |cause: io::Error| unusable(format!("cannot run {name}: {cause}"));
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

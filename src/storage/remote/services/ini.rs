@@ -20,7 +20,7 @@ pub(super) fn read(file: Option<&Path>) -> Result<Sections> {
     let bytes = std::fs::read(file).context("read", file)?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     // The line is not quoted, since it may hold a secret.
-    parse(&text).map_err(|(number, fault)| {
+    parse(&text.replace("\r\n", "\n").replace('\r', "\n")).map_err(|(number, fault)| {
         Error::invalid(format!("line {number} of {} {fault}", shown(file)))
             .with_hint("repair that file")
     })

@@ -8,13 +8,13 @@ use reqsign_aws_v4::{
 };
 
 use super::LOG_IN;
-use super::settings::Settings;
+use super::settings::{Settings, file_of};
 use super::sources::{self, Role, Sts};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result, quoted, shown};
 use crate::storage::options::{is_switched_on, path_variable, variable};
 use crate::storage::remote::client::Client;
 use crate::storage::remote::credentials::{Credentials, Lookup, Source, unusable};
-use crate::storage::remote::services::ini::Section;
+use crate::storage::remote::services::ini::{self, Section};
 
 type Chosen = Box<dyn Source<Credential>>;
 
@@ -39,6 +39,7 @@ pub(super) fn find(
     if let Some(source) = of_profile(settings, &settings.name, &[]).map_err(in_profile)? {
         return configured(&profile, LOG_IN, source);
     }
+    check_no_legacy_keys()?;
     if let Some(source) = of_container() {
         return configured("the container's role", "check the AWS_CONTAINER_ variables", source);
     }
@@ -61,6 +62,20 @@ fn of_variables() -> Result<Option<Chosen>> {
             .with_hint("set both or neither")
     })?;
     Ok(Some(Box::new(move |_: &Lookup| Ok(keys.clone()))))
+}
+
+/// botocore would use those before the role of the container or the machine.
+fn check_no_legacy_keys() -> Result<()> {
+    let mut files =
+        vec![file_of("BOTO_CONFIG", "/etc/boto.cfg"), file_of("BOTO_CONFIG", "~/.boto")];
+    files.retain(|file| {
+        let sections = ini::read(file.as_deref()).unwrap_or_default();
+        sections.get("Credentials").is_some_and(|it| it.contains_key("aws_access_key_id"))
+    });
+    files.push(file_of("AWS_CREDENTIAL_FILE", ""));
+    let Some(file) = files.into_iter().flatten().next() else { return Ok(()) };
+    Err(unusable(format!("{} has AWS keys in a form that safetfs does not read", shown(&file)))
+        .with_hint("put them in ~/.aws/credentials with `aws configure`, or give --anonymous"))
 }
 
 fn assumes_role(profile: &Section) -> bool {
@@ -129,7 +144,8 @@ fn web_identity(
     settings: &Settings,
     setting: impl Fn(&str) -> Option<String>,
 ) -> Result<Option<Chosen>> {
-    let Some(file) = setting("web_identity_token_file") else { return Ok(None) };
+    let file = setting("web_identity_token_file").filter(|file| !file.is_empty());
+    let Some(file) = file else { return Ok(None) };
     let role = setting("role_arn").ok_or_else(|| {
         unusable("a web identity has a token file but no role")
             .with_hint("set AWS_ROLE_ARN, or role_arn in the profile")

@@ -47,7 +47,7 @@ impl Cloud for S3 {
     const LOG_IN: &str = LOG_IN;
 
     fn open(url: &Url<'_>, is_anonymous: bool) -> Result<Self> {
-        let settings = Settings::load()?;
+        let settings = Settings::load(is_anonymous)?;
         let of_profile = || settings.of_profile("ca_bundle").map(Into::into);
         let client = Arc::new(Client::new(path_variable("AWS_CA_BUNDLE").or_else(of_profile))?);
         let endpoint = settings.endpoint("s3");

@@ -1,10 +1,11 @@
 //! The settings of the `aws` command: its variables, and the profiles in its two files.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::path::PathBuf;
 
 use crate::error::{Error, Kind, Result, nearest, quoted};
-use crate::storage::options::{path_variable, variable};
+use crate::storage::options::variable;
 use crate::storage::remote::services::ini::{self, Section};
 
 #[derive(Clone)]
@@ -15,12 +16,16 @@ pub(super) struct Files {
 
 impl Files {
     fn from_environment() -> Self {
-        let in_home = |name| Some(std::env::home_dir()?.join(".aws").join(name));
         Self {
-            config: path_variable("AWS_CONFIG_FILE").or_else(|| in_home("config")),
-            credentials: path_variable("AWS_SHARED_CREDENTIALS_FILE")
-                .or_else(|| in_home("credentials")),
+            config: file_of("AWS_CONFIG_FILE", "~/.aws/config"),
+            credentials: file_of("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
         }
+    }
+
+    /// Without those that may not be read, as under `sudo` or in a container.
+    fn readable(self) -> Self {
+        let if_readable = |file: Option<PathBuf>| file.filter(|it| File::open(it).is_ok());
+        Self { config: if_readable(self.config), credentials: if_readable(self.credentials) }
     }
 
     pub fn read(&self) -> Result<Sections> {
@@ -28,7 +33,7 @@ impl Files {
         for (title, section) in ini::read(self.config.as_deref())? {
             let words = shell_words::split(&title).unwrap_or_default();
             let (group, name) = match &words[..] {
-                [name] if name == "default" => (&mut all.profiles, name),
+                [name] if title == "default" => (&mut all.profiles, name),
                 [kind, name] if kind == "profile" => (&mut all.profiles, name),
                 [kind, name] if kind == "sso-session" => (&mut all.sso_sessions, name),
                 [kind, name] if kind == "services" => (&mut all.services, name),
@@ -42,6 +47,15 @@ impl Files {
         }
         Ok(all)
     }
+}
+
+/// The file that a variable names, with `~` and `$NAME` expanded. An empty variable means none.
+pub(super) fn file_of(variable: &str, default: &str) -> Option<PathBuf> {
+    let text = std::env::var(variable).unwrap_or_else(|_| default.to_owned());
+    let home = || std::env::home_dir()?.into_os_string().into_string().ok();
+    let expanded =
+        shellexpand::full_with_context_no_errors(&text, home, |it| std::env::var(it).ok());
+    std::path::absolute(&*expanded).ok()
 }
 
 /// What the files hold, by name.
@@ -79,11 +93,15 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub fn load() -> Result<Self> {
-        let files = Files::from_environment();
+    pub fn load(is_anonymous: bool) -> Result<Self> {
+        let mut files = Files::from_environment();
+        // Otherwise a file that was passed over could have named another identity.
+        if is_anonymous || variable("AWS_ACCESS_KEY_ID").is_some() {
+            files = files.readable();
+        }
         let sections = files.read()?;
         let mut choosers = ["AWS_DEFAULT_PROFILE", "AWS_PROFILE"].into_iter();
-        let chosen = choosers.find_map(|chooser| Some((variable(chooser)?, chooser)));
+        let chosen = choosers.find_map(|chooser| Some((std::env::var(chooser).ok()?, chooser)));
         let profile = match &chosen {
             Some((name, chooser)) => sections.profile(name, chooser)?.clone(),
             None => sections.profiles.get("default").cloned().unwrap_or_default(),

@@ -14,6 +14,11 @@ use crate::error::{Error, Kind};
 const LARGEST_DOCUMENT: u64 = 64 << 20;
 const TRY_LATER: &str = "try again later; SAFETFS_PATIENCE sets how many seconds to keep trying";
 
+/// An error for credentials that cannot be had.
+pub(super) fn unusable(message: impl Into<String>) -> Error {
+    Error::new(Kind::Os(libc::EACCES), message)
+}
+
 pub(super) fn failure(message: impl Into<String>) -> Error {
     Error::new(Kind::Os(libc::EIO), message)
 }

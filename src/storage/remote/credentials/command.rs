@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use reqsign_core::CommandOutput;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::unusable;
 use crate::error::{Result, quoted};
+use crate::storage::remote::reply::unusable;
 
 const LONGEST_OUTPUT: u64 = 1 << 20;
 const POLL: Duration = Duration::from_millis(5);

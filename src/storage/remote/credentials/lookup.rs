@@ -13,16 +13,13 @@ use reqsign_core::{
 
 use super::command;
 use super::crypto::Ring;
-use crate::error::{Context as _, Error, Kind, Result, printable, shortened};
+use crate::error::{Context as _, Result, printable, shortened};
 use crate::storage::per_process::lock;
 use crate::storage::remote::client::Client;
+use crate::storage::remote::reply::unusable;
 use crate::storage::remote::retry::{Attempt, Setback};
 
 type Outcome<T> = reqsign_core::Result<T>;
-
-pub(in crate::storage::remote) fn unusable(message: impl Into<String>) -> Error {
-    Error::new(Kind::Os(libc::EACCES), message)
-}
 
 pub(super) fn setback(cause: &reqsign_core::Error) -> Setback {
     let error = unusable(printable(&shortened(cause.to_string().trim(), 500)));

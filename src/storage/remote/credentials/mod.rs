@@ -16,8 +16,9 @@ use reqsign_core::time::Timestamp;
 use reqsign_core::{SignRequest, SigningCredential};
 
 use self::lookup::Environment;
-pub(super) use self::lookup::{Lookup, unusable};
+pub(super) use self::lookup::Lookup;
 use super::client::Client;
+pub(super) use super::reply::unusable;
 use super::retry::{Attempt, Setback};
 use super::shared::Shared;
 use crate::error::{Error, Result};

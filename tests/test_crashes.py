@@ -11,6 +11,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import (
     BINARY,
@@ -370,6 +371,19 @@ def test_a_version_2_spool_with_companions_still_opens(tmp, mount):
     assert (folder / "config.json").read_text() == '{"layers": 1}\n'
     assert (folder / "docs/notes.md").read_text() == "notes\n"
     assert contents(folder) == {n: t for n, t in contents(EXAMPLE).items() if n != "step"}
+
+
+def test_a_version_2_spool_over_edits_still_opens(tmp, mount):
+    source, out = write(tmp / "m.safetensors", EXAMPLE.read_bytes()), tmp / "out.safetensors"
+    os.utime(source, (1_700_000_000, 1_700_000_000))
+    shutil.copytree(ROOT / "tests/fixtures/spool-v2-edits/spool", spool_of(out))
+    assert "other edits" in run("mount", source, tmp / "mnt", "--output", out, code=1).stderr
+    edits = "--drop layers.* --rename ^embed tokens --cast f16 --only tokens.*"
+    run("unmount", mount(source, "--output", out, *edits.split(), "--set-metadata", "note=edited"))
+    old = {name: it for name, it in contents(EXAMPLE).items() if not name.startswith("layers.")}
+    halves = np.frombuffer(old.pop("embed.weight")[2], "f4").astype("f2").tobytes()
+    new = {"tokens.weight": ("F16", [16, 8], b"XY" + halves[2:]), "steps": old.pop("step")}
+    assert (contents(out), metadata_of(out)["note"]) == (old | new, "edited")
 
 
 def test_a_newer_spool_is_left_alone(tmp):

@@ -30,6 +30,8 @@ SLOW = [
     "test_stress::*",
     "test_torch_files::test_pickles_past_the_limits",
     "test_power_cuts::*",
+    "test_checksums::test_damage_to_any_byte",
+    "test_beyond::test_a_script_that_is_stopped_*",
     "test_crashes::test_a_fault_at_every_step_*",
     "test_in_place::test_a_fault_at_every_step*",
     "test_convert::test_a_fault_at_every_step*",

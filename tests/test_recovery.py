@@ -332,6 +332,7 @@ def test_a_record_survives_a_copy_that_loses_the_times(tmp, unreported):
     shell("mv model first; cp -r first model", tmp)
     for command in [("convert", unreported, unreported, *PREFIX), ("check", unreported)]:
         assert f"safetfs recover {unreported}" in run(*command, code=1).stderr
+    assert "cannot be abandoned" in run("recover", unreported, "--abandon", code=1).stderr
     assert "seems to have the edits" in run("recover", unreported).stderr
     assert set(contents(unreported)) == set(PREFIXED)
 
@@ -374,3 +375,43 @@ def test_no_resume_notices_a_commit_that_more_changes_followed(tmp):
     run("unmount", point, "--keep")
     words = ("mount", folder, point, "--output", folder, "--discard", "--no-resume")
     assert "already committed some" in run(*words, code=1).stderr
+
+
+@pytest.mark.parametrize("how", ["mv other model/unet", "ln -s ../other model/unet"])
+@pytest.mark.parametrize("at", [6, 9])
+def test_a_component_that_was_replaced_since_gets_no_other_weights(tmp, how, at):
+    write(tmp / "other/model.safetensors", build({"theirs": b"t"}))
+    folder = pipeline(tmp / "model")
+    killed("convert", folder, folder, "--rename", "$", "2", at=at)
+    shell(f"rm -r model/unet; {how}", tmp)
+    run("recover", folder, code=None)
+    run("recover", folder, "--abandon")
+    assert os.listdir(folder / "unet") == ["model.safetensors"]
+
+
+def test_links_to_a_half_committed_folder_are_not_read(tmp):
+    folder = model(tmp / "model", has_index=False)
+    shell("mkdir links; ln -s $PWD/model/* links", tmp)
+    killed("convert", folder, folder, *PREFIX, at=2)
+    assert "two versions" in run("info", tmp / "links", code=1).stderr
+
+
+@pytest.mark.parametrize("case", ["renamed", "links"])
+def test_kept_changes_are_found_by_another_path(tmp, case):
+    folder = model(tmp / "model")
+    shell("mkdir links; ln -s $PWD/model/* links", tmp)
+    source, out = (folder, tmp / "out") if case == "renamed" else (tmp / "links", tmp / "links")
+    run("mount", source, tmp / "mnt", "--output", out)
+    shell("mv a z", tmp / "mnt/staging")
+    run("unmount", tmp / "mnt", "--keep")
+    if case == "renamed":
+        folder = folder.rename(tmp / "base")
+    assert "are staged over" in run("convert", folder, folder, *PREFIX, code=1).stderr
+
+
+def test_a_script_can_start_again_once_its_commit_is_undone_by_hand(tmp):
+    folder = model(tmp / "model")
+    shell("cp -a model backup", tmp)
+    run("unmount", edit(folder, f"{EDITS}; safetfs commit ..; rm f"), "--keep")
+    shell("cp -a backup/* model", tmp)
+    run("mount", folder, tmp / "mnt", "--output", folder, "--discard", "--no-resume")

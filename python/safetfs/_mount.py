@@ -87,14 +87,14 @@ def mount(
         words = ["mount", *(f"./{it}" if it.startswith("-") else it for it in paths_of(source))]
         options += [] if output is None else [f"--output={os.fspath(output)}"]
     elif output is not None:
-        words = ["create", os.path.abspath(output)]
+        words = ["create", str(Path(output).absolute())]
     else:
         raise ValueError("give a source, an output or both")
 
     root = Path(
         tempfile.mkdtemp(prefix="safetfs-") if mount_point is None else mount_point
     ).absolute()
-    owner, out = os.getpid(), None if output is None else os.path.abspath(output)
+    owner, out = os.getpid(), None if output is None else str(Path(output).absolute())
     try:
         try:
             started = _run(*words, root, *options)

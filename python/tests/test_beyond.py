@@ -228,7 +228,9 @@ def test_a_script_that_is_stopped_during_its_commit_does_not_redo_its_edits(tmp,
     script = [sys.executable, "-c", textwrap.dedent(STOPPED), out]
     assert subprocess.run([*script, name], capture_output=True).returncode != 0
     run("wait", out)
-    assert "already committed" in subprocess.run(script, capture_output=True, text=True).stderr
+    for words in [("convert", out, out, "--drop=big"), ("mount", out, tmp / "m", "--output", out)]:
+        assert "already changed" in run(*words, code=1).stderr
+    assert "already changed" in subprocess.run(script, capture_output=True, text=True).stderr
     run("recover", out)
     assert run("cat", out, "tensors/w").stdout == "b"
     subprocess.run(script, check=True)

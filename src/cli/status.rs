@@ -144,7 +144,10 @@ impl Report {
         } else {
             line(
                 "no reply",
-                &format!("it is stuck, or private to user {}", self.owner.unwrap_or_default()),
+                &format!(
+                    "it is stuck, of another release, or private to user {}",
+                    self.owner.unwrap_or_default()
+                ),
             )?;
         }
         self.fetched.iter().try_for_each(|&bytes| line("fetched", &in_units(bytes)))?;

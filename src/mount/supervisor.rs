@@ -225,8 +225,13 @@ impl Supervisor {
         let Some(server) = &self.server else { return Ok(()) };
         let (staging, _watch) = (&*server.staging, self.watch_this_thread());
         // This comes before the conclusion is claimed, so that a signal can overtake it.
-        let finished = matches!(ending, Ending::Commit | Ending::CommitAndRecord)
-            .then(|| self.reporting(staging, |progress| staging.finish(progress)));
+        let finished = match ending {
+            Ending::Commit => Some(self.reporting(staging, |it| staging.finish(it))),
+            Ending::CommitAndRecord => {
+                Some(self.reporting(staging, |it| staging.finish_with_record(it)))
+            }
+            Ending::Keep | Ending::Discard => None,
+        };
         let conclusion = self.conclusion.get_or_init(|| {
             let outcome = finished.unwrap_or_else(|| match ending {
                 Ending::Discard => Ok(Outcome {

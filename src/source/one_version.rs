@@ -32,7 +32,7 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
         let times = modification_times(&given);
         let opened = open();
         let mut folders = given.clone();
-        folders.extend(opened.iter().flat_map(local_folders).map(Path::to_owned));
+        folders.extend(opened.iter().flat_map(local_folders));
         let mut settled = Ok(());
         for folder in &folders {
             settled =
@@ -49,13 +49,12 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
     }
 }
 
-/// A model's folder, and those of its components, each of which can be changed by itself.
-fn local_folders(checkpoint: &Checkpoint) -> IndexSet<&Path> {
-    let Some(folder) = checkpoint.folder.as_ref().and_then(Location::local_path) else {
-        return IndexSet::new();
-    };
+/// A model's folder, and each that its files are in or lead to. Any can be changed by itself.
+fn local_folders(checkpoint: &Checkpoint) -> IndexSet<PathBuf> {
+    let folder = checkpoint.folder.as_ref().and_then(Location::local_path);
     let files = checkpoint.own_files().filter_map(|file| file.location().local_path());
-    [folder].into_iter().chain(files.map(folder_of)).collect()
+    let others = files.flat_map(storage::hops).map(|file| folder_of(&file).to_owned());
+    folder.map(Path::to_owned).into_iter().chain(others).collect()
 }
 
 fn modification_times(folders: &IndexSet<PathBuf>) -> Vec<Option<SystemTime>> {
@@ -67,8 +66,8 @@ fn check_no_commit(scope: &Path, opened: Option<&Checkpoint>, deadline: Instant)
     for folder in scope.ancestors().take(1 + LEVELS) {
         let Some(marker) = CommitMarker::read(folder)? else { continue };
         let is_unrelated = opened.is_some_and(|it| {
-            it.folder.is_none()
-                && !it.own_files().any(|file| marker.lists(folder, &file.location().path))
+            let mut files = it.own_files().flat_map(|file| storage::hops(&file.location().path));
+            it.folder.is_none() && !files.any(|file| marker.lists(folder, &file))
         });
         if is_unrelated {
             continue;

@@ -40,6 +40,15 @@ pub(super) struct Snapshot {
     pub data: HashSet<u64>,
 }
 
+/// Which commit of a staging it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Occasion {
+    Midway,
+    Last,
+    /// The last, whose journal then stands as the record of a change in place.
+    LastWithRecord,
+}
+
 impl Snapshot {
     fn checkpoint(&self) -> Checkpoint {
         self.plan.checkpoint(&self.source)
@@ -146,10 +155,11 @@ impl Staging {
 
     /// Lets other runs find this staging from its source, so that they do not replace that.
     pub fn register(&self) -> Result<()> {
-        if self.is_in_place {
+        let source = self.directory.lock().source.clone();
+        let files = source.files_used().filter_map(|file| file.location().local_path());
+        if files.flat_map(storage::hops).all(|path| path.starts_with(&self.target.path)) {
             return Ok(());
         }
-        let source = self.directory.lock().source.clone();
         registry::add(&self.spool.path, &self.target.path, &source)
     }
 
@@ -208,26 +218,29 @@ impl Staging {
         let handles: Vec<_> = open.filter_map(|open| open.data.take()).collect();
         drop((directory, handles));
         self.spool.remove()?;
-        if !self.is_in_place {
-            registry::remove(&self.spool.path);
-        }
+        registry::remove(&self.spool.path);
         Ok(())
     }
 
     /// The last commit, after which the spool is only fit to be removed.
     pub fn finish(&self, progress: Progress<'_>) -> Result<Outcome> {
-        self.bring_up_to_date(true, progress)
+        self.bring_up_to_date(Occasion::Last, progress)
+    }
+
+    /// The same. In place, it leaves a record as a conversion does, until the spool is removed.
+    pub fn finish_with_record(&self, progress: Progress<'_>) -> Result<Outcome> {
+        self.bring_up_to_date(Occasion::LastWithRecord, progress)
     }
 
     /// A commit after which the staging goes on as it was.
     pub fn commit(&self, progress: Progress<'_>) -> Result<Outcome> {
         self.await_releases();
-        self.bring_up_to_date(false, progress)
+        self.bring_up_to_date(Occasion::Midway, progress)
     }
 
     pub(super) fn bring_up_to_date(
         &self,
-        is_last: bool,
+        occasion: Occasion,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         let _gate = self.gate.write();
@@ -240,7 +253,7 @@ impl Staging {
         if self.is_current(&snapshot)? {
             return Ok(Outcome::nothing_written(&self.target.path));
         }
-        let written = self.replace_output(&snapshot, is_last, progress);
+        let written = self.replace_output(&snapshot, occasion, progress);
         // After a failure this gives back the space that the attempt took.
         let settled = self.settle();
         written.and_then(|outcome| settled.map(|()| outcome))
@@ -249,7 +262,7 @@ impl Staging {
     fn replace_output(
         &self,
         snapshot: &Snapshot,
-        is_last: bool,
+        occasion: Occasion,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         self.check_no_dependents(&snapshot.source)?;
@@ -270,7 +283,8 @@ impl Staging {
                     &source,
                 ));
             }
-            if !is_last {
+            head.is_conversion = occasion == Occasion::LastWithRecord;
+            if occasion == Occasion::Midway {
                 rebased = Some(self.rebase(&snapshot.items, &snapshot.plan, &source)?);
             }
         }

@@ -39,7 +39,7 @@ pub(super) struct Head {
     /// A digest of what those edits took from the source's configs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub settings: Option<String>,
-    /// Whether it is that of a conversion in place, whose result `sources` then describes.
+    /// Whether it is only the record of a change in place, whose result `sources` then describes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_conversion: bool,
 }

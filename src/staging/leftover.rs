@@ -29,6 +29,11 @@ pub(super) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
     }
 }
 
+/// Whether it is that of a staging with changes, and not only the record of a change in place.
+pub(super) fn has_changes(left: &LeftJournal) -> bool {
+    !left.head.is_conversion && left.records.iter().any(Record::is_change)
+}
+
 pub(super) fn has_uncommitted(left: &LeftJournal, out: &Path) -> Result<bool> {
-    Ok(left.records.iter().any(Record::is_change) && !is_all_committed(left, out)?)
+    Ok(has_changes(left) && !is_all_committed(left, out)?)
 }

@@ -44,6 +44,9 @@ fn finish_or_undo(spool: &Spool, target: &Target, tell: Tell<'_>) -> Result<()> 
     if rollback.is_harmless() {
         return roll_back(&rollback, spool, target, tell);
     }
+    if rollback.has_another_model()? {
+        return Err(unfinished(Error::invalid("other weights have been put there since"), target));
+    }
     replacement.finish(&site).map_err(|error| unfinished(error, target))?;
     promote(spool, target)?;
     tell(&format!("finished an interrupted commit to {}", shown(&target.path)));
@@ -142,7 +145,7 @@ pub(crate) fn recover(target: &Target, abandons: bool, tell: Tell<'_>) -> Result
         }
         let was_committed =
             left.is_some_and(|it| !it.head.is_conversion && it.head.committed.is_some());
-        if abandons && (record.as_ref().is_some_and(|it| it.is_certain) || was_committed) {
+        if abandons && (record.is_some() || was_committed) {
             return Err(cannot_abandon("it was complete", target));
         }
         if let Some(record) = record {

@@ -1,4 +1,4 @@
-//! This user's list of the spools whose source is not their output.
+//! This user's list of the spools that read files outside their output.
 //!
 //! Such a spool lies beside its output, so nothing near the source shows that changes are staged
 //! over it. The list only says where to look: the spool itself says whether it still counts.
@@ -70,8 +70,14 @@ pub(super) fn add(spool: &Path, output: &Path, source: &Checkpoint) -> Result<()
     write().context("write", &path)
 }
 
+/// Whether it is listed, and its files have not moved since.
 pub(super) fn has(spool: &Path) -> bool {
-    existing_folders().any(|folder| folder.join(file_name(spool)).exists())
+    let mut entries = existing_folders().filter_map(|folder| read(&folder.join(file_name(spool))));
+    entries.any(|entry| entry.files.iter().all(|file| file.exists()))
+}
+
+fn read(path: &Path) -> Option<Registration> {
+    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
 }
 
 /// One that is left behind does no harm.
@@ -84,8 +90,7 @@ pub(super) fn remove(spool: &Path) {
 /// The spools that were listed as reading a file that `is_replaced`, each with one such file.
 pub(super) fn reading(is_replaced: impl Fn(&Path) -> bool) -> Vec<(PathBuf, Registration)> {
     let paths = existing_folders().flat_map(|folder| storage::list(&folder).unwrap_or_default());
-    let read = |path| serde_json::from_slice::<Registration>(&std::fs::read(path).ok()?).ok();
-    let all = paths.filter_map(read);
+    let all = paths.filter_map(|path| read(&path));
     all.filter_map(|it| Some((it.files.iter().find(|file| is_replaced(file))?.clone(), it)))
         .collect()
 }

@@ -30,9 +30,10 @@ pub(crate) struct LeftChanges {
 }
 
 impl LeftChanges {
-    fn check(self, left: &LeftJournal, out: &Path, is_in_place: bool) -> Result<()> {
+    /// `is_applied` says that whatever it has committed is in the source now.
+    fn check(self, left: &LeftJournal, out: &Path, is_applied: bool) -> Result<()> {
         let name = shown(out);
-        if self.no_resume && is_in_place && is_in_source(left) {
+        if self.no_resume && is_applied && is_in_source(left) {
             return Err(Error::invalid(format!(
                 "an interrupted run had already committed its changes to {name}"
             ))
@@ -40,7 +41,7 @@ impl LeftChanges {
                 "run `safetfs recover {name}` to accept that, then make only the edits that it lacks"
             )));
         }
-        if self.no_resume && is_in_place && left.head.committed.is_some() {
+        if self.no_resume && is_applied && left.head.committed.is_some() {
             return Err(Error::invalid(format!(
                 "an interrupted run had already committed some of its changes to {name}"
             ))
@@ -95,12 +96,13 @@ impl Staging {
                 check_not_replaced(&fresh, &target)?;
             }
             let mut left = match leftover::journal(&spool, &target) {
-                Ok(left) => left.filter(|left| left.records.iter().any(Record::is_change)),
+                Ok(left) => left.filter(leftover::has_changes),
                 Err(error) if !discard => return Err(error),
                 Err(_) => None,
             };
             if let Some(left) = &left {
-                left_changes.check(left, &target.path, is_in_place)?;
+                let is_applied = is_in_place && left.head.sources == fresh.sources;
+                left_changes.check(left, &target.path, is_applied)?;
             }
             let is_dropping = left.take_if(|_| discard).is_some();
             // Changes that are already staged can always be resumed.

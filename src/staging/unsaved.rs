@@ -83,7 +83,8 @@ pub(super) fn check_no_dependents(
 fn unregistered_spools(out: &Path, checkpoint: &Checkpoint) -> IndexMap<PathBuf, PathBuf> {
     let around = outputs_around(out, checkpoint).into_iter();
     let own = around.flat_map(|each| spool::places(each).map(|spool| (spool, each.to_owned())));
-    let folders = out.ancestors().skip(1).take(if out.is_dir() { 1 } else { 2 });
+    // As far as the folder above a pipeline, from one of a component's files.
+    let folders = out.ancestors().skip(1).take(if out.is_dir() { 2 } else { 3 });
     let all = own.chain(folders.flat_map(spool::all_in));
     all.filter(|(spool, _)| spool.exists() && !registry::has(spool)).collect()
 }

@@ -101,27 +101,37 @@ impl<'a> Rollback<'a> {
         Ok(Found::at(&self.kept_file(number))?.is_like(&self.replacement.steps[number].old))
     }
 
-    /// Whether nothing of either version is left, and the user has put other weights in their place.
-    fn has_another_model(&self) -> Result<bool> {
+    /// Whether a folder whose weights it replaces has neither version left, and other weights instead.
+    pub fn has_another_model(&self) -> Result<bool> {
         let steps = &self.replacement.steps;
-        if self.holds.iter().any(|it| matches!(it, Holds::Old | Holds::New | Holds::LikeNew))
-            || steps.iter().all(|step| step.is_removal)
+        let [mut had_old, mut gets_new, mut has_ours] = [(); 3].map(|()| HashSet::new());
+        for ((path, (first, last)), holds) in
+            self.replacement.by_path().into_iter().zip(&self.holds)
         {
-            return Ok(false);
+            let folder = path.parent().filter(|_| is_weights(&name_of(path)));
+            had_old.extend(folder.filter(|_| steps[first].old.is_file()));
+            gets_new.extend(folder.filter(|_| steps[last].new.is_file()));
+            has_ours.extend(
+                folder.filter(|_| matches!(holds, Holds::Old | Holds::New | Holds::LikeNew)),
+            );
         }
-        // Weights that were there all along, such as a variant, are older than the store.
+        // Weights that were there all along, such as a variant, are older than the store. A
+        // component's folder can be moved into place with its files, whose times then say nothing.
         let store = self.site.store.metadata().ok().map(|it| (it.mtime(), it.mtime_nsec()));
         let is_recent = |path: &Path| {
-            path.symlink_metadata().is_ok_and(|it| Some((it.ctime(), it.ctime_nsec())) >= store)
+            path.parent() != Some(self.site.folder)
+                || path
+                    .symlink_metadata()
+                    .is_ok_and(|it| Some((it.ctime(), it.ctime_nsec())) >= store)
         };
-        let folders: HashSet<_> = steps.iter().filter_map(|step| step.path.parent()).collect();
-        for folder in folders.into_iter().map(|folder| self.site.folder.join(folder)) {
+        for relative in had_old.intersection(&gets_new).filter(|it| !has_ours.contains(*it)) {
+            let folder = self.site.folder.join(relative);
             let files = if folder.is_dir() { storage::list(&folder)? } else { Vec::new() };
             if files.iter().any(|file| is_weights(&name_of(file)) && is_recent(file)) {
                 return Ok(true);
             }
         }
-        Ok(self.holds.contains(&Holds::Other))
+        Ok(false)
     }
 
     /// Undoes the steps, last first, so that a loader sees what it saw while they were taken. It can

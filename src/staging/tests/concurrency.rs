@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::{SOURCE, load, read, save, scratch, start, truncation};
 use crate::staging::Staging;
+use crate::staging::commit::Occasion;
 use crate::staging::writing::NewAttributes;
 use crate::write::disk::RealDisk;
 
@@ -38,7 +39,7 @@ fn no_other_call_costs_a_writer_its_bytes() {
         },
         &|| staging.rename("a", "b", true).and_then(|()| staging.rename("b", "a", true)).unwrap(),
         &|| staging.sync_file(number).unwrap(),
-        &|| match staging.bring_up_to_date(false, &mut |_, _| Ok(())) {
+        &|| match staging.bring_up_to_date(Occasion::Midway, &mut |_, _| Ok(())) {
             Ok(_) => assert!(load(&staging.target.path).unwrap().values().all(|b| is_whole(b))),
             Err(error) => assert!(error.to_string().contains("open for writing"), "{error}"),
         },

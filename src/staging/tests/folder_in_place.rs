@@ -12,6 +12,7 @@ use super::simulated_disk::{Fault, SimulatedDisk};
 use super::{Tensors, read, save, scratch};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::error::Result;
+use crate::staging::commit::Occasion;
 use crate::staging::{LeftChanges, Staging, finish_interrupted};
 use crate::storage::{self, local};
 use crate::tensor::content;
@@ -103,7 +104,10 @@ fn stage(staging: &Staging) {
 }
 
 fn commit(staging: &Staging, is_last: bool) -> Result<()> {
-    staging.bring_up_to_date(is_last, &mut |_, _| Ok(()))?;
+    staging.bring_up_to_date(
+        if is_last { Occasion::Last } else { Occasion::Midway },
+        &mut |_, _| Ok(()),
+    )?;
     if is_last { staging.remove_spool() } else { Ok(()) }
 }
 

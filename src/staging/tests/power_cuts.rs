@@ -15,6 +15,7 @@ use super::{SOURCE, Tensors, load, read, save, scratch, start, truncation};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::staging::Staging;
+use crate::staging::commit::Occasion;
 use crate::staging::holds::Hold;
 use crate::staging::preview::Preview;
 use crate::staging::writing::NewAttributes;
@@ -110,7 +111,9 @@ impl Run {
             Operation::Sync => staging.sync(),
             Operation::Commit if self.is_ending => staging.finish(&mut |_, _| Ok(())).map(drop),
             // `commit` would wait a second for the files that are open.
-            Operation::Commit => staging.bring_up_to_date(false, &mut |_, _| Ok(())).map(drop),
+            Operation::Commit => {
+                staging.bring_up_to_date(Occasion::Midway, &mut |_, _| Ok(())).map(drop)
+            }
         }
     }
 

@@ -229,9 +229,9 @@ JOBS: dict[str, tuple[Job, Size, Size]] = {
     "metadata keys, read in staging": (metadata_keys, Size(1_000_000, 250), Size(200_000, 70)),
     "MiB in a Fortran-order array, imported": (fortran_array, Size(640, 100), Size(128, 100)),
     "distinct slices looked up": (look_ups, Size(1_000_000, 40), Size(55_000, 30)),
-    "chained adapters, over an infinity": (adapters, Size(500, 999), Size(100, 999)),
-    "chained blends, over an infinity": (blends, Size(500, 999), Size(100, 999)),
-    "chained casts": (casts, Size(500, 999), Size(100, 999)),
+    "chained adapters, over an infinity": (adapters, Size(500, 400), Size(100, 120)),
+    "chained blends, over an infinity": (blends, Size(500, 80), Size(100, 50)),
+    "chained casts": (casts, Size(500, 140), Size(100, 70)),
 }
 
 

@@ -31,7 +31,8 @@ impl ModeLimit {
     /// A file that is held open may have left its path.
     pub fn of_blob(blob: &BlobRef) -> Self {
         match blob.descriptor().map(rustix::fs::fstat) {
-            Some(Ok(status)) => Self::of_mode(status.st_mode as _),
+            // A mode has 16 bits on macOS, and 32 on Linux.
+            Some(Ok(status)) => Self::of_mode(u64::from(status.st_mode) as u32),
             _ => Self::of_location(blob.location()),
         }
     }

@@ -266,6 +266,8 @@ pub(crate) struct Companions {
     pub superseded: Vec<PathBuf>,
     /// Files beside the weights that edits have made untrue, and could not change.
     pub outdated: Vec<PathBuf>,
+    /// Files beside the weights that have to change or go, or a loader would get a wrong model.
+    pub must_change: Vec<PathBuf>,
     /// What could not be listed.
     pub warnings: Vec<String>,
 }
@@ -284,11 +286,10 @@ impl Companions {
     }
 
     /// For an output that stands beside the source's companions, or has copies of them.
-    /// One file has no place for those that edits have changed or left out.
+    /// One file has no place for those that edits have changed.
     pub fn outdated_warning(&self, is_one_file: bool) -> Option<String> {
         let changed = self.entries.iter().filter(|it| it.location.is_none()).map(|it| &it.relative);
-        let unwritten = changed.chain(&self.superseded).filter(|_| is_one_file);
-        let paths = self.outdated.iter().chain(unwritten);
+        let paths = self.outdated.iter().chain(changed.filter(|_| is_one_file));
         let names: Examples = paths.map(|path| path.to_string_lossy()).collect();
         (!names.is_empty()).then(|| {
             format!("{names} beside the weights was left as it is, and no longer describes them")

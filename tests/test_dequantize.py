@@ -424,6 +424,19 @@ def test_fp8_in_a_lone_shard_may_have_its_scale_in_another(tmp):
     assert "whole model" in refusal(tmp, shards[0])
 
 
-def test_a_file_in_place_says_that_its_config_is_outdated(tmp):
-    file = shutil.copytree(FIXTURES / "gptq-4bit", tmp / "source") / "model.safetensors"
-    assert "no longer describes" in run("convert", file, file, "--dequantize", "f16").stderr
+def test_weights_are_not_left_beside_a_config_that_calls_them_quantized(tmp):
+    folder = shutil.copytree(FIXTURES / "gptq-4bit", tmp / "source")
+    file, edit = folder / "model.safetensors", ["--dequantize", "f16"]
+    before = file.read_bytes()
+    assert "load wrongly" in run("convert", file, file, *edit, code=1).stderr
+    assert file.read_bytes() == before
+    shutil.copy(file, folder / "model.int4.safetensors")
+    for words in [
+        ["convert", folder, folder],
+        ["convert", folder, tmp / "out"],
+        ["mount", folder, tmp / "mnt", "--output", tmp / "out"],
+    ]:
+        assert "other variants share it" in run(*words, "--variant=int4", *edit, code=1).stderr
+    (folder / "model.int4.safetensors").unlink()
+    run("convert", folder, folder, *edit)
+    assert "quantization_config" not in (folder / "config.json").read_text()

@@ -112,6 +112,12 @@ def test_an_adapter_that_a_component_s_loader_would_find_is_not_merged_in_place(
     assert "which an edit mixes in" in run(*words, code=1).stderr
 
 
+def test_a_file_is_not_merged_in_place_beside_its_adapter(tmp):
+    file = write(adapter(tmp / "m") / "model.safetensors", build(FLOATS))
+    assert "load wrongly" in run("convert", file, file, "--lora", tmp / "m", code=1).stderr
+    assert contents(file) == FLOATS
+
+
 def test_dequantizing_in_place_keeps_the_old_settings_under_another_name(tmp):
     folder = shutil.copytree(ROOT / "tests/fixtures/quantized/gptq-4bit", tmp / "model")
     write(folder / "quantize_config.json", b'{"bits": 4}')

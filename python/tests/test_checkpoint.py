@@ -171,6 +171,14 @@ def test_a_config_that_one_file_leaves_outdated_is_named(tmp):
         safetfs.Checkpoint(tmp / "in").cast("bf16").save(file)
 
 
+def test_one_file_is_not_dequantized_under_its_old_config(tmp):
+    folder = shutil.copytree(
+        EXAMPLE.parent.parent / "tests/fixtures/quantized/gptq-4bit", tmp / "m"
+    )
+    with pytest.raises(safetfs.SafetensorError, match="load wrongly"):
+        safetfs.Checkpoint(folder).dequantize("f16").save(folder / "model.safetensors")
+
+
 def test_a_blend_takes_the_variant_from_each_that_has_it(tmp):
     files = {"a/model.fp16": 1, "b/model": 100, "b/model.fp16": 2, "c/model": 6}
     for name, value in files.items():

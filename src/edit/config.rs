@@ -48,6 +48,26 @@ pub(super) fn change(
     Ok(())
 }
 
+/// The same, for a change without which a loader would get a wrong model.
+pub(super) fn require(
+    checkpoint: &mut Checkpoint,
+    component: &Component,
+    update: impl FnOnce(&mut Config),
+) -> Result<()> {
+    let mut is_changed = false;
+    change(checkpoint, component, |config| {
+        let before = config.clone();
+        update(config);
+        is_changed = *config != before;
+        Ok(())
+    })?;
+    if is_changed {
+        let path = component.path("config.json".into());
+        Arc::make_mut(&mut checkpoint.companions).must_change.push(path);
+    }
+    Ok(())
+}
+
 /// Changes the dtype wherever `config` names one.
 pub(super) fn replace_dtype(config: &mut Config, dtype: Dtype) -> Result<(), Defect> {
     config.replace_all(DTYPE, &format!("${{1}}{}\"", dtype.alias()))

@@ -35,15 +35,18 @@ impl Dequantize {
                 }
             }
         };
-        config::change(plain, component, |config| {
+        config::require(plain, component, |config| {
             remove(config);
             for key in INNER_CONFIGS {
                 config.change_inner(key, remove);
             }
-            config::put_dtype(config, self.dtype)
         })?;
+        config::change(plain, component, |config| config::put_dtype(config, self.dtype))?;
         let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
+        let present = files.iter().filter(|file| matches!(plain.beside_weights(file), Ok(Some(_))));
+        let present: Vec<_> = present.cloned().collect();
         let companions = Arc::make_mut(&mut plain.companions);
+        companions.must_change.extend(present);
         let settings = companions.entries.extract_if(.., |each| files.contains(&each.relative));
         companions.superseded.extend(settings.map(|each| each.relative));
         Ok(())

@@ -139,6 +139,7 @@ impl Conversion {
         }
         mistakes.extend(checkpoint.check_can_be_written().err());
         mistakes.extend(self.target.check_spares_partners(checkpoint).err());
+        mistakes.extend(self.target.check_configs(checkpoint).err());
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }

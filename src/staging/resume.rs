@@ -208,6 +208,7 @@ fn check_can_stage(
     }
     source.check_can_be_written()?;
     target.check_spares_partners(source)?;
+    target.check_configs(source)?;
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::disk::{Disk, RealDisk};
 use super::stamp::Stamp;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Companions};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::extension_of;
 use crate::storage::{self, BlobRef, Location, folder_of};
@@ -82,6 +82,24 @@ impl Target {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Fails if the new weights would stand beside a config that makes them load wrongly.
+    pub(crate) fn check_configs(&self, edited: &Checkpoint) -> Result<()> {
+        let Companions { must_change, outdated, .. } = &*edited.companions;
+        let is_file_in_place =
+            !self.is_folder && self.is_in_place(edited.opened()).unwrap_or(false);
+        let has_companions = self.is_folder && edited.opened().folder.is_some();
+        let stays =
+            |path: &&PathBuf| is_file_in_place || (has_companions && outdated.contains(path));
+        let Some(path) = must_change.iter().find(stays) else { return Ok(()) };
+        let cure = if is_file_in_place {
+            "give the file's folder as the source, and that or a new folder as the output"
+        } else {
+            "other variants share it: copy this one and the config to a folder of their own"
+        };
+        let message = format!("{} would stay, and make the new weights load wrongly", shown(path));
+        Err(Error::invalid(message).with_hint(cure))
     }
 
     /// A new hidden name beside OUT. It is in no folder of its own, which a staging could not hold.

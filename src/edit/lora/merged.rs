@@ -88,11 +88,11 @@ fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
         (each.is_adapter_config() || name.starts_with(ADAPTER_STEM))
             && is_home(each.location.as_ref().map(Location::folder))
     };
-    let is_unlisted = merged.companions.entries.is_empty() && is_home(merged.folder_of_weights());
+    let is_beside = is_home(merged.folder_of_weights());
     let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
     let companions = Arc::make_mut(&mut merged.companions);
     companions.entries.retain(|each| !is_own(each));
-    companions.outdated.extend((is_unlisted && has_config).then(|| ADAPTER_CONFIG.into()));
+    companions.must_change.extend((is_beside && has_config).then(|| ADAPTER_CONFIG.into()));
 }
 
 fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) -> Result<()> {
@@ -116,11 +116,10 @@ fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) ->
             config.set(tied::CONFIG_KEY, "false");
         }
     };
-    config::change(merged, component, |config| {
+    config::require(merged, component, |config| {
         update(config, false);
         for key in INNER_CONFIGS {
             config.change_inner(key, |inner| update(inner, true));
         }
-        Ok(())
     })
 }

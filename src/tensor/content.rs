@@ -168,6 +168,21 @@ impl dyn Content + '_ {
         Ok(())
     }
 
+    /// Compares all of it with `other`, in constant memory.
+    pub fn has_same_bytes(&self, other: &dyn Content) -> Result<bool> {
+        const CHUNK: u64 = 1 << 20;
+        if self.len() != other.len() {
+            return Ok(false);
+        }
+        for offset in (0..self.len()).step_by(CHUNK as usize) {
+            let length = CHUNK.min(self.len() - offset);
+            if self.read_vec(offset, length)? != other.read_vec(offset, length)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Parses a whole JSON file, unless it is over the limit.
     pub fn read_json<T>(&self, parse: fn(&[u8]) -> Result<T, Defect>) -> Result<T, Unusable> {
         json::check_length(self.len())?;

@@ -72,7 +72,9 @@ impl<'a> Rollback<'a> {
             return Ok(true);
         }
         // The edit was too small for a fingerprint to show.
-        Ok(self.is_kept(steps[0])? && !have_same_bytes(path, &self.kept_file(steps[0]))?)
+        let open = |path: &Path| local::at(path).open().map(|file| content::stored(&file));
+        Ok(self.is_kept(steps[0])?
+            && !open(path)?.has_same_bytes(&*open(&self.kept_file(steps[0]))?)?)
     }
 
     fn has_foreign_files(&self) -> bool {
@@ -108,7 +110,7 @@ impl<'a> Rollback<'a> {
         for ((path, (first, last)), holds) in
             self.replacement.by_path().into_iter().zip(&self.holds)
         {
-            let folder = path.parent().filter(|_| is_weights(&name_of(path)));
+            let folder = path.parent().filter(|_| may_be_model(&name_of(path)));
             had_old.extend(folder.filter(|_| steps[first].old.is_file()));
             gets_new.extend(folder.filter(|_| steps[last].new.is_file()));
             has_ours.extend(
@@ -127,7 +129,7 @@ impl<'a> Rollback<'a> {
         for relative in had_old.intersection(&gets_new).filter(|it| !has_ours.contains(*it)) {
             let folder = self.site.folder.join(relative);
             let files = if folder.is_dir() { storage::list(&folder)? } else { Vec::new() };
-            if files.iter().any(|file| is_weights(&name_of(file)) && is_recent(file)) {
+            if files.iter().any(|file| may_be_model(&name_of(file)) && is_recent(file)) {
                 return Ok(true);
             }
         }
@@ -234,21 +236,8 @@ impl<'a> Rollback<'a> {
     }
 }
 
-fn is_weights(name: &str) -> bool {
+/// Whether a folder could be opened by a file of this name. A trainer's other files do not count.
+fn may_be_model(name: &str) -> bool {
     let families = [Family::Safetensors, Family::Torch, Family::Gguf];
     !name.starts_with('.') && families.iter().any(|family| family.translate(name).is_some())
-}
-
-/// For two files of one size.
-fn have_same_bytes(one: &Path, other: &Path) -> Result<bool> {
-    const CHUNK: u64 = 1 << 20;
-    let one = content::stored(&local::at(one).open()?);
-    let other = content::stored(&local::at(other).open()?);
-    for offset in (0..one.len()).step_by(CHUNK as usize) {
-        let length = CHUNK.min(one.len() - offset);
-        if one.read_vec(offset, length)? != other.read_vec(offset, length)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -36,16 +36,6 @@ fn files_of(checkpoint: &Checkpoint) -> BTreeMap<&Path, &Companion> {
 }
 
 fn have_same_bytes(old: &Companion, new: &Companion) -> Result<bool> {
-    const CHUNK: u64 = 1 << 20;
     let (Some(old), Some(new)) = (old.reopen()?, new.reopen()?) else { return Ok(false) };
-    if old.len() != new.len() {
-        return Ok(false);
-    }
-    for offset in (0..old.len()).step_by(CHUNK as usize) {
-        let length = CHUNK.min(old.len() - offset);
-        if old.read_vec(offset, length)? != new.read_vec(offset, length)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+    old.has_same_bytes(&*new)
 }

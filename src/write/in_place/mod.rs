@@ -3,28 +3,26 @@
 //! A loader that follows an index must see wholly old or wholly new tensors. So where more than one
 //! of its files changes, the index first points to hidden links to the new shards.
 
+mod writing;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use rustix::fs::Access;
 
-use super::foreseen::Foreseen;
-use super::modes::ModeLimit;
-use super::replacement::{self, Replacement, Site, Step, check_unchanged};
+use super::replacement::{self, check_unchanged};
 use super::revision::{Division, Revision};
 use super::rewrite::Rewrite;
-use super::target::{self, Target};
-use super::{copy, room};
+use super::target::Target;
 use crate::checkpoint::{Checkpoint, Companion, Companions, Component};
 use crate::error::{Context, Error, Result, shown};
 use crate::format::shard_index::EXTENSION;
 use crate::source::HIDDEN_PREFIX;
-use crate::storage::{self, BlobRef, Found, folder_of, hops, local};
-use crate::tensor::content::{self, ContentRef, Progress};
+use crate::storage::{self, BlobRef, Found, folder_of, hops};
+use crate::tensor::content::{self, ContentRef};
 
 /// The changes that make a folder hold a revision of its checkpoint.
 pub(crate) struct FolderEdit<'a> {
@@ -356,113 +354,6 @@ impl<'a> FolderEdit<'a> {
         }
         Ok(())
     }
-
-    /// Writes the new files durably in the store, and changes nothing else. Gives the steps that put
-    /// them in place, and the checkpoint that the folder will then have.
-    pub fn write(
-        &self,
-        site: &Site<'_>,
-        progress: Progress<'_>,
-    ) -> Result<(Replacement, Checkpoint)> {
-        let contents: Vec<_> = self.changes.iter().filter_map(Change::content).collect();
-        room::check_in(&contents, self.folder, self.folder)?;
-        let (total, mut before) = (contents.iter().map(|content| content.len()).sum(), 0);
-        site.disk.create_folder(&site.store, 0o777).context("create", &site.store)?;
-        let (mut replacement, mut written) = (Replacement::default(), HashMap::<_, BlobRef>::new());
-        let strictest = self.revision.checkpoint.files_used().map(ModeLimit::of_blob).collect();
-        let limit = |number| (number < self.resharded).then_some(strictest);
-        let mut last_steps = HashMap::<_, usize>::new();
-        for (number, change) in self.changes.iter().enumerate() {
-            let (file, path) = (site.new_file(number), change.path.as_path());
-            change
-                .write(site, &file, limit(number), &mut |done, _| progress(before + done, total))?;
-            if let Some(content) = change.content() {
-                before += content.len();
-                let opened = local::open_to_keep(File::options().read(true), &file);
-                written.insert(path, local::adopt(opened.context("open", &file)?, path)?);
-            }
-            let (old, old_file) = match last_steps.insert(path, number) {
-                Some(earlier) => (replacement.steps[earlier].new.clone(), site.new_file(earlier)),
-                None => (change.old.clone(), path.to_owned()),
-            };
-            if old.is_file() {
-                // Without the link, a commit that has replaced this file can only be finished.
-                let _ = site.disk.link(&old_file, &site.old_file(number));
-            }
-            let (new, is_removal) = (Found::at(&file)?, matches!(change.new, New::Nothing));
-            replacement.steps.push(Step { path: self.relative(path), old, new, is_removal });
-        }
-        for (number, (path, shard)) in self.hidden.iter().enumerate() {
-            let (hidden, change) = (site.hidden_file(number), &self.changes[*shard]);
-            // File systems without hard links refuse with all kinds of errors.
-            if site.disk.link(&site.new_file(*shard), &hidden).is_err() {
-                room::check_in(change.content().as_slice(), self.folder, self.folder)?;
-                change.write(site, &hidden, limit(*shard), &mut |_, _| progress(total, total))?;
-            }
-            replacement.hidden.push(self.relative(path));
-        }
-        site.disk.sync_folder(&site.store)?;
-        // A store that a crash had lost would look as if every step had been taken.
-        site.disk.sync_folder(folder_of(&site.store))?;
-        Ok((replacement, self.foresee(&written)?))
-    }
-
-    fn relative(&self, path: &Path) -> PathBuf {
-        path.strip_prefix(self.folder).unwrap_or(path).to_owned()
-    }
-
-    /// Opens the new checkpoint as the next mount will, and checks that it is the revision.
-    fn foresee(&self, written: &HashMap<&Path, BlobRef>) -> Result<Checkpoint> {
-        let (source, wanted) = (self.revision.source, self.revision.checkpoint);
-        let mut files = BTreeMap::new();
-        files.extend(source.own_files().map(|file| (file.location().path.clone(), file.clone())));
-        for change in &self.changes {
-            files.remove(&change.path);
-        }
-        files.extend(written.iter().map(|(&path, file)| (path.to_owned(), file.clone())));
-        let entries = wanted.companions.entries.iter().map(|companion| {
-            let path = self.folder.join(&companion.relative);
-            let mut companion = Companion { location: Some(local::at(&path)), ..companion.clone() };
-            if let Some(file) = written.get(path.as_path()) {
-                companion.content = Some(Ok(content::stored(file)));
-                companion.modified = file.version().modified();
-            }
-            companion
-        });
-        let companions = Companions { entries: entries.collect(), ..(*wanted.companions).clone() };
-        // Some of them say which files the weights are.
-        for companion in companions.entries.iter().filter(|each| each.content.is_some()) {
-            let path = self.folder.join(&companion.relative);
-            if !files.contains_key(&path) {
-                files.extend(local::at(&path).open_without_holding().ok().map(|file| (path, file)));
-            }
-        }
-        // The files of a component whose folder is a symlink are known by where that leads.
-        for component in source.layout.components.iter().map(|each| self.folder.join(&each.name)) {
-            let Ok(real) = component.canonicalize() else { continue };
-            let inside = files.iter().filter_map(|(path, file)| {
-                Some((component.join(path.strip_prefix(&real).ok()?), file.clone()))
-            });
-            files.extend(inside.collect::<Vec<_>>());
-        }
-        let folder = Foreseen(files).at(self.folder);
-        // The SOURCE may have been an index of a name that no folder is searched for.
-        let index = source.origin.index().map(|index| folder.at(&index.location().path));
-        let mut cause = None;
-        for start in [folder].into_iter().chain(index) {
-            match Checkpoint::open_at(&start) {
-                Ok(opened) if has_same_tensors(&opened, wanted) => {
-                    let (folder, companions) = (source.folder.clone(), companions.into());
-                    return Ok(Checkpoint { folder, companions, ..opened });
-                }
-                opened => cause = cause.or(opened.err()),
-            }
-        }
-        let cause = cause.unwrap_or_else(|| Error::invalid("it would have other tensors"));
-        Err(cause
-            .during(format_args!("{} would not read back as it is staged", shown(self.folder)))
-            .with_hint("undo the changes that decide which files hold its weights"))
-    }
 }
 
 fn check_vacant(path: &Path) -> Result<Found> {
@@ -477,13 +368,6 @@ fn refusal(path: &Path, why: &str) -> Error {
         .with_hint("undo that change, or give a new folder as the output")
 }
 
-fn has_same_tensors(left: &Checkpoint, right: &Checkpoint) -> bool {
-    left.tensors.len() == right.tensors.len()
-        && left.tensors().all(|(name, tensor)| {
-            right.tensors.get(name).is_some_and(|other| other.spec == tensor.spec)
-        })
-}
-
 /// Loaders choose their reader by the ending.
 fn hidden_name(shard: &Path) -> PathBuf {
     let tag = RandomState::new().hash_one(shard);
@@ -495,32 +379,6 @@ impl Change {
         match &self.new {
             New::File(content, ..) => Some(content),
             New::Nothing | New::Folder => None,
-        }
-    }
-
-    fn write(
-        &self,
-        site: &Site<'_>,
-        at: &Path,
-        limit: Option<ModeLimit>,
-        progress: Progress<'_>,
-    ) -> Result<()> {
-        match &self.new {
-            New::Nothing => Ok(()),
-            New::Folder => site.disk.create_folder(at, 0o777).context("create", &self.path),
-            New::File(content, like, mode) => {
-                let mut options = File::options();
-                options.write(true).create_new(true).mode(mode.map_or(0o666, u32::from));
-                let file = site.disk.open(at, &options).context("write", &self.path)?;
-                copy::copy(site.disk, content, &file, &self.path, progress)?;
-                if like.is_file() {
-                    target::pass_on_permissions(like, at)?;
-                }
-                if let Some(limit) = limit {
-                    limit.restrict(&file);
-                }
-                site.disk.sync_all(&file).context("write", &self.path)
-            }
         }
     }
 }

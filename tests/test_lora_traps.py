@@ -159,8 +159,13 @@ def test_what_stays_beside_the_weights_is_named(tmp, base):
     shutil.copytree(adapter, base, dirs_exist_ok=True)
     assert "loaders add" in run("convert", base, tmp / "out", "--lora", adapter).stderr
     file = base / "model.safetensors"
-    said = run("convert", file, file, "--lora", base).stderr
-    assert '"adapter_config.json", "config.json" beside the weights was left' in said
+    before = file.read_bytes()
+    for given, stale in [(base, "adapter_config.json"), (adapter, "config.json")]:
+        assert (
+            f"error: {stale} would stay"
+            in run("convert", file, file, "--lora", given, code=1).stderr
+        )
+    assert file.read_bytes() == before
 
 
 def test_another_path_to_the_adapter_does_not_merge_it_twice(tmp, base):

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import tempfile
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -14,72 +13,7 @@ from servers.hub import Hub
 from servers.isolation import isolated
 from servers.web import Web
 
-# Patterns for "module::test". These tests get the marker `slow`.
-SLOW = [
-    # They download real models, or build the package.
-    "test_real_models::*",
-    "test_real_containers::*",
-    "test_packaging::test_installed_outside_the_checkout*",
-    "test_model_folder::test_transformers_gives_the_same_logits",
-    "test_model_folder::test_stock_safe_open*",
-    "test_model_folder::test_page_faults_from_many_threads*",
-    "test_views::test_tools_on_a_real_model",
-    "test_beyond::test_two_ranks_each_read_half",
-    "test_reading::test_the_rest_of_the_interface",
-    # They repeat an operation many times, or on much data.
-    "test_stress::*",
-    "test_torch_files::test_pickles_past_the_limits",
-    "test_power_cuts::*",
-    "test_checksums::test_damage_to_any_byte",
-    "test_beyond::test_a_script_that_is_stopped_*",
-    "test_crashes::test_a_fault_at_every_step_*",
-    "test_in_place::test_a_fault_at_every_step*",
-    "test_convert::test_a_fault_at_every_step*",
-    "test_diff::test_a_broken_fine_tune",
-    "test_staging_files::test_fsx",
-    "test_staging_meaning::test_a_fortran_array_is_read_once_*",
-    "test_views::test_slow_reads_stall_nothing_*",
-    "test_views::test_many_pictures_at_once_all_arrive",
-    "test_outputs::test_a_header_over_the_limit_*",
-    "test_outputs::test_left_over_sidecars_*",
-    "test_outputs::test_a_commit_that_cannot_fit_*",
-    "test_folders::test_a_header_over_the_limit_*",
-    "test_sources::test_a_listing_too_long_to_sort_at_once",
-    "test_sources::test_counts_past_the_limits",
-    # They wait for timeouts.
-    "test_hangs::*",
-    "test_remote_faults::*",
-    # They start other people's servers.
-    "test_remote_servers::*",
-    # They start a Python that imports a large framework.
-    "test_gpu::*",
-    "test_loaders::*",
-    "test_distributed::*",
-    "test_remote_python::*",
-    "test_reading::test_data_loader_workers_*",
-    "test_docs::test_recipe*",
-    "test_docs::test_python_examples",
-]
-# A test is also slow if one of its parameters names a framework that takes long to import.
-SLOW_FRAMEWORKS = ["tf", "tensorflow", "paddle"]
-# In the files that .github/workflows/test.yml runs on macOS, these tests get the marker `linux`.
-LINUX = [
-    "test_checkpoint::test_tensors_are_read_only_when_converted",
-    "test_checkpoint::test_a_script_that_was_killed_*",
-    "test_checkpoint::test_ctrl_c_*",
-    "test_checkpoint::test_saving_streams",
-    "test_edits::test_a_mount_*",
-    "test_picking::test_no_index_costs_*",
-    "test_picking::test_a_few_picks_*",
-    "test_picking::test_masks_do_not_read_*",
-    "test_reading::test_slices_read_only_what_they_need",
-    "test_reading::test_mappings",
-    "test_reading::test_reading_releases_the_gil_*",
-    "test_reading::test_tensors_outlive_their_mount",
-    "test_saving::test_saves_are_atomic_and_durable",
-    "test_saving::test_writer_keeps_no_tensor",
-]
-# So does any test that takes one of these.
+# A test that takes one of these gets the marker `linux`.
 LINUX_FIXTURES = {"mount", "root"}
 
 
@@ -88,17 +22,10 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def is_listed(item, patterns):
-    return any(fnmatchcase(f"{item.path.stem}::{item.originalname}", each) for each in patterns)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        parameters = item.name.partition("[")[2].removesuffix("]").split("-")
-        if is_listed(item, SLOW) or any(framework in parameters for framework in SLOW_FRAMEWORKS):
-            item.add_marker(pytest.mark.slow)
-        if is_listed(item, LINUX) or LINUX_FIXTURES.intersection(item.fixturenames):
+        if LINUX_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.linux)
 
 

@@ -239,6 +239,7 @@ def tensors_of(out):
     return {name: bytes(tensor["data"]) for name, tensor in deserialize(out.read_bytes())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=ENOSPC"])
 @pytest.mark.parametrize("case", ["file", "folder", "resharded"])
 def test_a_fault_at_every_step_in_place(tmp, case, fault):

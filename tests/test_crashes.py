@@ -105,6 +105,7 @@ def each_step(log, within):
 FAULTS = pytest.mark.parametrize("fault", ["error=EIO", "signal=KILL"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", OUTPUTS)
 @pytest.mark.parametrize("lasting", ["", "+"])
 def test_a_fault_at_every_step_that_inspects_a_file(tmp, root, output, lasting):
@@ -121,6 +122,7 @@ def test_a_fault_at_every_step_that_inspects_a_file(tmp, root, output, lasting):
         scene.assert_recovers(was_final=True)
 
 
+@pytest.mark.slow
 @FAULTS
 @pytest.mark.parametrize("output", OUTPUTS)
 @pytest.mark.parametrize(("command", "again"), [("unmount", False), ("commit", True)])
@@ -145,6 +147,7 @@ def test_a_fault_at_every_step_of_a_commit(tmp, root, output, fault, command, ag
         scene.assert_recovers(was_final=command == "unmount")
 
 
+@pytest.mark.slow
 @FAULTS
 @pytest.mark.parametrize("output", OUTPUTS)
 @pytest.mark.parametrize("crash", ["renameat2", "rename"], ids=["old OUT", "new OUT"])

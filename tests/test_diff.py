@@ -214,6 +214,7 @@ def test_what_was_not_compared_is_said(tmp):
     assert run("diff", tmp / "a", tmp / "a").stderr == ""
 
 
+@pytest.mark.slow
 def test_a_broken_fine_tune(tmp):
     base = real_model(GPT2) / "model.safetensors"
     old = safetensors.torch.load_file(base)

@@ -11,6 +11,8 @@ from container_support import assert_same, flattened, info, loaded, refusal
 from safetensors.torch import load_file
 from support import metadata_of, run, shell
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = flattened({"model": save_distributed.state()})
 FORMS = ["distcp", "apart", "inside", "safetensors"]
 

@@ -264,6 +264,7 @@ def test_every_command_shows_the_same_result(tmp, mount, source):
     assert not (tmp / "never").exists()
 
 
+@pytest.mark.linux
 def test_a_mount_stages_the_edited_checkpoint(tmp):
     one, two = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
     ones = np.ones(2, "f4")
@@ -287,6 +288,7 @@ def test_a_mount_stages_the_edited_checkpoint(tmp):
     assert json.loads((tmp / "out/config.json").read_text()) == {"dtype": "float16"}
 
 
+@pytest.mark.linux
 def test_a_mount_with_edits_cannot_replace_its_source(tmp):
     source = write(tmp / "in/model.safetensors", EXAMPLE.read_bytes())
     for each in (source, source.parent):

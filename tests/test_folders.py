@@ -307,6 +307,7 @@ def test_those_bits_expose_nothing(tmp, root, mount):
     assert not any(can_read(point / "model" / name) for name in names)
 
 
+@pytest.mark.slow
 def test_a_header_over_the_limit_gives_shards(tmp, mount):
     files = {name: build({name: b"x"}, {name: "m" * 51_000_000}) for name in (ONE, TWO)}
     model = mount(folder_of(tmp / "in", files)) / "model"

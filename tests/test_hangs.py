@@ -30,6 +30,8 @@ from support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 # More than the daemon has threads, and than the kernel's usual 16 background requests.
 CROWD = 24
 TENSORS = {f"t{number}": bytes([number]) * 3000 for number in range(CROWD)}

@@ -290,6 +290,7 @@ def test_a_file_system_without_hard_links(tmp, root):
     assert ("INJECTED" in log.read_text(), loaded(folder)) == (True, NEW)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "fault"), [("commit", "error=ENOSPC"), ("unmount", "signal=KILL")]
 )

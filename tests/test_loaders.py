@@ -8,6 +8,8 @@ import torch.distributed.checkpoint as dcp
 from support import run, shell
 from transformers import AutoModel, BertConfig, BertModel, BertTokenizer
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
 
 

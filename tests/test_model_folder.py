@@ -77,6 +77,7 @@ def logits(folder):
         return AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[1, 50, 700]])).logits
 
 
+@pytest.mark.slow
 def test_transformers_gives_the_same_logits(mount, shards):
     index = json.loads((shards / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 3
@@ -85,6 +86,7 @@ def test_transformers_gives_the_same_logits(mount, shards):
         assert torch.equal(logits(folder), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
 def test_stock_safe_open(mount, shards, backend):
     expected = load_file(real_model(DISTIL) / "model.safetensors")
@@ -93,6 +95,7 @@ def test_stock_safe_open(mount, shards, backend):
         assert all(torch.equal(file.get_tensor(name), expected[name]) for name in expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["rw", "direct_io"])
 def test_page_faults_from_many_threads(mount, shards, mode):
     script = """

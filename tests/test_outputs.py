@@ -199,6 +199,7 @@ def test_a_folder_is_written_again_when_its_other_inputs_change(tmp, source):
     assert len(list((tmp / "o").glob("*.safetensors"))) == 2
 
 
+@pytest.mark.slow
 def test_a_header_over_the_limit_is_found_before_unmounting(tmp, mount):
     point = mount(EXAMPLE, "--output", tmp / "o.safetensors")
     write(point / "staging/__metadata__.json", b'{"a": "%s"}' % (b"x" * 99_999_900))
@@ -256,6 +257,7 @@ def test_the_companions_of_a_commit_may_be_edited(tmp, mount, source):
     assert not spool_of(tmp / "o").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [("ext4", 30), ("xfs", 320)])
 def test_a_commit_that_cannot_fit_says_so_before_it_writes(tmp, root, kind, size):
     with disk(tmp / "small", kind, f"{size}M") as folder:
@@ -275,6 +277,7 @@ def test_a_commit_that_cannot_fit_says_so_before_it_writes(tmp, root, kind, size
         run("unmount", point, "--discard")
 
 
+@pytest.mark.slow
 def test_left_over_sidecars_cost_no_syncs_and_outlast_the_source(tmp, root, mount):
     sizes = range(1, 300)
     source = write(tmp / "m.safetensors", build({f"t{size}": bytes(size) for size in sizes}))

@@ -21,6 +21,8 @@ from support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 SIZE = 1 << 20
 OLD, NEW = b"B" * SIZE, b"C" * SIZE
 #: FS_IOC_SHUTDOWN, and its flags to store the file system's own log first, or not to.

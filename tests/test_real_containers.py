@@ -16,6 +16,8 @@ from container_support import assert_same, bits, flattened, info, loaded
 from support import DISTIL, ROOT, real_model, run, write
 from transformers import AutoModelForCausalLM
 
+pytestmark = pytest.mark.slow
+
 WHEELS = {"lpips": "0.1.4", "silero_vad": "6.3", "whisperx": "3.8.6"}
 
 

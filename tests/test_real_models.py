@@ -9,6 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support import DISTIL, GPT2, RESNET, contents, raw_files, real_model, run, status
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_tensors(folder, file):
     with safe_open(file, "pt") as expected:

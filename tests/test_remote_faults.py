@@ -15,6 +15,8 @@ from support import BINARY, eventually, run, status
 from servers.tunnel import Tunnel
 from servers.web import Reply, file_reply
 
+pytestmark = pytest.mark.slow
+
 LOGIN = Reply(200, {"Content-Type": "text/html"}, b"<!doctype html><title>Sign in</title>")
 
 

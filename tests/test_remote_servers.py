@@ -10,6 +10,8 @@ from support import run, status
 
 from servers import real
 
+pytestmark = pytest.mark.slow
+
 FOLDER = "models/a b+é"
 
 

@@ -230,6 +230,7 @@ def test_a_shard_whose_symlink_is_broken_is_missing(tmp):
     assert_refused(tmp, folder, "missing 1 of 2", TWO)
 
 
+@pytest.mark.slow
 def test_counts_past_the_limits(tmp):
     entries = b",".join(b'"%x":["U8",[0],[0,0]]' % number for number in range(100_001))
     said = run("check", write(tmp / "m", frame(b"{%b}" % entries)), code=1).stderr
@@ -257,6 +258,7 @@ def test_a_misplaced_string_is_quoted_in_part(tmp, header):
     assert f'string "{"x" * 40}…", expected' in run("check", source, code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_listing_too_long_to_sort_at_once(tmp):
     names = [str(number * 7919 % 270_001) for number in range(270_000)]
     source = write(tmp / "m", build(dict.fromkeys(names, b"")))

@@ -114,6 +114,7 @@ def test_a_removed_file_stays_usable_while_open(tmp, mount):
     assert contents(source) == {"a": ("U8", [3], b"new")}
 
 
+@pytest.mark.slow
 def test_fsx(tmp, staging):
     weights = "close_open truncate fsync invalidate posix_fadvise posix_fallocate copy_file_range"
     write(tmp / "fsx.toml", b"[weights]\n" + b" = 1\n".join(weights.encode().split()) + b" = 1\n")

@@ -222,6 +222,7 @@ def test_pack_does_not_overwrite_its_own_input(tmp):
     assert model.read_bytes() == EXAMPLE.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stored", "dtype"), [("<f4", "F32"), (">f4", "F16")])
 @pytest.mark.parametrize(
     "shape", [(4001, 4503), (6_000_001, 3), (3, 6_000_001), (300, 60_001), (261, 263, 265)], ids=str

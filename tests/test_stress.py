@@ -3,6 +3,8 @@ import sys
 import pytest
 from support import BINARY, ROOT, shell
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("part", ["scale", "limits", "indexing", "crowd"])
 def test_quick_stress(tmp, part):

@@ -272,6 +272,7 @@ def nested(depth):
     return b"\x80\x02" + b"}K\x01" * depth + b"N" + b"s" * depth + b"."
 
 
+@pytest.mark.slow
 def test_pickles_past_the_limits(tmp):
     loop, ones = {"w": torch.ones(1)}, [1]
     loop["again"] = [loop]

@@ -242,6 +242,7 @@ def test_cast_trees(mount):
     assert (len(times), len({each % 10**9 for each in times})) == (4, 1)
 
 
+@pytest.mark.slow
 def test_tools_on_a_real_model(mount):
     root = mount(real_model(GPT2))
     weight = load_file(real_model(GPT2) / "model.safetensors")["wte.weight"]
@@ -263,6 +264,7 @@ def test_tools_on_a_real_model(mount):
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
 
 
+@pytest.mark.slow
 def test_slow_reads_stall_nothing_and_can_be_interrupted(tmp, mount):
     with open(write(tmp / "m", frame({"w": entry("U8", [1 << 40], 0, 1 << 40)})), "ab") as file:
         file.truncate(file.tell() + (1 << 40))
@@ -285,6 +287,7 @@ def test_slow_reads_stall_nothing_and_can_be_interrupted(tmp, mount):
     eventually(lambda: len(os.listdir(threads)) <= idle + 1)
 
 
+@pytest.mark.slow
 def test_many_pictures_at_once_all_arrive(tmp, mount):
     values = np.random.default_rng(0).normal(size=(600, 600)).astype("f4")
     source = write(tmp / "m", build({"w": ("F32", values.shape, values.tobytes())}))

@@ -79,9 +79,9 @@ def test_load_state_dict(tmp):
         ("np", np.float32),
         ("np", np.dtype(">f4")),
         ("jax", jnp.float32),
-        ("tf", "F32"),
+        pytest.param("tf", "F32", marks=pytest.mark.slow),
         ("mlx", "float32"),
-        ("paddle", "f32"),
+        pytest.param("paddle", "f32", marks=pytest.mark.slow),
     ],
 )
 def test_load_state_dict_in_each_framework(framework, dtype):
@@ -91,6 +91,7 @@ def test_load_state_dict_in_each_framework(framework, dtype):
     assert (state.total_size, len(state.dtypes)) == (272 * 4, 1)
 
 
+@pytest.mark.slow
 def test_two_ranks_each_read_half(mount):
     mounted = mount(real_model(DISTIL), "--rename", "c_fc", "up_proj")
     said = shell(
@@ -221,6 +222,7 @@ STOPPED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_a_script_that_is_stopped_during_its_commit_does_not_redo_its_edits(tmp, name):

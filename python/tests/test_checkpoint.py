@@ -36,6 +36,7 @@ def test_it_is_a_mapping():
         tiny["step"] = GRID
 
 
+@pytest.mark.linux
 def test_tensors_are_read_only_when_converted(tmp):
     large = np.arange(4_000_000, dtype="f4").reshape(2000, 2000)
     source = write(tmp / "m", safetensors.numpy.save({"w": large}))
@@ -143,6 +144,7 @@ def test_saving_in_place(tmp):
     assert loaded(folder) == OLD | {"c": OLD["a"]}
 
 
+@pytest.mark.linux
 def test_a_script_that_was_killed_while_saving_does_not_edit_twice(tmp):
     folder = model(tmp / "in")
     killer = ["strace", "-o", tmp / "log", "-e", "inject=rename:signal=KILL:when=7"]
@@ -196,6 +198,7 @@ def test_companions_go_with_it(tmp):
     assert metadata_of(tmp / "out/model.safetensors") == {"format": "pt"}
 
 
+@pytest.mark.linux
 def test_ctrl_c_in_the_last_steps_of_a_save_does_not_lead_to_a_second_edit(tmp):
     file = write(tmp / "m.safetensors", build(OLD))
     script = (
@@ -212,6 +215,7 @@ def test_ctrl_c_in_the_last_steps_of_a_save_does_not_lead_to_a_second_edit(tmp):
     assert set(contents(file)) == {f"x{name}" for name in OLD}
 
 
+@pytest.mark.linux
 def test_saving_streams(tmp):
     source = write(tmp / "m", build({"w": ("F32", [50_000_000], bytes(200_000_000))}))
     script = """

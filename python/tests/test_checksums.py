@@ -65,6 +65,7 @@ def complaint(oracle, data):
     return ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["npz", "compressed npz", "pt", "compressed pt"])
 def test_damage_to_any_byte(tmp, form):
     values = np.random.default_rng(0).random((9, 8), "f4")

@@ -10,6 +10,8 @@ import sys
 import pytest
 from support import BINARY, EXAMPLE, ROOT, build, python, run, shell, write
 
+pytestmark = pytest.mark.slow
+
 NOISE = random.Random(0).randbytes
 TENSORS = {"large": NOISE(9_000_001), "empty": b""} | {
     f"small{n}": NOISE(n * 99) for n in range(1, 40)

@@ -5,6 +5,7 @@ from install_support import assert_the_command_works, assert_the_module_works, p
 from support import ROOT, shell
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_installed_outside_the_checkout(tmp):
     # After `maturin develop`, this has nothing to compile.

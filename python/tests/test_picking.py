@@ -143,6 +143,7 @@ def reads():
         return int(file.read().split()[5])
 
 
+@pytest.mark.linux
 def test_no_index_costs_much_more_than_the_tensor(tmp_path):
     array, numbers = noise((2048, 2048), "F32"), np.random.default_rng(1)
     view = view_of(tmp_path, array)
@@ -162,6 +163,7 @@ def test_no_index_costs_much_more_than_the_tensor(tmp_path):
         assert found.tobytes() == array[index].tobytes()
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("dtype", ["F32", "F4"])
 def test_a_few_picks_read_only_themselves(tmp_path, dtype):
     array = noise((200, 40_000), dtype)
@@ -176,6 +178,7 @@ def test_a_few_picks_read_only_themselves(tmp_path, dtype):
     assert bytes_read() - before < array[:2].nbytes + 5000
 
 
+@pytest.mark.linux
 def test_masks_do_not_read_far_ahead_of_a_transform(tmp_path, monkeypatch):
     monkeypatch.setattr("safetfs._state_dict._BATCH_BYTES", 1)
     array, read = noise((1 << 20,), "U8"), []

@@ -42,7 +42,11 @@ MODULES = {
     "mlx": "mlx",
     "paddle": "paddle",
 }
-FRAMEWORKS = pytest.mark.parametrize("framework", MODULES)
+# These take long to import.
+MARKS = {"tf": pytest.mark.slow, "paddle": pytest.mark.slow}
+FRAMEWORKS = pytest.mark.parametrize(
+    "framework", [pytest.param(name, marks=MARKS.get(name, ())) for name in MODULES]
+)
 F6 = {"F6_E2M3", "F6_E3M2"}
 FNUZ = {"F8_E4M3FNUZ", "F8_E5M2FNUZ"}
 LACKS = {
@@ -178,6 +182,7 @@ def test_f4_slices_in_torch(tmp_path):
         view[:, 1:3]
 
 
+@pytest.mark.linux
 @BACKENDS
 def test_slices_read_only_what_they_need(tmp_path, backend):
     safetensors.numpy.save_file({"w": np.ones((1000, 8000), np.float32)}, tmp_path / "m")
@@ -199,6 +204,7 @@ def test_tensors_are_aligned_and_their_own(tmp_path, backend, padding):
     assert (tmp_path / "m").read_bytes() == data
 
 
+@pytest.mark.linux
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("writable", "mode"), [(True, "rw-p"), (False, "r--s")])
 def test_mappings(tmp_path, writable, mode):
@@ -220,6 +226,7 @@ def test_mappings(tmp_path, writable, mode):
     assert mapped() == []
 
 
+@pytest.mark.slow
 def test_the_rest_of_the_interface():
     path = real_model(GPT2) / "model.safetensors"
     with safetensors.safe_open(path, "pt") as theirs, safetfs.safe_open(path, "pt") as ours:
@@ -237,7 +244,9 @@ def test_the_rest_of_the_interface():
     )
 
 
-@pytest.mark.parametrize("module", MODULES.values())
+@pytest.mark.parametrize(
+    "module", [pytest.param(MODULES[name], marks=MARKS.get(name, ())) for name in MODULES]
+)
 def test_signatures_are_those_of_safetensors(module):
     def shape(function):
         return [
@@ -338,6 +347,7 @@ def test_frameworks_are_imported_only_when_used():
     assert python(script) == "\n"
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     "call",
     [
@@ -370,6 +380,7 @@ def test_reading_releases_the_gil_and_ctrl_c_stops_it(tmp, call):
     assert int(python(script, tmp / "m")) < 3 << 30
 
 
+@pytest.mark.slow
 def test_data_loader_workers_inherit_an_open_file(tmp):
     safetensors.torch.save_file(
         {f"{n}": torch.full((5_000_000,), float(n)) for n in range(4)}, tmp / "m"
@@ -392,6 +403,7 @@ def test_numpy_arrays_outlive_their_file_as_with_safetensors(tmp):
     assert array.sum() == 50_000
 
 
+@pytest.mark.linux
 def test_tensors_outlive_their_mount(tmp):
     safetensors.numpy.save_file({"w": np.ones(50_000)}, tmp / "m")
     with safetfs.mount(tmp / "m", tmp / "out") as root:

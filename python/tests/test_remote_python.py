@@ -15,6 +15,8 @@ import safetfs.numpy
 from remote_support import FILE, MIB, cat, matrix, one_file, sent, sharded, write_all
 from support import ROOT, disk, eventually, python, shell, write
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_way_in(hub, tmp):
     write_all(hub.folder / "org/name/main", sharded())

@@ -64,6 +64,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(tmp):
     assert (sorted(os.listdir(tmp)), (tmp / "m").read_bytes()) == (["m", "pipe"], b"old")
 
 
+@pytest.mark.linux
 def test_saves_are_atomic_and_durable(tmp):
     save = 'import safetfs; safetfs.serialize_file({}, "m", {})'
     calls = shell(
@@ -250,6 +251,7 @@ def test_a_writer_that_fails_writes_nothing(tmp):
     assert os.listdir(tmp) == []
 
 
+@pytest.mark.linux
 def test_writer_keeps_no_tensor(tmp):
     script = """
         import sys, safetfs, numpy

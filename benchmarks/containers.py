@@ -11,9 +11,8 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file
-
-from servers.isolation import isolated
-from servers.web import Web
+from support.servers.isolation import isolated
+from support.servers.web import Web
 
 from . import harness
 from .converting import Writers

@@ -20,7 +20,8 @@ CASES = {
 SCRIPT = """
 import sys, torch
 from pathlib import Path
-from quantizers import common, {module} as library
+sys.path.insert(0, "tests")
+from support.quantizers import common, {module} as library
 folder, rows, columns = Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
 torch.manual_seed(0)
 layer = dict(up_proj=(rows, columns), down_proj=(columns, rows))

@@ -15,12 +15,11 @@ from unittest.mock import patch
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
-
-from servers import real
-from servers.bucket import Bucket
-from servers.hub import Hub
-from servers.isolation import isolated
-from servers.web import Web
+from support.servers import real
+from support.servers.bucket import Bucket
+from support.servers.hub import Hub
+from support.servers.isolation import isolated
+from support.servers.web import Web
 
 from . import harness
 from .harness import BINARY, TENSOR, heading, mounted, output, race, ratios, row, run

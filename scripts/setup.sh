@@ -46,8 +46,8 @@ need_python() {
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
 }
 
-# Activates target/quantizers, with the libraries that quantizers/ calls. They stay out of .venv
-# because transformers and PEFT import some of them on sight, which slows and changes both.
+# Activates target/quantizers, with the libraries that tests/support/quantizers calls. They stay out
+# of .venv because transformers and PEFT import some of them on sight, which slows and changes both.
 need_quantizers() {
   need_uv
   [ -x target/quantizers/bin/python ] || .venv/bin/uv venv --quiet --python .venv/bin/python target/quantizers
@@ -55,7 +55,8 @@ need_quantizers() {
   UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group quantizers
 }
 
-# Installs the servers that servers/real.py starts, and sets s3_server to say which S3 there is.
+# Installs the servers that tests/support/servers/real.py starts, and sets s3_server to say which
+# S3 there is.
 need_servers() {
   need nginx:nginx-light npm:npm
   local folder=$PWD/target/servers

@@ -43,5 +43,5 @@ jobs:
           . scripts/setup.sh
           need_python test
           maturin develop --locked --uv
-          pytest -m "not linux and not slow" tests/test_{diff,edits}.py \
-            python/tests/test_{checkpoint,containers,picking,reading,saving}.py
+          pytest -m "not linux and not slow" tests/commands/test_diff.py tests/edits/test_edits.py \
+            tests/python/test_{checkpoint,containers,fancy_indexing,reading,saving}.py

@@ -1,0 +1,91 @@
+"""Checkpoints that torch.distributed saved from four ranks."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import metadata_of, run, save_distributed, shell
+from support.containers import assert_same, flattened, info, loaded, refusal
+
+pytestmark = pytest.mark.slow
+
+EXPECTED = flattened({"model": save_distributed.state()})
+FORMS = ["distcp", "apart", "inside", "safetensors"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    shell(f"GLOO_SOCKET_IFNAME=lo {sys.executable} {save_distributed.__file__} {folder}")
+    return folder
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_convert_consolidates_it(saved, tmp, mount, form):
+    assert "warning" not in run("convert", saved / form, tmp / "out").stderr
+    assert [path.name for path in (tmp / "out").iterdir()] == ["model.safetensors"]
+    assert_same(load_file(tmp / "out/model.safetensors"), EXPECTED)
+    values = {} if form == "safetensors" else {"progress.step": "7", "progress.name": "run"}
+    assert metadata_of(tmp / "out/model.safetensors") == {"format": "pt"} | values
+    mounted = mount(saved / form)
+    for name in ["model.rows", "model.columns", "model.grid"]:
+        part = np.load(mounted / f"slices/{name}/140:160,::-3.npy")
+        assert np.array_equal(part, EXPECTED[name].numpy()[140:160, ::-3])
+    assert "does not write" in refusal("convert", saved / form, saved / form)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_from_a_bucket(saved, bucket, form):
+    shutil.copytree(saved / form, bucket.folder / "models/step")
+    assert_same(loaded("s3://models/step"), EXPECTED)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_damaged_piece(saved, bucket, tmp, is_remote):
+    folder = shutil.copytree(saved / "distcp", bucket.folder / "models/step")
+    file, values = folder / "__0_0.distcp", EXPECTED["model.columns"][1, :9].numpy().tobytes()
+    assert file.read_bytes().count(values) == 1
+    file.write_bytes(file.read_bytes().replace(values, bytes(len(values))))
+    source = "s3://models/step" if is_remote else folder
+    assert "does not match its checksum" in refusal("convert", source, tmp / "out")
+    assert not (tmp / "out").exists()
+
+
+def test_the_ranks_files_given_one_by_one(saved, tmp):
+    files = sorted((saved / "safetensors").glob("*.safetensors"))
+    run("convert", *files, tmp / "out.safetensors")
+    assert_same(load_file(tmp / "out.safetensors"), EXPECTED)
+    assert "two pieces" in refusal("info", *files, files[0])
+    assert info(files[1])["tensors"]["model.grid"]["shape"] == [151, 515]
+    assert "only one rank's pieces" in run("info", files[1]).stderr
+
+
+def test_other_torch_files_do_not_hide_it(saved, tmp):
+    torch.save({"rng": torch.ones(3)}, shutil.copytree(saved / "distcp", tmp / "in") / "meta.pt")
+    assert_same(loaded(tmp / "in"), EXPECTED)
+
+
+def test_ranks_that_saved_different_values_under_one_name(saved, tmp):
+    said = refusal("convert", saved / "own", tmp / "out")
+    assert 'cannot be read: "own"\n' in said
+    assert 'the first counts: "rank"' in said
+
+
+def test_a_missing_piece_is_named(saved, tmp):
+    for form in ["distcp", "apart", "safetensors"]:
+        shutil.copytree(saved / form, tmp / form)
+    data = tmp / "distcp/__2_0.distcp"
+    assert "give its folder" in refusal("info", data)
+    data.write_bytes(data.read_bytes()[:-10])
+    assert "__2_0.distcp is truncated: 10 bytes missing" in refusal("info", data.parent)
+    data.unlink()
+    assert 'missing "__2_0.distcp", which has a piece of "model.' in refusal("info", data.parent)
+    (data.parent / ".metadata").unlink()
+    assert "no .metadata" in refusal("info", data.parent)
+    (tmp / "apart/__3.metadata").unlink()
+    assert "lacks the piece [" in refusal("info", tmp / "apart")
+    next((tmp / "safetensors").glob("shard-00002-*")).unlink()
+    assert "lacks the piece [" in refusal("info", tmp / "safetensors")

@@ -14,6 +14,8 @@ from support.servers.hub import Hub
 from support.servers.isolation import isolated
 from support.servers.web import Web
 
+pytest.register_assert_rewrite("support.edited_mount", "support.in_place", "support.strace")
+
 collect_ignore = ["fixtures", "fuzz"]
 # A test that takes one of these gets the marker `linux`.
 LINUX_FIXTURES = {"mount", "root"}

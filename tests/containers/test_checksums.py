@@ -14,8 +14,7 @@ import safetfs.numpy
 import safetfs.torch
 import torch
 from support import bytes_read, run, write
-from support.containers import assert_same, refusal
-from test_torch_files import repacked
+from support.containers import assert_same, refusal, repacked
 
 VALUES = torch.randn(600, 700, generator=torch.Generator().manual_seed(0))
 #: What each kind of file holds. They all have the first row.

@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from support import DISTIL, metadata_of, real_model, run, write
 from support.containers import assert_same, ggml, info, llama_program, loaded, refusal
+from support.gguf_files import save_gguf
 
 # gguf-py has the wrong size for Q8_1, and lacks Q2_0.
 SIZES = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
@@ -26,21 +27,6 @@ def one_tensor(kind, shape, data):
     described = struct.pack(f"<Q1sI{len(shape)}QIQ", 1, b"w", len(shape), *shape[::-1], kind, 0)
     header = struct.pack("<4sIQQ", b"GGUF", 3, 1, 0) + described
     return header.ljust(-(-len(header) // 32) * 32, b"\0") + data
-
-
-def save(path, tensors, fill=lambda writer: None, architecture="test", **options):
-    """Each tensor is an array, or blocks with their type."""
-    path.parent.mkdir(exist_ok=True)
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    fill(writer)
-    for name, value in tensors.items():
-        array, kind = value if isinstance(value, tuple) else (value, None)
-        writer.add_tensor(name, array, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def by_hand(name, blocks):
@@ -86,7 +72,7 @@ def small(tmp):
     """A file with the tensors `q`, of Q8_0, and `norm`; and their values."""
     blocks = gguf.quantize(np.random.default_rng(0).normal(size=(300, 96)), Type.Q8_0)
     values = {"q": gguf.dequantize(blocks, Type.Q8_0), "norm": np.ones(3, np.float16)}
-    return save(tmp / "in/m.gguf", values | {"q": (blocks, Type.Q8_0)}), values
+    return save_gguf(tmp / "in/m.gguf", values | {"q": (blocks, Type.Q8_0)}), values
 
 
 def test_slices_and_views(small, mount):
@@ -143,7 +129,7 @@ def test_metadata_and_plain_types(tmp, alignment):
 
     kinds = ["f2", "f4", "f8", "i1", "i2", "i4", "i8"]
     tensors = {kind: np.arange(30).astype(kind).reshape(2, 3, 5) for kind in kinds}
-    path = save(tmp / "m.gguf", tensors, fill)
+    path = save_gguf(tmp / "m.gguf", tensors, fill)
     assert_same(loaded(path), tensors)
     run("convert", path, tmp / "out.safetensors")
     metadata = metadata_of(tmp / "out.safetensors")
@@ -168,7 +154,7 @@ def test_files_that_cannot_be_read(small, tmp):
     whole = small[0].read_bytes()
     for length in [*range(4, 200, 13), len(whole) - 40]:
         assert "truncated" in refusal("info", write(tmp / "cut", whole[:length]))
-    big = save(tmp / "big.gguf", {"w": np.ones(2, "f4")}, endianess=gguf.GGUFEndian.BIG)
+    big = save_gguf(tmp / "big.gguf", {"w": np.ones(2, "f4")}, endianess=gguf.GGUFEndian.BIG)
     for data, said in [
         (big.read_bytes(), "big-endian"),
         (b"GGUF\1\0\0\0" + bytes(64), "version 1"),
@@ -185,7 +171,7 @@ def test_a_split_set(tmp, bucket):
     tensors = {f"t{number}": np.full(4, number, np.float32) for number in range(5)}
     folder = bucket.folder / "models"
     bucket.folder.mkdir()
-    save(folder / "m.gguf", tensors, split_max_tensors=2)
+    save_gguf(folder / "m.gguf", tensors, split_max_tensors=2)
     files = sorted(folder.iterdir())
     for source in [folder, files[0], files[2], "s3://models", f"s3://models/{files[0].name}"]:
         assert_same(loaded(source), tensors)
@@ -219,7 +205,7 @@ def test_a_real_model_that_llama_cpp_quantized_and_split(tmp):
         f"{new}.weight": weights[f"transformer.{old}.weight"].t() for new, old in names.items()
     }
     plain["token_embd.weight"] = weights["transformer.wte.weight"]
-    save(
+    save_gguf(
         tmp / "plain.gguf",
         {name: it.contiguous().numpy() for name, it in plain.items()},
         fill,

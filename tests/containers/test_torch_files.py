@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import metadata_of, run, write
-from support.containers import assert_same, flattened, info, loaded, refusal
+from support.containers import assert_same, flattened, info, loaded, refusal, repacked
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
@@ -27,16 +27,6 @@ FORMS = [(is_zip, protocol) for is_zip in [True, False] for protocol in [2, 3, 4
 def save(value, path, is_zip=True, protocol=2):
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(value, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
-    return path
-
-
-def repacked(path, change=lambda name, data: data, method=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path) as old:
-        entries = {name: change(name, old.read(name)) for name in old.namelist()}
-    with zipfile.ZipFile(path, "w", method) as new:
-        for name, data in entries.items():
-            if data is not None:
-                new.writestr(name, data)
     return path
 
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from safetensors.numpy import load_file, save
 from support import EXAMPLE, build, contents, index_of, metadata_of, run, shell, status, write
-from test_folders import PIPELINE, UNET, folder_of
+from support.folders import PIPELINE, UNET, folder_of
 
 NAMES = ["h.0.attn.weight", "h.0.attn.bias", "h.1.norm.weight", "h.10.mlp/kernel", "wé", "l[0].w"]
 TENSORS = {name: np.arange(3, dtype="f4") + number for number, name in enumerate(NAMES)}

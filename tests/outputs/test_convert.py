@@ -26,8 +26,8 @@ from support import (
     spool_of,
     write,
 )
-from test_crashes import STEPS, each_step
-from test_in_place import FOUR, HOMES, INDEX, OLD, ONE, THREE, TWO, identities, loaded, model
+from support.in_place import FOUR, HOMES, INDEX, OLD, ONE, THREE, TWO, identities, loaded, model
+from support.strace import STEPS, each_step
 
 # Made twice, this edit would show.
 PREFIX = ("--rename", "^", "x.")

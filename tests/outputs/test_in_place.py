@@ -1,6 +1,5 @@
 """A folder that is its own output: only what changed is rewritten, and no crash mixes versions."""
 
-import json
 import os
 import random
 import shutil
@@ -8,7 +7,6 @@ import signal
 
 import pytest
 from huggingface_hub import scan_cache_dir
-from safetensors import deserialize
 from support import (
     build,
     contents,
@@ -22,53 +20,29 @@ from support import (
     status,
     write,
 )
-from test_crashes import STEPS, each_step, tracing
-
-INDEX, SPOOL = "model.safetensors.index.json", ".safetfs.spool"
-ONE, TWO, THREE, FOUR = (f"model-0000{number}-of-00004.safetensors" for number in "1234")
-HOMES = {"a": ONE, "b": ONE, "c": TWO, "d": TWO, "e": THREE, "f": FOUR}
-OLD = {name: name.encode() * 4 for name in HOMES}
-# Swaps two tensors between shards, writes one, and empties a shard.
-EDITS = "mv a t; mv c a; mv t c; printf X | dd of=b conv=notrunc; rm e; sync b ."
-NEW = {"a": b"cccc", "b": b"Xbbb", "c": b"aaaa", "d": b"dddd", "f": b"ffff"}
-
-
-def model(folder, tensors=OLD, has_index=True):
-    for shard in set(HOMES.values()):
-        own = {name: data for name, data in tensors.items() if HOMES[name] == shard}
-        write(folder / shard, build(own, {"format": "pt"}))
-    if has_index:
-        write(folder / INDEX, index_of(**HOMES))
-    write(folder / "config.json", b"{}")
-    write(folder / ".git/HEAD", b"ref")
-    return folder
-
-
-def loaded(folder):
-    """Every tensor of every shard that the index names, which must agree with it."""
-    homes = None
-    if (folder / INDEX).exists():
-        homes = json.loads((folder / INDEX).read_text())["weight_map"]
-    files = set(homes.values()) if homes else {path.name for path in folder.glob("*.safetensors")}
-    found = [(file, *each) for file in files for each in deserialize((folder / file).read_bytes())]
-    assert homes in (None, {name: file for file, name, _ in found})
-    return {name: bytes(tensor["data"]) for _, name, tensor in found}
-
-
-def identities(folder):
-    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
-    return {name: (path.lstat().st_ino, path.lstat().st_ctime_ns) for name, path in files.items()}
+from support.in_place import (
+    EDITS,
+    FOUR,
+    HOMES,
+    INDEX,
+    NEW,
+    OLD,
+    ONE,
+    SPOOL,
+    THREE,
+    TWO,
+    edit,
+    identities,
+    loaded,
+    model,
+    pipeline,
+    traced,
+)
+from support.strace import each_step
 
 
 def touched(folder, before):
     return {name for name, _ in before.items() ^ identities(folder).items()}
-
-
-def edit(folder, script, point=None):
-    point = point or folder.with_name("mnt")
-    run("mount", folder, point, "--output", folder)
-    shell(script, cwd=point / "staging")
-    return point
 
 
 @pytest.mark.parametrize(
@@ -136,13 +110,6 @@ def test_a_variant_beside_the_plain_weights(tmp, mount):
     run("unmount", point)
     assert touched(folder, before) == {"model.fp16.safetensors"}
     assert list(contents(folder / "model.fp16.safetensors")) == ["z"]
-
-
-def pipeline(folder):
-    model(folder / "unet")
-    write(folder / "vae/diffusion_pytorch_model.safetensors", build({"w": b"wwww"}))
-    parts = {name: ["diffusers", "Model"] for name in ("unet", "vae", "linked")}
-    return write(folder / "model_index.json", json.dumps(parts).encode()).parent
 
 
 def test_a_pipeline(tmp):
@@ -276,10 +243,6 @@ def test_a_file_system_that_keeps_open_files(tmp):
         assert set(loaded(tmp / "real/model")) == set("abcfz")
     finally:
         shell("fusermount3 -uz foreign", cwd=tmp)
-
-
-def traced(point, *options):
-    return tracing(status(point)["pid"], point.with_name("trace"), f"{STEPS},linkat", *options)
 
 
 def test_a_file_system_without_hard_links(tmp, root):

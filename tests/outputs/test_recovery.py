@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import BINARY, ROOT, build, contents, eventually, run, shell, write
-from test_in_place import EDITS, INDEX, NEW, OLD, ONE, TWO, edit, loaded, model, pipeline, traced
+from support.in_place import EDITS, INDEX, NEW, OLD, ONE, TWO, edit, loaded, model, pipeline, traced
 
 PREFIX = ("--rename", "^", "x.")
 PREFIXED = {f"x.{name}": data for name, data in OLD.items()}

@@ -17,7 +17,7 @@ import safetfs
 import safetfs.numpy
 import torch
 from support import EXAMPLE, ROOT, build, bytes_read, contents, metadata_of, python, run, write
-from test_in_place import OLD, ONE, TWO, identities, loaded, model
+from support.in_place import OLD, ONE, TWO, identities, loaded, model
 
 TINY = safetensors.torch.load_file(EXAMPLE)
 GRID = np.arange(24, dtype="f4").reshape(4, 6)

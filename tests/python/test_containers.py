@@ -8,7 +8,7 @@ import safetfs
 import safetfs.torch
 import torch
 from support.containers import assert_same
-from test_gguf import save
+from support.gguf_files import save_gguf
 
 
 def test_a_torch_file(tmp):
@@ -37,7 +37,7 @@ def test_a_tensor_that_cannot_be_served(tmp):
 def test_block_types_are_decoded(tmp, mount):
     kind = gguf.GGMLQuantizationType.Q4_0
     blocks = gguf.quantize(np.random.default_rng(0).normal(size=(50, 64)), kind)
-    path, values = save(tmp / "m.gguf", {"q": (blocks, kind)}), gguf.dequantize(blocks, kind)
+    path, values = save_gguf(tmp / "m.gguf", {"q": (blocks, kind)}), gguf.dequantize(blocks, kind)
     with safetfs.safe_open(path, "np") as file:
         assert file.get_slice("q").get_dtype() == "F32"
         np.testing.assert_equal(file.get_tensor("q"), values)

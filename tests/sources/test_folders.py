@@ -7,20 +7,10 @@ import subprocess
 import pytest
 import safetfs
 from support import build, contents, index_of, metadata_of, run, shell, write
+from support.folders import PIPELINE, UNET, folder_of
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-UNET = "unet/diffusion_pytorch_model.safetensors"
-PIPELINE = {"_class_name": "P", "unet": ["diffusers", "U"], "text": ["transformers", "T"]}
-
-
-def folder_of(folder, files):
-    """A string stands for a checkpoint with one tensor of that name, a dict or a list for JSON."""
-    for name, value in files.items():
-        if isinstance(value, str):
-            value = build({value: value.encode()})
-        write(folder / name, value if isinstance(value, bytes) else json.dumps(value).encode())
-    return folder
 
 
 def tensors(source, *options):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import shutil
+import zipfile
 
 import numpy as np
 import safetensors.torch
@@ -64,3 +65,13 @@ def ggml():
     """`None` unless llama.cpp is installed."""
     library = LLAMA / "lib/libggml-base.so"
     return ctypes.CDLL(str(library)) if library.exists() else None
+
+
+def repacked(path, change=lambda name, data: data, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as old:
+        entries = {name: change(name, old.read(name)) for name in old.namelist()}
+    with zipfile.ZipFile(path, "w", method) as new:
+        for name, data in entries.items():
+            if data is not None:
+                new.writestr(name, data)
+    return path

@@ -232,15 +232,16 @@ def test_torch_s_own_allocations_are_filled_on_its_stream(driver):
 def test_gpu_check_of_remote_gguf_and_edited_sources(driver, tmp):
     """Host tensors stand in for torch's allocations here too."""
     script = """
-        import pathlib, runpy, sys, types, torch
-        compare_cases = runpy.run_path(sys.argv[2])["compare_cases"]
-        require, empty = compare_cases.__globals__["require"], torch.empty
-        compare_cases.__globals__["require"] = lambda *words: require(*words[:-1], "cpu")
+        import pathlib, sys, types, torch
+        sys.path.insert(0, sys.argv[2])
+        from support.gpu_check import computed
+        require, empty = computed.require, torch.empty
+        computed.require = lambda *words: require(*words[:-1], "cpu")
         torch.empty = lambda *shape, device, **rest: empty(*shape, **rest)
         torch.cuda.current_stream = lambda index: types.SimpleNamespace(cuda_stream=70)
-        compare_cases(pathlib.Path(sys.argv[3]), "cuda:0")
+        computed.compare_cases(pathlib.Path(sys.argv[3]), "cuda:0")
     """
-    said = driver.python(script, ROOT / "scripts/gpu-check", tmp)
+    said = driver.python(script, ROOT / "tests", tmp)
     assert said.count("every byte matches") == 10
     assert driver.report()["copies"] >= 10
 

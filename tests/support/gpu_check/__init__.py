@@ -1,0 +1,1 @@
+"""The parts of scripts/gpu-check. They may need torch, safetensors and our wheel, and no more."""

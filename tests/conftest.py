@@ -64,7 +64,7 @@ def mount(tmp):
 
 
 @pytest.fixture
-def apart(tmp, monkeypatch):
+def isolated_env(tmp, monkeypatch):
     """Keeps a test away from real credentials, caches and clouds, and its retries short."""
     environment = isolated(tmp) | {"SAFETFS_PATIENCE": "3"}
     for name in set(os.environ) - set(environment):
@@ -74,20 +74,20 @@ def apart(tmp, monkeypatch):
 
 
 @pytest.fixture
-def web(tmp, apart):
+def web(tmp, isolated_env):
     with Web(tmp / "served") as server:
         yield server
 
 
 @pytest.fixture
-def hub(tmp, apart, monkeypatch):
+def hub(tmp, isolated_env, monkeypatch):
     with Hub(tmp / "hub") as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
 
 
 @pytest.fixture
-def bucket(tmp, apart, monkeypatch):
+def bucket(tmp, isolated_env, monkeypatch):
     with Bucket(tmp / "buckets") as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server

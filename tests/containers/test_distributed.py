@@ -13,7 +13,7 @@ from support.containers import assert_same, flattened, info, loaded, refusal
 pytestmark = pytest.mark.slow
 
 EXPECTED = flattened({"model": save_distributed.state()})
-FORMS = ["distcp", "apart", "inside", "safetensors"]
+FORMS = ["distcp", "per_rank", "inside", "safetensors"]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_ranks_that_saved_different_values_under_one_name(saved, tmp):
 
 
 def test_a_missing_piece_is_named(saved, tmp):
-    for form in ["distcp", "apart", "safetensors"]:
+    for form in ["distcp", "per_rank", "safetensors"]:
         shutil.copytree(saved / form, tmp / form)
     data = tmp / "distcp/__2_0.distcp"
     assert "give its folder" in refusal("info", data)
@@ -85,7 +85,7 @@ def test_a_missing_piece_is_named(saved, tmp):
     assert 'missing "__2_0.distcp", which has a piece of "model.' in refusal("info", data.parent)
     (data.parent / ".metadata").unlink()
     assert "no .metadata" in refusal("info", data.parent)
-    (tmp / "apart/__3.metadata").unlink()
-    assert "lacks the piece [" in refusal("info", tmp / "apart")
+    (tmp / "per_rank/__3.metadata").unlink()
+    assert "lacks the piece [" in refusal("info", tmp / "per_rank")
     next((tmp / "safetensors").glob("shard-00002-*")).unlink()
     assert "lacks the piece [" in refusal("info", tmp / "safetensors")

@@ -216,7 +216,7 @@ def test_proxies(web, monkeypatch):
         ("http://127.0.0.1:1/a?secret", "refused"),
     ],
 )
-def test_mistyped_sources(apart, source, expected):
+def test_mistyped_sources(isolated_env, source, expected):
     assert "secret" not in refusal(source, expected)
 
 

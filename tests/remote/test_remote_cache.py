@@ -118,7 +118,7 @@ def test_one_that_cannot_be_written(web, served, tmp, root, kind):
 
 
 @pytest.fixture
-def small_disk(tmp, root, apart, monkeypatch):
+def small_disk(tmp, root, isolated_env, monkeypatch):
     """It holds the cache, and has room for one copy of what is served but not for two."""
     with disk(tmp / "disk", "ext4", "48M") as folder:
         monkeypatch.setenv("SAFETFS_CACHE", str(folder / "cache"))

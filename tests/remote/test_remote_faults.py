@@ -141,7 +141,7 @@ def test_a_server_that_drips(bucket, web, monkeypatch, what, part):
     refusal("s3://models", "too slowly", command="cat", words=["tensors/w"])
 
 
-def test_a_drip_through_a_proxy_and_tls(apart, tmp, monkeypatch):
+def test_a_drip_through_a_proxy_and_tls(isolated_env, tmp, monkeypatch):
     with Tunnel(tmp, "slow.invalid") as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.url)
         monkeypatch.setenv("SSL_CERT_FILE", str(proxy.issuer))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 FOLDER = "models/a b+é"
 
 
-def test_nginx(apart, mount, tmp, monkeypatch):
+def test_nginx(isolated_env, mount, tmp, monkeypatch):
     files = {name: data for name, data in sharded().items() if name.startswith("model")}
     write_all(tmp / "files", files)
     with real.nginx(tmp / "files", tmp) as (url, issuer):
@@ -51,7 +51,7 @@ def check_store(store, scheme, mount):
     return source
 
 
-def test_s3(apart, mount, tmp, monkeypatch):
+def test_s3(isolated_env, mount, tmp, monkeypatch):
     (tmp / "s3").mkdir()
     with real.s3(tmp / "s3") as store:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", store.url)
@@ -60,7 +60,7 @@ def test_s3(apart, mount, tmp, monkeypatch):
         refusal(source, "SignatureDoesNotMatch")
 
 
-def test_azure(apart, mount, tmp, monkeypatch):
+def test_azure(isolated_env, mount, tmp, monkeypatch):
     with real.azurite(tmp) as store:
         account = f"BlobEndpoint={store.url};AccountName={real.AZURE_ACCOUNT}"
         setting = "AZURE_STORAGE_CONNECTION_STRING"

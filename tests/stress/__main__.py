@@ -2,9 +2,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import crowd, indexing, limits, scale
+from . import concurrency, indexing, limits, scale
 
-PARTS = {"scale": scale.main, "limits": limits.main, "indexing": indexing.main, "crowd": crowd.main}
+PARTS = {
+    "scale": scale.main,
+    "limits": limits.main,
+    "indexing": indexing.main,
+    "concurrency": concurrency.main,
+}
 
 parser = argparse.ArgumentParser(prog="scripts/stress")
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))

@@ -32,7 +32,7 @@ def work(rank, folder):
         tensors[name] = distribute_tensor(tensors[name], mesh, placements)
     nested = {"model": tensors, "progress": {"step": 7, "name": "run"}}
     dcp.save(nested, checkpoint_id=f"{folder}/distcp")
-    dcp.save(nested, checkpoint_id=f"{folder}/apart", use_collectives=False)
+    dcp.save(nested, checkpoint_id=f"{folder}/per_rank", use_collectives=False)
     own = {"same": torch.ones(3), "own": torch.full([3], rank), "rank": rank}
     dcp.save(own, checkpoint_id=f"{folder}/own", use_collectives=False)
     inside = SerializationFormat.SAFETENSORS

@@ -1,4 +1,4 @@
-"""The transcripts in the docs, run as printed."""
+"""The transcripts and recipes in the docs, run as printed."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import (
     EXAMPLE,
     GPT2,
@@ -45,10 +45,28 @@ def test_transcript(tmp, block):
         assert said.replace(f"{tmp}/", "…/").split() == expected.split(), command
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_a_user_of_convert_needs_no_words_of_ours():
+    pages = ["recipes", "edits", "outputs", "merging", "quantized", "sources", "formats"]
+    texts = {page: (ROOT / f"docs/{page}.md").read_text() for page in pages}
+    texts["README"] = (ROOT / "README.md").read_text()
+    texts["commands"] = (ROOT / "docs/commands.md").read_text().split("## Mounting")[0]
+    texts["--help"] = run("convert", "--help").stdout
+    assert "`convert SOURCE... OUT`" in texts["commands"]
+    for name, text in texts.items():
+        assert re.findall("spool|sidecar|daemon", text, re.I) == [], name
 
 
 def recipes(page):
@@ -69,6 +87,7 @@ RESULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", RESULTS)
 def test_recipe(tmp, title):
     assert list(recipes("staging.md")) == list(RESULTS)
@@ -95,21 +114,32 @@ IN_TORCH = {
         if name.startswith(("h.0.", "h.1.", "h.2.", "wpe")) and not name.endswith(".attn.bias")
         else None
     ),
-    "Cast all but the norms": lambda name, t: (name, t if "ln_" in name else t.bfloat16()),
-    "Reshard, and merge again": lambda name, tensor: (name, tensor),
     "Edit in place": lambda name, t: None if name.endswith(".attn.bias") else (name, t),
-    "Load an edited model without writing it": lambda name, tensor: (name, tensor.half()),
+    "I have an F32 model to publish in BF16": lambda name, tensor: (
+        name,
+        tensor if "ln_" in name else tensor.bfloat16(),
+    ),
+    "I have one file and want shards, or the reverse": lambda name, tensor: (name, tensor),
+    "I have no room for a converted copy": lambda name, tensor: (name, tensor.half()),
 }
 
 
+def follow(recipe, tmp):
+    """Runs a recipe, and returns what it wrote or a copy of the model that it mounted."""
+    shell(recipe, cwd=tmp)
+    if (tmp / "mnt").exists():
+        shell("cp -r mnt/model out; safetfs unmount mnt", cwd=tmp)
+    return next(tmp.glob("out*"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("title", IN_TORCH)
 def test_recipe_on_a_real_model(tmp, title):
-    assert list(recipes("edits.md")) == list(IN_TORCH)
-    (tmp / "gpt2").symlink_to(real_model(GPT2))
-    shell(recipes("edits.md")[title], cwd=tmp)
-    out = next(tmp.glob("out*"))
+    assert set(recipes("edits.md")) <= set(IN_TORCH)
+    (tmp / "model").symlink_to(real_model(GPT2))
+    out = follow((recipes("edits.md") | recipes("recipes.md"))[title], tmp)
     found = load_file(out / "model.safetensors" if out.is_dir() else out)
-    edited = itertools.starmap(IN_TORCH[title], load_file(tmp / "gpt2/model.safetensors").items())
+    edited = itertools.starmap(IN_TORCH[title], load_file(tmp / "model/model.safetensors").items())
     expected = dict(filter(None, edited))
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
@@ -117,6 +147,147 @@ def test_recipe_on_a_real_model(tmp, title):
     assert not out.is_dir() or (out / "tokenizer.json").exists()
 
 
+# Each of these saves `model` as a recipe's reader has it, and returns the tensors to expect.
+def save_as(model, folder, tensors, **config):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(model.config.to_dict() | config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return tensors
+
+
+def plain(model, tmp):
+    return save_as(model, tmp / "model", model.state_dict())
+
+
+def pytorch_folder(model, tmp):
+    model.config.save_pretrained(tmp / "model")
+    torch.save(model.state_dict(), tmp / "model/pytorch_model.bin")
+    return model.state_dict()
+
+
+def lightning(model, tmp):
+    state = {"state_dict": model.state_dict(prefix="model."), "optimizer_states": [torch.ones(2)]}
+    torch.save(state | {"epoch": 3}, tmp / "last.ckpt")
+    return save_as(model, tmp / "base", model.state_dict())
+
+
+def distributed(model, tmp):
+    from torch.distributed.checkpoint import save
+
+    with pytest.warns(UserWarning, match="single process"):
+        save({"model": model.state_dict(), "step": torch.ones(1)}, checkpoint_id=tmp / "step-5000")
+    return save_as(model, tmp / "base", model.state_dict())
+
+
+def quantized(model, tmp):
+    name, tensors = "h.0.mlp.c_fc.weight", model.state_dict()
+    codes = (tensors[name] * 64).to(torch.float8_e4m3fn)
+    stored = tensors | {name: codes, f"{name}_scale_inv": torch.tensor(1 / 64)}
+    save_as(model, tmp / "model", stored, quantization_config={"quant_method": "fp8"})
+    return tensors | {name: codes.float() / 64}
+
+
+def adapted(model, tmp):
+    from peft import LoraConfig, get_peft_model
+
+    save_as(model, tmp / "base", model.state_dict())
+    config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    tuned = get_peft_model(model, config)
+    tuned.save_pretrained(tmp / "adapter")
+    return tuned.merge_and_unload().state_dict()
+
+
+def shifted(model, amount):
+    return {name: tensor + amount for name, tensor in model.state_dict().items()}
+
+
+def fine_tunes(model, tmp):
+    for number in [1, 2, 3]:
+        save_as(model, tmp / f"tuned-{number}", shifted(model, number))
+    return shifted(model, 2)
+
+
+def broken_layer(model, tmp):
+    base = save_as(model, tmp / "base", model.state_dict())
+    layer = {name: tensor for name, tensor in base.items() if name.startswith("h.7.")}
+    broken = {name: tensor * torch.nan for name, tensor in layer.items()}
+    save_as(model, tmp / "tuned", shifted(model, 1) | broken)
+    return shifted(model, 1) | layer
+
+
+def prefixed(model, tmp):
+    save_as(model, tmp / "model", model.state_dict(prefix="module._orig_mod."))
+    return model.state_dict()
+
+
+def to_prune(model, tmp):
+    model.save_pretrained(tmp / "model")
+    del model.h[10:]
+    return model.state_dict()
+
+
+def on_the_hub(model, tmp):
+    return save_as(model, tmp / "hub/org/model/main", model.state_dict())
+
+
+def to_cast(dtype, but=()):
+    return lambda model, tmp: {
+        name: tensor if any(part in name for part in but) else tensor.to(dtype).float()
+        for name, tensor in plain(model, tmp).items()
+    }
+
+
+STARTS = {
+    "I have a folder with pytorch_model.bin": pytorch_folder,
+    "I have a Lightning .ckpt": lightning,
+    "I have a distributed checkpoint": distributed,
+    "I have a quantized model": quantized,
+    "I have a LoRA adapter": adapted,
+    "I have several fine-tunes to average": fine_tunes,
+    "I have a fine-tune with a broken layer": broken_layer,
+    "I have keys with a wrong prefix": prefixed,
+    "I have an F32 model to publish in BF16": to_cast(torch.bfloat16, but=["ln_"]),
+    "I have one file and want shards, or the reverse": plain,
+    "I have a model with layers to prune": to_prune,
+    "I have no room for a converted copy": to_cast(torch.float16),
+    "I have a Hub model too big for my disk": on_the_hub,
+}
+GGUF = "I have a GGUF file"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", STARTS)
+def test_recipe_gives_a_model_that_loads(tmp, hub, title):
+    from transformers import AutoModel, GPT2Config, GPT2Model
+
+    assert set(recipes("recipes.md")) == {*STARTS, GGUF}
+    torch.manual_seed(0)
+    config = GPT2Config(n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0)
+    expected = STARTS[title](GPT2Model(config), tmp)
+    out = follow(recipes("recipes.md")[title], tmp)
+    loaded, report = AutoModel.from_pretrained(out, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    torch.testing.assert_close(loaded.state_dict(), expected)
+
+
+@pytest.mark.slow
+def test_recipe_for_gguf(tmp):
+    import gguf
+
+    kind = gguf.GGMLQuantizationType.Q8_0
+    blocks = gguf.quantize(np.arange(64, dtype=np.float32).reshape(2, 32), kind)
+    writer = gguf.GGUFWriter(tmp / "model.gguf", "gpt2")
+    writer.add_tensor("token_embd.weight", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    expected = {"token_embd.weight": torch.from_numpy(gguf.dequantize(blocks, kind)).bfloat16()}
+    found = load_file(follow(recipes("recipes.md")[GGUF], tmp))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_python_examples(tmp):
     write(tmp / "examples/tiny.safetensors", EXAMPLE.read_bytes())
     blocks = [

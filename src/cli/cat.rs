@@ -32,9 +32,10 @@ impl Arguments {
         let mut out =
             File::from(std::io::stdout().as_fd().try_clone_to_owned().context("use", name)?);
         for content in contents.collect::<Result<Vec<_>>>()? {
-            let mut bar = Bar::new("reading");
-            content.prepare(&mut |done, total| bar.update(done, total))?;
-            drop(bar);
+            if !content.is_ready() {
+                let mut bar = Bar::new("reading");
+                content.prepare(0, content.len(), &mut |done, total| bar.update(done, total))?;
+            }
             // A bar would get mixed up with output to the same terminal.
             let has_bar = content.is_fetched() && !out.is_terminal();
             let (mut bar, mut done) = (has_bar.then(|| Bar::new("fetching")), 0);

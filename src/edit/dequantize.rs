@@ -76,7 +76,7 @@ impl Edit for Dequantize {
                 name.clone_from(&plain.name);
                 tensor = plain.values.clone().rounded(self.dtype, Some(overflows.watch(&name)));
                 if plain.is_transposed {
-                    tensor = tensor.turned();
+                    tensor = tensor.matrix_transposed();
                 }
                 tensor = tensor.edited();
             } else if tensor.dtype().is_block() {

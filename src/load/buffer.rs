@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::tensor::content::{Content, Found, MEMORY_REQUEST};
+use crate::tensor::content::{Content, MEMORY_REQUEST, Visitor};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Place {
@@ -83,7 +83,7 @@ impl Content for Buffer {
         self.nbytes
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
+    fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn Visitor) {}
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         Self::read_at(self, offset, buffer)

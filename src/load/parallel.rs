@@ -34,6 +34,8 @@ pub(crate) struct Piece {
 
 /// Work for [`each`].
 pub(crate) struct Batches {
+    /// What the pieces are parts of.
+    pub contents: Vec<ContentRef>,
     pub all: Vec<Vec<Piece>>,
     /// If any of it is fetched.
     pub remote: Option<Remote>,
@@ -86,7 +88,8 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
             (offset, bytes, effort) = (offset + length, bytes + length, effort + cost);
         }
     }
-    Batches { all: batches, remote: in_order.as_ref().and_then(Remote::of) }
+    let contents = contents.iter().copied().cloned().collect();
+    Batches { contents, all: batches, remote: in_order.as_ref().and_then(Remote::of) }
 }
 
 /// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
@@ -105,7 +108,7 @@ pub(crate) fn each<W: Send>(
 /// As [`each`]. `run_length` says how many batches in a row a worker takes, of those that are left.
 /// Runs should shorten towards the end, so that the workers finish together.
 pub(super) fn each_in_runs<W: Send>(
-    Batches { all: batches, remote }: &Batches,
+    Batches { contents, all: batches, remote }: &Batches,
     workers: &mut [W],
     run_length: impl Fn(usize) -> usize + Sync,
     work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
@@ -133,6 +136,9 @@ pub(super) fn each_in_runs<W: Send>(
         }
     };
     let run = |worker: &mut W, number: usize, progress: Progress<'_>| {
+        for Piece { content, offset, length } in &batches[number] {
+            contents[*content].prepare(*offset, *length, &mut |_, _| pulse(progress))?;
+        }
         let Some(Remote { content, ahead, start }) = remote else {
             return work(worker, &batches[number]);
         };
@@ -198,7 +204,7 @@ mod tests {
             1 << 30
         }
 
-        fn visit_inputs(&self, _: u64, _: u64, _: content::Found<'_>) {}
+        fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn content::Visitor) {}
 
         fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
             self.0.fetch_add(4096 + buffer.len() as u64, Relaxed);

@@ -7,7 +7,7 @@ use multiversion::multiversion;
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 use crate::tensor::formula::{Formula, by_rows};
-use crate::tensor::kept::Kept;
+use crate::tensor::lru::LruCache;
 
 /// As the height or width of a block: all that there is.
 pub(super) const WHOLE: u64 = u64::MAX;
@@ -32,7 +32,7 @@ pub(super) struct Blocks {
 struct ColumnOrder {
     groups: Tensor,
     /// `None` if they are side by side after all.
-    checked: Kept,
+    checked: LruCache,
 }
 
 impl Blocks {
@@ -43,7 +43,7 @@ impl Blocks {
 
     /// `groups` has an integer for each column.
     pub fn in_order_of(self, groups: Option<&Tensor>) -> Self {
-        let order = groups.cloned().map(|groups| ColumnOrder { groups, checked: Kept::new() });
+        let order = groups.cloned().map(|groups| ColumnOrder { groups, checked: LruCache::new() });
         Self { order: order.map(Arc::new), ..self }
     }
 

@@ -122,7 +122,7 @@ impl Decoder {
 /// Each word of `packed` has the 4-bit codes of eight rows, for one column. `packed` is stored as
 /// [columns, rows / 8], and the code of row `n` of the eight is nibble `order[n]`.
 pub(super) fn down_columns(packed: &Tensor, order: [u32; 8], meaning: Meaning) -> Formula {
-    let words = packed.turned();
+    let words = packed.matrix_transposed();
     let (mut shape, content) = (words.shape().to_vec(), words.content.clone());
     let last = shape.len() - 1;
     shape[last - 1] *= 8;

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use once_cell::race::OnceBox;
-
 use crate::error::Result;
 use crate::load::parallel::{self, Piece};
 use crate::tensor::Tensor;
-use crate::tensor::content::{Content, ContentRef, Found, Progress};
+use crate::tensor::content::{Content, ContentRef, Progress, Visitor};
+use crate::tensor::pass::Pass;
 
 /// Bytes at a time: few enough to stay in a core's cache between passes, and whole elements of
 /// any dtype.
@@ -49,54 +48,42 @@ pub(super) fn scan<T: Default + Send>(
     Ok(totals)
 }
 
-/// A small file that takes a scan of `source` to make. Its `length` is known beforehand, and `make` keeps to it.
+/// A small file that takes a pass over `source` to make. `make` gives exactly `length` bytes.
 pub(super) fn summary(
     source: ContentRef,
     length: usize,
     make: impl Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,
 ) -> ContentRef {
-    Arc::new(Summary { source, length, make, made: OnceBox::new() })
+    let pass = Pass::new(source, move |progress| {
+        make(progress)
+            .inspect(|made| assert_eq!(made.len(), length, "a summary's size is promised"))
+    });
+    Arc::new(Summary { length, pass })
 }
 
-struct Summary<F> {
-    source: ContentRef,
+struct Summary {
     length: usize,
-    make: F,
-    made: OnceBox<Vec<u8>>,
+    pass: Arc<Pass<Vec<u8>>>,
 }
 
-impl<F: Fn(Progress<'_>) -> Result<Vec<u8>>> Summary<F> {
-    fn made(&self, progress: Progress<'_>) -> Result<&Vec<u8>> {
-        self.made.get_or_try_init(|| {
-            let made = (self.make)(progress)?;
-            assert_eq!(made.len(), self.length, "a summary's size is promised");
-            Ok(Box::new(made))
-        })
-    }
-}
-
-impl<F: Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync> Content for Summary<F> {
+impl Content for Summary {
     fn len(&self) -> u64 {
         self.length as u64
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, found: Found<'_>) {
+    fn visit_inputs(&self, _: u64, _: u64, visitor: &mut dyn Visitor) {
         // The scan reads ahead for itself.
-        if !found.wants_each_read() {
-            self.source.visit_inputs(0, self.source.len(), found);
+        if !visitor.wants_each_read() {
+            self.pass.visit_inputs(0, self.pass.len(), visitor);
         }
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        buffer.copy_from_slice(&self.made(&mut |_, _| Ok(()))?[offset as usize..][..buffer.len()]);
+        buffer.copy_from_slice(&self.pass.get()?[offset as usize..][..buffer.len()]);
         Ok(())
     }
 
     fn is_ready(&self) -> bool {
-        self.made.get().is_some()
-    }
-
-    fn prepare(&self, progress: Progress<'_>) -> Result<()> {
-        self.made(progress).map(drop)
+        self.pass.is_done()
     }
 }

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::format::dtype::Spec;
 use crate::format::{metadata, sidecar};
-use crate::tensor::content::{self, Content, ContentRef, Extent, Found};
+use crate::tensor::content::{self, Content, ContentRef, Extent, Visitor};
 
 /// Seconds and nanoseconds since 1970.
 pub(crate) type Time = (i64, u32);
@@ -171,11 +171,11 @@ impl Content for Overlay {
         self.size
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         for gap in
             self.edits.gaps(&(offset..offset + length)).filter(|gap| gap.start < self.base.len())
         {
-            self.base.visit_inputs(gap.start, gap.end.min(self.base.len()) - gap.start, found);
+            self.base.visit_inputs(gap.start, gap.end.min(self.base.len()) - gap.start, visitor);
         }
     }
 

@@ -6,10 +6,8 @@ use super::records::records;
 use super::strided::{self, Axis};
 use crate::format::dtype::{Dtype, Spec};
 
-/// A matrix of this many bytes is too large to be transposed as it is read.
+/// A view of fewer bytes than this is cheap to read in any order.
 const LARGE: u64 = 1 << 20;
-/// The most matrices that an array is taken apart into.
-const MOST_MATRICES: u64 = 1024;
 
 /// The strides in bytes of a dense array, for `sizes` given from the fastest axis to the slowest.
 pub(crate) fn dense_strides(dtype: Dtype, sizes: impl Iterator<Item = u64>) -> Vec<i64> {
@@ -83,8 +81,8 @@ pub(crate) fn view(
     })
 }
 
-/// Shows any transposes in it as such, so that writers take them in tiles. Each of `axes` is a size
-/// and a stride in bytes.
+/// Makes a large view a transpose of one that goes through `source` in order. Each of `axes` is a
+/// size and a stride in bytes.
 fn arranged(
     source: &ContentRef,
     dtype: Dtype,
@@ -92,26 +90,16 @@ fn arranged(
     axes: &[(u64, i64)],
     is_big_endian: bool,
 ) -> ContentRef {
-    let of = |axes: &mut dyn Iterator<Item = &(u64, i64)>| {
-        let (shape, strides): (Vec<_>, Vec<_>) = axes.copied().unzip();
-        tensor(source, Spec::new(dtype, shape), first, &strides, is_big_endian)
-    };
-    let is_transpose = |axes: &[(u64, i64)]| {
-        let bytes = axes.iter().map(|(size, _)| size).product::<u64>() * dtype.width();
-        axes.len() > 1 && bytes >= LARGE && axes[0].1 > 0 && axes.is_sorted_by(|a, b| a.1 < b.1)
-    };
-    match axes {
-        _ if is_transpose(axes) => of(&mut axes.iter().rev()).transposed().content,
-        &[(count @ ..=MOST_MATRICES, stride), ref inner @ ..]
-            if stride > 0 && is_transpose(inner) =>
-        {
-            let matrix = |number| {
-                arranged(source, dtype, first + number * stride as u64, inner, is_big_endian)
-            };
-            content::concat((0..count).map(matrix))
-        }
-        _ => of(&mut axes.iter()).content,
+    let numbers = || (0..axes.len()).collect::<Vec<_>>();
+    let bytes = axes.iter().map(|(size, _)| size).product::<u64>() * dtype.width();
+    let mut as_stored = numbers();
+    if bytes >= LARGE && axes.iter().all(|&(_, stride)| stride > 0) {
+        as_stored.sort_by_key(|&axis| -axes[axis].1);
     }
+    let (shape, strides): (Vec<_>, Vec<_>) = as_stored.iter().map(|&axis| axes[axis]).unzip();
+    let mut order = numbers();
+    order.sort_by_key(|&axis| as_stored[axis]);
+    tensor(source, Spec::new(dtype, shape), first, &strides, is_big_endian).permuted(&order).content
 }
 
 impl Tensor {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{self, Content, ContentRef, Found};
+use super::content::{self, Content, ContentRef, Visitor};
 use super::index::Item;
 use crate::error::{Defect, Result};
 use crate::format::dtype::Spec;
@@ -190,9 +190,9 @@ impl Content for Interleaved {
         costs.max().unwrap_or(0).saturating_add(length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         for (part, range) in self.shares(offset, length) {
-            part.content.visit_inputs(range.start, range.end - range.start, found);
+            part.content.visit_inputs(range.start, range.end - range.start, visitor);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{Content, ContentRef, Found};
+use super::content::{Content, ContentRef, Visitor};
 use crate::error::Result;
 use crate::format::block_values;
 use crate::format::dtype::{Block, Dtype, Spec};
@@ -77,8 +77,8 @@ impl Content for Decoded {
         self.stored.cost(start, count).max(length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         let (start, count) = self.stored_range(offset, length);
-        self.stored.visit_inputs(start, count, found);
+        self.stored.visit_inputs(start, count, visitor);
     }
 }

@@ -27,11 +27,7 @@ impl Tensor {
         if self.dtype() == to || !self.dtype().is_castable() {
             return self.clone();
         }
-        // A transpose is cast in the order in which it is stored, so that it stays one.
-        match self.as_stored() {
-            Some(stored) => stored.cast_watched(to, overflow).transposed(),
-            None => self.converted(to, overflow),
-        }
+        Self::elementwise(vec![self.clone()], |inputs| inputs[0].converted(to, overflow))
     }
 
     /// `to` is castable, and this tensor holds floats.

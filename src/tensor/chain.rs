@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{Content, ContentRef, Extent, Found, Step, Transpose, Visitor};
+use super::content::{Content, ContentRef, Extent, Step, Transpose, Visitor};
 use crate::error::{Error, Result};
 
 /// The most steps that a tensor can be made by. The dearest kind takes half of a thread's 2 MiB.
@@ -83,9 +83,9 @@ impl Content for Counted {
         self.content.cost(offset, length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        if found.enters(self.step) {
-            self.content.visit_inputs(offset, length, found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        if visitor.enters(self.step) {
+            self.content.visit_inputs(offset, length, visitor);
         }
     }
 
@@ -94,6 +94,12 @@ impl Content for Counted {
     }
 
     fn transposes(&self) -> Vec<(u64, Transpose)> {
-        self.content.transposes()
+        let mut transposes = self.content.transposes();
+        // What is computed from one as it is stored is still made by this step.
+        for (_, transpose) in &mut transposes {
+            let content = transpose.stored.clone();
+            transpose.stored = Arc::new(Self { content, step: self.step });
+        }
+        transposes
     }
 }

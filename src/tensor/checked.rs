@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indexmap::IndexMap;
 
 use super::checksum::Checksum;
-use super::content::{self, Content, ContentRef, Extent, Found, Progress, Step, Visitor};
+use super::content::{self, Content, ContentRef, Extent, Progress, Step, Visitor};
 use crate::error::Result;
 
 /// `bytes`, whose reads go into `checksum`.
@@ -61,11 +61,11 @@ impl Content for Checked {
         self.bytes.cost(offset, length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        if !found.wants_checksums() {
-            self.bytes.visit_inputs(offset, length, found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        if !visitor.wants_checksums() {
+            self.bytes.visit_inputs(offset, length, visitor);
         } else if length > 0 {
-            found.visit_checked(&self.bytes, &self.checksum, offset);
+            visitor.visit_checked(&self.bytes, &self.checksum, offset);
         }
     }
 

@@ -20,9 +20,7 @@ pub(crate) const MEMORY_REQUEST: u64 = 128;
 /// The cost of one step of long work, and so how long an interruption can take.
 pub(crate) const EFFORT: u64 = 16 << 20;
 
-pub(crate) type Found<'a> = &'a mut dyn Visitor;
-
-/// Is told of stored runs.
+/// Walks down from a content to all that it is made from. It is told of each stored run.
 pub(crate) trait Visitor {
     fn visit(&mut self, run: Extent);
 
@@ -40,10 +38,22 @@ pub(crate) trait Visitor {
     /// Is told that `bytes`, which have a checksum, are read from `offset` on.
     fn visit_checked(&mut self, _bytes: &ContentRef, _checksum: &Arc<Checksum>, _offset: u64) {}
 
+    /// Whether it is to be told of the passes that are not done, and of nothing under the others.
+    fn wants_passes(&self) -> bool {
+        false
+    }
+
+    fn visit_pass(&mut self, _pass: &dyn PendingPass) {}
+
     /// Whether to go on to what an edit or a slice is made from.
     fn enters(&mut self, _step: Step) -> bool {
         true
     }
+}
+
+/// A [pass](super::pass) over a tensor that a read needs, and that has not been made yet.
+pub(crate) trait PendingPass {
+    fn run(&self, progress: Progress<'_>) -> Result<()>;
 }
 
 /// An edit or a slice of a tensor.
@@ -72,8 +82,8 @@ pub(crate) trait Content: Send + Sync {
         FILE_REQUEST + length
     }
 
-    /// Tells `found` of each stored run that such a read may depend on, however it is computed.
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>);
+    /// Tells `visitor` of each stored run that such a read may depend on, however it is computed.
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor);
 
     /// Where the bytes from `offset` on are stored, if they are stored as they read.
     fn extent(&self, _offset: u64) -> Option<Extent> {
@@ -86,14 +96,9 @@ pub(crate) trait Content: Send + Sync {
         Vec::new()
     }
 
-    /// False while even a small read would first have to go through a whole tensor.
+    /// False for a small file that is the result of a pass, until that has been made.
     fn is_ready(&self) -> bool {
         true
-    }
-
-    /// Does that work, in a way that can be followed and stopped.
-    fn prepare(&self, _progress: Progress<'_>) -> Result<()> {
-        Ok(())
     }
 }
 
@@ -105,11 +110,14 @@ pub(crate) struct Extent {
     pub length: u64,
 }
 
-/// A row-major array of `shape` that is stored column-major. It is not empty.
+/// A row-major array that is stored with its axes in another order.
 #[derive(Clone)]
 pub(crate) struct Transpose {
     pub stored: ContentRef,
+    /// At least two sizes, and none is zero.
     pub shape: Box<[u64]>,
+    /// For each axis, its number in `stored`, which is row-major too.
+    pub order: Box<[usize]>,
 }
 
 impl dyn Content + '_ {
@@ -216,8 +224,8 @@ impl Content for Stored {
         self.0.request_cost() + length
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        found.visit(Extent { blob: self.0.clone(), offset, length });
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        visitor.visit(Extent { blob: self.0.clone(), offset, length });
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {
@@ -246,7 +254,7 @@ impl Content for Bytes {
         MEMORY_REQUEST + length
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
+    fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn Visitor) {}
 }
 
 /// `length` bytes of `whole`, from `start`.
@@ -273,8 +281,8 @@ impl Content for Range {
         self.whole.cost(self.start + offset, length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        self.whole.visit_inputs(self.start + offset, length, found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        self.whole.visit_inputs(self.start + offset, length, visitor);
     }
 
     fn extent(&self, offset: u64) -> Option<Extent> {
@@ -350,9 +358,9 @@ impl Content for Concat {
         parts.map(|(part, offset, length)| part.cost(offset, length)).fold(0, u64::saturating_add)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         for (part, offset, length) in self.within(offset, length) {
-            part.visit_inputs(offset, length, found);
+            part.visit_inputs(offset, length, visitor);
         }
     }
 
@@ -389,7 +397,7 @@ impl<F: Fn() -> String + Send + Sync> Content for Rendered<F> {
         Bytes((self.render)().into_bytes()).read_at(offset, buffer)
     }
 
-    fn visit_inputs(&self, _: u64, _: u64, _: Found<'_>) {}
+    fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn Visitor) {}
 }
 
 impl std::fmt::Debug for dyn Content {

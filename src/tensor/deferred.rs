@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 
-use super::content::{Content, ContentRef, Found};
+use super::content::{Content, ContentRef, Visitor};
 use crate::error::Result;
 
 /// The `length` bytes that `find` gives, which lie somewhere in `span`. Locally they are found at
@@ -51,11 +51,11 @@ impl<F: Fn() -> Result<ContentRef> + Send + Sync> Content for Deferred<F> {
         self.span.cost(start, length.min(self.span.len() - start))
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        if let Some(content) = self.found.get().filter(|_| found.wants_checksums()) {
-            return content.visit_inputs(offset, length, found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        if let Some(content) = self.found.get().filter(|_| visitor.wants_checksums()) {
+            return content.visit_inputs(offset, length, visitor);
         }
         let (start, length) = self.around(offset, length);
-        self.span.visit_inputs(start, length, found);
+        self.span.visit_inputs(start, length, visitor);
     }
 }

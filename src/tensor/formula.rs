@@ -5,19 +5,20 @@ use std::sync::atomic::AtomicBool;
 
 use super::Tensor;
 use super::content::ContentRef;
+use super::pass::Pass;
 use super::real::Real;
 use super::records::{BATCH, alongside, in_batches};
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 
-/// The longest row that is always computed in one batch.
+/// The most values in a row that is always computed in one batch.
 const LONGEST_ROW: u64 = 1 << 20;
 
 /// An array in row-major order. A value must not depend on which others are read with it.
 #[derive(Clone)]
 pub(crate) struct Formula<T = f32> {
     pub shape: Box<[u64]>,
-    /// What it reads. That is gone through in step with it.
+    /// The content that it reads. Any share of its values needs about the same share of that.
     pub inputs: ContentRef,
     /// How many values are best computed at a time.
     pub batch: usize,
@@ -59,6 +60,11 @@ impl<T: Real> Formula<T> {
     /// The same, for one of which any value may need the whole.
     pub fn reading_all_of(self, other: &ContentRef) -> Self {
         Self { inputs: alongside(&self.inputs, other, false), ..self }
+    }
+
+    /// Makes it known that its values need `pass`, which is over its own inputs.
+    pub fn after<V: Send + Sync + 'static>(self, pass: &Arc<Pass<V>>) -> Self {
+        Self { inputs: pass.as_input(), ..self }
     }
 
     pub fn in_batches_of(mut self, batch: usize) -> Self {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{self, Content, ContentRef, Found};
+use super::content::{self, Content, ContentRef, Visitor};
 use super::strided::{Axis, take_run};
 use crate::error::Result;
 use crate::format::dtype::Spec;
@@ -216,19 +216,19 @@ impl Content for Gathered {
         self.runs * self.run
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        if !found.wants_each_read() {
-            return self.source.visit_inputs(0, self.source.len(), found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        if !visitor.wants_each_read() {
+            return self.source.visit_inputs(0, self.source.len(), visitor);
         }
         let (first, end) = (offset / self.run, (offset + length).div_ceil(self.run));
         if end - first == 1 {
             let start = self.places(first..end)[0] + offset % self.run;
-            return self.source.visit_inputs(start, length, found);
+            return self.source.visit_inputs(start, length, visitor);
         }
         for first in (first..end).step_by(WINDOW as usize) {
             for Request { bytes, .. } in self.requests(&self.places(first..end.min(first + WINDOW)))
             {
-                self.source.visit_inputs(bytes.start, bytes.end - bytes.start, found);
+                self.source.visit_inputs(bytes.start, bytes.end - bytes.start, visitor);
             }
         }
     }

@@ -11,7 +11,7 @@ use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
 
 use super::checksum::Checksum;
-use super::content::{Content, ContentRef, Found};
+use super::content::{Content, ContentRef, Visitor};
 use crate::error::Result;
 use crate::storage::per_process::{PerProcess, lock};
 
@@ -147,9 +147,9 @@ impl Content for Inflated {
         self.deflated.cost(start, deflated).max(LEAST_SPACING) + length
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         let (start, length) = self.share(offset, length);
-        self.deflated.visit_inputs(start, length, found);
+        self.deflated.visit_inputs(start, length, visitor);
     }
 }
 

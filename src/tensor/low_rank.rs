@@ -1,18 +1,19 @@
 //! Adding the product of two thin matrices to a tensor.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
 use multiversion::multiversion;
 
 use super::Tensor;
+use super::content::Progress;
 use super::formula::{Formula, by_rows};
-use super::kept::Kept;
+use super::lru::LruCache;
 use super::overflow::watching;
+use super::pass::Pass;
 use super::real::Real;
 use crate::error::Result;
-use crate::storage::per_process::{PerProcess, lock};
 
 /// The matrix crate rearranges the right factor on every call, so a call should have many rows. With
 /// more values than this, the allocator gives their memory back to the kernel after each batch.
@@ -21,6 +22,9 @@ const BATCH: usize = 1 << 17;
 const TILE: usize = 16;
 /// The columns in a call: few enough that the product stays in a core's cache until it is added.
 const STRIP: usize = 512;
+/// The most bytes in a row that is read whole for its norm. A slice cuts longer reads up, and each
+/// part would be widened to the row again.
+const LONG_ROW: u64 = 256 << 10;
 
 /// What is added to a tensor, which is taken as a matrix with its first axis for rows.
 #[derive(Clone)]
@@ -30,21 +34,22 @@ pub(crate) struct Update {
     /// [rank, columns], and not empty.
     pub right: Tensor,
     pub scale: f64,
-    /// The length that each row or column of the sum is then given.
-    pub lengths: Option<Lengths>,
+    pub magnitudes: Option<Magnitudes>,
 }
 
+/// DoRA's magnitude vector: the norm that each row or each column of the sum is given.
 #[derive(Clone)]
-pub(crate) enum Lengths {
-    OfRows(Tensor),
-    OfColumns(Tensor),
+pub(crate) struct Magnitudes {
+    pub values: Tensor,
+    pub are_of_columns: bool,
 }
 
 impl Update {
     /// Reading a value that is finite in `values` and not in the result sets `overflow`.
     pub fn added_to<T: Real>(&self, values: Formula<T>, overflow: &Arc<AtomicBool>) -> Formula<T> {
         let flag = overflow.clone();
-        let (update, kept) = (self.clone(), Kept::new());
+        let update = self.clone();
+        let cache = LruCache::new();
         let columns = self.right.elements() / self.right.shape()[0];
         let tiles = TILE * columns as usize;
         let batch = if tiles > BATCH { BATCH } else { BATCH / tiles * tiles };
@@ -52,17 +57,16 @@ impl Update {
         let sum = sum.in_batches_of(batch).map(move |first, values| {
             let count = update.right.elements() as usize;
             let read = || T::read(&update.right, 0, count);
-            let right = kept.get(0, (count * size_of::<T>()) as u64, read)?;
+            let right = cache.get(0, (count * size_of::<T>()) as u64, read)?;
             watching(&flag, values, |values| update.add_product(&right, columns, first, values))
         });
-        match &self.lengths {
+        let has_short_rows = columns * size_of::<T>() as u64 <= LONG_ROW;
+        match &self.magnitudes {
             None => sum,
-            Some(Lengths::OfRows(lengths)) => {
-                with_row_lengths(sum, columns, lengths, overflow.clone())
+            Some(Magnitudes { values, are_of_columns: false }) if has_short_rows => {
+                with_row_norms(sum, columns, values, overflow.clone())
             }
-            Some(Lengths::OfColumns(lengths)) => {
-                with_column_lengths(sum, columns, lengths, overflow.clone())
-            }
+            Some(magnitudes) => with_norms_by_pass(sum, columns, magnitudes, overflow.clone()),
         }
     }
 
@@ -125,25 +129,22 @@ fn add_scaled<T: Real>(values: &mut [T], products: &[T], scale: T) {
 }
 
 /// Any value needs the whole of its row.
-fn with_row_lengths<T: Real>(
+fn with_row_norms<T: Real>(
     values: Formula<T>,
     columns: u64,
-    lengths: &Tensor,
+    magnitudes: &Tensor,
     overflow: Arc<AtomicBool>,
 ) -> Formula<T> {
-    let (batch, values, lengths) =
-        (values.batch, values.reading(&lengths.content), lengths.clone());
+    let (batch, values, magnitudes) =
+        (values.batch, values.reading(&magnitudes.content), magnitudes.clone());
     Formula::new(values.shape.clone(), &values.inputs.clone(), move |first, count| {
         let top = first / columns;
         let height = ((first + count as u64).div_ceil(columns) - top) as usize;
         let mut rows = values.read(top * columns, height * columns as usize)?;
-        let lengths = lengths.doubles(top, height)?;
+        let magnitudes = magnitudes.doubles(top, height)?;
         watching(&overflow, &mut rows, |rows| {
-            for (row, length) in rows.chunks_mut(columns as usize).zip(lengths) {
-                let factor = T::nearest(length / sum_of_squares(row).sqrt());
-                for value in row {
-                    *value = *value * factor;
-                }
+            for (row, wanted) in rows.chunks_mut(columns as usize).zip(magnitudes) {
+                scale(row, T::nearest(wanted / sum_of_squares(row).sqrt()));
             }
         });
         rows.drain(..(first % columns) as usize);
@@ -171,26 +172,32 @@ fn add_squares<T: Real>(sums: &mut [f64], values: &[T]) {
     }
 }
 
-/// Any value needs the whole of its column, so the first read goes through the whole matrix.
-fn with_column_lengths<T: Real>(
+/// For columns, and for rows that are too long to be read whole for each value.
+fn with_norms_by_pass<T: Real>(
     values: Formula<T>,
     columns: u64,
-    lengths: &Tensor,
+    magnitudes: &Magnitudes,
     overflow: Arc<AtomicBool>,
 ) -> Formula<T> {
     let whole = values.clone();
-    let lengths = lengths.clone();
-    // Never given up, as they would be by `Kept`: making them again takes those of each earlier edit.
-    let known = PerProcess::<Mutex<Option<Arc<[T]>>>>::new();
-    values.reading_all_of(&lengths.content).map(move |first, values| {
-        let factors = match &mut *lock(known.get()) {
-            Some(factors) => factors.clone(),
-            empty => empty.insert(column_factors(&whole, columns, &lengths)?).clone(),
-        };
+    let Magnitudes { values: wanted, are_of_columns } = magnitudes.clone();
+    let factors = Pass::new(values.inputs.clone(), move |progress| {
+        let squares = if are_of_columns { squares_of_columns } else { squares_of_rows };
+        let squares = squares(&whole, columns, progress)?;
+        let pairs = wanted.doubles(0, squares.len())?.into_iter().zip(squares);
+        Ok(pairs.map(|(wanted, sum)| T::nearest(wanted / sum.sqrt())).collect::<Vec<_>>())
+    });
+    let values = values.after(&factors);
+    values.reading_all_of(&magnitudes.values.content).map(move |first, values| {
+        let factors = factors.get()?;
         watching(&overflow, values, |values| {
-            for (_, column, part) in by_rows(first, values, columns) {
-                for (value, &factor) in part.iter_mut().zip(&factors[column as usize..]) {
-                    *value = *value * factor;
+            for (row, column, part) in by_rows(first, values, columns) {
+                if are_of_columns {
+                    for (value, &factor) in part.iter_mut().zip(&factors[column as usize..]) {
+                        *value = *value * factor;
+                    }
+                } else {
+                    scale(part, factors[row as usize]);
                 }
             }
         });
@@ -198,16 +205,39 @@ fn with_column_lengths<T: Real>(
     })
 }
 
-/// What each column has to be multiplied by, to get its length.
-fn column_factors<T: Real>(whole: &Formula<T>, columns: u64, lengths: &Tensor) -> Result<Arc<[T]>> {
+/// The sum of the squares in each column.
+fn squares_of_columns<T: Real>(
+    whole: &Formula<T>,
+    columns: u64,
+    progress: Progress<'_>,
+) -> Result<Vec<f64>> {
     let mut sums = vec![0.0; columns as usize];
     let count = whole.count();
-    for first in (0..count).step_by(BATCH) {
-        let mut values = whole.read(first, BATCH.min((count - first) as usize))?;
+    for first in (0..count).step_by(whole.batch) {
+        progress(first, count)?;
+        let mut values = whole.read(first, whole.batch.min((count - first) as usize))?;
         for (_, column, part) in by_rows(first, &mut values, columns) {
             add_squares(&mut sums[column as usize..], part);
         }
     }
-    let lengths = lengths.doubles(0, sums.len())?.into_iter().zip(sums);
-    Ok(lengths.map(|(length, sum)| T::nearest(length / sum.sqrt())).collect())
+    Ok(sums)
+}
+
+fn squares_of_rows<T: Real>(
+    whole: &Formula<T>,
+    columns: u64,
+    progress: Progress<'_>,
+) -> Result<Vec<f64>> {
+    let count = whole.count();
+    let of_row = |first| {
+        progress(first, count)?;
+        Ok(sum_of_squares(&whole.read(first, columns as usize)?))
+    };
+    (0..count).step_by(columns as usize).map(of_row).collect()
+}
+
+fn scale<T: Real>(values: &mut [T], factor: T) {
+    for value in values {
+        *value = *value * factor;
+    }
 }

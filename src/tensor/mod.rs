@@ -15,18 +15,19 @@ pub(crate) mod formula;
 mod gather;
 pub(crate) mod index;
 pub(crate) mod inflated;
-pub(crate) mod kept;
 pub(crate) mod low_rank;
+pub(crate) mod lru;
 #[cfg(feature = "python")]
 mod nibbles;
 mod overflow;
+pub(crate) mod pass;
 pub(crate) mod real;
 pub(crate) mod records;
 mod slice;
 pub(crate) mod strided;
 pub(crate) mod sum;
-mod transposed;
-mod turned;
+pub(crate) mod tiles;
+mod transpose;
 mod values;
 
 use std::fmt;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::content::{Content, ContentRef, Found};
+use super::content::{Content, ContentRef, Visitor};
 use crate::error::Result;
 
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
@@ -38,11 +38,11 @@ impl Content for Alongside {
         main.max(self.other.cost(start, length))
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        self.main.visit_inputs(offset, length, found);
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        self.main.visit_inputs(offset, length, visitor);
         let (offset, length) = if self.is_in_step { (offset, length) } else { (0, self.len()) };
         let (start, length) = share_of(&*self.other, self.len(), offset, length);
-        self.other.visit_inputs(start, length, found);
+        self.other.visit_inputs(start, length, visitor);
     }
 }
 
@@ -92,9 +92,9 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
         self.source.cost(start, in_source).max(length)
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         let (start, length) = share_of(&*self.source, self.len(), offset, length);
-        self.source.visit_inputs(start, length, found);
+        self.source.visit_inputs(start, length, visitor);
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {

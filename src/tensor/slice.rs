@@ -1,12 +1,14 @@
 //! `tensor[index]`, planned by arithmetic alone.
 
+use super::Tensor;
+use super::content::{self, ContentRef};
 use super::index::{self, Item};
 use super::strided::{self, Axis};
-use super::{Tensor, content};
 use crate::error::{Error, Result, counted};
 use crate::format::dtype::Spec;
 
 /// What an index takes from one axis.
+#[derive(Clone, Copy)]
 struct Selection {
     first: u64,
     count: u64,
@@ -45,8 +47,22 @@ impl Tensor {
         if spec.shape.contains(&0) {
             return Ok(Self { spec, content: content::bytes([]) });
         }
+        let Some((stored, order)) = self.as_transpose() else {
+            return Ok(Self { spec, content: self.selected(&selections)? });
+        };
+        let of_long_axes = selections.iter().zip(self.shape()).filter(|(_, size)| **size > 1);
+        let mut as_stored: Vec<_> = order.iter().zip(of_long_axes).collect();
+        as_stored.sort_by_key(|(axis, _)| **axis);
+        let selections: Vec<_> =
+            as_stored.into_iter().map(|(_, (selection, _))| *selection).collect();
+        let counts: Vec<_> = selections.iter().map(|selection| selection.count).collect();
+        let part =
+            Self { spec: Spec::new(self.dtype(), counts), content: stored.selected(&selections)? };
+        Ok(Self { spec, content: part.permuted(&order).content })
+    }
 
-        // Nothing is empty from here on, so every product is at most the tensor's element count.
+    /// No selection is empty, so every product here is at most the tensor's element count.
+    fn selected(&self, selections: &[Selection]) -> Result<ContentRef> {
         let (mut first, mut stride, mut axes) = (0, 1, Vec::new());
         for (selection, size) in selections.iter().zip(self.shape()).rev() {
             first += selection.first * stride;
@@ -57,7 +73,7 @@ impl Tensor {
         }
         axes.reverse();
         let content = strided::elements(&self.content, self.dtype(), first, axes);
-        let content = content.ok_or_else(|| {
+        content.ok_or_else(|| {
             if let Some(block) = self.dtype().block() {
                 let (dtype, values) = (self.dtype(), block.values);
                 return Error::bad_slice(format!("the slice cuts through a block of {dtype} data"))
@@ -68,8 +84,7 @@ impl Tensor {
             }
             Error::bad_slice(format!("the slice cuts through a byte of {} data", self.dtype()))
                 .with_hint("take runs that start and end on whole bytes along the last axis")
-        })?;
-        Ok(Self { spec, content })
+        })
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::content::{self, Content, ContentRef, Found};
+use super::content::{self, Content, ContentRef, Visitor};
 use crate::error::Result;
 use crate::format::dtype::Dtype;
 
@@ -88,17 +88,17 @@ impl Content for Strided {
         self.length
     }
 
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        if found.wants_each_read() {
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        if visitor.wants_each_read() {
             for Part { from, steps, length, .. } in self.parts(offset, length) {
-                self.visit_reads(from, &steps, self.run.min(length), found);
+                self.visit_reads(from, &steps, self.run.min(length), visitor);
             }
             return;
         }
         let reach = |step: &Step| step.from * (step.count - 1) as i64;
         let below: u64 = self.steps.iter().map(|step| reach(step).min(0).unsigned_abs()).sum();
         let span: u64 = self.steps.iter().map(|step| reach(step).unsigned_abs()).sum();
-        self.source.visit_inputs(self.start - below, span + self.run, found);
+        self.source.visit_inputs(self.start - below, span + self.run, visitor);
     }
 
     fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {
@@ -177,12 +177,12 @@ impl Strided {
         })
     }
 
-    fn visit_reads(&self, from: i64, steps: &[Step], run: u64, found: Found<'_>) {
+    fn visit_reads(&self, from: i64, steps: &[Step], run: u64, visitor: &mut dyn Visitor) {
         match (steps.split_first(), self.dense_span(steps)) {
-            (None, _) => self.source.visit_inputs(from as u64, run, found),
-            (_, Some(span)) => self.source.visit_inputs(from as u64, span, found),
+            (None, _) => self.source.visit_inputs(from as u64, run, visitor),
+            (_, Some(span)) => self.source.visit_inputs(from as u64, span, visitor),
             (Some((outer, inner)), None) => (0..outer.count as i64)
-                .for_each(|index| self.visit_reads(from + outer.from * index, inner, run, found)),
+                .for_each(|index| self.visit_reads(from + outer.from * index, inner, run, visitor)),
         }
     }
 

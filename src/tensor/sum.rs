@@ -35,6 +35,16 @@ pub(crate) struct WeightedSum {
 impl WeightedSum {
     /// Reading a value that is finite in its own tensor and not in the result sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+        let (tensors, factors): (Vec<_>, Vec<_>) =
+            [self.own].into_iter().chain(self.others).unzip();
+        Tensor::elementwise(tensors, |tensors| {
+            let mut others: Vec<_> = tensors.into_iter().zip(factors).collect();
+            let own = others.remove(0);
+            Self { own, others, divisor: self.divisor }.in_order(to, overflow)
+        })
+    }
+
+    fn in_order(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
         let (own, factor) = &self.own;
         let steps = own.steps() + self.others.iter().map(|(other, _)| other.steps()).sum::<u64>();
         let terms = (*factor != 0.0).then_some(&self.own).into_iter().chain(&self.others);

@@ -10,7 +10,8 @@ use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
 use crate::load::parallel::{self, Batches, Piece, Remote};
 use crate::tensor::checked::{Slices, verify};
-use crate::tensor::content::{ContentRef, Extent, Progress};
+use crate::tensor::content::{ContentRef, Extent, Progress, Transpose};
+use crate::tensor::tiles::TILE;
 
 const CHUNK: u64 = 1 << 20;
 /// The most that is copied before the disk is told to start on it.
@@ -27,7 +28,10 @@ pub(crate) fn copy(
     let (mut offset, mut started, total) = (0, 0, content.len());
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
     let (mut kernel_can_copy, remote) = (true, Remote::of(content));
-    let (mut transposes, mut tile) = (content.transposes().into_iter().peekable(), Vec::new());
+    // Tiles are not read ahead. A remote transpose that is no larger than one loses nothing in order.
+    let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
+    let mut transposes = content.transposes().into_iter().filter(is_tiled).peekable();
+    let mut tile = Vec::new();
     while offset < total {
         progress(offset, total)?;
         let mut length = 0;
@@ -59,8 +63,11 @@ pub(crate) fn copy(
                     disk.write(file, piece.offset, buffer).context("write", name)
                 })
             };
-            let batches =
-                Batches { all: pieces, remote: remote.as_ref().map(|it| it.from(offset)) };
+            let batches = Batches {
+                contents: vec![content.clone()],
+                all: pieces,
+                remote: remote.as_ref().map(|it| it.from(offset)),
+            };
             parallel::each(&batches, &mut buffers, write, &mut |done, _| {
                 progress(offset + done, total)
             })?;

@@ -88,6 +88,7 @@ impl Writer {
             return Err(Error::invalid(format!("the tensor {} was added twice", quoted(&name))));
         }
         let mut end = self.length;
+        tensor.content.prepare(0, tensor.nbytes(), progress)?;
         tensor.content.stream(|chunk| {
             progress(end, end)?;
             super::headroom::write_at(&self.waiting, end, chunk)

@@ -7,7 +7,7 @@ use super::settings::{Settings, unknown};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Examples, Result, quoted};
 use crate::tensor::Tensor;
-use crate::tensor::low_rank::{Lengths, Update};
+use crate::tensor::low_rank::{Magnitudes, Update};
 
 /// What an adapter does to one tensor of its base.
 pub(super) struct Target<'a> {
@@ -156,14 +156,18 @@ impl Factors {
 
     /// `None` unless they fit a weight of this shape.
     pub fn update(&self, shape: &[u64], is_transposed: bool) -> Option<Update> {
-        let (mut own, scale, magnitudes) = (self.shape(), self.scale, self.magnitudes.clone());
+        let mut own = self.shape();
+        let scale = self.scale;
+        let magnitudes = self.magnitudes.clone();
+        let magnitudes =
+            magnitudes.map(|values| Magnitudes { values, are_of_columns: is_transposed });
         if is_transposed {
             own.reverse();
             return (own.len() == 2 && own == shape).then(|| Update {
-                left: self.down.turned(),
-                right: self.up.turned(),
+                left: self.down.matrix_transposed(),
+                right: self.up.matrix_transposed(),
                 scale,
-                lengths: magnitudes.map(Lengths::OfColumns),
+                magnitudes,
             });
         }
         // A layer can be linear in one library and a convolution of size 1 in another.
@@ -173,7 +177,7 @@ impl Factors {
             left: self.up.clone(),
             right: self.down.clone(),
             scale,
-            lengths: magnitudes.map(Lengths::OfRows),
+            magnitudes,
         })
     }
 }

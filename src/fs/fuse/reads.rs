@@ -54,7 +54,10 @@ impl Scans {
             let is_open = self.0.lock().contains_key(&file);
             if is_open { Ok(()) } else { Err(Error::errno(libc::EINTR)) }
         };
-        let scanned = answer(|| check().and_then(|()| reader.content.prepare(&mut |_, _| check())));
+        let content = &reader.content;
+        let scanned = answer(|| {
+            check().and_then(|()| content.prepare(0, content.len(), &mut |_, _| check()))
+        });
         let reads = self.0.lock().remove(&file);
         for read in reads.unwrap_or_default() {
             match scanned {

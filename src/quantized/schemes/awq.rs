@@ -40,6 +40,6 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let [codes, zeros] = [packed, zeros].map(|it| codes::down_columns(it, ORDER, Meaning::Plus(0)));
     let blocks = Blocks::new(1, inputs / groups);
     let values = blocks.apply(codes, Minus, zeros)?;
-    let values = blocks.apply(values, Times, Formula::of(&scales.turned()))?;
+    let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;
     Ok(Plain::new(pieces.beside("weight"), values, "AWQ, 4 bits"))
 }

@@ -175,6 +175,11 @@ fn zero_points(stored: &Tensor, bits: u64, shape: &[u64]) -> Result<Formula> {
     let (&[.., rows, _], I32, 2..) = (shape, stored.dtype(), stored.shape().len()) else {
         return Ok(Formula::of(stored));
     };
-    let zeros = codes::along_rows(&stored.turned(), bits, rows, Meaning::Plus(-1 << (bits - 1)))?;
-    Ok(Formula::of(&zeros.rounded(F32, None).turned()))
+    let zeros = codes::along_rows(
+        &stored.matrix_transposed(),
+        bits,
+        rows,
+        Meaning::Plus(-1 << (bits - 1)),
+    )?;
+    Ok(Formula::of(&zeros.rounded(F32, None).matrix_transposed()))
 }

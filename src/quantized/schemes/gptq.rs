@@ -60,9 +60,10 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         3 => codes::along_rows(zeros, bits, outputs, Meaning::Next),
         _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Meaning::Plus(0)),
     };
-    let codes = codes::along_rows(&packed.turned(), bits, inputs, Meaning::Plus(0))?;
-    let values = blocks.apply(codes, Minus, Formula::of(&zeros?.rounded(F32, None).turned()))?;
-    let values = blocks.apply(values, Times, Formula::of(&scales.turned()))?;
+    let codes = codes::along_rows(&packed.matrix_transposed(), bits, inputs, Meaning::Plus(0))?;
+    let values =
+        blocks.apply(codes, Minus, Formula::of(&zeros?.rounded(F32, None).matrix_transposed()))?;
+    let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;
     let plain = Plain::new(pieces.beside("weight"), values, format!("GPTQ, {bits} bits"));
     Ok(Plain { is_transposed: part.is_transposing(pieces.name), ..plain })
 }

@@ -30,6 +30,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     // The plain model has each expert as [inputs, outputs].
     let words = pieces.codes.viewed(Dtype::U32, &[experts, outputs, 4 * groups]);
     let codes = codes::down_columns(&words, [0, 1, 2, 3, 4, 5, 6, 7], Meaning::E2M1);
-    let values = Blocks::new(32, 1).apply(codes, Times, Formula::of(&scales.turned()))?;
+    let values =
+        Blocks::new(32, 1).apply(codes, Times, Formula::of(&scales.matrix_transposed()))?;
     Ok(Plain::new(name, values, "MXFP4"))
 }

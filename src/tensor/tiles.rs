@@ -1,79 +1,32 @@
-//! Arrays that are stored in Fortran order.
+//! Reading a transpose in tiles.
 //!
-//! Any run of rows takes a read for each column, so reading one in order and in bounded memory is
-//! quadratic. A tile has long runs both where it is stored and where it goes.
+//! Any run of its rows takes a read for each column. A tile has long runs both where it is stored
+//! and where it goes, so a writer that can take them in any order reads and writes each byte once.
 
-use std::sync::Arc;
-
-use super::Tensor;
-use super::content::{Content, ContentRef, Found, Transpose};
+use super::content::{ContentRef, Transpose};
 use super::strided::{self, Axis};
 use crate::error::Result;
 
 /// The most bytes in a tile.
-const TILE: u64 = 16 << 20;
+pub(crate) const TILE: u64 = 16 << 20;
 /// About how much of a tile is read at a time: little enough to stay in a core's cache.
 const BAND: u64 = 256 << 10;
-/// The side of the squares that are turned one at a time. A row of one is a line of that cache.
+/// The side of the squares that are transposed one at a time. A row of one is a line of that cache.
 const SQUARE: usize = 16;
-
-impl Tensor {
-    /// This tensor with its axes reversed. Its elements are whole bytes.
-    pub(crate) fn transposed(&self) -> Self {
-        let mut spec = self.spec.clone();
-        spec.shape.reverse();
-        if self.nbytes() == 0 {
-            return Self { spec, content: self.content.clone() };
-        }
-        let transpose = Transpose { stored: self.content.clone(), shape: spec.shape.clone() };
-        let in_order = transpose.part(&vec![0; spec.shape.len()], &spec.shape);
-        Self { spec, content: Arc::new(Transposed { transpose, in_order }) }
-    }
-
-    /// The tensor that this one is the transpose of, if it is one.
-    pub(crate) fn as_stored(&self) -> Option<Self> {
-        let (_, Transpose { stored, shape }) = self.content.transposes().pop()?;
-        let mut spec = self.spec.clone();
-        spec.shape.reverse();
-        (*shape == *self.shape() && stored.len() == self.nbytes())
-            .then_some(Self { spec, content: stored })
-    }
-}
-
-struct Transposed {
-    transpose: Transpose,
-    in_order: ContentRef,
-}
-
-impl Content for Transposed {
-    fn len(&self) -> u64 {
-        self.in_order.len()
-    }
-
-    fn visit_inputs(&self, offset: u64, length: u64, found: Found<'_>) {
-        self.in_order.visit_inputs(offset, length, found);
-    }
-
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.in_order.read_at(offset, buffer)
-    }
-
-    fn cost(&self, offset: u64, length: u64) -> u64 {
-        self.in_order.cost(offset, length)
-    }
-
-    fn transposes(&self) -> Vec<(u64, Transpose)> {
-        vec![(0, self.transpose.clone())]
-    }
-}
+/// The matrices of a batch are read one at a time if each has this many elements in a tile.
+const MATRIX: u64 = 4096;
 
 /// The position in an array of `shape` of the element that is `number` in row-major order.
-fn position(mut number: u64, shape: &[u64]) -> Vec<u64> {
+pub(super) fn position(mut number: u64, shape: &[u64]) -> Vec<u64> {
     let mut position = vec![0; shape.len()];
     for (at, size) in position.iter_mut().zip(shape).rev() {
         (*at, number) = (number % size, number / size);
     }
     position
+}
+
+fn dot(indices: &[u64], strides: &[u64]) -> u64 {
+    indices.iter().zip(strides).map(|(index, stride)| index * stride).sum()
 }
 
 /// How much of each axis, from the fastest, makes a run of `run` elements.
@@ -84,28 +37,49 @@ fn extents_for(run: u64, sizes: impl Iterator<Item = u64>) -> Vec<u64> {
 }
 
 impl Transpose {
-    fn width(&self) -> u64 {
+    /// The bytes in an element.
+    pub(super) fn width(&self) -> u64 {
         self.stored.len() / self.shape.iter().product::<u64>()
     }
 
-    /// The box that has `extents` from `corner`, row-major.
-    fn part(&self, corner: &[u64], extents: &[u64]) -> ContentRef {
-        let (mut start, mut stride, mut axes) = (0, self.width(), Vec::new());
-        for ((at, &count), size) in corner.iter().zip(extents).zip(&self.shape) {
-            start += at * stride;
-            axes.push(Axis { count, stride: stride as i64 });
-            stride *= size;
+    /// Its axes, from the one that is fastest where it is stored.
+    fn axes_as_stored(&self) -> Vec<usize> {
+        let mut axes: Vec<_> = (0..self.shape.len()).collect();
+        axes.sort_by_key(|&axis| std::cmp::Reverse(self.order[axis]));
+        axes
+    }
+
+    /// The stored bytes between neighbours along each axis.
+    fn strides(&self) -> Vec<u64> {
+        let mut strides = vec![0; self.shape.len()];
+        let mut stride = self.width();
+        for axis in self.axes_as_stored() {
+            strides[axis] = stride;
+            stride *= self.shape[axis];
         }
-        axes.push(Axis { count: self.width(), stride: 1 });
-        strided::bytes(&self.stored, start, axes)
+        strides
+    }
+
+    /// The box that has `extents` from `corner`, row-major.
+    pub(super) fn part(&self, corner: &[u64], extents: &[u64]) -> ContentRef {
+        let strides = self.strides();
+        let axes = extents.iter().zip(&strides);
+        let axes = axes.map(|(&count, &stride)| Axis { count, stride: stride as i64 });
+        let bytes = Axis { count: self.width(), stride: 1 };
+        strided::bytes(&self.stored, dot(corner, &strides), axes.chain([bytes]).collect())
     }
 
     /// The tile of at most `limit` bytes whose runs are longest in both orders.
     fn tile(&self, limit: u64) -> Vec<u64> {
+        let as_stored = self.axes_as_stored();
         let with_runs_of = |run| -> Vec<u64> {
-            let stored = extents_for(run, self.shape.iter().copied());
-            let wanted = extents_for(run, self.shape.iter().copied().rev());
-            stored.into_iter().zip(wanted.into_iter().rev()).map(|(a, b)| a.max(b)).collect()
+            let mut tile = extents_for(run, self.shape.iter().copied().rev());
+            tile.reverse();
+            let stored = extents_for(run, as_stored.iter().map(|&axis| self.shape[axis]));
+            for (&axis, extent) in as_stored.iter().zip(stored) {
+                tile[axis] = tile[axis].max(extent);
+            }
+            tile
         };
         // Rows a power of two long would compete for the same few lines of the processor's cache.
         let runs = (0..=30).rev().map(|power| (125 << power) >> 6);
@@ -126,26 +100,33 @@ impl Transpose {
     /// Fills `out` with the box that has `extents` from `corner`.
     pub(super) fn read_tile(&self, corner: &[u64], extents: &[u64], out: &mut [u8]) -> Result<()> {
         let width = self.width();
-        let turn = match (extents.len(), width) {
-            (2, 1) => turn::<1>,
-            (2, 2) => turn::<2>,
-            (2, 4) => turn::<4>,
-            (2, 8) => turn::<8>,
+        let strides = self.strides();
+        let batch = extents.len() - 2;
+        let [rows, columns] = [extents[batch], extents[batch + 1]];
+        let has_matrices = strides[batch] == width && (batch == 0 || rows * columns >= MATRIX);
+        let transpose_band = match width {
+            1 if has_matrices => transpose_band::<1>,
+            2 if has_matrices => transpose_band::<2>,
+            4 if has_matrices => transpose_band::<4>,
+            8 if has_matrices => transpose_band::<8>,
             _ => return self.part(corner, extents).read_at(0, out),
         };
-        let (rows, columns, stride) = (extents[0], extents[1], self.shape[0] * width);
-        let (most, mut band) =
-            ((BAND / (rows * width) + 1).next_multiple_of(SQUARE as u64), Vec::new());
-        for first in (0..columns).step_by(most as usize) {
-            let count = most.min(columns - first);
-            let axes = vec![
-                Axis { count, stride: stride as i64 },
-                Axis { count: rows * width, stride: 1 },
-            ];
-            band.resize((count * rows * width) as usize, 0);
-            let start = (corner[1] + first) * stride + corner[0] * width;
-            strided::bytes(&self.stored, start, axes).read_at(0, &mut band)?;
-            turn(&band, rows as usize, &mut out[(first * width) as usize..], columns as usize);
+        let stride = strides[batch + 1];
+        let most = (BAND / (rows * width) + 1).next_multiple_of(SQUARE as u64);
+        let mut band = Vec::new();
+        for (out, number) in out.chunks_mut((rows * columns * width) as usize).zip(0..) {
+            let start = dot(corner, &strides) + dot(&position(number, &extents[..batch]), &strides);
+            for first in (0..columns).step_by(most as usize) {
+                let count = most.min(columns - first);
+                let axes = vec![
+                    Axis { count, stride: stride as i64 },
+                    Axis { count: rows * width, stride: 1 },
+                ];
+                band.resize((count * rows * width) as usize, 0);
+                strided::bytes(&self.stored, start + first * stride, axes).read_at(0, &mut band)?;
+                let out = &mut out[(first * width) as usize..];
+                transpose_band(&band, rows as usize, out, columns as usize);
+            }
         }
         Ok(())
     }
@@ -182,7 +163,7 @@ impl Transpose {
 
 /// Copies `band`, which is whole columns of `rows` elements each, to the first columns of `out`,
 /// whose rows have `columns` elements.
-fn turn<const WIDTH: usize>(band: &[u8], rows: usize, out: &mut [u8], columns: usize) {
+fn transpose_band<const WIDTH: usize>(band: &[u8], rows: usize, out: &mut [u8], columns: usize) {
     let (band, out) = (band.as_chunks::<WIDTH>().0, out.as_chunks_mut::<WIDTH>().0);
     let (count, mut square) = (band.len() / rows, [[[0; WIDTH]; SQUARE]; SQUARE]);
     for top in (0..rows).step_by(SQUARE) {
@@ -211,30 +192,36 @@ fn turn<const WIDTH: usize>(band: &[u8], rows: usize, out: &mut [u8], columns: u
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tensor::content;
+    use crate::tensor::content::{self, Content};
 
     proptest! {
         #![proptest_config(crate::testing::seeded(500))]
 
         #[test]
         fn tiles_have_every_byte_once(
-            shape in prop_oneof![vec(1_u64..9, 0..5), vec(1_u64..70, 2)],
-            limit in prop_oneof![2_u64..600, 600_u64..9000],
+            shape in prop_oneof![vec(1_u64..9, 2..5), vec(1_u64..70, 2), Just(vec![3, 70, 90])],
+            limit in prop_oneof![2_u64..600, 600_u64..30_000],
+            seed: u64,
         ) {
             let count: u64 = shape.iter().product();
+            let mut order: Box<[_]> = (0..shape.len()).collect();
+            fastrand::Rng::with_seed(seed).shuffle(&mut order);
+            let mut stored_shape = shape.clone();
+            order.iter().zip(&shape).for_each(|(&axis, &size)| stored_shape[axis] = size);
             // Each element holds its own row-major number.
-            let reversed: Vec<_> = shape.iter().copied().rev().collect();
             let stored = (0..count).flat_map(|number| {
-                let at = position(number, &reversed).into_iter().rev();
-                (at.zip(&shape).fold(0, |n, (at, size)| n * size + at) as u16).to_le_bytes()
+                let at = position(number, &stored_shape);
+                (order.iter().zip(&shape).fold(0, |n, (&axis, size)| n * size + at[axis]) as u16).to_le_bytes()
             });
             let stored = content::bytes(stored.collect::<Vec<_>>());
             let mut runs = Vec::new();
-            Transpose { stored, shape: shape.into() }.in_tiles_of(limit, &mut Vec::new(), |offset, run| {
+            Transpose { stored, shape: shape.into(), order }.in_tiles_of(limit, &mut Vec::new(), |offset, run| {
                 runs.extend((offset..).zip(run.iter().copied()));
                 Ok(())
             }).unwrap();
@@ -252,7 +239,7 @@ mod tests {
                 self.0
             }
 
-            fn visit_inputs(&self, _: u64, _: u64, _: content::Found<'_>) {}
+            fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn content::Visitor) {}
 
             fn read_at(&self, _: u64, _: &mut [u8]) -> Result<()> {
                 unreachable!()
@@ -262,7 +249,9 @@ mod tests {
             [&[1 << 20; 2], &[1 << 40, 2], &[3, 1 << 40], &[999; 4], &[2, 1 << 30, 2], &[2; 40]];
         for shape in shapes {
             let stored = Arc::new(Unread(shape.iter().product::<u64>() * 4));
-            let tile = Transpose { stored, shape: shape.into() }.tile(TILE);
+            let tile =
+                Transpose { stored, shape: shape.into(), order: (0..shape.len()).rev().collect() }
+                    .tile(TILE);
             let run = |axes: &mut dyn Iterator<Item = usize>| {
                 let grow = |(run, is_whole), axis: usize| {
                     if is_whole {

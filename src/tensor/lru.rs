@@ -1,0 +1,143 @@
+//! A cache of results that many reads need, within one budget for the whole process.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::error::Result;
+use crate::storage::per_process::{PerProcess, lock};
+
+/// The bytes that are cached, unless reads are seen to need more at once.
+const BUDGET: u64 = 32 << 20;
+/// The most that the budget grows by.
+const MAX_GROWTH: u64 = 224 << 20;
+/// This many results stay, whatever their size.
+const MIN_ENTRIES: usize = 4;
+/// Each is found by looking through them all.
+const MAX_ENTRIES: usize = 128;
+
+/// A cache's number, and a result's.
+type Key = (u64, u64);
+/// Empty until its first user has filled it, for which any others wait.
+type Slot = Arc<Mutex<Option<Arc<dyn Any + Send + Sync>>>>;
+
+struct Cached {
+    key: Key,
+    bytes: u64,
+    /// The number of the last lookup that wanted it.
+    used: u64,
+    slot: Slot,
+}
+
+/// A chain of edits goes round its results once for each batch. If they did not all fit, each would
+/// be evicted just before it was needed. So the budget grows when that happens, and shrinks again as
+/// reads move on to new results.
+#[derive(Default)]
+struct Shared {
+    /// The last one was used last.
+    entries: Vec<Cached>,
+    /// The keys that were evicted last, each with when it had been used.
+    evicted: VecDeque<(Key, u64)>,
+    growth: u64,
+    lookups: u64,
+}
+
+static SHARED: PerProcess<Mutex<Shared>> = PerProcess::new();
+
+impl Shared {
+    fn slot(&mut self, key: Key, bytes: u64) -> Slot {
+        self.lookups += 1;
+        let slot = if let Some(place) = self.entries.iter().rposition(|entry| entry.key == key) {
+            self.entries.remove(place).slot
+        } else {
+            self.adjust_budget(key, bytes);
+            Slot::default()
+        };
+        self.entries.push(Cached { key, bytes, used: self.lookups, slot: slot.clone() });
+        while self.is_overfull() {
+            let Cached { key, used, .. } = self.entries.remove(0);
+            self.evicted.push_front((key, used));
+            self.evicted.truncate(MAX_ENTRIES);
+        }
+        slot
+    }
+
+    fn adjust_budget(&mut self, missed: Key, bytes: u64) {
+        let is_recent = |used: u64| self.lookups - used <= MAX_ENTRIES as u64;
+        self.growth = if self.evicted.iter().any(|&(key, used)| key == missed && is_recent(used)) {
+            (self.growth + bytes).min(MAX_GROWTH)
+        } else {
+            self.growth.saturating_sub(bytes)
+        };
+    }
+
+    fn is_overfull(&self) -> bool {
+        let bytes: u64 = self.entries.iter().map(|entry| entry.bytes).sum();
+        self.entries.len() > MAX_ENTRIES
+            || (self.entries.len() > MIN_ENTRIES && bytes > BUDGET + self.growth)
+    }
+}
+
+/// Numbered results of one computation.
+pub(crate) struct LruCache(u64);
+
+impl LruCache {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+
+    pub fn has(&self, number: u64) -> bool {
+        lock(SHARED.get()).entries.iter().rev().any(|entry| entry.key == (self.0, number))
+    }
+
+    /// What `make` gives now or gave earlier, which takes `bytes`. A failure is not cached.
+    pub fn get<T: Any + Send + Sync>(
+        &self,
+        number: u64,
+        bytes: u64,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let slot = lock(SHARED.get()).slot((self.0, number), bytes);
+        let mut held = lock(&slot);
+        if let Some(known) = held.clone().and_then(|known| known.downcast().ok()) {
+            return Ok(known);
+        }
+        let made = Arc::new(make()?);
+        *held = Some(made.clone());
+        Ok(made)
+    }
+}
+
+impl Drop for LruCache {
+    fn drop(&mut self) {
+        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_are_freed_with_their_computation() {
+        let cache = LruCache::new();
+        let result = Arc::downgrade(&cache.get(0, 1, || Ok(7_u8)).unwrap());
+        drop(cache);
+        assert!(result.upgrade().is_none());
+    }
+
+    #[test]
+    fn results_that_are_used_in_turn_all_stay_until_reads_move_on() {
+        let mut shared = Shared::default();
+        let mut is_miss = |key| {
+            let slot = shared.slot(key, BUDGET / 3);
+            lock(&slot).replace(Arc::new(())).is_none()
+        };
+        let rounds = (0..100).flat_map(|_| 0..12);
+        assert!(rounds.filter(|&number| is_miss((0, number))).count() <= 24);
+        assert!((0..20).all(|number| is_miss((1, number))));
+        assert_eq!(shared.entries.len(), MIN_ENTRIES);
+    }
+}

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Failure, Kind, Result, shown};
 use crate::format::DAEMON_FILE_NAME;
-use crate::staging::RESUME;
+use crate::output::outcome::RESUME;
 use crate::storage::mount_table::{self, Mount};
 use crate::storage::traffic;
 use crate::tensor::content::{self, ContentRef};

@@ -94,7 +94,7 @@ impl Error {
     }
 
     /// For a name that was not found. `names` are its [`nearest`].
-    pub(crate) fn with_nearest(self, names: &Examples) -> Self {
+    pub(crate) fn with_nearest(self, names: &NameList) -> Self {
         if names.is_empty() { self } else { self.with_hint(format!("did you mean {names}?")) }
     }
 
@@ -285,12 +285,12 @@ pub(crate) fn shown(path: &Path) -> String {
 
 /// Prints the first few names that it was given, quoted, and how many more there were.
 #[derive(Default)]
-pub(crate) struct Examples {
+pub(crate) struct NameList {
     first: Vec<String>,
     more: usize,
 }
 
-impl Examples {
+impl NameList {
     pub fn push(&mut self, name: &str) {
         if self.first.len() < 5 {
             self.first.push(quoted(name));
@@ -304,7 +304,7 @@ impl Examples {
     }
 }
 
-impl<S: AsRef<str>> FromIterator<S> for Examples {
+impl<S: AsRef<str>> FromIterator<S> for NameList {
     fn from_iter<I: IntoIterator<Item = S>>(names: I) -> Self {
         let mut examples = Self::default();
         names.into_iter().for_each(|name| examples.push(name.as_ref()));
@@ -312,16 +312,16 @@ impl<S: AsRef<str>> FromIterator<S> for Examples {
     }
 }
 
-impl fmt::Display for Examples {
+impl fmt::Display for NameList {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.first.join(", "))?;
         if self.more > 0 { write!(formatter, " and {} more", self.more) } else { Ok(()) }
     }
 }
 
-/// The [`Examples`] of a list.
+/// The [`NameList`] of a list.
 pub(crate) fn some_of<S: AsRef<str>>(names: &[S]) -> String {
-    Examples::from_iter(names).to_string()
+    NameList::from_iter(names).to_string()
 }
 
 /// "1 tensor", "2 tensors".
@@ -331,7 +331,7 @@ pub(crate) fn counted(count: impl fmt::Display, noun: &str) -> String {
 }
 
 /// Up to three of `names` that are spelt much like `wanted`, the nearest first.
-pub(crate) fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Examples {
+pub(crate) fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> NameList {
     let wanted = shortened(wanted, 300);
     let scored = names.map(|name| (strsim::sorensen_dice(&wanted, &shortened(name, 300)), name));
     let mut scored: Vec<_> = scored.filter(|(score, _)| *score > 0.15).collect();

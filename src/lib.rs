@@ -1,6 +1,6 @@
 //! Safetensors checkpoints as directories.
 //!
-//! Most people want the `safetfs` command. The library gives the same read path: open a
+//! Most people want the `safetfs` command. The library reads the same sources: open a
 //! [`Checkpoint`], pick or slice a [`Tensor`], and read just the bytes that you need.
 //!
 //! ```
@@ -11,6 +11,22 @@
 //! rows.read_at(0, &mut bytes)?;
 //! # Ok::<(), safetfs::Error>(())
 //! ```
+//!
+//! An [`Edit`] reads nothing until the result is read or saved.
+//!
+//! ```
+//! use safetfs::{Checkpoint, Dtype, Edit, NameFilter, Renaming, SaveOptions};
+//!
+//! let edited = Checkpoint::open("examples/tiny.safetensors")?.edit(&[
+//!     Edit::Rename(Renaming::new("^embed", "wte")?),
+//!     Edit::Cast { dtype: Dtype::F16, filter: NameFilter::default() },
+//! ])?;
+//! let folder = tempfile::tempdir()?;
+//! let out = folder.path().join("half.safetensors");
+//! edited.save(&out, &SaveOptions::default())?;
+//! assert_eq!(Checkpoint::open(out)?.tensor("wte.weight")?.dtype(), Dtype::F16);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 // Mounting is for Linux alone; elsewhere, what only a mount uses is left unused.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
@@ -20,6 +36,8 @@ compile_error!("safetfs needs a 64-bit, little-endian Unix");
 
 // Each module imports only from those above it.
 mod error;
+
+mod progress;
 
 mod format;
 
@@ -33,9 +51,13 @@ mod container;
 
 mod source;
 
+mod model;
+
 mod quantized;
 
 mod edit;
+
+mod plan;
 
 mod load;
 
@@ -43,7 +65,7 @@ mod render;
 
 pub mod gpu_export;
 
-mod write;
+mod output;
 
 mod staging;
 
@@ -69,6 +91,8 @@ mod testing;
 pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use cli::run as run_command_line;
+pub use edit::{Edit, NameFilter, Operand, Renaming};
 pub use error::{Error, Result};
 pub use format::dtype::Dtype;
+pub use output::SaveOptions;
 pub use tensor::Tensor;

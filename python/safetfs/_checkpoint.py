@@ -1,14 +1,19 @@
 """`Checkpoint`."""
 
+import copy
+import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from . import _frameworks, _native, _notebook
 from ._errors import MissingTensorError
 from ._lazy_tensor import LazyTensor
-from ._native import Edit, Lazy, Source
+from ._mount import mount_plan
+from ._native import Lazy, Source
 from ._sources import AnySource, StrPath, metadata_of, open_source, size_text, warn
 from ._state_dict import StateDict, state_dict_of
 
@@ -16,29 +21,36 @@ Globs = str | Iterable[str]
 
 
 def _listed(*given: Globs) -> list[str]:
-    return [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
+    globs = [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"patterns are strings, not {globs!r}")
+    return globs
 
 
-def _limited_to(only: Globs | None) -> list[str] | None:
-    """No patterns stand for every tensor, so an empty `only`, which means none, gives None."""
-    return [] if only is None else _listed(only) or None
+def _name_filter(only: Globs | None, exclude: Globs) -> dict[str, list[str]] | None:
+    """None for an empty `only`, which picks no tensor. To a filter it would mean every one."""
+    globs = [] if only is None else _listed(only)
+    return {"only": globs, "except": _listed(exclude)} if globs or only is None else None
 
 
-def _finite(weight: float | None) -> float | None:
+def _operand(weight: float | None, name_filter: dict[str, list[str]]) -> dict[str, Any]:
     if weight is not None and not math.isfinite(weight):
         raise ValueError(f"a weight has to be a finite number, not {weight}")
-    return weight
+    return {"weight": None if weight is None else float(weight), "filter": name_filter}
 
 
 def _fixed(name: str, value: Any) -> Lazy:
     """A tensor that stays as it is now, whatever becomes of `value`."""
     tensor = _frameworks.borrow(name, value)
-    return tensor if isinstance(value, LazyTensor) else _native.read([tensor])[0]._as_lazy()
+    if isinstance(value, LazyTensor):
+        return tensor
+    return _native.read([tensor])[0]._as_lazy().as_literal()
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
     """A checkpoint's tensors by name. It never changes: each edit gives a new one, and nothing is
-    read until a tensor is converted or the checkpoint is saved or loaded.
+    read until a tensor is converted or the checkpoint is saved or loaded. It pickles as its
+    sources and its edits, with no credentials.
 
     Args:
         source: a file, an index, a model's folder, a list of files, a mount or an open file. With
@@ -54,8 +66,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         variant: str | None = None,
         anonymous: bool = False,
     ) -> None:
-        opened = None if source is None else open_source(source, variant, anonymous)
-        self._source = _native.whole_model(opened)
+        opened = Source.empty() if source is None else open_source(source, variant, anonymous)
+        self._source = opened.with_companions()
         self._variant = variant
         self._anonymous = anonymous
 
@@ -90,9 +102,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def nbytes(self) -> int:
         return self._source.nbytes
 
-    def _edited(self, edit: Edit) -> "Checkpoint":
-        result = Checkpoint(variant=self._variant, anonymous=self._anonymous)
-        result._source, warnings = edit.apply(self._source)
+    def _edited(self, edit: dict[str, Any], inputs: Sequence[Source | Lazy] = ()) -> "Checkpoint":
+        """`edit` is the JSON form of the Rust type `Edit`, and `inputs` are its operands."""
+        result = copy.copy(self)
+        text = json.dumps(edit, ensure_ascii=False)
+        result._source, warnings = _native.edit(self._source, text, inputs)
         for message in warnings:
             warn(message)
         return result
@@ -101,27 +115,27 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Keeps the tensors that match any of the patterns, such as "layers.*.bias"."""
         if not (globs := _listed(glob, *more)):
             raise ValueError("select() was given no pattern, and would keep nothing")
-        return self._edited(Edit.select(globs, []))
+        return self._edited({"select": {"only": globs}})
 
     def drop(self, glob: Globs, *more: Globs) -> "Checkpoint":
         """Removes the tensors that match any of the patterns."""
-        return self._edited(Edit.select([], _listed(glob, *more)))
+        return self._edited({"select": {"except": _listed(glob, *more)}})
 
     def rename(self, pattern: str, new: str) -> "Checkpoint":
         r"""Replaces every match of a regular expression in each name. `\1` or `$1` is a group."""
-        return self._edited(Edit.rename(pattern, new))
+        return self._edited({"rename": _listed([pattern, new])})
 
     def cast(
         self, dtype: object, *, only: Globs | None = None, exclude: Globs = ()
     ) -> "Checkpoint":
         """Casts the floats, except the scales of quantized weights, and updates `config.json`."""
-        if (globs := _limited_to(only)) is None:
+        if (names := _name_filter(only, exclude)) is None:
             return self
-        return self._edited(Edit.cast(_frameworks.spelling(dtype), globs, _listed(exclude)))
+        return self._edited({"cast": {"dtype": _frameworks.spelling(dtype), "filter": names}})
 
     def dequantize(self, dtype: object) -> "Checkpoint":
         """Replaces each quantized weight and its scales by the plain weight, in this dtype."""
-        return self._edited(Edit.dequantize(_frameworks.spelling(dtype)))
+        return self._edited({"dequantize": _frameworks.spelling(dtype)})
 
     def lora(
         self,
@@ -132,13 +146,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         exclude: Globs = (),
     ) -> "Checkpoint":
         """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names."""
-        if (globs := _limited_to(only)) is None:
+        if (names := _name_filter(only, exclude)) is None:
             return self
         if isinstance(adapter, Checkpoint):
             source = adapter._source
         else:
             source = Source.from_adapter(os.fsdecode(adapter), self._anonymous)
-        return self._edited(Edit.lora((source, _finite(weight)), globs, _listed(exclude)))
+        return self._edited({"lora": _operand(weight, names)}, [source])
 
     def blend(
         self,
@@ -155,7 +169,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
             given = list(weights) if isinstance(weights, Iterable) else [weights]
         if len(given) != len(several):
             raise ValueError(f"blend() has {len(several)} checkpoints and {len(given)} weights")
-        if (globs := _limited_to(only)) is None:
+        if (names := _name_filter(only, exclude)) is None:
             return self
         opened = [
             each._source
@@ -163,19 +177,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
             else Source.to_blend(os.fsdecode(each), self._variant, self._anonymous)
             for each in several
         ]
-        mixed = list(zip(opened, map(_finite, given), strict=True))
-        return self._edited(Edit.blend(mixed, globs, _listed(exclude)))
+        return self._edited({"blend": [_operand(weight, names) for weight in given]}, opened)
 
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
-        return self._edited(Edit.assign([(name, _fixed(name, tensors[name])) for name in tensors]))
+        values = [_fixed(name, tensors[name]) for name in tensors]
+        return self._edited({"assign": list(tensors)}, values)
 
     def with_metadata(self, metadata: Mapping[str, str | None]) -> "Checkpoint":
         """Sets these keys and keeps the others. The value None removes a key."""
         for key, value in metadata.items():
             if not isinstance(key, str) or not isinstance(value, str | None):
                 raise TypeError(f"metadata holds only strings, not {key!r}: {value!r}")
-        return self._edited(Edit.set_metadata(list(metadata.items())))
+        return self._edited({"set_metadata": list(metadata.items())})
 
     def save(
         self, out: StrPath, max_shard_size: int | str | None = None, *, force: bool = False
@@ -189,8 +203,14 @@ class Checkpoint(Mapping[str, LazyTensor]):
                 to replace the source.
         """
         size = size_text(max_shard_size)
-        for message in _native.convert(self._source, os.fsdecode(out), size, force):
+        for message in _native.save(self._source, os.fsdecode(out), size, force):
             warn(message)
+
+    def mount(
+        self, mount_point: StrPath | None = None, *, direct_io: bool = False
+    ) -> AbstractContextManager[Path]:
+        """Mounts it, read-only, for the length of a `with` block, and gives the mount's path."""
+        return mount_plan(self._source, mount_point, direct_io)
 
     def load(self, framework: str = "pt", device: object = "cpu") -> StateDict:
         """Reads every tensor into memory of its own."""

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,14 @@ from ._native import Source, accept_commit
 from ._sources import StrPath, paths_of, warn
 
 
-def _run(*words: StrPath) -> dict[str, Any]:
-    """Runs a command, and returns its report."""
+def _run(*words: StrPath, passed: Sequence[int] = ()) -> dict[str, Any]:
+    """Runs a command, which inherits the descriptors in `passed`, and returns its report."""
     import subprocess
 
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
     command = [sys.executable, "-P", "-m", "safetfs._child"]
     given = json.dumps([os.fspath(word) for word in words] + ["--json"])
-    done = subprocess.run(command, input=given, capture_output=True, encoding="utf-8")
+    done = subprocess.run(command, input=given, capture_output=True, encoding="utf-8", pass_fds=passed)
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
     report: dict[str, Any] = json.loads(done.stdout)
@@ -71,8 +71,6 @@ def mount(
     committed, and the changes are kept. The next call then raises, unless it is told to `resume`
     them or to `discard` them. With no `source`, the staging starts empty.
     """
-    import tempfile
-
     if resume and discard:
         raise ValueError("give resume=True or discard=True, not both")
     switches = {"--force": force, "--discard": discard, "--direct-io": direct_io}
@@ -91,18 +89,49 @@ def mount(
     else:
         raise ValueError("give a source, an output or both")
 
-    root = Path(
-        tempfile.mkdtemp(prefix="safetfs-") if mount_point is None else mount_point
-    ).absolute()
-    owner, out = os.getpid(), None if output is None else str(Path(output).absolute())
-    try:
+    def start(root: Path) -> dict[str, Any]:
         try:
-            started = _run(*words, root, *options)
+            return _run(*words, root, *options)
         except SafetensorError:
             # If the source is at fault, this raises Python's own error for it.
             if source is not None:
                 Source(paths_of(source), variant, anonymous)
             raise
+
+    with _mounted(start, mount_point, output) as root:
+        yield root
+
+
+def mount_plan(
+    source: Source, mount_point: StrPath | None, direct_io: bool
+) -> AbstractContextManager[Path]:
+    """Mounts an edited checkpoint. Its plan can hold secrets, so it is handed over in memory."""
+
+    def start(root: Path) -> dict[str, Any]:
+        if sys.platform != "linux":
+            raise SafetensorError("mounting needs Linux")
+        with open(os.memfd_create("safetfs-plan"), "wb") as plan:
+            plan.write(source.plan())
+            plan.flush()
+            words = ["--plan", f"/dev/fd/{plan.fileno()}", *(["--direct-io"] if direct_io else [])]
+            return _run("mount", *words, root, passed=[plan.fileno()])
+
+    return _mounted(start, mount_point, None)
+
+
+@contextmanager
+def _mounted(
+    start: Callable[[Path], dict[str, Any]], mount_point: StrPath | None, output: StrPath | None
+) -> Iterator[Path]:
+    """`start` mounts on the folder that it is given, and returns the command's report."""
+    import tempfile
+
+    root = Path(
+        tempfile.mkdtemp(prefix="safetfs-") if mount_point is None else mount_point
+    ).absolute()
+    owner, out = os.getpid(), None if output is None else str(Path(output).absolute())
+    try:
+        started = start(root)
         commits = False
         try:
             # A filter can make a warning an exception, which must not leave the mount behind.

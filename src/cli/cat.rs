@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
-use super::progress::Bar;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
+use crate::progress::Bar;
 use crate::tensor::checked::{Slices, verify};
 
 /// Print files of the tree, with no mount

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::staging::Changes;
+use crate::output::changes::Changes;
 
 /// How many of each kind are listed.
 const SHOWN: usize = 20;

@@ -5,13 +5,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::opening::OpeningOptions;
-use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Printable, Result, counted, in_units, shown};
 use crate::format::names;
+use crate::output::spool::recovery;
+use crate::progress::Bar;
 use crate::render::stats::{self, Stats};
-use crate::staging;
 use crate::storage::{Location, folder_of};
 use crate::tensor::checked::{Slices, verify};
 
@@ -81,10 +81,10 @@ impl Arguments {
 /// Says so if a commit to the checkpoint's folder, a component or a file was cut short.
 fn interruption(checkpoint: &Checkpoint) -> Option<String> {
     let files = checkpoint.origin.files().iter().filter_map(|file| file.location().local_path());
-    let folder = checkpoint.folder.as_ref().and_then(Location::local_path);
+    let folder = checkpoint.origin.folder.as_ref().and_then(Location::local_path);
     let paths = folder.into_iter().chain(files.flat_map(|file| [folder_of(file), file]));
     let paths: IndexSet<_> = paths.collect();
-    let out = shown(paths.iter().find(|path| staging::was_interrupted(path))?);
+    let out = shown(paths.iter().find(|path| recovery::was_interrupted(path))?);
     Some(format!("a commit to {out} was interrupted: run `safetfs recover {out}`"))
 }
 

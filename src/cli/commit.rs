@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::{Exit, outcome};
 use crate::control::{Client, DaemonInfo, Request};
 use crate::error::Result;
-use crate::staging::Watcher;
+use crate::output::spool::Watcher;
 use crate::storage::mount_table;
 
 /// Write the staged checkpoint to its output, and stay mounted

@@ -1,19 +1,18 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::edits::EditOptions;
 use super::mount::Writing;
 use super::opening::OpeningOptions;
-use super::progress::Bar;
 use super::{Exit, SUCCESS, changes, outcome, output};
-use crate::checkpoint::Checkpoint;
-use crate::edit::{Edit, Findings};
-use crate::error::{Error, Result, counted, in_units, printable};
-use crate::staging::{Changes, Conversion, Done, Effect, Outcome, WrittenFile};
-use crate::write::room::Room;
+use crate::error::{Result, counted, in_units, printable};
+use crate::output::changes::Changes;
+use crate::output::disk::room::Room;
+use crate::output::outcome::{Effect, Outcome};
+use crate::output::{Conversion, Done, Opened, WrittenFile};
+use crate::progress::Bar;
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
 #[derive(clap::Args)]
@@ -87,61 +86,40 @@ impl Arguments {
     }
 
     fn convert(&self) -> Result<(Report, Option<Done>)> {
-        let edits = self.edits.parse(&self.opening.parse())?;
-        let Writing { max_shard_size, force } = &self.writing;
-        let conversion =
-            Conversion::new(&self.output, *max_shard_size, *force, Some(&edits.words))?;
-        if self.dry_run {
-            conversion.interruption_warning().inspect(|warning| output::warn(warning));
-        } else {
-            conversion.finish_interrupted(&output::warn)?;
-        }
-        let source = self.opening.open(&self.sources)?;
-        if !self.dry_run
-            && let Some(done) = conversion.already_done(&source)?
-        {
-            return Ok((Report { outcome: done.outcome.clone(), ..Report::default() }, Some(done)));
-        }
-        let source = if conversion.target.is_folder() {
-            source.with_companions(&[&conversion.target.path])?
-        } else {
-            source
+        let edits = self.edits.parse()?;
+        let mut conversion = Conversion::new(&self.output, &self.writing.options())?;
+        let opening = self.opening.parse();
+        let opened =
+            conversion.open(&self.sources, &opening, &edits, self.dry_run, &output::warn)?;
+        let (checkpoint, forecast, warnings) = match opened {
+            Opened::Ready { checkpoint, forecast, warnings } => (checkpoint, forecast, warnings),
+            Opened::AlreadyDone(done) => {
+                let report = Report { outcome: done.outcome.clone(), ..Report::default() };
+                return Ok((report, Some(*done)));
+            }
         };
-        let mut findings = Findings::default();
-        let checkpoint = edits.apply(&Arc::new(source), &mut findings);
-        conversion.check(&checkpoint, &mut findings.mistakes);
-        let forecast = conversion.forecast(&checkpoint);
-        let forecast = forecast.map_err(|error| findings.mistakes.push(error)).ok();
-        let lack =
-            forecast.as_ref().and_then(|each| each.room.check(&conversion.target.path).err());
-        // A dry run is how to learn how much room to make, and a real one checks it again once it
-        // has removed what an earlier one left.
-        if findings.mistakes.is_empty() {
-            findings.warnings.extend(lack.filter(|_| self.dry_run).as_ref().map(Error::report));
-        } else {
-            findings.mistakes.extend(lack);
-        }
-        Error::all(findings.mistakes)?;
-        let (mut outcome, done) = self.carry_out(&conversion, &checkpoint)?;
-        outcome.warnings.splice(..0, findings.warnings);
-        let changes = Some(conversion.changes(&checkpoint));
-        let room = forecast.as_ref().map(|forecast| forecast.room);
-        let (files, removed_files) = forecast.map(|it| (it.files, it.removed)).unzip();
-        Ok((Report { outcome, dry_run: self.dry_run, changes, files, removed_files, room }, done))
-    }
-
-    fn carry_out(
-        &self,
-        conversion: &Conversion,
-        checkpoint: &Checkpoint,
-    ) -> Result<(Outcome, Option<Done>)> {
-        if self.dry_run {
-            let outcome = Outcome::written(checkpoint, &conversion.target);
-            return Ok((Outcome { effect: Effect::Nothing, ..outcome }, None));
-        }
-        let mut bar = Bar::new("converting").catching_signals();
-        let done = conversion.run(checkpoint, &mut |done, total| bar.update(done, total))?;
-        Ok((done.outcome.clone(), Some(done)))
+        let run = || {
+            let mut bar = Bar::new("converting").catching_signals();
+            conversion.run(&checkpoint, &mut |done, total| bar.update(done, total))
+        };
+        let done = (!self.dry_run).then(run).transpose()?;
+        let mut outcome = match &done {
+            Some(done) => done.outcome.clone(),
+            None => Outcome {
+                effect: Effect::Nothing,
+                ..Outcome::written(&checkpoint, &conversion.target)
+            },
+        };
+        outcome.warnings.splice(..0, warnings);
+        let report = Report {
+            outcome,
+            dry_run: self.dry_run,
+            changes: Some(conversion.changes(&checkpoint)),
+            files: Some(forecast.files),
+            removed_files: Some(forecast.removed),
+            room: Some(forecast.room),
+        };
+        Ok((report, done))
     }
 }
 

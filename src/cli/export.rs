@@ -3,11 +3,11 @@ use std::time::Instant;
 
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
-use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Result, counted, in_units, quoted};
+use crate::format::size::parse_size;
 use crate::gpu_export::{Buffer, Device, Exporter};
-use crate::mount::options::parse_size;
+use crate::progress::Bar;
 use crate::tensor::Tensor;
 
 /// Load a checkpoint onto a GPU and report the throughput; the buffers end with the command

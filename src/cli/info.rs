@@ -2,7 +2,6 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
@@ -11,6 +10,7 @@ use serde_json::Value;
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
+use crate::edit::Edits;
 use crate::error::{Printable, Result, counted, in_units, shortened};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
@@ -57,6 +57,9 @@ struct Report<'a> {
     quantization: &'a [&'a str],
     dtypes: BTreeMap<Dtype, Totals>,
     metadata: &'a Metadata,
+    /// Only for a format whose values have types.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    metadata_types: BTreeMap<&'a str, String>,
     #[serde(serialize_with = "describe")]
     tensors: &'a [Named<'a>],
 }
@@ -96,9 +99,9 @@ impl Totals {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let edits = self.edits.parse(&self.opening.parse())?;
-        let checkpoint =
-            Arc::new(self.opening.open(&self.sources)?).edited(&edits, &output::warn)?;
+        let edits = self.edits.parse()?;
+        let source = self.opening.open(&self.sources)?;
+        let checkpoint = Edits::open(&edits, &self.opening.parse()).apply(source, &output::warn)?;
         let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
         for tensor in checkpoint.tensors.values() {
             all.add(tensor);
@@ -120,12 +123,16 @@ impl Arguments {
                 quantization: &schemes,
                 dtypes,
                 metadata: checkpoint.metadata.as_deref().unwrap_or(&Metadata::default()),
+                metadata_types: checkpoint
+                    .metadata()
+                    .filter_map(|(key, _)| Some((key, checkpoint.value_type(key)?.to_string())))
+                    .collect(),
                 tensors: &tensors,
             })?;
             return Ok(SUCCESS);
         }
         let has_blocks = dtypes.keys().any(|dtype| dtype.is_block());
-        let is_foreign = checkpoint.layout.is_foreign;
+        let is_foreign = checkpoint.origin.layout.is_foreign;
         output::print(|out| {
             let (parameters, size) = (output::grouped(all.parameters), in_units(all.nbytes));
             let files = if files.is_empty() {

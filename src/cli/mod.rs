@@ -19,7 +19,6 @@ mod opening;
 mod outcome;
 mod output;
 mod pack;
-pub(crate) mod progress;
 mod recover;
 mod secrets;
 mod status;

@@ -4,7 +4,8 @@ use super::Exit;
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use crate::error::Result;
-use crate::mount::options::parse_size;
+use crate::format::size::parse_size;
+use crate::output::SaveOptions;
 use crate::source::Opening;
 
 /// Mount a checkpoint, and return once the mount answers
@@ -50,6 +51,9 @@ pub(super) struct Serving {
     /// Fail rather than start from an earlier mount's changes, for a script that makes them anew
     #[arg(long)]
     no_resume: bool,
+    /// SOURCE is a plan that Python has saved
+    #[arg(long, hide = true, conflicts_with = "options")]
+    plan: bool,
     /// Print the mount point, the daemon's pid and the warnings as JSON
     #[arg(long)]
     json: bool,
@@ -64,6 +68,12 @@ pub(super) struct Writing {
     /// Replace an output file that already exists
     #[arg(long)]
     pub force: bool,
+}
+
+impl Writing {
+    pub fn options(&self) -> SaveOptions {
+        SaveOptions { max_shard_size: self.max_shard_size, force: self.force }
+    }
 }
 
 impl Arguments {
@@ -83,7 +93,9 @@ impl Serving {
         mount_point: PathBuf,
         output: Option<PathBuf>,
     ) -> Result<Exit> {
+        use crate::error::Context;
         use crate::mount::{self, options::Options};
+        use crate::plan::SavedPlan;
         use crate::staging::LeftChanges;
         use crate::{Error, storage};
 
@@ -91,11 +103,24 @@ impl Serving {
             return Err(Error::usage("the mount point has to be a local folder, and not a URL")
                 .with_hint("the last path is the mount point: add one"));
         }
-        let Self { foreground, direct_io, log, options: words, writing, discard, no_resume, json } =
-            self;
+        let Self {
+            foreground,
+            direct_io,
+            log,
+            options: words,
+            writing,
+            discard,
+            no_resume,
+            plan,
+            json,
+        } = self;
         let Writing { max_shard_size, force } = writing;
+        let read_plan =
+            |path: &PathBuf| SavedPlan::parse(std::fs::read(path).context("read", path)?);
+        let plan = sources.first().filter(|_| plan).map(read_plan).transpose()?;
         let mut options = Options {
-            sources,
+            sources: plan.as_ref().map_or(sources, SavedPlan::sources),
+            plan,
             opening,
             mount_point,
             foreground,
@@ -108,8 +133,7 @@ impl Serving {
             ..Options::default()
         };
         words.iter().try_for_each(|word| options.set(word))?;
-        // Only now is it known how to open an adapter or a blend, since `-o` applies to those too.
-        options.edits = edits.parse(&options.opening)?;
+        options.edits = edits.parse()?;
         let terminal = super::terminal::Terminal::new(json);
         if foreground {
             mount::run_in_foreground(&options, &terminal)?;

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use super::output;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::format::size::parse_cache_size;
 use crate::source::Opening;
-use crate::storage::{RemoteOptions, parse_cache_size};
+use crate::storage::RemoteOptions;
 
 #[derive(clap::Args)]
 pub(super) struct OpeningOptions {

@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::progress::Bar;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Failure, Result, counted, in_units, printable, shown};
-use crate::staging::{Effect, Outcome, RESUME, Report, Watcher};
+use crate::output::outcome::{Effect, Outcome, RESUME};
+use crate::output::spool::{Report, Watcher};
+use crate::progress::Bar;
 
 /// Shows the daemon's progress until `is_done`.
 pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {

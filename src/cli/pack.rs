@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use super::mount::Writing;
-use super::progress::Bar;
 use super::{Exit, outcome};
 use crate::error::Result;
+use crate::output::target::Target;
+use crate::progress::Bar;
 use crate::staging;
-use crate::write::target::Target;
 
 /// Make a checkpoint of an ordinary folder laid out like staging/
 #[derive(clap::Args)]

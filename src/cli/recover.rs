@@ -3,8 +3,9 @@ use std::path::PathBuf;
 
 use super::{Exit, SUCCESS, output};
 use crate::error::{Context, Error, Result, shown};
-use crate::write::target::Target;
-use crate::{staging, storage};
+use crate::output::spool::recovery;
+use crate::output::target::Target;
+use crate::storage;
 
 /// Finish a commit or a conversion in place that was interrupted, or abandon it
 #[derive(clap::Args)]
@@ -24,14 +25,14 @@ impl Arguments {
             target.path = target.path.canonicalize().context("find", &self.output)?;
         }
         let has_told = Cell::new(false);
-        staging::recover(&target, self.abandon, &|line| {
+        recovery::recover(&target, self.abandon, &|line| {
             has_told.set(true);
             output::note(line);
         })?;
         if !has_told.get() {
             target.path.symlink_metadata().context("find", &self.output)?;
             let inside = storage::list(&target.path).unwrap_or_default();
-            if let Some(part) = inside.iter().find(|path| staging::was_interrupted(path)) {
+            if let Some(part) = inside.iter().find(|path| recovery::was_interrupted(path)) {
                 let part = shown(part);
                 return Err(Error::invalid(format!("the interrupted commit was to {part}"))
                     .with_hint(format!("run `safetfs recover {part}`")));

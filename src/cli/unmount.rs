@@ -5,7 +5,9 @@ use super::{Exit, outcome};
 use crate::control::{self, Client, DaemonInfo, Ending, Request};
 use crate::error::{Error, Result, shown};
 use crate::mount::point;
-use crate::staging::{Effect, Outcome, Pending, RESUME, Watcher};
+use crate::output::outcome::{Effect, Outcome, RESUME};
+use crate::output::spool::Watcher;
+use crate::staging::Pending;
 use crate::storage::mount_table::{self, Mount};
 
 /// What the unmount itself may take after the deadline for the daemon's answers.

@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use super::{Exit, outcome};
 use crate::error::{Error, Result, shown};
-use crate::staging::{Outcome, Watcher};
+use crate::output::outcome::Outcome;
+use crate::output::spool::Watcher;
 use crate::storage;
 
 /// After a plain `umount`, wait for the commit and exit with its result

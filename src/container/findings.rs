@@ -6,9 +6,10 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::checkpoint::{
-    Checkpoint, Component, Layout, Origin, PickledValues, Unserved, WeightsFile,
+    Checkpoint, Component, Layout, Origin, PickledValues, StoredIn, Unsupported, WeightsFile,
 };
-use crate::error::{Defect, Examples, Result};
+use crate::error::{Defect, NameList, Result};
+use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
 use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
 use crate::storage::BlobRef;
@@ -23,12 +24,13 @@ const MAX_GROWTH: (u64, u64) = (2000, 16 << 30);
 
 pub(super) struct Findings {
     tensors: IndexMap<String, Tensor>,
-    unserved: Unserved,
+    unsupported: Unsupported,
     metadata: Metadata,
+    pub value_types: HashMap<String, ValueType>,
     is_pickle: bool,
     /// The last number that was added to each name that came twice.
     repeats: HashMap<String, u64>,
-    renamed: Examples,
+    renamed: NameList,
     /// Each follows the name of the source.
     pub warnings: Vec<String>,
     /// How many more bytes there may be, of names and values, and of tensors.
@@ -40,18 +42,17 @@ impl Findings {
     /// `size` is that of the files that they come from.
     pub fn new(size: u64) -> Self {
         let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);
-        let (tensors, unserved, metadata, repeats, renamed, warnings) = Default::default();
-        let (text_room, data_room) = (MAX_JSON_BYTES, data_room.min(1 << 56));
         Self {
-            tensors,
-            unserved,
-            metadata,
-            repeats,
-            renamed,
-            warnings,
-            text_room,
-            data_room,
+            tensors: IndexMap::new(),
+            unsupported: Unsupported::new(),
+            metadata: Metadata::default(),
+            value_types: HashMap::new(),
             is_pickle: false,
+            repeats: HashMap::new(),
+            renamed: NameList::default(),
+            warnings: Vec::new(),
+            text_room: MAX_JSON_BYTES,
+            data_room: data_room.min(1 << 56),
         }
     }
 
@@ -64,7 +65,7 @@ impl Findings {
 
     /// Served or not.
     pub fn count(&self) -> usize {
-        self.tensors.len() + self.unserved.len()
+        self.tensors.len() + self.unsupported.len()
     }
 
     /// `found` is the tensor, or what it is that keeps it from being served, as in "sparse".
@@ -75,7 +76,7 @@ impl Findings {
         let is_taken = |this: &Self, name: &str| {
             name == METADATA_KEY
                 || this.tensors.contains_key(name)
-                || this.unserved.contains_key(name)
+                || this.unsupported.contains_key(name)
         };
         let own = self.distinct(name, is_taken)?;
         if own != name {
@@ -89,7 +90,7 @@ impl Findings {
                 })?;
                 self.tensors.insert(own, tensor);
             }
-            Err(reason) => drop(self.unserved.insert(own, reason)),
+            Err(reason) => drop(self.unsupported.insert(own, reason)),
         }
         Ok(())
     }
@@ -136,8 +137,8 @@ impl Findings {
             warnings
                 .push(format!("{label} has tensors whose names were taken, so they are {names}"));
         }
-        let mut by_reason = IndexMap::<_, Examples>::new();
-        for (name, reason) in &self.unserved {
+        let mut by_reason = IndexMap::<_, NameList>::new();
+        for (name, reason) in &self.unsupported {
             by_reason.entry(reason).or_default().push(name);
         }
         warnings.extend(by_reason.into_iter().take(20).map(|(reason, names)| {
@@ -146,22 +147,25 @@ impl Findings {
         let metadata = (!self.metadata.is_empty()).then(|| Arc::new(self.metadata.compacted()));
         let component = Component { metadata: metadata.clone(), ..Component::default() };
         let values = metadata.clone().filter(|_| self.is_pickle);
+        let pickled = values.map(|values| PickledValues { prefix: String::new(), values });
+        let origin = Origin {
+            pickled: Vec::from_iter(pickled),
+            value_types: self.value_types.into(),
+            ..Origin::new(StoredIn::Nowhere, Layout::foreign(component))
+        };
         Checkpoint {
-            pickled: Vec::from_iter(
-                values.map(|values| PickledValues { prefix: String::new(), values }),
-            ),
             metadata,
             tensors: self.tensors,
-            unserved: self.unserved.into(),
-            layout: Layout::foreign(component),
+            unsupported: self.unsupported.into(),
             warnings,
+            origin,
             ..Checkpoint::empty()
         }
     }
 
     /// The checkpoint of one `file`.
     pub fn into_file(self, file: &BlobRef, label: &str) -> Checkpoint {
-        let checkpoint = self.into_checkpoint(label);
+        let mut checkpoint = self.into_checkpoint(label);
         let metadata = checkpoint.metadata.clone();
         let files = vec![WeightsFile {
             blob: file.clone(),
@@ -172,8 +176,10 @@ impl Findings {
             is_gguf: false,
             has_unused_copies: false,
         }];
-        let layout = Layout::foreign(Component { files, metadata, ..Component::default() });
-        Checkpoint { origin: Origin::File(file.clone()), layout, ..checkpoint }
+        checkpoint.origin.layout =
+            Layout::foreign(Component { files, metadata, ..Component::default() });
+        checkpoint.origin.stored_in = StoredIn::File(file.clone());
+        checkpoint
     }
 }
 

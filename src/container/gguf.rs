@@ -18,7 +18,7 @@ impl Container for Gguf {
         start.starts_with(gguf::MAGIC).then(|| {
             let found = read(&content::stored(file)).map_err(|unusable| unusable.about(label))?;
             let mut checkpoint = found.into_file(file, label);
-            let components = &mut Arc::make_mut(&mut checkpoint.layout).components;
+            let components = &mut Arc::make_mut(&mut checkpoint.origin.layout).components;
             components.iter_mut().flat_map(|it| &mut it.files).for_each(|it| it.is_gguf = true);
             Ok(checkpoint)
         })
@@ -28,8 +28,9 @@ impl Container for Gguf {
 pub(super) fn read(whole: &ContentRef) -> Result<Findings, Unusable> {
     let fetch = |offset, buffer: &mut [u8]| whole.read_at(offset, buffer);
     let mut cursor = Cursor::new(&fetch, whole.len(), "GGUF header");
-    let Header { metadata, tensors } = gguf::parse(&mut cursor, whole.len())?;
+    let Header { metadata, value_types, tensors } = gguf::parse(&mut cursor, whole.len())?;
     let mut found = Findings::new(whole.len());
+    found.value_types = value_types;
     for (key, value) in &metadata {
         found.add_value(key, value)?;
     }

@@ -11,8 +11,7 @@ use crate::format::dtype::Spec;
 use crate::format::tree_index::{self, TreeIndex};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, json};
 use crate::storage::{Location, Version, local};
-use crate::tensor::Tensor;
-use crate::tensor::content;
+use crate::tensor::{Tensor, content};
 
 pub(super) struct MountedTree;
 

@@ -4,7 +4,7 @@ use super::findings::{Findings, name_after};
 use super::zip::Archive;
 use super::{Container, Probe};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Examples, Result, Unusable, quoted};
+use crate::error::{NameList, Result, Unusable, quoted};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::npy::{self, Header};
 use crate::storage::map_overlapping;
@@ -79,7 +79,7 @@ pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Re
         array_after(header, &file).map(Ok).map_err(about)
     };
     let mut found = Findings::new(whole.len());
-    let others: Examples = archive.names().filter(|name| array_name(name).is_none()).collect();
+    let others: NameList = archive.names().filter(|name| array_name(name).is_none()).collect();
     let warning = format!("has files that are left out, since they are not .npy: {others}");
     found.warnings.extend((!others.is_empty()).then_some(warning));
     for (array, (_, name)) in

@@ -1,7 +1,7 @@
 //! A folder of raw files with sidecars, such as a copy of a mount's `tensors/`.
 
 use super::Container;
-use crate::checkpoint::{Checkpoint, Origin};
+use crate::checkpoint::{Checkpoint, Origin, StoredIn};
 use crate::error::{Defect, Result};
 use crate::format::dtype::Spec;
 use crate::format::shard_index::EXTENSION;
@@ -62,7 +62,10 @@ pub(super) fn metadata(folder: &Location) -> Result<Checkpoint> {
     let metadata = parse_file(&folder.join(metadata::FILE_NAME), metadata::from_file)?;
     Ok(Checkpoint {
         metadata: (!metadata.is_empty()).then(|| metadata.into()),
-        origin: Origin::RawFiles { other_files: Vec::new() },
+        origin: Origin {
+            stored_in: StoredIn::RawFiles { other_files: Vec::new() },
+            ..Origin::nowhere()
+        },
         ..Checkpoint::empty()
     })
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Container, Probe};
-use crate::checkpoint::{Checkpoint, Component, Layout, Origin, WeightsFile};
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn, WeightsFile};
 use crate::error::{Result, Unusable};
 use crate::format::{header, sniff};
 use crate::tensor::Tensor;
@@ -25,12 +25,12 @@ impl Container for Safetensors {
                 is_gguf: false,
                 has_unused_copies: false,
             }];
-            Checkpoint {
-                origin: Origin::File(file.clone()),
-                layout: Layout::of(Component { files, metadata, ..Component::default() }),
+            let layout = Layout::of(Component { files, metadata, ..Component::default() });
+            let origin = Origin {
                 as_safetensors: conforms.then(|| file.clone()),
-                ..checkpoint
-            }
+                ..Origin::new(StoredIn::File(file.clone()), layout)
+            };
+            Checkpoint { origin, ..checkpoint }
         }))
     }
 }

@@ -4,7 +4,7 @@ use super::findings::{Findings, name_after};
 use super::zip::{Archive, is_zip};
 use super::{Container, Probe, npy, torch};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Defect, Examples, Result, Unusable};
+use crate::error::{Defect, NameList, Result, Unusable};
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Zipped;
@@ -29,7 +29,7 @@ pub(super) fn read(whole: &ContentRef, name: &str, label: &str) -> Result<Findin
         return Ok(npy::read_npz(&archive, whole, label)?);
     }
     archive.check_other_entries()?;
-    let names: Examples = archive.names().collect();
+    let names: NameList = archive.names().collect();
     Err(Defect::new(format!("is a zip archive, but not PyTorch's or NumPy's: it has {names}"))
         .with_hint("if a checkpoint is among those, unpack it first")
         .into())

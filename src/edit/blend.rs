@@ -2,80 +2,60 @@
 
 use std::sync::Arc;
 
-use super::glob::Limits;
-use super::partner::{self, Partner};
-use super::{Edit, Findings};
+use super::builder::Builder;
+use super::findings::Findings;
+use super::operand::OpenOperand;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Result, quoted};
+use crate::error::{Error, NameList, Result, quoted};
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::sum::WeightedSum;
 
-pub(crate) struct Other {
-    pub partner: Arc<Partner>,
-    /// With none, the blend is the plain mean.
-    pub weight: Option<f64>,
-    pub limits: Limits,
+/// Fails unless all of a blend's checkpoints have a weight, or none has.
+pub(super) fn check_weights(weights: impl Iterator<Item = Option<f64>> + Clone) -> Result<()> {
+    if weights.clone().all(|weight| weight.is_some()) || weights.flatten().next().is_none() {
+        return Ok(());
+    }
+    Err(Error::usage("some checkpoints of a blend have a weight, and some have none")
+        .with_hint("give each a weight, or none for the plain mean"))
 }
 
-/// (1 − Σw) · this + Σ w · other, by name.
-pub(crate) struct Blend(Vec<Other>);
-
-impl Blend {
-    pub fn new(others: Vec<Other>) -> Result<Self> {
-        if others.windows(2).any(|pair| pair[0].weight.is_some() != pair[1].weight.is_some()) {
-            return Err(Error::usage(
-                "some checkpoints of a blend have a weight, and some have none",
-            )
-            .with_hint("give each a weight, or none for the plain mean"));
-        }
-        Ok(Self(others))
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    others: &[OpenOperand<'_>],
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    check_weights(others.iter().map(|other| other.weight))?;
+    let mut builder = Builder::new(base);
+    for other in others {
+        builder.mix_in(other.checkpoint, findings);
     }
-}
-
-impl Edit for Blend {
-    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        let opened = self.0.iter().filter_map(|it| Some((it, it.partner.open_noting(findings)?)));
-        let opened: Vec<_> = opened.collect();
-        let is_blended = |name: &str| self.0.iter().any(|other| other.limits.include(name));
-        let scales = Scales::of(checkpoint);
-        let quantized = checkpoint.tensors().filter(|(name, _)| is_blended(name));
-        let quantized =
-            quantized.filter(|(name, tensor)| scales.is_quantized(name, tensor.dtype()));
-        let quantized: Examples = quantized.map(|(name, _)| name).collect();
-        if !quantized.is_empty() {
-            let message = format!("quantized tensors cannot be blended: {quantized}");
-            findings
-                .mistakes
-                .push(Error::invalid(message).with_hint("dequantize before you blend"));
-            return checkpoint.clone();
-        }
-        let earlier = findings.mistakes.len();
-        for (other, opened) in &opened {
-            findings.mistakes.extend(other.limits.mistakes(&checkpoint.names()));
-            other.compare(checkpoint, opened, findings);
-        }
-        if findings.mistakes.len() > earlier {
-            return checkpoint.clone();
-        }
-        let mut overflows = (*checkpoint.overflows).clone();
-        let placed = checkpoint.placed().map(|(place, (name, tensor))| {
-            let others = opened.iter().filter(|(other, _)| other.changes(&name, &tensor));
-            let others =
-                others.map(|(other, opened)| (opened.tensors[&name].clone(), other.weight));
-            let blended = match sum_of(&tensor, others.collect()) {
-                Some(sum) => sum.rounded(tensor.dtype(), overflows.watch(&name)),
-                None => tensor,
-            };
-            (place, (name, blended))
-        });
-        let mut blended = checkpoint.with_tensors(placed);
-        blended.overflows = overflows.into();
-        for (_, opened) in opened {
-            partner::record(&mut blended, opened);
-        }
-        blended.into()
+    let scales = Scales::of(base);
+    let is_blended = |name: &str| others.iter().any(|other| other.filter.includes(name));
+    let quantized = base.tensors().filter(|(name, _)| is_blended(name));
+    let quantized = quantized.filter(|(name, tensor)| scales.is_quantized(name, tensor.dtype()));
+    let quantized: NameList = quantized.map(|(name, _)| name).collect();
+    if !quantized.is_empty() {
+        let message = format!("quantized tensors cannot be blended: {quantized}");
+        return Err(Error::invalid(message).with_hint("dequantize before you blend"));
     }
+    let earlier = findings.mistakes.len();
+    for other in others {
+        findings.mistakes.extend(other.filter.mistakes(&base.names()));
+        other.compare(base, findings);
+    }
+    if findings.mistakes.len() > earlier {
+        return Ok(base.clone());
+    }
+    for (name, tensor) in base.tensors() {
+        let terms = others.iter().filter(|other| other.changes(name, tensor));
+        let terms = terms.map(|other| (other.checkpoint.tensors[name].clone(), other.weight));
+        if let Some(sum) = sum_of(tensor, terms.collect()) {
+            let overflow = builder.overflow_flag(name);
+            builder.set(name, sum.rounded(tensor.dtype(), overflow));
+        }
+    }
+    Ok(builder.finish(findings).into())
 }
 
 /// `None` if nothing changes. No weight is zero.
@@ -87,15 +67,16 @@ fn sum_of(own: &Tensor, others: Vec<(Tensor, Option<f64>)>) -> Option<WeightedSu
     Some(WeightedSum { own, others: others.collect(), divisor })
 }
 
-impl Other {
+impl OpenOperand<'_> {
     fn changes(&self, name: &str, tensor: &Tensor) -> bool {
-        tensor.dtype().is_castable() && self.weight != Some(0.0) && self.limits.include(name)
+        tensor.dtype().is_castable() && self.weight != Some(0.0) && self.filter.includes(name)
     }
 
-    fn compare(&self, own: &Checkpoint, other: &Checkpoint, findings: &mut Findings) {
-        let (partner, scales) = (&self.partner.name, Scales::of(other));
+    fn compare(&self, own: &Checkpoint, findings: &mut Findings) {
+        let Self { name: source, checkpoint: other, .. } = self;
+        let scales = Scales::of(other);
         let scaled = scales.scaled_modules(other);
-        let [mut missing, mut misshapen, mut unreadable]: [Examples; 3] = Default::default();
+        let [mut missing, mut misshapen, mut unreadable]: [NameList; 3] = Default::default();
         let mut example = None;
         for (name, tensor) in own.tensors().filter(|(name, tensor)| self.changes(name, tensor)) {
             let module = name.rsplit_once('.').map_or("", |(module, _)| module);
@@ -119,32 +100,30 @@ impl Other {
         };
         if !unreadable.is_empty() {
             mistake(
-                format!("these are not plain floats in {partner}: {unreadable}"),
+                format!("these are not plain floats in {source}: {unreadable}"),
                 "if it is quantized, blend with the model/ of a mount that dequantizes it",
             );
         }
         if !missing.is_empty() {
             mistake(
-                format!("{partner} lacks tensors to blend: {missing}"),
+                format!("{source} lacks tensors to blend: {missing}"),
                 "rename them to match, or leave them out of the blend with --except",
             );
         }
         if let Some((name, ours, theirs)) = example {
             let example = format!("{} is {theirs:?} there, and {ours:?} here", quoted(name));
             mistake(
-                format!("{partner} has other shapes for {misshapen}: {example}"),
+                format!("{source} has other shapes for {misshapen}: {example}"),
                 "leave them out of the blend with --except",
             );
         }
         let is_extra = |name: &&str| {
             [own, own.opened()].iter().all(|it| !it.tensors.contains_key(*name))
-                && self.limits.include(name)
+                && self.filter.includes(name)
         };
-        let extra: Examples = other.names().filter(is_extra).collect();
+        let extra: NameList = other.names().filter(is_extra).collect();
         if !extra.is_empty() {
-            findings
-                .warnings
-                .push(format!("tensors that only {partner} has are left out: {extra}"));
+            findings.warnings.push(format!("tensors that only {source} has are left out: {extra}"));
         }
     }
 }

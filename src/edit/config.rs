@@ -4,21 +4,21 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::checkpoint::{Checkpoint, Component};
-use crate::error::{Defect, Result, shown};
+use crate::error::Result;
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
 use crate::format::json;
 use crate::tensor::content;
 
-/// The value of `dtype`, or of its older name, in a config or in one inside it.
-const DTYPE: &str = r#"("(?:torch_)?dtype"\s*:\s*")(?:b?float(?:16|32|64)|float8_\w+)""#;
+/// The key of a model's dtype, and its older name.
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
 
 /// Changes the config of a component, if it has one that is about these weights. One that is not
 /// among its companions, or not theirs alone, is only noted as outdated.
 pub(super) fn change(
     checkpoint: &mut Checkpoint,
     component: &Component,
-    change: impl FnOnce(&mut Config) -> Result<(), Defect>,
+    change: impl FnOnce(&mut Config),
 ) -> Result<()> {
     let (path, entries) = (component.path("config.json".into()), &checkpoint.companions.entries);
     // A config describes the plain weights, and not a variant that stands beside them.
@@ -29,10 +29,10 @@ pub(super) fn change(
     if place.is_none() && is_remote {
         return Ok(());
     }
-    let changed = checkpoint.config(&path).and_then(|old| {
-        let Some(mut new) = old.clone() else { return Ok(None) };
-        change(&mut new).map_err(|defect| defect.about(shown(&path)))?;
-        Ok(Some(new).filter(|new| Some(new) != old.as_ref()))
+    let changed = checkpoint.config(&path).map(|old| {
+        let mut new = old.clone()?;
+        change(&mut new);
+        Some(new).filter(|new| Some(new) != old.as_ref())
     });
     let Some(place) = place else {
         if let Ok(Some(_)) = changed {
@@ -59,7 +59,6 @@ pub(super) fn require(
         let before = config.clone();
         update(config);
         is_changed = *config != before;
-        Ok(())
     })?;
     if is_changed {
         let path = component.path("config.json".into());
@@ -68,23 +67,33 @@ pub(super) fn require(
     Ok(())
 }
 
-/// Changes the dtype wherever `config` names one.
-pub(super) fn replace_dtype(config: &mut Config, dtype: Dtype) -> Result<(), Defect> {
-    config.replace_all(DTYPE, &format!("${{1}}{}\"", dtype.alias()))
+/// Changes the dtype wherever `config`, or one inside it, names a float type.
+fn replace_dtype(config: &mut Config, dtype: Dtype) {
+    let is_float = |name: String| {
+        name.starts_with("float8_")
+            || ["bfloat16", "float16", "float32", "float64"].contains(&&*name)
+    };
+    config.change_all(&|config| {
+        for key in DTYPE_KEYS {
+            if config.get(key).is_ok_and(|name| name.is_some_and(is_float)) {
+                config.set(key, &json::string(dtype.alias()));
+            }
+        }
+    });
 }
 
 /// The same, and adds it to a config of transformers that has none.
-pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) -> Result<(), Defect> {
+pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) {
     let has = |key| config.get::<String>(key).is_ok_and(|value| value.is_some());
-    if has("model_type") && !has("dtype") && !has("torch_dtype") {
+    if has("model_type") && !DTYPE_KEYS.into_iter().any(has) {
         config.set("dtype", &json::string(dtype.alias()));
     }
-    replace_dtype(config, dtype)
+    replace_dtype(config, dtype);
 }
 
 /// Names `dtype` in the config of each component in which most float values now have it.
 pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mut Vec<String>) {
-    for component in &checkpoint.layout.clone().components {
+    for component in &checkpoint.origin.layout.clone().components {
         if is_mostly(checkpoint, component, dtype)
             && let Err(error) = change(checkpoint, component, |config| replace_dtype(config, dtype))
         {

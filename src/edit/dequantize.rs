@@ -2,103 +2,97 @@
 
 use std::sync::Arc;
 
+use super::builder::Builder;
 use super::cast::float_dtype;
-use super::{Edit, Findings, SetMetadata, config};
+use super::findings::Findings;
+use super::{config, metadata};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
-use crate::format::layers::INNER_CONFIGS;
+use crate::model::layers::INNER_CONFIGS;
 use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
 
-pub(crate) struct Dequantize {
+/// Whether it has anything to dequantize, or something that looks quantized and is faulty.
+pub(crate) fn is_quantized(checkpoint: &Checkpoint) -> bool {
+    let survey = Survey::of(checkpoint);
+    has_work(checkpoint, &survey) || !survey.mistakes.is_empty()
+}
+
+fn has_work(checkpoint: &Checkpoint, survey: &Survey) -> bool {
+    !survey.weights.is_empty() || !checkpoint.block_tensors().is_empty()
+}
+
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
     dtype: Dtype,
-    /// Whether a checkpoint with nothing quantized in it is no mistake.
-    passes_plain: bool,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    float_dtype(dtype.name())?;
+    let mut survey = Survey::of(base);
+    if !has_work(base, &survey) && survey.mistakes.is_empty() {
+        let message = "there is nothing to dequantize: no tensor is quantized";
+        return Err(Error::invalid(message).with_hint("use --cast instead"));
+    }
+    findings.mistakes.append(&mut survey.mistakes);
+    if !has_work(base, &survey) {
+        return Ok(base.clone());
+    }
+    if !survey.unscaled.is_empty() {
+        let names = &survey.unscaled;
+        findings.warnings.push(format!("FP8 with no scale is taken as it is: {names}"));
+    }
+    let mut builder = Builder::new(base);
+    for (name, tensor) in base.tensors() {
+        if survey.spent.contains(name) {
+            builder.remove(name);
+        } else if let Some(plain) = survey.weights.get(name) {
+            let overflow = builder.overflow_flag(&plain.name);
+            let values = plain.values.clone().rounded(dtype, Some(overflow));
+            let values = if plain.is_transposed { values.matrix_transposed() } else { values };
+            builder.replace(&[name], vec![(plain.name.clone(), values.edited())]);
+        } else if tensor.dtype().is_block() {
+            let overflow = builder.overflow_flag(name);
+            builder.set(name, tensor.cast_watched(dtype, Some(overflow)).edited());
+        }
+    }
+    builder.used_settings(survey.settings);
+    let mut plain = builder.finish(findings);
+    for component in &base.origin.layout.components {
+        let prefix = component.prefix();
+        if survey.weights.keys().any(|name| name.starts_with(&prefix)) {
+            findings.mistakes.extend(forget_quantization(&mut plain, component, dtype).err());
+        }
+    }
+    if !base.block_tensors().is_empty() {
+        config::set_dtype(&mut plain, dtype, &mut findings.warnings);
+    }
+    metadata::remove_keys(&mut plain, |key| key == METADATA_KEY);
+    Ok(plain.into())
 }
 
-impl Dequantize {
-    pub fn new(spelling: &str) -> Result<Self> {
-        Ok(Self { dtype: float_dtype(spelling)?, passes_plain: false })
-    }
-
-    pub fn if_quantized(spelling: &str) -> Result<Self> {
-        Ok(Self { passes_plain: true, ..Self::new(spelling)? })
-    }
-
-    /// Makes a component's companions those of the plain model.
-    fn forget_quantization(&self, plain: &mut Checkpoint, component: &Component) -> Result<()> {
-        let remove = |config: &mut Config| {
-            for key in CONFIG_KEYS {
-                if config.inner(key).is_some() {
-                    config.remove(key);
-                }
-            }
-        };
-        config::require(plain, component, |config| {
-            remove(config);
-            for key in INNER_CONFIGS {
-                config.change_inner(key, remove);
-            }
-        })?;
-        config::change(plain, component, |config| config::put_dtype(config, self.dtype))?;
-        let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
-        let present = files.iter().filter(|file| matches!(plain.beside_weights(file), Ok(Some(_))));
-        let present: Vec<_> = present.cloned().collect();
-        let companions = Arc::make_mut(&mut plain.companions);
-        companions.must_change.extend(present);
-        let settings = companions.entries.extract_if(.., |each| files.contains(&each.relative));
-        companions.superseded.extend(settings.map(|each| each.relative));
-        Ok(())
-    }
-}
-
-impl Edit for Dequantize {
-    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        let mut survey = Survey::of(checkpoint);
-        if survey.weights.is_empty() && checkpoint.block_tensors().is_empty() {
-            if survey.mistakes.is_empty() && !self.passes_plain {
-                let message = "there is nothing to dequantize: no tensor is quantized";
-                survey.mistakes.push(Error::invalid(message).with_hint("use --cast instead"));
-            }
-            findings.mistakes.append(&mut survey.mistakes);
-            return checkpoint.clone();
-        }
-        findings.mistakes.append(&mut survey.mistakes);
-        if !survey.unscaled.is_empty() {
-            let names = &survey.unscaled;
-            findings.warnings.push(format!("FP8 with no scale is taken as it is: {names}"));
-        }
-        let mut overflows = (*checkpoint.overflows).clone();
-        let kept = checkpoint.placed().filter(|(_, (name, _))| !survey.spent.contains(name));
-        let placed = kept.map(|(place, (mut name, mut tensor))| {
-            if let Some(plain) = survey.weights.get(&name) {
-                name.clone_from(&plain.name);
-                tensor = plain.values.clone().rounded(self.dtype, Some(overflows.watch(&name)));
-                if plain.is_transposed {
-                    tensor = tensor.matrix_transposed();
-                }
-                tensor = tensor.edited();
-            } else if tensor.dtype().is_block() {
-                tensor = tensor.cast_watched(self.dtype, Some(overflows.watch(&name))).edited();
-            }
-            (place, (name, tensor))
-        });
-        let mut plain = checkpoint.with_tensors(placed);
-        plain.overflows = overflows.into();
-        Arc::make_mut(&mut plain.settings_used).append(&mut survey.settings);
-        for component in &checkpoint.layout.components {
-            let prefix = component.prefix();
-            if survey.weights.keys().any(|name| name.starts_with(&prefix)) {
-                findings.mistakes.extend(self.forget_quantization(&mut plain, component).err());
+/// Makes a component's companions those of the plain model.
+fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dtype) -> Result<()> {
+    let remove = |config: &mut Config| {
+        for key in CONFIG_KEYS {
+            if config.inner(key).is_some() {
+                config.remove(key);
             }
         }
-        if !checkpoint.block_tensors().is_empty() {
-            config::set_dtype(&mut plain, self.dtype, &mut findings.warnings);
+    };
+    config::require(plain, component, |config| {
+        remove(config);
+        for key in INNER_CONFIGS {
+            config.change_inner(key, remove);
         }
-        if plain.metadata().any(|(key, _)| key == METADATA_KEY) {
-            return SetMetadata(vec![(METADATA_KEY.into(), None)]).apply(&plain.into(), findings);
-        }
-        plain.into()
-    }
+    })?;
+    config::change(plain, component, |config| config::put_dtype(config, dtype))?;
+    let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
+    let present = files.iter().filter(|file| matches!(plain.beside_weights(file), Ok(Some(_))));
+    let present: Vec<_> = present.cloned().collect();
+    let companions = Arc::make_mut(&mut plain.companions);
+    companions.must_change.extend(present);
+    let settings = companions.entries.extract_if(.., |each| files.contains(&each.relative));
+    companions.superseded.extend(settings.map(|each| each.relative));
+    Ok(())
 }

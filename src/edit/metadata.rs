@@ -1,38 +1,42 @@
-//! Setting and removing a metadata key.
+//! Setting and removing metadata keys.
 
 use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::{Edit, Findings};
+use super::builder::Builder;
+use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, nearest, quoted};
-use crate::format::metadata::Metadata;
 
-/// Keys with their new values. `None` removes one.
-pub(crate) struct SetMetadata(pub Vec<(String, Option<String>)>);
-
-impl Edit for SetMetadata {
-    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        let mut metadata = checkpoint.metadata.as_deref().cloned().unwrap_or_default();
-        for (key, value) in &self.0 {
-            match value {
-                Some(value) => drop(metadata.insert(key, value)),
-                None if metadata.get(key).is_some() => metadata = without(&metadata, key),
-                None => findings.mistakes.push(
-                    Error::not_found(format!("the metadata has no key {}", quoted(key)))
-                        .with_nearest(&nearest(key, metadata.iter().map(|(key, _)| key))),
-                ),
-            }
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    values: &[(String, Option<String>)],
+    findings: &mut Findings,
+) -> Arc<Checkpoint> {
+    let mut metadata = base.metadata.as_deref().cloned().unwrap_or_default();
+    for (key, value) in values {
+        match value {
+            Some(value) => drop(metadata.insert(key, value)),
+            None if metadata.get(key).is_some() => metadata = metadata.filtered(|it| it != key),
+            None => findings.mistakes.push(
+                Error::not_found(format!("the metadata has no key {}", quoted(key)))
+                    .with_nearest(&nearest(key, metadata.iter().map(|(key, _)| key))),
+            ),
         }
-        let metadata = (!metadata.is_empty()).then(|| metadata.into());
-        let keys = checkpoint.keys_set.iter().chain(self.0.iter().map(|(key, _)| key));
-        let keys_set = Arc::new(keys.collect::<IndexSet<_>>().into_iter().cloned().collect());
-        Checkpoint { metadata, keys_set, ..checkpoint.with_tensors(checkpoint.placed()) }.into()
     }
+    let mut edited = Builder::new(base).finish(findings);
+    edited.metadata = (!metadata.is_empty()).then(|| metadata.into());
+    let keys = base.history.keys_set.iter().chain(values.iter().map(|(key, _)| key));
+    edited.history.keys_set =
+        Arc::new(keys.collect::<IndexSet<_>>().into_iter().cloned().collect());
+    edited.into()
 }
 
-fn without(metadata: &Metadata, removed: &str) -> Metadata {
-    let kept = metadata.iter().filter(|&(key, _)| key != removed);
-    kept.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+/// Removes the keys that `is_removed` picks, if there are any.
+pub(super) fn remove_keys(checkpoint: &mut Checkpoint, is_removed: impl Fn(&str) -> bool) {
+    if checkpoint.metadata().any(|(key, _)| is_removed(key)) {
+        let kept = checkpoint.metadata.as_ref().map(|all| all.filtered(|key| !is_removed(key)));
+        checkpoint.metadata = kept.filter(|kept| !kept.is_empty()).map(Arc::new);
+    }
 }

@@ -1,103 +1,133 @@
-//! Edits. Each maps a checkpoint, companions included, to another, and reads no weights.
+//! Edits. Each is a plain value that maps a checkpoint, companions included, to another, and reads
+//! no weights.
 
-#[cfg(feature = "python")]
-mod assign;
 mod blend;
+mod builder;
 mod cast;
 mod config;
 mod dequantize;
-mod glob;
+mod filter;
+mod findings;
 mod lora;
 mod metadata;
-mod partner;
+mod operand;
+pub(crate) mod options;
 mod rename;
 mod select;
-mod ties;
+mod sequence;
 
 use std::sync::Arc;
 
-#[cfg(feature = "python")]
-pub(crate) use self::assign::Assign;
-pub(crate) use self::blend::{Blend, Other};
-pub(crate) use self::cast::{Cast, CastEveryFloat};
-pub(crate) use self::dequantize::Dequantize;
-pub(crate) use self::glob::{Glob, Limits};
-pub(crate) use self::lora::Lora;
-pub(crate) use self::metadata::SetMetadata;
-pub(crate) use self::partner::Partner;
-pub(crate) use self::rename::Rename;
-pub(crate) use self::select::Select;
+use serde::{Deserialize, Serialize};
+
+use self::builder::Builder;
+pub(crate) use self::cast::float_dtype;
+pub(crate) use self::dequantize::is_quantized;
+pub use self::filter::NameFilter;
+pub(crate) use self::findings::Findings;
+pub use self::operand::Operand;
+pub(crate) use self::operand::{Input, Role};
+pub use self::rename::Renaming;
+pub(crate) use self::sequence::Edits;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Result};
+use crate::error::{Error, NameList};
+use crate::format::dtype::Dtype;
 use crate::tensor::chain::MAX_STEPS;
 
-pub(crate) trait Edit: Send + Sync {
-    /// After a mistake it still does what it can, so that the next edit's are found too.
-    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint>;
+/// A change to a checkpoint, as data. [`Checkpoint::edit`] applies it.
+///
+/// Journals store these as JSON, so a variant or a field can be added, and never renamed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Edit {
+    /// Keeps the tensors that the filter includes, and removes the rest.
+    Select(NameFilter),
+    /// Replaces every match of a regular expression in each name.
+    Rename(Renaming),
+    /// Casts the floats, except the scales of quantized weights, and updates the config.
+    Cast {
+        /// BF16, F16, F32 or F64.
+        #[serde(deserialize_with = "cast::deserialize_dtype")]
+        dtype: Dtype,
+        /// The tensors to cast.
+        filter: NameFilter,
+    },
+    /// Replaces each quantized weight and its scales by the plain weight, in this dtype.
+    Dequantize(#[serde(deserialize_with = "cast::deserialize_dtype")] Dtype),
+    /// Merges a LoRA adapter into the weights that it names.
+    Lora(Operand),
+    /// Gives (1 − Σw) · this + Σ w · other, by name. With no weights, that is the plain mean.
+    Blend(Vec<Operand>),
+    /// Sets metadata keys. The value `None` removes one.
+    SetMetadata(Vec<(String, Option<String>)>),
+    /// Adds or replaces the tensors of these names, which are its inputs. Only Python has any.
+    #[doc(hidden)]
+    Assign(Vec<String>),
 }
 
-/// What edits have to say about a checkpoint.
-#[derive(Default)]
-pub(crate) struct Findings {
-    /// With any of these, the result must not be used.
-    pub mistakes: Vec<Error>,
-    pub warnings: Vec<String>,
-}
+impl Edit {
+    /// The other checkpoints that it mixes in, each with what it is to this edit.
+    fn operands(&self) -> Vec<(&Operand, Role)> {
+        match self {
+            Self::Lora(adapter) => vec![(adapter, Role::Adapter)],
+            Self::Blend(others) => others.iter().map(|other| (other, Role::Blend)).collect(),
+            _ => Vec::new(),
+        }
+    }
 
-impl Findings {
-    /// Passes on the warnings, and fails with all the mistakes.
-    pub fn conclude(self, warn: &dyn Fn(&str)) -> Result<()> {
-        self.warnings.iter().for_each(|warning| warn(warning));
-        Error::all(self.mistakes)
+    /// `inputs` are its operands or its tensors, in their order. After a mistake it still does what
+    /// it can, so that the next edit's are found too.
+    pub(crate) fn apply(
+        &self,
+        base: &Arc<Checkpoint>,
+        inputs: &[Input],
+        findings: &mut Findings,
+    ) -> Arc<Checkpoint> {
+        let edited = self.compute(base, inputs, findings).and_then(check_depth);
+        edited.map_err(|error| findings.mistakes.push(error)).unwrap_or_else(|()| base.clone())
+    }
+
+    fn compute(
+        &self,
+        base: &Arc<Checkpoint>,
+        inputs: &[Input],
+        findings: &mut Findings,
+    ) -> Result<Arc<Checkpoint>, Error> {
+        let input = |number: usize| {
+            inputs.get(number).ok_or_else(|| Error::invalid("an edit lacks one of its inputs"))
+        };
+        Ok(match self {
+            Self::Select(filter) => select::apply(base, filter, findings),
+            Self::Rename(renaming) => renaming.apply(base, findings)?,
+            Self::Cast { dtype, filter } => cast::apply(base, *dtype, filter, findings)?,
+            Self::Dequantize(dtype) => dequantize::apply(base, *dtype, findings)?,
+            Self::Lora(adapter) => lora::apply(base, &adapter.opened_as(input(0)?)?, findings),
+            Self::Blend(others) => {
+                let opened = others.iter().zip(0..).map(|(other, n)| other.opened_as(input(n)?));
+                blend::apply(base, &opened.collect::<Result<Vec<_>, _>>()?, findings)?
+            }
+            Self::SetMetadata(values) => metadata::apply(base, values, findings),
+            Self::Assign(names) => {
+                let mut builder = Builder::new(base);
+                for (number, name) in names.iter().enumerate() {
+                    builder.set(name, input(number)?.tensor()?.clone());
+                }
+                builder.finish(findings).into()
+            }
+        })
     }
 }
 
-/// Edits in their order.
-#[derive(Default)]
-pub(crate) struct Edits {
-    pub all: Vec<Box<dyn Edit>>,
-    /// The options that gave them, by which a spool knows them again.
-    pub words: Vec<String>,
-    /// All that they will open.
-    pub partners: Vec<Arc<Partner>>,
-}
-
-impl Edit for Edits {
-    fn apply(&self, checkpoint: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        self.all
-            .iter()
-            .fold(checkpoint.clone(), |so_far, edit| within_limit(&**edit, &so_far, findings))
-    }
-}
-
-/// Applies an edit, unless that would make a tensor by too many steps.
-fn within_limit(
-    edit: &dyn Edit,
-    checkpoint: &Arc<Checkpoint>,
-    findings: &mut Findings,
-) -> Arc<Checkpoint> {
-    let edited = edit.apply(checkpoint, findings);
+fn check_depth(edited: Arc<Checkpoint>) -> Result<Arc<Checkpoint>, Error> {
     let too_deep = edited.tensors().filter(|(_, tensor)| tensor.steps() > MAX_STEPS);
-    let names: Examples = too_deep.map(|(name, _)| name).collect();
+    let names: NameList = too_deep.map(|(name, _)| name).collect();
     if names.is_empty() {
-        return edited;
+        return Ok(edited);
     }
     let message =
         format!("tensors would be made by more than {MAX_STEPS} edits and slices: {names}");
-    findings.mistakes.push(Error::invalid(message).with_hint(
+    Err(Error::invalid(message).with_hint(
         "save the result part of the way and go on from that file, or make many blends into one",
-    ));
-    checkpoint.clone()
-}
-
-impl Checkpoint {
-    pub(crate) fn edited(
-        self: &Arc<Self>,
-        edit: &dyn Edit,
-        warn: &dyn Fn(&str),
-    ) -> Result<Arc<Self>> {
-        let mut findings = Findings::default();
-        let edited = within_limit(edit, self, &mut findings);
-        findings.conclude(warn).map(|()| edited)
-    }
+    ))
 }

@@ -8,6 +8,9 @@ use serde::de::DeserializeOwned;
 use super::json;
 use crate::error::{Defect, Result, quoted};
 
+/// How deep the configs of the parts of a model are looked for.
+const MAX_DEPTH: usize = 8;
+
 /// The text of a JSON object.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Config(String);
@@ -119,13 +122,25 @@ impl Config {
         }
     }
 
-    /// Replaces each match of `regex`, at any depth.
-    pub fn replace_all(&mut self, regex: &str, new: &str) -> Result<(), Defect> {
-        let regex = fancy_regex::Regex::new(regex);
-        let replaced =
-            regex.and_then(|regex| Ok(regex.try_replacen(&self.0, 0, new)?.into_owned()));
-        self.0 = replaced.map_err(|cause| Defect::new(cause.to_string()))?;
-        Ok(())
+    /// Changes this object, and then each object in it, at any depth that a config has.
+    pub fn change_all(&mut self, change: &impl Fn(&mut Self)) {
+        self.change_to_depth(MAX_DEPTH, change);
+    }
+
+    fn change_to_depth(&mut self, depth: usize, change: &impl Fn(&mut Self)) {
+        change(self);
+        let members = self.members().filter(|_| depth > 0).unwrap_or_default();
+        let mut text = String::with_capacity(self.0.len());
+        let mut end = 0;
+        for Member { value, .. } in members {
+            if self.0[value.clone()].starts_with('{') {
+                let mut inner = Self(self.0[value.clone()].to_owned());
+                inner.change_to_depth(depth - 1, change);
+                text.extend([&self.0[end..value.start], &inner.0]);
+                end = value.end;
+            }
+        }
+        self.0 = text + &self.0[end..];
     }
 }
 

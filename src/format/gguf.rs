@@ -1,6 +1,7 @@
 //! The header of a GGUF file.
 
-use std::fmt::Write as _;
+use std::collections::HashMap;
+use std::fmt::{self, Write as _};
 
 use super::cursor::{Cursor, FINISH_THE_COPY};
 use super::dtype::{Dtype, Spec};
@@ -21,9 +22,31 @@ const STRING: u64 = 8;
 const ARRAY: u64 = 9;
 
 pub(crate) struct Header {
+    /// A value that is not a string is its JSON text.
     pub metadata: Metadata,
+    pub value_types: HashMap<String, ValueType>,
     /// In the order of their data.
     pub tensors: Vec<Entry>,
+}
+
+/// The type of a metadata value, by the format's numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ValueType {
+    /// That of the elements, if it is an array.
+    kind: u8,
+    is_array: bool,
+}
+
+impl fmt::Display for ValueType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 13] = [
+            "uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "bool", "string",
+            "array", "uint64", "int64", "float64",
+        ];
+        // An empty array can name any type.
+        let name = NAMES.get(usize::from(self.kind)).unwrap_or(&"unknown");
+        write!(formatter, "{name}{}", if self.is_array { "[]" } else { "" })
+    }
 }
 
 pub(crate) struct Entry {
@@ -43,12 +66,18 @@ pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unus
         return Err(cursor.damage("it claims more than 1,000,000 tensors or keys"));
     }
     let (mut metadata, mut room) = (Metadata::default(), MAX_JSON_BYTES as usize);
+    let mut value_types = HashMap::new();
     for _ in 0..key_count {
-        let (key, kind, mut value) = (text(cursor)?, cursor.number(4)?, String::new());
+        let key = text(cursor)?;
+        let mut kind = cursor.number(4)?;
+        let is_array = kind == ARRAY;
+        let mut value = String::new();
         match kind {
             STRING => value = text(cursor)?,
+            ARRAY => kind = write_array(cursor, &mut value, (0, room))?,
             _ => write_json(cursor, kind, &mut value, (0, room))?,
         }
+        value_types.insert(key.clone(), ValueType { kind: kind as u8, is_array });
         room = room.saturating_sub(value.len());
         if metadata.insert(&key, value).is_some() {
             return Err(cursor.damage(format_args!("the key {} is there twice", quoted(&key))));
@@ -62,7 +91,7 @@ pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unus
     let data = cursor.position().next_multiple_of(alignment.into());
     tensors.sort_by_key(|entry| entry.offset);
     place(&mut tensors, data, length)?;
-    Ok(Header { metadata: metadata.compacted(), tensors })
+    Ok(Header { metadata: metadata.compacted(), value_types, tensors })
 }
 
 fn check_version(version: u32) -> Result<(), Defect> {
@@ -97,14 +126,8 @@ fn write_json(
         7 => write!(out, "{}", cursor.number(1)? != 0),
         STRING => out.write_str(&json::string(&text(cursor)?)),
         ARRAY if depth < MAX_NESTING => {
-            let (kind, count) = (cursor.number(4)?, cursor.number(8)?);
-            cursor.check_room(count)?;
-            out.push('[');
-            for number in 0..count {
-                out.extend((number > 0).then_some(','));
-                write_json(cursor, kind, out, (depth + 1, room))?;
-            }
-            out.write_char(']')
+            write_array(cursor, out, (depth, room))?;
+            Ok(())
         }
         ARRAY => return Err(cursor.damage("its arrays are nested more than 8 deep")),
         10 => write!(out, "{}", cursor.number(8)?),
@@ -120,7 +143,25 @@ fn write_json(
     Ok(())
 }
 
-/// Its offset is still from the start of the data.
+/// The same for an array. Gives the type of its elements.
+fn write_array(
+    cursor: &mut Cursor<'_>,
+    out: &mut String,
+    (depth, room): (usize, usize),
+) -> Result<u64, Unusable> {
+    let kind = cursor.number(4)?;
+    let count = cursor.number(8)?;
+    cursor.check_room(count)?;
+    out.push('[');
+    for number in 0..count {
+        out.extend((number > 0).then_some(','));
+        write_json(cursor, kind, out, (depth + 1, room))?;
+    }
+    out.push(']');
+    Ok(kind)
+}
+
+/// Reads the description of a tensor. Its offset is still from the start of the data.
 fn entry(cursor: &mut Cursor<'_>) -> Result<Entry, Unusable> {
     let (name, rank) = (text(cursor)?, cursor.number(4)?);
     if rank > MAX_DIMENSIONS {

@@ -11,7 +11,7 @@ use super::dtype::{Dtype, Spec};
 use super::json::{self, NotString, Shape};
 use super::metadata::{self, Metadata};
 use super::{MAX_JSON_BYTES, METADATA_KEY, sniff};
-use crate::error::{Defect, Examples, Result, counted, quoted};
+use crate::error::{Defect, NameList, Result, counted, quoted};
 
 /// The bytes before the header, which give its length.
 pub(crate) const PREFIX: u64 = 8;
@@ -112,7 +112,7 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header, Defect> {
 
     let metadata = metadata::Parsed::new(raw.metadata)?;
     warnings.extend(metadata.iter().flat_map(metadata::Parsed::warnings));
-    let mut lower_case = Examples::default();
+    let mut lower_case = NameList::default();
     let mut entries = Vec::with_capacity(raw.entries.len());
     for (name, entry) in raw.entries {
         let dtype = Dtype::from_name(&entry.dtype).ok_or_else(|| {
@@ -142,7 +142,7 @@ fn check_layout(header: &mut Header) -> Result<u64, Defect> {
 
     let (mut end, mut last) = (0, "");
     let (mut gap_bytes, mut after_gap, mut misplaced) =
-        (0, Examples::default(), Examples::default());
+        (0, NameList::default(), NameList::default());
     for entry in &header.entries {
         let wrong_size = |how: Defect| {
             Defect::new(format!("has a wrong size: tensor {} {how}", quoted(&entry.name)))

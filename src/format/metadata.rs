@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use crate::error::{Defect, Examples, Result};
+use crate::error::{Defect, NameList, Result};
 
 pub(crate) type Metadata = StringMap;
 
@@ -18,8 +18,8 @@ pub(crate) const FILE_NAME: &str = "__metadata__.json";
 #[derive(Default)]
 pub(crate) struct Parsed {
     pub metadata: Metadata,
-    not_strings: Examples,
-    repeated: Examples,
+    not_strings: NameList,
+    repeated: NameList,
 }
 
 /// The JSON of metadata, which may be `null`.

@@ -63,8 +63,15 @@ impl StringMap {
 
     /// The same, without replaced values or the table, which can take four times the room of the text.
     pub fn compacted(self) -> Self {
+        self.filtered(|_| true)
+    }
+
+    /// The pairs whose keys are to be kept.
+    pub fn filtered(&self, keeps: impl Fn(&str) -> bool) -> Self {
         let mut text = Vec::with_capacity(self.text.len());
-        self.iter().for_each(|(key, value)| append(&mut text, key, value));
+        self.iter()
+            .filter(|(key, _)| keeps(key))
+            .for_each(|(key, value)| append(&mut text, key, value));
         text.shrink_to_fit();
         Self { text, ..Self::default() }
     }

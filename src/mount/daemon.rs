@@ -13,12 +13,14 @@ use super::supervisor::Supervisor;
 use super::{logging, signals, state};
 use crate::checkpoint::Checkpoint;
 use crate::control::{self, CachedFiles, DaemonInfo};
+use crate::edit::Edits;
 use crate::error::{Context, Error, Result, shown};
 use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
-use crate::staging::{self, Staging};
+use crate::output::spool::recovery;
+use crate::output::target::Target;
+use crate::staging::Staging;
 use crate::storage::{self, mount_table};
-use crate::write::target::Target;
 
 /// A mount that has been announced, and is yet to be served.
 struct Started {
@@ -46,12 +48,14 @@ pub(crate) fn run(options: &Options, caller: &dyn Caller) -> Result<()> {
 
 /// The one place where a daemon opens its source.
 fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
+    if let Some(plan) = &options.plan {
+        return Ok(Checkpoint::clone(plan.follow()?.0.checkpoint()?));
+    }
     if options.sources.is_empty() {
         return Ok(Checkpoint::empty());
     }
     let checkpoint = Checkpoint::open_with(&options.sources, &options.opening)?;
     checkpoint.warnings.iter().for_each(|warning| warn(warning));
-    options.edits.partners.iter().try_for_each(|partner| partner.open().map(drop))?;
     Ok(checkpoint)
 }
 
@@ -63,9 +67,11 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     caller.share_fate(true)?;
     // An output that is refused is reported once the source is open.
     if let Some(Ok(target)) = target_of(options) {
-        staging::finish_interrupted(&target, warn)?;
+        recovery::finish_interrupted(&target, warn)?;
     }
     let checkpoint = open_source(options, warn)?;
+    let edits = Edits::open(&options.edits, &options.opening);
+    edits.check()?;
     caller.share_fate(false)?;
 
     options.check()?;
@@ -76,7 +82,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
         None => Some(state::log_path(&point.path)?),
     };
     logging::start(log.as_deref())?;
-    let (tree, staging) = build_tree(checkpoint, &point.path, options, warn)?;
+    let (tree, staging) = build_tree(checkpoint, edits, &point.path, options, warn)?;
     let volume = Arc::new(Volume::new(tree, options.direct_io));
     let sources: Vec<_> = options.sources.iter().flat_map(|it| storage::public_name(it)).collect();
     let cached = cached_files(volume.tree.checkpoint(), options);
@@ -140,13 +146,13 @@ fn serve(started: Started) -> Result<()> {
 /// `None` unless a source is remote.
 fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFiles> {
     let is_remote = options.sources.iter().any(|source| storage::scheme_of(source).is_some());
-    (is_remote || checkpoint.partners.iter().any(|file| file.location().is_remote()))
+    (is_remote || checkpoint.history.operand_files.iter().any(|file| file.location().is_remote()))
         .then_some(())?;
     let source = checkpoint.opened();
     let companions = source.companions.entries.iter().filter_map(|each| each.content.clone()?.ok());
     let tensors = source.tensors.values().map(|tensor| tensor.content.clone());
     let inputs = tensors.chain(companions).flat_map(|content| content.inputs());
-    let blobs = inputs.map(|run| run.blob).chain(checkpoint.partners.iter().cloned());
+    let blobs = inputs.map(|run| run.blob).chain(checkpoint.history.operand_files.iter().cloned());
     let keys = blobs.filter_map(|blob| blob.cache_key().map(str::to_owned)).collect();
     Some(CachedFiles { folder: options.opening.remote.cache_folder().ok()?.into(), keys })
 }
@@ -157,6 +163,7 @@ fn target_of(options: &Options) -> Option<Result<Target>> {
 
 fn build_tree(
     checkpoint: Checkpoint,
+    edits: Edits<'_>,
     point: &Path,
     options: &Options,
     warn: &dyn Fn(&str),
@@ -167,12 +174,11 @@ fn build_tree(
     let output = whole.map(|target| apart_from(point, "output", target.path.clone()));
     let output = output.transpose()?;
     let excluded = [point, output.as_deref().unwrap_or(point)];
-    let checkpoint =
-        &Arc::new(checkpoint.with_companions(&excluded)?).edited(&options.edits, warn)?;
+    let checkpoint = &edits.apply(checkpoint.with_companions(&excluded)?, warn)?;
+    drop(edits);
     checkpoint.companions.omissions().for_each(|warning| warn(&warning));
-    let start = |target| {
-        Staging::start(checkpoint, &options.edits.words, target, options.left_changes, warn)
-    };
+    let start =
+        |target| Staging::start(checkpoint, &options.edits, target, options.left_changes, warn);
     let staging = target.map(start).transpose()?.map(Arc::new);
     if let Some(Err(error)) = staging.as_deref().map(Staging::register) {
         warn(&format!("other runs cannot see that this mount needs its source: {error}"));

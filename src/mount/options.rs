@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use crate::edit::Edits;
+use crate::edit::Edit;
 use crate::error::{Error, Result, quoted};
 #[cfg(target_os = "linux")]
+use crate::format::size::{parse_cache_size, parse_size};
+#[cfg(target_os = "linux")]
 use crate::fs::fuse::{Audience, SessionOptions};
+use crate::plan::SavedPlan;
 use crate::source::Opening;
 use crate::staging::LeftChanges;
-#[cfg(target_os = "linux")]
-use crate::storage::parse_cache_size;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
     no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, anonymous, \
@@ -56,7 +57,9 @@ pub(crate) struct Options {
     /// Empty for `create`.
     pub sources: Vec<PathBuf>,
     pub opening: Opening,
-    pub edits: Edits,
+    /// What to serve in place of `sources`, which then only name it.
+    pub plan: Option<SavedPlan>,
+    pub edits: Vec<Edit>,
     pub mount_point: PathBuf,
     pub foreground: bool,
     pub direct_io: bool,
@@ -125,12 +128,4 @@ impl Options {
         }
         Ok(())
     }
-}
-
-/// `5GB` is decimal and `5GiB` binary, as in transformers.
-pub(crate) fn parse_size(text: &str) -> Result<u64> {
-    let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0).filter(|&size| size > 0);
-    size.ok_or_else(|| {
-        Error::usage(format!("{} is not a size such as 5GB or 500MiB", quoted(text)))
-    })
 }

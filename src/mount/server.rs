@@ -13,7 +13,8 @@ use super::state;
 use super::survey::Survey;
 use crate::control::{self, Contact, Request};
 use crate::error::{Context, Result};
-use crate::staging::{Outcome, Staging};
+use crate::output::outcome::Outcome;
+use crate::staging::Staging;
 
 /// What a conversation needs of the rest of the daemon.
 pub(super) trait Daemon: Send + Sync + 'static {

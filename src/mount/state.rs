@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::format::names;
-use crate::staging::{Effect, Outcome};
+use crate::output::outcome::{Effect, Outcome};
 use crate::storage;
 
 /// The state file about an absolute path.

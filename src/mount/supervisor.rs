@@ -17,7 +17,9 @@ use super::{descriptors, point, signals, state};
 use crate::control::{Ending, PATIENCE};
 use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
-use crate::staging::{Effect, Outcome, RESUME, Report, Staging};
+use crate::output::outcome::{Effect, Outcome, RESUME};
+use crate::output::spool::Report;
+use crate::staging::Staging;
 use crate::storage::mount_table::{self, Mount};
 use crate::tensor::content::Progress;
 

@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
-use crate::cli::progress::Bar;
 use crate::error::{Error, Kind, Result, catching_panics};
 use crate::format::dtype::Dtype;
 use crate::format::layout;
+use crate::load::fill;
+use crate::progress::Bar;
 use crate::storage::traffic;
-use crate::tensor::content::Progress;
+use crate::tensor::checked::{Slices, verify};
+use crate::tensor::content::{ContentRef, Progress};
 
 /// A library stays silent, unless it has been fetching for this long.
 const BEFORE_A_BAR: Duration = Duration::from_secs(1);
@@ -55,6 +58,19 @@ pub(super) fn dtype(spelling: &str) -> Result<Dtype> {
         block if block.is_block() => Err(layout::holds_no_blocks(block)),
         plain => Ok(plain),
     }
+}
+
+/// Reads all of `content` into a new `bytes`, and verifies its checksums.
+pub(super) fn bytes_of<'py>(
+    py: Python<'py>,
+    content: &ContentRef,
+) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, content.len() as usize, |bytes| {
+        let job = [(content, bytes.as_mut_ptr() as usize)];
+        // SAFETY: the object has the content's length, and Python has not been given it yet.
+        interruptibly(py, |progress| unsafe { fill::read(&job, progress) })?;
+        interruptibly(py, |progress| verify([content], Slices::Verified, progress))
+    })
 }
 
 /// Runs work that waits for a network, on a thread of its own. If a signal handler raises, that

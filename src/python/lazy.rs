@@ -5,19 +5,41 @@ use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
-use pyo3::types::{PySlice, PyTuple};
+use pyo3::types::{PySlice, PyTuple, PyType};
 
 use super::foreign::foreign;
+use super::planned::{Planned, Reduced};
 use super::{call, dlpack};
 use crate::error::Error;
 use crate::format::dtype::Spec;
 use crate::load::host::Held;
+use crate::plan::{Operation, Plan};
 use crate::tensor::Tensor;
 use crate::tensor::index::Item;
 use crate::tensor::strided::Axis;
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Lazy(pub Tensor);
+pub(super) struct Lazy(pub Tensor, Plan);
+
+impl From<Tensor> for Lazy {
+    fn from(tensor: Tensor) -> Self {
+        Self(tensor, Plan::default())
+    }
+}
+
+impl Lazy {
+    pub fn planned(&self) -> Planned {
+        Planned::of_tensor(&self.0, &self.1)
+    }
+
+    fn of(planned: Planned) -> PyResult<Self> {
+        Ok(Self(planned.value.tensor()?.clone(), planned.plan))
+    }
+
+    pub fn by(operation: Operation, input: Planned) -> PyResult<Self> {
+        Self::of(Planned::by(operation, &[input])?.0)
+    }
+}
 
 pub(super) fn tensors(lazies: Vec<PyRef<'_, Lazy>>) -> Vec<Tensor> {
     lazies.into_iter().map(|lazy| lazy.0.clone()).collect()
@@ -53,7 +75,7 @@ fn item(value: &Bound<'_, PyAny>) -> PyResult<Item> {
 impl Lazy {
     #[staticmethod]
     fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(py.detach(|| Tensor::open(path))?.decoded()))
+        Ok(py.detach(|| Tensor::open(path))?.decoded().into())
     }
 
     /// The caller vouches that `owner` keeps the array's memory alive.
@@ -72,12 +94,26 @@ impl Lazy {
             |below: u64| Arc::new(Held { address: address - below as usize, _owner: owner }) as _;
         let spec = Spec::new(call::dtype(dtype)?, shape);
         // SAFETY: this module is private, and the package passes only what an array says of itself.
-        Ok(Self(unsafe { foreign(spec, strides.as_deref(), big_endian, memory) }?))
+        Ok(unsafe { foreign(spec, strides.as_deref(), big_endian, memory) }?.into())
     }
 
     #[staticmethod]
     fn from_dlpack(producer: &Bound<'_, PyAny>) -> PyResult<Self> {
-        dlpack::import(producer).map(Self)
+        dlpack::import(producer).map(Self::from)
+    }
+
+    /// The same tensor, which is in memory and never changes, as a part of plans.
+    fn as_literal(&self) -> Self {
+        Self(self.0.clone(), Plan::of_literal(&self.0))
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Reduced<'py>> {
+        this.get().planned().reduce(this)
+    }
+
+    #[classmethod]
+    fn _restore(class: &Bound<'_, PyType>, saved: &[u8]) -> PyResult<Self> {
+        Self::of(Planned::restore(class.py(), saved)?)
     }
 
     #[getter]
@@ -103,7 +139,7 @@ impl Lazy {
 
     fn select(&self, index: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let items = index.iter().map(|value| item(&value)).collect::<PyResult<Vec<_>>>()?;
-        Ok(Self(self.0.select(&items)?.sliced_from(&self.0)?))
+        Self::by(Operation::Slice(items), self.planned())
     }
 
     /// Each axis is a count and a stride. The caller has checked the index that they come from.
@@ -118,16 +154,16 @@ impl Lazy {
     ) -> PyResult<Self> {
         let [before, after] = [before, after]
             .map(|axes| axes.into_iter().map(|(count, stride)| Axis { count, stride }).collect());
-        let picks = picks.to_vec(py)?;
-        Ok(Self(py.detach(|| self.0.gather(shape, before, picks, after)).sliced_from(&self.0)?))
+        let gather = Operation::Gather { shape, before, picks: picks.to_vec(py)?.into(), after };
+        py.detach(|| Self::by(gather, self.planned()))
     }
 
     fn unpacked(&self) -> PyResult<Self> {
-        Ok(Self(self.0.unpacked()?))
+        Self::by(Operation::Unpack, self.planned())
     }
 
     fn packed(&self) -> PyResult<Self> {
-        Ok(Self(self.0.packed()?))
+        Self::by(Operation::Pack, self.planned())
     }
 
     fn cast(&self, dtype: &str) -> PyResult<Self> {
@@ -138,6 +174,6 @@ impl Lazy {
             ))
             .into());
         }
-        Ok(Self(self.0.cast(dtype)))
+        Ok(self.0.cast(dtype).into())
     }
 }

@@ -6,6 +6,7 @@ mod editing;
 mod exclusive;
 mod foreign;
 mod lazy;
+mod planned;
 mod saving;
 mod source;
 mod tensor;
@@ -16,7 +17,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
-        editing::{Edit, accept_commit, convert, whole_model},
+        editing::{accept_commit, edit, save},
         lazy::Lazy,
         saving::{Writer, serialize, serialize_file},
         source::Source,

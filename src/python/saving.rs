@@ -5,20 +5,21 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::call::interruptibly;
+use super::call::{bytes_of, interruptibly};
 use super::exclusive::Exclusive;
 use super::lazy::Lazy;
 use crate::error::Result;
 use crate::format::metadata::Metadata;
-use crate::load::fill;
-use crate::mount::options::parse_size;
-use crate::tensor::checked::{Slices, verify};
+use crate::format::size::parse_size;
+use crate::output::files::Output;
+use crate::output::format::safetensors::serialize::canonical;
+use crate::output::sink::LocalSink;
+use crate::output::target::Target;
+use crate::output::writer;
 use crate::tensor::content::ContentRef;
-use crate::write::serialize::canonical;
-use crate::write::{save, writer};
 
 type Pairs = Option<Vec<(String, String)>>;
-pub(super) type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
+type Named<'py> = Vec<(String, PyRef<'py, Lazy>)>;
 
 fn file_of(tensors: &Named<'_>, metadata: Pairs) -> Result<ContentRef> {
     let tensors = tensors.iter().map(|(name, lazy)| (name.as_str(), &lazy.0));
@@ -32,13 +33,7 @@ pub(super) fn serialize<'py>(
     tensors: Named<'_>,
     metadata: Pairs,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    let file = file_of(&tensors, metadata)?;
-    PyBytes::new_with(py, file.len() as usize, |bytes| {
-        let job = [(&file, bytes.as_mut_ptr() as usize)];
-        // SAFETY: the object has the file's length, and Python has not been given it yet.
-        interruptibly(py, |progress| unsafe { fill::read(&job, progress) })?;
-        interruptibly(py, |progress| verify([&file], Slices::Verified, progress))
-    })
+    bytes_of(py, &file_of(&tensors, metadata)?)
 }
 
 #[pyfunction]
@@ -50,7 +45,9 @@ pub(super) fn serialize_file(
     metadata: Pairs,
 ) -> PyResult<()> {
     let file = file_of(&tensors, metadata)?;
-    interruptibly(py, |progress| save::save(&path, file, progress))
+    interruptibly(py, |progress| {
+        Output::of_file(file).write_to(&mut LocalSink::beside(Target::file(&path)?), progress)
+    })
 }
 
 #[pyclass(frozen, module = "safetfs._native")]

@@ -6,21 +6,63 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyType};
 
 use super::call::abandonably;
 use super::lazy::Lazy;
+use super::planned::{Planned, Reduced};
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Context, Error, counted, in_units, nearest, quoted, shown};
+use crate::edit::{Input, Role};
+use crate::error::{Context, Error, Result, counted, in_units, nearest, quoted, shown};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
+use crate::plan::{Operation, Plan, Secrets};
 use crate::quantized::Scales;
 use crate::source::Opening;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
 
 #[pyclass(frozen, module = "safetfs._native")]
-pub(super) struct Source(pub Arc<Checkpoint>);
+pub(super) struct Source(pub Arc<Checkpoint>, Plan);
+
+impl Source {
+    fn unplanned(checkpoint: impl Into<Arc<Checkpoint>>) -> Self {
+        Self(checkpoint.into(), Plan::default())
+    }
+
+    pub fn planned(&self) -> Planned {
+        Planned::of_checkpoint(&self.0, &self.1)
+    }
+
+    pub fn of(planned: Planned) -> Result<Self> {
+        Ok(Self(planned.value.checkpoint()?.clone(), planned.plan))
+    }
+
+    fn open(
+        py: Python<'_>,
+        paths: Vec<PathBuf>,
+        role: Role,
+        variant: Option<String>,
+        anonymous: bool,
+    ) -> PyResult<Self> {
+        let is_remote = paths.iter().any(|path| storage::scheme_of(path).is_some());
+        let open = move || {
+            let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
+            let opened =
+                Arc::new(role.open(&paths, &Opening { variant: variant.clone(), remote })?);
+            let lasting = |path: PathBuf| match storage::scheme_of(&path) {
+                Some(_) => Ok(path.into()),
+                None => std::path::absolute(&path).map(Into::into).context("find", &path),
+            };
+            let sources = paths.into_iter().map(lasting).collect::<Result<_>>()?;
+            let operation = Operation::Open { sources, role, variant, anonymous };
+            let plan = Plan::of(&Input::Checkpoint(opened.clone()), operation, []);
+            Ok(Self(opened, plan))
+        };
+        if is_remote { abandonably(py, open) } else { Ok(py.detach(open)?) }
+    }
+}
 
 #[pymethods]
 impl Source {
@@ -32,16 +74,17 @@ impl Source {
         variant: Option<String>,
         anonymous: bool,
     ) -> PyResult<Self> {
-        let is_remote = paths.iter().any(|path| storage::scheme_of(path).is_some());
-        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
-        let open = move || Checkpoint::open_with(&paths, &Opening { variant, remote });
-        Ok(Self(if is_remote { abandonably(py, open)? } else { py.detach(open)? }.into()))
+        Self::open(py, paths, Role::Base, variant, anonymous)
+    }
+
+    #[staticmethod]
+    fn empty() -> PyResult<Self> {
+        Ok(Self::of(Planned::by(Operation::Empty, &[])?.0)?)
     }
 
     #[staticmethod]
     fn from_adapter(py: Python<'_>, path: PathBuf, anonymous: bool) -> PyResult<Self> {
-        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
-        Ok(Self(abandonably(py, move || Checkpoint::open_adapter(&path, &remote))?.into()))
+        Self::open(py, vec![path], Role::Adapter, None, anonymous)
     }
 
     /// One to blend with, in the `variant` if it has that.
@@ -52,9 +95,27 @@ impl Source {
         variant: Option<String>,
         anonymous: bool,
     ) -> PyResult<Self> {
-        let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
-        let open = move || Checkpoint::open_to_blend(&path, &Opening { variant, remote });
-        Ok(Self(abandonably(py, open)?.into()))
+        Self::open(py, vec![path], Role::Blend, variant, anonymous)
+    }
+
+    /// The same checkpoint with its companions listed, which edits and outputs need.
+    fn with_companions(&self, py: Python<'_>) -> PyResult<Self> {
+        let whole = py.detach(|| Checkpoint::clone(&self.0).with_companions(&[]))?;
+        Ok(Self(whole.into(), self.1.clone()))
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Reduced<'py>> {
+        this.get().planned().reduce(this)
+    }
+
+    #[classmethod]
+    fn _restore(class: &Bound<'_, PyType>, saved: &[u8]) -> PyResult<Self> {
+        Ok(Self::of(Planned::restore(class.py(), saved)?)?)
+    }
+
+    /// Its plan, for a mount. Unlike a pickle, that has the secrets of any URL.
+    fn plan<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.planned().save(py, Secrets::Kept)
     }
 
     /// Duplicates the descriptor, and never moves its position.
@@ -66,7 +127,7 @@ impl Source {
         // SAFETY: the caller holds the file open, and it is duplicated with the GIL held.
         let owned = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
         let file = local::adopt(owned.context("use", &name)?.into(), &name)?;
-        Ok(Self(py.detach(move || container::open_file(&file, &shown(&name)))?.into()))
+        Ok(Self::unplanned(py.detach(move || container::open_file(&file, &shown(&name)))?))
     }
 
     #[staticmethod]
@@ -75,12 +136,12 @@ impl Source {
         // SAFETY: those are the bytes of `data`, which never move while it is held.
         let whole = unsafe { Buffer::new(Arc::new(Held { address, _owner: data }), length) };
         let whole: ContentRef = Arc::new(whole);
-        Ok(Self(container::safetensors::read(&whole, "the data")?.into()))
+        Ok(Self::unplanned(container::safetensors::read(&whole, "the data")?))
     }
 
     /// For loading: tensors in a mount's `model/` come straight from its source where they can.
     fn past_mounts(&self, py: Python<'_>) -> Self {
-        Self(py.detach(|| container::mounted_file::past_mounts(&self.0)))
+        Self::unplanned(py.detach(|| container::mounted_file::past_mounts(&self.0)))
     }
 
     /// In the order of their data.
@@ -129,6 +190,6 @@ impl Source {
 
     /// No framework has the block types, so those are F32.
     fn tensor(&self, name: &str) -> PyResult<Lazy> {
-        Ok(Lazy(self.0.tensor(name)?.decoded()))
+        Lazy::by(Operation::Tensor(name.to_owned()), self.planned())
     }
 }

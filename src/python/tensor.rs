@@ -57,7 +57,7 @@ impl Exporter {
     #[new]
     #[pyo3(signature = (device, host_memory = None))]
     fn new(py: Python<'_>, device: &str, host_memory: Option<&str>) -> PyResult<Self> {
-        let host_memory = host_memory.map(crate::mount::options::parse_size).transpose()?;
+        let host_memory = host_memory.map(crate::format::size::parse_size).transpose()?;
         let exporter = py.detach(|| gpu_export::Exporter::new(device.parse()?))?;
         Ok(Self(Exclusive::new(
             host_memory.into_iter().fold(exporter, gpu_export::Exporter::with_host_memory),
@@ -152,7 +152,7 @@ impl Tensor {
 
     /// The same memory as something to save.
     fn _as_lazy(&self) -> Lazy {
-        Lazy(self.as_content())
+        self.as_content().into()
     }
 
     /// A NumPy array of its dtype and shape, over the same memory unless that is a CUDA device's.

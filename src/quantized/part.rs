@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Defect, Error, Result, quoted, shown};
 use crate::format::config::Config;
-use crate::format::layers::{self, INNER_CONFIGS};
+use crate::model::layers::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
 
 /// Where a config has the settings. The first is MLX's, which writes the second too.

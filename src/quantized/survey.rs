@@ -1,7 +1,6 @@
 //! Going through a checkpoint, and accounting for every tensor that looks quantized.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -10,7 +9,7 @@ use super::scales::{OF_CACHE, Scales, module_and_leaf};
 use super::schemes;
 use super::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Result, counted, quoted};
+use crate::error::{Error, NameList, Result, counted, quoted};
 use crate::format::dtype::Dtype;
 use crate::format::shard_index::ShardName;
 use crate::storage::{BlobRef, map_overlapping};
@@ -45,7 +44,7 @@ pub(crate) struct Survey {
     /// All that was taken from each component's configs, as text.
     pub settings: Vec<String>,
     /// FP8 tensors that were saved with no scale.
-    pub unscaled: Examples,
+    pub unscaled: NameList,
     /// With any of these, a part of the checkpoint cannot be dequantized.
     pub mistakes: Vec<Error>,
 }
@@ -56,14 +55,14 @@ impl Survey {
         let (mut survey, scales) = (Self::default(), Scales::of(checkpoint));
         // Most checkpoints are plain, and their configs need not be fetched.
         if checkpoint.tensors().any(|(name, tensor)| is_suspect(&scales, name, tensor)) {
-            for component in &checkpoint.layout.components {
+            for component in &checkpoint.origin.layout.components {
                 let part = Part::of(checkpoint, component);
                 if let Err(error) = part.and_then(|part| survey.add(&part, &scales)) {
                     survey.mistakes.push(error);
                 }
             }
         }
-        if survey.mistakes.is_empty() && checkpoint.descent.is_some() {
+        if survey.mistakes.is_empty() && checkpoint.is_edited() {
             survey.check_nothing_is_parted(checkpoint);
         }
         if survey.mistakes.is_empty() {
@@ -179,12 +178,12 @@ impl Survey {
         let before = Self::of(opened);
         let parted = checkpoint.tensors().filter(|&(name, tensor)| {
             let old_name = checkpoint.name_when_opened(name);
-            let is_as_it_was = |old: &Tensor| Arc::ptr_eq(&old.content, &tensor.content);
+            let is_as_it_was = |old: &Tensor| old.is_same_as(tensor);
             before.accounts_for(old_name)
                 && !self.accounts_for(name)
                 && (before.spent.contains(old_name) || is_as_it_was(&opened.tensors[old_name]))
         });
-        let parted: Examples = parted.map(|(name, _)| name).collect();
+        let parted: NameList = parted.map(|(name, _)| name).collect();
         if !parted.is_empty() {
             let message =
                 format!("an edit has parted these from the rest of their weights: {parted}");
@@ -198,7 +197,7 @@ impl Survey {
         let is_stray = |name| !self.weights.is_empty() && OF_WEIGHTS.contains(&leaf_of(name));
         let left =
             left.filter(|&(name, tensor)| is_suspect(scales, name, tensor) || is_stray(name));
-        let left: Examples = left.map(|(name, _)| name).collect();
+        let left: NameList = left.map(|(name, _)| name).collect();
         if left.is_empty() {
             return;
         }
@@ -224,7 +223,8 @@ fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
 fn lacks_shards(checkpoint: &Checkpoint) -> bool {
     let files = checkpoint.origin.files();
     let total = |file: &BlobRef| Some(ShardName::parse(&file.location().name())?.total as usize);
-    checkpoint.folder.is_none() && files.iter().filter_map(total).any(|total| total > files.len())
+    checkpoint.origin.folder.is_none()
+        && files.iter().filter_map(total).any(|total| total > files.len())
 }
 
 fn with_free_name(plain: Plain, pieces: &Pieces<'_>) -> Result<Plain> {

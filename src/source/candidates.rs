@@ -9,7 +9,7 @@ use super::settings;
 use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Result, quoted};
+use crate::error::{Error, NameList, Result, quoted};
 use crate::format::family::Family;
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
@@ -139,7 +139,7 @@ impl Candidates {
             return Ok(None);
         };
         let mut checkpoint = open_file(at)?;
-        let components = &mut Arc::make_mut(&mut checkpoint.layout).components;
+        let components = &mut Arc::make_mut(&mut checkpoint.origin.layout).components;
         for index in components.iter_mut().filter_map(|component| component.index.as_mut()) {
             index.is_required = true;
         }
@@ -169,7 +169,7 @@ impl Candidates {
         if variant.is_some() || variants.is_empty() {
             return error;
         }
-        let variants = Examples::from_iter(variants);
+        let variants = NameList::from_iter(variants);
         error.and_hint(&format!("or choose with --variant (`variant=` in Python): {variants}"))
     }
 

@@ -44,18 +44,19 @@ const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
 const HELD_OPEN: usize = 256;
 
 impl Checkpoint {
-    /// Lists its companions, once and for all. `excluded` are absolute paths.
+    /// Lists its companions, unless that has been done. `excluded` are absolute paths.
     pub(crate) fn with_companions(self, excluded: &[&Path]) -> Result<Self> {
-        let Some(folder) = &self.folder else { return Ok(self) };
+        let folder = self.origin.folder.as_ref().filter(|_| !self.companions.are_listed);
+        let Some(folder) = folder else { return Ok(self) };
         let own = self.own_files().map(|file| file.location().path.as_path());
         let excluded = own.chain(excluded.iter().copied()).collect();
-        let needed = Needed::by(&self.layout);
+        let needed = Needed::by(&self.origin.layout);
         let mut walk = Walk {
             excluded,
             homes: needed.homes(folder),
             needed,
             above: Vec::new(),
-            found: Companions::default(),
+            found: Companions { are_listed: true, ..Companions::default() },
         };
         let walked = folder.status().and_then(|status| walk.enter(folder, &status, Path::new("")));
         if let Err(error) = walked {

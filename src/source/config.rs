@@ -51,6 +51,9 @@ impl Checkpoint {
 
     /// Even if the source was a lone file.
     pub(crate) fn folder_of_weights(&self) -> Option<Location> {
-        self.folder.clone().or_else(|| Some(self.origin.files().first()?.location().folder()))
+        self.origin
+            .folder
+            .clone()
+            .or_else(|| Some(self.origin.files().first()?.location().folder()))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::candidates::{Candidates, is_passed_over};
 use super::rank_files::{self, Corners};
 use super::{gguf_set, hub_cache, pipeline, shards};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Origin};
 use crate::container;
 use crate::error::Result;
 use crate::format::family::Family;
@@ -22,7 +22,8 @@ pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoin
     }
     let folder = hub_cache::snapshot(source)?.unwrap_or_else(|| source.clone());
     let checkpoint = open_folder(&folder, variant)?;
-    Ok(Checkpoint { folder: Some(folder.resolved()?), ..checkpoint })
+    let origin = Origin { folder: Some(folder.resolved()?), ..checkpoint.origin };
+    Ok(Checkpoint { origin, ..checkpoint })
 }
 
 /// If `checkpoint` is one file of a split GGUF model, the whole model.
@@ -63,7 +64,7 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     }
     // Any other `.pt` or `.bin` may be no weights at all, but a tokenizer or a run's settings.
     match open(&torch) {
-        Ok(Some(found)) if found.tensors.len() + found.unserved.len() > 0 => Ok(found),
+        Ok(Some(found)) if found.tensors.len() + found.unsupported.len() > 0 => Ok(found),
         Err(error) if gguf.is_empty() => Err(error),
         _ => open(&gguf)?.ok_or_else(|| {
             let mut all = [&safetensors, &torch, &gguf].into_iter().filter(|it| it.is_empty());
@@ -99,7 +100,9 @@ fn open_family(
         return pipeline::open(folder, parts?, found.family, variant);
     };
     match parts {
-        Ok(parts) => Arc::make_mut(&mut checkpoint.layout).companion_folders.extend(parts.folders),
+        Ok(parts) => {
+            Arc::make_mut(&mut checkpoint.origin.layout).companion_folders.extend(parts.folders);
+        }
         Err(error) => checkpoint.warnings.push(format!(
             "the weights in subfolders are left out until this is repaired: {error}"
         )),

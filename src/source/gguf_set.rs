@@ -5,7 +5,6 @@ use std::sync::Arc;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::gguf::{SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS};
-use crate::format::metadata::Metadata;
 
 const GIVE_ALL: &str =
     "put all its files in one folder, named as in NAME-00001-of-00003.gguf, and give the first";
@@ -14,7 +13,7 @@ fn number(checkpoint: &Checkpoint, key: &str) -> Option<usize> {
     checkpoint
         .metadata
         .as_ref()
-        .filter(|_| checkpoint.layout.files().any(|file| file.is_gguf))?
+        .filter(|_| checkpoint.origin.layout.files().any(|file| file.is_gguf))?
         .get(key)?
         .parse()
         .ok()
@@ -30,16 +29,15 @@ pub(super) fn is_part(checkpoint: &Checkpoint) -> bool {
 pub(super) fn forget_numbers(parts: &mut [Checkpoint]) {
     for part in parts.iter_mut().filter(|part| number(part, SPLIT_NUMBER).is_some_and(|it| it > 0))
     {
-        let kept = part.metadata().filter(|(key, _)| *key != SPLIT_NUMBER);
-        let kept: Metadata = kept.map(|(key, value)| (key.into(), value.into())).collect();
-        part.metadata = Some(Arc::new(kept));
+        part.metadata =
+            part.metadata.as_ref().map(|all| Arc::new(all.filtered(|key| key != SPLIT_NUMBER)));
     }
 }
 
 /// Fails if it is a set that lacks files or tensors.
 pub(super) fn check_whole(checkpoint: &Checkpoint) -> Result<()> {
     let (files, tensors) =
-        (checkpoint.origin.files(), checkpoint.tensors.len() + checkpoint.unserved.len());
+        (checkpoint.origin.files(), checkpoint.tensors.len() + checkpoint.unsupported.len());
     for (key, count, what) in
         [(SPLIT_COUNT, files.len(), "files"), (SPLIT_TENSORS, tensors, "tensors")]
     {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::Examples;
+use crate::error::NameList;
 use crate::format::json;
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::format::shard_index::Members;
@@ -41,8 +41,8 @@ pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>
     }
     let places = merged.iter().zip(0..).filter(|((key, _), _)| conflicts.get(key).is_some());
     files.extend(places.map(|(_, place)| givers[givers.partition_point(|g| g.0 <= place) - 1].1));
-    let files: Examples = files.into_iter().map(|number: usize| label(&parts[number])).collect();
-    let keys: Examples = conflicts.iter().map(|(key, _)| key).collect();
+    let files: NameList = files.into_iter().map(|number: usize| label(&parts[number])).collect();
+    let keys: NameList = conflicts.iter().map(|(key, _)| key).collect();
     let warning = format!("the files disagree on metadata; the first counts: {keys} (in {files})");
     (Some(merged), Some(warning))
 }

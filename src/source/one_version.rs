@@ -51,7 +51,7 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
 
 /// A model's folder, and each that its files are in or lead to. Any can be changed by itself.
 fn local_folders(checkpoint: &Checkpoint) -> IndexSet<PathBuf> {
-    let folder = checkpoint.folder.as_ref().and_then(Location::local_path);
+    let folder = checkpoint.origin.folder.as_ref().and_then(Location::local_path);
     let files = checkpoint.own_files().filter_map(|file| file.location().local_path());
     let others = files.flat_map(storage::hops).map(|file| folder_of(&file).to_owned());
     folder.map(Path::to_owned).into_iter().chain(others).collect()
@@ -67,7 +67,7 @@ fn check_no_commit(scope: &Path, opened: Option<&Checkpoint>, deadline: Instant)
         let Some(marker) = CommitMarker::read(folder)? else { continue };
         let is_unrelated = opened.is_some_and(|it| {
             let mut files = it.own_files().flat_map(|file| storage::hops(&file.location().path));
-            it.folder.is_none() && !files.any(|file| marker.lists(folder, &file))
+            it.origin.folder.is_none() && !files.any(|file| marker.lists(folder, &file))
         });
         if is_unrelated {
             continue;
@@ -99,7 +99,7 @@ fn check_no_commit(scope: &Path, opened: Option<&Checkpoint>, deadline: Instant)
 impl Checkpoint {
     /// Its weights files and its indexes.
     pub(crate) fn own_files(&self) -> impl Iterator<Item = &BlobRef> {
-        self.origin.files().iter().chain(self.layout.indexes().map(|index| &index.blob))
+        self.origin.files().iter().chain(self.origin.layout.indexes().map(|index| &index.blob))
     }
 
     /// Fails with `ESTALE` unless the path of each of its local files still leads to that file.
@@ -116,7 +116,7 @@ impl Checkpoint {
 
     /// A lone file is one version whatever becomes of its path.
     fn checked_to_be_current(self) -> Result<Self> {
-        if self.folder.is_some() || self.origin.is_sharded() {
+        if self.origin.folder.is_some() || self.origin.is_sharded() {
             self.check_current()?;
         }
         Ok(self)

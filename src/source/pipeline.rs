@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 
 use super::candidates::Candidates;
 use super::{settings, shards};
-use crate::checkpoint::{Checkpoint, Component, Origin};
+use crate::checkpoint::{Checkpoint, Component, StoredIn};
 use crate::error::{Error, Result, quoted};
 use crate::format::family::Family;
 use crate::format::json::Collected;
@@ -118,21 +118,22 @@ pub(super) fn open(
         let mut part = candidates.open(variant)?.ok_or_else(|| candidates.refusal(variant))?;
         let tensors = std::mem::take(&mut part.tensors).into_iter();
         part.tensors = tensors.map(|(own, tensor)| (format!("{name}.{own}"), tensor)).collect();
-        part.as_safetensors = None;
-        let unserved =
-            part.unserved.iter().map(|(own, what)| (format!("{name}.{own}"), what.clone()));
-        part.unserved = Arc::new(unserved.collect());
-        for pickled in &mut part.pickled {
+        part.origin.as_safetensors = None;
+        let unsupported =
+            part.unsupported.iter().map(|(own, what)| (format!("{name}.{own}"), what.clone()));
+        part.unsupported = Arc::new(unsupported.collect());
+        for pickled in &mut part.origin.pickled {
             pickled.prefix = format!("{name}.");
         }
-        let own = part.layout.components.iter().cloned();
+        let own = part.origin.layout.components.iter().cloned();
         components.extend(own.map(|component| Component { name: name.clone(), ..component }));
         opened.push(part);
     }
     // Each component keeps its own metadata, so theirs may differ.
     let (mut checkpoint, _) = shards::join(opened)?;
-    checkpoint.origin = Origin::Shards { files: checkpoint.origin.files().to_vec(), index: None };
-    let layout = Arc::make_mut(&mut checkpoint.layout);
+    checkpoint.origin.stored_in =
+        StoredIn::Shards { files: checkpoint.origin.files().to_vec(), index: None };
+    let layout = Arc::make_mut(&mut checkpoint.origin.layout);
     (layout.components, layout.companion_folders) = (components, companion_folders);
     Ok(Some(checkpoint))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use crate::checkpoint::{Checkpoint, Component, Layout, Origin};
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn};
 use crate::error::{Defect, Result, quoted};
 use crate::format::dtype::Spec;
 use crate::format::json;
@@ -76,11 +76,10 @@ impl Corners {
             .map(|rank| format!("no file begins with shard-{rank:05}, so tensors may be missing"));
         Ok(Checkpoint {
             tensors: tensors.collect::<Result<_>>()?,
-            origin: Origin::Shards { files, index: None },
-            layout: Layout::foreign(Component {
-                metadata: metadata.clone(),
-                ..Component::default()
-            }),
+            origin: Origin::new(
+                StoredIn::Shards { files, index: None },
+                Layout::foreign(Component { metadata: metadata.clone(), ..Component::default() }),
+            ),
             metadata,
             warnings: warnings.chain(absent).collect(),
             ..Checkpoint::empty()
@@ -107,8 +106,8 @@ pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
 /// For a file that was given alone, though its metadata shows that it has only pieces.
 pub(super) fn warn_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     let corners = Corners::of(std::slice::from_ref(&checkpoint));
-    if let (Origin::File(file), Some(false)) =
-        (&checkpoint.origin, corners.map(|it| it.are_all_zero()))
+    if let (StoredIn::File(file), Some(false)) =
+        (&checkpoint.origin.stored_in, corners.map(|it| it.are_all_zero()))
     {
         let file = file.location();
         checkpoint.warnings.push(format!("{file} has only one rank's pieces: give its folder"));

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::rank_files::{self, Corners};
 use super::{gguf_set, merged_metadata};
-use crate::checkpoint::{Checkpoint, Component, Index, Layout, Origin};
+use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn};
 use crate::container;
-use crate::error::{Error, Examples, Kind, Result, counted, quoted};
+use crate::error::{Error, Kind, NameList, Result, counted, quoted};
 use crate::format::shard_index::{self, ShardIndex};
 use crate::format::sniff;
 use crate::storage::{BlobRef, Location, map_overlapping};
@@ -108,7 +108,7 @@ impl Listing {
                 }
                 true
             });
-            let components = &mut Arc::make_mut(&mut parts[number].layout).components;
+            let components = &mut Arc::make_mut(&mut parts[number].origin.layout).components;
             for shard in components.iter_mut().flat_map(|component| &mut component.files) {
                 (shard.tensors, shard.has_unused_copies) = (tensors.len(), tensors.len() < before);
             }
@@ -116,7 +116,7 @@ impl Listing {
         }
         let mut merged = merge(parts)?;
         let has =
-            |name: &str| merged.tensors.contains_key(name) || merged.unserved.contains_key(name);
+            |name: &str| merged.tensors.contains_key(name) || merged.unsupported.contains_key(name);
         for (name, _) in index.tensors.iter().filter(|(name, _)| !has(name)) {
             absent.note(name, index.shard_of(name).as_slice());
         }
@@ -130,17 +130,18 @@ impl Listing {
         ] {
             if !names.is_empty() {
                 let files = files.iter().map(|&number| index.shards[number].to_string_lossy());
-                let files: Examples = files.collect();
+                let files: NameList = files.collect();
                 merged.warnings.push(format!("{at} {what}: {names} ({place} {files})"));
             }
         }
         let values = Tensor::count_values(merged.tensors.values());
-        if let Some(component) = Arc::make_mut(&mut merged.layout).components.first_mut() {
+        if let Some(component) = Arc::make_mut(&mut merged.origin.layout).components.first_mut() {
             let (blob, own) = (file.clone(), index.own);
             component.index = Some(Index { blob, own, values, is_required: false, conforms });
         }
-        merged.folder = Some(file.location().folder());
-        merged.origin = Origin::Shards { files: merged.origin.files().to_vec(), index: Some(file) };
+        merged.origin.folder = Some(file.location().folder());
+        merged.origin.stored_in =
+            StoredIn::Shards { files: merged.origin.files().to_vec(), index: Some(file) };
         Ok(merged)
     }
 }
@@ -148,7 +149,7 @@ impl Listing {
 /// The names that a warning is about, and the numbers of the files concerned.
 #[derive(Default)]
 struct Finding {
-    names: Examples,
+    names: NameList,
     files: BTreeSet<usize>,
 }
 
@@ -177,17 +178,18 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
         merged.tensors = std::mem::take(&mut first.tensors);
     }
     merged.tensors.reserve_exact(parts.iter().map(|part| part.tensors.len()).sum());
-    merged.origin = merged_origin(&parts);
+    merged.origin.stored_in = merged_origin(&parts);
     if let [only] = &parts[..] {
-        merged.as_safetensors.clone_from(&only.as_safetensors);
+        merged.origin.as_safetensors.clone_from(&only.origin.as_safetensors);
     }
     let (metadata, disagreement) = merged_metadata::of(&parts);
-    let files = parts.iter().flat_map(|part| part.layout.files()).cloned().collect();
+    let files = parts.iter().flat_map(|part| part.origin.layout.files()).cloned().collect();
     merged.metadata.clone_from(&metadata);
-    let is_foreign = parts.iter().any(|part| part.layout.is_foreign);
+    let is_foreign = parts.iter().any(|part| part.origin.layout.is_foreign);
     let layout = if is_foreign { Layout::foreign } else { Layout::of };
-    merged.layout = layout(Component { files, metadata, ..Component::default() });
-    merged.unserved = Arc::new(parts.iter().flat_map(|part| (*part.unserved).clone()).collect());
+    merged.origin.layout = layout(Component { files, metadata, ..Component::default() });
+    merged.unsupported =
+        Arc::new(parts.iter().flat_map(|part| (*part.unsupported).clone()).collect());
     for part in parts {
         for (name, tensor) in part.tensors {
             if let Some(earlier) = merged.tensors.get(&name) {
@@ -195,20 +197,22 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
             }
             merged.tensors.insert(name, tensor);
         }
-        merged.pickled.extend(part.pickled);
+        merged.origin.pickled.extend(part.origin.pickled);
+        let types = part.origin.value_types.iter().map(|(key, kind)| (key.clone(), *kind));
+        Arc::make_mut(&mut merged.origin.value_types).extend(types);
         merged.warnings.extend(part.warnings);
     }
     Ok((merged, disagreement))
 }
 
-fn merged_origin(parts: &[Checkpoint]) -> Origin {
+fn merged_origin(parts: &[Checkpoint]) -> StoredIn {
     let files: Vec<_> = parts.iter().flat_map(|part| part.origin.files()).cloned().collect();
-    if parts.iter().any(|part| matches!(part.origin, Origin::RawFiles { .. })) {
-        return Origin::RawFiles { other_files: files };
+    if parts.iter().any(|part| matches!(part.origin.stored_in, StoredIn::RawFiles { .. })) {
+        return StoredIn::RawFiles { other_files: files };
     }
     match &files[..] {
-        [only] => Origin::File(only.clone()),
-        _ => Origin::Shards { files, index: None },
+        [only] => StoredIn::File(only.clone()),
+        _ => StoredIn::Shards { files, index: None },
     }
 }
 

@@ -1,61 +1,18 @@
-//! How a plan differs from its source, for people and for scripts.
+//! What a commit of the staged files would change.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::interpret::{self, Plan, Problem};
-use super::{RESUME, companion_plan};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
-use crate::tensor::Tensor;
-use crate::write::revision::Revision;
-use crate::write::target::Target;
-use crate::write::unloadable;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Changes {
-    pub added: Vec<String>,
-    pub removed: Vec<String>,
-    /// New names by old.
-    pub renamed: BTreeMap<String, String>,
-    /// Written, reshaped, retyped or replaced; by their new names.
-    pub changed: Vec<String>,
-    pub metadata: bool,
-    /// The companions that were written, added or removed, by their paths in the folder.
-    pub companions: Vec<String>,
-}
+use crate::checkpoint::{Checkpoint, Derived};
+use crate::error::Result;
+use crate::output::changes::{Changes, companion_changes};
+use crate::output::outcome::Outcome;
+use crate::output::target::Target;
 
 impl Changes {
-    /// What edits have made of a checkpoint since it was opened.
-    pub fn of(checkpoint: &Checkpoint) -> Self {
-        let (source, mut changes) = (checkpoint.opened(), Self::default());
-        let mut is_kept = vec![false; source.tensors.len()];
-        for (place, (name, tensor)) in checkpoint.tensors().enumerate() {
-            let place = checkpoint.place_when_opened(place).inspect(|&old| is_kept[old] = true);
-            let old = place.and_then(|place| source.tensors.get_index(place));
-            changes.note(old.map(|(name, old)| (name.as_str(), old)), name, tensor);
-        }
-        let removed = source.tensors.keys().zip(is_kept).filter(|(_, is_kept)| !is_kept);
-        changes.removed = removed.map(|(name, _)| name.clone()).collect();
-        changes.metadata = !checkpoint.metadata().eq(source.metadata());
-        changes.companions =
-            companion_plan::differences(&source.companions, &checkpoint.companions);
-        changes
-    }
-
-    fn note(&mut self, old: Option<(&str, &Tensor)>, name: &str, new: &Tensor) {
-        let Some((old_name, old)) = old else { return self.added.push(name.to_owned()) };
-        if old_name != name {
-            self.renamed.insert(old_name.to_owned(), name.to_owned());
-        }
-        if old.spec != new.spec || !Arc::ptr_eq(&old.content, &new.content) {
-            self.changed.push(name.to_owned());
-        }
-    }
-
     pub(super) fn between(source: &Checkpoint, plan: &Plan) -> Self {
         let mut changes = Self::default();
         let mut kept = HashSet::new();
@@ -70,7 +27,7 @@ impl Changes {
         changes.removed = source.tensors.keys().filter(is_removed).cloned().collect();
         changes.metadata = !plan.metadata.iter().eq(source.metadata());
         if let Some(new) = &plan.companions {
-            changes.companions = companion_plan::differences(&source.companions, new);
+            changes.companions = companion_changes(&source.companions, new);
         }
         changes
     }
@@ -97,18 +54,19 @@ impl Plan {
 
     /// The checkpoint that a commit would write.
     pub fn checkpoint(&self, source: &Arc<Checkpoint>) -> Checkpoint {
-        let placed = self.lineage(source).map(|(name, old_name, planned)| {
-            let place = old_name.and_then(|old_name| source.tensors.get_index_of(old_name));
-            (place, (name.to_owned(), planned.tensor.clone()))
+        let derived = self.lineage(source).map(|(name, old_name, planned)| Derived {
+            name: name.to_owned(),
+            tensor: planned.tensor.clone(),
+            input: old_name.and_then(|old_name| source.tensors.get_index_of(old_name)),
         });
-        let mut placed: Vec<_> = placed.collect();
-        placed.sort_by_key(|(place, _)| place.unwrap_or(usize::MAX));
+        let mut derived: Vec<_> = derived.collect();
+        derived.sort_by_key(|each| each.input.unwrap_or(usize::MAX));
         // `{}` stands both for no metadata and for empty metadata, so the source decides.
         let has_metadata =
             !self.metadata.is_empty() || source.metadata.as_deref() == Some(&self.metadata);
         let metadata = has_metadata.then(|| self.metadata.clone().into());
         let companions = self.companions.as_ref().unwrap_or(&source.companions).clone();
-        Checkpoint { metadata, companions, ..source.with_tensors(placed) }
+        Checkpoint { metadata, companions, ..source.derive(derived) }
     }
 
     /// What to report once that has been written to `target`.
@@ -137,90 +95,5 @@ pub(crate) struct Pending {
 impl Pending {
     pub fn check(&self) -> Result<()> {
         interpret::refuse(&self.problems)
-    }
-}
-
-/// What a commit or an unmount did.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Outcome {
-    /// `None` for a mount that had no staging, or was dead.
-    pub output: Option<String>,
-    #[serde(flatten)]
-    pub effect: Effect,
-    pub tensors: usize,
-    pub nbytes: u64,
-    /// With imports: how many of the source's tensors remain beside them.
-    pub kept_beside_imports: Option<usize>,
-    pub warnings: Vec<String>,
-}
-
-/// What became of the staged changes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "EffectKeys", into = "EffectKeys")]
-pub(crate) enum Effect {
-    /// There was nothing new to write.
-    #[default]
-    Nothing,
-    Written,
-    Discarded,
-    /// They stay in the spool, uncommitted.
-    Kept,
-}
-
-/// An [`Effect`] in JSON. Scripts rely on these keys.
-#[derive(Serialize, Deserialize)]
-struct EffectKeys {
-    written: bool,
-    discarded: bool,
-    kept: bool,
-}
-
-impl From<Effect> for EffectKeys {
-    fn from(effect: Effect) -> Self {
-        Self {
-            written: effect == Effect::Written,
-            discarded: effect == Effect::Discarded,
-            kept: effect == Effect::Kept,
-        }
-    }
-}
-
-impl From<EffectKeys> for Effect {
-    fn from(keys: EffectKeys) -> Self {
-        match keys {
-            EffectKeys { written: true, .. } => Self::Written,
-            EffectKeys { kept: true, .. } => Self::Kept,
-            EffectKeys { discarded: true, .. } => Self::Discarded,
-            _ => Self::Nothing,
-        }
-    }
-}
-
-impl Outcome {
-    pub fn written(checkpoint: &Checkpoint, target: &Target) -> Self {
-        let mut warnings = unloadable::warnings(&Revision::of(checkpoint), target.max_shard_size);
-        if target.is_folder() && !target.is_folder_of(checkpoint) {
-            warnings.extend(checkpoint.companions.omissions());
-        }
-        Self {
-            effect: Effect::Written,
-            tensors: checkpoint.tensors.len(),
-            nbytes: checkpoint.nbytes(),
-            warnings,
-            ..Self::nothing_written(&target.path)
-        }
-    }
-
-    pub fn nothing_written(out: &Path) -> Self {
-        Self { output: Some(out.to_string_lossy().into_owned()), ..Self::default() }
-    }
-
-    /// For whoever expected a commit, changes that were only kept are a failure.
-    pub fn unless_kept(self) -> Result<Self> {
-        if self.effect == Effect::Kept {
-            return Err(Error::invalid("unmounted without committing")
-                .with_hint(format!("the staged changes are kept: {RESUME}")));
-        }
-        Ok(self)
     }
 }

@@ -2,28 +2,27 @@
 //! that fits it.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::File;
 use std::sync::Arc;
 
 use super::Staging;
-use super::changes::{Changes, Effect, Outcome, Pending};
+use super::changes::Pending;
 use super::directory::Directory;
 use super::interpret::{self, Item, Plan};
-use super::journal::{Head, Journal, Record};
-use super::recovery::{site, undo};
-use super::resume::lasting_versions;
-use super::{registry, unsaved};
-use crate::checkpoint::{Checkpoint, Origin};
-use crate::container;
-use crate::error::{Context, Error, Result, shown};
+use crate::checkpoint::{Checkpoint, StoredIn};
+use crate::error::{Error, Result};
 use crate::format::names;
-use crate::storage::{self, local};
+use crate::output::changes::Changes;
+use crate::output::files::Output;
+use crate::output::format::safetensors::revision::Revision;
+use crate::output::in_place::{self, FolderEdit};
+use crate::output::outcome::{Effect, Outcome};
+use crate::output::spool::head::Head;
+use crate::output::spool::record::Record;
+use crate::output::spool::recovery::undo;
+use crate::output::spool::{registry, unsaved};
+use crate::output::transaction::{Destination, Transaction};
+use crate::storage::{self};
 use crate::tensor::content::Progress;
-use crate::write::in_place::{self, FolderEdit};
-use crate::write::output::Output;
-use crate::write::revision::Revision;
-use crate::write::stale_index;
-use crate::write::stamp::Stamp;
 
 /// The directory at one moment, and what it means.
 pub(super) struct Snapshot {
@@ -94,7 +93,8 @@ impl Staging {
             }
             None => {
                 is_untouched
-                    && (self.is_in_place || matches!(snapshot.source.origin, Origin::Nowhere))
+                    && (self.is_in_place
+                        || matches!(snapshot.source.origin.stored_in, StoredIn::Nowhere))
             }
         })
     }
@@ -172,7 +172,7 @@ impl Staging {
         if self.is_folder_in_place() {
             FolderEdit::of(revision, &self.target).map(drop)
         } else {
-            Output::of(revision, &self.target).map(drop)
+            Output::of(revision.checkpoint, &self.target).map(drop)
         }
     }
 
@@ -267,27 +267,26 @@ impl Staging {
     ) -> Result<Outcome> {
         self.check_no_dependents(&snapshot.source)?;
         let mut outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
-        let (mut head, source) = if self.is_folder_in_place() {
-            self.write_changed_files(snapshot, progress)?
-        } else {
-            self.write_output(snapshot, progress)?
+        let checkpoint = snapshot.checkpoint();
+        let recipe = self.recipe(&snapshot.source);
+        let destination = Destination {
+            target: &self.target,
+            spool: &self.spool,
+            is_in_place: self.is_in_place,
+            ours: snapshot.head.our_output(self.is_in_place),
         };
-        outcome.warnings.extend(snapshot.source.overflow_warning());
-        let mut rebased = None;
-        if self.is_in_place {
-            head.sources = lasting_versions(&source)?;
-            if !self.target.is_folder() {
-                outcome.warnings.extend(stale_index::warnings(
-                    &self.target.path,
-                    &snapshot.source,
-                    &source,
-                ));
-            }
-            head.is_conversion = occasion == Occasion::LastWithRecord;
-            if occasion == Occasion::Midway {
-                rebased = Some(self.rebase(&snapshot.items, &snapshot.plan, &source)?);
-            }
-        }
+        let mut transaction =
+            Transaction::prepare(&Revision::of(&checkpoint), destination, progress)?;
+        outcome.warnings.extend(snapshot.source.history.overflows.warning());
+        outcome.warnings.append(&mut transaction.warnings);
+        let is_conversion = self.is_in_place && occasion == Occasion::LastWithRecord;
+        let head =
+            transaction.next_head(Head { recipe, is_conversion, ..snapshot.head.clone() })?;
+        let source = transaction.result.take().map_or_else(|| snapshot.source.clone(), Arc::new);
+        let goes_on_in_place = self.is_in_place && occasion == Occasion::Midway;
+        let rebased =
+            goes_on_in_place.then(|| self.rebase(&snapshot.items, &snapshot.plan, &source));
+        let rebased = rebased.transpose()?;
 
         // Held to the end, so that no record goes to a journal that is about to be dropped.
         let mut recorder = self.begin_change()?;
@@ -304,23 +303,12 @@ impl Staging {
         };
         drop(directory);
         records.push(Record::Committed);
-        let journal =
-            Journal::create(&self.target.disk, self.spool.next_journal(), head, &records)?;
-        self.disk().sync_folder(&self.spool.path)?;
-
-        if let Some(replacement) = &journal.head.replacement {
-            let site = site(&self.spool, &self.target);
-            in_place::check_files(&snapshot.source)?;
-            replacement.add_hidden(&site)?;
-            // Once it has begun, settling tries the rest again and reports a failure.
-            if let Err(error) = replacement.finish(&site)
-                && !replacement.has_begun(&site)?
-            {
-                return Err(error);
-            }
-        } else {
-            let ours = snapshot.head.our_output(self.is_in_place);
-            self.target.replace(&self.spool.output(), self.target.check(ours.as_ref())?)?;
+        let journal = transaction.record(head, &records)?;
+        // Once it has begun, settling tries the rest again and reports a failure.
+        if let Err(error) = transaction.commit()
+            && !transaction.has_begun()
+        {
+            return Err(error);
         }
 
         *recorder.journal = journal;
@@ -333,40 +321,6 @@ impl Staging {
         }
         directory.is_dirty = false;
         Ok(outcome)
-    }
-
-    /// Writes a whole new OUT in the spool. Gives the next head, and the source that goes with it.
-    fn write_output(
-        &self,
-        snapshot: &Snapshot,
-        progress: Progress<'_>,
-    ) -> Result<(Head, Arc<Checkpoint>)> {
-        let (new, target) = (self.spool.output(), &self.target);
-        target.check(snapshot.head.our_output(self.is_in_place).as_ref())?;
-        let recipe = self.recipe(&snapshot.source);
-        Output::of(&Revision::of(&snapshot.checkpoint()), target)?.write(&new, target, progress)?;
-        let head = Head { committed: Some(Stamp::of(&new)?), recipe, ..snapshot.head.clone() };
-        if !self.is_in_place {
-            return Ok((head, snapshot.source.clone()));
-        }
-        let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
-        let source = container::open_file(&file, &shown(&target.path))?;
-        Ok((head, Checkpoint { companions: snapshot.source.companions.clone(), ..source }.into()))
-    }
-
-    /// The same for a folder in place, of which only the files that change are written.
-    fn write_changed_files(
-        &self,
-        snapshot: &Snapshot,
-        progress: Progress<'_>,
-    ) -> Result<(Head, Arc<Checkpoint>)> {
-        let checkpoint = snapshot.checkpoint();
-        let revision = Revision::of(&checkpoint);
-        let edit = FolderEdit::of(&revision, &self.target)?;
-        let (replacement, source) = edit.write(&site(&self.spool, &self.target), progress)?;
-        // The new source tells what was committed, and a stamp would walk the whole folder.
-        let (committed, replacement) = (Some(Stamp::default()), Some(replacement));
-        Ok((Head { committed, replacement, ..snapshot.head.clone() }, source.into()))
     }
 
     /// Completes a commit that has replaced OUT, or undoes one that has not, then sweeps up. It can

@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::file::{Base, StagedFile, Time, to_time};
 use crate::checkpoint::{Companion, Companions};
 use crate::error::Result;
+use crate::output::spool::record::{Base, StagedFile, Time, to_time};
 use crate::tensor::content::ContentRef;
 
 /// What the name of every companion begins with.

@@ -1,6 +1,6 @@
 //! What the staged companions mean for the output's folder.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -111,7 +111,7 @@ fn was_emptied(relative: &Path, item: &Item, known: &HashMap<&Path, &Companion>)
 
 fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool {
     let (name, folder) = (name_of(relative), relative.parent().unwrap_or(relative));
-    let mut components = checkpoint.layout.components.iter();
+    let mut components = checkpoint.origin.layout.components.iter();
     (extension_of(&name).is_some() || WeightsName::of_index(&name).is_some())
         && components.any(|each| {
             let is_adapter_beside_base =
@@ -122,19 +122,4 @@ fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool 
 
 fn label(relative: &Path) -> String {
     format!("companions/{}", relative.to_string_lossy())
-}
-
-/// The relative paths at which `new` differs from `old`.
-pub(super) fn differences(old: &Companions, new: &Companions) -> Vec<String> {
-    let kept: HashSet<_> = new.entries.iter().map(|each| &each.relative).collect();
-    let removed = old.entries.iter().filter(|each| !kept.contains(&each.relative));
-    // What an edit of the source has made is no staged change.
-    let made = old.entries.iter().filter(|each| each.location.is_none());
-    let made: HashSet<_> = made.map(|each| (&each.relative, each.modified)).collect();
-    let staged = new
-        .entries
-        .iter()
-        .filter(|each| each.location.is_none() && !made.contains(&(&each.relative, each.modified)));
-    let paths = removed.chain(staged).map(|each| each.relative.to_string_lossy().into_owned());
-    paths.collect::<BTreeSet<_>>().into_iter().collect()
 }

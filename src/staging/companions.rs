@@ -9,13 +9,12 @@ use super::Staging;
 use super::companion_index::{CompanionIndex, TOP, is_companion, pristine};
 use super::companion_plan::{Edited, Edits};
 use super::directory::Directory;
-use super::file::{Base, StagedFile, from_time, to_time};
-use super::journal::Record;
-use super::spool::Spool;
 use crate::checkpoint::Companions;
 use crate::error::{Context, Error, Result};
+use crate::output::disk::copy;
+use crate::output::spool::Spool;
+use crate::output::spool::record::{Base, Record, StagedFile, from_time, to_time};
 use crate::tensor::content::ContentRef;
-use crate::write::copy;
 
 impl Directory {
     pub fn companion_edits(&self, spool: &Spool) -> Result<Edits> {

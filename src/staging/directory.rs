@@ -7,14 +7,14 @@ use std::sync::Arc;
 use rangemap::RangeSet;
 
 use super::companion_index::{self, CompanionIndex, is_companion};
-use super::file::{Base, Doubt, History, Overlay, StagedFile, Time};
+use super::file::Overlay;
 use super::holds::Holds;
 use super::interpret::Item;
-use super::journal::Record;
-use super::spool::Spool;
-use crate::checkpoint::{Checkpoint, Origin};
+use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::error::{Error, Result};
 use crate::format::{metadata, names};
+use crate::output::spool::Spool;
+use crate::output::spool::record::{Base, Doubt, History, Record, StagedFile, Time};
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Directory {
@@ -108,7 +108,7 @@ fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str
         let history = History { was, ..History::default() };
         StagedFile { size, base_length: size, base: Some(base), history, ..untouched.clone() }
     };
-    let has_source = !matches!(source.origin, Origin::Nowhere);
+    let has_source = !matches!(source.origin.stored_in, StoredIn::Nowhere);
     let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
     let tensors = source.tensors().flat_map(move |(name, tensor)| {
         let (file_name, name) = (names::escape(name), Arc::<str>::from(name));

@@ -4,50 +4,14 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rangemap::RangeSet;
-use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
-use crate::format::dtype::Spec;
 use crate::format::{metadata, sidecar};
+use crate::output::spool::record::{Base, History, StagedFile};
 use crate::tensor::content::{self, Content, ContentRef, Extent, Visitor};
-
-/// Seconds and nanoseconds since 1970.
-pub(crate) type Time = (i64, u32);
-
-pub(super) fn to_time(time: SystemTime) -> Time {
-    const SECOND: i128 = 1_000_000_000;
-    let nanoseconds = match time.duration_since(UNIX_EPOCH) {
-        Ok(after) => after.as_nanos() as i128,
-        Err(before) => -(before.duration().as_nanos() as i128),
-    };
-    (nanoseconds.div_euclid(SECOND) as i64, nanoseconds.rem_euclid(SECOND) as u32)
-}
-
-pub(super) fn from_time((seconds, nanoseconds): Time) -> SystemTime {
-    let whole = Duration::from_secs(seconds.unsigned_abs());
-    let time =
-        if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
-    time.and_then(|t| t.checked_add(Duration::from_nanos(nanoseconds.into()))).unwrap_or(UNIX_EPOCH)
-}
-
-/// What a file started as: mostly, a part of the source.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Base {
-    Tensor(Arc<str>),
-    Sidecar(Arc<str>),
-    Metadata,
-    /// A small file that came from a source which has since been replaced.
-    Text(Arc<str>),
-    /// The source's companion of the same name. Any change copies it first, so no journal has this.
-    Companion,
-    /// It is not a file, but a folder of companions.
-    Folder,
-}
 
 impl Base {
     pub fn content(&self, source: &Checkpoint) -> Result<ContentRef> {
@@ -64,32 +28,6 @@ impl Base {
     }
 }
 
-/// Why a file's bytes may not be what its writer meant.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Doubt {
-    Open,
-    /// It was open when the daemon stopped.
-    Interrupted,
-    WriteFailed,
-    /// The machine or the disk stopped before its data was known to be on the disk.
-    PowerLoss,
-}
-
-/// What happened to a file, as far as that bears on its meaning.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct History {
-    /// The source tensor that it began as.
-    pub was: Option<(Arc<str>, Spec)>,
-    /// When it was last written, by the directory's clock; 0 for never.
-    pub written: u64,
-    /// When it was last renamed, likewise.
-    pub moved: u64,
-    /// Of a sidecar: the source tensor whose file it described when one of the two was renamed.
-    pub partner: Option<Arc<str>>,
-    pub doubt: Option<Doubt>,
-}
-
 impl History {
     /// Whether this sidecar was written for `raw`, and did not just end up beside it.
     pub fn vouches_for(&self, raw: &Self) -> bool {
@@ -102,24 +40,6 @@ impl History {
     pub fn write(&mut self, now: u64) {
         (self.written, self.partner) = (now, None);
     }
-}
-
-/// All that the journal keeps of a file.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct StagedFile {
-    pub size: u64,
-    pub base: Option<Base>,
-    /// How much of the base shows. Past it, whatever is not edited reads as zeros.
-    pub base_length: u64,
-    /// The number of the sparse file in the spool that has the edits, at their own offsets.
-    pub data: Option<u64>,
-    pub edits: Arc<RangeSet<u64>>,
-    /// Whether some edits may not have reached the disk.
-    pub unsynced: bool,
-    /// `None` until it is set.
-    pub mode: Option<u16>,
-    pub mtime: Time,
-    pub history: History,
 }
 
 impl StagedFile {

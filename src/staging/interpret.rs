@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::file::{Doubt, History};
 use crate::checkpoint::Companions;
 use crate::container::raw_folder::Role;
 use crate::container::{npy, safetensors};
@@ -15,6 +14,7 @@ use crate::format::metadata::{self, Metadata};
 use crate::format::shard_index::INDEX_EXTENSION;
 use crate::format::sidecar::{self, Sidecar};
 use crate::format::{layout, names};
+use crate::output::spool::record::{Doubt, History};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
 

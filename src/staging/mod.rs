@@ -1,58 +1,40 @@
-//! Writing checkpoints: a writable directory, what it means, and committing it.
-//!
-//! docs/design.md has the spool's format and the commit protocol.
+//! A writable directory of tensors: what it holds, what that means, and committing it.
 
 mod changes;
 mod commit;
 mod companion_index;
 mod companion_plan;
 mod companions;
-mod conversion_record;
-mod convert;
 mod directory;
 mod durability;
 mod file;
 mod holds;
 mod interpret;
-mod journal;
-mod leftover;
 mod operations;
 mod pack;
 mod preview;
 mod rebase;
 mod recorder;
-mod recovery;
-mod registry;
 mod resume;
-mod spool;
 #[cfg(test)]
 mod tests;
-mod unsaved;
 mod writing;
 
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-pub(crate) use self::changes::{Changes, Effect, Outcome, Pending};
+pub(crate) use self::changes::Pending;
 pub(crate) use self::companion_index::TOP as COMPANIONS;
-pub(crate) use self::convert::{Conversion, Done, WrittenFile};
 use self::directory::Directory;
 pub(crate) use self::holds::{Claim, Hold};
-use self::journal::Journal;
 pub(crate) use self::pack::pack;
-#[cfg(any(test, target_os = "linux"))]
-pub(crate) use self::recovery::finish_interrupted;
-pub(crate) use self::recovery::{recover, was_interrupted};
 pub(crate) use self::resume::LeftChanges;
-use self::spool::Spool;
-pub(crate) use self::spool::{Report, Watcher};
 pub(crate) use self::writing::NewAttributes;
-use crate::write::disk::Disk;
-use crate::write::target::Target;
-
-/// How to get back to the changes in a spool.
-pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
+use crate::output::disk::Disk;
+use crate::output::spool::Spool;
+use crate::output::spool::journal::Journal;
+use crate::output::target::Target;
 
 /// A copy-on-write copy of a checkpoint's `tensors/` folder and of its companions, kept in a spool.
 ///

@@ -6,9 +6,8 @@ use std::time::SystemTime;
 use super::Staging;
 use super::companion_index::is_companion;
 use super::directory::Entry;
-use super::file::{StagedFile, from_time, to_time};
-use super::journal::Record;
 use crate::error::{Error, Result};
+use crate::output::spool::record::{Record, StagedFile, from_time, to_time};
 use crate::tensor::content::ContentRef;
 
 pub(crate) struct Status {

@@ -3,19 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Outcome;
-use super::file::History;
 use super::interpret::{self, Item, Plan};
-use super::unsaved;
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::{Defect, Error, Result, Unusable, shown};
 use crate::format::names;
+use crate::output::files::Output;
+use crate::output::outcome::Outcome;
+use crate::output::sink::LocalSink;
+use crate::output::spool::record::History;
+use crate::output::spool::unsaved;
+use crate::output::target::Target;
 use crate::storage::{self, local, name_of};
 use crate::tensor::content::{self, Progress};
-use crate::write::output::Output;
-use crate::write::revision::Revision;
-use crate::write::target::Target;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
     target.check_name()?;
@@ -62,6 +62,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
     }
     let source = Arc::new(Checkpoint::empty());
     unsaved::check_no_dependents(&target.path, &source, None)?;
-    Output::of(&Revision::of(&plan.checkpoint(&source)), target)?.commit(target, progress)?;
+    let output = Output::of(&plan.checkpoint(&source), target)?;
+    output.write_to(&mut LocalSink::beside(target.clone()), progress)?;
     Ok(plan.outcome(&source, target))
 }

@@ -18,7 +18,6 @@ use super::interpret::{self, Problem};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::storage;
-use crate::write::revision::Revision;
 
 /// How much of a held data file is copied at a time.
 const CHUNK: u64 = 1 << 20;
@@ -47,13 +46,13 @@ impl Staging {
     pub fn preview(&self) -> Result<Preview> {
         let mut snapshot = self.snapshot()?;
         let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
-        let revision = Revision::of(&checkpoint);
         // Only what follows from the staged files, since nothing else makes a new edition.
         let lay_out = || {
+            let format = self.target.format;
             if self.target.is_folder() {
-                revision.weights(self.target.max_shard_size).map(drop)
+                format.folder(&checkpoint, self.target.max_shard_size).map(drop)
             } else {
-                revision.single_file().map(drop)
+                format.file(&checkpoint).map(drop)
             }
         };
         if snapshot.plan.problems.is_empty()

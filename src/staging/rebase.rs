@@ -5,13 +5,13 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::Staging;
-use super::file::{Base, StagedFile};
 use super::interpret::{Item, Plan};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::format::{metadata, names};
+use crate::output::disk::copy;
+use crate::output::spool::record::{Base, StagedFile};
 use crate::tensor::content::ContentRef;
-use crate::write::copy;
 
 /// Text up to this size is kept in the journal. Each rename leaves a sidecar behind, and a data
 /// file for each would cost a sync.

@@ -7,10 +7,10 @@ use parking_lot::MutexGuard;
 
 use super::Staging;
 use super::companion_index::is_companion;
-use super::file::StagedFile;
-use super::journal::{Journal, Record};
-use super::recovery;
 use crate::error::{Context, Error, Result};
+use crate::output::spool::journal::Journal;
+use crate::output::spool::record::{Record, StagedFile};
+use crate::output::spool::recovery;
 use crate::storage::folder_of;
 
 /// While one exists, nobody else changes a file. What its holder has checked therefore stays true.

@@ -2,23 +2,24 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use super::Staging;
 use super::directory::{Directory, Entry};
-use super::file::to_time;
-use super::journal::{Head, Journal, LeftJournal, Record};
-use super::leftover::{self, is_all_committed};
-use super::spool::{Report, Spool};
-use super::{Staging, recovery, unsaved};
-use crate::checkpoint::{Checkpoint, Origin};
-use crate::error::{Context, Error, Kind, Result, printable, shown};
+use crate::checkpoint::{Checkpoint, StoredIn};
+use crate::edit::{Edit, options};
+use crate::error::{Context, Error, Kind, Result, shown};
 use crate::format::names;
-use crate::storage::{Version, folder_of};
-use crate::write::in_place;
-use crate::write::stamp::Stamp;
-use crate::write::target::Target;
+use crate::output::disk::stamp::Stamp;
+use crate::output::in_place;
+use crate::output::spool::head::{Head, lasting_versions};
+use crate::output::spool::journal::{Journal, LeftJournal};
+use crate::output::spool::leftover::{self, is_all_committed};
+use crate::output::spool::record::Record;
+use crate::output::spool::{Report, Spool, recovery, unsaved};
+use crate::output::target::Target;
+use crate::storage::folder_of;
 
 /// What to do with the changes that an earlier mount has left. By default they are resumed.
 #[derive(Clone, Copy, Default)]
@@ -69,10 +70,10 @@ fn is_in_source(left: &LeftJournal) -> bool {
 }
 
 impl Staging {
-    /// `edits` are the options that made `source` of what was opened.
+    /// `edits` are those that made `source` of what was opened.
     pub fn start(
         source: &Arc<Checkpoint>,
-        edits: &[String],
+        edits: &[Edit],
         target: Target,
         left_changes: LeftChanges,
         warn: &dyn Fn(&str),
@@ -82,7 +83,7 @@ impl Staging {
         let sources = lasting_versions(source)?;
         let is_folder_in_place = target.is_folder_of(source);
         let spool = Spool::lock(&target, is_folder_in_place)?;
-        let mut fresh = Head::new(to_time(SystemTime::now()), sources, edits);
+        let mut fresh = Head::new(sources, edits);
         fresh.settings = settings_digest(source);
         let discard = left_changes.discard;
         let taken = (|| {
@@ -113,7 +114,7 @@ impl Staging {
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));
             }
-            if head.edits != edits {
+            if head.edits != fresh.edits {
                 return Err(other_edits(&spool, &head.edits));
             }
             if head.settings.is_some() && head.settings != fresh.settings {
@@ -196,18 +197,18 @@ impl Staging {
 
 fn check_can_stage(
     source: &Checkpoint,
-    edits: &[String],
+    edits: &[Edit],
     target: &Target,
     is_in_place: bool,
 ) -> Result<()> {
-    if let Origin::RawFiles { .. } = source.origin {
+    if let StoredIn::RawFiles { .. } = source.origin.stored_in {
         return Err(Error::invalid(
             "a mount or a folder of raw files cannot be the source of a staging",
         )
         .with_hint("give the checkpoint itself, or the mount's model/ folder"));
     }
-    source.check_can_be_written()?;
-    target.check_spares_partners(source)?;
+    target.format.check(source)?;
+    target.check_spares_operands(source)?;
     target.check_configs(source)?;
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
@@ -219,12 +220,8 @@ fn check_can_stage(
         .with_hint("`safetfs convert` does that in place; or give a new output"))
 }
 
-pub(super) fn lasting_versions(source: &Checkpoint) -> Result<Vec<Version>> {
-    source.files_used().map(|file| file.lasting_version()).collect()
-}
-
 fn settings_digest(source: &Checkpoint) -> Option<String> {
-    let settings = &source.settings_used;
+    let settings = &source.history.settings_used;
     (!settings.is_empty()).then(|| names::digest(settings.join("\n").as_bytes()))
 }
 
@@ -237,8 +234,8 @@ fn other_settings(spool: &Spool) -> Error {
     .with_hint("put the config back as it was to resume them, or give --discard to drop them")
 }
 
-fn other_edits(spool: &Spool, edits: &[String]) -> Error {
-    let words = printable(&shell_words::join(edits));
+fn other_edits(spool: &Spool, edits: &[Edit]) -> Error {
+    let words = options::to_text(edits);
     let edits = if edits.is_empty() { "no edits" } else { &words };
     Error::invalid(format!("the changes in {} were staged over other edits", shown(&spool.path)))
         .with_hint(format!("mount with {edits} to resume them, or give --discard to drop them"))

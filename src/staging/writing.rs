@@ -6,9 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::Staging;
 use super::directory::{Directory, Entry, Open};
-use super::file::{Doubt, to_time};
 use super::recorder::Recorder;
 use crate::error::{Context, Result};
+use crate::output::spool::record::{Doubt, to_time};
 
 /// The attributes that a call sets.
 #[derive(Clone, Copy, Default)]

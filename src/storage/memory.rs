@@ -1,6 +1,7 @@
 //! A store in memory. Tests use it to show that nothing above depends on local files.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,7 +13,12 @@ use crate::error::{Error, Result};
 use crate::format::names;
 
 #[derive(Default)]
-pub(crate) struct MemoryStore(Mutex<BTreeMap<PathBuf, Arc<[u8]>>>);
+pub(crate) struct MemoryStore {
+    files: Mutex<BTreeMap<PathBuf, Arc<[u8]>>>,
+    reads: Arc<Mutex<Vec<Read>>>,
+}
+
+type Read = (PathBuf, Range<u64>);
 
 fn version_of(bytes: &[u8]) -> Version {
     Version { size: bytes.len() as u64, mtime: (0, 0), sample: Some(names::digest(bytes)) }
@@ -20,24 +26,37 @@ fn version_of(bytes: &[u8]) -> Version {
 
 impl MemoryStore {
     pub fn put(&self, path: &Path, bytes: &[u8]) {
-        self.0.lock().insert(path.to_owned(), bytes.into());
+        self.files.lock().insert(path.to_owned(), bytes.into());
+    }
+
+    /// The reads since the last call.
+    pub fn take_reads(&self) -> Vec<Read> {
+        std::mem::take(&mut self.reads.lock())
     }
 }
 
 impl Store for MemoryStore {
     fn open(&self, at: &Location) -> Result<BlobRef> {
-        let bytes = self.0.lock().get(&at.path).cloned().ok_or(Error::errno(libc::ENOENT))?;
-        Ok(Arc::new(Object { location: at.clone(), version: version_of(&bytes), bytes }))
+        let bytes = self.files.lock().get(&at.path).cloned().ok_or(Error::errno(libc::ENOENT))?;
+        let version = version_of(&bytes);
+        Ok(Arc::new(Object { location: at.clone(), version, bytes, reads: self.reads.clone() }))
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let child =
             |path: &PathBuf| Some(folder.join(path.strip_prefix(folder).ok()?.iter().next()?));
-        Ok(self.0.lock().keys().filter_map(child).collect::<BTreeSet<_>>().into_iter().collect())
+        Ok(self
+            .files
+            .lock()
+            .keys()
+            .filter_map(child)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect())
     }
 
     fn status(&self, path: &Path) -> Result<Status> {
-        let bytes = self.0.lock().get(path).cloned();
+        let bytes = self.files.lock().get(path).cloned();
         let kind = match bytes {
             Some(_) => FileKind::File,
             None if self.list(path)?.is_empty() => return Err(Error::errno(libc::ENOENT)),
@@ -52,6 +71,7 @@ struct Object {
     location: Location,
     version: Version,
     bytes: Arc<[u8]>,
+    reads: Arc<Mutex<Vec<Read>>>,
 }
 
 impl Blob for Object {
@@ -65,6 +85,7 @@ impl Blob for Object {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check_unchanged()?;
+        self.reads.lock().push((self.location.path.clone(), offset..offset + buffer.len() as u64));
         buffer.copy_from_slice(&self.bytes[offset as usize..][..buffer.len()]);
         Ok(())
     }

@@ -25,7 +25,7 @@ mod version;
 use std::path::Path;
 
 pub(crate) use self::found::{Found, is_absence};
-pub(crate) use self::options::{RemoteOptions, parse_cache_size};
+pub(crate) use self::options::RemoteOptions;
 pub(crate) use self::overlap::map_overlapping;
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
 pub(crate) use self::state_folder::{existing_state_folders, state_folder};

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::error::{Context, Error, Result, quoted};
+use crate::error::{Context, Error, Result};
+use crate::format::size::parse_cache_size;
 
 const DEFAULT_CACHE_SIZE: u64 = 20_000_000_000;
 
@@ -39,12 +40,6 @@ impl RemoteOptions {
             (None, None) => Ok(DEFAULT_CACHE_SIZE),
         }
     }
-}
-
-pub(crate) fn parse_cache_size(text: &str) -> Result<u64> {
-    text.parse::<bytesize::ByteSize>().map(|size| size.0).map_err(|_| {
-        Error::usage(format!("{} is not a size such as 20GB, or 0 for no cache", quoted(text)))
-    })
 }
 
 /// A variable that is empty counts as one that is not set.

@@ -19,7 +19,11 @@ impl Tensor {
         self.cast_watched(to, None)
     }
 
-    /// The same. Reading a finite value that becomes infinite sets `overflow`.
+    pub(crate) fn is_changed_by_cast(&self, to: Dtype) -> bool {
+        (self.dtype().is_castable() || self.dtype().is_block()) && self.dtype() != to
+    }
+
+    /// As [`Tensor::cast`]. Reading a finite value that becomes infinite sets `overflow`.
     pub(crate) fn cast_watched(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
         if self.dtype().is_block() {
             return self.decoded().cast_watched(to, overflow);

@@ -90,6 +90,12 @@ pub(crate) trait Content: Send + Sync {
         None
     }
 
+    /// Its parts that are each one stored run, in order, and each with where it starts.
+    fn stored_runs(&self) -> Vec<(u64, Extent)> {
+        let whole = self.extent(0).filter(|run| run.length == self.len());
+        whole.map(|run| (0, run)).into_iter().collect()
+    }
+
     /// Its parts that are transposes, in order, each with where it starts. They are far cheaper
     /// for a writer that takes them in tiles.
     fn transposes(&self) -> Vec<(u64, Transpose)> {
@@ -367,6 +373,10 @@ impl Content for Concat {
     fn extent(&self, offset: u64) -> Option<Extent> {
         let (start, part) = self.from(offset).first()?;
         part.extent(offset - start)
+    }
+
+    fn stored_runs(&self) -> Vec<(u64, Extent)> {
+        self.parts.iter().filter_map(|(start, part)| Some((*start, part.plain()?))).collect()
     }
 
     fn transposes(&self) -> Vec<(u64, Transpose)> {

@@ -28,20 +28,21 @@ impl Tensor {
     /// `before`, `picks` and `after`, and make up `shape`.
     pub(crate) fn gather(
         &self,
-        shape: Vec<u64>,
-        before: Vec<Axis>,
-        picks: Vec<i64>,
-        mut after: Vec<Axis>,
+        shape: &[u64],
+        before: &[Axis],
+        picks: Arc<[i64]>,
+        after: &[Axis],
     ) -> Self {
         let spec = Spec::new(self.dtype(), shape);
         if spec.shape.contains(&0) {
             return Self { spec, content: content::bytes([]) };
         }
         let width = self.dtype().width();
+        let mut after = after.to_vec();
         let run = take_run(&mut after) * width;
         let even = |axes: Vec<Axis>| axes.into_iter().map(Level::Even);
         let levels: Vec<_> =
-            even(before).chain([Level::Listed(picks)]).chain(even(after)).collect();
+            even(before.to_vec()).chain([Level::Listed(picks)]).chain(even(after)).collect();
         let runs = levels.iter().map(Level::count).product();
         let (source, far) = (self.content.clone(), self.content.cost(0, 1));
         let mut gathered = Gathered { source, far, width, levels, run, runs, cost_of_run: 0 };
@@ -53,7 +54,7 @@ impl Tensor {
 /// An axis of the result, by what each step along it adds to a place.
 enum Level {
     Even(Axis),
-    Listed(Vec<i64>),
+    Listed(Arc<[i64]>),
 }
 
 impl Level {

@@ -2,10 +2,12 @@
 
 use std::num::IntErrorKind;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Error, Result, quoted};
 
 /// What stands between two commas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Item {
     At(i64),
     Range {
@@ -15,7 +17,6 @@ pub(crate) enum Item {
     },
     Ellipsis,
     /// Python's `None`, which has no spelling in a path.
-    #[cfg_attr(not(feature = "python"), expect(dead_code))]
     NewAxis,
 }
 

@@ -11,13 +11,11 @@ pub(crate) mod checksum;
 pub(crate) mod content;
 pub(crate) mod deferred;
 pub(crate) mod formula;
-#[cfg(feature = "python")]
 mod gather;
 pub(crate) mod index;
 pub(crate) mod inflated;
 pub(crate) mod low_rank;
 pub(crate) mod lru;
-#[cfg(feature = "python")]
 mod nibbles;
 mod overflow;
 pub(crate) mod pass;
@@ -31,6 +29,7 @@ mod transpose;
 mod values;
 
 use std::fmt;
+use std::sync::Arc;
 
 use self::content::ContentRef;
 use crate::error::{Error, Result, quoted};
@@ -71,6 +70,17 @@ impl Tensor {
 
     pub(crate) fn elements(&self) -> u64 {
         self.spec.elements().unwrap_or_default()
+    }
+
+    /// Whether the two are known to be equal without reading them: they are one tensor, or are
+    /// stored in one place.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let is_same_run = || {
+            let runs = self.content.plain().zip(other.content.plain());
+            runs.is_some_and(|(a, b)| Arc::ptr_eq(&a.blob, &b.blob) && a.offset == b.offset)
+        };
+        self.spec == other.spec
+            && (Arc::ptr_eq(&self.content, &other.content) || self.nbytes() == 0 || is_same_run())
     }
 
     /// The same bytes, which are exactly as many as `dtype` and `shape` take.

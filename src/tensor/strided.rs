@@ -6,6 +6,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::content::{self, Content, ContentRef, Visitor};
 use crate::error::Result;
 use crate::format::dtype::Dtype;
@@ -15,7 +17,7 @@ const BLOCK: u64 = 256 << 10;
 /// About how much of a file the kernel fetches for a small read.
 const READ_AHEAD: u64 = 64 << 10;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Axis {
     pub count: u64,
     pub stride: i64,

@@ -4,25 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::{Examples, Result, some_of};
+use crate::error::{NameList, Result, some_of};
 
 pub(super) fn warnings(old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
     let mut warnings = Vec::new();
-    if old.folder.is_some() && new.folder.is_some() {
+    if old.origin.folder.is_some() && new.origin.folder.is_some() {
         let (old, new) = (files_of(old), files_of(new));
         let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
         let differ = paths.into_iter().filter(|&path| {
             let both = old.get(path).zip(new.get(path));
             !both.is_some_and(|(old, new)| have_same_bytes(old, new).unwrap_or(false))
         });
-        let differ: Examples = differ.map(|path| path.to_string_lossy()).collect();
+        let differ: NameList = differ.map(|path| path.to_string_lossy()).collect();
         if !differ.is_empty() {
             warnings.push(format!("companion files differ, or cannot be read: {differ}"));
         }
     }
     for side in [old, new].into_iter().filter(|side| !side.companions.other_weights.is_empty()) {
         let names = some_of(&side.companions.other_weights);
-        let folder = side.folder.iter();
+        let folder = side.origin.folder.iter();
         warnings
             .extend(folder.map(|at| format!("other weights in {at} were not compared: {names}")));
     }

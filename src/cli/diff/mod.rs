@@ -6,15 +6,14 @@ mod summary;
 mod text;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use self::report::{Order, Report};
 use super::opening::OpeningOptions;
-use super::progress::Bar;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::edit::{Dequantize, Glob, Limits};
-use crate::error::{Error, Examples, Result};
+use crate::edit::{Edit, Edits, NameFilter, float_dtype, is_quantized};
+use crate::error::{Error, NameList, Result};
+use crate::progress::Bar;
 use crate::quantized::Survey;
 use crate::render::compare::Tolerance;
 use crate::tensor::checked::{Slices, verify};
@@ -75,23 +74,20 @@ fn quantization_warning(sides: [(&str, &Checkpoint); 2]) -> Option<String> {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let globs =
-            |texts: &[String]| texts.iter().map(|text| Glob::new(text)).collect::<Result<_>>();
-        let limits = Limits { only: globs(&self.select)?, except: globs(&self.drop)? };
-        let dequantize = self.dequantize.as_deref().map(Dequantize::if_quantized).transpose()?;
+        let filter = NameFilter::new(&self.select, &self.drop)?;
+        let dtype = self.dequantize.as_deref().map(float_dtype).transpose()?;
         let open = |path| {
-            let opened = Arc::new(self.opening.open(&[path])?.with_companions(&[])?);
-            dequantize
-                .as_ref()
-                .map_or(Ok(opened.clone()), |edit| opened.edited(edit, &output::warn))
+            let opened = self.opening.open(&[path])?.with_companions(&[])?;
+            let edit = dtype.filter(|_| is_quantized(&opened)).map(Edit::Dequantize);
+            Edits::open(edit.as_slice(), &self.opening.parse()).apply(opened, &output::warn)
         };
         let (old, new) = (open(&self.old)?, open(&self.new)?);
-        let unserved = old.unserved.keys().chain(new.unserved.keys()).map(String::as_str);
-        Error::all(limits.mistakes(&old.names().chain(new.names()).chain(unserved.clone())))?;
-        let unserved: Examples = unserved.filter(|name| limits.include(name)).collect();
-        if !unserved.is_empty() {
+        let unsupported = old.unsupported.keys().chain(new.unsupported.keys()).map(String::as_str);
+        Error::all(filter.mistakes(&old.names().chain(new.names()).chain(unsupported.clone())))?;
+        let unsupported: NameList = unsupported.filter(|name| filter.includes(name)).collect();
+        if !unsupported.is_empty() {
             return Err(Error::invalid(format!(
-                "some tensors cannot be read to compare: {unserved}"
+                "some tensors cannot be read to compare: {unsupported}"
             ))
             .with_hint("leave them out with --drop"));
         }
@@ -102,14 +98,14 @@ impl Arguments {
 
         let mut bar = Bar::new("comparing");
         let progress = &mut |done, all| bar.update(done, all);
-        let mut report = Report::of(&old, &new, &limits, tolerance, progress)?;
-        let pairs = old.tensors().filter(|(name, _)| limits.include(name));
+        let mut report = Report::of(&old, &new, &filter, tolerance, progress)?;
+        let pairs = old.tensors().filter(|(name, _)| filter.includes(name));
         let pairs = pairs.filter_map(|(name, tensor)| Some([tensor, new.tensors.get(name)?]));
         let compared = pairs.filter(|[old, new]| old.shape() == new.shape()).flatten();
         verify(compared.map(|tensor| &tensor.content), Slices::Verified, progress)?;
         drop(bar);
         report.warnings = companions::warnings(&old, &new);
-        if !report.same && dequantize.is_none() {
+        if !report.same && dtype.is_none() {
             report.warnings.extend(quantization_warning([("A", &old), ("B", &new)]));
         }
         report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);

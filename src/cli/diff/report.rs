@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::summary::{Measured, Summary};
 use crate::checkpoint::Checkpoint;
 use crate::cli::output;
-use crate::edit::Limits;
+use crate::edit::NameFilter;
 use crate::error::Result;
 use crate::format::dtype::Spec;
 use crate::render::compare::{self, Difference, Tolerance};
@@ -109,12 +109,12 @@ impl<'a> Report<'a> {
     pub fn of(
         old: &'a Checkpoint,
         new: &'a Checkpoint,
-        limits: &Limits,
+        filter: &NameFilter,
         tolerance: Option<Tolerance>,
         progress: Progress<'_>,
     ) -> Result<Self> {
         let mut report = Self::default();
-        let matches = report.match_names(old, new, limits, progress)?;
+        let matches = report.match_names(old, new, filter, progress)?;
         let tensors = |each: &Match<'_>| (&old.tensors[each.old], &new.tensors[each.new]);
         let comparable = matches.iter().map(tensors).filter(|(a, b)| compare::are_comparable(a, b));
         let mut differences =
@@ -158,7 +158,7 @@ impl<'a> Report<'a> {
         &mut self,
         old: &'a Checkpoint,
         new: &'a Checkpoint,
-        limits: &Limits,
+        filter: &NameFilter,
         progress: Progress<'_>,
     ) -> Result<Vec<Match<'a>>> {
         let (mut removed, mut added) = (only_in(old, new), only_in(new, old));
@@ -167,9 +167,9 @@ impl<'a> Report<'a> {
         // A pattern may know a tensor by either of its names, so prefixes are paired first.
         let mut moved = moved_by_prefix(&removed, &added, both.len());
         let old_names: HashMap<_, _> = moved.iter().map(|(&old, &new)| (new, old)).collect();
-        removed.retain(|old, _| limits.include_any(&[old, moved.get(old).unwrap_or(old)]));
-        added.retain(|new, _| limits.include_any(&[old_names.get(new).unwrap_or(new), new]));
-        both.retain(|name| limits.include(name));
+        removed.retain(|old, _| filter.includes_any(&[old, moved.get(old).unwrap_or(old)]));
+        added.retain(|new, _| filter.includes_any(&[old_names.get(new).unwrap_or(new), new]));
+        both.retain(|name| filter.includes(name));
         moved.retain(|old, _| removed.contains_key(old));
         if moved.is_empty() {
             moved = moved_by_prefix(&removed, &added, both.len());

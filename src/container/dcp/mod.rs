@@ -12,8 +12,8 @@ use self::plan::{Chunk, Item, Place};
 use super::findings::Findings;
 use super::zip::Archive;
 use super::{safetensors, torch};
-use crate::checkpoint::{Checkpoint, Origin};
-use crate::error::{Defect, Error, Examples, Kind, Result, Unusable, quoted};
+use crate::checkpoint::{Checkpoint, StoredIn};
+use crate::error::{Defect, Error, Kind, NameList, Result, Unusable, quoted};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::dtype::Spec;
 use crate::storage::{BlobRef, Location, map_overlapping};
@@ -66,7 +66,7 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
     let open = |place: &&Place| files[&*place.file].archive(place);
     let mut archives =
         map_overlapping(&values.collect::<Vec<_>>(), folder.is_remote(), open)?.into_iter();
-    let mut differing = Examples::default();
+    let mut differing = NameList::default();
     for (name, item) in &items {
         let copies_differ = copies_differ(item, &files)?;
         let about = |defect: Defect| defect.about(format_args!("{} in {folder}", quoted(name)));
@@ -94,13 +94,14 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
                 read.transpose()
                     .map_err(|unusable| unusable.about(files[&*place.file].label(name)))?;
             }
-            Item::Unserved(reason) => found.add(name, Err(reason.clone())).map_err(about)?,
+            Item::Unsupported(reason) => found.add(name, Err(reason.clone())).map_err(about)?,
         }
     }
     let warning = format!("has values that differ by rank, of which the first counts: {differing}");
     found.warnings.extend((!differing.is_empty()).then_some(warning));
-    let origin = Origin::Shards { files: blobs, index: None };
-    Ok(Checkpoint { origin, ..found.into_checkpoint(&folder.to_string()) })
+    let mut checkpoint = found.into_checkpoint(&folder.to_string());
+    checkpoint.origin.stored_in = StoredIn::Shards { files: blobs, index: None };
+    Ok(checkpoint)
 }
 
 /// An archive ends in its directory, which has the checksum of each of its parts.

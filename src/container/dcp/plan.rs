@@ -26,7 +26,7 @@ pub(super) enum Item {
     /// Anything else, as `torch.save` writes it.
     Value(Place),
     /// With what it is that keeps it from being served.
-    Unserved(String),
+    Unsupported(String),
 }
 
 pub(super) struct Chunk {
@@ -53,7 +53,7 @@ impl Item {
         match self {
             Self::Tensor { chunks, .. } => chunks.iter().map(|chunk| &chunk.place).collect(),
             Self::Value(place) => vec![place],
-            Self::Unserved(_) => Vec::new(),
+            Self::Unsupported(_) => Vec::new(),
         }
     }
 }
@@ -91,7 +91,7 @@ pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Res
                 }
             }
             (Some(Item::Value(first)), Item::Value(copy)) => first.copies.push(copy),
-            (Some(Item::Unserved(_)), Item::Unserved(_)) => {}
+            (Some(Item::Unsupported(_)), Item::Unsupported(_)) => {}
             _ => {
                 return Err(Defect::new(format!(
                     "disagrees with another rank's on {}",
@@ -145,7 +145,7 @@ impl Plan<'_> {
                     .with_hint("the save was incomplete: save it again")
             })
         };
-        let transformed = || Item::Unserved("compressed or otherwise transformed".into());
+        let transformed = || Item::Unsupported("compressed or otherwise transformed".into());
         let Some(properties) = pickle.attribute(described, "properties") else {
             return place(self, None)
                 .map(|at| if at.is_transformed { transformed() } else { Item::Value(at) });
@@ -157,7 +157,7 @@ impl Plan<'_> {
             .and_then(|it| pickle.global(it));
         let dtype = match dtype_named(dtype.ok_or_else(malformed)?) {
             Ok(dtype) => dtype,
-            Err(reason) => return Ok(Item::Unserved(reason)),
+            Err(reason) => return Ok(Item::Unsupported(reason)),
         };
         let sizes = |of: Id, key| {
             pickle.attribute(of, key).and_then(|it| pickle.sizes(it)).ok_or_else(malformed)

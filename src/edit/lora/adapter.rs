@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::keys::{self, Key, Role};
 use super::settings::{Settings, unknown};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Examples, Result, quoted};
+use crate::error::{Error, NameList, Result, quoted};
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::{Magnitudes, Update};
 
@@ -57,12 +57,12 @@ pub(super) fn targets<'a>(
             return Err(Error::invalid(format!("{other} and {name} stand for the same thing")));
         }
     }
-    if !adapter.unserved.is_empty() {
-        let names: Examples = adapter.unserved.keys().collect();
+    if !adapter.unsupported.is_empty() {
+        let names: NameList = adapter.unsupported.keys().collect();
         return Err(Error::invalid(format!("some of its tensors cannot be read: {names}")));
     }
     if !modules.values().any(|module| module.contains_key(&Role::Down)) {
-        let names: Examples = adapter.names().collect();
+        let names: NameList = adapter.names().collect();
         return Err(Error::invalid(format!("it has no LoRA factors among its tensors: {names}"))
             .with_hint("to mix in a whole model, blend it"));
     }

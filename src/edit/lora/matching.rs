@@ -10,31 +10,10 @@ use std::collections::HashMap;
 use indexmap::{IndexMap, IndexSet};
 
 use super::adapter::{Change, Target};
-use super::{keys, unet_names};
+use super::keys;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result, quoted};
-
-/// Where else than under its own name a base can have a component.
-const ELSEWHERE: &[(&str, &str)] = &[
-    ("unet", "transformer."),
-    ("unet", "model.diffusion_model."),
-    ("transformer", "model.diffusion_model."),
-    ("text_encoder", "cond_stage_model.transformer."),
-    ("text_encoder", "conditioner.embedders.0.transformer."),
-];
-
-/// transformers loads some models under other names than their files have, and adapters use those.
-/// Each is how a name begins when loaded, and when stored.
-const RENAMED: &[(&str, &str)] = &[
-    ("model.language_model.", "language_model.model."),
-    ("model.language_model.", "model."),
-    ("model.vision_tower.", "vision_tower."),
-    ("model.vision_tower.", "vision_tower.vision_model."),
-    ("model.multi_modal_projector.", "multi_modal_projector."),
-    ("model.visual.", "visual."),
-    ("lm_head.", "language_model.lm_head."),
-    ("lm_head.", "embed_out."),
-];
+use crate::model::{names, unet_names};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Way<'a> {
@@ -82,8 +61,9 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
         matches.roots.insert(component, best.root.to_owned());
     }
     for (name, target) in matches.names.iter_mut().zip(targets) {
-        *name =
-            name.or_else(|| as_stored(base, &target.path).filter(|_| target.component.is_empty()));
+        *name = name.or_else(|| {
+            names::as_stored(base, &target.path).filter(|_| target.component.is_empty())
+        });
     }
     let is_all = |root: &String| base.names().all(|name| name.starts_with(root));
     let owners: Vec<_> = matches.roots.iter().filter(|(_, root)| is_all(root)).collect();
@@ -104,15 +84,8 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
     Ok(matches)
 }
 
-fn as_stored<'a>(base: &'a Checkpoint, path: &str) -> Option<&'a str> {
-    RENAMED.iter().find_map(|(loaded, stored)| {
-        let name = format!("{stored}{}", path.strip_prefix(loaded)?);
-        base.tensors.get_key_value(&name).map(|(name, _)| &**name)
-    })
-}
-
 fn layers_per_block(base: &Checkpoint) -> Result<u64> {
-    let path = if base.layout.has_prefixes() { "unet/config.json" } else { "config.json" };
+    let path = if base.origin.layout.has_prefixes() { "unet/config.json" } else { "config.json" };
     let config = base.config(path.as_ref())?;
     Ok(config.and_then(|config| config.get("layers_per_block").ok()?).unwrap_or(2))
 }
@@ -120,16 +93,16 @@ fn layers_per_block(base: &Checkpoint) -> Result<u64> {
 /// The prefixes under which the base may have a component.
 fn roots(base: &Checkpoint, component: &str) -> Vec<String> {
     if component.is_empty() {
-        return base.layout.components.iter().map(Component::prefix).collect();
+        return base.origin.layout.components.iter().map(Component::prefix).collect();
     }
-    let elsewhere = ELSEWHERE.iter().filter(|(name, _)| *name == component);
     let named = std::iter::once(format!("{component}."));
-    let mut roots: Vec<_> = named.chain(elsewhere.map(|(_, root)| (*root).to_owned())).collect();
+    let mut roots: Vec<_> =
+        named.chain(names::other_prefixes(component).map(str::to_owned)).collect();
     // Two text encoders can have the same names and shapes, and only their folders tell them apart.
     let folder = base.origin.files().first().map(|file| file.location().folder());
     let folder = folder.map(|at| at.name().into_owned()).filter(|name| keys::is_component(name));
     let is_possible = folder.is_none_or(|name| roots.contains(&format!("{name}.")));
-    if is_possible && !base.layout.has_prefixes() {
+    if is_possible && !base.origin.layout.has_prefixes() {
         roots.push(String::new());
     }
     roots

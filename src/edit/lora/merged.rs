@@ -3,56 +3,46 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
-use super::tied;
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::edit::{Edit, Findings, SetMetadata, config, partner, ties};
-use crate::error::{Examples, Result};
+use crate::edit::builder::Builder;
+use crate::edit::config;
+use crate::edit::findings::Findings;
+use crate::error::{NameList, Result};
 use crate::format::config::Config;
-use crate::format::layers::INNER_CONFIGS;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::model::head;
+use crate::model::layers::INNER_CONFIGS;
 use crate::storage::Location;
 use crate::tensor::Tensor;
 
 pub(super) fn of(
-    base: &Arc<Checkpoint>,
+    mut builder: Builder<'_>,
+    base: &Checkpoint,
     adapter: &Checkpoint,
     plan: &Plan<'_>,
     findings: &mut Findings,
 ) -> Arc<Checkpoint> {
-    let mut overflows = (*base.overflows).clone();
-    let mut result =
-        |name: &str| plan.tensors.get(name)?.result(base.tensors.get(name), overflows.watch(name));
-    let mut placed: Vec<_> = base.placed().collect();
-    for (_, (name, tensor)) in &mut placed {
-        if let Some(merged) = result(name) {
-            *tensor = merged;
+    for (name, steps) in &plan.tensors {
+        if let Some(tensor) = steps.result(base.tensors.get(name), builder.overflow_flag(name)) {
+            builder.set(name, tensor);
         }
     }
-    let added = plan.tensors.keys().filter(|name| !base.tensors.contains_key(*name));
-    placed.extend(added.filter_map(|name| Some((None, (name.clone(), result(name)?)))));
-    let mut merged = base.with_tensors(placed);
-    merged.overflows = overflows.into();
-    partner::record(&mut merged, adapter);
-    Arc::make_mut(&mut merged.settings_used).push(plan.settings_text());
+    builder.used_settings([plan.settings_text()]);
+    let mut merged = builder.finish(findings);
     leave_out_own_files(&mut merged, adapter);
     findings.mistakes.extend(update_config(base, plan, &mut merged).err());
-
     findings.warnings.extend(warnings(base, plan, &merged));
-    let stale = ties::of(base).filter(|(tied, _)| merged.tensors.contains_key(*tied));
-    let stale: Vec<_> = stale.map(|(tied, _)| (tied.to_owned(), None)).collect();
-    if stale.is_empty() {
-        merged.into()
-    } else {
-        SetMetadata(stale).apply(&merged.into(), findings)
-    }
+    merged.into()
 }
 
 fn warnings(base: &Checkpoint, plan: &Plan<'_>, merged: &Checkpoint) -> Vec<String> {
     let is_mixed = |old: &Tensor| {
         let inputs = old.content.inputs();
-        inputs.iter().any(|run| base.partners.iter().any(|file| Arc::ptr_eq(file, &run.blob)))
+        inputs
+            .iter()
+            .any(|run| base.history.operand_files.iter().any(|file| Arc::ptr_eq(file, &run.blob)))
     };
-    let [mut added, mut reshaped, mut undone]: [Examples; 3] = Default::default();
+    let [mut added, mut reshaped, mut undone]: [NameList; 3] = Default::default();
     for (name, new) in plan.tensors.iter().filter_map(|(name, it)| Some((name, it.whole.as_ref()?)))
     {
         match base.tensors.get(name) {
@@ -96,8 +86,8 @@ fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
 }
 
 fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) -> Result<()> {
-    let [component] = &base.layout.components[..] else { return Ok(()) };
-    let embeddings = base.tensors().filter(|(name, _)| tied::is_embedding(name));
+    let [component] = &base.origin.layout.components[..] else { return Ok(()) };
+    let embeddings = base.tensors().filter(|(name, _)| head::is_embedding(name));
     let sizes = embeddings.filter_map(|(name, old)| {
         Some([*old.shape().first()?, *merged.tensors[name].shape().first()?])
     });
@@ -111,9 +101,9 @@ fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) ->
         {
             config.set("vocab_size", &new.to_string());
         }
-        let says = config.get::<bool>(tied::CONFIG_KEY).is_ok_and(|said| said.is_some());
+        let says = config.get::<bool>(head::CONFIG_KEY).is_ok_and(|said| said.is_some());
         if plan.is_untied && (says || !is_inner) {
-            config.set(tied::CONFIG_KEY, "false");
+            config.set(head::CONFIG_KEY, "false");
         }
     };
     config::require(merged, component, |config| {

@@ -6,8 +6,6 @@ mod matching;
 mod merged;
 mod plan;
 mod settings;
-mod tied;
-mod unet_names;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,48 +14,40 @@ use self::adapter::{Change, Target};
 use self::keys::{Key, Role};
 use self::plan::Plan;
 use self::settings::Settings;
-use super::glob::Limits;
-use super::partner::Partner;
-use super::{Edit, Findings};
+use super::builder::Builder;
+use super::findings::Findings;
+use super::operand::OpenOperand;
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::{Error, Examples, Result, counted, nearest};
+use crate::error::{Error, NameList, Result, counted, nearest};
 use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::quantized::Survey;
 
-pub(crate) struct Lora {
-    pub adapter: Arc<Partner>,
-    /// `None` is 1, except that an adapter of PEFT's then needs its config.
-    pub weight: Option<f64>,
-    pub limits: Limits,
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    adapter: &OpenOperand<'_>,
+    findings: &mut Findings,
+) -> Arc<Checkpoint> {
+    let mut own = Findings::default();
+    let mut builder = Builder::new(base);
+    builder.mix_in(adapter.checkpoint, &mut own);
+    let plan = adapter.plan(base, &mut own).map_err(|error| own.mistakes.push(error));
+    let plan = plan.ok().filter(|_| own.mistakes.is_empty());
+    let merged = plan.map(|plan| merged::of(builder, base, adapter.checkpoint, &plan, &mut own));
+    let attempt = format!("cannot merge {}", adapter.name);
+    findings.mistakes.extend(own.mistakes.into_iter().map(|error| error.during(&attempt)));
+    findings.warnings.append(&mut own.warnings);
+    merged.unwrap_or_else(|| base.clone())
 }
 
-impl Edit for Lora {
-    fn apply(&self, base: &Arc<Checkpoint>, findings: &mut Findings) -> Arc<Checkpoint> {
-        let Some(adapter) = self.adapter.open_noting(findings) else { return base.clone() };
-        let mut own = Findings::default();
-        let plan = self.plan(base, adapter, &mut own).map_err(|error| own.mistakes.push(error));
-        let plan = plan.ok().filter(|_| own.mistakes.is_empty());
-        let merged = plan.map(|plan| merged::of(base, adapter, &plan, &mut own));
-        let attempt = format!("cannot merge {}", self.adapter.name);
-        findings.mistakes.extend(own.mistakes.into_iter().map(|error| error.during(&attempt)));
-        findings.warnings.append(&mut own.warnings);
-        merged.unwrap_or_else(|| base.clone())
-    }
-}
-
-impl Lora {
-    fn plan<'a>(
-        &self,
-        base: &'a Checkpoint,
-        adapter: &Checkpoint,
-        findings: &mut Findings,
-    ) -> Result<Plan<'a>> {
+impl OpenOperand<'_> {
+    fn plan<'a>(&self, base: &'a Checkpoint, findings: &mut Findings) -> Result<Plan<'a>> {
+        let adapter = self.checkpoint;
         let settings = Settings::of(adapter)?;
         let targets = adapter::targets(adapter, &settings, self.weight.unwrap_or(1.0))?;
         if settings.is_empty() {
             self.check_scale_is_known(adapter, findings)?;
         }
-        findings.mistakes.extend(self.limits.mistakes(&base.names().chain(adapter.names())));
+        findings.mistakes.extend(self.filter.mistakes(&base.names().chain(adapter.names())));
         let matches = matching::of(base, &targets)?;
         let config = base.config(Path::new("config.json"))?;
         let mut matched: Vec<_> = targets.iter().zip(matches.names).collect();
@@ -81,7 +71,7 @@ impl Lora {
         }
         findings.mistakes.extend(mistakes(base, &plan, &unmatched));
         if !matches.left_out.is_empty() {
-            let (adapter, names) = (&self.adapter.name, Examples::from_iter(matches.left_out));
+            let (adapter, names) = (&self.name, NameList::from_iter(matches.left_out));
             findings.warnings.push(format!(
                 "the base is one component of a pipeline, so what {adapter} has for {names} is left out"
             ));
@@ -92,7 +82,7 @@ impl Lora {
     /// `names` are those that it has in the base.
     fn includes(&self, target: &Target<'_>, names: &[impl AsRef<str>]) -> bool {
         let all: Vec<_> = names.iter().map(AsRef::as_ref).chain([target.key]).collect();
-        self.limits.include_any(&all)
+        self.filter.includes_any(&all)
     }
 
     /// For an adapter that has no settings.
@@ -108,7 +98,7 @@ impl Lora {
         if has_config || settings::is_of_peft(adapter) {
             findings.warnings.push(format!(
                 "{} has no {ADAPTER_CONFIG} of its own, so its weight stands for lora_alpha / r",
-                self.adapter.name
+                self.name
             ));
         }
         Ok(())
@@ -127,7 +117,7 @@ fn mistakes(base: &Checkpoint, plan: &Plan<'_>, unmatched: &[&Target<'_>]) -> Ve
         if let Some(scheme) = Survey::of(base).schemes().first() {
             return vec![refusal(format!("the base is quantized ({scheme})"))];
         }
-        let names: Examples = unmatched.iter().map(|target| target.key).collect();
+        let names: NameList = unmatched.iter().map(|target| target.key).collect();
         let message = format!("some of its tensors match nothing in the base: {names}");
         let nearest = nearest(&first.path, base.names());
         mistakes.push(Error::not_found(message).with_nearest(&nearest).and_hint(

@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicBool;
 use indexmap::IndexMap;
 
 use super::adapter::{Change, Factors, Target};
-use super::tied::{self, Tie};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Examples, quoted};
+use crate::error::{NameList, quoted};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
-use crate::format::layers;
+use crate::model::head::{self, Tie};
+use crate::model::layers;
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -40,7 +40,7 @@ pub(super) struct Plan<'a> {
     pub is_untied: bool,
     /// Some may be new to the base.
     pub tensors: IndexMap<String, Steps>,
-    pub quantized: Examples,
+    pub quantized: NameList,
     /// Each says what does not fit.
     pub misfits: Vec<String>,
 }
@@ -49,13 +49,13 @@ impl<'a> Plan<'a> {
     pub fn new(base: &'a Checkpoint, config: Option<&Config>, targets: &[&Target<'_>]) -> Self {
         let tie = Tie::of(base, config);
         let unties = |target: &&Target<'_>| {
-            (tied::is_head(&target.path) || tied::is_embedding(&target.path))
+            (head::is_head(&target.path) || head::is_embedding(&target.path))
                 && target.settings.is_some_and(|it| it.saves(&target.path) && !it.keeps_ties)
         };
         let is_untied = tie.is_some() && targets.iter().any(unties);
         let mut tensors = IndexMap::new();
         if let Some(Tie { embedding, head: None }) = tie.as_ref().filter(|_| is_untied) {
-            let named = targets.iter().find(|target| tied::is_head(&target.path));
+            let named = targets.iter().find(|target| head::is_head(&target.path));
             let head = named.map_or("lm_head.weight", |target| &target.path);
             let whole = Some(base.tensors[*embedding].clone());
             tensors.insert(head.to_owned(), Steps { whole, ..Steps::default() });
@@ -70,7 +70,7 @@ impl<'a> Plan<'a> {
             tie: tie.filter(|_| !is_untied),
             is_untied,
             tensors,
-            quantized: Examples::default(),
+            quantized: NameList::default(),
             misfits: Vec::new(),
         }
     }
@@ -86,12 +86,12 @@ impl<'a> Plan<'a> {
     /// prefix of its component.
     pub fn names_for(&self, target: &Target<'_>, found: Option<&str>, root: &str) -> Vec<String> {
         let path = &target.path;
-        let could_be_tied = tied::is_head(path) || tied::is_embedding(path);
+        let could_be_tied = head::is_head(path) || head::is_embedding(path);
         // Anything but a head that the base lacks is more likely there under another name.
         let is_new = || {
             matches!(target.change, Change::Whole(_))
                 && !self.trunks.contains(trunk(path))
-                && !(tied::is_head(path) && self.base.names().any(tied::is_head))
+                && !(head::is_head(path) && self.base.names().any(head::is_head))
                 && target.settings.is_some_and(|settings| settings.saves(path))
         };
         match (&self.tie, found) {
@@ -111,7 +111,7 @@ impl<'a> Plan<'a> {
         let old = self.base.tensors.get(&name);
         let is_tied = self.tie.as_ref().is_some_and(|tie| tie.has(&name));
         // Such a head's adapter is the embedding's own, under a second name.
-        if is_tied && tied::is_head(&target.path) && target.settings.is_some_and(|it| it.keeps_ties)
+        if is_tied && head::is_head(&target.path) && target.settings.is_some_and(|it| it.keeps_ties)
         {
             return;
         }
@@ -170,8 +170,8 @@ impl<'a> Plan<'a> {
 /// A vocabulary can grow, and a head that was trained anew can have other labels.
 fn can_replace(target: &Target<'_>, new: &Tensor, old: &Tensor) -> bool {
     let path = target.path.replace(".bias", ".weight");
-    let can_grow = tied::is_head(&path)
-        || tied::is_embedding(&path)
+    let can_grow = head::is_head(&path)
+        || head::is_embedding(&path)
         || target.settings.is_some_and(|settings| settings.saves(&path));
     let fits =
         new.shape() == old.shape() || (can_grow && new.shape().get(1..) == old.shape().get(1..));

@@ -107,7 +107,7 @@ impl Settings {
 /// Whether its scale should be in a config beside it.
 pub(super) fn is_of_peft(adapter: &Checkpoint) -> bool {
     adapter.names().any(keys::is_of_peft)
-        || adapter.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM)
+        || adapter.origin.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM)
 }
 
 fn check_is_plain(config: &Config) -> Result<()> {

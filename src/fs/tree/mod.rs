@@ -25,7 +25,6 @@ pub(super) use self::subtree::{Attributes, Writable};
 use self::subtree::{Entry, Subtree};
 use self::view::View;
 use crate::checkpoint::Checkpoint;
-use crate::edit::{CastEveryFloat, Edit};
 use crate::error::{Error, Result, shown};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, tree_index};
@@ -44,14 +43,8 @@ const IN_EVERY_VIEW: &[(&str, MakeSubtree)] = &[
     ("model", model::Model::of),
 ];
 
-/// The folders of `as/`: each is the view of an edit.
-fn edits() -> [(&'static str, Box<dyn Edit>); 3] {
-    [
-        ("f32", Box::new(CastEveryFloat(Dtype::F32))),
-        ("f16", Box::new(CastEveryFloat(Dtype::F16))),
-        ("bf16", Box::new(CastEveryFloat(Dtype::BF16))),
-    ]
-}
+/// The folders of `as/`, each with the dtype that it casts to.
+const CASTS: [(&str, Dtype); 3] = [("f32", Dtype::F32), ("f16", Dtype::F16), ("bf16", Dtype::BF16)];
 
 /// Numbers the subtrees of a tree as they are made. The root is made last, and is number 0.
 #[derive(Default)]
@@ -109,10 +102,9 @@ impl Tree {
             (Arc::new(View::of_source(source)), Arc::<OnceLock<_>>::default());
         let mut builder = Builder::default();
         let mut root = builder.root_of(&view);
-        let edited = edits().into_iter().zip(1..).map(|((name, edit), number)| {
+        let edited = CASTS.into_iter().zip(1..).map(|((name, dtype), number)| {
             // F16 and BF16 files have equal sizes. With equal times, rsync would mix them up.
-            let edited =
-                builder.root_of(&view.edited(edit, Duration::from_secs(2 * number)).into());
+            let edited = builder.root_of(&view.cast(dtype, Duration::from_secs(2 * number)).into());
             (name, builder.add_folder(edited))
         });
         let edited = Folder { view: view.clone(), is_root: false, children: edited.collect() };

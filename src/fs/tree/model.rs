@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use super::node::Node;
 use super::subtree::{Attributes, Entry, Subtree};
 use super::view::View;
-use crate::container::safetensors;
 use crate::container::stored_runs::{RUNS_PREFIX, list_runs};
 use crate::error::{Error, Result};
+use crate::output::format::safetensors::merged_weights;
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Model {
@@ -27,30 +27,24 @@ struct Member {
     /// `None` for a folder. A file that cannot be made is still listed; opening it says why.
     content: Option<Result<ContentRef>>,
     attributes: Attributes,
-    is_weights: bool,
     runs: OnceLock<ContentRef>,
 }
 
 impl Member {
-    /// The list of where its bytes are stored. Making it reads no disk: weights that are not one
-    /// stored file have their header in memory.
+    fn new(
+        name: OsString,
+        parent: usize,
+        content: Option<Result<ContentRef>>,
+        attributes: Attributes,
+    ) -> Self {
+        Self { name, parent, children: Vec::new(), content, attributes, runs: OnceLock::new() }
+    }
+
+    /// The list of where its bytes are stored.
     fn runs(&self) -> &ContentRef {
-        let extents = |file: &ContentRef| {
-            if let Some(whole) = file.plain() {
-                return Some(vec![(0, whole)]);
-            }
-            let parsed = self.is_weights.then(|| safetensors::read(file, ""))?.ok()?;
-            let mut end = file.len() - parsed.nbytes();
-            let placed = parsed.tensors().filter_map(|(_, tensor)| {
-                let start = end;
-                end += tensor.nbytes();
-                Some((start, tensor.content.plain().filter(|run| run.length > 0)?))
-            });
-            Some(placed.collect())
-        };
         self.runs.get_or_init(|| {
-            let found = self.content.iter().flatten().filter_map(extents);
-            content::bytes(list_runs(found.flatten()))
+            let found = self.content.iter().flatten().flat_map(|file| file.stored_runs());
+            content::bytes(list_runs(found))
         })
     }
 }
@@ -67,7 +61,7 @@ impl Model {
 
 fn members(view: &View) -> Result<Vec<Member>> {
     let checkpoint = view.checkpoint()?;
-    let weights = checkpoint.merged_weights();
+    let weights = merged_weights(checkpoint);
     let above = checkpoint.unlisted_folders().map(|path| (path, None, view.modified));
     let weights = weights.iter().map(|(path, file)| (&**path, Some(file.clone()), view.modified));
     let weights = above.chain(weights);
@@ -75,16 +69,7 @@ fn members(view: &View) -> Result<Vec<Member>> {
         (&*companion.relative, companion.content.clone(), companion.modified - view.age)
     });
 
-    let ((name, children, runs), attributes) = (Default::default(), view.folder());
-    let mut members = vec![Member {
-        name,
-        parent: 0,
-        children,
-        content: None,
-        attributes,
-        is_weights: false,
-        runs,
-    }];
+    let mut members = vec![Member::new(OsString::new(), 0, None, view.folder())];
     let mut folders = HashMap::from([(Path::new(""), 0)]);
     for ((path, content, modified), number) in companions.chain(weights).zip(1..) {
         let parent = path.parent().and_then(|parent| folders.get(parent)).copied().unwrap_or(0);
@@ -97,9 +82,7 @@ fn members(view: &View) -> Result<Vec<Member>> {
         };
         let name = path.file_name().unwrap_or_default().to_owned();
         members[parent].children.push(number);
-        let ((children, runs), is_weights) =
-            (Default::default(), number > checkpoint.companions.entries.len());
-        members.push(Member { name, parent, children, content, attributes, is_weights, runs });
+        members.push(Member::new(name, parent, content, attributes));
     }
     for folder in folders.into_values() {
         let mut children = std::mem::take(&mut members[folder].children);

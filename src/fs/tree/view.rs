@@ -1,4 +1,4 @@
-//! A checkpoint as the tree shows it: the source, an edit of it, or a preview.
+//! A checkpoint as the tree shows it: the source, a cast of it, or a preview.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -9,16 +9,16 @@ use std::time::{Duration, SystemTime};
 use super::access::{Access, Paths, bits_of};
 use super::subtree::Attributes;
 use crate::checkpoint::Checkpoint;
-use crate::edit::Edit;
 use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
 use crate::format::{metadata, names};
 use crate::storage::Location;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct View {
-    /// The view that it is an edit of. The edit is applied when it is first looked into.
-    made_from: Option<(Arc<View>, Box<dyn Edit>)>,
+    /// The view that it is a cast of. The cast is made when it is first looked into.
+    made_from: Option<(Arc<View>, Dtype)>,
     checkpoint: OnceLock<Result<Arc<Checkpoint>>>,
     /// The tensors whose file names were cut, by those file names.
     cut_names: OnceLock<HashMap<Box<str>, usize>>,
@@ -50,7 +50,7 @@ impl View {
         let bits = files.iter().map(|file| bits_of(file.location())).reduce(|a, b| a & b);
         let modified = files.iter().map(|file| file.version().modified()).max();
         // Two edits can give files of one size, which only their times then tell apart.
-        let modified = modified.filter(|_| checkpoint.descent.is_none());
+        let modified = modified.filter(|_| !checkpoint.is_edited());
         Self {
             made_from: None,
             checkpoint: Ok(checkpoint.clone()).into(),
@@ -66,9 +66,9 @@ impl View {
     }
 
     /// Its files seem `older` than this view's.
-    pub fn edited(self: &Arc<Self>, edit: Box<dyn Edit>, older: Duration) -> Self {
+    pub fn cast(self: &Arc<Self>, to: Dtype, older: Duration) -> Self {
         Self {
-            made_from: Some((self.clone(), edit)),
+            made_from: Some((self.clone(), to)),
             checkpoint: OnceLock::new(),
             cut_names: OnceLock::new(),
             metadata: OnceLock::new(),
@@ -99,8 +99,12 @@ impl View {
 
     pub fn checkpoint(&self) -> Result<&Arc<Checkpoint>> {
         let apply = || {
-            let (base, edit) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
-            base.checkpoint()?.edited(&**edit, &|_| {})
+            let (base, to) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
+            let base = base.checkpoint()?;
+            if !base.tensors.values().any(|tensor| tensor.is_changed_by_cast(*to)) {
+                return Ok(base.clone());
+            }
+            Ok(base.map_tensors(|tensor| tensor.cast(*to)).into())
         };
         self.checkpoint.get_or_init(apply).as_ref().map_err(Error::clone)
     }

@@ -16,10 +16,10 @@ use super::simulated_disk::{Remains, SimulatedDisk};
 use super::{Tensors, save, scratch};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::staging::{self, was_interrupted};
+use crate::output::disk::{Disk, RealDisk};
+use crate::output::spool::recovery::{self, was_interrupted};
+use crate::output::target::Target;
 use crate::storage::{self, name_of};
-use crate::write::disk::{Disk, RealDisk};
-use crate::write::target::Target;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Deed {
@@ -130,7 +130,7 @@ fn read(folder: &Path) -> Result<Tensors> {
 fn recover(folder: &Path, abandons: bool, disk: Arc<dyn Disk>) -> Result<()> {
     let mut target = Target::new(folder, None, false)?;
     target.disk = disk;
-    staging::recover(&target, abandons, &|_| {})
+    recovery::recover(&target, abandons, &|_| {})
 }
 
 /// A backup, and what each power cut leaves while the folder is marked as changing.

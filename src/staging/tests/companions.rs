@@ -8,8 +8,8 @@ use fastrand::Rng;
 use super::simulated_disk::SimulatedDisk;
 use super::{SOURCE, save, scratch};
 use crate::checkpoint::Checkpoint;
+use crate::output::target::Target;
 use crate::staging::{LeftChanges, Staging};
-use crate::write::target::Target;
 
 fn start(folder: &Path, random: &mut Rng) -> (Staging, Arc<SimulatedDisk>) {
     let disk = Arc::new(SimulatedDisk::new(folder, random.fork()));

@@ -8,10 +8,10 @@ use std::thread::scope;
 use tempfile::TempDir;
 
 use super::{SOURCE, load, read, save, scratch, start, truncation};
+use crate::output::disk::RealDisk;
 use crate::staging::Staging;
 use crate::staging::commit::Occasion;
 use crate::staging::writing::NewAttributes;
-use crate::write::disk::RealDisk;
 
 const BLOCK: usize = 64;
 const BLOCKS: usize = 400;
@@ -108,7 +108,7 @@ fn keeping_does_not_wait_for_a_commit_and_stops_it() {
             })
         });
         is_stuck.recv().unwrap();
-        assert_eq!(staging.keep().unwrap().effect, crate::staging::Effect::Kept);
+        assert_eq!(staging.keep().unwrap().effect, crate::output::outcome::Effect::Kept);
         drop(go_on);
         assert!(commit.join().unwrap().is_err());
     });

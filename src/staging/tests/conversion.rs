@@ -8,24 +8,22 @@ use fastrand::Rng;
 use super::folder_in_place::{load, model, old};
 use super::simulated_disk::SimulatedDisk;
 use super::{Tensors, scratch};
-use crate::checkpoint::Checkpoint;
-use crate::edit::Rename;
+use crate::edit::{Edit, Renaming};
 use crate::error::Result;
-use crate::staging::Conversion;
+use crate::output::disk::{Disk, RealDisk};
+use crate::output::{Conversion, Opened, SaveOptions};
+use crate::source::Opening;
 use crate::storage;
-use crate::write::disk::{Disk, RealDisk};
 
 /// As the command does it. Made twice, the edit would show.
 pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) -> Result<()> {
-    let mut conversion = Conversion::new(out, max_shard_size, false, Some(&[]))?;
+    let options = SaveOptions { max_shard_size, force: false };
+    let mut conversion = Conversion::new(out, &options)?;
     conversion.target.disk = disk;
-    conversion.finish_interrupted(&|_| {})?;
-    let source = Arc::new(Checkpoint::open(out)?);
-    let done = if let Some(done) = conversion.already_done(&source)? {
-        done
-    } else {
-        let edited = source.edited(&Rename::new("^", "x")?, &|_| {})?;
-        conversion.run(&edited, &mut |_, _| Ok(()))?
+    let edits = [Edit::Rename(Renaming::new("^", "x")?)];
+    let done = match conversion.open(&[out], &Opening::default(), &edits, false, &|_| {})? {
+        Opened::AlreadyDone(done) => *done,
+        Opened::Ready { checkpoint, .. } => conversion.run(&checkpoint, &mut |_, _| Ok(()))?,
     };
     assert_eq!(done.conclude(), None);
     Ok(())

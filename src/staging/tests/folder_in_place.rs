@@ -12,15 +12,16 @@ use super::simulated_disk::{Fault, SimulatedDisk};
 use super::{Tensors, read, save, scratch};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::error::Result;
+use crate::output::disk::{Disk, RealDisk};
+use crate::output::format::safetensors::revision::Revision;
+use crate::output::in_place::FolderEdit;
+use crate::output::in_place::replacement::Site;
+use crate::output::spool::recovery::finish_interrupted;
+use crate::output::target::Target;
 use crate::staging::commit::Occasion;
-use crate::staging::{LeftChanges, Staging, finish_interrupted};
+use crate::staging::{LeftChanges, Staging};
 use crate::storage::{self, local};
 use crate::tensor::content;
-use crate::write::disk::{Disk, RealDisk};
-use crate::write::in_place::FolderEdit;
-use crate::write::replacement::Site;
-use crate::write::revision::Revision;
-use crate::write::target::Target;
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: [&str; 4] = ["ab", "cd", "e", "f"];
@@ -264,7 +265,7 @@ fn with_companions() -> (TempDir, Checkpoint, Companions) {
 
 fn revised(source: &Checkpoint, companions: Companions) -> Checkpoint {
     let source = Arc::new(source.clone());
-    Checkpoint { companions: companions.into(), ..source.with_tensors(source.placed()) }
+    Checkpoint { companions: companions.into(), ..source.map_tensors(Clone::clone) }
 }
 
 fn site<'a>(disk: &'a dyn Disk, folder: &'a Path) -> Site<'a> {

@@ -20,9 +20,9 @@ use tempfile::TempDir;
 use super::{LeftChanges, NewAttributes, Staging};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
+use crate::output::disk::Disk;
+use crate::output::target::Target;
 use crate::storage;
-use crate::write::disk::Disk;
-use crate::write::target::Target;
 
 /// Bytes by name.
 type Tensors = BTreeMap<String, Vec<u8>>;

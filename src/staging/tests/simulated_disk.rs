@@ -15,9 +15,9 @@ use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::RenameFlags;
 
+use crate::output::disk::{Disk, RealDisk};
 use crate::storage::{self, folder_of};
 use crate::tensor::content::Extent;
-use crate::write::disk::{Disk, RealDisk};
 
 /// Written whole or not at all. Smaller than any real one, so that records are often torn.
 const SECTOR: usize = 128;

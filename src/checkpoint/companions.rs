@@ -1,0 +1,87 @@
+//! The files that come with a model: its config, its tokenizer, and so on.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use crate::error::{NameList, Result, some_of};
+use crate::format::weights_name::ADAPTER_CONFIG;
+use crate::storage::Location;
+use crate::tensor::content::{self, ContentRef};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Companions {
+    /// False until the folder has been walked, which only edits, outputs and mounts need.
+    pub are_listed: bool,
+    /// Each folder comes before what is in it.
+    pub entries: Vec<Companion>,
+    /// Weights other than the checkpoint's own, which are not companions.
+    pub other_weights: Vec<String>,
+    /// What else in the folder is no part of the model: a trainer's logs and checkpoints, and links
+    /// to folders outside.
+    pub unrelated: Vec<String>,
+    /// Those that the user has removed. A change in place removes no others.
+    pub removed: HashSet<PathBuf>,
+    /// Those that an edit has left out because they would mislead a loader about the new weights.
+    pub superseded: Vec<PathBuf>,
+    /// Files beside the weights that edits have made untrue, and could not change.
+    pub outdated: Vec<PathBuf>,
+    /// Files beside the weights that have to change or go, or a loader would get a wrong model.
+    pub must_change: Vec<PathBuf>,
+    /// What could not be listed.
+    pub warnings: Vec<String>,
+}
+
+impl Companions {
+    /// The warnings that name what a model's folder made from them will lack.
+    pub fn omissions(&self) -> impl Iterator<Item = String> {
+        let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));
+        let weights = names
+            .map(|names| format!("other weights in the source's folder are left out: {names}"));
+        let unrelated = (!self.unrelated.is_empty()).then(|| {
+            let names = some_of(&self.unrelated);
+            format!("training logs, checkpoints and links to folders outside are left out: {names}")
+        });
+        self.warnings.iter().cloned().chain(weights).chain(unrelated)
+    }
+
+    /// For an output that stands beside the source's companions, or has copies of them.
+    /// One file has no place for those that edits have changed.
+    pub fn outdated_warning(&self, is_one_file: bool) -> Option<String> {
+        let changed = self.entries.iter().filter(|it| it.location.is_none()).map(|it| &it.relative);
+        let paths = self.outdated.iter().chain(changed.filter(|_| is_one_file));
+        let names: NameList = paths.map(|path| path.to_string_lossy()).collect();
+        (!names.is_empty()).then(|| {
+            format!("{names} beside the weights was left as it is, and no longer describes them")
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Companion {
+    /// From the model's folder.
+    pub relative: PathBuf,
+    /// `None` for one that an edit has made.
+    pub location: Option<Location>,
+    /// As it was when listed; `None` for a folder. A file that cannot be opened fails when used.
+    pub content: Option<Result<ContentRef>>,
+    pub modified: SystemTime,
+    /// For one that an edit has made, the mode to create it with.
+    pub mode: Option<u16>,
+}
+
+impl Companion {
+    pub fn is_adapter_config(&self) -> bool {
+        self.relative.ends_with(ADAPTER_CONFIG)
+    }
+
+    /// Its bytes as they are now; `None` for a folder.
+    pub fn reopen(&self) -> Result<Option<ContentRef>> {
+        match (&self.content, &self.location) {
+            (Some(_), Some(location)) => {
+                Ok(Some(content::stored(&location.open_without_holding()?)))
+            }
+            (content, _) => content.clone().transpose(),
+        }
+    }
+}

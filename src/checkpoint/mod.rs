@@ -1,0 +1,181 @@
+//! A checkpoint: its metadata and tensors, where they came from, and what edits have done to them.
+
+mod companions;
+mod history;
+mod layout;
+mod origin;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+pub(crate) use self::companions::{Companion, Companions};
+use self::history::Lineage;
+pub(crate) use self::history::{AVOID_OVERFLOW, History};
+pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
+pub(crate) use self::origin::{Origin, PickledValues, StoredIn};
+use crate::error::{Error, NameList, Result, quoted};
+use crate::format::gguf::ValueType;
+use crate::format::metadata::Metadata;
+use crate::storage::BlobRef;
+use crate::tensor::Tensor;
+
+/// Metadata and named tensors. Opening one reads only its headers.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub(crate) metadata: Option<Arc<Metadata>>,
+    /// In the order of their data.
+    pub(crate) tensors: IndexMap<String, Tensor>,
+    pub(crate) unsupported: Arc<Unsupported>,
+    pub(crate) companions: Arc<Companions>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) origin: Origin,
+    pub(crate) history: History,
+}
+
+/// The tensors whose values cannot be read, each with what it is, such as "sparse".
+pub(crate) type Unsupported = IndexMap<String, String>;
+
+/// A tensor of a checkpoint that is made from another.
+pub(crate) struct Derived {
+    pub name: String,
+    pub tensor: Tensor,
+    /// The position in the other of the first tensor that it is made from.
+    pub input: Option<usize>,
+}
+
+impl Checkpoint {
+    pub(crate) fn empty() -> Self {
+        Self {
+            metadata: None,
+            tensors: IndexMap::new(),
+            unsupported: Arc::default(),
+            companions: Arc::default(),
+            warnings: Vec::new(),
+            origin: Origin::nowhere(),
+            history: History::default(),
+        }
+    }
+
+    /// Other tensors, with everything else as it is here. They come in the order of their inputs,
+    /// and have different names. An edit uses a builder, which sees to both.
+    pub(crate) fn derive(self: &Arc<Self>, derived: impl IntoIterator<Item = Derived>) -> Self {
+        let (homes, tensors): (Vec<_>, IndexMap<_, _>) = derived
+            .into_iter()
+            .map(|each| {
+                (each.input.and_then(|input| self.home_of(input)), (each.name, each.tensor))
+            })
+            .unzip();
+        assert_eq!(homes.len(), tensors.len(), "two tensors have one name");
+        let opened = self.history.lineage.as_ref().map_or(self, |lineage| &lineage.opened).clone();
+        let lineage = Some(Lineage { opened, homes }.into());
+        Self {
+            metadata: self.metadata.clone(),
+            tensors,
+            unsupported: self.unsupported.clone(),
+            companions: self.companions.clone(),
+            warnings: self.warnings.clone(),
+            origin: self.origin.clone(),
+            history: History { lineage, ..self.history.clone() },
+        }
+    }
+
+    /// The same names, each with what `change` makes of its tensor.
+    pub(crate) fn map_tensors(self: &Arc<Self>, change: impl Fn(&Tensor) -> Tensor) -> Self {
+        self.derive(self.tensors().enumerate().map(|(position, (name, tensor))| Derived {
+            name: name.to_owned(),
+            tensor: change(tensor),
+            input: Some(position),
+        }))
+    }
+
+    pub(crate) fn is_edited(&self) -> bool {
+        self.history.lineage.is_some()
+    }
+
+    /// The checkpoint before any edit.
+    pub(crate) fn opened(&self) -> &Self {
+        self.history.lineage.as_ref().map_or(self, |lineage| &lineage.opened)
+    }
+
+    /// The position in [`Checkpoint::opened`] of the first tensor that this one is made from.
+    pub(crate) fn home_of(&self, position: usize) -> Option<usize> {
+        self.history.lineage.as_ref().map_or(Some(position), |lineage| lineage.homes[position])
+    }
+
+    /// The position in [`Checkpoint::opened`] of the tensor that this one stands in for. Of several
+    /// that have one home, only the first does.
+    pub(crate) fn predecessor_of(&self, position: usize) -> Option<usize> {
+        self.home_of(position)
+            .filter(|&home| position == 0 || self.home_of(position - 1) != Some(home))
+    }
+
+    /// What a tensor was called before any edit.
+    pub(crate) fn name_when_opened<'a>(&'a self, name: &'a str) -> &'a str {
+        let position = self.tensors.get_index_of(name).and_then(|now| self.predecessor_of(now));
+        position.and_then(|old| self.opened().tensors.get_index(old)).map_or(name, |(old, _)| old)
+    }
+
+    /// The files that its tensors come from: its own, then those that edits have mixed in.
+    pub(crate) fn files_used(&self) -> impl Iterator<Item = &BlobRef> {
+        self.origin.files().iter().chain(self.history.operand_files.iter())
+    }
+
+    /// The type that the source gives a metadata key, in a format that has more than strings.
+    pub(crate) fn value_type(&self, key: &str) -> Option<ValueType> {
+        self.origin.value_types.get(key).copied()
+    }
+
+    /// The folders of its components that are not among its companions, each after its parent.
+    pub(crate) fn unlisted_folders(&self) -> impl Iterator<Item = &Path> {
+        let all =
+            self.origin.layout.components.iter().flat_map(|each| Path::new(&each.name).ancestors());
+        let mut folders: BTreeSet<_> = all.filter(|path| path.parent().is_some()).collect();
+        for companion in &self.companions.entries {
+            folders.remove(&*companion.relative);
+        }
+        folders.into_iter()
+    }
+
+    /// The names of the tensors that have a block type.
+    pub(crate) fn block_tensors(&self) -> NameList {
+        self.tensors().filter(|(_, each)| each.dtype().is_block()).map(|(name, _)| name).collect()
+    }
+
+    /// The tensors, in the order of their data.
+    #[must_use]
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The tensor of this name.
+    ///
+    /// # Errors
+    /// If there is none.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.tensors
+            .get(name)
+            .ok_or_else(|| Error::not_found(format!("there is no tensor {}", quoted(name))))
+    }
+
+    /// The metadata, in its order.
+    pub fn metadata(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.metadata.iter().flat_map(|metadata| metadata.iter())
+    }
+
+    /// The ways in which the source departs from its format, and what edits had to say.
+    #[must_use]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub(crate) fn nbytes(&self) -> u64 {
+        self.tensors.values().map(Tensor::nbytes).sum()
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a checkpoint came from. Edits leave this as it is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::layout::{Component, Layout};
+use crate::format::gguf::ValueType;
+use crate::format::metadata::Metadata;
+use crate::storage::{BlobRef, Location};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub stored_in: StoredIn,
+    pub layout: Arc<Layout>,
+    /// Where its companion files are, when the SOURCE was a folder or an index.
+    pub folder: Option<Location>,
+    /// A conforming `.safetensors` file that is exactly what was opened, if there is one.
+    pub as_safetensors: Option<BlobRef>,
+    /// The parts of its metadata that came from pickles.
+    pub pickled: Vec<PickledValues>,
+    /// The types of its metadata values, from a format that has more than strings.
+    pub value_types: Arc<HashMap<String, ValueType>>,
+}
+
+/// What holds a checkpoint's tensors.
+#[derive(Clone, Debug)]
+pub(crate) enum StoredIn {
+    /// It is new, or was only ever in memory.
+    Nowhere,
+    File(BlobRef),
+    Shards {
+        files: Vec<BlobRef>,
+        index: Option<BlobRef>,
+    },
+    /// A mount or a folder of raw files, merged with any `other_files`.
+    RawFiles {
+        other_files: Vec<BlobRef>,
+    },
+}
+
+/// The plain values of one pickle, such as `hyper_parameters.lr`. Their keys are paths, as the names
+/// of its tensors are.
+#[derive(Clone, Debug)]
+pub(crate) struct PickledValues {
+    /// What a pipeline puts before the names of those tensors.
+    pub prefix: String,
+    pub values: Arc<Metadata>,
+}
+
+impl Origin {
+    pub fn new(stored_in: StoredIn, layout: Arc<Layout>) -> Self {
+        Self {
+            stored_in,
+            layout,
+            folder: None,
+            as_safetensors: None,
+            pickled: Vec::new(),
+            value_types: Arc::default(),
+        }
+    }
+
+    pub fn nowhere() -> Self {
+        Self::new(StoredIn::Nowhere, Layout::of(Component::default()))
+    }
+
+    /// The files that hold its tensors, apart from raw ones.
+    pub fn files(&self) -> &[BlobRef] {
+        match &self.stored_in {
+            StoredIn::Nowhere => &[],
+            StoredIn::File(file) => std::slice::from_ref(file),
+            StoredIn::Shards { files, .. } | StoredIn::RawFiles { other_files: files } => files,
+        }
+    }
+
+    pub fn index(&self) -> Option<&BlobRef> {
+        match &self.stored_in {
+            StoredIn::Shards { index, .. } => index.as_ref(),
+            StoredIn::Nowhere | StoredIn::File(_) | StoredIn::RawFiles { .. } => None,
+        }
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        matches!(self.stored_in, StoredIn::Shards { .. })
+    }
+}

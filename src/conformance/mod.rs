@@ -1,0 +1,171 @@
+//! One suite of reads, run over every storage, every container and every edit.
+//!
+//! A new one of any kind is added to its list. Expected values come from the safetensors crate
+//! and from `half`.
+
+mod containers;
+mod edits;
+mod storages;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+use self::containers::{CONTAINERS, Files, Matrices, NPZ, matrices};
+use self::edits::{CASES, Case};
+use self::storages::{STORAGES, Scratch};
+use crate::checkpoint::Checkpoint;
+use crate::edit::Edit;
+use crate::error::Result;
+use crate::output::format::{self, safetensors::merged_weights, safetensors::serialize};
+use crate::storage::memory::MemoryStore;
+use crate::tensor::Tensor;
+use crate::tensor::content::Extent;
+
+fn open(scratch: &Scratch, files: Files) -> Arc<Checkpoint> {
+    for (name, bytes) in files {
+        (scratch.put)(Path::new(&name), &bytes);
+    }
+    // NumPy's files are not looked for in a folder, and have no metadata.
+    if scratch.folder.join(NPZ).is_missing() {
+        return Checkpoint::open_at(&scratch.folder).unwrap().into();
+    }
+    let bare = Checkpoint::open_at(&scratch.folder.join(NPZ)).unwrap().into();
+    edits::apply(&bare, &Edit::SetMetadata(vec![("format".into(), Some("pt".into()))]), &[])
+}
+
+/// Runs `check` on each edit of each container in each storage.
+fn for_each_checkpoint(check: impl Fn(&Arc<Checkpoint>, &Case, &Scratch)) {
+    for storage in STORAGES {
+        for container in CONTAINERS {
+            for case in CASES {
+                let scratch = storage();
+                check(&(case.edit)(&open(&scratch, container(&matrices()))), case, &scratch);
+            }
+        }
+    }
+}
+
+fn expected(case: &Case) -> Matrices {
+    matrices().into_iter().map(|(name, matrix)| (name, (case.expected)(matrix))).collect()
+}
+
+fn read(tensor: &Tensor) -> Result<Vec<u8>> {
+    tensor.content.read_vec(0, tensor.nbytes())
+}
+
+#[test]
+fn names_shapes_and_metadata() {
+    for_each_checkpoint(|checkpoint, case, _| {
+        let shapes: BTreeMap<_, _> =
+            checkpoint.tensors().map(|(name, t)| (name, t.shape().to_vec())).collect();
+        let wanted =
+            expected(case).into_iter().map(|(name, (r, c, _))| (name, vec![r as u64, c as u64]));
+        assert_eq!(shapes, wanted.collect());
+        assert!(checkpoint.metadata().eq([("format", "pt")]) && checkpoint.warnings.is_empty());
+    });
+}
+
+#[test]
+fn any_range_and_any_slice() {
+    for_each_checkpoint(|checkpoint, case, _| {
+        for (name, (rows, columns, values)) in expected(case) {
+            let tensor = checkpoint.tensor(name).unwrap();
+            let whole: Vec<u8> = values.iter().copied().flat_map(case.encode).collect();
+            for start in [0, 1, 3, 4097].into_iter().filter(|&start| start <= whole.len()) {
+                let mut part = vec![0; (whole.len() - start).min(9001)];
+                tensor.read_at(start as u64, &mut part).unwrap();
+                assert!(whole[start..].starts_with(&part));
+            }
+            assert!(tensor.read_at(whole.len() as u64, &mut [0]).is_err());
+            let places = (0..rows)
+                .rev()
+                .flat_map(|row| (1..columns).step_by(3).map(move |column| row * columns + column));
+            let wanted: Vec<u8> = places.flat_map(|place| (case.encode)(values[place])).collect();
+            assert!(read(&tensor.slice("::-1,1::3").unwrap()).unwrap() == wanted);
+        }
+    });
+}
+
+#[test]
+fn written_out_it_is_a_safetensors_file() {
+    for_each_checkpoint(|checkpoint, case, _| {
+        let file = serialize::canonical(None, checkpoint.tensors()).unwrap();
+        for file in [
+            file,
+            merged_weights(checkpoint).remove(0).1.unwrap(),
+            format::DEFAULT.file(checkpoint).unwrap(),
+        ] {
+            let bytes = file.read_vec(0, file.len()).unwrap();
+            let theirs = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+            for (name, (_, _, values)) in expected(case) {
+                let wanted: Vec<u8> = values.into_iter().flat_map(case.encode).collect();
+                assert!(theirs.tensor(name).unwrap().data() == wanted);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_tensor_knows_its_input_and_fails_once_that_changes() {
+    for_each_checkpoint(|checkpoint, _, scratch| {
+        let tensor = checkpoint.tensor("wide").unwrap();
+        let views = [tensor.clone(), tensor.slice("2:,::-2").unwrap(), tensor.transposed()];
+        let inputs = tensor.content.inputs();
+        for view in &views {
+            assert_eq!(view.content.inputs().len(), inputs.len());
+            for own in view.content.inputs() {
+                let input = inputs.iter().find(|it| Arc::ptr_eq(&own.blob, &it.blob)).unwrap();
+                assert!(own.offset >= input.offset);
+                assert!(own.offset + own.length <= input.offset + input.length);
+            }
+            view.content.check_unchanged().unwrap();
+        }
+        let input = &inputs[0];
+        // What has been fetched is still good. tests/remote/test_remote_faults.py covers the rest.
+        if input.blob.is_fetched() {
+            return;
+        }
+        let size = input.blob.version().size as usize;
+        (scratch.put)(Path::new(&*input.blob.location().name()), &vec![0; size + 1]);
+        assert!(
+            views.iter().all(|view| read(view).is_err() && view.content.check_unchanged().is_err())
+        );
+    });
+}
+
+/// Read-ahead, permissions and the size of a step of work all rest on these two estimates.
+#[test]
+fn inputs_and_cost_agree_with_the_real_reads() {
+    for (container, case) in
+        CONTAINERS.iter().flat_map(|it| CASES.iter().map(move |case| (it, case)))
+    {
+        for (start, end) in [(0, 7), (3, 5)] {
+            let store = Arc::new(MemoryStore::default());
+            let scratch = storages::in_memory(store.clone());
+            let checkpoint = (case.edit)(&open(&scratch, container(&matrices())));
+            let Tensor { spec, content } = &checkpoint.tensors["wide"];
+            // An edit may read whole rows for a part of one.
+            let seventh = spec.shape[0] / 7 * (content.len() / spec.shape[0]);
+            let [offset, length] = [start, end - start].map(|sevenths| seventh * sevenths);
+            let mut inputs = BTreeMap::<_, RangeSet<u64>>::new();
+            let mut request = 0;
+            content.visit_inputs(offset, length, &mut |run: Extent| {
+                let range = run.offset..run.offset + run.length;
+                inputs.entry(run.blob.location().path.clone()).or_default().insert(range);
+                request = run.blob.request_cost();
+            });
+            store.take_reads();
+            content.read_vec(offset, length).unwrap();
+            let mut real = 0;
+            for (path, range) in store.take_reads() {
+                assert_eq!(inputs[&path].gaps(&range).next(), None, "{}", path.display());
+                real += request + range.end - range.start;
+            }
+            let estimate = content.cost(offset, length);
+            assert!(real <= 16 * estimate && estimate <= 16 * real, "{estimate} for {real}");
+        }
+    }
+}

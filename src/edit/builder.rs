@@ -1,0 +1,256 @@
+//! Making the result of an edit. The edit says which tensors replace which, and the builder sees to
+//! the rest: names that clash, lineage, ties, tensors that cannot be read, and overflow.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use indexmap::IndexMap;
+
+use super::findings::Findings;
+use crate::checkpoint::{Checkpoint, Derived, History};
+use crate::error::{Error, NameList, quoted};
+use crate::format::layout;
+use crate::format::metadata::Metadata;
+use crate::model::ties;
+use crate::tensor::Tensor;
+
+/// A name here is one of the base's: that of a tensor, of one that cannot be read, or a tied one.
+pub(super) struct Builder<'a> {
+    base: &'a Arc<Checkpoint>,
+    /// What takes the place of a tensor, by its position in the base. It is empty for a removal.
+    replaced: HashMap<usize, Vec<(String, Tensor)>>,
+    added: IndexMap<String, Tensor>,
+    /// The new names of those that are no tensors. `None` removes one.
+    other_names: HashMap<String, Option<String>>,
+    history: History,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(base: &'a Arc<Checkpoint>) -> Self {
+        Self {
+            base,
+            replaced: HashMap::new(),
+            added: IndexMap::new(),
+            other_names: HashMap::new(),
+            history: base.history.clone(),
+        }
+    }
+
+    /// Removes `inputs`. `outputs` take the place of the first, and so its shard and its ties.
+    pub fn replace(&mut self, inputs: &[&str], outputs: Vec<(String, Tensor)>) {
+        let mut outputs = Some(outputs);
+        for position in inputs.iter().filter_map(|&name| self.base.tensors.get_index_of(name)) {
+            self.replaced.insert(position, outputs.take().unwrap_or_default());
+        }
+        self.added.extend(outputs.into_iter().flatten());
+    }
+
+    /// Gives a name this tensor, whatever it had before.
+    pub fn set(&mut self, name: &str, tensor: Tensor) {
+        self.remove(name);
+        self.replace(&[name], vec![(name.to_owned(), tensor)]);
+    }
+
+    pub fn rename(&mut self, name: &str, new: String) {
+        match self.base.tensors.get(name) {
+            Some(tensor) => self.replace(&[name], vec![(new, tensor.clone())]),
+            None => drop(self.other_names.insert(name.to_owned(), Some(new))),
+        }
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if self.base.tensors.contains_key(name) {
+            self.replace(&[name], Vec::new());
+        } else {
+            self.other_names.insert(name.to_owned(), None);
+        }
+    }
+
+    /// The flag to set when computing the tensor of this new name makes a finite value infinite.
+    pub fn overflow_flag(&mut self, name: &str) -> Arc<AtomicBool> {
+        self.history.overflows.watch(name)
+    }
+
+    /// Notes that the result depends on the files of `operand`, and passes on its warnings.
+    pub fn mix_in(&mut self, operand: &Checkpoint, findings: &mut Findings) {
+        findings.warnings.extend(operand.warnings.iter().cloned());
+        let config = operand.companions.entries.iter().filter(|each| each.is_adapter_config());
+        let config = config.filter_map(|each| each.content.clone()?.ok());
+        let contents = operand.tensors.values().map(|tensor| tensor.content.clone()).chain(config);
+        let files = Arc::make_mut(&mut self.history.operand_files);
+        let mut seen: HashSet<_> = files.iter().map(|it| Arc::as_ptr(it).addr()).collect();
+        let blobs = contents.flat_map(|content| content.inputs()).map(|run| run.blob);
+        files.extend(blobs.filter(|it| seen.insert(Arc::as_ptr(it).addr())));
+    }
+
+    /// Notes what the edit has taken from a config to compute its values.
+    pub fn used_settings(&mut self, settings: impl IntoIterator<Item = String>) {
+        Arc::make_mut(&mut self.history.settings_used).extend(settings);
+    }
+
+    /// Of two that would have one name, the second is left out, and that is a mistake.
+    pub fn finish(self, findings: &mut Findings) -> Checkpoint {
+        let mut names = Names::default();
+        let mut built = self.base.derive(self.tensors(&mut names, findings));
+        let unsupported = self.base.unsupported.iter().filter_map(|(name, what)| {
+            let new = self.new_name(name).filter(|new| names.give(new, name))?;
+            Some((new.to_owned(), what.clone()))
+        });
+        built.unsupported = Arc::new(unsupported.collect());
+        if let Some(metadata) = self.metadata_with_ties(&mut names, findings) {
+            built.metadata = (!metadata.is_empty()).then(|| metadata.into());
+        }
+        findings.mistakes.extend(names.clash_error());
+        built.history = self.history.with_lineage_of(built.history);
+        built
+    }
+
+    fn tensors<'s>(&'s self, names: &mut Names<'s>, findings: &mut Findings) -> Vec<Derived> {
+        let mut derived = Vec::with_capacity(self.base.tensors.len());
+        let mut add = |name: &'s str, tensor: &Tensor, old_name: &'s str, input| {
+            findings.mistakes.extend(layout::check_storable(name, &tensor.spec).err());
+            if names.give(name, old_name) {
+                derived.push(Derived { name: name.to_owned(), tensor: tensor.clone(), input });
+            }
+        };
+        for (position, (old_name, old)) in self.base.tensors().enumerate() {
+            let Some(outputs) = self.replaced.get(&position) else {
+                add(old_name, old, old_name, Some(position));
+                continue;
+            };
+            for (name, tensor) in outputs {
+                add(name, tensor, old_name, Some(position));
+            }
+        }
+        for (name, tensor) in &self.added {
+            add(name, tensor, name, None);
+        }
+        derived
+    }
+
+    /// `None` if it is removed.
+    fn new_name<'s>(&'s self, name: &'s str) -> Option<&'s str> {
+        let position = self.base.tensors.get_index_of(name);
+        match position.and_then(|position| self.replaced.get(&position)) {
+            Some(outputs) => outputs.first().map(|(new, _)| &**new),
+            None => self.other_names.get(name).map_or(Some(name), Option::as_deref),
+        }
+    }
+
+    /// The metadata in which each tie follows its names, unless it is the base's own. A tie that
+    /// outlived its tensor would pass to the next one of that name, so it goes too.
+    fn metadata_with_ties<'s>(
+        &'s self,
+        names: &mut Names<'s>,
+        findings: &mut Findings,
+    ) -> Option<Metadata> {
+        ties::of(self.base).next()?;
+        let mut metadata = Metadata::default();
+        let mut keys = Names::default();
+        let mut orphans = NameList::default();
+        for (key, value) in self.base.metadata() {
+            let is_tie = ties::is_tie(self.base, (key, value));
+            match [key, value].map(|text| if is_tie { self.new_name(text) } else { Some(text) }) {
+                [Some(new_key), Some(value)] => {
+                    if !is_tie || names.give(new_key, key) {
+                        keys.give(new_key, key);
+                    }
+                    metadata.insert(new_key, value);
+                }
+                [Some(tied), None] => orphans.push(tied),
+                [None, _] => {}
+            }
+        }
+        names.clashes.append(&mut keys.clashes);
+        if !orphans.is_empty() {
+            findings.warnings.push(format!(
+                "the metadata ties {orphans} to tensors that are left out, so their values go too"
+            ));
+        }
+        (self.base.metadata.as_deref() != Some(&metadata)).then_some(metadata)
+    }
+}
+
+#[derive(Default)]
+struct Names<'a> {
+    /// The old name of each new one.
+    holders: HashMap<&'a str, &'a str>,
+    /// Each is a new name, and two old ones that would both get it.
+    clashes: Vec<[&'a str; 3]>,
+}
+
+impl<'a> Names<'a> {
+    /// False if the name is taken.
+    fn give(&mut self, new: &'a str, old: &'a str) -> bool {
+        let Some(&holder) = self.holders.get(new) else {
+            self.holders.insert(new, old);
+            return true;
+        };
+        self.clashes.push([new, holder, old]);
+        false
+    }
+
+    fn clash_error(&self) -> Option<Error> {
+        let [new, first, second] = self.clashes.first()?.map(quoted);
+        let more = match self.clashes.len() - 1 {
+            0 => String::new(),
+            more => format!(", and {more} more would lose their names in the same way"),
+        };
+        let message = format!("{first} and {second} would both be named {new}{more}");
+        let hint = "make the pattern narrower, or drop one of them first";
+        Some(Error::invalid(message).with_hint(hint))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::dtype::{Dtype, Spec};
+    use crate::tensor::content;
+
+    fn tensor() -> Tensor {
+        Tensor { spec: Spec::new(Dtype::U8, [1]), content: content::bytes([0]) }
+    }
+
+    fn named(names: &[&str]) -> Vec<(String, Tensor)> {
+        names.iter().map(|&name| (name.to_owned(), tensor())).collect()
+    }
+
+    fn base() -> Arc<Checkpoint> {
+        let ties = [("head", "k"), ("twin", "v")].map(|(key, value)| (key.into(), value.into()));
+        Arc::new(Checkpoint {
+            tensors: named(&["qkv", "k", "v", "norm"]).into_iter().collect(),
+            metadata: Some(Metadata::from_iter(ties).into()),
+            ..Checkpoint::empty()
+        })
+    }
+
+    #[test]
+    fn many_tensors_replace_many() {
+        let base = base();
+        let mut findings = Findings::default();
+        let mut builder = Builder::new(&base);
+        builder.set("new", tensor());
+        builder.replace(&["qkv"], named(&["a", "b"]));
+        builder.replace(&["k", "v"], named(&["kv"]));
+        let built = builder.finish(&mut findings);
+        assert!(built.names().eq(["a", "b", "kv", "norm", "new"]));
+        assert!((0..5).map(|n| built.home_of(n)).eq([Some(0), Some(0), Some(1), Some(3), None]));
+        assert_eq!([built.predecessor_of(0), built.predecessor_of(1)], [Some(0), None]);
+        assert!(built.metadata().eq([("head", "kv")]));
+        assert!(findings.into_result().unwrap()[0].contains("twin"));
+    }
+
+    #[test]
+    fn no_two_get_one_name() {
+        for outputs in [["a", "a"], ["a", "norm"], ["a", "head"], ["a", "__metadata__"]] {
+            let base = base();
+            let mut findings = Findings::default();
+            let mut builder = Builder::new(&base);
+            builder.replace(&["qkv"], named(&outputs));
+            builder.finish(&mut findings);
+            assert_eq!(findings.mistakes.len(), 1, "{outputs:?}");
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What an edit takes besides the checkpoint that it changes.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::filter::NameFilter;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result, shown};
+use crate::source::Opening;
+use crate::storage;
+use crate::tensor::Tensor;
+
+/// An adapter, or another checkpoint, that an edit mixes in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Operand {
+    /// Its path or URL. Python gives a checkpoint that is already open, and leaves this empty.
+    #[serde(default)]
+    pub source: String,
+    /// How strongly it counts. With none, an adapter counts fully and a blend is the plain mean.
+    pub weight: Option<f64>,
+    /// The tensors that it may change.
+    pub filter: NameFilter,
+}
+
+/// What a checkpoint is opened as.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Role {
+    /// One to read or edit.
+    Base,
+    Adapter,
+    /// One to blend with.
+    Blend,
+}
+
+/// An operand once it is open, or a tensor to assign.
+#[derive(Clone)]
+pub(crate) enum Input {
+    Checkpoint(Arc<Checkpoint>),
+    Tensor(Tensor),
+}
+
+pub(super) struct OpenOperand<'a> {
+    /// For messages.
+    pub name: String,
+    pub checkpoint: &'a Checkpoint,
+    pub weight: Option<f64>,
+    pub filter: &'a NameFilter,
+}
+
+impl Operand {
+    /// One that has no weight, and may change any tensor.
+    pub fn new(source: impl Into<String>) -> Self {
+        Self { source: source.into(), weight: None, filter: NameFilter::default() }
+    }
+
+    pub(super) fn open(&self, role: Role, opening: &Opening) -> Result<Input> {
+        role.open(&[&self.source], opening).map(|opened| Input::Checkpoint(opened.into()))
+    }
+
+    pub(super) fn opened_as<'a>(&'a self, input: &'a Input) -> Result<OpenOperand<'a>> {
+        if let Some(weight) = self.weight.filter(|weight| !weight.is_finite()) {
+            return Err(Error::usage(format!("a weight has to be a finite number, not {weight}")));
+        }
+        let checkpoint = input.checkpoint()?;
+        let first_file = checkpoint.origin.files().first().map(|file| file.location());
+        let name = match checkpoint.origin.folder.as_ref().or(first_file) {
+            _ if !self.source.is_empty() => shown(&storage::without_secrets(self.source.as_ref())),
+            Some(location) => location.to_string(),
+            None => "the other checkpoint".to_owned(),
+        };
+        Ok(OpenOperand { name, checkpoint, weight: self.weight, filter: &self.filter })
+    }
+}
+
+impl Role {
+    pub fn open(self, sources: &[impl AsRef<Path>], opening: &Opening) -> Result<Checkpoint> {
+        match (self, sources) {
+            (Self::Adapter, [source]) => Checkpoint::open_adapter(source.as_ref(), &opening.remote),
+            (Self::Blend, [source]) => Checkpoint::open_to_blend(source.as_ref(), opening),
+            _ => Checkpoint::open_with(sources, opening),
+        }
+    }
+}
+
+impl Input {
+    pub fn checkpoint(&self) -> Result<&Arc<Checkpoint>> {
+        match self {
+            Self::Checkpoint(checkpoint) => Ok(checkpoint),
+            Self::Tensor(_) => Err(Error::invalid("a tensor was given in place of a checkpoint")),
+        }
+    }
+
+    pub fn tensor(&self) -> Result<&Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor),
+            Self::Checkpoint(_) => {
+                Err(Error::invalid("a checkpoint was given in place of a tensor"))
+            }
+        }
+    }
+}

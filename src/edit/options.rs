@@ -1,0 +1,224 @@
+//! Edits as the options of a command, in both directions.
+
+use super::blend::check_weights;
+use super::filter::Glob;
+use super::{Edit, NameFilter, Operand, Renaming, float_dtype};
+use crate::error::{Error, Result, printable, quoted};
+use crate::storage;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Flag {
+    Select,
+    Drop,
+    Rename,
+    Cast,
+    Dequantize,
+    Lora,
+    Blend,
+    Weight,
+    Only,
+    Except,
+    SetMetadata,
+    UnsetMetadata,
+}
+
+/// Each with its name, the names of its values, and its help.
+#[rustfmt::skip]
+pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
+    (Flag::Select, "select", &["GLOB"], "Keep only the tensors that match; several in a row add up"),
+    (Flag::Drop, "drop", &["GLOB"], "Remove the tensors that match"),
+    (Flag::Rename, "rename", &["REGEX", "NEW"], r"Replace every match in each name; $1 or \1 is a group"),
+    (Flag::Cast, "cast", &["DTYPE"], "Cast the floats to bf16, f16, f32 or f64"),
+    (Flag::Dequantize, "dequantize", &["DTYPE"], "Replace quantized weights by plain ones in bf16, f16, f32 or f64"),
+    (Flag::Lora, "lora", &["ADAPTER"], "Merge a LoRA adapter into the weights that it names"),
+    (Flag::Blend, "blend", &["OTHER"], "Average with another checkpoint; several in a row make one blend"),
+    (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
+    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora or --blend before it to the tensors that match"),
+    (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of the --cast, --lora or --blend before it"),
+    (Flag::SetMetadata, "set-metadata", &["KEY=VALUE"], "Add or change a metadata value"),
+    (Flag::UnsetMetadata, "unset-metadata", &["KEY"], "Remove a metadata key"),
+];
+
+/// An option that was given, with as many values as it takes.
+pub(crate) type Given = (Flag, Vec<String>);
+
+impl Flag {
+    /// Whether it says more about the option before it.
+    fn is_qualifier(self) -> bool {
+        matches!(self, Self::Weight | Self::Only | Self::Except)
+    }
+}
+
+pub(crate) fn parse(given: &[Given]) -> Result<Vec<Edit>> {
+    let qualified: Vec<_> = given.chunk_by(|_, (next, _)| next.is_qualifier()).collect();
+    qualified.iter().try_for_each(|option| check_qualifiers(option))?;
+    let adds_up = |first: &&[Given], next: &&[Given]| {
+        first[0].0 == next[0].0 && matches!(next[0].0, Flag::Select | Flag::Blend)
+    };
+    qualified.chunk_by(adds_up).map(edit_of).collect()
+}
+
+/// The same from the words of a command line, as version 2 of the spool stored them.
+pub(crate) fn parse_words(mut words: &[String]) -> Option<Vec<Edit>> {
+    let mut given = Vec::new();
+    while let Some(name) = words.split_off_first() {
+        let name = name.strip_prefix("--")?;
+        let &(flag, _, values, _) = OPTIONS.iter().find(|option| option.1 == name)?;
+        given.push((flag, words.split_off(..values.len())?.to_vec()));
+    }
+    parse(&given).ok()
+}
+
+/// `options` are of one kind, and each comes with the qualifiers after it.
+fn edit_of(options: &[&[Given]]) -> Result<Edit> {
+    let first = options[0];
+    let (flag, values) = &first[0];
+    Ok(match flag {
+        Flag::Select | Flag::Drop => {
+            Edit::Select(filter_of(&options.concat(), Flag::Select, Flag::Drop)?)
+        }
+        Flag::Rename => Edit::Rename(Renaming::new(&values[0], &values[1])?),
+        Flag::Cast => Edit::Cast {
+            dtype: float_dtype(&values[0])?,
+            filter: filter_of(first, Flag::Only, Flag::Except)?,
+        },
+        Flag::Dequantize => Edit::Dequantize(float_dtype(&values[0])?),
+        Flag::Lora => Edit::Lora(operand_of(first)?),
+        Flag::Blend => {
+            let others = options.iter().map(|it| operand_of(it)).collect::<Result<Vec<_>>>()?;
+            check_weights(others.iter().map(|other| other.weight))?;
+            Edit::Blend(others)
+        }
+        Flag::SetMetadata => {
+            let (key, value) = values[0].split_once('=').ok_or_else(|| {
+                Error::usage(format!("{} has no equals sign", quoted(&values[0])))
+                    .with_hint("write --set-metadata KEY=VALUE")
+            })?;
+            Edit::SetMetadata(vec![(key.to_owned(), Some(value.to_owned()))])
+        }
+        Flag::UnsetMetadata => Edit::SetMetadata(vec![(values[0].clone(), None)]),
+        Flag::Weight | Flag::Only | Flag::Except => return Err(misplaced(*flag)),
+    })
+}
+
+fn check_qualifiers(qualified: &[Given]) -> Result<()> {
+    let edit = qualified[0].0;
+    let has_operand = matches!(edit, Flag::Lora | Flag::Blend);
+    let count = |flag| values_of(qualified, flag).len();
+    if count(Flag::Weight) > usize::from(has_operand) {
+        return Err(misplaced(Flag::Weight));
+    }
+    if count(Flag::Only) + count(Flag::Except) > 0 && !has_operand && edit != Flag::Cast {
+        return Err(misplaced(Flag::Only));
+    }
+    Ok(())
+}
+
+fn misplaced(qualifier: Flag) -> Error {
+    if qualifier == Flag::Weight {
+        return Error::usage("each --weight must come after a --lora or --blend of its own")
+            .with_hint("write --lora ADAPTER --weight 0.5");
+    }
+    Error::usage("--only and --except must come straight after a --cast, --lora or --blend")
+        .with_hint("to keep or remove tensors, use --select or --drop")
+}
+
+fn values_of(options: &[Given], wanted: Flag) -> Vec<&str> {
+    options.iter().filter(|(flag, _)| *flag == wanted).map(|(_, values)| &*values[0]).collect()
+}
+
+fn filter_of(options: &[Given], only: Flag, except: Flag) -> Result<NameFilter> {
+    NameFilter::new(&values_of(options, only), &values_of(options, except))
+}
+
+fn operand_of(qualified: &[Given]) -> Result<Operand> {
+    let parse = |text: &&str| {
+        text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| {
+            Error::usage(format!("the weight {} is not a number", quoted(text)))
+                .with_hint("write it as 0.5 or -1")
+        })
+    };
+    Ok(Operand {
+        source: qualified[0].1[0].clone(),
+        weight: values_of(qualified, Flag::Weight).first().map(parse).transpose()?,
+        filter: filter_of(qualified, Flag::Only, Flag::Except)?,
+    })
+}
+
+/// The options that give these edits, as a shell takes them.
+pub(crate) fn to_text(edits: &[Edit]) -> String {
+    printable(&shell_words::join(to_words(edits)))
+}
+
+fn to_words(edits: &[Edit]) -> Vec<String> {
+    let words_of = |(flag, values): Given| {
+        let names = OPTIONS.iter().filter(move |option| option.0 == flag);
+        names.map(|option| format!("--{}", option.1)).chain(values)
+    };
+    edits.iter().flat_map(options_of).flat_map(words_of).collect()
+}
+
+fn options_of(edit: &Edit) -> Vec<Given> {
+    let of_filter = |filter: &NameFilter, only: Flag, except: Flag| {
+        let given = |flag, glob: &Glob| (flag, vec![glob.clone().into()]);
+        let excepted = filter.except.iter().map(|glob| given(except, glob));
+        filter.only.iter().map(|glob| given(only, glob)).chain(excepted).collect::<Vec<Given>>()
+    };
+    let of_operand = |flag, operand: &Operand| {
+        let mut options = vec![(flag, vec![operand.source.clone()])];
+        options.extend(operand.weight.map(|weight| (Flag::Weight, vec![weight.to_string()])));
+        [options, of_filter(&operand.filter, Flag::Only, Flag::Except)].concat()
+    };
+    match edit {
+        Edit::Select(filter) => of_filter(filter, Flag::Select, Flag::Drop),
+        Edit::Rename(renaming) => vec![(Flag::Rename, <[_; 2]>::from(renaming.clone()).into())],
+        Edit::Cast { dtype, filter } => {
+            let cast = vec![(Flag::Cast, vec![dtype.name().to_lowercase()])];
+            [cast, of_filter(filter, Flag::Only, Flag::Except)].concat()
+        }
+        Edit::Dequantize(dtype) => vec![(Flag::Dequantize, vec![dtype.name().to_lowercase()])],
+        Edit::Lora(adapter) => of_operand(Flag::Lora, adapter),
+        Edit::Blend(others) => others.iter().flat_map(|it| of_operand(Flag::Blend, it)).collect(),
+        Edit::SetMetadata(values) => {
+            let option = |(key, value): &(String, Option<String>)| match value {
+                Some(value) => (Flag::SetMetadata, vec![format!("{key}={value}")]),
+                None => (Flag::UnsetMetadata, vec![key.clone()]),
+            };
+            values.iter().map(option).collect()
+        }
+        Edit::Assign(_) => Vec::new(),
+    }
+}
+
+/// The edits as they may be stored: each operand has its absolute path, or its URL with no secret.
+pub(crate) fn to_store(edits: &[Edit]) -> Vec<Edit> {
+    let mut edits = edits.to_vec();
+    for edit in &mut edits {
+        let operands = match edit {
+            Edit::Lora(adapter) => std::slice::from_mut(adapter),
+            Edit::Blend(others) => others,
+            _ => continue,
+        };
+        for Operand { source, .. } in operands {
+            // If that fails, so will opening it, with a better message.
+            *source = storage::public_name(source.as_ref()).unwrap_or_default();
+        }
+    }
+    edits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_option_comes_back_from_json_and_from_words() {
+        let line = r"--select a* --select b --drop c --rename (x) \1y --cast bf16 --only d --except e
+            --dequantize f32 --lora f --weight 0.30000000000000004 --only g --blend h --weight -1
+            --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n";
+        let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
+        assert!(OPTIONS.iter().all(|option| words.contains(&format!("--{}", option.1))));
+        let json = serde_json::to_string(&parse_words(&words).unwrap()).unwrap();
+        assert_eq!(to_words(&serde_json::from_str::<Vec<Edit>>(&json).unwrap()), words);
+    }
+}

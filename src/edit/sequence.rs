@@ -1,0 +1,65 @@
+//! Applying several edits in their order.
+
+use std::sync::Arc;
+
+use super::{Edit, Findings, Input};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::source::Opening;
+
+/// Edits whose operands have been opened, or have failed to open.
+pub(crate) struct Edits<'a>(Vec<(&'a Edit, Vec<Result<Input>>)>);
+
+impl<'a> Edits<'a> {
+    pub fn open(edits: &'a [Edit], opening: &Opening) -> Self {
+        let with_inputs = |edit: &'a Edit| {
+            let operands = edit.operands().into_iter();
+            (edit, operands.map(|(operand, role)| operand.open(role, opening)).collect())
+        };
+        Self(edits.iter().map(with_inputs).collect())
+    }
+
+    /// Fails if an operand did not open.
+    pub fn check(&self) -> Result<()> {
+        let mut inputs = self.0.iter().flat_map(|(_, inputs)| inputs);
+        inputs.try_for_each(|input| input.as_ref().map(drop).map_err(Error::clone))
+    }
+
+    /// Gives the result as far as it could be made, whatever mistakes it adds to `findings`.
+    pub fn apply_noting(&self, source: Checkpoint, findings: &mut Findings) -> Arc<Checkpoint> {
+        let mut edited = Arc::new(source);
+        for (edit, inputs) in &self.0 {
+            let opened: Vec<_> = inputs.iter().flatten().cloned().collect();
+            findings.mistakes.extend(inputs.iter().filter_map(|input| input.clone().err()));
+            if opened.len() == inputs.len() {
+                edited = edit.apply(&edited, &opened, findings);
+            }
+        }
+        edited
+    }
+
+    /// Edits change companions too, so those are listed first.
+    pub fn apply(&self, source: Checkpoint, warn: &dyn Fn(&str)) -> Result<Arc<Checkpoint>> {
+        let source = if self.0.is_empty() { source } else { source.with_companions(&[])? };
+        let mut findings = Findings::default();
+        let edited = self.apply_noting(source, &mut findings);
+        findings.warnings.iter().for_each(|warning| warn(warning));
+        findings.into_result().map(|_| edited)
+    }
+}
+
+impl Checkpoint {
+    /// This checkpoint with `edits` applied in their order. It opens any adapters and other
+    /// checkpoints that they name, and reads no weights.
+    ///
+    /// # Errors
+    /// With every mistake that it finds, such as a pattern that matches nothing.
+    pub fn edit(&self, edits: &[Edit]) -> Result<Self> {
+        let mut findings = Findings::default();
+        let source = self.clone().with_companions(&[])?;
+        let edited = Edits::open(edits, &Opening::default()).apply_noting(source, &mut findings);
+        let mut edited = Arc::unwrap_or_clone(edited);
+        edited.warnings.extend(findings.into_result()?);
+        Ok(edited)
+    }
+}

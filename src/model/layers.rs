@@ -1,0 +1,24 @@
+//! What transformers assumes of a model's layers, and no checkpoint records.
+
+use crate::format::config::Config;
+
+/// The models whose attention and feed-forward layers are `Conv1D`, which keeps its weight as
+/// [inputs, outputs].
+const TRANSPOSING_MODELS: [&str; 6] =
+    ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"];
+/// Other models give these names to ordinary layers.
+const TRANSPOSING_LAYERS: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
+/// The keys under which a config has that of the language model within.
+pub(crate) const INNER_CONFIGS: [&str; 3] = ["text_config", "llm_config", "decoder"];
+
+/// Whether a model has `Conv1D` layers. `None` if its config does not say what it is.
+pub(crate) fn has_transposing(config: &Config) -> Option<bool> {
+    let all = INNER_CONFIGS.iter().filter_map(|key| config.inner(key)).chain([config.clone()]);
+    let types = all.filter_map(|config| config.get::<String>("model_type").ok()?);
+    types.map(|name| TRANSPOSING_MODELS.contains(&&*name)).max()
+}
+
+/// Whether a module of such a model is one of those.
+pub(crate) fn is_named_as_transposing(module: &str) -> bool {
+    TRANSPOSING_LAYERS.contains(&module.rsplit('.').next().unwrap_or_default())
+}

@@ -1,0 +1,96 @@
+//! What keeps a conversion from being made.
+
+use std::path::Path;
+
+use super::Conversion;
+use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
+use crate::error::{Error, Kind, Result, shown};
+use crate::format::shard_index::ShardName;
+use crate::output::disk::stamp::Stamp;
+use crate::output::in_place;
+use crate::output::spool::conversion_record::ConversionRecord;
+use crate::output::spool::head::lasting_versions;
+use crate::output::spool::unsaved;
+use crate::storage;
+
+impl Conversion {
+    /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
+    pub(super) fn check(&self, checkpoint: &Checkpoint, mistakes: &mut Vec<Error>) {
+        let source = checkpoint.opened();
+        if checkpoint.tensors.is_empty() && !source.tensors.is_empty() {
+            mistakes
+                .push(Error::invalid("no tensor is left").with_hint("select more, or drop fewer"));
+        }
+        mistakes.extend(self.target.format.check(checkpoint).err());
+        mistakes.extend(self.target.check_spares_operands(checkpoint).err());
+        mistakes.extend(self.target.check_configs(checkpoint).err());
+        if !self.target.is_folder_of(source) {
+            mistakes.extend(self.check_output(source).err());
+        }
+        let out = &self.target.path;
+        mistakes.extend(unsaved::check_nothing_staged(out, source).err());
+        if self.target.is_in_place(source).unwrap_or(false) {
+            let is_same_job = |record: &ConversionRecord| self.is_same_job(record);
+            mistakes.extend(unsaved::check_not_converted(out, source, &is_same_job).err());
+        }
+    }
+
+    /// A file that has changed under a conversion is someone else's good work, and must stay.
+    pub(super) fn if_overtaken(&self, error: Error) -> Error {
+        if error.kind != Kind::Os(libc::ESTALE) {
+            return error;
+        }
+        error.with_hint(format!(
+            "nothing was written: open {} again, and see whether it still needs your edits",
+            shown(&self.target.path)
+        ))
+    }
+
+    /// Gives what OUT has to be until it is replaced, if it is the source.
+    pub(super) fn check_output(&self, source: &Checkpoint) -> Result<Option<Stamp>> {
+        let mut ours = None;
+        if self.target.is_in_place(source)? {
+            check_not_replaced(source)?;
+            ours = lasting_versions(source)?.pop().map(Stamp::of_file);
+        } else {
+            self.check_not_a_sibling(source)?;
+        }
+        self.target.check(ours.as_ref())?;
+        self.target.check_writable()?;
+        Ok(ours)
+    }
+
+    /// After `convert model/*.safetensors` with no OUT, the last shard is taken for one.
+    fn check_not_a_sibling(&self, source: &Checkpoint) -> Result<()> {
+        let (out, name) = (&self.target.path, storage::name_of(&self.target.path));
+        let Some(shard) = ShardName::parse(&name).filter(|_| out.exists()) else { return Ok(()) };
+        let is_sibling = |file: &Path| {
+            let number = ShardName::parse(&storage::name_of(file)).map(|other| other.number);
+            number.is_some_and(|number| file == out.with_file_name(shard.sibling(number)))
+        };
+        let mut files = source.origin.files().iter().filter_map(|f| f.location().local_path());
+        if !files.any(is_sibling) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("the output {} is a shard of the source's model", shown(out)))
+            .with_hint("the last path is the output: add one, and give the folder as the source"))
+    }
+
+    /// In place, an overflow would destroy the only copy of a value.
+    pub(super) fn check_no_overflow(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let Some(names) = checkpoint.history.overflows.so_far().filter(|_| !self.force) else {
+            return Ok(());
+        };
+        let out = shown(&self.target.path);
+        Err(Error::invalid(format!(
+            "{out} was not changed: values that overflow or become NaN would be lost in {names}"
+        ))
+        .with_hint(format!("{AVOID_OVERFLOW}; --force stores them as infinity")))
+    }
+}
+
+pub(super) fn check_not_replaced(source: &Checkpoint) -> Result<()> {
+    let Some(path) = in_place::first_replaced(source)? else { return Ok(()) };
+    let message = format!("{} was replaced after it was opened", shown(path));
+    Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("open it again, and edit that"))
+}

@@ -1,0 +1,142 @@
+//! Copying content into a file, as fast as the file system allows.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::Disk;
+use crate::error::{Context, Result};
+use crate::format::layout::BLOCK;
+use crate::load::parallel::{self, Batches, Piece, Remote};
+use crate::tensor::checked::{Slices, verify};
+use crate::tensor::content::{ContentRef, Extent, Progress, Transpose};
+use crate::tensor::tiles::TILE;
+
+const CHUNK: u64 = 1 << 20;
+/// The most that is copied before the disk is told to start on it.
+const STRETCH: u64 = 32 << 20;
+
+/// Copies the content, and verifies its checksums. `name` is what errors call the file.
+pub(crate) fn copy(
+    disk: &dyn Disk,
+    content: &ContentRef,
+    file: &File,
+    name: &Path,
+    progress: Progress<'_>,
+) -> Result<()> {
+    let (mut offset, mut started, total) = (0, 0, content.len());
+    let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
+    let (mut kernel_can_copy, remote) = (true, Remote::of(content));
+    // Tiles are not read ahead. A remote transpose that is no larger than one loses nothing in order.
+    let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
+    let mut transposes = content.transposes().into_iter().filter(is_tiled).peekable();
+    let mut tile = Vec::new();
+    while offset < total {
+        progress(offset, total)?;
+        let mut length = 0;
+        if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
+            transpose.in_tiles(&mut tile, |at, run| {
+                let before = length;
+                disk.write(file, offset + at, run).context("write", name)?;
+                length += run.len() as u64;
+                if length / CHUNK > before / CHUNK {
+                    progress(offset + length, total)
+                } else {
+                    Ok(())
+                }
+            })?;
+        } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
+            // File systems refuse with all kinds of errors. A real fault shows again below.
+            length = disk.copy(&run, file, offset).unwrap_or(0);
+            kernel_can_copy = length > 0;
+            run.blob.check_unchanged()?;
+        }
+        if length == 0 {
+            let end = transposes.peek().map_or(total, |(start, _)| *start);
+            let pieces = next_pieces(content, offset..end.min(offset + STRETCH));
+            length = pieces.iter().flatten().map(|piece| piece.length).sum();
+            let write = |buffer: &mut Vec<u8>, batch: &[Piece]| {
+                batch.iter().try_for_each(|piece| {
+                    buffer.resize(piece.length as usize, 0);
+                    content.read_at(piece.offset, buffer)?;
+                    disk.write(file, piece.offset, buffer).context("write", name)
+                })
+            };
+            let batches = Batches {
+                contents: vec![content.clone()],
+                all: pieces,
+                remote: remote.as_ref().map(|it| it.from(offset)),
+            };
+            parallel::each(&batches, &mut buffers, write, &mut |done, _| {
+                progress(offset + done, total)
+            })?;
+        }
+        offset += length;
+        if offset - started >= STRETCH {
+            start_writing(file, started..offset);
+            started = offset;
+        }
+    }
+    verify([content], Slices::Verified, &mut |_, _| progress(total, total))?;
+    progress(total, total)
+}
+
+/// The next chunk, and those after it for as long as they have to be computed, which is work for
+/// every core. Each is a batch.
+fn next_pieces(content: &ContentRef, range: Range<u64>) -> Vec<Vec<Piece>> {
+    let (mut pieces, mut offset) = (Vec::new(), range.start);
+    while offset == range.start || (offset < range.end && content.extent(offset).is_none()) {
+        let length = content.step(offset, rest_of_chunk(content, offset).min(range.end - offset));
+        pieces.push(vec![Piece { content: 0, offset, length }]);
+        offset += length;
+    }
+    pieces
+}
+
+/// Ending on a whole chunk lets the kernel take over again.
+fn rest_of_chunk(content: &ContentRef, offset: u64) -> u64 {
+    (CHUNK - offset % CHUNK).min(content.len() - offset)
+}
+
+/// The run of a stored file that the kernel should copy to `offset`. XFS and Btrfs then share its
+/// blocks, but only whole ones; unaligned, the call is slower than our own loop.
+fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
+    let is_aligned =
+        |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
+    let mut run = content.extent(offset).filter(is_aligned)?;
+    run.blob.descriptor()?;
+    while run.length < STRETCH
+        && offset + run.length < content.len()
+        && let Some(next) = content.extent(offset + run.length)
+        && Arc::ptr_eq(&next.blob, &run.blob)
+        && next.offset == run.offset + run.length
+    {
+        run.length += next.length;
+    }
+    run.length = run.length.min(STRETCH) / CHUNK * CHUNK;
+    (run.length > 0).then_some(run)
+}
+
+/// The runs that [`copy`] would leave to the kernel.
+pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
+    let (mut runs, mut offset) = (Vec::new(), 0);
+    while offset < content.len() {
+        let run = shareable_run(content, offset);
+        offset += run.as_ref().map_or_else(|| rest_of_chunk(content, offset), |run| run.length);
+        runs.extend(run);
+    }
+    runs
+}
+
+/// Overlaps the disk's work with ours. Any failure shows again in the final fsync.
+#[cfg(target_os = "linux")]
+fn start_writing(file: &File, range: Range<u64>) {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    let (start, length) = (range.start as i64, (range.end - range.start) as i64);
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    unsafe { libc::sync_file_range(descriptor, start, length, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn start_writing(_: &File, _: Range<u64>) {}

@@ -1,0 +1,41 @@
+//! The formats that safetfs writes. A format only makes content, and knows nothing of where it goes.
+
+pub(crate) mod safetensors;
+
+use std::path::PathBuf;
+
+use self::safetensors::Safetensors;
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::tensor::content::ContentRef;
+
+pub(crate) trait Format: Sync {
+    /// Whether an output of this name is one file in this format.
+    fn is_file_name(&self, name: &str) -> bool;
+
+    /// Fails if it cannot hold all of the checkpoint.
+    fn check(&self, checkpoint: &Checkpoint) -> Result<()>;
+
+    /// What a loader will not make of the output, though that holds what was asked for.
+    fn warnings(&self, checkpoint: &Checkpoint, max_shard_size: Option<u64>) -> Vec<String>;
+
+    /// The checkpoint as one file.
+    fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef>;
+
+    /// The weights files of a model's folder, each with its path in that.
+    fn folder(
+        &self,
+        checkpoint: &Checkpoint,
+        max_shard_size: Option<u64>,
+    ) -> Result<Vec<(PathBuf, ContentRef)>>;
+}
+
+const FORMATS: &[&dyn Format] = &[&Safetensors];
+
+/// The format of a folder, and of a file that a program saves under any name.
+pub(crate) const DEFAULT: &dyn Format = &Safetensors;
+
+/// The format of an output of this name, if that is one file.
+pub(crate) fn of_file(name: &str) -> Option<&'static dyn Format> {
+    FORMATS.iter().copied().find(|format| format.is_file_name(name))
+}

@@ -1,0 +1,21 @@
+//! Writing a checkpoint. A [format](format::Format) makes it into files, and a [sink](sink::Sink)
+//! stores those so that all of them appear at once, or none.
+//!
+//! docs/design.md has the commit protocol.
+
+pub(crate) mod changes;
+mod convert;
+pub(crate) mod disk;
+pub(crate) mod files;
+pub(crate) mod format;
+pub(crate) mod in_place;
+pub(crate) mod outcome;
+pub(crate) mod sink;
+pub(crate) mod spool;
+pub(crate) mod target;
+pub(crate) mod transaction;
+#[cfg(feature = "python")]
+pub(crate) mod writer;
+
+pub use self::convert::SaveOptions;
+pub(crate) use self::convert::{Conversion, Done, Opened, WrittenFile};

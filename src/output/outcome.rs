@@ -1,0 +1,96 @@
+//! What a commit, a conversion or an unmount did.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::target::Target;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+
+/// How to get back to the changes in a spool.
+pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    /// `None` for a mount that had no staging, or was dead.
+    pub output: Option<String>,
+    #[serde(flatten)]
+    pub effect: Effect,
+    pub tensors: usize,
+    pub nbytes: u64,
+    /// With imports: how many of the source's tensors remain beside them.
+    pub kept_beside_imports: Option<usize>,
+    pub warnings: Vec<String>,
+}
+
+/// What became of the staged changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "EffectKeys", into = "EffectKeys")]
+pub(crate) enum Effect {
+    /// There was nothing new to write.
+    #[default]
+    Nothing,
+    Written,
+    Discarded,
+    /// They stay in the spool, uncommitted.
+    Kept,
+}
+
+/// An [`Effect`] in JSON. Scripts rely on these keys.
+#[derive(Serialize, Deserialize)]
+struct EffectKeys {
+    written: bool,
+    discarded: bool,
+    kept: bool,
+}
+
+impl From<Effect> for EffectKeys {
+    fn from(effect: Effect) -> Self {
+        Self {
+            written: effect == Effect::Written,
+            discarded: effect == Effect::Discarded,
+            kept: effect == Effect::Kept,
+        }
+    }
+}
+
+impl From<EffectKeys> for Effect {
+    fn from(keys: EffectKeys) -> Self {
+        match keys {
+            EffectKeys { written: true, .. } => Self::Written,
+            EffectKeys { kept: true, .. } => Self::Kept,
+            EffectKeys { discarded: true, .. } => Self::Discarded,
+            _ => Self::Nothing,
+        }
+    }
+}
+
+impl Outcome {
+    pub fn written(checkpoint: &Checkpoint, target: &Target) -> Self {
+        let mut warnings = target.format.warnings(checkpoint, target.max_shard_size);
+        if target.is_folder() && !target.is_folder_of(checkpoint) {
+            warnings.extend(checkpoint.companions.omissions());
+        }
+        Self {
+            effect: Effect::Written,
+            tensors: checkpoint.tensors.len(),
+            nbytes: checkpoint.nbytes(),
+            warnings,
+            ..Self::nothing_written(&target.path)
+        }
+    }
+
+    pub fn nothing_written(out: &Path) -> Self {
+        Self { output: Some(out.to_string_lossy().into_owned()), ..Self::default() }
+    }
+
+    /// For whoever expected a commit, changes that were only kept are a failure.
+    pub fn unless_kept(self) -> Result<Self> {
+        if self.effect == Effect::Kept {
+            return Err(Error::invalid("unmounted without committing")
+                .with_hint(format!("the staged changes are kept: {RESUME}")));
+        }
+        Ok(self)
+    }
+}

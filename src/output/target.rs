@@ -1,0 +1,238 @@
+//! OUT: its format, and whether it may be replaced.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use super::disk::stamp::Stamp;
+use super::disk::{Disk, RealDisk};
+use super::format::{self, Format};
+use crate::checkpoint::{Checkpoint, Companions};
+use crate::error::{Context, Error, Result, shown};
+use crate::storage::{self, BlobRef, Location, folder_of};
+
+/// The endings of the formats that safetfs does not write.
+const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
+
+#[derive(Clone)]
+pub(crate) struct Target {
+    /// Absolute. If it is a symlink, that is what gets replaced.
+    pub path: PathBuf,
+    pub format: &'static dyn Format,
+    pub max_shard_size: Option<u64>,
+    /// Whether a file that was there before may be replaced.
+    force: bool,
+    is_folder: bool,
+    /// Holds OUT, and the spool beside it.
+    pub(crate) disk: Arc<dyn Disk>,
+}
+
+/// What is at OUT.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Occupant {
+    Nothing,
+    /// A file, or an empty folder: a rename replaces those.
+    Replaceable,
+    /// A folder that this staging wrote.
+    OurFolder,
+}
+
+impl Target {
+    /// One file if its name ends as those of a format do, and otherwise a folder.
+    pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        if storage::scheme_of(out).is_some() {
+            let name = shown(&storage::without_secrets(out));
+            return Err(Error::usage(format!("the output {name} is not a local path"))
+                .with_hint("write to a local disk, and upload the result"));
+        }
+        let of_file = format::of_file(&storage::name_of(out));
+        let is_folder = of_file.is_none();
+        if max_shard_size.is_some() && !is_folder {
+            return Err(Error::usage(format!(
+                "{} is one file, so it cannot have shards",
+                shown(out)
+            ))
+            .with_hint("with --max-shard-size, give a folder as the output"));
+        }
+        Ok(Self {
+            path: storage::absolute(out)?,
+            format: of_file.unwrap_or(format::DEFAULT),
+            max_shard_size,
+            force,
+            is_folder,
+            disk: Arc::new(RealDisk),
+        })
+    }
+
+    /// One file under any name, which replaces what is there.
+    #[cfg(feature = "python")]
+    pub(crate) fn file(out: &Path) -> Result<Self> {
+        Ok(Self { is_folder: false, ..Self::new(out, None, true)? })
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.is_folder
+    }
+
+    /// Fails if it would make a folder that is named like a file of another format.
+    pub(crate) fn check_name(&self) -> Result<()> {
+        let name = storage::name_of(&self.path).to_ascii_lowercase();
+        match RESERVED.iter().find(|&ending| name.ends_with(ending)) {
+            Some(ending) if self.is_folder && !self.path.is_dir() => {
+                Err(Error::usage(format!("safetfs does not write {ending} files"))
+                    .with_hint("give an output that ends in .safetensors, or a folder"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if the new weights would stand beside a config that makes them load wrongly.
+    pub(crate) fn check_configs(&self, edited: &Checkpoint) -> Result<()> {
+        let Companions { must_change, outdated, .. } = &*edited.companions;
+        let is_file_in_place =
+            !self.is_folder && self.is_in_place(edited.opened()).unwrap_or(false);
+        let has_companions = self.is_folder && edited.opened().origin.folder.is_some();
+        let stays =
+            |path: &&PathBuf| is_file_in_place || (has_companions && outdated.contains(path));
+        let Some(path) = must_change.iter().find(stays) else { return Ok(()) };
+        let cure = if is_file_in_place {
+            "give the file's folder as the source, and that or a new folder as the output"
+        } else {
+            "other variants share it: copy this one and the config to a folder of their own"
+        };
+        let message = format!("{} would stay, and make the new weights load wrongly", shown(path));
+        Err(Error::invalid(message).with_hint(cure))
+    }
+
+    /// Whether OUT is the model's folder that `source` came from, and can be changed in place.
+    pub(crate) fn is_folder_of(&self, source: &Checkpoint) -> bool {
+        !source.origin.layout.is_foreign
+            && self.is_folder
+            && source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
+    }
+
+    /// Whether replacing OUT replaces `source`. A part of a source is refused.
+    pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
+        if self.is_folder_of(source) {
+            return Ok(true);
+        }
+        let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
+        let mut files = source.origin.files().iter().filter_map(|it| it.location().local_path());
+        let is_a_file = !self.is_folder && files.any(leads_here);
+        let is_the_folder =
+            source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path);
+        if source.origin.layout.is_foreign && (is_a_file || is_the_folder) {
+            let out = shown(&self.path);
+            return Err(Error::invalid(format!(
+                "{out} is the source, in a form that safetfs does not write"
+            ))
+            .with_hint("give a new file or folder as the output"));
+        }
+        if !is_a_file {
+            self.check_keeps_meaning(source)?;
+            return Ok(false);
+        }
+        if source.origin.is_sharded() {
+            return Err(Error::invalid(format!(
+                "{} is one of the source's shards",
+                shown(&self.path)
+            ))
+            .with_hint("give its folder or a new one as the output, or mount that shard alone"));
+        }
+        Ok(true)
+    }
+
+    /// An edit that had replaced its own adapter, say, could be neither undone nor made again.
+    pub(crate) fn check_spares_operands(&self, edited: &Checkpoint) -> Result<()> {
+        let real = |file: &BlobRef| file.location().local_path()?.canonicalize().ok();
+        let own: HashSet<_> = edited.origin.files().iter().map(real).collect();
+        let others = edited.history.operand_files.iter().filter(|file| !own.contains(&real(file)));
+        let paths = others.filter_map(|file| storage::absolute(file.location().local_path()?).ok());
+        // A loader would also find an adapter in a component's folder, and apply it again.
+        let components =
+            edited.origin.layout.components.iter().map(|each| self.path.join(&each.name));
+        let folders: Vec<_> = components.chain([self.path.clone()]).collect();
+        let is_touched =
+            |hop: PathBuf| hop == self.path || folders.iter().any(|it| hop.parent() == Some(it));
+        let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {
+            return Ok(());
+        };
+        let (out, path) = (shown(&self.path), shown(&path));
+        Err(Error::invalid(format!("the output {out} is or holds {path}, which an edit mixes in"))
+            .with_hint("give a new output"))
+    }
+
+    /// A folder that has no index and no `model.safetensors` would stop meaning its checkpoint once
+    /// OUT stood in it, and the same command could then not resume.
+    fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
+        let origin = &source.origin;
+        let is_settled = origin.index().is_some()
+            || (!source.origin.layout.has_prefixes()
+                && origin.files().iter().any(|file| file.location().name() == "model.safetensors"));
+        if self.is_folder
+            || is_settled
+            || source.origin.folder.as_ref().and_then(Location::local_path) != self.path.parent()
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{} would be a second checkpoint in the source's folder",
+            shown(&self.path)
+        ))
+        .with_hint("put it elsewhere, or give the source as files instead of their folder"))
+    }
+
+    /// Fails unless OUT may be replaced. `ours` is what it is allowed to be.
+    pub(crate) fn check(&self, ours: Option<&Stamp>) -> Result<Occupant> {
+        let path = &self.path;
+        let status = match path.symlink_metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Occupant::Nothing),
+            result => result.context("inspect", path)?,
+        };
+        let is_ours = || ours.map_or(Ok(false), |stamp| stamp.matches(path));
+        let is_mount_point =
+            || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
+        let (what, hint) = match self.is_folder {
+            false if status.is_dir() => ("is a folder", "choose another output"),
+            false if path.metadata().is_ok_and(|target| !target.is_file()) => {
+                ("is not a regular file", "choose another output")
+            }
+            true if status.is_symlink() => ("is a symlink", "give the folder's real path"),
+            true if !status.is_dir() => (
+                "is a file, but an output that does not end in .safetensors or .sft is a folder",
+                "choose a new folder, or a name that ends in .safetensors",
+            ),
+            true if is_mount_point()? => ("is a mount point", "choose a new folder inside it"),
+            true if storage::list(path)?.is_empty() => return Ok(Occupant::Replaceable),
+            true if is_ours()? => return Ok(Occupant::OurFolder),
+            false if (self.force && ours.is_none()) || is_ours()? => {
+                return Ok(Occupant::Replaceable);
+            }
+            true if ours.is_some() => ("was changed after this staging wrote it", "move it away"),
+            true => ("is not empty", "choose a new or empty folder"),
+            false if ours.is_some() => {
+                ("was changed by something else during this staging", "move it away")
+            }
+            false => ("already exists", "give --force to replace it"),
+        };
+        Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
+    }
+
+    /// A folder can be put in the place of another only if both may be written.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_folder && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
+        {
+            let out = shown(&self.path);
+            return Err(Error::invalid(format!(
+                "the output {out} is a folder that you may not write"
+            ))
+            .with_hint(format!("run `chmod u+w {out}` before committing")));
+        }
+        Ok(())
+    }
+}

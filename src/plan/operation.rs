@@ -1,0 +1,77 @@
+//! What one step of a plan does.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Checkpoint;
+use crate::edit::{Edit, Findings, Input, Role};
+use crate::error::{Error, Result};
+use crate::format::dtype::Spec;
+use crate::source::Opening;
+use crate::storage::RemoteOptions;
+use crate::tensor::index::Item;
+use crate::tensor::strided::Axis;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Operation {
+    /// Gives a checkpoint with nothing in it.
+    Empty,
+    /// The sources are absolute paths, or URLs.
+    Open {
+        sources: Vec<OsString>,
+        role: Role,
+        variant: Option<String>,
+        anonymous: bool,
+    },
+    /// Its inputs are the checkpoint to edit, and then the edit's own.
+    Edit(Edit),
+    /// Gives a tensor that was in memory. Its bytes are saved with the plan.
+    Literal(Spec),
+    /// Takes the tensor of this name from a checkpoint, with any block type decoded.
+    Tensor(String),
+    Slice(Vec<Item>),
+    Gather {
+        shape: Vec<u64>,
+        before: Vec<Axis>,
+        picks: Arc<[i64]>,
+        after: Vec<Axis>,
+    },
+    /// Gives each 4-bit value a byte.
+    Unpack,
+    Pack,
+}
+
+impl Operation {
+    /// Gives the result, and any warnings of an edit.
+    pub fn run(&self, inputs: &[Input]) -> Result<(Input, Vec<String>)> {
+        let missing = || Error::invalid("a step of the plan lacks its input");
+        let first = || inputs.first().ok_or_else(missing);
+        let tensor = || first()?.tensor();
+        let mut findings = Findings::default();
+        let result = match self {
+            Self::Empty => Input::Checkpoint(Checkpoint::empty().into()),
+            Self::Open { sources, role, variant, anonymous } => {
+                let remote = RemoteOptions { anonymous: *anonymous, ..RemoteOptions::default() };
+                let opened = role.open(sources, &Opening { variant: variant.clone(), remote })?;
+                let whole = if *role == Role::Base { opened.with_companions(&[])? } else { opened };
+                Input::Checkpoint(whole.into())
+            }
+            Self::Edit(edit) => {
+                Input::Checkpoint(edit.apply(first()?.checkpoint()?, &inputs[1..], &mut findings))
+            }
+            Self::Literal(_) => first()?.clone(),
+            Self::Tensor(name) => Input::Tensor(first()?.checkpoint()?.tensor(name)?.decoded()),
+            Self::Slice(items) => Input::Tensor(tensor()?.select(items)?.sliced_from(tensor()?)?),
+            Self::Gather { shape, before, picks, after } => {
+                let picked = tensor()?.gather(shape, before, picks.clone(), after);
+                Input::Tensor(picked.sliced_from(tensor()?)?)
+            }
+            Self::Unpack => Input::Tensor(tensor()?.unpacked()?),
+            Self::Pack => Input::Tensor(tensor()?.packed()?),
+        };
+        Ok((result, findings.into_result()?))
+    }
+}

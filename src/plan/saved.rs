@@ -1,0 +1,203 @@
+//! A plan as bytes: one line of JSON, and then the data of its literals.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::node::{Node, Plan};
+use super::operation::Operation;
+use super::pin;
+use crate::edit::Input;
+use crate::error::{Error, Result, shown};
+use crate::format::dtype::Spec;
+use crate::storage;
+use crate::tensor::Tensor;
+use crate::tensor::content::{self, Content, ContentRef, Visitor};
+
+const VERSION: u32 = 1;
+
+/// Whether a saved plan has the passwords and signatures of its URLs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Secrets {
+    Kept,
+    Removed,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Outline {
+    version: u32,
+    /// Each comes after its inputs, and the last gives the result.
+    steps: Vec<SavedStep>,
+    pin: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedStep {
+    operation: Operation,
+    /// The numbers of earlier steps.
+    inputs: Vec<usize>,
+    pin: Option<String>,
+    /// Where the bytes of a literal start in the data, unless the result does not use them.
+    offset: Option<u64>,
+}
+
+impl Plan {
+    /// The bytes from which [`SavedPlan`] makes `result` again.
+    pub fn save(&self, result: &Input, secrets: Secrets) -> Result<ContentRef> {
+        let last = self.0.as_ref().ok_or_else(|| {
+            Error::invalid("it comes from an open file, which no other process can open")
+                .with_hint("open the checkpoint by its path, or save it first")
+        })?;
+        let mut numbers = HashMap::new();
+        let mut steps = Vec::new();
+        let mut literals = Vec::new();
+        let mut length = 0;
+        let mut waiting = vec![last];
+        while let Some(&node) = waiting.last() {
+            let is_new = |node: &&Arc<Node>| !numbers.contains_key(&Arc::as_ptr(node));
+            let before = waiting.len();
+            waiting.extend(node.inputs.iter().rev().filter(is_new));
+            if waiting.len() > before {
+                continue;
+            }
+            let Some(node) = waiting.pop().filter(is_new) else { continue };
+            let data = node.data.as_ref().and_then(std::sync::Weak::upgrade);
+            steps.push(SavedStep {
+                operation: with_secrets(&node.operation, secrets),
+                inputs: node.inputs.iter().map(|input| numbers[&Arc::as_ptr(input)]).collect(),
+                pin: node.pin.clone(),
+                offset: data.is_some().then_some(length),
+            });
+            numbers.insert(Arc::as_ptr(node), steps.len() - 1);
+            length += data.as_ref().map_or(0, |data| data.len());
+            literals.extend(data);
+        }
+        let outline = Outline { version: VERSION, steps, pin: pin::of_result(result)? };
+        let mut line = serde_json::to_vec(&outline).unwrap_or_default();
+        line.push(b'\n');
+        Ok(content::concat([content::bytes(line)].into_iter().chain(literals)))
+    }
+}
+
+fn with_secrets(operation: &Operation, secrets: Secrets) -> Operation {
+    let mut operation = operation.clone();
+    if let (Operation::Open { sources, .. }, Secrets::Removed) = (&mut operation, secrets) {
+        for source in sources {
+            *source = storage::without_secrets(source.as_ref()).into_owned().into();
+        }
+    }
+    operation
+}
+
+pub(crate) struct SavedPlan {
+    outline: Outline,
+    data: ContentRef,
+}
+
+impl SavedPlan {
+    pub fn parse(mut bytes: Vec<u8>) -> Result<Self> {
+        let end = bytes.iter().position(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);
+        let outline = serde_json::from_slice::<Outline>(&bytes[..end]).ok();
+        let outline = outline.filter(|outline| outline.version == VERSION).ok_or_else(damaged)?;
+        bytes.drain(..end);
+        Ok(Self { outline, data: content::bytes(bytes) })
+    }
+
+    /// What the checkpoint that it begins with is opened from.
+    pub fn sources(&self) -> Vec<PathBuf> {
+        self.outline.steps.first().map(|step| sources_of(&step.operation)).unwrap_or_default()
+    }
+
+    /// Takes its steps, and fails unless each finds what it found when the plan was made.
+    pub fn follow(&self) -> Result<(Input, Plan)> {
+        let steps = &self.outline.steps;
+        let uses = steps
+            .iter()
+            .zip(0..)
+            .flat_map(|(step, user)| step.inputs.iter().zip(std::iter::repeat(user)));
+        let last_users: HashMap<_, usize> = uses.collect();
+        let mut results = HashMap::<usize, (Input, Plan)>::new();
+        for (number, step) in steps.iter().enumerate() {
+            let inputs = step.inputs.iter().map(|input| results.get(input).cloned());
+            let inputs: Option<(Vec<_>, Vec<_>)> = inputs.collect();
+            let (values, plans) = inputs.ok_or_else(damaged)?;
+            results.insert(number, self.take(step, &values, &plans)?);
+            for input in step.inputs.iter().filter(|input| last_users[input] == number) {
+                results.remove(input);
+            }
+        }
+        let (result, plan) = results.remove(&steps.len().wrapping_sub(1)).ok_or_else(damaged)?;
+        if pin::of_result(&result)? != self.outline.pin {
+            return Err(changed(&[]));
+        }
+        Ok((result, plan))
+    }
+
+    fn take(&self, step: &SavedStep, inputs: &[Input], plans: &[Plan]) -> Result<(Input, Plan)> {
+        if let Operation::Literal(spec) = &step.operation {
+            let tensor = self.literal(spec, step.offset)?;
+            // One that was not saved is not saved the next time either.
+            let saved = if step.offset.is_some() { &tensor } else { &self.literal(spec, None)? };
+            let plan = Plan::of_literal(saved);
+            return Ok((Input::Tensor(tensor), plan));
+        }
+        let (result, _) = step.operation.run(inputs)?;
+        if pin::of_step(&result) != step.pin {
+            return Err(changed(&sources_of(&step.operation)));
+        }
+        let plan = Plan::of(&result, step.operation.clone(), plans);
+        Ok((result, plan))
+    }
+
+    fn literal(&self, spec: &Spec, offset: Option<u64>) -> Result<Tensor> {
+        let length = spec.nbytes().ok_or_else(damaged)?;
+        let content = match offset {
+            Some(offset) => {
+                self.data.check_range(offset, length as usize).map_err(|_| damaged())?;
+                content::range(&self.data, offset, length)
+            }
+            None => Arc::new(Unused(length)),
+        };
+        Ok(Tensor { spec: spec.clone(), content })
+    }
+}
+
+fn sources_of(operation: &Operation) -> Vec<PathBuf> {
+    match operation {
+        Operation::Open { sources, .. } => sources.iter().map(PathBuf::from).collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn damaged() -> Error {
+    Error::invalid("the pickled checkpoint is damaged, or is from another version of safetfs")
+        .with_hint("install the same version in both processes")
+}
+
+fn changed(sources: &[PathBuf]) -> Error {
+    let names = sources.iter().map(|source| shown(&storage::without_secrets(source)));
+    let what = match names.collect::<Vec<_>>().join(", ") {
+        names if names.is_empty() => "a file or a config that it is made from".to_owned(),
+        names => names,
+    };
+    Error::invalid(format!("{what} has changed since the checkpoint was opened"))
+        .with_hint("open it again, and make its edits anew; to keep a result for later, save it")
+}
+
+/// Stands for a literal of this length that a later step replaces or drops.
+struct Unused(u64);
+
+impl Content for Unused {
+    fn len(&self) -> u64 {
+        self.0
+    }
+
+    fn read_at(&self, _: u64, _: &mut [u8]) -> Result<()> {
+        Err(Error::invalid("an array that was assigned and then dropped is needed again")
+            .with_hint("save the checkpoint, and open that"))
+    }
+
+    fn visit_inputs(&self, _: u64, _: u64, _: &mut dyn Visitor) {}
+}

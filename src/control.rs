@@ -14,12 +14,13 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Failure, Kind, Result, shown};
+use crate::error::{Context, Error, Failure, Kind, Result};
 use crate::format::DAEMON_FILE_NAME;
 use crate::output::outcome::RESUME;
 use crate::storage::mount_table::{self, Mount};
 use crate::storage::traffic;
 use crate::tensor::content::{self, ContentRef};
+use crate::text::shown;
 
 /// Raised whenever a message changes. A command talks only to a daemon of its own version.
 pub(crate) const VERSION: u32 = 3;

@@ -35,6 +35,8 @@
 compile_error!("safetfs needs a 64-bit, little-endian Unix");
 
 // Each module imports only from those above it.
+mod text;
+
 mod error;
 
 mod progress;
@@ -62,6 +64,8 @@ mod plan;
 mod load;
 
 mod render;
+
+mod compare;
 
 pub mod gpu_export;
 

@@ -113,10 +113,12 @@ pub fn slice(dtype: &str, shape: &[u64], text: &str, offset: u64, length: u64) {
 /// The shape of a slice and the numbers of its elements, by listing them.
 fn pick(shape: &[u64], items: &[Item]) -> Option<(Vec<u64>, Vec<u64>)> {
     let mut halves = items.split(|&item| item == Item::Ellipsis);
-    let (before, after) = (halves.next()?, halves.next().unwrap_or_default());
+    let before = halves.next()?;
+    let after = halves.next().unwrap_or_default();
     let filler =
         shape.len().checked_sub(before.len() + after.len()).filter(|_| halves.count() == 0)?;
-    let (mut result, mut picked) = (Vec::new(), vec![0]);
+    let mut result = Vec::new();
+    let mut picked = vec![0];
     for (item, &size) in [before, &vec![Item::WHOLE; filler], after].concat().iter().zip(shape) {
         let from_end = |at: i64| i128::from(at) + if at < 0 { i128::from(size) } else { 0 };
         let mut taken: Vec<u64> = (0..size).collect();

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use crate::error::{NameList, Result, some_of};
+use crate::error::Result;
 use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::Location;
 use crate::tensor::content::{self, ContentRef};
+use crate::text::{NameList, some_of};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Companions {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Checkpoint;
-use crate::error::NameList;
 use crate::storage::BlobRef;
+use crate::text::NameList;
 
 pub(crate) const AVOID_OVERFLOW: &str = "choose a dtype with more range, such as bf16, or leave those tensors out of the edit; \
      `safetfs check --values` finds infinity and NaN in what you mix in";

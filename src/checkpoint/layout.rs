@@ -25,7 +25,8 @@ impl Layout {
     /// The layout of a checkpoint that is not a pipeline.
     pub fn of(component: Component) -> Arc<Self> {
         let metadata = component.metadata.clone();
-        let (components, companion_folders) = (vec![component], Vec::new());
+        let components = vec![component];
+        let companion_folders = Vec::new();
         Arc::new(Self { metadata, components, companion_folders, is_foreign: false })
     }
 

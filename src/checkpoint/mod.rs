@@ -16,11 +16,12 @@ use self::history::Lineage;
 pub(crate) use self::history::{AVOID_OVERFLOW, History};
 pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
 pub(crate) use self::origin::{Origin, PickledValues, StoredIn};
-use crate::error::{Error, NameList, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
 use crate::storage::BlobRef;
 use crate::tensor::Tensor;
+use crate::text::{NameList, quoted};
 
 /// Metadata and named tensors. Opening one reads only its headers.
 #[derive(Clone, Debug)]
@@ -148,6 +149,23 @@ impl Checkpoint {
     #[must_use]
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The tensors, with `layers.2` before `layers.10`.
+    pub(crate) fn in_natural_order(&self) -> Vec<(&str, &Tensor)> {
+        let mut tensors: Vec<_> = self.tensors().collect();
+        tensors.sort_by_cached_key(|&(name, _)| {
+            // Each run of digits gets its length before it, so that plain order is numeric.
+            let mut key = Vec::with_capacity(name.len() + 8);
+            for run in name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+                if run[0].is_ascii_digit() {
+                    key.extend([b'0', run.len().min(255) as u8]);
+                }
+                key.extend(run);
+            }
+            key
+        });
+        tensors
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> + Clone {

@@ -1,7 +1,8 @@
 use super::opening::CacheOptions;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Result, in_units, shown};
+use crate::error::Result;
 use crate::storage::cache::Folder;
+use crate::text::{in_units, shown};
 
 /// Show the cache of remote sources, or empty it
 #[derive(clap::Args)]
@@ -19,7 +20,8 @@ pub(super) struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
         let options = self.cache.remote();
-        let (path, limit) = (options.cache_folder()?, options.cache_limit()?);
+        let path = options.cache_folder()?;
+        let limit = options.cache_limit()?;
         let folder = Folder::under(&path);
         let freed = self.clear.then(|| folder.clear()).transpose()?;
         let used = folder.usage(|_| true)?;

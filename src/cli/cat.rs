@@ -38,7 +38,8 @@ impl Arguments {
             }
             // A bar would get mixed up with output to the same terminal.
             let has_bar = content.is_fetched() && !out.is_terminal();
-            let (mut bar, mut done) = (has_bar.then(|| Bar::new("fetching")), 0);
+            let mut bar = has_bar.then(|| Bar::new("fetching"));
+            let mut done = 0;
             content.stream(|chunk| {
                 out.write_all(chunk).context("write to", name)?;
                 done += chunk.len() as u64;

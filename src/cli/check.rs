@@ -7,13 +7,14 @@ use serde_json::json;
 use super::opening::OpeningOptions;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Printable, Result, counted, in_units, shown};
+use crate::error::Result;
 use crate::format::names;
 use crate::output::spool::recovery;
 use crate::progress::Bar;
 use crate::render::stats::{self, Stats};
 use crate::storage::{Location, folder_of};
 use crate::tensor::checked::{Slices, verify};
+use crate::text::{Printable, counted, in_units, shown};
 
 /// Check that a checkpoint conforms to the format; exit 1 if it does not
 #[derive(clap::Args)]
@@ -64,12 +65,13 @@ impl Arguments {
             };
             output::print(|out| {
                 for (name, NonFinite { nan, inf, first, .. }) in &found {
-                    let (name, first) = (Printable(name), shell_words::quote(first));
+                    let name = Printable(name);
+                    let first = shell_words::quote(first);
                     writeln!(out, "{name}: {nan} NaN, {inf} infinite, the first at {first}")?;
                 }
                 let colon = if found.is_empty() { ":" } else { "" };
-                let (tensors, size) =
-                    (counted(checkpoint.tensors.len(), "tensor"), in_units(checkpoint.nbytes()));
+                let tensors = counted(checkpoint.tensors.len(), "tensor");
+                let size = in_units(checkpoint.nbytes());
                 writeln!(out, "{verdict}{colon} {tensors}, {size}")
             })
         };
@@ -100,7 +102,8 @@ struct NonFinite {
 
 impl NonFinite {
     fn of(name: &str, shape: &[u64], stats: &Stats) -> Option<Self> {
-        let (mut rest, mut index) = (stats.first_non_finite?, Vec::new());
+        let mut rest = stats.first_non_finite?;
+        let mut index = Vec::new();
         for size in shape.iter().rev() {
             index.insert(0, rest % size);
             rest /= size;
@@ -114,7 +117,8 @@ impl NonFinite {
 
 fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, NonFinite)>> {
     // The F6 formats have no code for either, so however they are packed there is none to find.
-    let floats = output::in_natural_order(checkpoint)
+    let floats = checkpoint
+        .in_natural_order()
         .into_iter()
         .filter(|(_, t)| t.dtype().has_values() && !t.dtype().is_integer());
     let (names, tensors): (Vec<_>, Vec<_>) = floats.unzip();

@@ -7,12 +7,13 @@ use super::edits::EditOptions;
 use super::mount::Writing;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, changes, outcome, output};
-use crate::error::{Result, counted, in_units, printable};
+use crate::error::Result;
 use crate::output::changes::Changes;
 use crate::output::disk::room::Room;
 use crate::output::outcome::{Effect, Outcome};
 use crate::output::{Conversion, Done, Opened, WrittenFile};
 use crate::progress::Bar;
+use crate::text::{counted, in_units, printable};
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
 #[derive(clap::Args)]
@@ -137,7 +138,8 @@ impl Report {
             self.removed_files.clone().unwrap_or_default().into_iter(),
             &mut line,
         )?;
-        let (tensors, size) = (self.outcome.tensors, in_units(self.outcome.nbytes));
+        let tensors = self.outcome.tensors;
+        let size = in_units(self.outcome.nbytes);
         line("result", &format!("{}, {size}", counted(tensors, "tensor")))?;
         let free = room.free.map(|free| format!(", and {} free", in_units(free)));
         line("room", &format!("{} needed{}", in_units(room.needed), free.unwrap_or_default()))

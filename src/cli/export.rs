@@ -4,11 +4,12 @@ use std::time::Instant;
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Error, Result, counted, in_units, quoted};
+use crate::error::{Error, Result};
 use crate::format::size::parse_size;
 use crate::gpu_export::{Buffer, Device, Exporter};
 use crate::progress::Bar;
 use crate::tensor::Tensor;
+use crate::text::{counted, in_units, quoted};
 
 /// Load a checkpoint onto a GPU and report the throughput; the buffers end with the command
 #[derive(clap::Args)]
@@ -75,7 +76,8 @@ impl Arguments {
                 "verified": self.verify,
             }))?;
         } else {
-            let (count, size) = (counted(tensors.len(), "tensor"), in_units(nbytes));
+            let count = counted(tensors.len(), "tensor");
+            let size = in_units(nbytes);
             let rate = in_units((nbytes as f64 / seconds) as u64);
             let place =
                 if self.pinned { "pinned memory".to_owned() } else { self.device.to_string() };
@@ -94,7 +96,8 @@ fn verify(
     buffer: &Buffer,
     mut advance: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let (mut offset, mut found) = (0, Vec::new());
+    let mut offset = 0;
+    let mut found = Vec::new();
     tensor.content.stream(|expected| {
         found.resize(expected.len(), 0);
         buffer.read_at(offset, &mut found)?;

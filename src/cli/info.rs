@@ -11,11 +11,12 @@ use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
 use crate::edit::Edits;
-use crate::error::{Printable, Result, counted, in_units, shortened};
+use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::metadata::Metadata;
 use crate::quantized::Survey;
 use crate::tensor::Tensor;
+use crate::text::{Printable, counted, in_units, shortened};
 
 type Named<'a> = (&'a str, &'a Tensor);
 
@@ -102,18 +103,20 @@ impl Arguments {
         let edits = self.edits.parse()?;
         let source = self.opening.open(&self.sources)?;
         let checkpoint = Edits::open(&edits, &self.opening.parse()).apply(source, &output::warn)?;
-        let (mut all, mut dtypes) = (Totals::default(), BTreeMap::<Dtype, Totals>::new());
+        let mut all = Totals::default();
+        let mut dtypes = BTreeMap::<Dtype, Totals>::new();
         for tensor in checkpoint.tensors.values() {
             all.add(tensor);
             dtypes.entry(tensor.dtype()).or_default().add(tensor);
         }
         let survey = Survey::of(&checkpoint);
         all.set_parameters(survey.parameters(&checkpoint));
-        let (files, schemes) = (checkpoint.origin.files(), survey.schemes());
+        let files = checkpoint.origin.files();
+        let schemes = survey.schemes();
         if let Some(mistake) = survey.mistakes.first().filter(|_| !schemes.is_empty()) {
             output::warn(&format!("some packed values are counted as they are stored: {mistake}"));
         }
-        let tensors = output::in_natural_order(&checkpoint);
+        let tensors = checkpoint.in_natural_order();
         if self.json {
             output::print_json(&Report {
                 files: files.iter().map(|file| file.location().path.to_string_lossy()).collect(),
@@ -134,7 +137,8 @@ impl Arguments {
         let has_blocks = dtypes.keys().any(|dtype| dtype.is_block());
         let is_foreign = checkpoint.origin.layout.is_foreign;
         output::print(|out| {
-            let (parameters, size) = (output::grouped(all.parameters), in_units(all.nbytes));
+            let parameters = output::grouped(all.parameters);
+            let size = in_units(all.nbytes);
             let files = if files.is_empty() {
                 String::new()
             } else {
@@ -151,7 +155,8 @@ impl Arguments {
                 writeln!(out, "quantized: {}", Printable(&schemes.join("; ")))?;
             }
             // A pickle's every number is a key, so only the first of each pattern is shown.
-            let (mut patterns, mut more) = (HashSet::new(), 0);
+            let mut patterns = HashSet::new();
+            let mut more = 0;
             for (key, value) in checkpoint.metadata() {
                 if !is_foreign
                     || self.all
@@ -213,7 +218,8 @@ impl Arguments {
         let mut sets: Vec<_> = places.chunk_by(|a, b| !self.all && kind(a) == kind(b)).collect();
         sets.sort_unstable_by_key(|set| set[0]);
         let rows = sets.iter().map(|set| {
-            let (tensor, count) = (tensors[set[0]].1, set.len() as u64);
+            let tensor = tensors[set[0]].1;
+            let count = set.len() as u64;
             [
                 folded(set.iter().map(|&place| tensors[place].0).collect()),
                 tensor.dtype().to_string(),
@@ -285,7 +291,8 @@ fn folded(mut names: Vec<&str>) -> String {
     if let [only] = names[..] {
         return only.to_owned();
     }
-    let (mut folded, mut numbers) = (String::new(), Vec::new());
+    let mut folded = String::new();
+    let mut numbers = Vec::new();
     while !names[0].is_empty() {
         let mut part = "";
         numbers.clear();

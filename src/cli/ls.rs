@@ -6,8 +6,9 @@ use serde::Serialize;
 use super::edits::EditOptions;
 use super::opening::OpeningOptions;
 use super::{Exit, SUCCESS, output};
-use crate::error::{Printable, Result};
+use crate::error::Result;
 use crate::storage;
+use crate::text::Printable;
 
 /// How many names are held at a time. A folder can have millions.
 const RUN: usize = 1 << 19;
@@ -48,7 +49,8 @@ impl Arguments {
             _ => storage::name_of(&self.path).into_owned(),
         };
         // Each entry's position in the listing, and its size unless it is a folder.
-        let (mut entries, mut position) = (Vec::new(), 0);
+        let mut entries = Vec::new();
+        let mut position = 0;
         if !own.is_folder {
             entries.push((position, Some(own.size)));
         }

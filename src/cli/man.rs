@@ -21,7 +21,8 @@ impl Arguments {
             page.render_description_section(out)?;
             // One page, on which each command's sections become one section under its name.
             for subcommand in command.get_subcommands() {
-                let (page, mut text) = (Man::new(subcommand.clone()), Vec::new());
+                let page = Man::new(subcommand.clone());
+                let mut text = Vec::new();
                 page.render_synopsis_section(&mut text)?;
                 page.render_description_section(&mut text)?;
                 page.render_options_section(&mut text)?;

@@ -4,14 +4,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::{Exit, SUCCESS, output};
-use crate::error::{Error, Failure, Result, counted, in_units, printable, shown};
+use crate::error::{Error, Failure, Result};
 use crate::output::outcome::{Effect, Outcome, RESUME};
 use crate::output::spool::{Report, Watcher};
 use crate::progress::Bar;
+use crate::text::{counted, in_units, printable, shown};
 
 /// Shows the daemon's progress until `is_done`.
 pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
-    let (mut bar, started) = (Bar::new("committing"), Instant::now());
+    let mut bar = Bar::new("committing");
+    let started = Instant::now();
     while !is_done() {
         if let Some(Report::Committing { done, total }) = watcher.report() {
             let _ = bar.update(done, total);
@@ -66,8 +68,8 @@ impl Format {
         let Some(out) = outcome.output.as_deref().map(printable) else { return Ok(SUCCESS) };
         match outcome.effect {
             Effect::Written => {
-                let (tensors, size) =
-                    (counted(outcome.tensors, "tensor"), in_units(outcome.nbytes));
+                let tensors = counted(outcome.tensors, "tensor");
+                let size = in_units(outcome.nbytes);
                 output::note(&format!("wrote {out}: {tensors}, {size}"));
                 if let Some(kept) = outcome.kept_beside_imports {
                     output::note(&format!(

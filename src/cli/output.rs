@@ -1,13 +1,12 @@
 //! Data goes to stdout, and everything else to stderr. Neither panics on a closed pipe.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serde::{Serialize, Serializer};
 
-use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Kind, Printable, Result, printable, shortened};
-use crate::tensor::Tensor;
+use crate::error::{Context, Kind, Result};
+use crate::text::{Printable, printable, shortened};
 
 /// Writes to stdout through a buffer.
 pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -18,23 +17,6 @@ pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Res
 /// For a command whose exit code is its answer, whether or not anyone read all of its output.
 pub(super) fn despite_closed_pipe(printed: Result<()>) -> Result<()> {
     printed.or_else(|error| if error.kind == Kind::Os(libc::EPIPE) { Ok(()) } else { Err(error) })
-}
-
-/// The tensors, with `layers.2` before `layers.10`.
-pub(super) fn in_natural_order(checkpoint: &Checkpoint) -> Vec<(&str, &Tensor)> {
-    let mut tensors: Vec<_> = checkpoint.tensors().collect();
-    tensors.sort_by_cached_key(|&(name, _)| {
-        // Each run of digits gets its length before it, so that plain order is numeric.
-        let mut key = Vec::with_capacity(name.len() + 8);
-        for run in name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
-            if run[0].is_ascii_digit() {
-                key.extend([b'0', run.len().min(255) as u8]);
-            }
-            key.extend(run);
-        }
-        key
-    });
-    tensors
 }
 
 pub(super) fn print_json(report: &impl Serialize) -> Result<()> {
@@ -81,7 +63,7 @@ pub(super) fn warn(message: &str) {
 }
 
 pub(super) fn tell(label: &str, message: &str) {
-    let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let colour = anstream::AutoStream::choice(&io::stderr()) != anstream::ColorChoice::Never;
     let (on, off) = if colour { ("\x1b[1m", "\x1b[0m") } else { ("", "") };
     note(&format!("{on}{label}:{off} {}", lines_printable(message)));
 }

@@ -2,10 +2,11 @@ use std::cell::Cell;
 use std::path::PathBuf;
 
 use super::{Exit, SUCCESS, output};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::output::spool::recovery;
 use crate::output::target::Target;
 use crate::storage;
+use crate::text::shown;
 
 /// Finish a commit or a conversion in place that was interrupted, or abandon it
 #[derive(clap::Args)]

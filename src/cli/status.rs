@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::{Exit, FAILURE, SUCCESS, changes, output};
 use crate::control::{self, CachedFiles, Client, DaemonInfo, Request};
-use crate::error::{Result, counted, in_units, printable};
+use crate::error::Result;
 use crate::staging::Pending;
 use crate::storage::cache::Folder;
 use crate::storage::mount_table::{self, Mount};
+use crate::text::{counted, in_units, printable};
 
 /// List the mounts and their logs, with pending changes and problems
 #[derive(clap::Args)]
@@ -87,7 +88,8 @@ fn probe(mount: &Mount, deadline: Instant) -> (State, Option<DaemonInfo>) {
 
 /// The state folder can be on the very disk that has stalled.
 fn left_log(mount: &Mount) -> Option<PathBuf> {
-    let (point, soon) = (mount.point.clone(), Instant::now() + Duration::from_millis(250));
+    let point = mount.point.clone();
+    let soon = Instant::now() + Duration::from_millis(250);
     control::by(soon, move || crate::mount::left_log(&point))?
 }
 
@@ -137,7 +139,8 @@ impl Report {
         let mut line = |label: &str, text: &str| writeln!(out, "  {label:8} {}", printable(text));
         self.sources.iter().try_for_each(|source| line("source", source))?;
         if let (Some(pid), Some(tensors), Some(nbytes)) = (self.pid, self.tensors, self.nbytes) {
-            let (tensors, size) = (counted(tensors, "tensor"), in_units(nbytes));
+            let tensors = counted(tensors, "tensor");
+            let size = in_units(nbytes);
             line("serving", &format!("{tensors}, {size}, from pid {pid}"))?;
         } else if self.state == State::Dead {
             line("dead", "its daemon has stopped: mount again, or run `safetfs unmount`")?;

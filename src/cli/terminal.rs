@@ -25,7 +25,8 @@ impl Caller for Terminal {
     }
 
     fn announce(&self, point: &Path, pid: u32) -> Result<()> {
-        let (mount, warnings) = (point.to_string_lossy(), self.warnings.take());
+        let mount = point.to_string_lossy();
+        let warnings = self.warnings.take();
         if !self.json {
             return Ok(());
         }

@@ -3,12 +3,13 @@ use std::time::{Duration, Instant};
 
 use super::{Exit, outcome};
 use crate::control::{self, Client, DaemonInfo, Ending, Request};
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::mount::point;
 use crate::output::outcome::{Effect, Outcome, RESUME};
 use crate::output::spool::Watcher;
 use crate::staging::Pending;
 use crate::storage::mount_table::{self, Mount};
+use crate::text::shown;
 
 /// What the unmount itself may take after the deadline for the daemon's answers.
 const LAST_STEP: Duration = Duration::from_millis(300);
@@ -141,7 +142,8 @@ fn keep(mount: &Mount, info: &DaemonInfo, deadline: Instant) -> Result<Outcome> 
         if !control::is_timeout(&error) {
             return error;
         }
-        let (point, out) = (shown(&mount.point), shown(&follower.output));
+        let point = shown(&mount.point);
+        let out = shown(&follower.output);
         Error::invalid(format!(
             "unmounted {point} without committing, but the staged changes may not be on the disk yet"
         ))

@@ -1,10 +1,11 @@
 use std::path::PathBuf;
 
 use super::{Exit, outcome};
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::output::outcome::Outcome;
 use crate::output::spool::Watcher;
 use crate::storage;
+use crate::text::shown;
 
 /// After a plain `umount`, wait for the commit and exit with its result
 #[derive(clap::Args)]

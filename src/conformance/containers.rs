@@ -51,10 +51,8 @@ fn shards_and_index(matrices: &Matrices) -> Files {
 fn raw_folder(matrices: &Matrices) -> Files {
     let mut files = vec![("__metadata__.json".into(), br#"{"format": "pt"}"#.to_vec())];
     for (name, (rows, columns, values)) in matrices {
-        let (name, sidecar) = (
-            name.replace('/', "%2F"),
-            format!(r#"{{"dtype": "F32", "shape": [{rows}, {columns}]}}"#),
-        );
+        let name = name.replace('/', "%2F");
+        let sidecar = format!(r#"{{"dtype": "F32", "shape": [{rows}, {columns}]}}"#);
         files.push((format!("{name}.json"), sidecar.into()));
         files.push((name, bytemuck::cast_slice(values).to_vec()));
     }
@@ -82,7 +80,8 @@ fn torch(matrices: &Matrices) -> Files {
     let text = |text: &str| [&[b'U', text.len() as u8], text.as_bytes()].concat();
     let mut file =
         b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.N.}".to_vec();
-    let (mut keys, mut data) = (b".(".to_vec(), Vec::new());
+    let mut keys = b".(".to_vec();
+    let mut data = Vec::new();
     for (name, &(rows, columns, ref values)) in matrices {
         let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), text(name), text("cpu")];
         file.extend(
@@ -104,7 +103,8 @@ fn torch(matrices: &Matrices) -> Files {
 /// A distributed checkpoint, in which each of two ranks has some columns.
 fn ranks(matrices: &Matrices) -> Files {
     let of_rank = |rank: usize| {
-        let (mut pieces, mut corners) = (Vec::new(), BTreeMap::new());
+        let mut pieces = Vec::new();
+        let mut corners = BTreeMap::new();
         for (name, (rows, columns, values)) in matrices {
             let own = [0..columns / 2, columns / 2..*columns][rank].clone();
             let values: Vec<_> =

@@ -39,7 +39,8 @@ pub(super) fn in_memory(store: Arc<MemoryStore>) -> Scratch {
 
 #[cfg(feature = "remote")]
 fn remote<const IS_CACHED: bool>() -> Scratch {
-    let (server, cache) = (crate::storage::remote::testing::Server::new(), TempDir::new().unwrap());
+    let server = crate::storage::remote::testing::Server::new();
+    let cache = TempDir::new().unwrap();
     let folder = server.root(IS_CACHED.then(|| cache.path())).join("model");
     let put = move |relative: &Path, bytes: &[u8]| {
         let _kept = &cache;

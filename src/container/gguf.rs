@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::findings::Findings;
+use super::collection::Collection;
 use super::{Container, Probe};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, Unusable};
 use crate::format::cursor::Cursor;
-use crate::format::gguf::{self, Entry, Header};
+use crate::format::gguf::{self, Header, TensorInfo};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -25,16 +25,16 @@ impl Container for Gguf {
     }
 }
 
-pub(super) fn read(whole: &ContentRef) -> Result<Findings, Unusable> {
+pub(super) fn read(whole: &ContentRef) -> Result<Collection, Unusable> {
     let fetch = |offset, buffer: &mut [u8]| whole.read_at(offset, buffer);
     let mut cursor = Cursor::new(&fetch, whole.len(), "GGUF header");
     let Header { metadata, value_types, tensors } = gguf::parse(&mut cursor, whole.len())?;
-    let mut found = Findings::new(whole.len());
+    let mut found = Collection::new(whole.len());
     found.value_types = value_types;
     for (key, value) in &metadata {
         found.add_value(key, value)?;
     }
-    for Entry { name, spec, offset } in tensors {
+    for TensorInfo { name, spec, offset } in tensors {
         let tensor = spec.map(|spec| match spec.nbytes() {
             Some(length @ 1..) => Tensor { content: content::range(whole, offset, length), spec },
             _ => Tensor { content: content::bytes([]), spec },

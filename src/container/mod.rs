@@ -1,7 +1,7 @@
 //! The forms in which a checkpoint is stored: one file or one folder each.
 
+mod collection;
 pub(crate) mod dcp;
-mod findings;
 mod gguf;
 mod listed;
 #[cfg(feature = "python")]

@@ -38,7 +38,8 @@ impl Shortcut {
     fn find(&self, wanted: &Extent) -> Option<ContentRef> {
         let place = self.runs.partition_point(|run| run.0 <= wanted.offset).checked_sub(1)?;
         let Run(start, length, file, offset) = self.runs[place];
-        let (source, skip) = (self.sources.get(file)?.as_ref()?, wanted.offset - start);
+        let source = self.sources.get(file)?.as_ref()?;
+        let skip = wanted.offset - start;
         (skip + wanted.length <= length && offset.checked_add(length)? <= source.len())
             .then(|| content::range(source, offset + skip, wanted.length))
     }

@@ -6,12 +6,13 @@ use std::path::Path;
 use super::listed::reachable;
 use super::{Container, raw_folder};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Error, Kind, Result, printable};
+use crate::error::{Context, Error, Kind, Result};
 use crate::format::dtype::Spec;
 use crate::format::tree_index::{self, TreeIndex};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, json};
 use crate::storage::{Location, Version, local};
 use crate::tensor::{Tensor, content};
+use crate::text::printable;
 
 pub(super) struct MountedTree;
 
@@ -69,7 +70,8 @@ fn open(tensors: &Location) -> Result<Checkpoint> {
     let sources: HashMap<_, _> =
         files.filter_map(|(path, listed)| Some((path, reachable(path, listed)?))).collect();
     for (name, listed) in index.tensors {
-        let (spec, size) = (Spec::new(listed.dtype, listed.shape), listed.nbytes);
+        let spec = Spec::new(listed.dtype, listed.shape);
+        let size = listed.nbytes;
         spec.check_length(size).map_err(|defect| defect.about(printable(&listed.path)))?;
         let content = match listed.file.and_then(|file| sources.get(&file)).zip(listed.offset) {
             Some((whole, offset)) if offset.saturating_add(size) <= whole.len() => {

@@ -1,16 +1,17 @@
 //! NumPy's files: one array in an `.npy`, or several in an `.npz`.
 
-use super::findings::{Findings, name_after};
+use super::collection::{Collection, name_after};
 use super::zip::Archive;
 use super::{Container, Probe};
 use crate::checkpoint::Checkpoint;
-use crate::error::{NameList, Result, Unusable, quoted};
+use crate::error::{Result, Unusable};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::npy::{self, Header};
 use crate::storage::map_overlapping;
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::{Tensor, array};
+use crate::text::{NameList, quoted};
 
 pub(super) struct Npy;
 
@@ -18,7 +19,7 @@ impl Container for Npy {
     fn open_file(&self, Probe { file, start, label }: &Probe<'_>) -> Option<Result<Checkpoint>> {
         start.starts_with(npy::MAGIC).then(|| {
             let tensor = read(&content::stored(file)).map_err(|unusable| unusable.about(label))?;
-            let mut found = Findings::new(file.version().size);
+            let mut found = Collection::new(file.version().size);
             found.add(&name_after(file), Ok(tensor)).map_err(|defect| defect.about(label))?;
             Ok(found.into_file(file, label))
         })
@@ -41,7 +42,8 @@ fn start_of(file: &ContentRef) -> Result<Vec<u8>> {
 }
 
 fn array_after(header: Header, file: &ContentRef) -> Result<Tensor, Unusable> {
-    let (spec, length) = (header.spec, file.len() - header.length);
+    let spec = header.spec;
+    let length = file.len() - header.length;
     let is_short = spec.nbytes().is_some_and(|needed| length < needed);
     let cure = "write it again with `numpy.save`";
     let cure =
@@ -60,7 +62,7 @@ fn array_name(entry: &str) -> Option<&str> {
 }
 
 /// Only an array's own header has its dtype and shape, so each is read.
-pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Result<Findings> {
+pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Result<Collection> {
     let names: Vec<_> = archive.names().filter_map(|it| Some((it, array_name(it)?))).collect();
     let open = |&(entry, _): &(&str, &str)| {
         let file = archive.entry(entry).map_err(|unusable| unusable.about(label))?;
@@ -78,7 +80,7 @@ pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Re
         let header = npy::parse(&start).map_err(|defect| about(defect.into()))?;
         array_after(header, &file).map(Ok).map_err(about)
     };
-    let mut found = Findings::new(whole.len());
+    let mut found = Collection::new(whole.len());
     let others: NameList = archive.names().filter(|name| array_name(name).is_none()).collect();
     let warning = format!("has files that are left out, since they are not .npy: {others}");
     found.warnings.extend((!others.is_empty()).then_some(warning));

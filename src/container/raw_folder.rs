@@ -11,7 +11,7 @@ use crate::storage::{Location, map_overlapping};
 use crate::tensor::{Tensor, content};
 
 /// What a file of such a folder is, by its name. A stem is the escaped name of a tensor.
-pub(crate) enum Role<'a> {
+pub(crate) enum FileRole<'a> {
     /// An editor's or another tool's own.
     Ignored,
     Metadata,
@@ -25,7 +25,7 @@ pub(crate) enum Role<'a> {
     Safetensors,
 }
 
-impl<'a> Role<'a> {
+impl<'a> FileRole<'a> {
     pub fn of(file_name: &'a str) -> Self {
         if names::is_hidden(file_name) {
             Self::Ignored
@@ -74,7 +74,10 @@ fn open(folder: &Location) -> Result<Checkpoint> {
     let mut checkpoint = metadata(folder)?;
     let mut files = folder.list()?;
     files.retain(|file| {
-        matches!(Role::of(&file.name()), Role::Raw | Role::Npy { .. } | Role::Safetensors)
+        matches!(
+            FileRole::of(&file.name()),
+            FileRole::Raw | FileRole::Npy { .. } | FileRole::Safetensors
+        )
     });
     let named = |file: &Location| {
         let (tensor, name) = raw_file(file)?;

@@ -14,8 +14,8 @@ pub(super) struct Safetensors;
 impl Container for Safetensors {
     fn open_file(&self, &Probe { file, label, .. }: &Probe<'_>) -> Option<Result<Checkpoint>> {
         Some(read(&content::stored(file), label).map(|checkpoint| {
-            let (metadata, conforms) =
-                (checkpoint.metadata.clone(), checkpoint.warnings.is_empty());
+            let metadata = checkpoint.metadata.clone();
+            let conforms = checkpoint.warnings.is_empty();
             let files = vec![WeightsFile {
                 blob: file.clone(),
                 metadata: metadata.clone(),

@@ -28,7 +28,8 @@ pub(super) struct Run(pub u64, pub u64, pub usize, pub u64);
 
 /// The list for a file that has these extents, each with where it starts, in ascending order.
 pub(crate) fn list_runs(extents: impl IntoIterator<Item = (u64, Extent)>) -> Vec<u8> {
-    let (mut files, mut runs) = (IndexMap::new(), Vec::new());
+    let mut files = IndexMap::new();
+    let mut runs = Vec::new();
     for (start, Extent { blob, offset, length }) in extents {
         let Some((path, listed)) = listed_path(&blob).zip(listed_file(&blob)) else { continue };
         let file = files.get_index_of(path).unwrap_or(files.len());

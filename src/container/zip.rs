@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use indexmap::IndexMap;
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
-use crate::error::{Defect, Error, Result, Unusable, quoted};
+use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::storage::map_overlapping;
 use crate::tensor::checked::checked;
@@ -15,6 +15,7 @@ use crate::tensor::checksum::Checksum;
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::deferred::deferred;
 use crate::tensor::inflated::Inflater;
+use crate::text::quoted;
 
 const MAX_ENTRIES: usize = 1_000_000;
 /// The directory's last record can be followed by a comment of 64 KiB.
@@ -29,13 +30,13 @@ pub(super) fn is_zip(start: &[u8]) -> bool {
 pub(super) struct Archive {
     reader: Arc<ZipArchive<Reader>>,
     /// In the order of their data.
-    entries: IndexMap<String, Entry>,
+    entries: IndexMap<String, ZipEntry>,
     inflater: Arc<Inflater>,
     /// What messages call it.
     label: Arc<str>,
 }
 
-struct Entry {
+struct ZipEntry {
     way: ZipArchiveEntryWayfinder,
     method: CompressionMethod,
     is_encrypted: bool,
@@ -73,18 +74,20 @@ impl Archive {
     /// Reads only its directory.
     pub fn open(whole: &ContentRef, label: &str) -> Result<Self, Unusable> {
         let mut buffer = vec![0; (whole.len() as usize).clamp(1 << 10, 4 * TAIL as usize)];
-        let (locator, tail) = (ZipLocator::new().max_search_space(TAIL), buffer.len().min(4096));
+        let locator = ZipLocator::new().max_search_space(TAIL);
+        let tail = buffer.len().min(4096);
         let located =
             locator.locate_in_reader(Reader(whole.clone()), &mut buffer[..tail], whole.len());
         let reader = located.map_err(|(_, error)| {
             let message = "is a truncated zip archive: the directory at its end is missing";
             explain(error, Defect::new(message).with_hint(FINISH_THE_COPY))
         })?;
-        let (mut entries, mut records) = (IndexMap::new(), reader.entries(&mut buffer));
+        let mut entries = IndexMap::new();
+        let mut records = reader.entries(&mut buffer);
         let unreadable = |error| explain(error, damaged("its directory cannot be read"));
         while let Some(record) = records.next_entry().map_err(unreadable)? {
             let name = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
-            let entry = Entry {
+            let entry = ZipEntry {
                 way: record.wayfinder(),
                 method: record.compression_method(),
                 is_encrypted: record.flags().is_encrypted(),
@@ -121,8 +124,10 @@ impl Archive {
     pub fn entry(&self, name: &str) -> Result<Option<ContentRef>, Unusable> {
         let Some(entry) = self.entries.get(name) else { return Ok(None) };
         entry.was_asked_for.store(true, Relaxed);
-        let (way, (start, end)) = (entry.way, entry.span);
-        let (stored_size, size) = (way.compressed_size_hint(), way.uncompressed_size_hint());
+        let way = entry.way;
+        let (start, end) = entry.span;
+        let stored_size = way.compressed_size_hint();
+        let size = way.uncompressed_size_hint();
         let is_stored = entry.method == CompressionMethod::STORE;
         if entry.is_encrypted || !(is_stored || entry.method == CompressionMethod::DEFLATE) {
             let name = quoted(name);
@@ -163,11 +168,11 @@ impl Archive {
     }
 
     /// A function that compares an entry's own header with the directory, and gives what follows it.
-    fn finder(&self, name: &str, entry: &Entry) -> impl Fn() -> Result<ContentRef> + use<> {
+    fn finder(&self, name: &str, entry: &ZipEntry) -> impl Fn() -> Result<ContentRef> + use<> {
         let reader = self.reader.clone();
         let label = self.label.clone();
         let name = name.to_owned();
-        let Entry { way, span: (start, end), .. } = *entry;
+        let ZipEntry { way, span: (start, end), .. } = *entry;
         move || {
             let unreadable = |error| explain(error, unlike_directory(&name)).about(&label);
             let found = reader.get_entry(way).map_err(unreadable)?;
@@ -209,7 +214,7 @@ pub(super) fn with_checksums(whole: &ContentRef, label: &str) -> Option<ContentR
 }
 
 /// `end` is where the directory starts.
-fn set_spans(entries: &mut IndexMap<String, Entry>, mut end: u64) -> Result<(), Defect> {
+fn set_spans(entries: &mut IndexMap<String, ZipEntry>, mut end: u64) -> Result<(), Defect> {
     entries.sort_by(|_, one, _, other| one.span.cmp(&other.span));
     for (name, entry) in entries.iter_mut().rev() {
         if entry.span.0 >= end {

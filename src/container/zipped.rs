@@ -1,11 +1,12 @@
 //! The checkpoints that are zip archives: PyTorch's, and NumPy's `.npz`.
 
-use super::findings::{Findings, name_after};
+use super::collection::{Collection, name_after};
 use super::zip::{Archive, is_zip};
 use super::{Container, Probe, npy, torch};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Defect, NameList, Result, Unusable};
+use crate::error::{Defect, Result, Unusable};
 use crate::tensor::content::{self, ContentRef};
+use crate::text::NameList;
 
 pub(super) struct Zipped;
 
@@ -19,10 +20,10 @@ impl Container for Zipped {
 }
 
 /// `name` is for a tensor that has none.
-pub(super) fn read(whole: &ContentRef, name: &str, label: &str) -> Result<Findings, Unusable> {
+pub(super) fn read(whole: &ContentRef, name: &str, label: &str) -> Result<Collection, Unusable> {
     let archive = Archive::open(whole, label)?;
     if torch::is_in(&archive) {
-        let mut found = Findings::of_torch(whole.len());
+        let mut found = Collection::of_torch(whole.len());
         return torch::read_archive(&archive, (&mut found, ""), name).map(|()| found);
     }
     if npy::is_npz(&archive) {

@@ -6,10 +6,11 @@ use super::builder::Builder;
 use super::findings::Findings;
 use super::operand::OpenOperand;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList, Result, quoted};
+use crate::error::{Error, Result};
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::sum::WeightedSum;
+use crate::text::{NameList, quoted};
 
 /// Fails unless all of a blend's checkpoints have a weight, or none has.
 pub(super) fn check_weights(weights: impl Iterator<Item = Option<f64>> + Clone) -> Result<()> {

@@ -9,11 +9,12 @@ use indexmap::IndexMap;
 
 use super::findings::Findings;
 use crate::checkpoint::{Checkpoint, Derived, History};
-use crate::error::{Error, NameList, quoted};
+use crate::error::Error;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
 use crate::model::ties;
 use crate::tensor::Tensor;
+use crate::text::{NameList, quoted};
 
 /// A name here is one of the base's: that of a tensor, of one that cannot be read, or a tied one.
 pub(super) struct Builder<'a> {

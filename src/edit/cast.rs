@@ -9,9 +9,10 @@ use super::config;
 use super::filter::NameFilter;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::quantized::Scales;
+use crate::text::quoted;
 
 /// Parses a dtype that floats can be cast to. It can also be spelt as in a file's variant, `fp16`.
 pub(crate) fn float_dtype(spelling: &str) -> Result<Dtype> {

@@ -20,7 +20,8 @@ pub(super) fn change(
     component: &Component,
     change: impl FnOnce(&mut Config),
 ) -> Result<()> {
-    let (path, entries) = (component.path("config.json".into()), &checkpoint.companions.entries);
+    let path = component.path("config.json".into());
+    let entries = &checkpoint.companions.entries;
     // A config describes the plain weights, and not a variant that stands beside them.
     let is_shared =
         !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some();
@@ -104,7 +105,8 @@ pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mu
 
 fn is_mostly(checkpoint: &Checkpoint, component: &Component, dtype: Dtype) -> bool {
     let prefix = component.prefix();
-    let (mut same, mut other) = (0_u128, 0);
+    let mut same = 0_u128;
+    let mut other = 0;
     for (name, tensor) in checkpoint.tensors() {
         if tensor.dtype().is_castable() && name.starts_with(&prefix) {
             let count = if tensor.dtype() == dtype { &mut same } else { &mut other };

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, nearest, quoted};
+use crate::error::{Error, Result};
+use crate::text::{nearest, quoted};
 
 /// A pattern for whole names, in which `*` matches dots and slashes too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

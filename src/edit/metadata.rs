@@ -7,7 +7,8 @@ use indexmap::IndexSet;
 use super::builder::Builder;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, nearest, quoted};
+use crate::error::Error;
+use crate::text::{nearest, quoted};
 
 pub(super) fn apply(
     base: &Arc<Checkpoint>,

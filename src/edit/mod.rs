@@ -30,9 +30,10 @@ pub(crate) use self::operand::{Input, Role};
 pub use self::rename::Renaming;
 pub(crate) use self::sequence::Edits;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList};
+use crate::error::Error;
 use crate::format::dtype::Dtype;
 use crate::tensor::chain::MAX_STEPS;
+use crate::text::NameList;
 
 /// A change to a checkpoint, as data. [`Checkpoint::edit`] applies it.
 ///

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::NameFilter;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::source::Opening;
 use crate::storage;
 use crate::tensor::Tensor;
+use crate::text::shown;
 
 /// An adapter, or another checkpoint, that an edit mixes in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

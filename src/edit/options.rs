@@ -3,8 +3,9 @@
 use super::blend::check_weights;
 use super::filter::Glob;
 use super::{Edit, NameFilter, Operand, Renaming, float_dtype};
-use crate::error::{Error, Result, printable, quoted};
+use crate::error::{Error, Result};
 use crate::storage;
+use crate::text::{printable, quoted};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Flag {

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::builder::Builder;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, nearest, printable, quoted};
+use crate::error::{Error, Result};
 use crate::model::ties;
+use crate::text::{nearest, printable, quoted};
 
 /// A regular expression, and what replaces each match of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,12 +60,15 @@ impl Renaming {
     /// If the pattern is malformed, or lacks a group that `new` uses.
     pub fn new(pattern: &str, new: &str) -> Result<Self> {
         let refusal = |cause: fancy_regex::Error| {
-            let (pattern, cause) = (quoted(pattern), printable(&cause.to_string()));
+            let pattern = quoted(pattern);
+            let cause = printable(&cause.to_string());
             Error::usage(format!("{pattern} is not a regular expression: {cause}"))
                 .with_hint(r"write .* for any text, and \. for a dot")
         };
-        let (regex, special) = (Regex::new(pattern).map_err(refusal)?, Regex::new(SPECIAL));
-        let (mut replacement, mut end) = (Vec::new(), 0);
+        let regex = Regex::new(pattern).map_err(refusal)?;
+        let special = Regex::new(SPECIAL);
+        let mut replacement = Vec::new();
+        let mut end = 0;
         for found in special.map_err(refusal)?.captures_iter(new).flatten() {
             let mut groups = found.iter().enumerate().filter_map(|(n, group)| Some((n, group?)));
             let (Some((_, whole)), Some((kind, inner))) = (groups.next(), groups.next()) else {

@@ -34,7 +34,8 @@ pub(crate) fn decode(dtype: Dtype, blocks: &[u8], out: &mut [u8]) -> Result<()> 
 
 fn any_other(dtype: Dtype, blocks: &[u8], mut out: &mut [u8]) -> Result<()> {
     let undecodable = || Error::invalid(format!("{dtype} cannot be decoded"));
-    let (kind, count) = (kind_of(dtype).ok_or_else(undecodable)?, out.len() / 4);
+    let kind = kind_of(dtype).ok_or_else(undecodable)?;
+    let count = out.len() / 4;
     let take = |values: &[u8]| {
         let (now, rest) = std::mem::take(&mut out).split_at_mut(values.len());
         now.copy_from_slice(values);
@@ -117,10 +118,14 @@ fn q8_0(blocks: &[u8], out: &mut [Single]) {
 /// factors, twelve bytes pack six bits for each.
 #[inline]
 fn group_factors(block: &[u8]) -> [(f32, f32); 8] {
-    let (scale, offset, packed) = (half_at(block), half_at(&block[2..]), &block[4..16]);
+    let scale = half_at(block);
+    let offset = half_at(&block[2..]);
+    let packed = &block[4..16];
     let mut factors = [(0.0, 0.0); 8];
     for group in 0..4 {
-        let (first, second, shared) = (packed[group], packed[group + 4], packed[group + 8]);
+        let first = packed[group];
+        let second = packed[group + 4];
+        let shared = packed[group + 8];
         factors[group] = (scale * f32::from(first & 63), offset * f32::from(second & 63));
         let later = (shared & 15 | first >> 6 << 4, shared >> 4 | second >> 6 << 4);
         factors[group + 4] = (scale * f32::from(later.0), offset * f32::from(later.1));
@@ -134,7 +139,8 @@ fn q4_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<144, 256>(blocks, out) {
         let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(group_factors(block));
         for (group, (out, (scale, offset))) in groups.enumerate() {
-            let (bytes, shift) = (&block[16 + group / 2 * 32..][..32], group % 2 * 4);
+            let bytes = &block[16 + group / 2 * 32..][..32];
+            let shift = group % 2 * 4;
             for (value, &byte) in out.iter_mut().zip(bytes) {
                 let code = i32::from(byte) >> shift & 15;
                 *value = (scale * code as f32 - offset).to_le_bytes();
@@ -149,7 +155,8 @@ fn q5_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<176, 256>(blocks, out) {
         let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(group_factors(block));
         for (group, (out, (scale, offset))) in groups.enumerate() {
-            let (bytes, shift) = (&block[48 + group / 2 * 32..][..32], group % 2 * 4);
+            let bytes = &block[48 + group / 2 * 32..][..32];
+            let shift = group % 2 * 4;
             for ((value, &byte), &fifths) in out.iter_mut().zip(bytes).zip(&block[16..48]) {
                 let code = i32::from(byte) >> shift & 15 | (i32::from(fifths) >> group & 1) << 4;
                 *value = (scale * code as f32 - offset).to_le_bytes();
@@ -162,9 +169,11 @@ fn q5_k(blocks: &[u8], out: &mut [Single]) {
 #[multiversion(targets("x86_64+avx2"))]
 fn q6_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<210, 256>(blocks, out) {
-        let (factor, mut codes) = (half_at(&block[208..]), [0; 256]);
+        let factor = half_at(&block[208..]);
+        let mut codes = [0; 256];
         for (group, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-            let (half, quarter) = (group / 4, group % 4);
+            let half = group / 4;
+            let quarter = group % 4;
             let lows = &block[half * 64 + quarter % 2 * 32..][..32];
             let highs = &block[128 + half * 32..][..32];
             for ((code, &low), &high) in codes.iter_mut().zip(lows).zip(highs) {
@@ -186,7 +195,8 @@ fn q6_k(blocks: &[u8], out: &mut [Single]) {
 #[multiversion(targets("x86_64+avx2"))]
 fn iq4_xs(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<136, 256>(blocks, out) {
-        let (factor, highs) = (half_at(block), u16::from_le_bytes([block[2], block[3]]));
+        let factor = half_at(block);
+        let highs = u16::from_le_bytes([block[2], block[3]]);
         for (group, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
             let low = i32::from(block[4 + group / 2]) >> (group % 2 * 4) & 15;
             let scale = factor * ((low | (i32::from(highs) >> (group * 2) & 3) << 4) - 32) as f32;

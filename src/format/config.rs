@@ -6,7 +6,8 @@ use std::ops::Range;
 use serde::de::DeserializeOwned;
 
 use super::json;
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
+use crate::text::quoted;
 
 /// How deep the configs of the parts of a model are looked for.
 const MAX_DEPTH: usize = 8;
@@ -37,8 +38,11 @@ impl Config {
 
     /// `None` unless it has the outline of an object.
     fn members(&self) -> Option<Vec<Member>> {
-        let (text, mut members) = (&self.0, Vec::new());
-        let (mut depth, mut start, mut colon) = (0_usize, 0, None);
+        let text = &self.0;
+        let mut members = Vec::new();
+        let mut depth = 0_usize;
+        let mut start = 0;
+        let mut colon = None;
         text.trim_start().starts_with('{').then_some(())?;
         for (at, byte) in json::structure(text) {
             match (byte, depth) {

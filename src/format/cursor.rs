@@ -35,7 +35,8 @@ impl<'a> Cursor<'a> {
 
     /// What is wrong with the bytes just read.
     pub fn damage(&self, what: impl std::fmt::Display) -> Unusable {
-        let (part, position) = (self.part, self.position);
+        let part = self.part;
+        let position = self.position;
         Defect::new(format!("has a damaged {part}: {what}, before byte {position}"))
             .with_hint("download or copy it again")
             .into()
@@ -43,7 +44,8 @@ impl<'a> Cursor<'a> {
 
     /// Fails unless `count` more bytes can be read.
     pub fn check_room(&self, count: u64) -> Result<(), Unusable> {
-        let (end, part) = (self.position.saturating_add(count), self.part);
+        let end = self.position.saturating_add(count);
+        let part = self.part;
         if end > self.length {
             let message = format!("is truncated or damaged: it ends within its {part}");
             return Err(Defect::new(message).with_hint(FINISH_THE_COPY).into());
@@ -62,7 +64,8 @@ impl<'a> Cursor<'a> {
             self.check_room(count)?;
             self.buffer.drain(..(self.position - self.start) as usize);
             self.start = self.position;
-            let (kept, ahead) = (self.buffer.len(), (fetched / 2).clamp(FETCHES.0, FETCHES.1));
+            let kept = self.buffer.len();
+            let ahead = (fetched / 2).clamp(FETCHES.0, FETCHES.1);
             let end = (self.position + count).max(fetched + ahead).min(self.length).min(LIMIT);
             self.buffer.resize((end - self.start) as usize, 0);
             (self.fetch)(fetched, &mut self.buffer[kept..])?;

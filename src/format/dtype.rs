@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
+use crate::text::quoted;
 
 macro_rules! dtypes {
     (

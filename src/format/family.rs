@@ -7,6 +7,9 @@ use super::weights_name::WeightsName;
 const NOT_WEIGHTS: &[&str] =
     &["optimizer", "scheduler", "scaler.", "rng_state", "random_states", "training_args", "mmproj"];
 
+/// The extensions of the formats that safetfs reads, and does not write.
+pub(crate) const FOREIGN: [&str; 7] = ["bin", "ckpt", "gguf", "npy", "npz", "pt", "pth"];
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Family {
     Safetensors,
@@ -32,8 +35,7 @@ impl Family {
 
 /// What to call the safetensors form of any other file.
 pub(crate) fn safetensors_name(name: &str) -> String {
-    let known = ["bin", "ckpt", "pt", "pth", "gguf", "npz", "npy"];
-    as_loaders_expect(&index(name).or_else(|| file(name, &known)).unwrap_or(name.to_owned()))
+    as_loaders_expect(&index(name).or_else(|| file(name, &FOREIGN)).unwrap_or(name.to_owned()))
 }
 
 fn index(name: &str) -> Option<String> {

@@ -7,7 +7,8 @@ use super::cursor::{Cursor, FINISH_THE_COPY};
 use super::dtype::{Dtype, Spec};
 use super::metadata::Metadata;
 use super::{MAX_JSON_BYTES, json};
-use crate::error::{Defect, Unusable, quoted};
+use crate::error::{Defect, Unusable};
+use crate::text::quoted;
 
 pub(crate) const MAGIC: &[u8] = b"GGUF";
 /// Of a file that is one of a split set. They count from 0.
@@ -26,7 +27,7 @@ pub(crate) struct Header {
     pub metadata: Metadata,
     pub value_types: HashMap<String, ValueType>,
     /// In the order of their data.
-    pub tensors: Vec<Entry>,
+    pub tensors: Vec<TensorInfo>,
 }
 
 /// The type of a metadata value, by the format's numbers.
@@ -49,7 +50,7 @@ impl fmt::Display for ValueType {
     }
 }
 
-pub(crate) struct Entry {
+pub(crate) struct TensorInfo {
     pub name: String,
     /// `Err` has the number of a type that is not known.
     pub spec: Result<Spec, u64>,
@@ -61,11 +62,13 @@ pub(crate) struct Entry {
 pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unusable> {
     cursor.bytes(MAGIC.len() as u64)?;
     check_version(cursor.number(4)? as u32)?;
-    let (tensor_count, key_count) = (cursor.number(8)?, cursor.number(8)?);
+    let tensor_count = cursor.number(8)?;
+    let key_count = cursor.number(8)?;
     if tensor_count.max(key_count) > MAX_ENTRIES {
         return Err(cursor.damage("it claims more than 1,000,000 tensors or keys"));
     }
-    let (mut metadata, mut room) = (Metadata::default(), MAX_JSON_BYTES as usize);
+    let mut metadata = Metadata::default();
+    let mut room = MAX_JSON_BYTES as usize;
     let mut value_types = HashMap::new();
     for _ in 0..key_count {
         let key = text(cursor)?;
@@ -162,14 +165,16 @@ fn write_array(
 }
 
 /// Reads the description of a tensor. Its offset is still from the start of the data.
-fn entry(cursor: &mut Cursor<'_>) -> Result<Entry, Unusable> {
-    let (name, rank) = (text(cursor)?, cursor.number(4)?);
+fn entry(cursor: &mut Cursor<'_>) -> Result<TensorInfo, Unusable> {
+    let name = text(cursor)?;
+    let rank = cursor.number(4)?;
     if rank > MAX_DIMENSIONS {
         return Err(cursor.damage(format_args!("{} has {rank} dimensions", quoted(&name))));
     }
     let mut shape = (0..rank).map(|_| cursor.number(8)).collect::<Result<Vec<_>, _>>()?;
     shape.reverse();
-    let (kind, offset) = (cursor.number(4)?, cursor.number(8)?);
+    let kind = cursor.number(4)?;
+    let offset = cursor.number(8)?;
     let spec = Dtype::from_ggml(kind).map(|dtype| Spec::new(dtype, shape)).ok_or(kind);
     if let Ok(spec) = &spec {
         let row = spec.shape.last().copied().unwrap_or(1);
@@ -178,13 +183,13 @@ fn entry(cursor: &mut Cursor<'_>) -> Result<Entry, Unusable> {
             return Err(cursor.damage(format_args!("{name} cannot be {spec}")));
         }
     }
-    Ok(Entry { name, spec, offset })
+    Ok(TensorInfo { name, spec, offset })
 }
 
 /// Makes the offsets count from the start of the file, and checks them.
-fn place(tensors: &mut [Entry], data: u64, length: u64) -> Result<(), Defect> {
+fn place(tensors: &mut [TensorInfo], data: u64, length: u64) -> Result<(), Defect> {
     let mut end = 0;
-    for Entry { name, spec, offset } in tensors {
+    for TensorInfo { name, spec, offset } in tensors {
         let size = spec.as_ref().ok().and_then(Spec::nbytes).unwrap_or(0);
         *offset = offset.saturating_add(data);
         if size > 0 && *offset < end {

@@ -11,7 +11,8 @@ use super::dtype::{Dtype, Spec};
 use super::json::{self, NotString, Shape};
 use super::metadata::{self, Metadata};
 use super::{MAX_JSON_BYTES, METADATA_KEY, sniff};
-use crate::error::{Defect, NameList, Result, counted, quoted};
+use crate::error::{Defect, Result};
+use crate::text::{NameList, counted, quoted};
 
 /// The bytes before the header, which give its length.
 pub(crate) const PREFIX: u64 = 8;
@@ -24,13 +25,13 @@ const DAMAGED: &str = "the file is damaged or its writer is at fault: download o
 pub(crate) struct Header {
     pub metadata: Option<Metadata>,
     /// In the order of their data.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<HeaderEntry>,
     /// Each is to follow the file's name.
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Entry {
+pub(crate) struct HeaderEntry {
     pub name: String,
     pub spec: Spec,
     /// From the end of the header.
@@ -116,7 +117,8 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header, Defect> {
     let mut entries = Vec::with_capacity(raw.entries.len());
     for (name, entry) in raw.entries {
         let dtype = Dtype::from_name(&entry.dtype).ok_or_else(|| {
-            let (name, dtype) = (quoted(&name), quoted(&entry.dtype));
+            let name = quoted(&name);
+            let dtype = quoted(&entry.dtype);
             Defect::new(format!("gives tensor {name} the unknown dtype {dtype}"))
                 .with_hint(format!("a newer safetfs may know it; this one reads {}", Dtype::list()))
         })?;
@@ -124,7 +126,7 @@ fn parse_json(mut bytes: &[u8]) -> Result<Header, Defect> {
             lower_case.push(&name);
         }
         let NotString((NotString(start), NotString(end))) = entry.data_offsets;
-        entries.push(Entry { name, spec: Spec::new(dtype, entry.shape.0.0), start, end });
+        entries.push(HeaderEntry { name, spec: Spec::new(dtype, entry.shape.0.0), start, end });
     }
     if !lower_case.is_empty() {
         warnings.push(format!("spells a dtype in lower case, for {lower_case}"));
@@ -140,9 +142,11 @@ fn check_layout(header: &mut Header) -> Result<u64, Defect> {
     }
     header.entries.sort_by_key(|entry| (entry.start, entry.end));
 
-    let (mut end, mut last) = (0, "");
-    let (mut gap_bytes, mut after_gap, mut misplaced) =
-        (0, NameList::default(), NameList::default());
+    let mut end = 0;
+    let mut last = "";
+    let mut gap_bytes = 0;
+    let mut after_gap = NameList::default();
+    let mut misplaced = NameList::default();
     for entry in &header.entries {
         let wrong_size = |how: Defect| {
             Defect::new(format!("has a wrong size: tensor {} {how}", quoted(&entry.name)))
@@ -156,7 +160,8 @@ fn check_layout(header: &mut Header) -> Result<u64, Defect> {
             continue;
         }
         if entry.start < end {
-            let (last, name) = (quoted(last), quoted(&entry.name));
+            let last = quoted(last);
+            let name = quoted(&entry.name);
             return Err(Defect::new(format!("has tensors that overlap: {last} and {name}")));
         }
         if entry.start > end {
@@ -198,7 +203,8 @@ impl<'de> Deserialize<'de> for RawHeader<'de> {
                 formatter.write_str("an object of tensors")
             }
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let (mut metadata, mut entries) = (None, Vec::new());
+                let mut metadata = None;
+                let mut entries = Vec::new();
                 while let Some(key) = map.next_key::<String>()? {
                     if key != METADATA_KEY {
                         let NotString(entry) = json::value_of(&mut map, &key)?;

@@ -9,7 +9,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{MAX_DIMENSIONS, MAX_JSON_BYTES};
-use crate::error::{Defect, Result, printable, quoted, shortened};
+use crate::error::{Defect, Result};
+use crate::text::{printable, quoted, shortened};
 
 const MAX_DEPTH: usize = 128;
 pub(crate) const BOM: &[u8] = b"\xEF\xBB\xBF";
@@ -34,7 +35,8 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Defect> {
 
 /// The bytes of `text` that are outside strings, with their positions.
 pub(super) fn structure(text: &str) -> impl Iterator<Item = (usize, u8)> {
-    let (mut in_string, mut escaped) = (false, false);
+    let mut in_string = false;
+    let mut escaped = false;
     text.bytes().enumerate().filter(move |&(_, byte)| {
         let was_in_string = in_string;
         in_string ^= byte == b'"' && !escaped;
@@ -72,7 +74,8 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Defect> 
 
 /// Valid JSON `text` without the whitespace between its tokens. Numbers keep their spelling.
 pub(crate) fn compact(text: &str) -> String {
-    let (mut out, mut kept) = (String::with_capacity(text.len()), 0);
+    let mut out = String::with_capacity(text.len());
+    let mut kept = 0;
     for (at, _) in structure(text).filter(|(_, byte)| byte.is_ascii_whitespace()) {
         out.push_str(&text[kept..at]);
         kept = at + 1;

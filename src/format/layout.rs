@@ -7,7 +7,8 @@ use super::dtype::{Dtype, Spec};
 use super::header::PREFIX;
 use super::metadata::Metadata;
 use super::{MAX_DIMENSIONS, MAX_JSON_BYTES, METADATA_KEY, json};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
+use crate::text::quoted;
 
 /// The unit in which file systems share extents.
 pub(crate) const BLOCK: u64 = 4096;
@@ -47,7 +48,9 @@ pub(crate) fn header<'a>(
         }
         let start = end;
         end += spec.nbytes().unwrap_or_default();
-        let (name, dtype, shape) = (json::string(name), spec.dtype, serde_json::json!(spec.shape));
+        let name = json::string(name);
+        let dtype = spec.dtype;
+        let shape = serde_json::json!(spec.shape);
         let _ = write!(
             bytes,
             r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":[{start},{end}]}},"#

@@ -7,7 +7,8 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use crate::error::{Defect, NameList, Result};
+use crate::error::{Defect, Result};
+use crate::text::NameList;
 
 pub(crate) type Metadata = StringMap;
 
@@ -61,14 +62,14 @@ impl Parsed {
 }
 
 /// An edit of merged metadata, which can be repeated on each file's own.
-pub(crate) struct Change<'a> {
+pub(crate) struct MetadataChange<'a> {
     old: Option<&'a Arc<Metadata>>,
     new: Option<&'a Arc<Metadata>>,
     /// The keys that are new or have a new value.
     set: Vec<(&'a str, &'a str)>,
 }
 
-impl<'a> Change<'a> {
+impl<'a> MetadataChange<'a> {
     /// `keys_set` count as changed, even if they have their old values.
     pub fn between(
         old: Option<&'a Arc<Metadata>>,
@@ -91,7 +92,8 @@ impl<'a> Change<'a> {
         if is_shared(self.old, own) {
             return self.new.cloned();
         }
-        let (new, mut result) = (self.new?, Metadata::default());
+        let new = self.new?;
+        let mut result = Metadata::default();
         let kept = own.into_iter().flat_map(|own| own.iter());
         for (key, value) in kept.filter(|(key, _)| new.get(key).is_some()) {
             result.insert(key, value);

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 use sha2::{Digest, Sha256};
 
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
+use crate::text::quoted;
 
 /// Leaves room for a suffix within the 255 bytes of a file name.
 const MAX_BYTES: usize = 244;
@@ -31,7 +32,8 @@ pub(crate) fn escape(name: &str) -> Cow<'_, str> {
     if name.len() <= MAX_BYTES && !name.char_indices().any(is_special) {
         return name.into();
     }
-    let (mut escaped, mut cut) = (String::new(), 0);
+    let mut escaped = String::new();
+    let mut cut = 0;
     for (at, character) in name.char_indices() {
         if is_special((at, character)) {
             escaped.extend(character.encode_utf8(&mut [0; 4]).bytes().map(percent_encode_byte));

@@ -5,7 +5,8 @@
 
 use super::MAX_DIMENSIONS;
 use super::dtype::{Dtype, Spec};
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
+use crate::text::quoted;
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 /// More than any header of a plain array takes.
@@ -80,7 +81,8 @@ pub(crate) fn parse(start: &[u8]) -> Result<Header, Defect> {
 
     let code = code_in(&text).ok_or_else(damaged)?;
     let dtype = dtype_of(code).ok_or_else(|| {
-        let (objects, code) = (if code == "|O" { ", of Python objects" } else { "" }, quoted(code));
+        let objects = if code == "|O" { ", of Python objects" } else { "" };
+        let code = quoted(code);
         Defect::new(format!("has the NumPy dtype {code}{objects}, which a checkpoint cannot hold"))
             .with_hint(
                 "save a plain numeric array; for BF16, save float32 and write {\"dtype\": \"BF16\"} \

@@ -9,7 +9,8 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
 use super::string_map::StringMap;
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
+use crate::text::quoted;
 
 pub(crate) const EXTENSION: &str = ".safetensors";
 const SHORT_EXTENSION: &str = ".sft";

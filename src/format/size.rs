@@ -1,6 +1,7 @@
 //! Sizes as people write them. `5GB` is decimal and `5GiB` binary, as in transformers.
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
+use crate::text::quoted;
 
 fn parse(text: &str, least: u64, examples: &str) -> Result<u64> {
     let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);

@@ -56,7 +56,8 @@ fn value(dtype: Dtype, code: i32) -> f32 {
         ) => unreachable!("{dtype} is not a 4- or 8-bit float"),
     };
     let sign = 1 << (dtype.bits() - 1);
-    let (exponent, mantissa) = ((code % sign) >> mantissa_bits, code % (1 << mantissa_bits));
+    let exponent = (code % sign) >> mantissa_bits;
+    let mantissa = code % (1 << mantissa_bits);
     let significand = mantissa + (i32::from(exponent > 0) << mantissa_bits);
     let magnitude = significand as f32 * 2_f32.powi(exponent.max(1) - bias - mantissa_bits);
     if code & sign == 0 { magnitude } else { -magnitude }

@@ -2,7 +2,8 @@
 
 use encoding_rs::UTF_8;
 
-use crate::error::{Defect, quoted};
+use crate::error::Defect;
+use crate::text::quoted;
 
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;

@@ -47,7 +47,8 @@ impl StringMap {
     pub fn insert(&mut self, key: impl AsRef<str>, value: impl AsRef<str>) -> Option<String> {
         let mut table = self.table.take().unwrap_or_else(|| self.new_table());
         self.stand_in = OnceBox::new();
-        let (key, start) = (key.as_ref(), self.text.len());
+        let key = key.as_ref();
+        let start = self.text.len();
         append(&mut self.text, key, value.as_ref());
         let earlier = file(&mut table, &self.text, key, start);
         self.table = Some(table);
@@ -189,7 +190,8 @@ mod tests {
         fn behaves_as_an_ordered_map(
             pairs in proptest::collection::vec(("[aÿ\\x00]{0,3}", "[b重]{0,2}", any::<bool>()), 0..60),
         ) {
-            let (mut ours, mut plain) = (StringMap::default(), IndexMap::<String, String>::new());
+            let mut ours = StringMap::default();
+            let mut plain = IndexMap::<String, String>::new();
             for (key, value, is_compacted) in pairs {
                 prop_assert_eq!(ours.get(&key), plain.get(&key).map(String::as_str));
                 if is_compacted {

@@ -70,7 +70,9 @@ mod tests {
 
     #[test]
     fn a_full_lane_holds_no_more_threads_and_forgets_no_job() {
-        let (lane, (release, released), (said, heard)) = (Lane::new(1), channel(), channel());
+        let lane = Lane::new(1);
+        let (release, released) = channel();
+        let (said, heard) = channel();
         let job = || {
             let said = said.clone();
             move |bytes: &[u8]| said.send(bytes[0]).unwrap()

@@ -56,7 +56,8 @@ impl Pattern {
         let length = |run: &Range<u64>| run.end - run.start;
         runs.bytes += runs.all.gaps(read).map(|gap| length(&gap)).sum::<u64>();
         runs.all.insert(read.clone());
-        let (own, places) = (runs.all.get(&read.start).map_or(0, length), runs.all.len() as u64);
+        let own = runs.all.get(&read.start).map_or(0, length);
+        let places = runs.all.len() as u64;
         // A loader that has read whole tensors so far will read the next one whole too.
         let mut run = own.max(runs.bytes / places);
         if self.can_be_swept {

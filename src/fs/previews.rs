@@ -26,7 +26,7 @@ struct State {
 
 /// Keeps the files of a preview as they are.
 #[derive(Clone)]
-pub(super) struct Kept {
+pub(super) struct PreviewGuard {
     _tree: Arc<Tree>,
     _hold: Arc<Hold>,
 }
@@ -34,7 +34,8 @@ pub(super) struct Kept {
 impl Previews {
     /// The preview of all that has been staged over `mounted` up to this call.
     pub fn current(&self, mounted: &Tree, staging: &Staging) -> Result<Arc<Tree>> {
-        let (edition, _making) = (staging.edition(), self.making.lock());
+        let edition = staging.edition();
+        let _making = self.making.lock();
         let number = match &self.state.lock().latest {
             Some((tree, claim)) if claim.edition >= edition => return Ok(tree.clone()),
             latest => latest.as_ref().map_or(1, |(tree, _)| tree.number + 1),
@@ -58,9 +59,9 @@ impl Previews {
         tree.ok_or_else(|| Error::errno(libc::ESTALE))
     }
 
-    pub fn keep(&self, number: u32, staging: &Staging) -> Result<Kept> {
+    pub fn keep(&self, number: u32, staging: &Staging) -> Result<PreviewGuard> {
         let latest = self.state.lock().latest.clone().filter(|(tree, _)| tree.number == number);
         let (tree, claim) = latest.ok_or_else(|| Error::errno(libc::ESTALE))?;
-        Ok(Kept { _tree: tree, _hold: staging.hold(&claim)? })
+        Ok(PreviewGuard { _tree: tree, _hold: staging.hold(&claim)? })
     }
 }

@@ -24,7 +24,7 @@ const MAX_BUFFERS: usize = 20;
 
 /// What reading a file can have to wait for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Place {
+pub(super) enum Latency {
     Memory,
     /// The source, and for a staged file the spool too.
     Source,
@@ -33,7 +33,7 @@ pub(super) enum Place {
     Spool,
 }
 
-impl Place {
+impl Latency {
     pub fn of(content: &ContentRef) -> Self {
         if !content.is_ready() {
             Self::Scan
@@ -47,7 +47,7 @@ impl Place {
 
 pub(super) struct Reader {
     pub content: ContentRef,
-    pub place: Place,
+    pub place: Latency,
     ahead: Option<Mutex<Ahead>>,
     /// For content that comes over a network.
     pattern: Option<Arc<Pattern>>,
@@ -65,10 +65,10 @@ struct Ahead {
 }
 
 impl Reader {
-    pub fn new(content: ContentRef, place: Place, reads_ahead: bool, is_weights: bool) -> Self {
+    pub fn new(content: ContentRef, place: Latency, reads_ahead: bool, is_weights: bool) -> Self {
         let pattern =
             || if is_weights { Pattern::of_weights(&content) } else { Pattern::default() };
-        let pattern = (place == Place::Source && content.is_fetched()).then(|| pattern().into());
+        let pattern = (place == Latency::Source && content.is_fetched()).then(|| pattern().into());
         Self { content, place, ahead: reads_ahead.then(Mutex::default), pattern, staged: None }
     }
 
@@ -78,7 +78,7 @@ impl Reader {
         pattern: Option<Arc<Pattern>>,
     ) -> Result<Self> {
         let content = staging.content(number)?;
-        let place = if content.inputs().is_empty() { Place::Spool } else { Place::Source };
+        let place = if content.inputs().is_empty() { Latency::Spool } else { Latency::Source };
         Ok(Self { content, place, ahead: None, pattern, staged: Some((staging.clone(), number)) })
     }
 

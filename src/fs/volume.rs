@@ -9,8 +9,8 @@ use parking_lot::RwLock;
 
 use super::inodes::Inodes;
 use super::pattern::Pattern;
-use super::previews::{Kept, Previews};
-use super::reader::{Place, Reader};
+use super::previews::{PreviewGuard, Previews};
+use super::reader::{Latency, Reader};
 use super::tree::{Attributes, Node, Tree, Writable};
 use crate::error::{Error, Result};
 use crate::staging::{COMPANIONS, NewAttributes, Staging};
@@ -29,11 +29,11 @@ pub(crate) struct Volume {
 
 #[derive(Clone)]
 enum Handle {
-    Fixed { reader: Arc<Reader>, _preview: Option<Kept> },
+    Fixed { reader: Arc<Reader>, _preview: Option<PreviewGuard> },
     Staged { inode: u64, for_writing: bool, pattern: Option<Arc<Pattern>> },
 }
 
-pub(super) struct Found {
+pub(super) struct InodeAttributes {
     pub inode: u64,
     pub attributes: Attributes,
 }
@@ -64,7 +64,8 @@ fn asks_for_direct_io(flags: i32) -> bool {
 impl Volume {
     pub fn new(tree: Tree, direct_io: bool) -> Self {
         let is_fetched = tree.checkpoint().tensors.values().any(|each| each.content.is_fetched());
-        let (tree, (previews, inodes, handles)) = (tree.into(), Default::default());
+        let tree = tree.into();
+        let (previews, inodes, handles) = Default::default();
         Self {
             tree,
             previews,
@@ -99,23 +100,23 @@ impl Volume {
         }
     }
 
-    pub(super) fn lookup(&self, folder: u64, name: &OsStr) -> Result<Found> {
+    pub(super) fn lookup(&self, folder: u64, name: &OsStr) -> Result<InodeAttributes> {
         if name.len() > 255 {
             return Err(Error::errno(libc::ENAMETOOLONG));
         }
         let (tree, folder) = self.enter(folder)?;
         let node = tree.lookup(&folder, name)?.ok_or_else(|| Error::errno(libc::ENOENT))?;
         let attributes = tree.attributes(&node)?;
-        Ok(Found { inode: self.inodes.remember(&node), attributes })
+        Ok(InodeAttributes { inode: self.inodes.remember(&node), attributes })
     }
 
     pub(super) fn forget(&self, inode: u64, lookups: u64) {
         self.inodes.forget(inode, lookups);
     }
 
-    pub(super) fn attributes(&self, inode: u64) -> Result<Found> {
+    pub(super) fn attributes(&self, inode: u64) -> Result<InodeAttributes> {
         let (tree, node) = self.locate(inode)?;
-        Ok(Found { inode, attributes: tree.attributes(&node)? })
+        Ok(InodeAttributes { inode, attributes: tree.attributes(&node)? })
     }
 
     pub(super) fn access(&self, inode: u64, mask: i32) -> Result<()> {
@@ -138,11 +139,15 @@ impl Volume {
         &self,
         inode: u64,
         offset: u64,
-        mut add: impl FnMut(&OsStr, &Found, u64) -> bool,
+        mut add: impl FnMut(&OsStr, &InodeAttributes, u64) -> bool,
     ) -> Result<()> {
-        let ((tree, folder), offset) = (self.enter(inode)?, offset as usize);
+        let (tree, folder) = self.enter(inode)?;
+        let offset = offset as usize;
         let describe = |node: &Node| {
-            Ok::<_, Error>(Found { inode: node.inode(), attributes: tree.attributes(node)? })
+            Ok::<_, Error>(InodeAttributes {
+                inode: node.inode(),
+                attributes: tree.attributes(node)?,
+            })
         };
         let above = match (tree.parent(&folder)?, &self.tree.preview) {
             _ if self.is_preview(inode) => Node::ROOT,
@@ -168,12 +173,13 @@ impl Volume {
     pub(super) fn checks_source(&self, inode: u64) -> bool {
         let content = || self.locate(inode).and_then(|(tree, node)| tree.content(&node));
         !self.is_writable(inode)
-            && content().is_ok_and(|content| Place::of(&content) == Place::Source)
+            && content().is_ok_and(|content| Latency::of(&content) == Latency::Source)
     }
 
     pub(super) fn open(&self, inode: u64, flags: i32) -> Result<Opened> {
         let for_writing = flags & libc::O_ACCMODE != libc::O_RDONLY;
-        let (mut caching, mut whole) = (Caching::Keep, None);
+        let mut caching = Caching::Keep;
+        let mut whole = None;
         let handle = if for_writing || self.is_writable(inode) {
             let (staging, number) = self.staged_file(inode)?;
             if !staging.open(number, for_writing)? {
@@ -186,12 +192,12 @@ impl Volume {
             let preview =
                 staging.map(|staging| self.previews.keep(node.tree, staging)).transpose()?;
             let content = tree.content(&node)?;
-            let place = match Place::of(&content) {
-                Place::Memory if preview.is_some() => Place::Spool,
+            let place = match Latency::of(&content) {
+                Latency::Memory if preview.is_some() => Latency::Spool,
                 place => place,
             };
             // A read through the page cache cannot be interrupted.
-            if self.direct_io || place == Place::Scan || tree.is_daemon_info(&content) {
+            if self.direct_io || place == Latency::Scan || tree.is_daemon_info(&content) {
                 caching = Caching::Direct;
             } else if content.check_unchanged().is_err() {
                 caching = Caching::Drop;
@@ -278,7 +284,7 @@ impl Volume {
     }
 
     /// Makes a node of `mode`'s type, which has to be a regular file.
-    pub(super) fn create(&self, folder: u64, name: &OsStr, mode: u32) -> Result<Found> {
+    pub(super) fn create(&self, folder: u64, name: &OsStr, mode: u32) -> Result<InodeAttributes> {
         let (staging, staged_name) = self.staged_name(folder, name)?;
         if mode & 0o170_000 != 0o100_000 {
             return Err(self.refusal(folder));
@@ -287,7 +293,7 @@ impl Volume {
         self.lookup(folder, name)
     }
 
-    pub(super) fn create_folder(&self, folder: u64, name: &OsStr) -> Result<Found> {
+    pub(super) fn create_folder(&self, folder: u64, name: &OsStr) -> Result<InodeAttributes> {
         let (staging, staged_name) = self.staged_name(folder, name)?;
         if !staged_name.starts_with(COMPANIONS) {
             return Err(self.refusal(folder));
@@ -309,7 +315,7 @@ impl Volume {
         }
     }
 
-    pub(super) fn edit(&self, inode: u64, edit: NewAttributes) -> Result<Found> {
+    pub(super) fn edit(&self, inode: u64, edit: NewAttributes) -> Result<InodeAttributes> {
         // `rsync -a` and `tar` set the folder's own mode and time, which mean nothing here.
         if let Writable::File(staging, number) = self.writable(inode)? {
             staging.edit(number, edit)?;

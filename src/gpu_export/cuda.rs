@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 use super::Backend;
 use super::driver::Driver;
 use crate::error::{Error, Kind, Result};
-use crate::load::buffer::{Memory, Place};
+use crate::load::buffer::{Address, Memory};
 
 /// A device's primary context: the one that torch, CuPy and JAX use too.
 pub(crate) struct Context {
@@ -58,7 +58,8 @@ impl Driver {
 
     /// Whether anything in this process has the device's primary context.
     fn is_in_use(&self, index: u32) -> Result<bool, DriverError> {
-        let (device, mut flags) = (self.device(index)?, 0);
+        let device = self.device(index)?;
+        let mut flags = 0;
         // SAFETY: the driver has just given us the device, and writes two integers.
         let state = |to| unsafe { (self.cuDevicePrimaryCtxGetState)(device, &raw mut flags, to) };
         Ok(written(0, state)? != 0)
@@ -174,8 +175,8 @@ struct OnDevice {
 }
 
 impl Memory for OnDevice {
-    fn place(&self) -> Place {
-        Place::Cuda { index: self.context.index, address: self.address }
+    fn place(&self) -> Address {
+        Address::Cuda { index: self.context.index, address: self.address }
     }
 
     unsafe fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -200,18 +201,21 @@ impl Pinned {
     fn new(context: &Arc<Context>, length: usize) -> Result<Self> {
         let action = format!("allocate {length} bytes of pinned host memory");
         let address = context.call(&action, |driver| {
-            // SAFETY: the memory is filled before it is read.
+            // SAFETY: the call only writes the address.
             written(null_mut(), |to| unsafe {
                 (driver.cuMemHostAlloc)(to, length, sys::CU_MEMHOSTALLOC_PORTABLE)
             })
         })?;
+        // SAFETY: it was just allocated with that length. It is read into as a `&mut [u8]`, whose
+        // bytes have to be initialised.
+        unsafe { address.cast::<u8>().write_bytes(0, length) };
         Ok(Self { context: context.clone(), address: address as usize })
     }
 }
 
 impl Memory for Pinned {
-    fn place(&self) -> Place {
-        Place::Host(self.address)
+    fn place(&self) -> Address {
+        Address::Host(self.address)
     }
 }
 

@@ -6,7 +6,7 @@ use objc2_metal::{MTLBuffer, MTLCreateSystemDefaultDevice, MTLDevice, MTLResourc
 
 use super::Backend;
 use crate::error::{Error, Kind, Result};
-use crate::load::buffer::{Memory, Place};
+use crate::load::buffer::{Address, Memory};
 
 // Without CoreGraphics, a program that has no window is told that there is no device.
 #[link(name = "CoreGraphics", kind = "framework")]
@@ -47,8 +47,8 @@ unsafe impl Send for SharedBuffer {}
 unsafe impl Sync for SharedBuffer {}
 
 impl Memory for SharedBuffer {
-    fn place(&self) -> Place {
-        Place::Metal {
+    fn place(&self) -> Address {
+        Address::Metal {
             object: Retained::as_ptr(&self.0) as usize,
             contents: self.0.contents().as_ptr() as usize,
         }

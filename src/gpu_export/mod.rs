@@ -26,12 +26,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use self::ring::Ring;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 pub use crate::load::buffer::Buffer;
-use crate::load::buffer::{Memory, Place};
+use crate::load::buffer::{Address, Memory};
 use crate::load::fill;
 use crate::tensor::Tensor;
 use crate::tensor::content::Progress;
+use crate::text::quoted;
 
 /// An accelerator. It prints as `cuda:N` or `mps`, and also parses from torch's other spellings:
 /// `cuda`, `N` and `mps:0`.
@@ -170,14 +171,16 @@ impl Exporter {
         pinned: bool,
         progress: Progress<'_>,
     ) -> Result<Vec<Buffer>> {
-        let (mut buffers, mut direct, mut staged) = (Vec::new(), Vec::new(), Vec::new());
+        let mut buffers = Vec::new();
+        let mut direct = Vec::new();
+        let mut staged = Vec::new();
         for tensor in tensors {
             let memory = self.backend.allocate(tensor.nbytes().max(1) as usize, pinned)?;
             match memory.place() {
-                Place::Host(address) | Place::Metal { contents: address, .. } => {
+                Address::Host(address) | Address::Metal { contents: address, .. } => {
                     direct.push((&tensor.content, address));
                 }
-                Place::Cuda { address, .. } => staged.push((&tensor.content, address)),
+                Address::Cuda { address, .. } => staged.push((&tensor.content, address)),
             }
             // SAFETY: it was just allocated with that size.
             buffers.push(unsafe { Buffer::new(Arc::from(memory), tensor.nbytes()) });

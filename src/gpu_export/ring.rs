@@ -42,7 +42,8 @@ impl Ring {
         progress: Progress<'_>,
     ) -> Result<()> {
         let contents: Vec<_> = jobs.iter().map(|job| job.0).collect();
-        let (context, slot_size) = (&self.context, self.slot_size as usize);
+        let context = &self.context;
+        let slot_size = self.slot_size as usize;
         let work = |slots: &mut VecDeque<Slot>, batch: &[Piece]| {
             let idle = if slots.len() == SLOTS_PER_READER { slots.pop_front() } else { None };
             let slot = slots.push_back_mut(idle.map_or_else(|| Slot::new(context, slot_size), Ok)?);

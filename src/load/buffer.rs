@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::tensor::content::{Content, MEMORY_REQUEST, Visitor};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Place {
+pub(crate) enum Address {
     Host(usize),
     Cuda {
         #[cfg_attr(not(feature = "python"), expect(dead_code))]
@@ -23,12 +23,13 @@ pub(crate) enum Place {
 
 /// An allocation, which dropping frees.
 pub(crate) trait Memory: Send + Sync {
-    fn place(&self) -> Place;
+    fn place(&self) -> Address;
 
     /// # Safety
     /// The range is within the allocation.
     unsafe fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let (Place::Host(address) | Place::Metal { contents: address, .. }) = self.place() else {
+        let (Address::Host(address) | Address::Metal { contents: address, .. }) = self.place()
+        else {
             return Err(Error::invalid("the processor cannot read this device's memory"));
         };
         // SAFETY: the caller keeps the range within the allocation, which `self` keeps alive.
@@ -62,8 +63,8 @@ impl Buffer {
     #[must_use]
     pub fn handle(&self) -> u64 {
         match self.memory.place() {
-            Place::Host(address) | Place::Metal { object: address, .. } => address as u64,
-            Place::Cuda { address, .. } => address,
+            Address::Host(address) | Address::Metal { object: address, .. } => address as u64,
+            Address::Cuda { address, .. } => address,
         }
     }
 
@@ -91,7 +92,7 @@ impl Content for Buffer {
 
     fn cost(&self, _: u64, length: u64) -> u64 {
         // A copy from a device takes some microseconds to start.
-        let is_on_device = matches!(self.memory.place(), Place::Cuda { .. });
+        let is_on_device = matches!(self.memory.place(), Address::Cuda { .. });
         length + if is_on_device { 64 << 10 } else { MEMORY_REQUEST }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use memmap2::{MmapOptions, MmapRaw};
 use rangemap::RangeSet;
 
-use super::buffer::{Buffer, Memory, Place};
+use super::buffer::{Address, Buffer, Memory};
 use super::fill;
 use crate::error::{Context, Error, Kind, Result};
 use crate::format::sniff;
@@ -31,8 +31,8 @@ pub(crate) struct Held<T> {
 }
 
 impl<T: Send + Sync> Memory for Held<T> {
-    fn place(&self) -> Place {
-        Place::Host(self.address)
+    fn place(&self) -> Address {
+        Address::Host(self.address)
     }
 }
 
@@ -116,7 +116,8 @@ fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
         /// Loaders map one tensor at a time, and the table of mounts is dearer than the mapping.
         static LAST: RefCell<Option<(Weak<dyn Blob>, Risks)>> = const { RefCell::new(None) };
     }
-    let (descriptor, weak) = (file.descriptor()?, Arc::downgrade(file));
+    let descriptor = file.descriptor()?;
+    let weak = Arc::downgrade(file);
     let assess = || {
         let start = content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size));
         let is_foreign = !start.is_ok_and(|start| sniff::is_safetensors(&start));
@@ -142,10 +143,8 @@ fn map_all(tensors: &[Tensor], how: Mapped) -> Result<Vec<Option<Buffer>>> {
     // Tied tensors are one run of a PyTorch file. Only the first is mapped, and the rest are read.
     let mut taken = HashMap::<_, RangeSet<u64>>::new();
     let mut is_apart = |run: &Extent| {
-        let (taken, range) = (
-            taken.entry(Arc::as_ptr(&run.blob).addr()).or_default(),
-            run.offset..run.offset + run.length,
-        );
+        let taken = taken.entry(Arc::as_ptr(&run.blob).addr()).or_default();
+        let range = run.offset..run.offset + run.length;
         let is_apart = !taken.overlaps(&range);
         taken.insert(range);
         is_apart
@@ -187,7 +186,8 @@ pub(crate) fn load(
     };
     let unread = tensors.iter().zip(&found).filter(|(_, mapped)| mapped.is_some());
     verify(unread.map(|(tensor, _)| &tensor.content), Slices::Skipped, progress)?;
-    let (mut buffers, mut jobs) = (Vec::new(), Vec::new());
+    let mut buffers = Vec::new();
+    let mut jobs = Vec::new();
     for (tensor, mapped) in tensors.iter().zip(found) {
         let is_mapped = mapped.is_some();
         let buffer = buffers.push_mut(mapped.map_or_else(|| allocate(tensor.nbytes()), Ok)?);

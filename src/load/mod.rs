@@ -6,3 +6,4 @@ mod handle;
 #[cfg(feature = "python")]
 pub(crate) mod host;
 pub(crate) mod parallel;
+pub(crate) mod scan;

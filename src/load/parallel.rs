@@ -67,7 +67,9 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
     order.sort_by_cached_key(|&n| {
         contents[n].inputs().first().map(|run| (run.blob.location().path.clone(), run.offset))
     });
-    let (mut batches, mut bytes, mut effort) = (Vec::<Vec<Piece>>::new(), 0, 0);
+    let mut batches = Vec::<Vec<Piece>>::new();
+    let mut bytes = 0;
+    let mut effort = 0;
     let is_fetched = contents.iter().any(|content| content.is_fetched());
     let in_order = is_fetched.then(|| content::concat(order.iter().map(|&n| contents[n].clone())));
     for content in order {
@@ -101,7 +103,8 @@ pub(crate) fn each<W: Send>(
     progress: Progress<'_>,
 ) -> Result<()> {
     // Workers that wait for a network have to stay close together, within what is read ahead.
-    let (longest, shares) = (if batches.remote.is_some() { 1 } else { RUN }, 2 * workers.len());
+    let longest = if batches.remote.is_some() { 1 } else { RUN };
+    let shares = 2 * workers.len();
     each_in_runs(batches, workers, |left| (left / shares).clamp(1, longest), work, progress)
 }
 
@@ -120,7 +123,8 @@ pub(super) fn each_in_runs<W: Send>(
         starts.push(starts[starts.len() - 1] + size(batch));
     }
     let total = starts[batches.len()];
-    let (next, done) = (AtomicUsize::new(0), AtomicU64::new(0));
+    let next = AtomicUsize::new(0);
+    let done = AtomicU64::new(0);
     let has_failed = AtomicBool::new(false);
     let end_of_run = |start: usize| start + run_length(batches.len() - start);
     let claim = || {
@@ -171,7 +175,8 @@ pub(super) fn each_in_runs<W: Send>(
     std::thread::scope(|scope| {
         // A thread that cannot be started only leaves more for the rest.
         let spawn = |worker| {
-            let (at_work, drain) = (at_work.clone(), &drain);
+            let at_work = at_work.clone();
+            let drain = &drain;
             let job = move || {
                 let _at_work = at_work;
                 drain(worker, &mut |_, _| Ok(()))
@@ -219,7 +224,8 @@ mod tests {
         let check = || assert!(source.0.swap(0, Relaxed) <= 2 * EFFORT);
         for index in [":,::2047", ":,::4000", "::-1,::-300", ":,5", "::2,:3000"] {
             let slice = whole.slice(index).unwrap();
-            let (plain, cast) = (slice.content.clone(), slice.cast(Dtype::F16).content);
+            let plain = slice.content.clone();
+            let cast = slice.cast(Dtype::F16).content;
             let range = content::range(&plain, 1, plain.len() - 1);
             let joined = content::concat([content::bytes(*b"header"), cast.clone(), range.clone()]);
             let contents = [&plain, &cast, &range, &joined];

@@ -2,7 +2,7 @@
 //! under the name of each of the others.
 
 use crate::checkpoint::Checkpoint;
-use crate::error::NameList;
+use crate::text::NameList;
 
 pub(crate) fn is_tie(checkpoint: &Checkpoint, (key, value): (&str, &str)) -> bool {
     key != "format"

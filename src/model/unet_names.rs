@@ -38,7 +38,8 @@ fn in_block(name: &str, steps: u64) -> Option<String> {
         ("output", step) => ("up", step),
         _ => return None,
     };
-    let (block, layer) = (step / steps, step % steps);
+    let block = step / steps;
+    let layer = step % steps;
     let within = match (part, rest.split_once('_')) {
         (_, Some(("op" | "conv", leaf))) => format!("{side}samplers_0_conv_{leaf}"),
         ("0", _) => format!("resnets_{layer}_{rest}"),

@@ -20,7 +20,8 @@ use super::caller::Caller;
 use super::options::Options;
 use super::{daemon, descriptors, point, signals};
 use crate::control;
-use crate::error::{Context, Error, Failure, Result, shown};
+use crate::error::{Context, Error, Failure, Result};
+use crate::text::shown;
 
 /// What a daemon tells its command. Any but a warning is the last.
 #[derive(Serialize, Deserialize)]
@@ -39,7 +40,8 @@ enum Message {
 pub(crate) unsafe fn start(options: &Options, caller: &dyn Caller) -> Result<()> {
     let given = &options.mount_point;
     let (ours, theirs) = UnixStream::pair().context("start the daemon of", given)?;
-    let (command, is_new) = (process::getpid(), point::is_missing(given));
+    let command = process::getpid();
+    let is_new = point::is_missing(given);
     // SAFETY: the process has a single thread, so the child may carry on as it likes.
     let forked = unsafe { libc::fork() };
     if forked < 0 {

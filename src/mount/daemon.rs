@@ -14,13 +14,14 @@ use super::{logging, signals, state};
 use crate::checkpoint::Checkpoint;
 use crate::control::{self, CachedFiles, DaemonInfo};
 use crate::edit::Edits;
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
 use crate::output::spool::recovery;
 use crate::output::target::Target;
 use crate::staging::Staging;
 use crate::storage::{self, mount_table};
+use crate::text::shown;
 
 /// A mount that has been announced, and is yet to be served.
 struct Started {

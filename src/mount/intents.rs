@@ -16,9 +16,9 @@ enum Lifetime {
 
 /// Oldest first.
 #[derive(Default)]
-pub(super) struct Intents(Mutex<Vec<(Ending, Lifetime)>>);
+pub(super) struct EndRequests(Mutex<Vec<(Ending, Lifetime)>>);
 
-impl Intents {
+impl EndRequests {
     pub fn declare(&self, connection: Connection, ending: Ending) {
         let mut intents = self.0.lock();
         intents.retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::edit::Edit;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 #[cfg(target_os = "linux")]
 use crate::format::size::{parse_cache_size, parse_size};
 #[cfg(target_os = "linux")]
@@ -11,6 +11,7 @@ use crate::fs::fuse::{Audience, SessionOptions};
 use crate::plan::SavedPlan;
 use crate::source::Opening;
 use crate::staging::LeftChanges;
+use crate::text::quoted;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
     no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, anonymous, \

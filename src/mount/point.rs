@@ -7,8 +7,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::control;
-use crate::error::{Context, Error, Kind, Result, printable, shown};
+use crate::error::{Context, Error, Kind, Result};
 use crate::storage::{folder_of, mount_table};
+use crate::text::{printable, shown};
 
 const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
 const INSTALL: &str = "install the fuse3 package, for example with `sudo apt install fuse3`";

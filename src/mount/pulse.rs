@@ -13,16 +13,16 @@ pub(super) const TICK: Duration = Duration::from_millis(100);
 
 /// The clocks of the threads that a command is waiting for.
 #[derive(Default)]
-pub(super) struct Pulse(Mutex<Vec<libc::clockid_t>>);
+pub(super) struct ProgressMonitor(Mutex<Vec<libc::clockid_t>>);
 
 /// Its thread counts until this is dropped.
 #[must_use]
-pub(super) struct Watch<'a>(&'a Pulse, libc::clockid_t);
+pub(super) struct Watch<'a>(&'a ProgressMonitor, libc::clockid_t);
 
 /// The processor time that each watched thread had used at one moment.
-pub(super) struct Reading(Vec<(libc::clockid_t, (i64, i64))>);
+pub(super) struct CpuTimes(Vec<(libc::clockid_t, (i64, i64))>);
 
-impl Pulse {
+impl ProgressMonitor {
     pub fn watch_this_thread(&self) -> Option<Watch<'_>> {
         let mut clock = 0;
         // SAFETY: a running thread's own handle is valid, and the call only fills `clock`.
@@ -33,19 +33,19 @@ impl Pulse {
         })
     }
 
-    pub fn read(&self) -> Reading {
+    pub fn read(&self) -> CpuTimes {
         let time_of = |&clock| {
             let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
             // SAFETY: the call only fills `time`.
             unsafe { libc::clock_gettime(clock, &raw mut time) };
             (clock, (time.tv_sec, time.tv_nsec))
         };
-        Reading(self.0.lock().iter().map(time_of).collect())
+        CpuTimes(self.0.lock().iter().map(time_of).collect())
     }
 
     /// Sends a heartbeat if a thread has run since `before`, which is then moved on. It has to be
     /// watched both then and now, so that a brief routine job does not pass for progress.
-    pub fn beat(&self, mut stream: &UnixStream, before: &mut Reading) -> io::Result<()> {
+    pub fn beat(&self, mut stream: &UnixStream, before: &mut CpuTimes) -> io::Result<()> {
         let now = self.read();
         let has_run = now.0.iter().any(|(clock, time)| {
             before.0.iter().any(|(same, earlier)| same == clock && earlier != time)

@@ -7,10 +7,10 @@ use std::thread::spawn;
 
 use parking_lot::Mutex;
 
-use super::intents::{Connection, Intents};
-use super::pulse::{Pulse, TICK};
+use super::intents::{Connection, EndRequests};
+use super::pulse::{ProgressMonitor, TICK};
 use super::state;
-use super::survey::Survey;
+use super::survey::PendingWorker;
 use crate::control::{self, Contact, Request};
 use crate::error::{Context, Result};
 use crate::output::outcome::Outcome;
@@ -26,35 +26,36 @@ pub(super) struct CommandServer {
     pub staging: Arc<Staging>,
     listener: UnixListener,
     pub contact: Contact,
-    pub intents: Intents,
+    pub intents: EndRequests,
     /// Each is alive for as long as its connection.
     followers: Mutex<Vec<Weak<UnixStream>>>,
     /// Of the threads that are syncing or ending the staging.
-    pub pulse: Pulse,
+    pub pulse: ProgressMonitor,
 }
 
 impl CommandServer {
     pub fn listen(staging: Arc<Staging>) -> Result<Arc<Self>> {
-        use std::hash::{BuildHasher, RandomState};
-        let socket = format!("safetfs-{:016x}", RandomState::new().hash_one(std::process::id()));
+        let socket = format!("safetfs-{:016x}", crate::storage::per_process::random());
         let listener =
             control::address(&socket).and_then(|address| UnixListener::bind_addr(&address));
         state::set_outcome(&staging.target.path, None);
         let listener = listener.context("listen for commands about", &staging.target.path)?;
-        let (output, owner) =
-            (staging.target.path.clone().into(), rustix::process::geteuid().as_raw());
-        let (contact, (intents, followers, pulse)) =
-            (Contact { output, owner, socket }, Default::default());
+        let output = staging.target.path.clone().into();
+        let owner = rustix::process::geteuid().as_raw();
+        let contact = Contact { output, owner, socket };
+        let (intents, followers, pulse) = Default::default();
         Ok(Arc::new(Self { staging, listener, contact, intents, followers, pulse }))
     }
 
     pub fn serve(self: Arc<Self>, daemon: Arc<impl Daemon>) {
-        let survey = Arc::new(Survey::start(self.staging.clone()));
+        let survey = Arc::new(PendingWorker::start(self.staging.clone()));
         spawn(move || {
             for (connection, stream) in self.listener.incoming().flatten().enumerate() {
                 let peer = rustix::net::sockopt::socket_peercred(&stream);
                 if peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid()) {
-                    let (server, survey, daemon) = (self.clone(), survey.clone(), daemon.clone());
+                    let server = self.clone();
+                    let survey = survey.clone();
+                    let daemon = daemon.clone();
                     spawn(move || {
                         let _ = server.converse(connection, &stream.into(), &survey, &*daemon);
                         // The command may have been killed between its unmount and confirming it.
@@ -73,7 +74,7 @@ impl CommandServer {
         &self,
         connection: Connection,
         stream: &Arc<UnixStream>,
-        survey: &Survey,
+        survey: &PendingWorker,
         daemon: &impl Daemon,
     ) -> io::Result<()> {
         let mut lines = BufReader::new(&**stream);

@@ -15,13 +15,14 @@ use super::pulse::Watch;
 use super::server::{CommandServer, Daemon};
 use super::{descriptors, point, signals, state};
 use crate::control::{Ending, PATIENCE};
-use crate::error::{Context, Error, Failure, Result, catching_panics, shown};
+use crate::error::{Context, Error, Failure, Result, catching_panics};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
 use crate::output::outcome::{Effect, Outcome, RESUME};
 use crate::output::spool::Report;
 use crate::staging::Staging;
 use crate::storage::mount_table::{self, Mount};
 use crate::tensor::content::Progress;
+use crate::text::shown;
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
@@ -77,11 +78,13 @@ impl Supervisor {
         session: Session,
         signals: Signals,
     ) -> Result<()> {
-        let ((events, queue), lanes) = (mpsc::channel(), session.lanes.clone());
+        let (events, queue) = mpsc::channel();
+        let lanes = session.lanes.clone();
         let (phase, conclusion) = Default::default();
         let this = Self { point, device, server, lanes, events, phase, conclusion };
         let this = Arc::new(this);
-        let (on_signal, on_disconnection) = (this.clone(), this.clone());
+        let on_signal = this.clone();
+        let on_disconnection = this.clone();
         signals::handle(signals, move |signal| on_signal.signalled(signal));
         if let Some(server) = &this.server {
             server.clone().serve(this.clone());
@@ -225,7 +228,8 @@ impl Supervisor {
 
     fn conclude(&self, ending: Ending) -> Result<()> {
         let Some(server) = &self.server else { return Ok(()) };
-        let (staging, _watch) = (&*server.staging, self.watch_this_thread());
+        let staging = &*server.staging;
+        let _watch = self.watch_this_thread();
         // This comes before the conclusion is claimed, so that a signal can overtake it.
         let finished = match ending {
             Ending::Commit => Some(self.reporting(staging, |it| staging.finish(it))),

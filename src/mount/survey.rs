@@ -6,21 +6,21 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 
-use super::pulse::{Pulse, TICK};
+use super::pulse::{ProgressMonitor, TICK};
 use crate::control;
 use crate::error::{Result, catching_panics};
 use crate::staging::{Pending, Staging};
 
-pub(super) struct Survey {
+pub(super) struct PendingWorker {
     /// Each is alive for as long as its command waits.
     askers: Sender<Weak<Sender<Result<Pending>>>>,
-    pulse: Arc<Pulse>,
+    pulse: Arc<ProgressMonitor>,
 }
 
-impl Survey {
+impl PendingWorker {
     pub fn start(staging: Arc<Staging>) -> Self {
         let (askers, queue) = mpsc::channel::<Weak<Sender<_>>>();
-        let pulse = Arc::new(Pulse::default());
+        let pulse = Arc::new(ProgressMonitor::default());
         let of_worker = pulse.clone();
         std::thread::spawn(move || {
             let _watch = of_worker.watch_this_thread();
@@ -34,7 +34,8 @@ impl Survey {
     /// Sends heartbeats until the answer is ready, but only while the worker gets something done.
     pub fn answer(&self, stream: &UnixStream) -> io::Result<()> {
         let (asker, answer) = mpsc::channel();
-        let (asker, mut before) = (Arc::new(asker), self.pulse.read());
+        let asker = Arc::new(asker);
+        let mut before = self.pulse.read();
         self.askers.send(Arc::downgrade(&asker)).map_err(io::Error::other)?;
         loop {
             match answer.recv_timeout(TICK) {

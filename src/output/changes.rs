@@ -23,7 +23,8 @@ pub(crate) struct Changes {
 impl Changes {
     /// What edits have made of a checkpoint since it was opened.
     pub fn of(checkpoint: &Checkpoint) -> Self {
-        let (source, mut changes) = (checkpoint.opened(), Self::default());
+        let source = checkpoint.opened();
+        let mut changes = Self::default();
         let mut is_kept = vec![false; source.tensors.len()];
         for (place, (name, tensor)) in checkpoint.tensors().enumerate() {
             let place = checkpoint.predecessor_of(place).inspect(|&old| is_kept[old] = true);

@@ -13,11 +13,10 @@ use super::disk::stamp::Stamp;
 use super::disk::{Disk, RealDisk};
 use super::format::{self, Format};
 use crate::checkpoint::{Checkpoint, Companions};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
+use crate::format::family::FOREIGN;
 use crate::storage::{self, BlobRef, Location, folder_of};
-
-/// The endings of the formats that safetfs does not write.
-const RESERVED: [&str; 6] = [".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth"];
+use crate::text::shown;
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -82,9 +81,9 @@ impl Target {
     /// Fails if it would make a folder that is named like a file of another format.
     pub(crate) fn check_name(&self) -> Result<()> {
         let name = storage::name_of(&self.path).to_ascii_lowercase();
-        match RESERVED.iter().find(|&ending| name.ends_with(ending)) {
+        match name.rsplit_once('.').map(|(_, ending)| ending).filter(|it| FOREIGN.contains(it)) {
             Some(ending) if self.is_folder && !self.path.is_dir() => {
-                Err(Error::usage(format!("safetfs does not write {ending} files"))
+                Err(Error::usage(format!("safetfs does not write .{ending} files"))
                     .with_hint("give an output that ends in .safetensors, or a folder"))
             }
             _ => Ok(()),
@@ -162,7 +161,8 @@ impl Target {
         let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {
             return Ok(());
         };
-        let (out, path) = (shown(&self.path), shown(&path));
+        let out = shown(&self.path);
+        let path = shown(&path);
         Err(Error::invalid(format!("the output {out} is or holds {path}, which an edit mixes in"))
             .with_hint("give a new output"))
     }

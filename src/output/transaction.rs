@@ -20,9 +20,10 @@ use super::spool::{Spool, unsaved};
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Context, Result, shown};
+use crate::error::{Context, Result};
 use crate::storage::{folder_of, local};
 use crate::tensor::content::Progress;
+use crate::text::shown;
 
 /// What a transaction replaces.
 pub(crate) struct Destination<'a> {

@@ -17,7 +17,7 @@ use super::files::Output;
 use super::sink::{LocalSink, Sink};
 use super::target::Target;
 use crate::checkpoint::{Checkpoint, Derived};
-use crate::error::{Context, Error, Result, quoted, shown};
+use crate::error::{Context, Error, Result};
 use crate::format::dtype::Spec;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
@@ -26,6 +26,7 @@ use crate::storage::{Blob, BlobRef, Location, Version, folder_of};
 use crate::tensor::Tensor;
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, ContentRef, Extent, Progress};
+use crate::text::{quoted, shown};
 
 /// The most that is on the disk twice.
 const STRETCH: u64 = 32 << 20;
@@ -121,13 +122,15 @@ impl Writer {
         let length = |file: &NewFile| file.path.metadata().map_or(0, |status| status.len());
         let lost = self.files.iter().flatten().find(|file| length(file) < file.done);
         let Some(NewFile { path, .. }) = lost else { return Ok(()) };
-        let (path, out) = (shown(path), shown(&self.sink.target.path));
+        let path = shown(path);
+        let out = shown(&self.sink.target.path);
         Err(Error::invalid(format!("{path} had some of the data, and is gone or cut short"))
             .with_hint(format!("{out} was not changed: put that file back, or use a new Writer")))
     }
 
     fn move_data(&mut self, progress: Progress<'_>) -> Result<()> {
-        let (out, disk) = (&self.sink.target.path, &*self.sink.target.disk);
+        let out = &self.sink.target.path;
+        let disk = &*self.sink.target.disk;
         for NewFile { path, content, done } in self.files.iter_mut().flatten() {
             let file = disk.open(path, File::options().write(true).create(*done == 0));
             let file = file.context("write", out)?;

@@ -10,11 +10,12 @@ use super::node::{Node, Plan};
 use super::operation::Operation;
 use super::pin;
 use crate::edit::Input;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
 use crate::storage;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, Content, ContentRef, Visitor};
+use crate::text::shown;
 
 const VERSION: u32 = 1;
 

@@ -99,7 +99,9 @@ pub(super) fn interruptibly<T: Send>(
 ) -> PyResult<T> {
     let mut raised = None;
     let result = py.detach(|| {
-        let (started, fetched, mut bar) = (Instant::now(), traffic::fetched(), None);
+        let started = Instant::now();
+        let fetched = traffic::fetched();
+        let mut bar = None;
         let mut checked = started;
         work(&mut |done, total| {
             if total > 0

@@ -14,7 +14,7 @@ use super::foreign::foreign;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec, any_block};
 use crate::gpu_export::{Buffer, cuda};
-use crate::load::buffer::{Memory, Place};
+use crate::load::buffer::{Address, Memory};
 use crate::load::host::Held;
 use crate::tensor::Tensor;
 
@@ -43,11 +43,11 @@ fn data_type(dtype: Dtype) -> Option<DLDataType> {
 }
 
 /// Pinned memory counts as the CPU's, since torch refuses `kDLCUDAHost`.
-pub(super) fn device(place: Place) -> (u32, i32) {
+pub(super) fn device(place: Address) -> (u32, i32) {
     match place {
-        Place::Host(_) => (DLDeviceType::CPU.0, 0),
-        Place::Cuda { index, .. } => (DLDeviceType::CUDA.0, index as i32),
-        Place::Metal { .. } => (DLDeviceType::METAL.0, 0),
+        Address::Host(_) => (DLDeviceType::CPU.0, 0),
+        Address::Cuda { index, .. } => (DLDeviceType::CUDA.0, index as i32),
+        Address::Metal { .. } => (DLDeviceType::METAL.0, 0),
     }
 }
 
@@ -70,7 +70,8 @@ pub(super) fn export<M: ManagedTensorBase>(
         }
         *last /= u64::from(dtype.lanes);
     }
-    let ((kind, device_id), data) = (device(buffer.memory.place()), buffer.handle());
+    let (kind, device_id) = device(buffer.memory.place());
+    let data = buffer.handle();
     let mut tensor =
         Dynamic::compact(shape).prepare_as::<M>().map_err(refusal)?.initialize(Box::new(buffer));
     tensor
@@ -92,8 +93,8 @@ struct OnGpu {
 }
 
 impl Memory for OnGpu {
-    fn place(&self) -> Place {
-        Place::Cuda { index: self.index, address: self.held.address as u64 }
+    fn place(&self) -> Address {
+        Address::Cuda { index: self.index, address: self.held.address as u64 }
     }
 
     unsafe fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -113,7 +114,8 @@ pub(super) fn import(producer: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     })?;
     let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
     let view = imported.validate().map_err(refusal)?;
-    let (theirs, device) = (view.dtype(), view.device());
+    let theirs = view.dtype();
+    let device = view.device();
     let parts = |each: DLDataType| (each.code.0, each.bits, each.lanes);
     let dtype =
         Dtype::ALL.iter().find(|&&dtype| data_type(dtype).map(parts) == Some(parts(theirs)));

@@ -43,7 +43,7 @@ mod _native {
     /// "548.1 MB".
     #[pyo3::pyfunction]
     fn in_units(bytes: u64) -> String {
-        crate::error::in_units(bytes)
+        crate::text::in_units(bytes)
     }
 
     /// The header's name for a dtype, however it is spelt.

@@ -14,7 +14,7 @@ use super::planned::{Planned, Reduced};
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::edit::{Input, Role};
-use crate::error::{Context, Error, Result, counted, in_units, nearest, quoted, shown};
+use crate::error::{Context, Error, Result};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
 use crate::plan::{Operation, Plan, Secrets};
@@ -22,6 +22,7 @@ use crate::quantized::Scales;
 use crate::source::Opening;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
+use crate::text::{counted, in_units, nearest, quoted, shown};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Source(pub Arc<Checkpoint>, Plan);
@@ -132,7 +133,8 @@ impl Source {
 
     #[staticmethod]
     fn from_bytes(data: PyBackedBytes) -> PyResult<Self> {
-        let (address, length) = (data.as_ptr() as usize, data.len() as u64);
+        let address = data.as_ptr() as usize;
+        let length = data.len() as u64;
         // SAFETY: those are the bytes of `data`, which never move while it is held.
         let whole = unsafe { Buffer::new(Arc::new(Held { address, _owner: data }), length) };
         let whole: ContentRef = Arc::new(whole);

@@ -15,7 +15,7 @@ use super::exclusive::Exclusive;
 use super::lazy::{Lazy, tensors};
 use crate::format::dtype::{Dtype, Spec};
 use crate::gpu_export::{self, Buffer, Device};
-use crate::load::buffer::Place;
+use crate::load::buffer::Address;
 use crate::load::host;
 
 /// A tensor in memory, for any DLPack consumer. On the host it is also a buffer of bytes.
@@ -43,8 +43,8 @@ pub(super) fn read(
     writable: bool,
     unaligned: bool,
 ) -> PyResult<Vec<Tensor>> {
-    let (tensors, mapped) =
-        (tensors(lazies), mapped.then_some(host::Mapped { writable, unaligned }));
+    let tensors = tensors(lazies);
+    let mapped = mapped.then_some(host::Mapped { writable, unaligned });
     let buffers = interruptibly(py, |progress| host::load(&tensors, mapped, progress))?;
     Ok(wrap(tensors, buffers, writable))
 }
@@ -97,9 +97,9 @@ impl Exporter {
 impl Tensor {
     fn gpu(&self) -> Option<Device> {
         match self.buffer.memory.place() {
-            Place::Host(_) => None,
-            Place::Cuda { index, .. } => Some(Device::Cuda(index)),
-            Place::Metal { .. } => Some(Device::Metal),
+            Address::Host(_) => None,
+            Address::Cuda { index, .. } => Some(Device::Cuda(index)),
+            Address::Metal { .. } => Some(Device::Metal),
         }
     }
 
@@ -157,7 +157,8 @@ impl Tensor {
 
     /// A NumPy array of its dtype and shape, over the same memory unless that is a CUDA device's.
     fn numpy<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, tensor) = (this.py(), this.get());
+        let py = this.py();
+        let tensor = this.get();
         let (buffer, writable) = match tensor.gpu() {
             Some(Device::Cuda(_)) => (tensor.copy_to(py, None)?, true),
             _ => (tensor.buffer.clone(), tensor.writable),
@@ -229,12 +230,13 @@ impl Tensor {
         flags: c_int,
     ) -> PyResult<()> {
         let tensor = this.get();
-        let (Place::Host(address) | Place::Metal { contents: address, .. }) =
+        let (Address::Host(address) | Address::Metal { contents: address, .. }) =
             tensor.buffer.memory.place()
         else {
             return Err(PyBufferError::new_err(format!("the tensor is on {}", tensor.device())));
         };
-        let (length, read_only) = (tensor.nbytes() as isize, c_int::from(!tensor.writable));
+        let length = tensor.nbytes() as isize;
+        let read_only = c_int::from(!tensor.writable);
         // SAFETY: Python gives a view to fill, which then holds `this` and so the memory.
         match unsafe {
             pyo3::ffi::PyBuffer_FillInfo(

@@ -13,7 +13,7 @@ use crate::tensor::lru::LruCache;
 pub(super) const WHOLE: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
-pub(super) enum Operation {
+pub(super) enum Arithmetic {
     Times,
     Over,
     Minus,
@@ -64,7 +64,7 @@ impl Blocks {
     pub fn apply(
         &self,
         values: Formula,
-        operation: Operation,
+        operation: Arithmetic,
         numbers: Formula,
     ) -> Result<Formula> {
         let &[.., rows, columns] = &*values.shape else {
@@ -80,8 +80,11 @@ impl Blocks {
                 self.width.min(columns)
             )));
         }
-        let (height, width, order) = (self.height, self.width.min(columns), self.order.clone());
-        let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
+        let height = self.height;
+        let width = self.width.min(columns);
+        let order = self.order.clone();
+        let down = rows.div_ceil(height);
+        let across = columns.div_ceil(width);
         let row_start = move |row: u64| (row / rows * down + row % rows / height) * across;
         let mut values = values.reading(&numbers.inputs);
         if let Some(order) = &order {
@@ -91,7 +94,8 @@ impl Blocks {
             let last = first + values.len() as u64 - 1;
             let order = order.as_ref().map(|order| order.read(width, across)).transpose()?;
             let order = order.as_deref().and_then(Option::as_deref);
-            let (top, bottom) = (first / columns, last / columns);
+            let top = first / columns;
+            let bottom = last / columns;
             let (left, right) = if top == bottom && order.is_none() {
                 (first % columns / width, last % columns / width + 1)
             } else {
@@ -122,8 +126,13 @@ impl Blocks {
 }
 
 /// Each of `values`, combined with the only one of `number`.
-pub(super) fn apply_one(values: Formula, operation: Operation, number: Formula) -> Result<Formula> {
-    let (shape, count) = (values.shape.clone(), values.count());
+pub(super) fn apply_one(
+    values: Formula,
+    operation: Arithmetic,
+    number: Formula,
+) -> Result<Formula> {
+    let shape = values.shape.clone();
+    let count = values.count();
     let applied = Blocks::new(1, WHOLE).apply(values.reshaped([1, count]), operation, number)?;
     Ok(applied.reshaped(shape))
 }
@@ -131,7 +140,7 @@ pub(super) fn apply_one(values: Formula, operation: Operation, number: Formula) 
 impl ColumnOrder {
     fn read(&self, width: u64, count: u64) -> Result<Arc<Option<Vec<u32>>>> {
         self.checked.get(0, self.groups.nbytes(), || {
-            let groups = self.groups.integers(0, self.groups.elements() as usize)?;
+            let groups = self.groups.read_integers(0, self.groups.elements() as usize)?;
             if let Some(group) = groups.iter().find(|group| !(0..count.into()).contains(*group)) {
                 let message =
                     format!("a quantized weight has {count} groups, and uses group {group}");
@@ -146,12 +155,12 @@ impl ColumnOrder {
 
 /// `values` begin `skip` into a block. Each block is `width` long, and has one of `numbers`.
 #[multiversion(targets("x86_64+avx2"))]
-fn combine(operation: Operation, values: &mut [f32], skip: usize, width: usize, numbers: &[f32]) {
+fn combine(operation: Arithmetic, values: &mut [f32], skip: usize, width: usize, numbers: &[f32]) {
     match operation {
-        Operation::Times => each(values, skip, width, numbers, |value, number| value * number),
-        Operation::Over => each(values, skip, width, numbers, |value, number| value / number),
-        Operation::Minus => each(values, skip, width, numbers, |value, number| value - number),
-        Operation::Plus => each(values, skip, width, numbers, |value, number| value + number),
+        Arithmetic::Times => each(values, skip, width, numbers, |value, number| value * number),
+        Arithmetic::Over => each(values, skip, width, numbers, |value, number| value / number),
+        Arithmetic::Minus => each(values, skip, width, numbers, |value, number| value - number),
+        Arithmetic::Plus => each(values, skip, width, numbers, |value, number| value + number),
     }
 }
 

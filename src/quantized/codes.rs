@@ -10,7 +10,7 @@ use crate::tensor::formula::{Formula, by_rows};
 
 /// What each code stands for.
 #[derive(Clone)]
-pub(super) enum Meaning {
+pub(super) enum Codebook {
     /// Itself, plus this.
     Plus(i32),
     /// The next code, and zero after the last.
@@ -21,14 +21,14 @@ pub(super) enum Meaning {
     Listed(Tensor),
 }
 
-impl Meaning {
+impl Codebook {
     fn table(&self, bits: usize) -> Result<[f32; 256]> {
         Ok(match self {
             Self::Plus(more) => std::array::from_fn(|code| (code as i32 + more) as f32),
             Self::Next => std::array::from_fn(|code| ((code + 1) % (1 << bits)) as f32),
             Self::E2M1 => *small_floats::table(Dtype::F4),
             Self::Listed(list) => {
-                let list = list.singles(0, 16)?;
+                let list = list.read_f32(0, 16)?;
                 std::array::from_fn(|code| list[code % 16])
             }
         })
@@ -40,10 +40,12 @@ pub(super) fn along_rows(
     packed: &Tensor,
     bits: u64,
     columns: u64,
-    meaning: Meaning,
+    meaning: Codebook,
 ) -> Result<Formula> {
-    let (mut shape, content) = (packed.shape().to_vec(), packed.content.clone());
-    let (elements, width) = (shape.pop().unwrap_or_default(), packed.dtype().bits());
+    let mut shape = packed.shape().to_vec();
+    let content = packed.content.clone();
+    let elements = shape.pop().unwrap_or_default();
+    let width = packed.dtype().bits();
     if !(1..=8).contains(&bits) || columns.saturating_mul(bits).div_ceil(width) != elements {
         return Err(Error::invalid(format!(
             "a row of {} does not hold {columns} codes of {bits} bits",
@@ -59,7 +61,8 @@ pub(super) fn along_rows(
         let end = byte_of(last / columns, last % columns / 8 + 1).min(content.len());
         let mut bytes = vec![0; (end - start) as usize + 16];
         content.read_at(start, &mut bytes[..(end - start) as usize])?;
-        let (decoder, mut values) = (Decoder::new(bits as usize, &meaning)?, vec![0.0; count]);
+        let decoder = Decoder::new(bits as usize, &meaning)?;
+        let mut values = vec![0.0; count];
         for (row, column, part) in by_rows(first, &mut values, columns) {
             let bytes = &bytes[(byte_of(row, column / 8) - start) as usize..];
             decoder.decode(bytes, column as usize % 8, part);
@@ -76,9 +79,9 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn new(bits: usize, meaning: &Meaning) -> Result<Self> {
+    fn new(bits: usize, meaning: &Codebook) -> Result<Self> {
         let table = meaning.table(bits)?;
-        let shifts = if matches!(meaning, Meaning::Listed(_)) { [4, 0] } else { [0, 4] };
+        let shifts = if matches!(meaning, Codebook::Listed(_)) { [4, 0] } else { [0, 4] };
         let pairs = std::array::from_fn(|byte| shifts.map(|shift| table[byte >> shift & 15]));
         Ok(Self { bits, table, pairs })
     }
@@ -121,15 +124,18 @@ impl Decoder {
 
 /// Each word of `packed` has the 4-bit codes of eight rows, for one column. `packed` is stored as
 /// [columns, rows / 8], and the code of row `n` of the eight is nibble `order[n]`.
-pub(super) fn down_columns(packed: &Tensor, order: [u32; 8], meaning: Meaning) -> Formula {
+pub(super) fn down_columns(packed: &Tensor, order: [u32; 8], meaning: Codebook) -> Formula {
     let words = packed.matrix_transposed();
-    let (mut shape, content) = (words.shape().to_vec(), words.content.clone());
+    let mut shape = words.shape().to_vec();
+    let content = words.content.clone();
     let last = shape.len() - 1;
     shape[last - 1] *= 8;
     let columns = shape[last];
     Formula::new(shape, &content, move |first, count| {
-        let (table, mut values) = (meaning.table(4)?, vec![0.0; count]);
-        let (mut known, mut row_of_words) = (None, Vec::new());
+        let table = meaning.table(4)?;
+        let mut values = vec![0.0; count];
+        let mut known = None;
+        let mut row_of_words = Vec::new();
         for (row, column, part) in by_rows(first, &mut values, columns) {
             let wanted = (row / 8 * columns + column, part.len());
             if known.replace(wanted) != Some(wanted) {

@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 use crate::checkpoint::{Checkpoint, Component};
-use crate::error::{Defect, Error, Result, quoted, shown};
+use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
 use crate::model::layers::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
+use crate::text::{quoted, shown};
 
 /// Where a config has the settings. The first is MLX's, which writes the second too.
 pub(crate) const CONFIG_KEYS: [&str; 3] =
@@ -18,7 +19,7 @@ pub(crate) const SETTINGS_FILES: [(&str, &str); 3] = [
     ("hf_quant_config.json", "modelopt"),
 ];
 
-pub(super) struct Part<'a> {
+pub(super) struct ComponentView<'a> {
     pub checkpoint: &'a Checkpoint,
     /// With which the names of its tensors begin.
     pub prefix: String,
@@ -29,9 +30,10 @@ pub(super) struct Part<'a> {
     has_transposing: bool,
 }
 
-impl<'a> Part<'a> {
+impl<'a> ComponentView<'a> {
     pub fn of(checkpoint: &'a Checkpoint, component: &Component) -> Result<Self> {
-        let (prefix, settings) = (component.prefix(), Value::Null);
+        let prefix = component.prefix();
+        let settings = Value::Null;
         let mut part = Self { checkpoint, prefix, method: None, settings, has_transposing: false };
         let path = component.path("config.json".into());
         if let Some(config) = checkpoint.config(&path)? {

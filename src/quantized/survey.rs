@@ -4,17 +4,18 @@ use std::collections::HashSet;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::part::{Part, unknown};
+use super::part::{ComponentView, unknown};
 use super::scales::{OF_CACHE, Scales, module_and_leaf};
 use super::schemes;
 use super::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList, Result, counted, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::format::shard_index::ShardName;
 use crate::storage::{BlobRef, map_overlapping};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::text::{NameList, counted, quoted};
 
 /// So many weights that cannot be dequantized are explained. A model's are usually all alike.
 const EXPLAINED: usize = 3;
@@ -52,11 +53,12 @@ pub(crate) struct Survey {
 impl Survey {
     /// It reads the configs, and the few tensors that describe others.
     pub fn of(checkpoint: &Checkpoint) -> Self {
-        let (mut survey, scales) = (Self::default(), Scales::of(checkpoint));
+        let mut survey = Self::default();
+        let scales = Scales::of(checkpoint);
         // Most checkpoints are plain, and their configs need not be fetched.
         if checkpoint.tensors().any(|(name, tensor)| is_suspect(&scales, name, tensor)) {
             for component in &checkpoint.origin.layout.components {
-                let part = Part::of(checkpoint, component);
+                let part = ComponentView::of(checkpoint, component);
                 if let Err(error) = part.and_then(|part| survey.add(&part, &scales)) {
                     survey.mistakes.push(error);
                 }
@@ -87,7 +89,7 @@ impl Survey {
         counts.fold(0, u64::saturating_add)
     }
 
-    fn add(&mut self, part: &Part<'_>, scales: &Scales<'_>) -> Result<()> {
+    fn add(&mut self, part: &ComponentView<'_>, scales: &Scales<'_>) -> Result<()> {
         if !part.tensors().any(|(name, tensor)| is_suspect(scales, name, tensor)) {
             return Ok(());
         }
@@ -112,7 +114,8 @@ impl Survey {
             let plain = pieces.take(name).and_then(|_| (scheme.plain)(&mut pieces));
             Ok(plain.and_then(|plain| with_free_name(plain, &pieces)).map(|it| (it, pieces.taken)))
         })?;
-        let (mut failures, mut causes) = (0, HashSet::new());
+        let mut failures = 0;
+        let mut causes = HashSet::new();
         for (&(name, ..), found) in coded.iter().zip(found) {
             match found {
                 Ok((plain, taken)) => {
@@ -137,7 +140,7 @@ impl Survey {
     }
 
     /// What only a quantized model has a use for, though no weight's values depend on it.
-    fn add_unused(&mut self, part: &Part<'_>, scales: &Scales<'_>) {
+    fn add_unused(&mut self, part: &ComponentView<'_>, scales: &Scales<'_>) {
         let has_cache_scheme = part.settings["kv_cache_scheme"].is_object();
         let is_unused = |&(name, tensor): &(&str, &Tensor)| {
             let leaf = leaf_of(name);
@@ -155,8 +158,9 @@ impl Survey {
     }
 
     /// FP8 that was only cast. One whose scale an edit has dropped is not that.
-    fn add_unscaled(&mut self, part: &Part<'_>) {
-        let (checkpoint, opened) = (part.checkpoint, part.checkpoint.opened());
+    fn add_unscaled(&mut self, part: &ComponentView<'_>) {
+        let checkpoint = part.checkpoint;
+        let opened = part.checkpoint.opened();
         let scaled = Scales::of(opened).scaled_modules(opened);
         for (name, tensor) in part.tensors().filter(|(_, tensor)| tensor.dtype().is_small_float()) {
             let (module, _) = module_and_leaf(checkpoint.name_when_opened(name));
@@ -213,7 +217,8 @@ impl Survey {
 
 /// Whether a plain model would hardly have it. Block types need no survey.
 fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
-    let (dtype, is_matrix) = (tensor.dtype(), tensor.shape().len() > 1);
+    let dtype = tensor.dtype();
+    let is_matrix = tensor.shape().len() > 1;
     let is_named_as_weight = || ["weight", "qweight", "weight_packed"].contains(&leaf_of(name));
     let is_coded = dtype.is_integer() && dtype != Dtype::Bool && is_matrix && is_named_as_weight();
     !dtype.is_block() && (is_coded || scales.is_quantized(name, dtype))

@@ -1,12 +1,13 @@
 //! One quantized weight, as a scheme puts it together.
 
-use super::part::Part;
+use super::part::ComponentView;
 use super::scales::module_and_leaf;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::format::json;
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::text::quoted;
 
 pub(super) struct Scheme {
     /// Its `quant_method` in a config.
@@ -14,7 +15,7 @@ pub(super) struct Scheme {
     /// Whether its tensors mean nothing certain without one.
     pub needs_config: bool,
     /// Whether a tensor has the codes of one of its weights.
-    pub has_codes: fn(&Part<'_>, &str, &Tensor) -> bool,
+    pub has_codes: fn(&ComponentView<'_>, &str, &Tensor) -> bool,
     pub plain: fn(&mut Pieces<'_>) -> Result<Plain>,
 }
 
@@ -37,7 +38,7 @@ impl Plain {
 
 /// Gives a scheme the tensors of one weight, and notes which they were.
 pub(super) struct Pieces<'a> {
-    pub part: &'a Part<'a>,
+    pub part: &'a ComponentView<'a>,
     /// The name of the tensor that holds the codes.
     pub name: &'a str,
     pub codes: &'a Tensor,

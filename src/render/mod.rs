@@ -1,10 +1,7 @@
-//! A tensor in other forms: `.npy`, text, statistics, pictures and comparisons.
+//! A tensor in other forms: `.npy`, text, statistics and pictures.
 
-pub(crate) mod compare;
 mod npy;
 mod picture;
-pub(crate) mod renames;
-mod scan;
 pub(crate) mod stats;
 mod text;
 
@@ -18,8 +15,8 @@ pub(crate) fn slice_file(tensor: &Tensor, file_name: &str) -> Result<ContentRef>
     let suffixes = [".stats.json", ".json", ".npy", ".txt", ".png"];
     let suffix =
         suffixes.into_iter().find(|suffix| file_name.ends_with(suffix)).unwrap_or_default();
-    let (index, is_raw) =
-        (&file_name[..file_name.len() - suffix.len()], matches!(suffix, "" | ".json"));
+    let index = &file_name[..file_name.len() - suffix.len()];
+    let is_raw = matches!(suffix, "" | ".json");
     let slice = if is_raw { tensor.slice(index)? } else { tensor.decoded().slice(index)? };
     if !is_raw {
         slice.check_has_values()?;

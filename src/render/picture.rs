@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::scan::{scan, summary};
 use crate::error::{Error, Result};
+use crate::load::scan::{scan, summary};
 use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
 
@@ -64,10 +64,11 @@ fn extremes(
 ) -> Result<Vec<f64>> {
     let cells: Vec<_> = (0..down.cells * across.cells).map(|_| AtomicU64::new(0)).collect();
     let visit = |_, mut element: u64, count| {
-        let values = tensor.doubles(element, count)?;
+        let values = tensor.read_f64(element, count)?;
         let mut values = &values[..];
         while !values.is_empty() {
-            let (row, column) = (element / across.elements, element % across.elements);
+            let row = element / across.elements;
+            let column = element % across.elements;
             let cell = across.cell_of(column);
             let length = (across.start_of(cell + 1) - column).min(values.len() as u64);
             let run;

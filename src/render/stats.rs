@@ -3,8 +3,8 @@
 use multiversion::multiversion;
 use serde_json::{Value, json};
 
-use super::scan::{scan, summary};
 use crate::error::Result;
+use crate::load::scan::{scan, summary};
 use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
 
@@ -33,8 +33,9 @@ pub(crate) struct Stats {
 
 impl Stats {
     fn merge(self, other: Self) -> Self {
-        let (nan, inf, zeros) =
-            (self.nan + other.nan, self.inf + other.inf, self.zeros + other.zeros);
+        let nan = self.nan + other.nan;
+        let inf = self.inf + other.inf;
+        let zeros = self.zeros + other.zeros;
         let before = self.finite + self.nan + self.inf;
         let first_non_finite =
             self.first_non_finite.or(other.first_non_finite.map(|at| before + at));
@@ -43,8 +44,8 @@ impl Stats {
             return Self { nan, inf, first_non_finite, zeros, ..of_finite };
         }
         let finite = self.finite + other.finite;
-        let (own, theirs) =
-            (self.finite as f64 / finite as f64, other.finite as f64 / finite as f64);
+        let own = self.finite as f64 / finite as f64;
+        let theirs = other.finite as f64 / finite as f64;
         let half_gap = other.mean / 2.0 - self.mean / 2.0;
         let within = (own.sqrt() * self.std).hypot(theirs.sqrt() * other.std);
         Self {
@@ -63,18 +64,18 @@ impl Stats {
 
     fn of_block(tensor: &Tensor, first: u64, count: usize) -> Result<Self> {
         let dtype = tensor.dtype();
-        if dtype.fits_single() {
-            return Ok(Self::of_values(tensor.singles(first, count)?));
+        if dtype.fits_f32() {
+            return Ok(Self::of_values(tensor.read_f32(first, count)?));
         }
         if dtype.is_integer() && dtype.bits() == 64 {
-            let values = tensor.integers(first, count)?;
+            let values = tensor.read_integers(first, count)?;
             let exact = values.iter().copied().min().zip(values.iter().copied().max());
             return Ok(Self {
                 exact,
                 ..Self::of_values(values.iter().map(|&v| v as f64).collect())
             });
         }
-        let mut values = tensor.doubles(first, count)?;
+        let mut values = tensor.read_f64(first, count)?;
         let stats = Self::of_values(values.clone());
         // Squares of these would leave the range of an f64. A power of two scales them exactly.
         let scale = match stats.min.abs().max(stats.max.abs()) {
@@ -94,7 +95,8 @@ impl Stats {
         if stats.mean.is_finite() {
             return stats;
         }
-        let (count, nan) = (values.len(), values.iter().filter(|&&v| v.into().is_nan()).count());
+        let count = values.len();
+        let nan = values.iter().filter(|&&v| v.into().is_nan()).count();
         let first_non_finite =
             values.iter().position(|&v| !v.into().is_finite()).map(|at| at as u64);
         values.retain(|&value| value.into().is_finite());
@@ -153,7 +155,8 @@ float!(f64, i64);
 /// Right only if all `values` are finite; otherwise the mean is not.
 fn moments<T: Float>(values: &[T]) -> Stats {
     let Some(&first) = values.first() else { return Stats::default() };
-    let ((min, max, zeros), count) = (extremes(first, values), values.len() as f64);
+    let (min, max, zeros) = extremes(first, values);
+    let count = values.len() as f64;
     let mean = sum_of(values, |value| value) / count;
     // Rounding could otherwise put the mean of equal values beside them.
     let mean = if mean.is_finite() { mean.clamp(min, max) } else { mean };
@@ -171,7 +174,9 @@ fn moments<T: Float>(values: &[T]) -> Stats {
 
 #[multiversion(targets("x86_64+avx2"))]
 fn extremes<T: Float>(first: T, values: &[T]) -> (f64, f64, u32) {
-    let (mut low, mut high, mut zeros) = (first.key(), first.key(), 0);
+    let mut low = first.key();
+    let mut high = first.key();
+    let mut zeros = 0;
     for &value in values {
         (low, high) = (low.min(value.key()), high.max(value.key()));
         zeros += u32::from(value.is_zero());

@@ -40,7 +40,8 @@ fn push_float(cell: &mut String, value: f64, (decimals, digits): (usize, usize))
 }
 
 pub(super) fn content(tensor: Tensor) -> ContentRef {
-    let (dtype, width) = (tensor.dtype(), width(tensor.dtype()));
+    let dtype = tensor.dtype();
+    let width = width(tensor.dtype());
     let kind = dtype.number_kind();
     let line = tensor.shape().last().copied().unwrap_or(1);
     records(tensor.content.clone(), tensor.elements(), width + 1, move |first, out| {
@@ -62,10 +63,10 @@ pub(super) fn content(tensor: Tensor) -> ContentRef {
             Ok(())
         };
         if dtype.is_integer() {
-            let values = tensor.integers(first, count)?;
+            let values = tensor.read_integers(first, count)?;
             return fill(&|cell, number| cell.push_str(&values[number].to_string()));
         }
-        let values = tensor.complexes(first, count)?;
+        let values = tensor.read_complex(first, count)?;
         fill(&|cell, number| {
             let [real, imaginary] = values[number];
             push_float(cell, real, if kind == NumberKind::Double { DOUBLE } else { SINGLE });

@@ -9,11 +9,12 @@ use super::settings;
 use super::shard_set::ShardSet;
 use super::shards::{Listing, open_file};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::storage::Location;
+use crate::text::{NameList, quoted};
 
 /// What could be the checkpoint of a folder.
 pub(super) struct Candidates {
@@ -36,7 +37,8 @@ enum Form {
 
 impl Candidates {
     pub fn of(folder: &Location, family: Family) -> Result<Self> {
-        let (mut all, mut subfolders) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut subfolders = Vec::new();
         let mut sets = BTreeMap::<_, BTreeMap<u32, Location>>::new();
         let mut paths = folder.list()?;
         // Of two files that would get one name, the one that loaders look for counts.
@@ -148,7 +150,8 @@ impl Candidates {
 
     /// Why [`Candidates::open`] gave nothing.
     pub fn refusal(&self, variant: Option<&str>) -> Error {
-        let (folder, mut lines) = (&self.folder, String::new());
+        let folder = &self.folder;
+        let mut lines = String::new();
         self.describe(3, &mut lines);
         if lines.is_empty() {
             return Error::invalid(format!(

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, shown};
-use crate::storage::{Found, is_absence};
+use crate::error::{Context, Error, Result};
+use crate::storage::{PathState, is_absence};
+use crate::text::shown;
 
 const FILE_NAME: &str = ".safetfs.commit";
 const VERSION: u32 = 1;
@@ -27,8 +28,8 @@ pub(crate) struct CommitMarker {
 pub(crate) struct MarkedFile {
     /// Relative to the folder.
     pub path: PathBuf,
-    pub old: Found,
-    pub new: Found,
+    pub old: PathState,
+    pub new: PathState,
 }
 
 impl CommitMarker {
@@ -76,10 +77,10 @@ impl CommitMarker {
         for file in &self.files {
             let path = folder.join(&file.path);
             if path.starts_with(scope) {
-                let now = Found::at(&path)?;
+                let now = PathState::at(&path)?;
                 all_old &= now == file.old;
                 all_new &= now == file.new;
-                all_gone &= now == Found::Nothing;
+                all_gone &= now == PathState::Nothing;
             }
         }
         Ok(!(all_old || all_new || all_gone))

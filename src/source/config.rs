@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::{Result, shown};
+use crate::error::Result;
 use crate::format::config::Config;
 use crate::storage::Location;
 use crate::tensor::content::{self, ContentRef};
+use crate::text::shown;
 
 impl Checkpoint {
     /// The companion at `relative`, as edits have left it. It is found even if companions have not

@@ -50,8 +50,8 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     if let Some(checkpoint) = open(&safetensors)? {
         return Ok(checkpoint);
     }
-    let (torch, gguf) =
-        (Candidates::of(folder, Family::Torch)?, Candidates::of(folder, Family::Gguf)?);
+    let torch = Candidates::of(folder, Family::Torch)?;
+    let gguf = Candidates::of(folder, Family::Gguf)?;
     let opened = if torch.has_usual_name() {
         open(&torch)?
     } else if let Some(distributed) = container::dcp::open(folder)? {

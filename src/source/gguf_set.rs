@@ -36,8 +36,8 @@ pub(super) fn forget_numbers(parts: &mut [Checkpoint]) {
 
 /// Fails if it is a set that lacks files or tensors.
 pub(super) fn check_whole(checkpoint: &Checkpoint) -> Result<()> {
-    let (files, tensors) =
-        (checkpoint.origin.files(), checkpoint.tensors.len() + checkpoint.unsupported.len());
+    let files = checkpoint.origin.files();
+    let tensors = checkpoint.tensors.len() + checkpoint.unsupported.len();
     for (key, count, what) in
         [(SPLIT_COUNT, files.len(), "files"), (SPLIT_TENSORS, tensors, "tensors")]
     {

@@ -2,14 +2,16 @@
 
 use std::fmt::Write as _;
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::json;
 use crate::storage::Location;
 use crate::tensor::content;
+use crate::text::quoted;
 
 /// The snapshot that `folder` means, if it is such a repository.
 pub(super) fn snapshot(folder: &Location) -> Result<Option<Location>> {
-    let (snapshots, main) = (folder.join("snapshots"), folder.join("refs/main"));
+    let snapshots = folder.join("snapshots");
+    let main = folder.join("refs/main");
     let is_named = |at: &Location| at.name().starts_with("models--");
     if !snapshots.is_folder() || !(is_named(folder) || is_named(&folder.resolved()?)) {
         return Ok(None);

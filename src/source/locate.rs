@@ -5,10 +5,11 @@ use std::path::Path;
 use crate::checkpoint::Checkpoint;
 use crate::container::is_mounted_tree;
 use crate::container::raw_folder::raw_file;
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::format::{names, tree_index};
 use crate::storage::local;
 use crate::tensor::Tensor;
+use crate::text::shown;
 
 impl Tensor {
     /// Opens a raw file that has a sidecar, such as `MNT/tensors/NAME` or `MNT/slices/NAME/0:4`.

@@ -4,18 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::NameList;
 use crate::format::json;
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::format::shard_index::Members;
 use crate::format::string_map::StringMap;
+use crate::text::NameList;
 
 /// Of two values for a key the first counts, and a warning says where they are.
 pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>) {
     let mut all =
         parts.iter().zip(0_usize..).filter_map(|(part, n)| Some((part.metadata.as_ref()?, n)));
     let Some((first, first_number)) = all.next() else { return (None, None) };
-    let (mut merged, mut conflicts) = (first.clone(), StringMap::default());
+    let mut merged = first.clone();
+    let mut conflicts = StringMap::default();
     let mut files = BTreeSet::new();
     // Each part that added keys, with how many the merged metadata had before.
     let mut givers = vec![(0, first_number)];

@@ -10,8 +10,9 @@ use indexmap::IndexSet;
 
 use super::commit_marker::CommitMarker;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Kind, Result, shown};
+use crate::error::{Error, Kind, Result};
 use crate::storage::{self, BlobRef, Location, folder_of};
+use crate::text::shown;
 
 const ATTEMPTS: usize = 10;
 /// How long a reader waits for a running commit, whose steps are only renames and syncs.

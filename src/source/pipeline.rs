@@ -10,11 +10,12 @@ use serde::de::IgnoredAny;
 use super::candidates::Candidates;
 use super::{settings, shards};
 use crate::checkpoint::{Checkpoint, Component, StoredIn};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::json::Collected;
 use crate::format::shard_index::{Members, inside_folder};
 use crate::storage::Location;
+use crate::text::quoted;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a module such as {\"path\": \"1_Pooling\"}")]
@@ -100,7 +101,8 @@ pub(super) fn open(
     if parts.has_top {
         return Ok(None);
     }
-    let (mut found, mut companion_folders) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut companion_folders = Vec::new();
     for part in parts.folders {
         let candidates = Candidates::of(&folder.join(&part), family)?;
         // A dot ends the prefix of a tensor's name.
@@ -112,7 +114,8 @@ pub(super) fn open(
     if !found.iter().any(|(_, each)| variant.is_none_or(|variant| each.has_variant(variant))) {
         return Ok(None);
     }
-    let (mut opened, mut components) = (Vec::new(), Vec::new());
+    let mut opened = Vec::new();
+    let mut components = Vec::new();
     for (name, candidates) in found {
         let variant = variant.filter(|variant| candidates.has_variant(variant));
         let mut part = candidates.open(variant)?.ok_or_else(|| candidates.refusal(variant))?;

@@ -10,12 +10,13 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn};
-use crate::error::{Defect, Result, quoted};
+use crate::error::{Defect, Result};
 use crate::format::dtype::Spec;
 use crate::format::json;
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::tensor::Tensor;
-use crate::tensor::assembled::{Piece, assemble};
+use crate::tensor::assembled::{Fragment, assemble};
+use crate::text::quoted;
 
 #[derive(Deserialize)]
 struct Sharding {
@@ -50,7 +51,7 @@ impl Corners {
         for (part, corners) in parts.iter().zip(&self.0) {
             for (name, tensor) in part.tensors() {
                 let corner = corners[name].saved_offsets.clone();
-                pieces.entry(name).or_default().push(Piece { corner, tensor: tensor.clone() });
+                pieces.entry(name).or_default().push(Fragment { corner, tensor: tensor.clone() });
             }
         }
         let tensors = pieces.into_iter().map(|(name, pieces)| {
@@ -87,9 +88,10 @@ impl Corners {
     }
 }
 
-fn whole_of(pieces: &[Piece]) -> Result<Tensor, Defect> {
-    let (first, mut shape) = (&pieces[0].tensor, vec![0; pieces[0].tensor.shape().len()]);
-    for Piece { corner, tensor } in pieces {
+fn whole_of(pieces: &[Fragment]) -> Result<Tensor, Defect> {
+    let first = &pieces[0].tensor;
+    let mut shape = vec![0; pieces[0].tensor.shape().len()];
+    for Fragment { corner, tensor } in pieces {
         for ((size, start), length) in shape.iter_mut().zip(corner).zip(tensor.shape()) {
             *size = start.saturating_add(*length).max(*size);
         }

@@ -8,11 +8,12 @@ use super::rank_files::{self, Corners};
 use super::{gguf_set, merged_metadata};
 use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn};
 use crate::container;
-use crate::error::{Error, Kind, NameList, Result, counted, quoted};
+use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::{self, ShardIndex};
 use crate::format::sniff;
 use crate::storage::{BlobRef, Location, map_overlapping};
 use crate::tensor::{Tensor, content};
+use crate::text::{NameList, counted, quoted};
 
 /// Fails if `owner` lacks `count` of its `total` shards. Only the first `missing` are looked at.
 pub(super) fn check_complete(
@@ -136,7 +137,8 @@ impl Listing {
         }
         let values = Tensor::count_values(merged.tensors.values());
         if let Some(component) = Arc::make_mut(&mut merged.origin.layout).components.first_mut() {
-            let (blob, own) = (file.clone(), index.own);
+            let blob = file.clone();
+            let own = index.own;
             component.index = Some(Index { blob, own, values, is_required: false, conforms });
         }
         merged.origin.folder = Some(file.location().folder());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::interpret::{self, Plan, Problem};
+use super::interpret::{self, Interpretation, Problem};
 use crate::checkpoint::{Checkpoint, Derived};
 use crate::error::Result;
 use crate::output::changes::{Changes, companion_changes};
@@ -13,7 +13,7 @@ use crate::output::outcome::Outcome;
 use crate::output::target::Target;
 
 impl Changes {
-    pub(super) fn between(source: &Checkpoint, plan: &Plan) -> Self {
+    pub(super) fn between(source: &Checkpoint, plan: &Interpretation) -> Self {
         let mut changes = Self::default();
         let mut kept = HashSet::new();
         for (name, old_name, planned) in plan.lineage(source) {
@@ -33,7 +33,7 @@ impl Changes {
     }
 }
 
-impl Plan {
+impl Interpretation {
     /// Each tensor with the source tensor that it continues, which no other one does: the one
     /// that its file began as, or else the one whose name it has taken.
     pub fn lineage<'a>(

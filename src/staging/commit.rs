@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Staging;
 use super::changes::Pending;
 use super::directory::Directory;
-use super::interpret::{self, Item, Plan};
+use super::interpret::{self, InputFile, Interpretation};
 use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::error::{Error, Result};
 use crate::format::names;
@@ -21,14 +21,14 @@ use crate::output::spool::record::Record;
 use crate::output::spool::recovery::undo;
 use crate::output::spool::{registry, unsaved};
 use crate::output::transaction::{Destination, Transaction};
-use crate::storage::{self};
+use crate::storage;
 use crate::tensor::content::Progress;
 
 /// The directory at one moment, and what it means.
 pub(super) struct Snapshot {
     pub source: Arc<Checkpoint>,
-    items: Vec<Item>,
-    pub plan: Plan,
+    items: Vec<InputFile>,
+    pub plan: Interpretation,
     changes: Changes,
     head: Head,
     is_dirty: bool,
@@ -41,7 +41,7 @@ pub(super) struct Snapshot {
 
 /// Which commit of a staging it is.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Occasion {
+pub(super) enum CommitKind {
     Midway,
     Last,
     /// The last, whose journal then stands as the record of a change in place.
@@ -56,14 +56,18 @@ impl Snapshot {
 
 impl Staging {
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        let (journal, directory) = (self.journal.lock(), self.directory.lock());
-        let (source, items) = (directory.source.clone(), directory.items(&self.spool)?);
-        let (head, is_dirty) = (journal.head.clone(), directory.is_dirty);
+        let journal = self.journal.lock();
+        let directory = self.directory.lock();
+        let source = directory.source.clone();
+        let items = directory.items(&self.spool)?;
+        let head = journal.head.clone();
+        let is_dirty = directory.is_dirty;
         let is_unfinished = head.replacement.is_some() && journal.path == self.spool.next_journal();
-        let (edition, companions) = (directory.edition, directory.companion_edits(&self.spool)?);
+        let edition = directory.edition;
+        let companions = directory.companion_edits(&self.spool)?;
         let data = directory.files().filter_map(|(_, entry)| entry.file.data).collect();
         drop((directory, journal));
-        let mut plan = Plan::of(&items);
+        let mut plan = Interpretation::of(&items);
         plan.point_to_companions(&items, self.target.is_folder());
         plan.add_companions(&source, companions);
         let had_tensors =
@@ -178,7 +182,8 @@ impl Staging {
 
     /// Whether the spool holds anything that the source does not.
     pub fn has_changes(&self) -> bool {
-        let (journal, directory) = (self.journal.lock(), self.directory.lock());
+        let journal = self.journal.lock();
+        let directory = self.directory.lock();
         directory.is_dirty
             || journal.head.committed.is_some()
             || directory.files().any(|(_, entry)| entry.file.history.doubt.is_some())
@@ -224,23 +229,23 @@ impl Staging {
 
     /// The last commit, after which the spool is only fit to be removed.
     pub fn finish(&self, progress: Progress<'_>) -> Result<Outcome> {
-        self.bring_up_to_date(Occasion::Last, progress)
+        self.bring_up_to_date(CommitKind::Last, progress)
     }
 
     /// The same. In place, it leaves a record as a conversion does, until the spool is removed.
     pub fn finish_with_record(&self, progress: Progress<'_>) -> Result<Outcome> {
-        self.bring_up_to_date(Occasion::LastWithRecord, progress)
+        self.bring_up_to_date(CommitKind::LastWithRecord, progress)
     }
 
     /// A commit after which the staging goes on as it was.
     pub fn commit(&self, progress: Progress<'_>) -> Result<Outcome> {
         self.await_releases();
-        self.bring_up_to_date(Occasion::Midway, progress)
+        self.bring_up_to_date(CommitKind::Midway, progress)
     }
 
     pub(super) fn bring_up_to_date(
         &self,
-        occasion: Occasion,
+        kind: CommitKind,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         let _gate = self.gate.write();
@@ -253,7 +258,7 @@ impl Staging {
         if self.is_current(&snapshot)? {
             return Ok(Outcome::nothing_written(&self.target.path));
         }
-        let written = self.replace_output(&snapshot, occasion, progress);
+        let written = self.replace_output(&snapshot, kind, progress);
         // After a failure this gives back the space that the attempt took.
         let settled = self.settle();
         written.and_then(|outcome| settled.map(|()| outcome))
@@ -262,7 +267,7 @@ impl Staging {
     fn replace_output(
         &self,
         snapshot: &Snapshot,
-        occasion: Occasion,
+        kind: CommitKind,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         self.check_no_dependents(&snapshot.source)?;
@@ -279,11 +284,11 @@ impl Staging {
             Transaction::prepare(&Revision::of(&checkpoint), destination, progress)?;
         outcome.warnings.extend(snapshot.source.history.overflows.warning());
         outcome.warnings.append(&mut transaction.warnings);
-        let is_conversion = self.is_in_place && occasion == Occasion::LastWithRecord;
+        let is_conversion = self.is_in_place && kind == CommitKind::LastWithRecord;
         let head =
             transaction.next_head(Head { recipe, is_conversion, ..snapshot.head.clone() })?;
         let source = transaction.result.take().map_or_else(|| snapshot.source.clone(), Arc::new);
-        let goes_on_in_place = self.is_in_place && occasion == Occasion::Midway;
+        let goes_on_in_place = self.is_in_place && kind == CommitKind::Midway;
         let rebased =
             goes_on_in_place.then(|| self.rebase(&snapshot.items, &snapshot.plan, &source));
         let rebased = rebased.transpose()?;

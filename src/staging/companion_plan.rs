@@ -4,16 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::interpret::{Item, Plan};
+use super::interpret::{InputFile, Interpretation};
 use crate::checkpoint::{Checkpoint, Companion, Companions};
-use crate::container::raw_folder::Role;
+use crate::container::raw_folder::FileRole;
 use crate::error::Defect;
 use crate::format::shard_index::extension_of;
 use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::name_of;
 
 /// How the companions differ from the source's.
-pub(super) struct Edits {
+pub(super) struct CompanionEdits {
     /// By relative path.
     pub staged: Vec<(PathBuf, Edited)>,
     pub removed: Vec<PathBuf>,
@@ -23,14 +23,14 @@ pub(super) struct Edits {
 
 pub(super) struct Edited {
     /// `None` for a folder.
-    pub file: Option<Item>,
+    pub file: Option<InputFile>,
     pub modified: SystemTime,
     pub mode: Option<u16>,
 }
 
-impl Plan {
-    pub fn add_companions(&mut self, checkpoint: &Checkpoint, edits: Edits) {
-        let Edits { staged, removed, overtaken } = edits;
+impl Interpretation {
+    pub fn add_companions(&mut self, checkpoint: &Checkpoint, edits: CompanionEdits) {
+        let CompanionEdits { staged, removed, overtaken } = edits;
         if staged.is_empty() && removed.is_empty() {
             return;
         }
@@ -44,7 +44,8 @@ impl Plan {
         let source = &*checkpoint.companions;
         let known: HashMap<_, _> =
             source.entries.iter().map(|each| (&*each.relative, each)).collect();
-        let (mut entries, mut replaced) = (Vec::new(), HashSet::new());
+        let mut entries = Vec::new();
+        let mut replaced = HashSet::new();
         for (relative, Edited { file, modified, mode }) in staged {
             if let Some(item) = &file {
                 self.check_doubt(item, false);
@@ -75,17 +76,20 @@ impl Plan {
     }
 
     /// A new file that is no tensor may have been meant for the model's folder.
-    pub fn point_to_companions(&mut self, items: &[Item], has_companions: bool) {
+    pub fn point_to_companions(&mut self, items: &[InputFile], has_companions: bool) {
         if self.problems.is_empty() {
             return;
         }
         let names: HashSet<_> = items.iter().map(|item| &*item.name).collect();
-        let is_stray = |name: &str| match Role::of(name) {
-            Role::Sidecar { stem } => {
+        let is_stray = |name: &str| match FileRole::of(name) {
+            FileRole::Sidecar { stem } => {
                 !names.contains(stem) && !names.contains(&*format!("{stem}.npy"))
             }
-            Role::Raw => TEXT.iter().any(|extension| name.ends_with(extension)),
-            Role::Ignored | Role::Metadata | Role::Npy { .. } | Role::Safetensors => false,
+            FileRole::Raw => TEXT.iter().any(|extension| name.ends_with(extension)),
+            FileRole::Ignored
+            | FileRole::Metadata
+            | FileRole::Npy { .. }
+            | FileRole::Safetensors => false,
         };
         for problem in self.problems.iter_mut().filter(|each| is_stray(&each.file)) {
             problem.cure += if has_companions {
@@ -102,7 +106,7 @@ impl Plan {
 const TEXT: &[&str] = &[".jinja", ".md", ".model", ".py", ".txt", ".yaml"];
 
 /// Whether a JSON file that had some text has none now, which no loader can parse.
-fn was_emptied(relative: &Path, item: &Item, known: &HashMap<&Path, &Companion>) -> bool {
+fn was_emptied(relative: &Path, item: &InputFile, known: &HashMap<&Path, &Companion>) -> bool {
     let old = known.get(relative).and_then(|old| old.content.as_ref()?.as_ref().ok());
     item.content.len() == 0
         && relative.extension().is_some_and(|extension| extension == "json")
@@ -110,7 +114,8 @@ fn was_emptied(relative: &Path, item: &Item, known: &HashMap<&Path, &Companion>)
 }
 
 fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool {
-    let (name, folder) = (name_of(relative), relative.parent().unwrap_or(relative));
+    let name = name_of(relative);
+    let folder = relative.parent().unwrap_or(relative);
     let mut components = checkpoint.origin.layout.components.iter();
     (extension_of(&name).is_some() || WeightsName::of_index(&name).is_some())
         && components.any(|each| {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use super::Staging;
 use super::companion_index::{CompanionIndex, TOP, is_companion, pristine};
-use super::companion_plan::{Edited, Edits};
+use super::companion_plan::{CompanionEdits, Edited};
 use super::directory::Directory;
 use crate::checkpoint::Companions;
 use crate::error::{Context, Error, Result};
@@ -17,7 +17,7 @@ use crate::output::spool::record::{Base, Record, StagedFile, from_time, to_time}
 use crate::tensor::content::ContentRef;
 
 impl Directory {
-    pub fn companion_edits(&self, spool: &Spool) -> Result<Edits> {
+    pub fn companion_edits(&self, spool: &Spool) -> Result<CompanionEdits> {
         let mut staged = Vec::new();
         for (_, number) in &self.companions.by_folder {
             let entry = &self.entries[number];
@@ -40,7 +40,7 @@ impl Directory {
             .iter()
             .filter(|&(name, &then)| index.look_at(name).is_some_and(|now| Some(now) != then));
         let overtaken = overtaken.map(|(name, _)| index.originals[name].clone()).collect();
-        Ok(Edits { staged, removed, overtaken })
+        Ok(CompanionEdits { staged, removed, overtaken })
     }
 
     /// A journal can have a companion in a folder that the source has lost since, or remove a
@@ -101,7 +101,8 @@ fn new_folder(now: u64) -> StagedFile {
 
 impl Staging {
     pub fn create_folder(&self, name: &str) -> Result<()> {
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let _gate = self.gate.read();
+        let mut recorder = self.begin_change()?;
         if self.find(name).is_some() {
             return Err(Error::errno(libc::EEXIST));
         }
@@ -142,7 +143,8 @@ impl Staging {
     }
 
     fn store(&self, content: &ContentRef, data: u64) -> Result<()> {
-        let (file, path) = (self.spool.open_data(data)?, self.spool.data(data));
+        let file = self.spool.open_data(data)?;
+        let path = self.spool.data(data);
         copy::copy(self.disk(), content, &file, &path, &mut |_, _| Ok(()))?;
         self.disk().sync_data(&file).context("write", &path)?;
         self.disk().sync_folder(&self.spool.data_folder())

@@ -9,12 +9,12 @@ use rangemap::RangeSet;
 use super::companion_index::{self, CompanionIndex, is_companion};
 use super::file::Overlay;
 use super::holds::Holds;
-use super::interpret::Item;
+use super::interpret::InputFile;
 use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::error::{Error, Result};
 use crate::format::{metadata, names};
 use crate::output::spool::Spool;
-use crate::output::spool::record::{Base, Doubt, History, Record, StagedFile, Time};
+use crate::output::spool::record::{Base, Doubt, FileHistory, Record, StagedFile, Time};
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Directory {
@@ -23,7 +23,7 @@ pub(super) struct Directory {
     pub created: Time,
     /// By a number that a file keeps until the daemon ends. Listings follow it, so that renames
     /// during one neither repeat nor hide a file. Boxed, since a tree filled in order is half empty.
-    pub entries: BTreeMap<u64, Box<Entry>>,
+    pub entries: BTreeMap<u64, Box<DirectoryEntry>>,
     numbers: HashMap<Arc<str>, u64>,
     next_number: u64,
     /// Orders writes and renames, and numbers the data files.
@@ -46,7 +46,7 @@ pub(super) struct Directory {
 }
 
 #[derive(Default)]
-pub(super) struct Entry {
+pub(super) struct DirectoryEntry {
     /// `None` for a file that was removed while open.
     pub name: Option<Arc<str>>,
     pub file: StagedFile,
@@ -59,7 +59,7 @@ pub(super) struct Entry {
     pub open: Option<Box<Open>>,
 }
 
-impl Entry {
+impl DirectoryEntry {
     /// Returns false if the kernel may have cached writes that never got here.
     pub fn add_handle(&mut self) -> bool {
         self.open.get_or_insert_default().handles += 1;
@@ -105,13 +105,14 @@ fn pristine(source: &Checkpoint, created: Time) -> impl Iterator<Item = (Arc<str
     let untouched = StagedFile { mtime: created, ..StagedFile::default() };
     let file = move |base: Base, was| {
         let size = base.content(source).map_or(0, |content| content.len());
-        let history = History { was, ..History::default() };
+        let history = FileHistory { was, ..FileHistory::default() };
         StagedFile { size, base_length: size, base: Some(base), history, ..untouched.clone() }
     };
     let has_source = !matches!(source.origin.stored_in, StoredIn::Nowhere);
     let metadata = has_source.then(|| (metadata::FILE_NAME.into(), file(Base::Metadata, None)));
     let tensors = source.tensors().flat_map(move |(name, tensor)| {
-        let (file_name, name) = (names::escape(name), Arc::<str>::from(name));
+        let file_name = names::escape(name);
+        let name = Arc::<str>::from(name);
         let raw = file(Base::Tensor(name.clone()), Some((name.clone(), tensor.spec.clone())));
         [
             ((*file_name).into(), raw),
@@ -153,11 +154,11 @@ impl Directory {
         self.numbers.get(name).copied().ok_or_else(|| Error::errno(libc::ENOENT))
     }
 
-    pub fn entry(&mut self, number: u64) -> Result<&mut Entry> {
+    pub fn entry(&mut self, number: u64) -> Result<&mut DirectoryEntry> {
         self.entries.get_mut(&number).map(Box::as_mut).ok_or_else(|| Error::errno(libc::ESTALE))
     }
 
-    pub fn named(&mut self, name: &str) -> Result<&mut Entry> {
+    pub fn named(&mut self, name: &str) -> Result<&mut DirectoryEntry> {
         self.entry(self.find(name)?)
     }
 
@@ -188,7 +189,7 @@ impl Directory {
         Ok(())
     }
 
-    fn base(&self, entry: &Entry) -> Result<Option<ContentRef>> {
+    fn base(&self, entry: &DirectoryEntry) -> Result<Option<ContentRef>> {
         match (&entry.file.base, &entry.name) {
             (Some(Base::Companion), Some(name)) => self.companions.original(name),
             (base, _) => base.as_ref().map(|base| base.content(&self.source)).transpose(),
@@ -206,14 +207,14 @@ impl Directory {
         }
     }
 
-    pub fn files(&self) -> impl Iterator<Item = (&Arc<str>, &Entry)> {
+    pub fn files(&self) -> impl Iterator<Item = (&Arc<str>, &DirectoryEntry)> {
         self.entries.values().filter_map(|entry| Some((entry.name.as_ref()?, &**entry)))
     }
 
     pub fn insert(&mut self, name: Arc<str>, file: StagedFile) {
         self.companions.list(&name, self.next_number);
         self.numbers.insert(name.clone(), self.next_number);
-        let entry = Entry { name: Some(name), file, ..Entry::default() };
+        let entry = DirectoryEntry { name: Some(name), file, ..DirectoryEntry::default() };
         self.entries.insert(self.next_number, entry.into());
         self.next_number += 1;
     }
@@ -222,7 +223,7 @@ impl Directory {
         match record {
             Record::Start { cache } => self.start(cache),
             Record::Put { name, file } => {
-                let History { written, moved, .. } = file.history;
+                let FileHistory { written, moved, .. } = file.history;
                 self.clock = self.clock.max(written).max(moved).max(file.data.unwrap_or(0));
                 if let Ok(entry) = self.named(&name) {
                     entry.unrecorded.clear();
@@ -314,8 +315,9 @@ impl Directory {
         Ok(())
     }
 
-    pub fn content(&self, entry: &Entry, spool: &Spool) -> Result<ContentRef> {
-        let (file, open) = (&entry.file, entry.open.as_deref());
+    pub fn content(&self, entry: &DirectoryEntry, spool: &Spool) -> Result<ContentRef> {
+        let file = &entry.file;
+        let open = entry.open.as_deref();
         let base = match open.and_then(|open| open.base.clone()) {
             Some(pinned) => pinned,
             None => self.base(entry)?.unwrap_or_else(|| content::bytes([])),
@@ -333,13 +335,17 @@ impl Directory {
     }
 
     /// The files of `staging/`.
-    pub fn items(&self, spool: &Spool) -> Result<Vec<Item>> {
+    pub fn items(&self, spool: &Spool) -> Result<Vec<InputFile>> {
         let files = self.files().filter(|(name, _)| !is_companion(name));
         files.map(|(name, entry)| self.item(name.clone(), entry, spool)).collect()
     }
 
-    pub fn item(&self, name: Arc<str>, entry: &Entry, spool: &Spool) -> Result<Item> {
-        Ok(Item { name, content: self.content(entry, spool)?, history: entry.file.history.clone() })
+    pub fn item(&self, name: Arc<str>, entry: &DirectoryEntry, spool: &Spool) -> Result<InputFile> {
+        Ok(InputFile {
+            name,
+            content: self.content(entry, spool)?,
+            history: entry.file.history.clone(),
+        })
     }
 
     /// Moves every file onto a new source. Their names and bytes stay as they are.

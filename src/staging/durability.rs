@@ -8,7 +8,7 @@ use super::recorder::Recorder;
 use crate::error::{Context, Error, Result};
 
 /// A file whose data is about to be synced.
-struct Waiting {
+struct PendingSync {
     number: u64,
     data: u64,
     /// When it was last written. A later write is not covered by this sync.
@@ -33,7 +33,7 @@ impl Staging {
         let waiting = choose(&directory).into_iter().filter_map(|number| {
             let file = &directory.entries.get(&number)?.file;
             let data = file.data.filter(|_| file.unsynced)?;
-            Some(Waiting { number, data, written: file.history.written })
+            Some(PendingSync { number, data, written: file.history.written })
         });
         let mut waiting: Vec<_> = waiting.collect();
         drop(directory);
@@ -51,7 +51,7 @@ impl Staging {
             self.disk().sync_folder(&self.spool.data_folder())?;
         }
         let mut recorder = self.recorder();
-        for Waiting { number, written, .. } in waiting {
+        for PendingSync { number, written, .. } in waiting {
             if self.status(number).is_ok() {
                 recorder.update(number, |file| file.unsynced &= file.history.written != written)?;
             }
@@ -61,7 +61,7 @@ impl Staging {
         result
     }
 
-    fn sync_data(&self, waiting: &Waiting) -> Result<()> {
+    fn sync_data(&self, waiting: &PendingSync) -> Result<()> {
         let path = self.spool.data(waiting.data);
         let file = File::open(&path).context("open", &path)?;
         let synced = self.disk().sync_data(&file).context("sync", &path);

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::format::{metadata, sidecar};
-use crate::output::spool::record::{Base, History, StagedFile};
+use crate::output::spool::record::{Base, FileHistory, StagedFile};
 use crate::tensor::content::{self, Content, ContentRef, Extent, Visitor};
 
 impl Base {
@@ -28,7 +28,7 @@ impl Base {
     }
 }
 
-impl History {
+impl FileHistory {
     /// Whether this sidecar was written for `raw`, and did not just end up beside it.
     pub fn vouches_for(&self, raw: &Self) -> bool {
         match &self.partner {
@@ -57,7 +57,7 @@ impl StagedFile {
     }
 
     /// Takes on a later state, whose edits add to these. Returns the history that it had.
-    pub fn advance(&mut self, later: Self) -> History {
+    pub fn advance(&mut self, later: Self) -> FileHistory {
         let earlier = std::mem::replace(self, later);
         let added = std::mem::replace(&mut self.edits, earlier.edits);
         if !added.is_empty() {
@@ -115,7 +115,8 @@ impl Content for Overlay {
         let open = || File::open(&self.path).map(Arc::new).context("open", &self.path);
         let handle = self.handle.clone().map_or_else(open, Ok)?;
         for edit in self.edits.overlapping(&wanted) {
-            let (start, end) = (edit.start.max(wanted.start), edit.end.min(wanted.end));
+            let start = edit.start.max(wanted.start);
+            let end = edit.end.min(wanted.end);
             handle
                 .read_exact_at(&mut buffer[within(start, end)], start)
                 .context("read", &self.path)?;

@@ -6,23 +6,24 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Companions;
-use crate::container::raw_folder::Role;
+use crate::container::raw_folder::FileRole;
 use crate::container::{npy, safetensors};
-use crate::error::{Defect, Error, Result, Unusable, counted, printable, quoted};
+use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::dtype::Spec;
 use crate::format::metadata::{self, Metadata};
 use crate::format::shard_index::INDEX_EXTENSION;
 use crate::format::sidecar::{self, Sidecar};
 use crate::format::{layout, names};
-use crate::output::spool::record::{Doubt, History};
+use crate::output::spool::record::{Doubt, FileHistory};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
+use crate::text::{counted, printable, quoted};
 
 /// A file of the directory.
-pub(super) struct Item {
+pub(super) struct InputFile {
     pub name: Arc<str>,
     pub content: ContentRef,
-    pub history: History,
+    pub history: FileHistory,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,7 +45,7 @@ pub(super) struct Planned {
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct Interpretation {
     pub tensors: BTreeMap<String, Planned>,
     pub metadata: Metadata,
     /// `None` if they are the source's.
@@ -59,37 +60,38 @@ pub(super) struct Plan {
 /// The files that share the escaped name of a tensor.
 #[derive(Default)]
 struct Group<'a> {
-    raw: Option<&'a Item>,
-    sidecar: Option<&'a Item>,
-    npy: Option<&'a Item>,
+    raw: Option<&'a InputFile>,
+    sidecar: Option<&'a InputFile>,
+    npy: Option<&'a InputFile>,
 }
 
 fn doubtful(problem: impl Into<String>, cure: impl Into<String>) -> Unusable {
     Defect::new(problem).with_hint(cure).into()
 }
 
-impl Item {
+impl InputFile {
     fn is_written(&self) -> bool {
         self.history.written > 0
     }
 }
 
-impl Plan {
-    pub fn of(items: &[Item]) -> Self {
+impl Interpretation {
+    pub fn of(items: &[InputFile]) -> Self {
         let mut plan = Self::default();
         let mut groups = BTreeMap::<&str, Group<'_>>::new();
-        let (mut metadata, mut imports) = (None, Vec::new());
+        let mut metadata = None;
+        let mut imports = Vec::new();
         for item in items {
             let name = &*item.name;
-            let role = Role::of(name);
-            plan.check_doubt(item, matches!(role, Role::Ignored));
+            let role = FileRole::of(name);
+            plan.check_doubt(item, matches!(role, FileRole::Ignored));
             match role {
-                Role::Ignored => plan.ignored.push(name.to_owned()),
-                Role::Metadata => metadata = Some(item),
-                Role::Safetensors => imports.push(item),
-                Role::Sidecar { stem } => groups.entry(stem).or_default().sidecar = Some(item),
-                Role::Npy { stem } => groups.entry(stem).or_default().npy = Some(item),
-                Role::Raw => groups.entry(name).or_default().raw = Some(item),
+                FileRole::Ignored => plan.ignored.push(name.to_owned()),
+                FileRole::Metadata => metadata = Some(item),
+                FileRole::Safetensors => imports.push(item),
+                FileRole::Sidecar { stem } => groups.entry(stem).or_default().sidecar = Some(item),
+                FileRole::Npy { stem } => groups.entry(stem).or_default().npy = Some(item),
+                FileRole::Raw => groups.entry(name).or_default().raw = Some(item),
             }
         }
         imports.sort_by_key(|item| &item.name);
@@ -111,7 +113,7 @@ impl Plan {
         self.problems.push(Problem { file: file.to_owned(), cause: error.to_string(), cure });
     }
 
-    pub fn check_doubt(&mut self, item: &Item, is_ignored: bool) {
+    pub fn check_doubt(&mut self, item: &InputFile, is_ignored: bool) {
         const AGAIN: &str = "replace it or remove it; once you know that it is whole, `touch` it";
         let (problem, cure) = match item.history.doubt {
             Some(Doubt::Open) => ("is open for writing", "let its writer finish and close it"),
@@ -137,7 +139,7 @@ impl Plan {
     }
 
     /// Adds the tensors of `.safetensors` files, and returns their metadata.
-    fn add_imports<'a>(&mut self, imports: &[&'a Item]) -> Vec<(&'a Item, Metadata)> {
+    fn add_imports<'a>(&mut self, imports: &[&'a InputFile]) -> Vec<(&'a InputFile, Metadata)> {
         let mut metadata = Vec::new();
         for &item in imports {
             let checkpoint = match safetensors::read(&item.content, "it") {
@@ -162,14 +164,14 @@ impl Plan {
         metadata
     }
 
-    fn add_metadata(&mut self, file: Option<&Item>, imported: Vec<(&Item, Metadata)>) {
+    fn add_metadata(&mut self, file: Option<&InputFile>, imported: Vec<(&InputFile, Metadata)>) {
         if let Some(item) = file {
             match item.content.read_json(metadata::from_file) {
                 Ok(metadata) => self.metadata = metadata,
                 Err(error) => self.note(&item.name, error),
             }
         }
-        if file.is_some_and(Item::is_written) {
+        if file.is_some_and(InputFile::is_written) {
             return;
         }
         let mut givers = BTreeMap::new();
@@ -192,7 +194,11 @@ impl Plan {
         }
     }
 
-    fn add_group<'a>(&mut self, stem: &str, group: &Group<'a>) -> Result<(), (&'a Item, Unusable)> {
+    fn add_group<'a>(
+        &mut self,
+        stem: &str,
+        group: &Group<'a>,
+    ) -> Result<(), (&'a InputFile, Unusable)> {
         let Some(main) = group.npy.or(group.raw) else {
             return match group.sidecar {
                 Some(item) if item.is_written() && !item.name.ends_with(INDEX_EXTENSION) => {
@@ -205,8 +211,9 @@ impl Plan {
                 }
             };
         };
-        let parse =
-            |item: &'a Item| item.content.read_json(sidecar::parse).map_err(|error| (item, error));
+        let parse = |item: &'a InputFile| {
+            item.content.read_json(sidecar::parse).map_err(|error| (item, error))
+        };
         let sidecar = group.sidecar.map(parse).transpose()?;
         let was = group.raw.and_then(|raw| raw.history.was.as_ref()).map(|(name, _)| name.clone());
         let known = [sidecar.as_ref().and_then(|sidecar| sidecar.name.as_deref()), was.as_deref()];
@@ -224,7 +231,8 @@ impl Plan {
             (Some(npy), None) => from_npy(npy, group.raw, sidecar),
             (None, _) => from_raw(main, sidecar),
         };
-        let (file, is_import) = (main.name.clone(), group.npy.is_some());
+        let file = main.name.clone();
+        let is_import = group.npy.is_some();
         let added =
             tensor.and_then(|tensor| self.add(name, Planned { tensor, file, is_import, was }));
         added.map_err(|error| (main, error))
@@ -236,9 +244,9 @@ fn twice(name: &str, other_file: &str) -> Unusable {
     doubtful(problem, "remove or rename one of them")
 }
 
-type Beside<'a> = Option<(&'a Item, &'a Sidecar)>;
+type Beside<'a> = Option<(&'a InputFile, &'a Sidecar)>;
 
-fn from_raw(raw: &Item, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
+fn from_raw(raw: &InputFile, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
     let was = raw.history.was.as_ref().map(|(_, spec)| spec);
     let sidecar_name = || quoted(&format!("{}.json", raw.name));
     let spec = match sidecar {
@@ -274,9 +282,14 @@ fn from_raw(raw: &Item, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
     Ok(Tensor { spec, content: raw.content.clone() })
 }
 
-fn from_npy(item: &Item, replaced: Option<&Item>, sidecar: Beside<'_>) -> Result<Tensor, Unusable> {
+fn from_npy(
+    item: &InputFile,
+    replaced: Option<&InputFile>,
+    sidecar: Beside<'_>,
+) -> Result<Tensor, Unusable> {
     let tensor = npy::read(&item.content)?;
-    let (has, stem) = (tensor.dtype(), item.name.strip_suffix(".npy").unwrap_or_default());
+    let has = tensor.dtype();
+    let stem = item.name.strip_suffix(".npy").unwrap_or_default();
     let sidecar_name = quoted(&format!("{stem}.json"));
     let Some((_, Sidecar { dtype, shape, .. })) = sidecar.filter(|(item, _)| item.is_written())
     else {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::Staging;
 use super::companion_index::is_companion;
-use super::directory::Entry;
+use super::directory::DirectoryEntry;
 use crate::error::{Error, Result};
 use crate::output::spool::record::{Record, StagedFile, from_time, to_time};
 use crate::tensor::content::ContentRef;
@@ -44,8 +44,10 @@ impl Staging {
 
     pub fn status(&self, number: u64) -> Result<Status> {
         let mut directory = self.directory.lock();
-        let Entry { name, file, .. } = directory.entry(number)?;
-        let (name, is_folder, modified) = (name.clone(), file.is_folder(), from_time(file.mtime));
+        let DirectoryEntry { name, file, .. } = directory.entry(number)?;
+        let name = name.clone();
+        let is_folder = file.is_folder();
+        let modified = from_time(file.mtime);
         Ok(Status { name, is_folder, size: file.size, mode: file.mode, modified })
     }
 
@@ -73,7 +75,8 @@ impl Staging {
 
     /// Makes an empty file.
     pub fn create(&self, name: &str, mode: u16) -> Result<u64> {
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let _gate = self.gate.read();
+        let mut recorder = self.begin_change()?;
         if self.find(name).is_some() {
             return Err(Error::errno(libc::EEXIST));
         }
@@ -104,7 +107,8 @@ impl Staging {
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let _gate = self.gate.read();
+        let mut recorder = self.begin_change()?;
         self.directory.lock().find(name)?;
         if is_companion(name) && self.next_from(&format!("{name}/"), 0).is_some() {
             return Err(Error::errno(libc::ENOTEMPTY));

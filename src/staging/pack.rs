@@ -3,25 +3,27 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::interpret::{self, Item, Plan};
+use super::interpret::{self, InputFile, Interpretation};
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Defect, Error, Result, Unusable, shown};
+use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::names;
 use crate::output::files::Output;
 use crate::output::outcome::Outcome;
 use crate::output::sink::LocalSink;
-use crate::output::spool::record::History;
+use crate::output::spool::record::FileHistory;
 use crate::output::spool::unsaved;
 use crate::output::target::Target;
 use crate::storage::{self, local, name_of};
 use crate::tensor::content::{self, Progress};
+use crate::text::shown;
 
 pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Result<Outcome> {
     target.check_name()?;
     let previewed = container::preview_of(&local::at(folder)).transpose()?;
     let folder = &previewed.map_or_else(|| folder.to_owned(), |tree| tree.join("tensors").path);
-    let (mut items, mut unusable) = (Vec::new(), Vec::new());
+    let mut items = Vec::new();
+    let mut unusable = Vec::new();
     for path in storage::list(folder)? {
         let name = name_of(&path);
         if storage::absolute(&path)? == target.path {
@@ -45,13 +47,13 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
             let file = local::at(&path).open_without_holding();
             file.map(|file| content::stored(&file)).map_err(Unusable::from)
         };
-        let history = History { written: 1, ..History::default() };
+        let history = FileHistory { written: 1, ..FileHistory::default() };
         match content {
-            Ok(content) => items.push(Item { name: name.into(), content, history }),
+            Ok(content) => items.push(InputFile { name: name.into(), content, history }),
             Err(error) => unusable.push((name.into_owned(), error)),
         }
     }
-    let mut plan = Plan::of(&items);
+    let mut plan = Interpretation::of(&items);
     for (name, error) in unusable {
         plan.note(&name, error);
     }

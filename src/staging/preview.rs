@@ -107,14 +107,17 @@ impl Staging {
     fn held_edits(&self, number: u64) -> Result<Option<(u64, Arc<RangeSet<u64>>)>> {
         let mut directory = self.directory.lock();
         let file = &directory.entry(number)?.file;
-        let (data, edits) = (file.data, file.edits.clone());
+        let data = file.data;
+        let edits = file.edits.clone();
         Ok(data.filter(|&data| directory.holds.cover(data)).map(|data| (data, edits)))
     }
 
     fn copy_edits(&self, old: u64, new: u64, edits: &RangeSet<u64>) -> Result<()> {
-        let (old_path, new_path) = (self.spool.data(old), self.spool.data(new));
+        let old_path = self.spool.data(old);
+        let new_path = self.spool.data(new);
         let from = File::open(&old_path).context("open", &old_path)?;
-        let (to, mut buffer) = (self.spool.open_data(new)?, Vec::new());
+        let to = self.spool.open_data(new)?;
+        let mut buffer = Vec::new();
         for edit in edits.iter() {
             for start in edit.clone().step_by(CHUNK as usize) {
                 buffer.resize(CHUNK.min(edit.end - start) as usize, 0);

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use super::Staging;
-use super::interpret::{Item, Plan};
+use super::interpret::{InputFile, Interpretation};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::format::{metadata, names};
@@ -21,8 +21,8 @@ impl Staging {
     /// What the new `source` has is referred to; the rest is copied into the spool.
     pub(super) fn rebase(
         &self,
-        items: &[Item],
-        plan: &Plan,
+        items: &[InputFile],
+        plan: &Interpretation,
         source: &Checkpoint,
     ) -> Result<HashMap<Arc<str>, StagedFile>> {
         let raw = plan.tensors.iter().filter(|(_, planned)| !planned.is_import);
@@ -70,7 +70,7 @@ impl Staging {
 }
 
 /// The sidecar or the metadata of `source` that reads as `item` does.
-fn generated_base(item: &Item, source: &Checkpoint) -> Option<Base> {
+fn generated_base(item: &InputFile, source: &Checkpoint) -> Option<Base> {
     let base = match &*item.name {
         metadata::FILE_NAME => Base::Metadata,
         name => Base::Sidecar(names::unescape(name.strip_suffix(".json")?)?.into()),

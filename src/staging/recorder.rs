@@ -83,7 +83,8 @@ impl Recorder<'_> {
     /// The journal that a commit wrote counts only once the new OUT is durable.
     pub fn promote_journal(&mut self) -> Result<()> {
         let Staging { spool, target, .. } = self.staging;
-        let (current, next) = (spool.journal(), spool.next_journal());
+        let current = spool.journal();
+        let next = spool.next_journal();
         if self.journal.path == next {
             match &self.journal.head.replacement {
                 Some(replacement) => replacement

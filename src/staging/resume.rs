@@ -6,10 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Staging;
-use super::directory::{Directory, Entry};
+use super::directory::{Directory, DirectoryEntry};
 use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::edit::{Edit, options};
-use crate::error::{Context, Error, Kind, Result, shown};
+use crate::error::{Context, Error, Kind, Result};
 use crate::format::names;
 use crate::output::disk::stamp::Stamp;
 use crate::output::in_place;
@@ -20,6 +20,7 @@ use crate::output::spool::record::Record;
 use crate::output::spool::{Report, Spool, recovery, unsaved};
 use crate::output::target::Target;
 use crate::storage::folder_of;
+use crate::text::shown;
 
 /// What to do with the changes that an earlier mount has left. By default they are resumed.
 #[derive(Clone, Copy, Default)]
@@ -149,7 +150,8 @@ impl Staging {
         })?;
         directory.restore_folders();
         spool.report(&Report::Mounted);
-        let (journal, directory) = (Mutex::new(journal), Mutex::new(directory));
+        let journal = Mutex::new(journal);
+        let directory = Mutex::new(directory);
         let (gate, resizing, syncing, released, has_ended) = Default::default();
         let staging = Self {
             target,
@@ -186,7 +188,8 @@ impl Staging {
             in_doubt.filter_map(|file| Some((file.data?, file.edits.last()?.end))).collect();
         drop(directory);
         for (data, length) in lengths {
-            let (file, path) = (self.spool.open_data(data)?, self.spool.data(data));
+            let file = self.spool.open_data(data)?;
+            let path = self.spool.data(data);
             if file.metadata().context("inspect", &path)?.len() < length {
                 self.disk().set_length(&file, length).context("write", &path)?;
             }
@@ -260,7 +263,8 @@ fn replaced(path: &Path) -> Error {
 }
 
 fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
-    let (disk, data) = (&target.disk, spool.data_folder());
+    let disk = &target.disk;
+    let data = spool.data_folder();
     spool.clear()?;
     disk.create_folder(&data, 0o777).context("create", &data)?;
     let journal = Journal::create(disk, spool.journal(), head, &[])?;
@@ -281,7 +285,7 @@ fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
     let folder = spool.links();
     let _ = target.disk.remove_if_there(&folder).map(|()| std::fs::create_dir(&folder));
     let mut partial = "";
-    for (name, Entry { file, .. }) in directory.files() {
+    for (name, DirectoryEntry { file, .. }) in directory.files() {
         let Some(data) = file.data else { continue };
         let name = name.replace('/', "%2F");
         let is_whole = file.edits.gaps(&(0..file.size)).next().is_none();

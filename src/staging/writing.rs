@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Staging;
-use super::directory::{Directory, Entry, Open};
+use super::directory::{Directory, DirectoryEntry, Open};
 use super::recorder::Recorder;
 use crate::error::{Context, Result};
 use crate::output::spool::record::{Doubt, to_time};
@@ -52,12 +52,13 @@ impl Staging {
         let _recorder = self.begin_change()?;
         let mut directory = self.directory.lock();
         directory.open_part(number)?.flushed = None;
-        let (now, end) = (directory.tick(), offset + bytes.len() as u64);
+        let now = directory.tick();
+        let end = offset + bytes.len() as u64;
         let entry = directory.entry(number)?;
         if let Err(error) = &written {
             entry.fail(error);
         }
-        let Entry { file, unrecorded, name, .. } = entry;
+        let DirectoryEntry { file, unrecorded, name, .. } = entry;
         if written.is_ok() && end > offset {
             unrecorded.insert(offset..end);
             Arc::make_mut(&mut file.edits).insert(offset..end);
@@ -95,7 +96,8 @@ impl Staging {
 
     /// Makes a file at least `size` long.
     pub fn extend(&self, number: u64, size: u64) -> Result<()> {
-        let (_gate, mut recorder) = (self.gate.read(), self.begin_change()?);
+        let _gate = self.gate.read();
+        let mut recorder = self.begin_change()?;
         if size <= self.status(number)?.size {
             return Ok(());
         }
@@ -133,11 +135,13 @@ impl Staging {
         let ends_doubt = is_emptied || edit.is_touch;
         let mut directory = self.directory.lock();
         let file = &directory.entry(number)?.file;
-        let (mode, mtime) = (mode.or(file.mode), mtime.unwrap_or(file.mtime));
+        let mode = mode.or(file.mode);
+        let mtime = mtime.unwrap_or(file.mtime);
         if edit.size.is_none() && !ends_doubt && (mode, mtime) == (file.mode, file.mtime) {
             return Ok(());
         }
-        let (now, is_open) = (directory.tick(), directory.writing.contains(&number));
+        let now = directory.tick();
+        let is_open = directory.writing.contains(&number);
         drop(directory);
         recorder.update(number, |file| {
             file.history.doubt.take_if(|_| ends_doubt && !is_open);
@@ -159,7 +163,8 @@ impl Staging {
         let data = directory.entry(number)?.file.data.filter(|&data| !directory.holds.cover(data));
         drop(directory);
         let Some(data) = data else { return Ok(()) };
-        let (file, path) = (self.spool.open_data(data)?, self.spool.data(data));
+        let file = self.spool.open_data(data)?;
+        let path = self.spool.data(data);
         if file.metadata().context("inspect", &path)?.len() > size {
             recorder.prepare_to_overwrite(number)?;
             self.disk().set_length(&file, size).context("truncate", &path)?;
@@ -198,7 +203,8 @@ impl Staging {
         let mut directory = self.directory.lock();
         let open = directory.open_part(number)?;
         let failed = open.failure.take().map(|_| Doubt::WriteFailed);
-        let (doubt, _data) = (failed.or(open.inherited.take()), open.data.take());
+        let doubt = failed.or(open.inherited.take());
+        let _data = open.data.take();
         drop(directory);
         let recorded = recorder.update(number, |file| file.history.doubt = doubt);
         let mut directory = self.directory.lock();

@@ -13,7 +13,8 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use super::paths::{self, absolute, folder_of};
 use super::store::{Blob, BlobRef, FileKind, Location, Status, Store};
 use super::version::Version;
-use crate::error::{Context, Error, Kind, Result, shown};
+use crate::error::{Context, Error, Kind, Result};
+use crate::text::shown;
 
 /// A `pread` from the cache takes about as long as copying this many bytes.
 pub(crate) const FILE_REQUEST: u64 = 8 << 10;
@@ -189,7 +190,8 @@ fn read_checked(blob: &dyn Blob, handle: &File, offset: u64, buffer: &mut [u8]) 
 }
 
 fn check_version(blob: &dyn Blob, handle: &File) -> Result<Metadata> {
-    let (path, then) = (&blob.location().path, blob.version());
+    let path = &blob.location().path;
+    let then = blob.version();
     let status = handle.metadata().context("inspect", path)?;
     match Version::from(&status) {
         now if now == *then => Ok(status),

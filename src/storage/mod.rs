@@ -4,13 +4,13 @@
 #![cfg_attr(not(feature = "remote"), allow(dead_code))]
 
 pub(crate) mod cache;
-mod found;
 pub(crate) mod local;
 #[cfg(test)]
 pub(crate) mod memory;
 pub(crate) mod mount_table;
 mod options;
 mod overlap;
+mod path_state;
 mod paths;
 pub(crate) mod per_process;
 #[cfg(feature = "remote")]
@@ -24,9 +24,9 @@ mod version;
 
 use std::path::Path;
 
-pub(crate) use self::found::{Found, is_absence};
 pub(crate) use self::options::RemoteOptions;
 pub(crate) use self::overlap::map_overlapping;
+pub(crate) use self::path_state::{PathState, is_absence};
 pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
 pub(crate) use self::state_folder::{existing_state_folders, state_folder};
 #[cfg(feature = "python")]
@@ -34,7 +34,8 @@ pub(crate) use self::store::Blob;
 pub(crate) use self::store::{Arrival, BlobRef, FileKind, Location, Status, Store};
 pub(crate) use self::url::{scheme_of, without_secrets};
 pub(crate) use self::version::Version;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
+use crate::text::shown;
 
 type Locate = fn(&url::Url<'_>, &RemoteOptions) -> Result<Location>;
 

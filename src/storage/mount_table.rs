@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use super::paths;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
+use crate::text::shown;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Mount {
@@ -131,7 +132,8 @@ fn plainly_at<'a>(table: &'a [Mount], point: &Path) -> Option<&'a Mount> {
 
 /// The safetfs mount at `path`. If that is spelt as in the table, no disk is touched.
 pub(crate) fn ours_at(path: &Path) -> Result<Mount> {
-    let (table, spelt) = (all(), std::path::absolute(path).unwrap_or_default());
+    let table = all();
+    let spelt = std::path::absolute(path).unwrap_or_default();
     if let Some(mount) = plainly_at(&table, &spelt).filter(|mount| mount.is_ours()) {
         return Ok(mount.clone());
     }
@@ -158,7 +160,8 @@ mod tests {
                 mounts.iter().filter_map(|each| parse_line(line(each).as_bytes())).collect();
             plainly_at(&table, Path::new(point)).map(|mount| mount.id.clone())
         };
-        let (root, ours) = ((1, 1, "/"), (3, 1, "/a/m"));
+        let root = (1, 1, "/");
+        let ours = (3, 1, "/a/m");
         assert_eq!(found(&[root, ours], "/a/./m/").unwrap(), "3");
         assert_eq!(found(&[root, ours, (4, 3, "/a/m")], "/a/m").unwrap(), "4");
         assert_eq!(found(&[root, ours], "/a/link/../m"), None);

@@ -6,6 +6,7 @@
 //! Every lock that outlasts a call from Python is therefore in a [`PerProcess`]. A value that is set
 //! only once needs no lock: it is in a `OnceBox`, where no thread ever waits for another.
 
+use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
@@ -51,6 +52,11 @@ impl<T> Drop for PerProcess<T> {
             drop(unsafe { Box::from_raw(current) });
         }
     }
+}
+
+/// A random number. A forked child would repeat those of a generator that its parent had seeded.
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
 }
 
 /// The locks here are the standard library's. Those of `parking_lot` share one table, which a

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use super::paths::{folder_of, name_of};
 use super::version::Version;
-use crate::error::{Result, shown};
+use crate::error::Result;
 use crate::format::names;
+use crate::text::shown;
 
 pub(crate) type BlobRef = Arc<dyn Blob>;
 
@@ -92,7 +93,8 @@ impl dyn Blob {
             // The tag says it all. A repository's time moves with each change to its README.
             return Ok(Version { mtime: (0, 0), ..version.clone() });
         }
-        let (length, mut bytes) = (version.size.min(256), Vec::new());
+        let length = version.size.min(256);
+        let mut bytes = Vec::new();
         bytes.extend(version.sample.iter().flat_map(|tag| tag.bytes()));
         let starts =
             (0..SAMPLES as u64).map(|n| (version.size - length) / (SAMPLES as u64 - 1) * n);

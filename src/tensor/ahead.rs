@@ -33,16 +33,16 @@ pub(crate) type Pulse<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 /// What has been announced of one content. Each method is given that content.
 #[derive(Default)]
-pub(crate) struct ReadAhead(Mutex<Steps>);
+pub(crate) struct ReadAhead(Mutex<Stretches>);
 
 #[derive(Default)]
-struct Steps {
+struct Stretches {
     /// By their starts. They never overlap.
-    all: BTreeMap<u64, Step>,
+    all: BTreeMap<u64, Stretch>,
     reads: u64,
 }
 
-struct Step {
+struct Stretch {
     end: u64,
     /// It is forgotten once all of it has been read.
     unread: RangeSet<u64>,
@@ -61,9 +61,12 @@ impl ReadAhead {
 
     /// Announces that `now` is about to be read, and then the bytes up to `until`.
     pub fn expect(&self, content: &dyn Content, now: &Range<u64>, until: u64) {
-        let (mut steps, until) = (lock(&self.0), until.max(now.end).min(content.len()));
+        let mut steps = lock(&self.0);
+        let until = until.max(now.end).min(content.len());
         steps.reads += 1;
-        let (mut offset, mut weight, wanted) = (now.start, 0, (steps.reads, Instant::now()));
+        let mut offset = now.start;
+        let mut weight = 0;
+        let wanted = (steps.reads, Instant::now());
         while offset < until && weight < WINDOW {
             let known =
                 steps.all.range_mut(..=offset).next_back().filter(|(_, step)| step.end > offset);
@@ -80,7 +83,7 @@ impl ReadAhead {
             steps.add(content, offset..next.unwrap_or(until), until - now.start);
         }
         let is_crowded = steps.all.len() > MAX_STEPS;
-        steps.all.retain(|_, Step { wanted: (read, time), .. }| {
+        steps.all.retain(|_, Stretch { wanted: (read, time), .. }| {
             wanted.0 - *read <= STALE.0 || (!is_crowded && wanted.1 - *time <= STALE.1)
         });
     }
@@ -126,7 +129,8 @@ impl ReadAhead {
         let until = until.max(offset + buffer.len() as u64);
         while !buffer.is_empty() {
             let length = content.step(offset, STEP.min(buffer.len() as u64));
-            let (now, part) = (offset..offset + length, std::mem::take(&mut buffer));
+            let now = offset..offset + length;
+            let part = std::mem::take(&mut buffer);
             let (part, rest) = part.split_at_mut(length as usize);
             self.expect(content, &now, until);
             let read = content.read_at(offset, part);
@@ -138,8 +142,8 @@ impl ReadAhead {
     }
 }
 
-impl Steps {
-    fn within(&self, range: &Range<u64>) -> impl Iterator<Item = (&u64, &Step)> {
+impl Stretches {
+    fn within(&self, range: &Range<u64>) -> impl Iterator<Item = (&u64, &Stretch)> {
         let first = self.all.range(..=range.start).next_back().map_or(0, |(&start, _)| start);
         let near = self.all.range(first..range.end.max(first));
         near.filter(|(_, step)| step.end > range.start && !range.is_empty())
@@ -147,7 +151,8 @@ impl Steps {
 
     /// Makes a step from the start of `free`, for a job of `total` bytes.
     fn add(&mut self, content: &dyn Content, free: Range<u64>, total: u64) {
-        let (mut runs, mut end) = (Runs::default(), free.start);
+        let mut runs = Runs::default();
+        let mut end = free.start;
         // Tiny tensors are dear to read one by one, so that a step of work has only a few.
         for _ in 0..256 {
             let length = content.step(end, STEP.min(free.end - end));
@@ -157,9 +162,10 @@ impl Steps {
                 break;
             }
         }
-        let (bytes, length) = (runs.bytes, end - free.start);
+        let bytes = runs.bytes;
+        let length = end - free.start;
         let total = total.saturating_mul((bytes / length).max(1));
-        let step = Step {
+        let step = Stretch {
             end,
             unread: std::iter::once(free.start..end).collect(),
             weight: bytes.max(length).max(STEP / 4),
@@ -218,7 +224,8 @@ impl dyn Content + '_ {
     /// Passes all of the content to `consume`, in order and in constant memory.
     pub fn stream(&self, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         const CHUNK: u64 = 1 << 20;
-        let (mut buffer, ahead) = (vec![0; CHUNK.min(self.len()) as usize], ReadAhead::of(self));
+        let mut buffer = vec![0; CHUNK.min(self.len()) as usize];
+        let ahead = ReadAhead::of(self);
         let mut offset = 0;
         while offset < self.len() {
             let chunk = &mut buffer[..self.step(offset, CHUNK) as usize];
@@ -241,7 +248,8 @@ mod tests {
 
     /// How many requests and bytes a whole read of a slice takes, with no cache.
     fn traffic(shape: [u64; 2], index: &str) -> (usize, u64) {
-        let (server, mut bytes) = (Server::new(), vec![0; (shape[0] * shape[1]) as usize]);
+        let server = Server::new();
+        let mut bytes = vec![0; (shape[0] * shape[1]) as usize];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         server.put("file", &bytes);
         let blob = server.root(None).join("file").open().unwrap();

@@ -72,7 +72,8 @@ pub(crate) fn view(
     let axes: Vec<_> = axes.filter(|&(size, _)| size > 1).collect();
     let reach =
         |last: u64, &(size, stride): &(u64, u64)| last.checked_add(stride.checked_mul(size - 1)?);
-    let (last, width) = (axes.iter().try_fold(first, reach)?, spec.dtype.width());
+    let last = axes.iter().try_fold(first, reach)?;
+    let width = spec.dtype.width();
     (last < source.len() / width).then(|| {
         let axes: Vec<_> =
             axes.iter().map(|&(size, stride)| (size, (stride * width) as i64)).collect();
@@ -106,7 +107,8 @@ impl Tensor {
     /// With the signs of its real parts, its imaginary parts or both changed. `None` unless it
     /// holds floats of 16 bits or more.
     pub(crate) fn with_signs_flipped(&self, flips: [bool; 2]) -> Option<Self> {
-        let (source, width) = (self.content.clone(), self.dtype().width() as usize);
+        let source = self.content.clone();
+        let width = self.dtype().width() as usize;
         let [real, imaginary] = flips.map(|flips| u8::from(flips) << 7);
         let masks = match self.dtype() {
             Dtype::C64 => [(3, real), (7, imaginary)],

@@ -14,28 +14,28 @@ const STRETCH: usize = 1 << 20;
 /// Pieces may be cut into this many times as many cells. Those of a grid are not cut at all.
 const MOST_CUTS: usize = 16;
 
-pub(crate) struct Piece {
+pub(crate) struct Fragment {
     /// The index of its first element.
     pub corner: Vec<u64>,
     pub tensor: Tensor,
 }
 
-impl Piece {
+impl Fragment {
     fn span(&self, axis: usize) -> Range<u64> {
         self.corner[axis]..self.corner[axis].saturating_add(self.tensor.shape()[axis])
     }
 }
 
 /// Fails unless the pieces cover every element exactly once.
-pub(crate) fn assemble(spec: Spec, pieces: &[Piece]) -> Result<Tensor, Defect> {
+pub(crate) fn assemble(spec: Spec, pieces: &[Fragment]) -> Result<Tensor, Defect> {
     let rank = spec.shape.len();
-    let fits = |piece: &Piece| {
+    let fits = |piece: &Fragment| {
         (piece.tensor.dtype(), piece.corner.len(), piece.tensor.shape().len())
             == (spec.dtype, rank, rank)
             && (0..rank).all(|axis| piece.span(axis).end <= spec.shape[axis])
     };
     let pieces: Vec<_> = pieces.iter().filter(|piece| piece.tensor.nbytes() > 0).collect();
-    if let Some(Piece { corner, tensor }) = pieces.iter().find(|piece| !fits(piece)) {
+    if let Some(Fragment { corner, tensor }) = pieces.iter().find(|piece| !fits(piece)) {
         return Err(Defect::new(format!(
             "is {spec}, but has a piece {} at {corner:?}",
             tensor.spec
@@ -62,7 +62,7 @@ struct Assembly<'a> {
 
 impl Assembly<'_> {
     /// Cuts the next axis wherever a piece starts or ends, and joins the slabs between the cuts.
-    fn join(&mut self, pieces: &[&Piece]) -> Result<ContentRef, Defect> {
+    fn join(&mut self, pieces: &[&Fragment]) -> Result<ContentRef, Defect> {
         let axis = self.region.len();
         if pieces.is_empty() || axis == self.spec.shape.len() {
             return self.cell(pieces);
@@ -91,7 +91,7 @@ impl Assembly<'_> {
         Ok(interleaved(parts, self.region.iter().map(|range| range.end - range.start).product()))
     }
 
-    fn cell(&self, pieces: &[&Piece]) -> Result<ContentRef, Defect> {
+    fn cell(&self, pieces: &[&Fragment]) -> Result<ContentRef, Defect> {
         let index = || {
             let ranges = self.region.iter().map(|range| format!("{}:{}", range.start, range.end));
             format!("[{}]", ranges.collect::<Vec<_>>().join(", "))
@@ -123,22 +123,23 @@ fn interleaved(mut parts: Vec<ContentRef>, rows: u64) -> ContentRef {
     }
     let mut row = 0;
     let place = |content: ContentRef| {
-        let (start, run) = (row, content.len() / rows);
+        let start = row;
+        let run = content.len() / rows;
         row += run;
-        Part { content, start, run }
+        RowSegment { content, start, run }
     };
     let parts = parts.into_iter().map(place).collect();
     Arc::new(Interleaved { parts, row, rows })
 }
 
 struct Interleaved {
-    parts: Vec<Part>,
+    parts: Vec<RowSegment>,
     /// The bytes of one.
     row: u64,
     rows: u64,
 }
 
-struct Part {
+struct RowSegment {
     content: ContentRef,
     /// Where its bytes are within each row.
     start: u64,
@@ -147,8 +148,8 @@ struct Part {
 
 impl Interleaved {
     /// The parts that a range touches, each with the range of it that is needed.
-    fn shares(&self, offset: u64, length: u64) -> impl Iterator<Item = (&Part, Range<u64>)> {
-        let share = move |part: &Part| {
+    fn shares(&self, offset: u64, length: u64) -> impl Iterator<Item = (&RowSegment, Range<u64>)> {
+        let share = move |part: &RowSegment| {
             let before = |at: u64| {
                 at / self.row * part.run + (at % self.row).saturating_sub(part.start).min(part.run)
             };
@@ -171,7 +172,8 @@ impl Content for Interleaved {
                 part.content.read_at(start, &mut gathered)?;
                 let mut rest = &gathered[..];
                 while start < end {
-                    let (row, skip) = (start / part.run, start % part.run);
+                    let row = start / part.run;
+                    let skip = start % part.run;
                     let (run, later) = rest.split_at((part.run - skip).min(end - start) as usize);
                     let place = row * self.row + part.start + skip - offset;
                     out[place as usize..][..run.len()].copy_from_slice(run);
@@ -205,7 +207,7 @@ mod tests {
     use crate::format::dtype::Dtype;
 
     /// Cuts a box in two, again and again, along any axes.
-    fn cut(whole: &Tensor, region: &[Range<u64>], random: &mut Rng, pieces: &mut Vec<Piece>) {
+    fn cut(whole: &Tensor, region: &[Range<u64>], random: &mut Rng, pieces: &mut Vec<Fragment>) {
         let axis = random.usize(..=region.len());
         if let Some(range) = region.get(axis).filter(|range| range.end - range.start > 1) {
             let middle = random.u64(range.start + 1..range.end);
@@ -218,13 +220,14 @@ mod tests {
         }
         let index: Vec<_> = region.iter().map(|it| format!("{}:{}", it.start, it.end)).collect();
         let tensor = whole.slice(&index.join(",")).unwrap();
-        pieces.push(Piece { corner: region.iter().map(|range| range.start).collect(), tensor });
+        pieces.push(Fragment { corner: region.iter().map(|range| range.start).collect(), tensor });
     }
 
     #[test]
     fn any_pieces_make_the_whole_and_none_can_be_missing() {
         for seed in 0..300 {
-            let (mut random, mut pieces) = (Rng::with_seed(seed), Vec::new());
+            let mut random = Rng::with_seed(seed);
+            let mut pieces = Vec::new();
             let shape: Vec<_> = (0..=seed % 3).map(|_| random.u64(1..7)).collect();
             let bytes: Vec<_> =
                 (0..shape.iter().product::<u64>() as u16).flat_map(u16::to_le_bytes).collect();
@@ -236,8 +239,8 @@ mod tests {
                 &mut random,
                 &mut pieces,
             );
-            let (joined, start) =
-                (assemble(spec.clone(), &pieces).unwrap(), random.usize(..bytes.len()));
+            let joined = assemble(spec.clone(), &pieces).unwrap();
+            let start = random.usize(..bytes.len());
             let end = random.usize(start..=bytes.len());
             assert_eq!(
                 joined.content.read_vec(start as u64, (end - start) as u64).unwrap(),
@@ -245,7 +248,7 @@ mod tests {
             );
             let taken = pieces.swap_remove(random.usize(..pieces.len()));
             assert!(assemble(spec.clone(), &pieces).unwrap_err().to_string().contains("lacks"));
-            pieces.extend([Piece { corner: vec![0; shape.len()], tensor: whole }, taken]);
+            pieces.extend([Fragment { corner: vec![0; shape.len()], tensor: whole }, taken]);
             assert!(assemble(spec, &pieces).unwrap_err().to_string().contains("two pieces"));
         }
     }

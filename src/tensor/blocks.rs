@@ -14,7 +14,8 @@ const BATCH: u64 = 256 << 10;
 impl Tensor {
     /// In F32 if it has a block type, and otherwise as it is.
     pub(crate) fn decoded(&self) -> Self {
-        let (stored, dtype) = (self.content.clone(), self.dtype());
+        let stored = self.content.clone();
+        let dtype = self.dtype();
         let Some(block) = dtype.block() else { return self.clone() };
         let content = Arc::new(Decoded { stored, dtype, block });
         Self { spec: Spec::new(Dtype::F32, self.shape()), content }
@@ -35,7 +36,8 @@ impl Decoded {
 
     /// The offset and length of the blocks that a range comes from.
     fn stored_range(&self, offset: u64, length: u64) -> (u64, u64) {
-        let (first, end) = (offset / self.width(), (offset + length).div_ceil(self.width()));
+        let first = offset / self.width();
+        let end = (offset + length).div_ceil(self.width());
         (first * self.block.bytes, (end - first) * self.block.bytes)
     }
 }
@@ -46,9 +48,11 @@ impl Content for Decoded {
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let (width, mut blocks) = (self.width(), Vec::new());
+        let width = self.width();
+        let mut blocks = Vec::new();
         while !buffer.is_empty() {
-            let (skip, left) = (offset % width, buffer.len() as u64);
+            let skip = offset % width;
+            let left = buffer.len() as u64;
             let is_whole = skip == 0 && left >= width;
             let length = if is_whole {
                 (left / width).min(BATCH / self.block.bytes) * width

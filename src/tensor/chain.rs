@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{Content, ContentRef, Extent, Step, Transpose, Visitor};
+use super::content::{Content, ContentRef, EditStep, Extent, Transpose, Visitor};
 use crate::error::{Error, Result};
 
 /// The most steps that a tensor can be made by. The dearest kind takes half of a thread's 2 MiB.
@@ -28,7 +28,7 @@ impl Tensor {
 
     /// The same tensor, as the step that follows so many.
     pub(crate) fn edited_after(self, earlier: u64) -> Self {
-        self.counted(Step { count: earlier + 1, is_slice: false })
+        self.counted(EditStep { count: earlier + 1, is_slice: false })
     }
 
     /// The same tensor, as one step more than the `whole` that it was picked from. One that is at the
@@ -40,10 +40,10 @@ impl Tensor {
             return Err(Error::invalid(message).with_hint("take one slice in place of many"));
         }
         let is_slice = self.nbytes() < whole.nbytes();
-        Ok(self.counted(Step { count: earlier + 1, is_slice }))
+        Ok(self.counted(EditStep { count: earlier + 1, is_slice }))
     }
 
-    fn counted(self, step: Step) -> Self {
+    fn counted(self, step: EditStep) -> Self {
         // What is empty is never visited, so it must not hold on to a chain.
         let content = if self.nbytes() == 0 {
             super::content::bytes([])
@@ -59,7 +59,7 @@ struct Counter(u64);
 impl Visitor for Counter {
     fn visit(&mut self, _: Extent) {}
 
-    fn enters(&mut self, step: Step) -> bool {
+    fn enters(&mut self, step: EditStep) -> bool {
         self.0 += step.count;
         false
     }
@@ -67,7 +67,7 @@ impl Visitor for Counter {
 
 struct Counted {
     content: ContentRef,
-    step: Step,
+    step: EditStep,
 }
 
 impl Content for Counted {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indexmap::IndexMap;
 
 use super::checksum::Checksum;
-use super::content::{self, Content, ContentRef, Extent, Progress, Step, Visitor};
+use super::content::{self, Content, ContentRef, EditStep, Extent, Progress, Visitor};
 use crate::error::Result;
 
 /// `bytes`, whose reads go into `checksum`.
@@ -97,7 +97,7 @@ impl<F: FnMut(&ContentRef, &Arc<Checksum>, u64)> Visitor for Finder<F> {
         (self.1)(bytes, checksum, offset);
     }
 
-    fn enters(&mut self, step: Step) -> bool {
+    fn enters(&mut self, step: EditStep) -> bool {
         self.0 == Slices::Verified || !step.is_slice
     }
 }

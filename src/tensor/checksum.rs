@@ -28,17 +28,17 @@ pub(crate) struct Checksum {
     /// It changes once, while `pieces` is locked.
     verdict: AtomicU8,
     /// In their order. No two touch.
-    pieces: PerProcess<Mutex<Vec<Piece>>>,
+    pieces: PerProcess<Mutex<Vec<CrcRange>>>,
 }
 
 #[derive(Clone, Copy)]
-struct Piece {
+struct CrcRange {
     start: u64,
     end: u64,
     crc: u32,
 }
 
-impl Piece {
+impl CrcRange {
     fn followed_by(self, next: Self) -> Self {
         let mut hasher = Hasher::new_with_initial(self.crc);
         hasher.combine(&Hasher::new_with_initial_len(next.crc, next.end - next.start));
@@ -72,7 +72,7 @@ impl Checksum {
         // Hashing is done without the lock, so another thread may have filled a part of the gap.
         while let Some(Range { start, end }) = self.first_gap(&rest) {
             let crc = crc32fast::hash(&bytes[(start - offset) as usize..(end - offset) as usize]);
-            if self.insert(Piece { start, end, crc }) {
+            if self.insert(CrcRange { start, end, crc }) {
                 rest.start = end;
             }
         }
@@ -102,7 +102,7 @@ impl Checksum {
     }
 
     /// False if it overlaps a piece that is there.
-    fn insert(&self, mut new: Piece) -> bool {
+    fn insert(&self, mut new: CrcRange) -> bool {
         let mut pieces = lock(self.pieces.get());
         let first = pieces.partition_point(|piece| piece.end < new.start);
         let end = pieces.partition_point(|piece| piece.start <= new.end);

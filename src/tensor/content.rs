@@ -46,7 +46,7 @@ pub(crate) trait Visitor {
     fn visit_pass(&mut self, _pass: &dyn PendingPass) {}
 
     /// Whether to go on to what an edit or a slice is made from.
-    fn enters(&mut self, _step: Step) -> bool {
+    fn enters(&mut self, _step: EditStep) -> bool {
         true
     }
 }
@@ -58,7 +58,7 @@ pub(crate) trait PendingPass {
 
 /// An edit or a slice of a tensor.
 #[derive(Clone, Copy)]
-pub(crate) struct Step {
+pub(crate) struct EditStep {
     /// How many steps the result is made by, with this one.
     pub count: u64,
     /// Whether it takes only a part of the tensor.
@@ -326,7 +326,8 @@ impl Concat {
         offset: u64,
         length: u64,
     ) -> impl ExactSizeIterator<Item = (&ContentRef, u64, u64)> {
-        let (parts, end) = (self.from(offset), offset + length);
+        let parts = self.from(offset);
+        let end = offset + length;
         parts[..parts.partition_point(|(start, _)| *start < end)].iter().map(
             move |(start, part)| {
                 let skip = offset.saturating_sub(*start);

@@ -30,7 +30,8 @@ struct Deferred<F> {
 impl<F> Deferred<F> {
     /// The part of the span that holds a range, if the bytes are stored in their order.
     fn around(&self, offset: u64, length: u64) -> (u64, u64) {
-        let (whole, slack) = (self.span.len(), self.span.len().saturating_sub(self.length));
+        let whole = self.span.len();
+        let slack = self.span.len().saturating_sub(self.length);
         let start = offset.min(whole);
         (start, (length + slack).min(whole - start))
     }

@@ -32,7 +32,8 @@ impl<T: Real> Formula<T> {
         inputs: &ContentRef,
         compute: impl Fn(u64, usize) -> Result<Vec<T>> + Send + Sync + 'static,
     ) -> Self {
-        let (shape, inputs) = (shape.into(), inputs.clone());
+        let shape = shape.into();
+        let inputs = inputs.clone();
         Self { shape, inputs, batch: BATCH, compute: Arc::new(compute) }
     }
 
@@ -87,7 +88,8 @@ impl<T: Real> Formula<T> {
 
     /// `to` is castable. Reading a finite value that becomes infinite sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Tensor {
-        let (count, width) = (self.count(), to.width() as usize);
+        let count = self.count();
+        let width = to.width() as usize;
         let batch = self.batch_of_whole_rows();
         let Self { shape, inputs, compute, .. } = self;
         let content = in_batches(inputs, count, width, batch, move |first, out| {
@@ -114,7 +116,8 @@ pub(crate) fn by_rows<T>(
     columns: u64,
 ) -> impl Iterator<Item = (u64, u64, &mut [T])> {
     std::iter::from_fn(move || {
-        let (row, column) = (first.checked_div(columns)?, first % columns);
+        let row = first.checked_div(columns)?;
+        let column = first % columns;
         let length = values.len().min((columns - column) as usize);
         first += length as u64;
         values.split_off_mut(..length).filter(|_| length > 0).map(|part| (row, column, part))

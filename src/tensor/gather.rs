@@ -44,7 +44,8 @@ impl Tensor {
         let levels: Vec<_> =
             even(before.to_vec()).chain([Level::Listed(picks)]).chain(even(after)).collect();
         let runs = levels.iter().map(Level::count).product();
-        let (source, far) = (self.content.clone(), self.content.cost(0, 1));
+        let source = self.content.clone();
+        let far = self.content.cost(0, 1);
         let mut gathered = Gathered { source, far, width, levels, run, runs, cost_of_run: 0 };
         gathered.cost_of_run = gathered.estimate_cost_of_run();
         Self { spec, content: Arc::new(gathered) }
@@ -96,7 +97,8 @@ impl Gathered {
     fn places(&self, runs: Range<u64>) -> Vec<u64> {
         let count = (runs.end - runs.start) as usize;
         let mut places = Vec::with_capacity(count);
-        let (mut indices, mut rest) = (vec![0; self.levels.len()], runs.start);
+        let mut indices = vec![0; self.levels.len()];
+        let mut rest = runs.start;
         for (index, level) in indices.iter_mut().zip(&self.levels).rev() {
             (*index, rest) = (rest % level.count(), rest / level.count());
         }
@@ -122,9 +124,12 @@ impl Gathered {
 
     /// A request for each stretch of `places` that has no far jump in it.
     fn stretches(&self, places: &[u64]) -> Vec<Request> {
-        let (mut stretches, mut first) = (Vec::new(), 0);
+        let mut stretches = Vec::new();
+        let mut first = 0;
         while first < places.len() {
-            let (mut low, mut high, mut end) = (places[first], places[first], first + 1);
+            let mut low = places[first];
+            let mut high = places[first];
+            let mut end = first + 1;
             for &at in &places[end..] {
                 let span = high.max(at) - low.min(at);
                 if span > high - low + self.run + self.far || span + self.run > COVER {
@@ -142,9 +147,12 @@ impl Gathered {
     /// all costs less. They are tried all together, then by halves.
     fn requests(&self, places: &[u64]) -> Vec<Request> {
         let stretches = self.stretches(places);
-        let (mut requests, mut waiting) = (Vec::new(), vec![&stretches[..]]);
+        let mut requests = Vec::new();
+        let mut waiting = vec![&stretches[..]];
         while let Some(part) = waiting.pop() {
-            let (mut start, mut end, mut separately) = (u64::MAX, 0, 0);
+            let mut start = u64::MAX;
+            let mut end = 0;
+            let mut separately = 0;
             for Request { bytes, .. } in part {
                 (start, end) = (start.min(bytes.start), end.max(bytes.end));
                 separately += bytes.end - bytes.start + self.far;
@@ -221,7 +229,8 @@ impl Content for Gathered {
         if !visitor.wants_each_read() {
             return self.source.visit_inputs(0, self.source.len(), visitor);
         }
-        let (first, end) = (offset / self.run, (offset + length).div_ceil(self.run));
+        let first = offset / self.run;
+        let end = (offset + length).div_ceil(self.run);
         if end - first == 1 {
             let start = self.places(first..end)[0] + offset % self.run;
             return self.source.visit_inputs(start, length, visitor);
@@ -237,7 +246,9 @@ impl Content for Gathered {
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let mut block = Vec::new();
         while !buffer.is_empty() {
-            let (first, skip, left) = (offset / self.run, offset % self.run, buffer.len() as u64);
+            let first = offset / self.run;
+            let skip = offset % self.run;
+            let left = buffer.len() as u64;
             let out;
             if skip == 0 && left >= self.run {
                 let length = WINDOW.min(left / self.run) * self.run;

@@ -4,7 +4,8 @@ use std::num::IntErrorKind;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
+use crate::text::quoted;
 
 /// What stands between two commas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

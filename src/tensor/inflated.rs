@@ -52,7 +52,8 @@ impl Inflater {
         length: u64,
         checksum: Arc<Checksum>,
     ) -> ContentRef {
-        let (shared, number) = (self.clone(), self.streams.fetch_add(1, Relaxed));
+        let shared = self.clone();
+        let number = self.streams.fetch_add(1, Relaxed);
         let marks = PerProcess::new();
         Arc::new(Inflated { shared, number, deflated, length, checksum, marks })
     }
@@ -84,7 +85,8 @@ impl Inflated {
 
     /// Fills all of `out`. `input` has the bytes that follow those consumed, if any.
     fn decode(&self, decoder: &mut Decoder, input: &mut Vec<u8>, out: &mut [u8]) -> Result<()> {
-        let (mut used, mut filled) = (0, 0);
+        let mut used = 0;
+        let mut filled = 0;
         while filled < out.len() {
             if used == input.len() {
                 let length = INPUT.min(self.deflated.len() - decoder.consumed);
@@ -119,11 +121,13 @@ impl Content for Inflated {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let mut marks = lock(self.marks.get());
-        let (mut decoder, end) = (self.nearest(&marks, offset), offset + buffer.len() as u64);
-        let (mut input, mut skipped) = (Vec::new(), Vec::new());
+        let mut decoder = self.nearest(&marks, offset);
+        let end = offset + buffer.len() as u64;
+        let mut input = Vec::new();
+        let mut skipped = Vec::new();
         while decoder.produced < end {
-            let (at, next_mark) =
-                (decoder.produced, (marks.len() as u64 + 1) * self.shared.spacing);
+            let at = decoder.produced;
+            let next_mark = (marks.len() as u64 + 1) * self.shared.spacing;
             let out = if at < offset {
                 skipped.resize((offset.min(next_mark) - at).min(4 * INPUT) as usize, 0);
                 &mut skipped[..]
@@ -164,7 +168,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let plain: Vec<u8> = (0..3_500_000).map(|n| random.u8(..=(n >> 18) as u8)).collect();
         let deflated = content::bytes(miniz_oxide::deflate::compress_to_vec(&plain, 1));
-        let (length, checksum) = (plain.len() as u64, crc32fast::hash(&plain));
+        let length = plain.len() as u64;
+        let checksum = crc32fast::hash(&plain);
         let open = |deflated, checksum| {
             let checksum = Checksum::new(length, checksum, || Error::invalid("damaged"));
             Inflater::new(length).content(deflated, length, checksum.into())

@@ -77,8 +77,9 @@ impl Update {
         first: u64,
         values: &mut [T],
     ) -> Result<()> {
-        let (rank, top, skip) =
-            (self.right.shape()[0], first / columns, (first % columns) as usize);
+        let rank = self.right.shape()[0];
+        let top = first / columns;
+        let skip = (first % columns) as usize;
         let height = (skip + values.len()).div_ceil(columns as usize);
         let wanted = if height == 1 { skip..skip + values.len() } else { 0..columns as usize };
         let mut left = T::read(&self.left, top * rank, height * rank as usize)?;
@@ -101,10 +102,14 @@ impl Update {
 /// Some columns of `left` times `right`. The crate sums each value's terms in one order, wherever
 /// the value lies in a call, as long as it is not asked to scale or add as well.
 fn product<T: Real>(left: &[T], right: &[T], rank: usize, wanted: Range<usize>) -> Vec<T> {
-    let (height, width, columns) = (left.len() / rank, wanted.len(), right.len() / rank);
+    let height = left.len() / rank;
+    let width = wanted.len();
+    let columns = right.len() / rank;
     assert!(wanted.end <= columns);
-    let (mut out, right) = (Vec::with_capacity(height * width), &right[wanted.start..]);
-    let (one, zero) = (T::nearest(1.0), T::nearest(0.0));
+    let mut out = Vec::with_capacity(height * width);
+    let right = &right[wanted.start..];
+    let one = T::nearest(1.0);
+    let zero = T::nearest(0.0);
     let [left_row, right_row, out_row] = [rank, columns, width].map(|length| length as isize);
     // SAFETY: each matrix lies within its buffer at these sizes and strides. With a beta of zero,
     // the crate writes every value of `out` and reads none.
@@ -135,13 +140,14 @@ fn with_row_norms<T: Real>(
     magnitudes: &Tensor,
     overflow: Arc<AtomicBool>,
 ) -> Formula<T> {
-    let (batch, values, magnitudes) =
-        (values.batch, values.reading(&magnitudes.content), magnitudes.clone());
+    let batch = values.batch;
+    let values = values.reading(&magnitudes.content);
+    let magnitudes = magnitudes.clone();
     Formula::new(values.shape.clone(), &values.inputs.clone(), move |first, count| {
         let top = first / columns;
         let height = ((first + count as u64).div_ceil(columns) - top) as usize;
         let mut rows = values.read(top * columns, height * columns as usize)?;
-        let magnitudes = magnitudes.doubles(top, height)?;
+        let magnitudes = magnitudes.read_f64(top, height)?;
         watching(&overflow, &mut rows, |rows| {
             for (row, wanted) in rows.chunks_mut(columns as usize).zip(magnitudes) {
                 scale(row, T::nearest(wanted / sum_of_squares(row).sqrt()));
@@ -184,7 +190,7 @@ fn with_norms_by_pass<T: Real>(
     let factors = Pass::new(values.inputs.clone(), move |progress| {
         let squares = if are_of_columns { squares_of_columns } else { squares_of_rows };
         let squares = squares(&whole, columns, progress)?;
-        let pairs = wanted.doubles(0, squares.len())?.into_iter().zip(squares);
+        let pairs = wanted.read_f64(0, squares.len())?.into_iter().zip(squares);
         Ok(pairs.map(|(wanted, sum)| T::nearest(wanted / sum.sqrt())).collect::<Vec<_>>())
     });
     let values = values.after(&factors);

@@ -32,8 +32,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use self::content::ContentRef;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
+use crate::text::quoted;
 
 /// A tensor that has not been read yet. Cloning one copies no data.
 #[derive(Clone)]

@@ -23,7 +23,8 @@ impl Tensor {
 
     /// The reverse: U8 as F4.
     pub(crate) fn packed(&self) -> Result<Self> {
-        let (spec, codes) = (Spec::new(Dtype::F4, self.shape()), self.content.clone());
+        let spec = Spec::new(Dtype::F4, self.shape());
+        let codes = self.content.clone();
         let nbytes = spec.nbytes().ok_or_else(|| {
             Error::bad_slice("the index cuts through a byte of F4 data")
                 .with_hint("take an even number of elements")

@@ -58,10 +58,10 @@ impl Real for f32 {
     }
 
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
-        if tensor.dtype().fits_single() || tensor.dtype().is_block() {
-            return tensor.singles(first, count);
+        if tensor.dtype().fits_f32() || tensor.dtype().is_block() {
+            return tensor.read_f32(first, count);
         }
-        Ok(tensor.doubles(first, count)?.into_iter().map(Self::nearest).collect())
+        Ok(tensor.read_f64(first, count)?.into_iter().map(Self::nearest).collect())
     }
 
     fn store(
@@ -101,7 +101,7 @@ impl Real for f64 {
     }
 
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
-        tensor.doubles(first, count)
+        tensor.read_f64(first, count)
     }
 
     fn store(
@@ -138,8 +138,8 @@ fn rounded_to_odd(doubles: &[f64]) -> Vec<f32> {
     let mut singles = vec![0.0; doubles.len()];
     for (single, &double) in singles.iter_mut().zip(doubles) {
         let nearest = double as f32;
-        let (above, below) =
-            (f64::from(nearest).abs() > double.abs(), f64::from(nearest).abs() < double.abs());
+        let above = f64::from(nearest).abs() > double.abs();
+        let below = f64::from(nearest).abs() < double.abs();
         *single = f32::from_bits((nearest.to_bits() - u32::from(above)) | u32::from(above | below));
     }
     singles

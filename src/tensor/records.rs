@@ -99,7 +99,8 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> Content for Records<F> {
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
-            let (first, skip) = (offset / self.width as u64, offset as usize % self.width);
+            let first = offset / self.width as u64;
+            let skip = offset as usize % self.width;
             let rest_of_batch = self.batch - first as usize % self.batch;
             let mut length = (buffer.len() / self.width).min(rest_of_batch) * self.width;
             if skip == 0 && length > 0 {

@@ -4,8 +4,9 @@ use super::Tensor;
 use super::content::{self, ContentRef};
 use super::index::{self, Item};
 use super::strided::{self, Axis};
-use crate::error::{Error, Result, counted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
+use crate::text::counted;
 
 /// What an index takes from one axis.
 #[derive(Clone, Copy)]
@@ -28,7 +29,8 @@ impl Tensor {
 
     /// The same from parsed items, and not counted as a step.
     pub(crate) fn select(&self, items: &[Item]) -> Result<Self> {
-        let (mut shape, mut selections) = (Vec::new(), Vec::new());
+        let mut shape = Vec::new();
+        let mut selections = Vec::new();
         for item in expand(items, self.shape().len())? {
             let axis = selections.len();
             let size = self.shape().get(axis).copied().unwrap_or_default();
@@ -63,7 +65,9 @@ impl Tensor {
 
     /// No selection is empty, so every product here is at most the tensor's element count.
     fn selected(&self, selections: &[Selection]) -> Result<ContentRef> {
-        let (mut first, mut stride, mut axes) = (0, 1, Vec::new());
+        let mut first = 0;
+        let mut stride = 1;
+        let mut axes = Vec::new();
         for (selection, size) in selections.iter().zip(self.shape()).rev() {
             first += selection.first * stride;
             if selection.count > 1 {
@@ -75,7 +79,8 @@ impl Tensor {
         let content = strided::elements(&self.content, self.dtype(), first, axes);
         content.ok_or_else(|| {
             if let Some(block) = self.dtype().block() {
-                let (dtype, values) = (self.dtype(), block.values);
+                let dtype = self.dtype();
+                let values = block.values;
                 return Error::bad_slice(format!("the slice cuts through a block of {dtype} data"))
                     .with_hint(format!(
                         "take multiples of {values} along the last axis, or read it under as/f32/ \

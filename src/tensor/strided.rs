@@ -58,7 +58,7 @@ pub(crate) fn bytes(source: &ContentRef, start: u64, mut axes: Vec<Axis>) -> Con
     let mut length = run;
     let mut steps = Vec::with_capacity(axes.len());
     for axis in axes.iter().rev() {
-        steps.push(Step { count: axis.count, from: axis.stride, to: length as i64 });
+        steps.push(StridedAxis { count: axis.count, from: axis.stride, to: length as i64 });
         length *= axis.count;
     }
     steps.reverse();
@@ -68,7 +68,7 @@ pub(crate) fn bytes(source: &ContentRef, start: u64, mut axes: Vec<Axis>) -> Con
 
 /// An axis with its strides in bytes, in the source and in the result.
 #[derive(Clone, Copy)]
-struct Step {
+struct StridedAxis {
     count: u64,
     from: i64,
     to: i64,
@@ -81,7 +81,7 @@ struct Strided {
     start: u64,
     /// The bytes that are adjacent in both source and result.
     run: u64,
-    steps: Vec<Step>,
+    steps: Vec<StridedAxis>,
     length: u64,
 }
 
@@ -92,12 +92,12 @@ impl Content for Strided {
 
     fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         if visitor.wants_each_read() {
-            for Part { from, steps, length, .. } in self.parts(offset, length) {
+            for Region { from, steps, length, .. } in self.parts(offset, length) {
                 self.visit_reads(from, &steps, self.run.min(length), visitor);
             }
             return;
         }
-        let reach = |step: &Step| step.from * (step.count - 1) as i64;
+        let reach = |step: &StridedAxis| step.from * (step.count - 1) as i64;
         let below: u64 = self.steps.iter().map(|step| reach(step).min(0).unsigned_abs()).sum();
         let span: u64 = self.steps.iter().map(|step| reach(step).unsigned_abs()).sum();
         self.source.visit_inputs(self.start - below, span + self.run, visitor);
@@ -105,7 +105,7 @@ impl Content for Strided {
 
     fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let mut block = Vec::new();
-        for Part { from, to, steps, length } in self.parts(offset, buffer.len() as u64) {
+        for Region { from, to, steps, length } in self.parts(offset, buffer.len() as u64) {
             let out;
             (out, buffer) = buffer.split_at_mut(length as usize);
             self.gather(from, to, &steps, out, &mut block)?;
@@ -114,7 +114,7 @@ impl Content for Strided {
     }
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
-        let costs = self.parts(offset, length).map(|Part { from, steps, length, .. }| {
+        let costs = self.parts(offset, length).map(|Region { from, steps, length, .. }| {
             let dense = |outer| Some((outer, self.dense_span(&steps[outer..])?));
             let (outer, span) =
                 (0..steps.len()).find_map(dense).unwrap_or((steps.len(), self.run.min(length)));
@@ -130,16 +130,16 @@ impl Content for Strided {
 }
 
 /// A box that is turned to walk the source forwards. With no steps, it is one run or less.
-struct Part {
+struct Region {
     from: i64,
     to: i64,
-    steps: Vec<Step>,
+    steps: Vec<StridedAxis>,
     length: u64,
 }
 
 impl Strided {
     /// The parts that make up a range, in order.
-    fn parts(&self, mut offset: u64, length: u64) -> impl Iterator<Item = Part> {
+    fn parts(&self, mut offset: u64, length: u64) -> impl Iterator<Item = Region> {
         let end = offset + length;
         std::iter::from_fn(move || {
             let part = (offset < end).then(|| self.largest_part(offset, end - offset))?;
@@ -148,19 +148,21 @@ impl Strided {
         })
     }
 
-    fn largest_part(&self, offset: u64, most: u64) -> Part {
-        let position = |step: &Step| offset / step.to as u64 % step.count;
+    fn largest_part(&self, offset: u64, most: u64) -> Region {
+        let position = |step: &StridedAxis| offset / step.to as u64 % step.count;
         let mut from = self.steps.iter().map(|step| position(step) as i64 * step.from).sum::<i64>()
             + (self.start + offset % self.run) as i64;
-        let fits = |step: &Step| offset.is_multiple_of(step.to as u64) && step.to as u64 <= most;
+        let fits =
+            |step: &StridedAxis| offset.is_multiple_of(step.to as u64) && step.to as u64 <= most;
         let Some(outer) = self.steps.iter().position(fits) else {
             let length = most.min(self.run - offset % self.run);
-            return Part { from, to: 0, steps: Vec::new(), length };
+            return Region { from, to: 0, steps: Vec::new(), length };
         };
         let mut steps = self.steps[outer..].to_vec();
         let size = steps[0].to as u64;
         steps[0].count = (steps[0].count - position(&steps[0])).min(most / size);
-        let (mut to, length) = (0, steps[0].count * size);
+        let mut to = 0;
+        let length = steps[0].count * size;
         steps.retain(|step| step.count > 1);
         for step in steps.iter_mut().filter(|step| step.from < 0) {
             from += step.from * (step.count - 1) as i64;
@@ -168,18 +170,18 @@ impl Strided {
             (step.from, step.to) = (-step.from, -step.to);
         }
         steps.sort_by_key(|step| -step.from);
-        Part { from, to, steps, length }
+        Region { from, to, steps, length }
     }
 
     /// The bytes of source that `steps` cover, if no gap in them is far.
-    fn dense_span(&self, steps: &[Step]) -> Option<u64> {
+    fn dense_span(&self, steps: &[StridedAxis]) -> Option<u64> {
         steps.iter().rev().try_fold(self.run, |span, step| {
             (step.from as u64 <= span + self.far)
                 .then(|| span + step.from as u64 * (step.count - 1))
         })
     }
 
-    fn visit_reads(&self, from: i64, steps: &[Step], run: u64, visitor: &mut dyn Visitor) {
+    fn visit_reads(&self, from: i64, steps: &[StridedAxis], run: u64, visitor: &mut dyn Visitor) {
         match (steps.split_first(), self.dense_span(steps)) {
             (None, _) => self.source.visit_inputs(from as u64, run, visitor),
             (_, Some(span)) => self.source.visit_inputs(from as u64, span, visitor),
@@ -192,7 +194,7 @@ impl Strided {
         &self,
         from: i64,
         to: i64,
-        steps: &[Step],
+        steps: &[StridedAxis],
         out: &mut [u8],
         block: &mut Vec<u8>,
     ) -> Result<()> {
@@ -209,7 +211,7 @@ impl Strided {
         };
         let group = (BLOCK - inner_span) / outer.from.max(1) as u64 + 1;
         for index in (0..outer.count).step_by(group as usize) {
-            let part = Step { count: group.min(outer.count - index), ..*outer };
+            let part = StridedAxis { count: group.min(outer.count - index), ..*outer };
             let span = (inner_span + part.from as u64 * (part.count - 1)) as usize;
             if block.len() < span {
                 block.resize(span, 0);
@@ -222,10 +224,17 @@ impl Strided {
     }
 }
 
-fn scatter(block: &[u8], out: &mut [u8], to: i64, outer: Step, inner: &[Step], run: usize) {
+fn scatter(
+    block: &[u8],
+    out: &mut [u8],
+    to: i64,
+    outer: StridedAxis,
+    inner: &[StridedAxis],
+    run: usize,
+) {
     // Inlined with a constant length, each copy is a single move instead of a call.
     #[inline]
-    fn copy(block: &[u8], out: &mut [u8], to: i64, step: Step, run: usize) {
+    fn copy(block: &[u8], out: &mut [u8], to: i64, step: StridedAxis, run: usize) {
         for index in 0..step.count as i64 {
             out[(to + index * step.to) as usize..][..run]
                 .copy_from_slice(&block[(index * step.from) as usize..][..run]);

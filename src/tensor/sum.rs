@@ -50,7 +50,7 @@ impl WeightedSum {
         let terms = (*factor != 0.0).then_some(&self.own).into_iter().chain(&self.others);
         let inputs = in_step(&terms.map(|(tensor, _)| &tensor.content).collect::<Vec<_>>());
         let shape = own.shape().to_vec();
-        let compute = if own.dtype().fits_single() { Self::read::<f32> } else { Self::read::<f64> };
+        let compute = if own.dtype().fits_f32() { Self::read::<f32> } else { Self::read::<f64> };
         let flag = overflow.clone();
         let sum =
             Formula::new(shape, &inputs, move |first, count| compute(&self, first, count, &flag));
@@ -88,7 +88,7 @@ fn in_step(contents: &[&ContentRef]) -> ContentRef {
 }
 
 fn add(sums: &mut [f64], tensor: &Tensor, first: u64, factor: f64) -> Result<()> {
-    if tensor.dtype().fits_single() {
+    if tensor.dtype().fits_f32() {
         add_values(sums, &f32::read(tensor, first, sums.len())?, factor);
     } else {
         add_values(sums, &f64::read(tensor, first, sums.len())?, factor);

@@ -137,7 +137,9 @@ impl Transpose {
         buffer: &mut Vec<u8>,
         mut put: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (shape, tile, width) = (&self.shape, self.tile(limit), self.width());
+        let shape = &self.shape;
+        let tile = self.tile(limit);
+        let width = self.width();
         let axes = || 0..shape.len();
         let grid: Vec<_> = axes().map(|axis| shape[axis].div_ceil(tile[axis])).collect();
         buffer.resize(buffer.len().max((tile.iter().product::<u64>() * width) as usize), 0);
@@ -164,11 +166,14 @@ impl Transpose {
 /// Copies `band`, which is whole columns of `rows` elements each, to the first columns of `out`,
 /// whose rows have `columns` elements.
 fn transpose_band<const WIDTH: usize>(band: &[u8], rows: usize, out: &mut [u8], columns: usize) {
-    let (band, out) = (band.as_chunks::<WIDTH>().0, out.as_chunks_mut::<WIDTH>().0);
-    let (count, mut square) = (band.len() / rows, [[[0; WIDTH]; SQUARE]; SQUARE]);
+    let band = band.as_chunks::<WIDTH>().0;
+    let out = out.as_chunks_mut::<WIDTH>().0;
+    let count = band.len() / rows;
+    let mut square = [[[0; WIDTH]; SQUARE]; SQUARE];
     for top in (0..rows).step_by(SQUARE) {
         for left in (0..count).step_by(SQUARE) {
-            let (height, breadth) = (SQUARE.min(rows - top), SQUARE.min(count - left));
+            let height = SQUARE.min(rows - top);
+            let breadth = SQUARE.min(count - left);
             if (height, breadth) != (SQUARE, SQUARE) {
                 for row in top..top + height {
                     for column in left..left + breadth {

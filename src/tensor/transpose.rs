@@ -251,20 +251,20 @@ mod tests {
                         tensor = tensor.slice(&index).unwrap();
                         let slice = plain.slice(&index).unwrap();
                         prop_assert_eq!(tensor.shape(), slice.shape());
-                        slice.doubles(0, slice.elements() as usize).unwrap()
+                        slice.read_f64(0, slice.elements() as usize).unwrap()
                     }
                     1 => {
                         tensor = tensor.cast([Dtype::F32, Dtype::F64, Dtype::F16][random.usize(..3)]);
-                        plain.doubles(0, plain.elements() as usize).unwrap()
+                        plain.read_f64(0, plain.elements() as usize).unwrap()
                     }
                     _ => {
                         tensor = tensor.permuted(&order);
-                        let values = plain.doubles(0, plain.elements() as usize).unwrap();
+                        let values = plain.read_f64(0, plain.elements() as usize).unwrap();
                         let places = (0..plain.elements()).map(|at| number_at(at, plain.shape(), &order));
                         places.map(|place| values[place as usize]).collect()
                     }
                 };
-                prop_assert_eq!(tensor.doubles(0, expected.len()).unwrap(), expected);
+                prop_assert_eq!(tensor.read_f64(0, expected.len()).unwrap(), expected);
                 if let Some((stored, _)) = tensor.as_transpose() {
                     prop_assert!(stored.as_transpose().is_none());
                 }

@@ -24,7 +24,7 @@ impl Dtype {
     }
 
     /// Whether an f32 holds each of its values exactly.
-    pub(crate) fn fits_single(self) -> bool {
+    pub(crate) fn fits_f32(self) -> bool {
         self.bits() <= 16 || self == F32
     }
 
@@ -59,8 +59,8 @@ impl Tensor {
         Ok(self.stored(first, count)?.into_iter().map(map).collect())
     }
 
-    /// For a dtype that [fits](Dtype::fits_single) and [has values](Dtype::has_values).
-    pub(crate) fn singles(&self, first: u64, count: usize) -> Result<Vec<f32>> {
+    /// For a dtype that [fits](Dtype::fits_f32) and [has values](Dtype::has_values).
+    pub(crate) fn read_f32(&self, first: u64, count: usize) -> Result<Vec<f32>> {
         match self.dtype() {
             F32 => self.stored(first, count),
             F16 => Ok(self.stored::<f16>(first, count)?.to_f32_vec()),
@@ -71,7 +71,8 @@ impl Tensor {
             U16 => self.mapped::<u16, _>(first, count, f32::from),
             I16 => self.mapped::<i16, _>(first, count, f32::from),
             F4 => {
-                let (table, skip) = (small_floats::table(F4), first as usize % 2);
+                let table = small_floats::table(F4);
+                let skip = first as usize % 2;
                 let pairs = self.stored::<u8>(first / 2, (skip + count).div_ceil(2))?;
                 let codes =
                     pairs.into_iter().flat_map(small_floats::unpack_f4).skip(skip).take(count);
@@ -89,7 +90,7 @@ impl Tensor {
     }
 
     /// A complex number gives its magnitude, and a 64-bit integer may be rounded.
-    pub(crate) fn doubles(&self, first: u64, count: usize) -> Result<Vec<f64>> {
+    pub(crate) fn read_f64(&self, first: u64, count: usize) -> Result<Vec<f64>> {
         match self.dtype() {
             F64 => self.stored(first, count),
             U32 => self.mapped::<u32, _>(first, count, f64::from),
@@ -113,29 +114,29 @@ impl Tensor {
             | F16
             | BF16
             | F32
-            | any_block!() => Ok(self.singles(first, count)?.into_iter().map(f64::from).collect()),
+            | any_block!() => Ok(self.read_f32(first, count)?.into_iter().map(f64::from).collect()),
         }
     }
 
     /// For an integer dtype.
-    pub(crate) fn integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
+    pub(crate) fn read_integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
         if self.dtype() == U64 {
             self.mapped::<u64, _>(first, count, i128::from)
         } else if self.dtype() == I64 {
             self.mapped::<i64, _>(first, count, i128::from)
         } else if self.dtype().is_integer() && self.dtype().bits() <= 32 {
-            Ok(self.doubles(first, count)?.into_iter().map(|value| value as i128).collect())
+            Ok(self.read_f64(first, count)?.into_iter().map(|value| value as i128).collect())
         } else {
             Err(self.not_readable_as("integers"))
         }
     }
 
     /// Real and imaginary parts.
-    pub(crate) fn complexes(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
+    pub(crate) fn read_complex(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
         if self.dtype() == C64 {
             return self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from));
         }
-        Ok(self.doubles(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
+        Ok(self.read_f64(first, count)?.into_iter().map(|value| [value, 0.0]).collect())
     }
 }
 

@@ -1,22 +1,21 @@
 //! `safetfs diff`.
 
-mod companions;
-mod report;
-mod summary;
 mod text;
 
 use std::path::PathBuf;
 
-use self::report::{Order, Report};
 use super::opening::OpeningOptions;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
+use crate::compare::companions;
+use crate::compare::report::{Order, Report};
+use crate::compare::values::Tolerance;
 use crate::edit::{Edit, Edits, NameFilter, float_dtype, is_quantized};
-use crate::error::{Error, NameList, Result};
+use crate::error::{Error, Result};
 use crate::progress::Bar;
 use crate::quantized::Survey;
-use crate::render::compare::Tolerance;
 use crate::tensor::checked::{Slices, verify};
+use crate::text::NameList;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
 #[derive(clap::Args)]
@@ -81,7 +80,8 @@ impl Arguments {
             let edit = dtype.filter(|_| is_quantized(&opened)).map(Edit::Dequantize);
             Edits::open(edit.as_slice(), &self.opening.parse()).apply(opened, &output::warn)
         };
-        let (old, new) = (open(&self.old)?, open(&self.new)?);
+        let old = open(&self.old)?;
+        let new = open(&self.new)?;
         let unsupported = old.unsupported.keys().chain(new.unsupported.keys()).map(String::as_str);
         Error::all(filter.mistakes(&old.names().chain(new.names()).chain(unsupported.clone())))?;
         let unsupported: NameList = unsupported.filter(|name| filter.includes(name)).collect();

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::io::{self, Write};
 
-use super::report::{Pair, Prefix, Report, Values};
-use super::summary::Group;
 use crate::checkpoint::Checkpoint;
 use crate::cli::output;
-use crate::error::{Printable, counted, quoted, some_of};
-use crate::render::renames;
+use crate::compare::renames;
+use crate::compare::report::{Pair, Prefix, Report, Values};
+use crate::compare::summary::Group;
+use crate::text::{Printable, counted, quoted, some_of};
 
 /// Up to this many changed tensors are their own summary.
 const FEW: usize = 10;
@@ -94,7 +94,8 @@ fn facts(pair: &Pair<'_>) -> Vec<String> {
 }
 
 fn write_summary(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
-    let (summary, renamed) = (&report.summary, report.new_names.len());
+    let summary = &report.summary;
+    let renamed = report.new_names.len();
     if !summary.non_finite.is_empty() {
         writeln!(out, "NaN or infinity in {}", some_of(&summary.non_finite))?;
     }
@@ -102,7 +103,8 @@ fn write_summary(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
     if let Some(ratio) = summary.all.relative_l2 {
         write!(out, ", with a relative L2 of {}", scientific(ratio))?;
     }
-    let (added, removed) = (report.added.len() - renamed, report.removed.len() - renamed);
+    let added = report.added.len() - renamed;
+    let removed = report.removed.len() - renamed;
     for (count, what) in [(renamed, "renamed"), (added, "added"), (removed, "removed")] {
         if count > 0 {
             write!(out, "; {count} {what}")?;

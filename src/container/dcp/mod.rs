@@ -1,6 +1,6 @@
 //! A folder that `torch.distributed.checkpoint` wrote: `.metadata`, and the ranks' `.distcp` files.
 
-mod plan;
+mod metadata;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,19 +8,20 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use once_cell::race::OnceBox;
 
-use self::plan::{Chunk, Item, Place};
-use super::findings::Findings;
+use self::metadata::{Chunk, SavedItem, StorageInfo};
+use super::collection::Collection;
 use super::zip::Archive;
 use super::{safetensors, torch};
 use crate::checkpoint::{Checkpoint, StoredIn};
-use crate::error::{Defect, Error, Kind, NameList, Result, Unusable, quoted};
+use crate::error::{Defect, Error, Kind, Result, Unusable};
 use crate::format::cursor::FINISH_THE_COPY;
 use crate::format::dtype::Spec;
 use crate::storage::{BlobRef, Location, map_overlapping};
 use crate::tensor::Tensor;
-use crate::tensor::assembled::{Piece, assemble};
+use crate::tensor::assembled::{Fragment, assemble};
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::deferred::deferred;
+use crate::text::{NameList, quoted};
 
 const DATA: &str = ".distcp";
 const PLAN: &str = ".metadata";
@@ -54,16 +55,19 @@ pub(crate) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
 }
 
 fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
-    let (mut items, mut blobs) = (IndexMap::new(), folder.store.open_all(plans)?);
+    let mut items = IndexMap::new();
+    let mut blobs = folder.store.open_all(plans)?;
     for (blob, at) in blobs.iter().zip(plans) {
-        plan::read(&content::stored(blob), &mut items).map_err(|unusable| unusable.about(at))?;
+        metadata::read(&content::stored(blob), &mut items)
+            .map_err(|unusable| unusable.about(at))?;
     }
     let files = open_files(folder, &items)?;
     blobs.extend(files.values().map(|file| file.blob.clone()));
-    let mut found = Findings::of_torch(blobs.iter().map(|blob| blob.version().size).sum());
-    let values =
-        items.values().filter_map(|item| if let Item::Value(at) = item { Some(at) } else { None });
-    let open = |place: &&Place| files[&*place.file].archive(place);
+    let mut found = Collection::of_torch(blobs.iter().map(|blob| blob.version().size).sum());
+    let values = items
+        .values()
+        .filter_map(|item| if let SavedItem::Value(at) = item { Some(at) } else { None });
+    let open = |place: &&StorageInfo| files[&*place.file].archive(place);
     let mut archives =
         map_overlapping(&values.collect::<Vec<_>>(), folder.is_remote(), open)?.into_iter();
     let mut differing = NameList::default();
@@ -71,11 +75,11 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
         let copies_differ = copies_differ(item, &files)?;
         let about = |defect: Defect| defect.about(format_args!("{} in {folder}", quoted(name)));
         match item {
-            Item::Tensor { .. } if copies_differ => {
+            SavedItem::Tensor { .. } if copies_differ => {
                 let reason = "saved by several ranks, and not known to be the same in each";
                 found.add(name, Err(reason.into())).map_err(about)?;
             }
-            Item::Tensor { spec, chunks } => {
+            SavedItem::Tensor { spec, chunks } => {
                 let piece = |chunk: &Chunk| files[&*chunk.place.file].piece(name, spec, chunk);
                 let pieces = chunks.iter().map(piece).collect::<Result<Vec<_>>>()?;
                 let whole = assemble(spec.clone(), &pieces).map_err(|defect| {
@@ -85,7 +89,7 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
                 });
                 found.add(name, Ok(whole?)).map_err(about)?;
             }
-            Item::Value(place) => {
+            SavedItem::Value(place) => {
                 if copies_differ {
                     differing.push(name);
                 }
@@ -94,7 +98,9 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
                 read.transpose()
                     .map_err(|unusable| unusable.about(files[&*place.file].label(name)))?;
             }
-            Item::Unsupported(reason) => found.add(name, Err(reason.clone())).map_err(about)?,
+            SavedItem::Unsupported(reason) => {
+                found.add(name, Err(reason.clone())).map_err(about)?;
+            }
         }
     }
     let warning = format!("has values that differ by rank, of which the first counts: {differing}");
@@ -105,8 +111,8 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
 }
 
 /// An archive ends in its directory, which has the checksum of each of its parts.
-fn copies_differ(item: &Item, files: &BTreeMap<&str, Arc<DataFile>>) -> Result<bool> {
-    let end_of = |place: &Place| {
+fn copies_differ(item: &SavedItem, files: &BTreeMap<&str, Arc<DataFile>>) -> Result<bool> {
+    let end_of = |place: &StorageInfo| {
         let length = place.length.min(2048);
         files[&*place.file].span(place).read_vec(place.length - length, length)
     };
@@ -123,7 +129,7 @@ fn copies_differ(item: &Item, files: &BTreeMap<&str, Arc<DataFile>>) -> Result<b
 /// By their names. Fails if one is missing or short, and names a piece that it should hold.
 fn open_files<'a>(
     folder: &Location,
-    items: &'a IndexMap<String, Item>,
+    items: &'a IndexMap<String, SavedItem>,
 ) -> Result<BTreeMap<&'a str, Arc<DataFile>>> {
     let mut needed = BTreeMap::<&str, (u64, &str)>::new();
     for (name, item) in items {
@@ -169,19 +175,21 @@ impl DataFile {
         format!("the piece of {} in {}", quoted(name), self.blob.location())
     }
 
-    fn span(&self, place: &Place) -> ContentRef {
+    fn span(&self, place: &StorageInfo) -> ContentRef {
         content::range(&content::stored(&self.blob), place.offset, place.length)
     }
 
-    fn archive(&self, place: &Place) -> Result<Archive> {
+    fn archive(&self, place: &StorageInfo) -> Result<Archive> {
         let label = format!("{} at byte {}", self.blob.location(), place.offset);
         Archive::open(&self.span(place), &label).map_err(|unusable| unusable.about(label))
     }
 
-    fn piece(self: &Arc<Self>, name: &str, whole: &Spec, chunk: &Chunk) -> Result<Piece> {
+    fn piece(self: &Arc<Self>, name: &str, whole: &Spec, chunk: &Chunk) -> Result<Fragment> {
         let spec = Spec::new(whole.dtype, &*chunk.shape);
-        let (this, name, place, expected) =
-            (self.clone(), name.to_owned(), chunk.place.clone(), spec.clone());
+        let this = self.clone();
+        let name = name.to_owned();
+        let place = chunk.place.clone();
+        let expected = spec.clone();
         let find = move || match this.tensor(&name, &place)? {
             Some(tensor) if tensor.spec == expected => Ok(tensor.content),
             _ => Err(Defect::new(format!("is not the {expected} that {PLAN} describes"))
@@ -193,18 +201,19 @@ impl DataFile {
             _ if chunk.place.length == 0 => find()?,
             length => deferred(self.span(&chunk.place), length, find)?,
         };
-        Ok(Piece { corner: chunk.corner.clone(), tensor: Tensor { spec, content } })
+        Ok(Fragment { corner: chunk.corner.clone(), tensor: Tensor { spec, content } })
     }
 
-    fn tensor(&self, name: &str, place: &Place) -> Result<Option<Tensor>> {
+    fn tensor(&self, name: &str, place: &StorageInfo) -> Result<Option<Tensor>> {
         if place.length > 0 {
-            let mut found = Findings::new(place.length);
+            let mut found = Collection::new(place.length);
             let read = torch::read_archive(&self.archive(place)?, (&mut found, ""), name);
             read.map_err(|unusable: Unusable| unusable.about(self.label(name)))?;
             return Ok(found.into_checkpoint(name).tensors.swap_remove(name));
         }
         let read = || {
-            let rest = Place { length: self.blob.version().size - place.offset, ..place.clone() };
+            let rest =
+                StorageInfo { length: self.blob.version().size - place.offset, ..place.clone() };
             Box::new(safetensors::read(&self.span(&rest), &self.blob.location().to_string()))
         };
         let file = self.as_safetensors.get_or_init(read).as_ref().map_err(Error::clone)?;

@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use super::tensors::{Storage, Tensors, damaged};
 use super::walk::walk;
 use crate::checkpoint::Checkpoint;
-use crate::container::findings::{Findings, name_after};
+use crate::container::collection::{Collection, name_after};
 use crate::container::{Container, Probe};
-use crate::error::{Defect, Result, Unusable, quoted};
+use crate::error::{Defect, Result, Unusable};
 use crate::format::cursor::{Cursor, FINISH_THE_COPY};
 use crate::format::pickle::{self, Pickle};
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::deferred::deferred;
+use crate::text::quoted;
 
 /// The number that the first pickle holds, with its opcode and length.
 const MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -37,7 +38,7 @@ pub(in crate::container) fn read(
     whole: &ContentRef,
     name: &str,
     label: &str,
-) -> Result<Findings, Unusable> {
+) -> Result<Collection, Unusable> {
     let fetch = |offset, buffer: &mut [u8]| whole.read_at(offset, buffer);
     let mut cursor = Cursor::new(&fetch, whole.len(), "pickle");
     pickle::parse(&mut cursor)?;
@@ -52,7 +53,7 @@ pub(in crate::container) fn read(
         let lacking = || damaged(format_args!("it lacks the storage {}", quoted(storage.key)));
         Ok(storages.get(storage.key).cloned().ok_or_else(lacking)?)
     };
-    let mut found = Findings::of_torch(whole.len());
+    let mut found = Collection::of_torch(whole.len());
     walk(&Tensors::new(&pickle, &find, false), &mut found, "", name).map(|()| found)
 }
 
@@ -78,7 +79,8 @@ fn storages<'a>(
         return Err(Defect::new(message).with_hint(FINISH_THE_COPY).into());
     }
     let open = |(Storage { key, count, .. }, offset, length): (Storage<'a>, u64, u64)| {
-        let (span, label) = (content::range(whole, offset, COUNT + length), label.to_owned());
+        let span = content::range(whole, offset, COUNT + length);
+        let label = label.to_owned();
         let stored = span.clone();
         let find = move || {
             if stored.read_vec(0, COUNT)? != count.to_le_bytes() {

@@ -12,13 +12,14 @@ pub(super) use self::legacy::Legacy;
 pub(super) use self::legacy::read as read_legacy;
 pub(super) use self::tensors::dtype_named;
 use self::tensors::{Storage, Tensors, damaged};
-use super::findings::Findings;
+use super::collection::Collection;
 use super::zip::Archive;
-use crate::error::{Unusable, quoted};
+use crate::error::Unusable;
 use crate::format::cursor::Cursor;
 use crate::format::pickle::{self, Pickle};
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::ContentRef;
+use crate::text::quoted;
 
 const PICKLE: &str = "data.pkl";
 
@@ -35,7 +36,7 @@ pub(super) fn is_in(archive: &Archive) -> bool {
 /// Adds what it holds under a path, which may be empty. `name` is for a tensor that has none.
 pub(super) fn read_archive(
     archive: &Archive,
-    (found, path): (&mut Findings, &str),
+    (found, path): (&mut Collection, &str),
     name: &str,
 ) -> Result<(), Unusable> {
     let root = root_of(archive).ok_or_else(|| damaged("it has no data.pkl"))?;

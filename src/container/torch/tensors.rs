@@ -3,12 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use crate::error::{Defect, Unusable, printable, shortened};
+use crate::error::{Defect, Unusable};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::pickle::numpy::{self, Array};
 use crate::format::pickle::{Id, Object, Pickle};
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::{Tensor, array};
+use crate::text::{printable, shortened};
 
 /// Each kind of storage, with its dtype and width.
 const STORAGES: &[(&str, Option<Dtype>, u64)] = &[
@@ -125,7 +126,8 @@ impl<'a> Tensors<'a> {
     }
 
     fn call(&self, name: &str, arguments: &[Id], depth: usize) -> Result<Rebuilt, Unusable> {
-        let (pickle, function) = (self.pickle, name.rsplit("._rebuild_").next().unwrap_or(name));
+        let pickle = self.pickle;
+        let function = name.rsplit("._rebuild_").next().unwrap_or(name);
         let malformed = || damaged("a tensor is not described as torch describes one");
         let deeper =
             Some(depth + 1).filter(|&deeper| deeper < MAX_WRAPPERS).ok_or_else(malformed)?;
@@ -181,8 +183,8 @@ impl<'a> Tensors<'a> {
         };
         let storage =
             Storage::of(self.pickle, id).ok_or_else(|| damaged("a storage has no known type"))?;
-        let (stored, (first, count)) =
-            ((self.find)(&storage)?, storage.part.unwrap_or((0, storage.count)));
+        let stored = (self.find)(&storage)?;
+        let (first, count) = storage.part.unwrap_or((0, storage.count));
         if first.saturating_add(count).saturating_mul(storage.width) > stored.len() {
             return Err(damaged("a storage is shorter than its pickle says").into());
         }
@@ -192,7 +194,8 @@ impl<'a> Tensors<'a> {
 
     /// `dtype` is the name of one that is to be used in place of the storage's.
     fn view(&self, storage: Id, dtype: Option<&str>, layout: [Id; 3]) -> Result<Served, Unusable> {
-        let ((storage, bytes), pickle) = (self.storage(storage)?, self.pickle);
+        let (storage, bytes) = self.storage(storage)?;
+        let pickle = self.pickle;
         let named = |name| if name == F4_PAIRS { Ok(Dtype::U8) } else { dtype_named(name) };
         let own = match dtype.map_or_else(|| dtype_of(&storage), named) {
             Ok(own) => own,
@@ -200,7 +203,8 @@ impl<'a> Tensors<'a> {
         };
         let described = || {
             let [offset, shape, strides] = layout;
-            let (shape, strides) = (pickle.sizes(shape)?, pickle.sizes(strides)?);
+            let shape = pickle.sizes(shape)?;
+            let strides = pickle.sizes(strides)?;
             (shape.len() == strides.len()).then_some((pickle.count(offset)?, shape, strides))
         };
         let (offset, shape, strides) = described()

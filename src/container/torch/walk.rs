@@ -3,10 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::tensors::{Storage, Tensors};
-use crate::container::findings::{Findings, beyond_limit};
-use crate::error::{Unusable, quoted};
+use crate::container::collection::{Collection, beyond_limit};
+use crate::error::Unusable;
 use crate::format::pickle::numpy::{self, Array};
 use crate::format::pickle::{Call, Id, Object, Pickle, plain};
+use crate::text::quoted;
 
 const MAX_DEPTH: usize = 256;
 /// A step is a visit to an object, or a byte of a path or a value. Most objects are visited once.
@@ -17,10 +18,15 @@ const VISIT: usize = 32;
 /// In a module's own name for a parameter, a buffer or a submodule, these are left out.
 const OF_MODULES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
-type Outcome = Result<(), Unusable>;
+type WalkResult = Result<(), Unusable>;
 
 /// Adds everything under `path`, which may be empty. `name` is for a tensor that has none.
-pub(super) fn walk(tensors: &Tensors<'_>, found: &mut Findings, path: &str, name: &str) -> Outcome {
+pub(super) fn walk(
+    tensors: &Tensors<'_>,
+    found: &mut Collection,
+    path: &str,
+    name: &str,
+) -> WalkResult {
     let pickle = tensors.pickle;
     let mut walk = Walk {
         pickle,
@@ -45,7 +51,7 @@ pub(super) fn walk(tensors: &Tensors<'_>, found: &mut Findings, path: &str, name
 struct Walk<'a> {
     pickle: &'a Pickle,
     tensors: &'a Tensors<'a>,
-    found: &'a mut Findings,
+    found: &'a mut Collection,
     name: &'a str,
     /// `None` at the root. A key can be empty.
     path: Option<String>,
@@ -65,7 +71,7 @@ impl Walk<'_> {
         self.path.as_deref().unwrap_or(self.name)
     }
 
-    fn spend(&mut self, steps: usize) -> Outcome {
+    fn spend(&mut self, steps: usize) -> WalkResult {
         self.steps = self.steps.saturating_sub(steps);
         if self.steps == 0 {
             return Err(beyond_limit(
@@ -76,7 +82,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn visit(&mut self, id: Id) -> Outcome {
+    fn visit(&mut self, id: Id) -> WalkResult {
         self.spend(VISIT)?;
         // An object may well refer to its owner. Lists and dicts alone never need to.
         match self.above.get(&id) {
@@ -113,7 +119,7 @@ impl Walk<'_> {
         plain::json_of(self.pickle, id, &mut self.steps)
     }
 
-    fn enter(&mut self, id: Id) -> Outcome {
+    fn enter(&mut self, id: Id) -> WalkResult {
         if let Some(rebuilt) = self.tensors.rebuild(id)? {
             self.found.add(self.path.as_deref().unwrap_or(self.name), rebuilt.served)?;
             return self
@@ -134,7 +140,7 @@ impl Walk<'_> {
         }
     }
 
-    fn under(&mut self, key: &str, id: Id) -> Outcome {
+    fn under(&mut self, key: &str, id: Id) -> WalkResult {
         self.spend(key.len())?;
         let length = self.path.as_ref().map(String::len);
         match &mut self.path {
@@ -149,25 +155,29 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn quietly(&mut self, is_quiet: bool, work: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
+    fn quietly(
+        &mut self,
+        is_quiet: bool,
+        work: impl FnOnce(&mut Self) -> WalkResult,
+    ) -> WalkResult {
         let was_quiet = self.is_quiet;
         self.is_quiet |= is_quiet;
         work(self).map(|()| self.is_quiet = was_quiet)
     }
 
-    fn within_instance(&mut self, work: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
+    fn within_instance(&mut self, work: impl FnOnce(&mut Self) -> WalkResult) -> WalkResult {
         self.instances_above += 1;
         work(self).map(|()| self.instances_above -= 1)
     }
 
-    fn items(&mut self, items: &[Id]) -> Outcome {
+    fn items(&mut self, items: &[Id]) -> WalkResult {
         items
             .iter()
             .enumerate()
             .try_for_each(|(number, &item)| self.under(&number.to_string(), item))
     }
 
-    fn entries(&mut self, dict: Id) -> Outcome {
+    fn entries(&mut self, dict: Id) -> WalkResult {
         let pickle = self.pickle;
         pickle
             .entries(dict)
@@ -177,7 +187,7 @@ impl Walk<'_> {
     }
 
     /// A key that is not plain is known by its place. It may itself hold tensors.
-    fn entry(&mut self, number: usize, key: Id, value: Id) -> Outcome {
+    fn entry(&mut self, number: usize, key: Id, value: Id) -> WalkResult {
         let member =
             |(_, arguments): (_, &[Id])| Some(*arguments.first().filter(|_| arguments.len() == 1)?);
         let name = self.plain(key).or_else(|| self.plain(member(self.pickle.call(key)?)?));
@@ -189,9 +199,10 @@ impl Walk<'_> {
     }
 
     /// Everything that was used to make it, and that it was given afterwards.
-    fn instance(&mut self, id: Id, call: Call) -> Outcome {
+    fn instance(&mut self, id: Id, call: Call) -> WalkResult {
         let pickle = self.pickle;
-        let (class, arguments) = (pickle.global(call.callee), pickle.sequence(call.arguments));
+        let class = pickle.global(call.callee);
+        let arguments = pickle.sequence(call.arguments);
         let items = pickle.sequence(call.items).unwrap_or_default();
         match (class.unwrap_or_default(), arguments.unwrap_or_default(), numpy::array(pickle, id)) {
             (_, _, Some(Array::Objects(all))) => self.visit(all),
@@ -237,12 +248,12 @@ impl Walk<'_> {
         }
     }
 
-    fn unless_none(&mut self, id: Id) -> Outcome {
+    fn unless_none(&mut self, id: Id) -> WalkResult {
         if id == Pickle::NONE { Ok(()) } else { self.visit(id) }
     }
 
     /// Usually a dict of attributes. With `__slots__` it is a pair of those.
-    fn state(&mut self, state: Id) -> Outcome {
+    fn state(&mut self, state: Id) -> WalkResult {
         let pickle = self.pickle;
         let is_dict = |id: Id| {
             let is_ordered = matches!(pickle.call(id), Some(("collections.OrderedDict", [])));
@@ -257,7 +268,7 @@ impl Walk<'_> {
         }
     }
 
-    fn attributes(&mut self, dict: Id) -> Outcome {
+    fn attributes(&mut self, dict: Id) -> WalkResult {
         let pickle = self.pickle;
         let is_module = pickle.entry(dict, "_parameters").is_some();
         for (number, &[key, value]) in pickle.entries(dict).iter().enumerate() {

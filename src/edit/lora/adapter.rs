@@ -2,25 +2,26 @@
 
 use indexmap::IndexMap;
 
-use super::keys::{self, Key, Role};
+use super::keys::{self, Key, KeyRole};
 use super::settings::{Settings, unknown};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList, Result, quoted};
+use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::{Magnitudes, Update};
+use crate::text::{NameList, quoted};
 
 /// What an adapter does to one tensor of its base.
-pub(super) struct Target<'a> {
+pub(super) struct AdapterTarget<'a> {
     /// The name of one of the adapter's tensors, for messages.
     pub key: &'a str,
     pub component: &'static str,
     /// The name of the base's tensor within that component, as the adapter spells it.
     pub path: String,
-    pub change: Change,
+    pub change: Delta,
     pub settings: Option<&'a Settings>,
 }
 
-pub(super) enum Change {
+pub(super) enum Delta {
     Product(Factors),
     /// Add this, times the number.
     Sum(Tensor, f64),
@@ -37,14 +38,14 @@ pub(super) struct Factors {
     pub is_embedding: bool,
 }
 
-type Module<'a> = IndexMap<Role, (&'a str, &'a Tensor)>;
+type Module<'a> = IndexMap<KeyRole, (&'a str, &'a Tensor)>;
 
 /// `strength` multiplies each scale.
 pub(super) fn targets<'a>(
     adapter: &'a Checkpoint,
     settings: &'a IndexMap<String, Settings>,
     strength: f64,
-) -> Result<Vec<Target<'a>>> {
+) -> Result<Vec<AdapterTarget<'a>>> {
     let mut modules = IndexMap::<_, Module<'_>>::new();
     for (name, tensor) in adapter.tensors().filter(|(name, _)| !keys::is_spare(name, adapter)) {
         if let Some(kind) = keys::other_kind(name) {
@@ -53,7 +54,8 @@ pub(super) fn targets<'a>(
         let Key { component, path, role, .. } = Key::parse(name);
         let module = modules.entry((component, path)).or_default();
         if let Some((other, _)) = module.insert(role, (name, tensor)) {
-            let (name, other) = (quoted(name), quoted(other));
+            let name = quoted(name);
+            let other = quoted(other);
             return Err(Error::invalid(format!("{other} and {name} stand for the same thing")));
         }
     }
@@ -61,7 +63,7 @@ pub(super) fn targets<'a>(
         let names: NameList = adapter.unsupported.keys().collect();
         return Err(Error::invalid(format!("some of its tensors cannot be read: {names}")));
     }
-    if !modules.values().any(|module| module.contains_key(&Role::Down)) {
+    if !modules.values().any(|module| module.contains_key(&KeyRole::Down)) {
         let names: NameList = adapter.names().collect();
         return Err(Error::invalid(format!("it has no LoRA factors among its tensors: {names}"))
             .with_hint("to mix in a whole model, blend it"));
@@ -70,22 +72,22 @@ pub(super) fn targets<'a>(
     for ((component, path), module) in modules {
         let settings = settings.get(component).or(settings.get(""));
         let mut add = |key, path, change| {
-            targets.push(Target { key, component, path, change, settings });
+            targets.push(AdapterTarget { key, component, path, change, settings });
         };
         match (module.len(), module[0]) {
-            (1, (key, tensor)) if module.contains_key(&Role::Whole) => {
-                add(key, path, Change::Whole(tensor.clone()));
+            (1, (key, tensor)) if module.contains_key(&KeyRole::Whole) => {
+                add(key, path, Delta::Whole(tensor.clone()));
             }
             // With no factors beside it, this is a parameter that happens to have that name.
-            (1, (key, tensor)) if module.contains_key(&Role::Alpha) => {
-                add(key, format!("{path}.alpha"), Change::Whole(tensor.clone()));
+            (1, (key, tensor)) if module.contains_key(&KeyRole::Alpha) => {
+                add(key, format!("{path}.alpha"), Delta::Whole(tensor.clone()));
             }
             (_, (key, _)) => {
                 let factors = Factors::of(&module, &path, settings, strength)?;
-                if let Some(&(key, bias)) = module.get(&Role::UpBias) {
-                    add(key, format!("{path}.bias"), Change::Sum(bias.clone(), factors.scale));
+                if let Some(&(key, bias)) = module.get(&KeyRole::UpBias) {
+                    add(key, format!("{path}.bias"), Delta::Sum(bias.clone(), factors.scale));
                 }
-                add(key, format!("{path}.weight"), Change::Product(factors));
+                add(key, format!("{path}.weight"), Delta::Product(factors));
             }
         }
     }
@@ -106,19 +108,19 @@ impl Factors {
         for (&role, &(name, tensor)) in module {
             let is_number = tensor.dtype().is_castable()
                 || tensor.dtype().is_small_float()
-                || (role == Role::Alpha && tensor.dtype().is_integer());
+                || (role == KeyRole::Alpha && tensor.dtype().is_integer());
             if !is_number || tensor.elements() == 0 {
                 return Err(misshapen((name, tensor), "floats"));
             }
         }
-        let down = *module.get(&Role::Down).ok_or_else(|| lacking("lora_A or lora_down"))?;
-        let up = *module.get(&Role::Up).ok_or_else(|| lacking("lora_B or lora_up"))?;
+        let down = *module.get(&KeyRole::Down).ok_or_else(|| lacking("lora_A or lora_down"))?;
+        let up = *module.get(&KeyRole::Up).ok_or_else(|| lacking("lora_B or lora_up"))?;
         let &[rank, _, ..] = down.1.shape() else { return Err(misshapen(down, "[rank, inputs]")) };
         let outputs = up.1.elements() / rank;
         if !up.1.shape().starts_with(&[outputs, rank]) {
             return Err(misshapen(up, &format!("[outputs, {rank}]")));
         }
-        let magnitudes = module.get(&Role::Magnitudes).copied();
+        let magnitudes = module.get(&KeyRole::Magnitudes).copied();
         match magnitudes {
             Some(it) if it.1.elements() != outputs => {
                 return Err(misshapen(it, "one for each output"));
@@ -128,11 +130,11 @@ impl Factors {
             }
             _ => {}
         }
-        let scale = match (module.get(&Role::Alpha), settings) {
+        let scale = match (module.get(&KeyRole::Alpha), settings) {
             (Some(&alpha), _) if alpha.1.elements() != 1 => {
                 return Err(misshapen(alpha, "one number"));
             }
-            (Some((_, alpha)), _) => match alpha.doubles(0, 1)?[0] {
+            (Some((_, alpha)), _) => match alpha.read_f64(0, 1)?[0] {
                 // That is how kohya says that it is the rank.
                 0.0 => 1.0,
                 alpha => alpha / rank as f64,

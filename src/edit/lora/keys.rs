@@ -4,7 +4,7 @@ use crate::checkpoint::Checkpoint;
 
 /// What a tensor is to its module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Role {
+pub(super) enum KeyRole {
     /// A, which is [rank, inputs].
     Down,
     /// B, which is [outputs, rank].
@@ -18,23 +18,23 @@ pub(super) enum Role {
     Whole,
 }
 
-const ENDINGS: &[(&str, Role)] = &[
-    (".lora_A.weight", Role::Down),
-    (".lora_B.weight", Role::Up),
-    (".lora_B.bias", Role::UpBias),
-    (".lora_embedding_A", Role::Down),
-    (".lora_embedding_B", Role::Up),
-    (".lora_magnitude_vector", Role::Magnitudes),
-    (".lora_magnitude_vector.weight", Role::Magnitudes),
-    (".lora_down.weight", Role::Down),
-    (".lora_up.weight", Role::Up),
-    (".lora.down.weight", Role::Down),
-    (".lora.up.weight", Role::Up),
-    (".lora_linear_layer.down.weight", Role::Down),
-    (".lora_linear_layer.up.weight", Role::Up),
-    ("_lora.down.weight", Role::Down),
-    ("_lora.up.weight", Role::Up),
-    (".alpha", Role::Alpha),
+const ENDINGS: &[(&str, KeyRole)] = &[
+    (".lora_A.weight", KeyRole::Down),
+    (".lora_B.weight", KeyRole::Up),
+    (".lora_B.bias", KeyRole::UpBias),
+    (".lora_embedding_A", KeyRole::Down),
+    (".lora_embedding_B", KeyRole::Up),
+    (".lora_magnitude_vector", KeyRole::Magnitudes),
+    (".lora_magnitude_vector.weight", KeyRole::Magnitudes),
+    (".lora_down.weight", KeyRole::Down),
+    (".lora_up.weight", KeyRole::Up),
+    (".lora.down.weight", KeyRole::Down),
+    (".lora.up.weight", KeyRole::Up),
+    (".lora_linear_layer.down.weight", KeyRole::Down),
+    (".lora_linear_layer.up.weight", KeyRole::Up),
+    ("_lora.down.weight", KeyRole::Down),
+    ("_lora.up.weight", KeyRole::Up),
+    (".alpha", KeyRole::Alpha),
 ];
 
 /// Parts of names that only other kinds of adapter have, each with that kind.
@@ -96,7 +96,7 @@ pub(super) struct Key {
     pub component: &'static str,
     /// Of the module within that component, or for a whole tensor of the tensor itself.
     pub path: String,
-    pub role: Role,
+    pub role: KeyRole,
     pub is_embedding: bool,
 }
 
@@ -111,8 +111,8 @@ impl Key {
         parts.retain(|part| !["base_layer", "modules_to_save"].contains(part));
         let rest = parts.join(".");
         let of_ending = |&(ending, role)| Some((rest.strip_suffix(ending)?, role));
-        let (path, role) = ENDINGS.iter().find_map(of_ending).unwrap_or((&rest, Role::Whole));
-        let path = if role == Role::Whole { path.to_owned() } else { modernised(path) };
+        let (path, role) = ENDINGS.iter().find_map(of_ending).unwrap_or((&rest, KeyRole::Whole));
+        let path = if role == KeyRole::Whole { path.to_owned() } else { modernised(path) };
         Self { component, path, role, is_embedding: name.contains(".lora_embedding_") }
     }
 }

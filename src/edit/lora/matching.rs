@@ -1,7 +1,7 @@
 //! Finding the tensors of a base that an adapter means.
 //!
 //! The two rarely agree on how names begin. A pipeline has a prefix for each component, and a file
-//! can lack the prefix that its loaded model has. One way of making up the difference is chosen for
+//! can lack the prefix that its loaded model has. One rule for making up the difference is chosen for
 //! all of a component's tensors: the one under which the most of them are found.
 
 use std::cmp::Reverse;
@@ -9,14 +9,15 @@ use std::collections::HashMap;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::adapter::{Change, Target};
+use super::adapter::{AdapterTarget, Delta};
 use super::keys;
 use crate::checkpoint::{Checkpoint, Component};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::model::{names, unet_names};
+use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Way<'a> {
+struct PrefixRule<'a> {
     /// The prefix of the component in the base. Empty if that is the whole base.
     root: &'a str,
     /// A first part that only the base's names have, or only the adapter's. Never both.
@@ -36,12 +37,12 @@ pub(super) struct Matches<'a> {
 
 /// The base's names under some roots, by how an adapter might spell them.
 struct Index<'a> {
-    names: HashMap<String, Vec<(Way<'a>, &'a str)>>,
+    names: HashMap<String, Vec<(PrefixRule<'a>, &'a str)>>,
     /// For kohya's names, the `layers_per_block` of the base.
     underscored: Option<u64>,
 }
 
-pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Matches<'a>> {
+pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[AdapterTarget<'_>]) -> Result<Matches<'a>> {
     let mut matches = Matches { names: vec![None; targets.len()], ..Matches::default() };
     let components: IndexSet<_> = targets.iter().map(|target| target.component).collect();
     let is_kohya = targets.iter().any(|target| keys::is_of_kohya(target.key));
@@ -49,12 +50,12 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
     for &component in &components {
         let index = Index::of(base, &roots(base, component), underscored);
         let own = || targets.iter().enumerate().filter(|(_, it)| it.component == component);
-        let Some(best) = index.best_way(base, own().map(|(_, target)| target))? else { continue };
-        let plain = Way { added: "", removed: "", ..best };
+        let Some(best) = index.best_rule(base, own().map(|(_, target)| target))? else { continue };
+        let plain = PrefixRule { added: "", removed: "", ..best };
         for (place, target) in own() {
             let found = index.candidates(&target.path);
             matches.names[place] = [best, plain].iter().find_map(|wanted| {
-                let mut names = found.iter().filter(|(way, _)| way == wanted);
+                let mut names = found.iter().filter(|(rule, _)| rule == wanted);
                 names.next().filter(|_| names.next().is_none()).map(|(_, name)| *name)
             });
         }
@@ -74,7 +75,8 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[Target<'_>]) -> Result<Mat
                 components.into_iter().filter(|it| ![owner, ""].contains(it)).collect();
         }
         [(first, _), (second, _), ..] => {
-            let (first, second) = (quoted(first), quoted(second));
+            let first = quoted(first);
+            let second = quoted(second);
             return Err(Error::invalid(format!("its {first} and its {second} both fit the base"))
                 .with_hint(
                     "give the whole pipeline, or name the base's folder after its component",
@@ -115,8 +117,9 @@ impl<'a> Index<'a> {
             let Some(root) = roots.iter().find(|root| name.starts_with(*root)) else { continue };
             let (root, path) = name.split_at(root.len());
             for (added, path) in std::iter::once(("", path)).chain(path.split_once('.')) {
-                let (spelling, way) = (index.spelling(path), Way { root, added, removed: "" });
-                index.names.entry(spelling).or_default().push((way, name));
+                let spelling = index.spelling(path);
+                let rule = PrefixRule { root, added, removed: "" };
+                index.names.entry(spelling).or_default().push((rule, name));
             }
         }
         index
@@ -128,37 +131,37 @@ impl<'a> Index<'a> {
         unet_names::to_diffusers(&path, layers).unwrap_or(path)
     }
 
-    /// The tensors that `path` could mean, each with the way in which it would.
-    fn candidates<'b>(&'b self, path: &'b str) -> Vec<(Way<'b>, &'a str)> {
+    /// The tensors that `path` could mean, each with the rule in which it would.
+    fn candidates<'b>(&'b self, path: &'b str) -> Vec<(PrefixRule<'b>, &'a str)> {
         let named = |path| self.names.get(&self.spelling(path)).into_iter().flatten().copied();
         let mut found: Vec<_> = named(path).collect();
         // transformers has saved CLIP's text encoder both with this prefix and without.
         let of_clip = path.strip_prefix("text_model_").map(|rest| ("text_model", rest));
         if let Some((removed, rest)) = of_clip.or_else(|| path.split_once('.')) {
-            let shorter = named(rest).filter(|(way, _)| way.added.is_empty());
-            found.extend(shorter.map(|(way, name)| (Way { removed, ..way }, name)));
+            let shorter = named(rest).filter(|(rule, _)| rule.added.is_empty());
+            found.extend(shorter.map(|(rule, name)| (PrefixRule { removed, ..rule }, name)));
         }
         found
     }
 
-    fn best_way<'b>(
+    fn best_rule<'b>(
         &'b self,
         base: &Checkpoint,
-        targets: impl Iterator<Item = &'b Target<'b>>,
-    ) -> Result<Option<Way<'b>>> {
-        // For each way, how many factors fit a tensor, how many name one, and an example.
+        targets: impl Iterator<Item = &'b AdapterTarget<'b>>,
+    ) -> Result<Option<PrefixRule<'b>>> {
+        // For each rule, how many factors fit a tensor, how many name one, and an example.
         let mut votes = IndexMap::new();
         for target in targets {
-            let Change::Product(factors) = &target.change else { continue };
+            let Delta::Product(factors) = &target.change else { continue };
             let count = factors.shape().into_iter().fold(1, u64::saturating_mul);
-            for (way, name) in self.candidates(&target.path) {
-                let (fitting, named, _) = votes.entry(way).or_insert((0, 0, name));
+            for (rule, name) in self.candidates(&target.path) {
+                let (fitting, named, _) = votes.entry(rule).or_insert((0, 0, name));
                 *fitting += usize::from(base.tensors[name].elements() == count);
                 *named += 1;
             }
         }
-        let rank = |way: &Way<'_>, &(fitting, named, _): &(usize, usize, &str)| {
-            Reverse((named, fitting, way.added.is_empty(), way.removed.is_empty()))
+        let rank = |rule: &PrefixRule<'_>, &(fitting, named, _): &(usize, usize, &str)| {
+            Reverse((named, fitting, rule.added.is_empty(), rule.removed.is_empty()))
         };
         votes.sort_by_cached_key(rank);
         if let (Some((first, one)), Some((second, other))) =
@@ -166,10 +169,11 @@ impl<'a> Index<'a> {
             && rank(first, one) == rank(second, other)
             && (first.root, first.added) != (second.root, second.added)
         {
-            let (one, other) = (quoted(one.2), quoted(other.2));
+            let one = quoted(one.2);
+            let other = quoted(other.2);
             return Err(Error::invalid(format!("its names fit {one} as well as {other}"))
                 .with_hint("give just the part of the model that it was trained on"));
         }
-        Ok(votes.first().map(|(way, _)| *way))
+        Ok(votes.first().map(|(rule, _)| *rule))
     }
 }

@@ -2,24 +2,25 @@
 
 use std::sync::Arc;
 
-use super::plan::Plan;
+use super::plan::MergePlan;
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::edit::builder::Builder;
 use crate::edit::config;
 use crate::edit::findings::Findings;
-use crate::error::{NameList, Result};
+use crate::error::Result;
 use crate::format::config::Config;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
 use crate::model::head;
 use crate::model::layers::INNER_CONFIGS;
 use crate::storage::Location;
 use crate::tensor::Tensor;
+use crate::text::NameList;
 
 pub(super) fn of(
     mut builder: Builder<'_>,
     base: &Checkpoint,
     adapter: &Checkpoint,
-    plan: &Plan<'_>,
+    plan: &MergePlan<'_>,
     findings: &mut Findings,
 ) -> Arc<Checkpoint> {
     for (name, steps) in &plan.tensors {
@@ -35,7 +36,7 @@ pub(super) fn of(
     merged.into()
 }
 
-fn warnings(base: &Checkpoint, plan: &Plan<'_>, merged: &Checkpoint) -> Vec<String> {
+fn warnings(base: &Checkpoint, plan: &MergePlan<'_>, merged: &Checkpoint) -> Vec<String> {
     let is_mixed = |old: &Tensor| {
         let inputs = old.content.inputs();
         inputs
@@ -85,7 +86,7 @@ fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
     companions.must_change.extend((is_beside && has_config).then(|| ADAPTER_CONFIG.into()));
 }
 
-fn update_config(base: &Checkpoint, plan: &Plan<'_>, merged: &mut Checkpoint) -> Result<()> {
+fn update_config(base: &Checkpoint, plan: &MergePlan<'_>, merged: &mut Checkpoint) -> Result<()> {
     let [component] = &base.origin.layout.components[..] else { return Ok(()) };
     let embeddings = base.tensors().filter(|(name, _)| head::is_embedding(name));
     let sizes = embeddings.filter_map(|(name, old)| {

@@ -10,17 +10,18 @@ mod settings;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::adapter::{Change, Target};
-use self::keys::{Key, Role};
-use self::plan::Plan;
+use self::adapter::{AdapterTarget, Delta};
+use self::keys::{Key, KeyRole};
+use self::plan::MergePlan;
 use self::settings::Settings;
 use super::builder::Builder;
 use super::findings::Findings;
 use super::operand::OpenOperand;
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::{Error, NameList, Result, counted, nearest};
+use crate::error::{Error, Result};
 use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::quantized::Survey;
+use crate::text::{NameList, counted, nearest};
 
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
@@ -40,7 +41,7 @@ pub(super) fn apply(
 }
 
 impl OpenOperand<'_> {
-    fn plan<'a>(&self, base: &'a Checkpoint, findings: &mut Findings) -> Result<Plan<'a>> {
+    fn plan<'a>(&self, base: &'a Checkpoint, findings: &mut Findings) -> Result<MergePlan<'a>> {
         let adapter = self.checkpoint;
         let settings = Settings::of(adapter)?;
         let targets = adapter::targets(adapter, &settings, self.weight.unwrap_or(1.0))?;
@@ -52,10 +53,11 @@ impl OpenOperand<'_> {
         let config = base.config(Path::new("config.json"))?;
         let mut matched: Vec<_> = targets.iter().zip(matches.names).collect();
         matched.retain(|(target, _)| !matches.left_out.contains(target.component));
-        matched.sort_by_key(|(target, _)| !matches!(target.change, Change::Whole(_)));
+        matched.sort_by_key(|(target, _)| !matches!(target.change, Delta::Whole(_)));
         let included = matched.iter().filter(|(it, name)| self.includes(it, name.as_slice()));
         let included: Vec<_> = included.map(|(target, _)| *target).collect();
-        let (mut plan, mut unmatched) = (Plan::new(base, config.as_ref(), &included), Vec::new());
+        let mut plan = MergePlan::new(base, config.as_ref(), &included);
+        let mut unmatched = Vec::new();
         for (target, found) in matched {
             let root = matches.roots.get(target.component).map_or("", String::as_str);
             let names = plan.names_for(target, found, root);
@@ -71,7 +73,8 @@ impl OpenOperand<'_> {
         }
         findings.mistakes.extend(mistakes(base, &plan, &unmatched));
         if !matches.left_out.is_empty() {
-            let (adapter, names) = (&self.name, NameList::from_iter(matches.left_out));
+            let adapter = &self.name;
+            let names = NameList::from_iter(matches.left_out);
             findings.warnings.push(format!(
                 "the base is one component of a pipeline, so what {adapter} has for {names} is left out"
             ));
@@ -80,14 +83,14 @@ impl OpenOperand<'_> {
     }
 
     /// `names` are those that it has in the base.
-    fn includes(&self, target: &Target<'_>, names: &[impl AsRef<str>]) -> bool {
+    fn includes(&self, target: &AdapterTarget<'_>, names: &[impl AsRef<str>]) -> bool {
         let all: Vec<_> = names.iter().map(AsRef::as_ref).chain([target.key]).collect();
         self.filter.includes_any(&all)
     }
 
     /// For an adapter that has no settings.
     fn check_scale_is_known(&self, adapter: &Checkpoint, findings: &mut Findings) -> Result<()> {
-        if adapter.names().any(|name| Key::parse(name).role == Role::Alpha) {
+        if adapter.names().any(|name| Key::parse(name).role == KeyRole::Alpha) {
             return Ok(());
         }
         if self.weight.is_none() && adapter.names().any(keys::is_of_peft) {
@@ -105,8 +108,12 @@ impl OpenOperand<'_> {
     }
 }
 
-fn mistakes(base: &Checkpoint, plan: &Plan<'_>, unmatched: &[&Target<'_>]) -> Vec<Error> {
-    let Plan { quantized, misfits, .. } = plan;
+fn mistakes(
+    base: &Checkpoint,
+    plan: &MergePlan<'_>,
+    unmatched: &[&AdapterTarget<'_>],
+) -> Vec<Error> {
+    let MergePlan { quantized, misfits, .. } = plan;
     let refusal = |what| Error::invalid(what).with_hint("give --dequantize bf16 before --lora");
     if !quantized.is_empty() {
         return vec![refusal(format!("it changes weights that are quantized: {quantized}"))];

@@ -6,9 +6,8 @@ use std::sync::atomic::AtomicBool;
 
 use indexmap::IndexMap;
 
-use super::adapter::{Change, Factors, Target};
+use super::adapter::{AdapterTarget, Delta, Factors};
 use crate::checkpoint::Checkpoint;
-use crate::error::{NameList, quoted};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
 use crate::model::head::{self, Tie};
@@ -19,16 +18,17 @@ use crate::tensor::formula::Formula;
 use crate::tensor::low_rank::Update;
 use crate::tensor::real::Real;
 use crate::tensor::sum::WeightedSum;
+use crate::text::{NameList, quoted};
 
 /// What is done to one tensor, in this order.
 #[derive(Default)]
-pub(super) struct Steps {
+pub(super) struct TensorChanges {
     pub whole: Option<Tensor>,
     sum: Option<(Tensor, f64)>,
     updates: Vec<Update>,
 }
 
-pub(super) struct Plan<'a> {
+pub(super) struct MergePlan<'a> {
     base: &'a Checkpoint,
     scales: Scales<'a>,
     /// Whether the model has `Conv1D` layers, if its config tells.
@@ -39,16 +39,20 @@ pub(super) struct Plan<'a> {
     pub tie: Option<Tie<'a>>,
     pub is_untied: bool,
     /// Some may be new to the base.
-    pub tensors: IndexMap<String, Steps>,
+    pub tensors: IndexMap<String, TensorChanges>,
     pub quantized: NameList,
     /// Each says what does not fit.
     pub misfits: Vec<String>,
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(base: &'a Checkpoint, config: Option<&Config>, targets: &[&Target<'_>]) -> Self {
+impl<'a> MergePlan<'a> {
+    pub fn new(
+        base: &'a Checkpoint,
+        config: Option<&Config>,
+        targets: &[&AdapterTarget<'_>],
+    ) -> Self {
         let tie = Tie::of(base, config);
-        let unties = |target: &&Target<'_>| {
+        let unties = |target: &&AdapterTarget<'_>| {
             (head::is_head(&target.path) || head::is_embedding(&target.path))
                 && target.settings.is_some_and(|it| it.saves(&target.path) && !it.keeps_ties)
         };
@@ -58,9 +62,9 @@ impl<'a> Plan<'a> {
             let named = targets.iter().find(|target| head::is_head(&target.path));
             let head = named.map_or("lm_head.weight", |target| &target.path);
             let whole = Some(base.tensors[*embedding].clone());
-            tensors.insert(head.to_owned(), Steps { whole, ..Steps::default() });
+            tensors.insert(head.to_owned(), TensorChanges { whole, ..TensorChanges::default() });
         }
-        let adapted = targets.iter().filter(|it| matches!(it.change, Change::Product(_)));
+        let adapted = targets.iter().filter(|it| matches!(it.change, Delta::Product(_)));
         let adapted = adapted.map(|target| &*target.path);
         Self {
             base,
@@ -84,12 +88,17 @@ impl<'a> Plan<'a> {
 
     /// The tensors that a target changes. `found` is the base's tensor of its name, and `root` the
     /// prefix of its component.
-    pub fn names_for(&self, target: &Target<'_>, found: Option<&str>, root: &str) -> Vec<String> {
+    pub fn names_for(
+        &self,
+        target: &AdapterTarget<'_>,
+        found: Option<&str>,
+        root: &str,
+    ) -> Vec<String> {
         let path = &target.path;
         let could_be_tied = head::is_head(path) || head::is_embedding(path);
         // Anything but a head that the base lacks is more likely there under another name.
         let is_new = || {
-            matches!(target.change, Change::Whole(_))
+            matches!(target.change, Delta::Whole(_))
                 && !self.trunks.contains(trunk(path))
                 && !(head::is_head(path) && self.base.names().any(head::is_head))
                 && target.settings.is_some_and(|settings| settings.saves(path))
@@ -107,7 +116,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whole tensors have to come first, since they can change a shape.
-    pub fn add(&mut self, target: &Target<'_>, name: String) {
+    pub fn add(&mut self, target: &AdapterTarget<'_>, name: String) {
         let old = self.base.tensors.get(&name);
         let is_tied = self.tie.as_ref().is_some_and(|tie| tie.has(&name));
         // Such a head's adapter is the embedding's own, under a second name.
@@ -115,7 +124,7 @@ impl<'a> Plan<'a> {
         {
             return;
         }
-        let is_whole = matches!(target.change, Change::Whole(_));
+        let is_whole = matches!(target.change, Delta::Whole(_));
         if old.is_some_and(|old| {
             self.scales.is_quantized(&name, old.dtype())
                 || (!old.dtype().is_castable() && (!is_whole || old.shape().len() > 1))
@@ -125,16 +134,16 @@ impl<'a> Plan<'a> {
         let mut steps = self.tensors.get_mut(&name).map(std::mem::take).unwrap_or_default();
         let shape = steps.whole.as_ref().or(old).map(|it| it.shape().to_vec());
         let misfit = match (&target.change, shape.as_deref()) {
-            (Change::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, old)) => {
+            (Delta::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, old)) => {
                 steps.whole = Some(new.clone());
                 None
             }
-            (Change::Sum(added, factor), Some(shape)) if added.shape() == shape => {
+            (Delta::Sum(added, factor), Some(shape)) if added.shape() == shape => {
                 steps.sum = Some((added.clone(), *factor));
                 None
             }
-            (Change::Whole(tensor) | Change::Sum(tensor, _), _) => Some(tensor.spec.to_string()),
-            (Change::Product(factors), shape) => {
+            (Delta::Whole(tensor) | Delta::Sum(tensor, _), _) => Some(tensor.spec.to_string()),
+            (Delta::Product(factors), shape) => {
                 let update = shape.and_then(|shape| self.update(target, factors, shape));
                 let misfit = update.is_none().then(|| format!("{:?}", factors.shape()));
                 steps.updates.extend(update);
@@ -142,7 +151,8 @@ impl<'a> Plan<'a> {
             }
         };
         if let Some(wanted) = misfit {
-            let (key, name) = (quoted(target.key), quoted(&name));
+            let key = quoted(target.key);
+            let name = quoted(&name);
             let found =
                 steps.whole.as_ref().or(old).map(|it| it.spec.to_string()).unwrap_or_default();
             self.misfits.push(format!("{key} is for {wanted}, and {name} is {found}"));
@@ -150,9 +160,15 @@ impl<'a> Plan<'a> {
         self.tensors.insert(name, steps);
     }
 
-    fn update(&self, target: &Target<'_>, factors: &Factors, shape: &[u64]) -> Option<Update> {
+    fn update(
+        &self,
+        target: &AdapterTarget<'_>,
+        factors: &Factors,
+        shape: &[u64],
+    ) -> Option<Update> {
         let module = target.path.strip_suffix(".weight").unwrap_or_default();
-        let (straight, transposed) = (factors.update(shape, false), factors.update(shape, true));
+        let straight = factors.update(shape, false);
+        let transposed = factors.update(shape, true);
         // `fan_in_fan_out` is one setting for the whole adapter, which PEFT ignores for ordinary
         // layers. So the model and the layer's name count for more.
         let is_said = target.settings.is_some_and(|it| it.is_transposing);
@@ -168,7 +184,7 @@ impl<'a> Plan<'a> {
 }
 
 /// A vocabulary can grow, and a head that was trained anew can have other labels.
-fn can_replace(target: &Target<'_>, new: &Tensor, old: &Tensor) -> bool {
+fn can_replace(target: &AdapterTarget<'_>, new: &Tensor, old: &Tensor) -> bool {
     let path = target.path.replace(".bias", ".weight");
     let can_grow = head::is_head(&path)
         || head::is_embedding(&path)
@@ -182,7 +198,7 @@ fn trunk(name: &str) -> &str {
     name.split('.').next().unwrap_or_default()
 }
 
-impl Steps {
+impl TensorChanges {
     /// It keeps the dtype of `old`. A tensor that is new has its own.
     pub fn result(&self, old: Option<&Tensor>, overflow: Arc<AtomicBool>) -> Option<Tensor> {
         let start = self.whole.as_ref().or(old)?;

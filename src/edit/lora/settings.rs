@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 
 use super::keys;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Defect, Error, Result, quoted};
+use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::text::quoted;
 
 const METADATA_KEY: &str = "lora_adapter_metadata";
 /// Each makes an adapter mean something else than a product that is added to a weight.

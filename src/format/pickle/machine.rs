@@ -14,10 +14,10 @@ const EMPTY_TUPLE: Id = 3;
 const ZERO: Id = 4;
 const UNSET: Id = Id::MAX;
 
-type Outcome<T = ()> = Result<T, Unusable>;
+type OpcodeResult<T = ()> = Result<T, Unusable>;
 
 /// Reads one pickle, and leaves `cursor` after it.
-pub(crate) fn parse(cursor: &mut Cursor<'_>) -> Outcome<Pickle> {
+pub(crate) fn parse(cursor: &mut Cursor<'_>) -> OpcodeResult<Pickle> {
     let shared = [Object::None, Object::Bool(false), Object::Bool(true), Object::Sequence(vec![])];
     let objects = shared.into_iter().chain((0..256).map(Object::Integer)).collect();
     let (stack, marks, memo) = Default::default();
@@ -47,7 +47,7 @@ fn too_many() -> Unusable {
 }
 
 impl Machine<'_, '_> {
-    fn step(&mut self, opcode: u8) -> Outcome {
+    fn step(&mut self, opcode: u8) -> OpcodeResult {
         let object = match opcode {
             b'J' => Object::Integer(i32::from_le_bytes(self.cursor.array()?).into()),
             b'M' => Object::Integer(self.cursor.number(2)? as i64),
@@ -86,7 +86,7 @@ impl Machine<'_, '_> {
     }
 
     /// The opcodes that make no new object.
-    fn rearrange(&mut self, opcode: u8) -> Outcome {
+    fn rearrange(&mut self, opcode: u8) -> OpcodeResult {
         match opcode {
             0x80 => match self.cursor.number(1)? {
                 ..=5 => Ok(()),
@@ -122,7 +122,7 @@ impl Machine<'_, '_> {
         }
     }
 
-    fn add(&mut self, object: Object) -> Outcome<Id> {
+    fn add(&mut self, object: Object) -> OpcodeResult<Id> {
         if self.objects.len() == MAX_OBJECTS {
             return Err(too_many());
         }
@@ -130,12 +130,12 @@ impl Machine<'_, '_> {
         Ok(self.objects.len() as Id - 1)
     }
 
-    fn count_push(&mut self) -> Outcome {
+    fn count_push(&mut self) -> OpcodeResult {
         self.pushes += 1;
         if self.pushes > MAX_PUSHES { Err(too_many()) } else { Ok(()) }
     }
 
-    fn push(&mut self, id: Id) -> Outcome {
+    fn push(&mut self, id: Id) -> OpcodeResult {
         self.stack.push(id);
         self.count_push()
     }
@@ -149,31 +149,31 @@ impl Machine<'_, '_> {
         self.cursor.damage("it uses more objects than it has made")
     }
 
-    fn top(&self) -> Outcome<Id> {
+    fn top(&self) -> OpcodeResult<Id> {
         self.stack[self.floor()..].last().copied().ok_or_else(|| self.underflow())
     }
 
-    fn pop(&mut self) -> Outcome<Id> {
+    fn pop(&mut self) -> OpcodeResult<Id> {
         self.top().inspect(|_| self.stack.truncate(self.stack.len() - 1))
     }
 
-    fn pop_many(&mut self, count: usize) -> Outcome<Vec<Id>> {
+    fn pop_many(&mut self, count: usize) -> OpcodeResult<Vec<Id>> {
         let rest = self.stack.len().checked_sub(count).filter(|&rest| rest >= self.floor());
         let rest = rest.ok_or_else(|| self.underflow())?;
         Ok(self.stack.drain(rest..).collect())
     }
 
-    fn pop_to_mark(&mut self) -> Outcome<Vec<Id>> {
+    fn pop_to_mark(&mut self) -> OpcodeResult<Vec<Id>> {
         let height = self.marks.pop().ok_or_else(|| self.underflow())?;
         Ok(self.stack.drain(height as usize..).collect())
     }
 
-    fn paired(&self, flat: Vec<Id>) -> Outcome<Vec<Id>> {
+    fn paired(&self, flat: Vec<Id>) -> OpcodeResult<Vec<Id>> {
         let is_even = flat.len().is_multiple_of(2);
         if is_even { Ok(flat) } else { Err(self.cursor.damage("a key has no value")) }
     }
 
-    fn put(&mut self, place: usize) -> Outcome {
+    fn put(&mut self, place: usize) -> OpcodeResult {
         if place >= 2 * MAX_OBJECTS {
             return Err(too_many());
         }
@@ -182,12 +182,12 @@ impl Machine<'_, '_> {
         Ok(())
     }
 
-    fn recall(&mut self, place: usize) -> Outcome {
+    fn recall(&mut self, place: usize) -> OpcodeResult {
         let id = self.memo.get(place).copied().filter(|&id| id != UNSET);
         self.push(id.ok_or_else(|| self.cursor.damage("it refers to an object that it lacks"))?)
     }
 
-    fn decimal(&mut self) -> Outcome<Object> {
+    fn decimal(&mut self) -> OpcodeResult<Object> {
         let line = self.cursor.line()?;
         let digits = line.trim_end_matches('L');
         let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
@@ -201,13 +201,15 @@ impl Machine<'_, '_> {
         }
     }
 
-    fn global_in_lines(&mut self) -> Outcome<Object> {
-        let (module, name) = (self.cursor.line()?, self.cursor.line()?);
+    fn global_in_lines(&mut self) -> OpcodeResult<Object> {
+        let module = self.cursor.line()?;
+        let name = self.cursor.line()?;
         Ok(Object::Global(format!("{module}.{name}").into()))
     }
 
-    fn global_on_stack(&mut self) -> Outcome<Object> {
-        let (name, module) = (self.pop()?, self.pop()?);
+    fn global_on_stack(&mut self) -> OpcodeResult<Object> {
+        let name = self.pop()?;
+        let module = self.pop()?;
         let [Object::Text(module), Object::Text(name)] =
             [module, name].map(|id| &self.objects[id as usize])
         else {
@@ -218,10 +220,11 @@ impl Machine<'_, '_> {
         Ok(Object::Global(format!("{module}.{name}").into()))
     }
 
-    fn call(&mut self, opcode: u8) -> Outcome<Object> {
+    fn call(&mut self, opcode: u8) -> OpcodeResult<Object> {
         let (callee, arguments) = match opcode {
             b'i' => {
-                let (class, arguments) = (self.global_in_lines()?, self.pop_to_mark()?);
+                let class = self.global_in_lines()?;
+                let arguments = self.pop_to_mark()?;
                 (self.add(class)?, self.add(Object::Sequence(arguments))?)
             }
             b'o' => {
@@ -231,7 +234,9 @@ impl Machine<'_, '_> {
             }
             // Its keyword arguments are taken for one more.
             0x92 => {
-                let (keywords, positional, class) = (self.pop()?, self.pop()?, self.pop()?);
+                let keywords = self.pop()?;
+                let positional = self.pop()?;
+                let class = self.pop()?;
                 let has_only_keywords = positional == EMPTY_TUPLE;
                 let all =
                     if has_only_keywords { vec![keywords] } else { vec![positional, keywords] };
@@ -246,8 +251,9 @@ impl Machine<'_, '_> {
         Ok(Object::Call(Call { callee, arguments, state, items, entries }))
     }
 
-    fn build(&mut self) -> Outcome {
-        let (state, target) = (self.pop()?, self.top()?);
+    fn build(&mut self) -> OpcodeResult {
+        let state = self.pop()?;
+        let target = self.top()?;
         match &mut self.objects[target as usize] {
             Object::Call(call) if call.state == Pickle::NONE => call.state = state,
             _ => return Err(self.cursor.damage("it sets the state of something that has none")),
@@ -256,7 +262,7 @@ impl Machine<'_, '_> {
     }
 
     /// Adds items, or keys and values, to the object on the top of the stack.
-    fn extend(&mut self, more: Vec<Id>, are_entries: bool) -> Outcome {
+    fn extend(&mut self, more: Vec<Id>, are_entries: bool) -> OpcodeResult {
         let mut target = self.top()?;
         if let Object::Call(mut call) = self.objects[target as usize] {
             let (own, empty) = if are_entries {

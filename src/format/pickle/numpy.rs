@@ -56,7 +56,7 @@ pub(crate) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
             Array::Numbers { spec, is_big_endian, is_fortran_order, data }
         }
         None if code.starts_with('O') => Array::Objects(data),
-        None => Array::Unusable(format!("of the dtype {}", crate::error::quoted(code))),
+        None => Array::Unusable(format!("of the dtype {}", crate::text::quoted(code))),
     })
 }
 

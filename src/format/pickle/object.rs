@@ -64,7 +64,8 @@ impl Pickle {
 
     /// Those that the root does not lead to. Only running the pickle would put them in place.
     pub fn stray_persistent_ids(&self) -> impl Iterator<Item = Id> {
-        let (mut is_reached, mut waiting) = (vec![false; self.len()], vec![self.root]);
+        let mut is_reached = vec![false; self.len()];
+        let mut waiting = vec![self.root];
         while let Some(id) = waiting.pop() {
             if !std::mem::replace(&mut is_reached[id as usize], true) {
                 match self.get(id) {

@@ -1,204 +1,33 @@
-//! Requests. This only translates: the behaviour is in [`Volume`].
+//! Requests. This only translates: the behaviour is in [`Volume`](crate::fs::Volume).
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BackingId, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem,
-    FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner,
-    RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs,
+    ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use parking_lot::Mutex;
-
-use super::callers::{Callers, Until};
-use super::lanes::Lanes;
-use super::reads::{Read, Scans};
-use super::truncations::Truncations;
+use super::callers::Until;
+use super::dispatch::Adapter;
+use super::reads::Read;
+use super::replies::{TTL, done, entry, file_attr, open_flags, opened, respond};
 use crate::error::{Error, Result};
-use crate::fs::Volume;
 use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
-use crate::fs::reader::Place;
-use crate::fs::volume::{Caching, Found, Opened};
+use crate::fs::reader::Latency;
+use crate::fs::volume::InodeAttributes;
 use crate::staging::NewAttributes;
 
-/// Outside `preview/`, nothing changes except through the kernel, so it may keep what it has learnt.
-const TTL: Duration = Duration::from_hours(24 * 365);
 /// Read-ahead, write-back and releases share this many places in the kernel. With the usual 16,
 /// reads of a stalled source would fill them, and hold up those of every other file.
 const BACKGROUND_REQUESTS: u16 = u16::MAX;
 /// With this many in use, the kernel leaves out the read-ahead that nobody waits for.
 const CONGESTED: u16 = 12;
-
-/// Every open of an inode must be served in the same way, so the first one's answer is kept.
-type Backings = Mutex<HashMap<INodeNo, Option<BackingId>>>;
-
-pub(super) struct Adapter {
-    volume: Arc<Volume>,
-    /// `None` without passthrough.
-    backings: Option<Arc<Backings>>,
-    lanes: Arc<Lanes>,
-    callers: Arc<Callers>,
-    scans: Arc<Scans>,
-    truncations: Truncations,
-    /// Asks for the kernel to be told to forget its slices.
-    crowded: SyncSender<()>,
-}
-
-/// Replies to a request with its result, or with its errno.
-macro_rules! respond {
-    ($reply:ident, $request:expr, |$value:pat_param| $success:expr) => {
-        match answer(|| $request) {
-            Ok($value) => $success,
-            Err(code) => $reply.error(Errno::from_i32(code)),
-        }
-    };
-}
-
-fn file_attr(found: &Found) -> FileAttr {
-    let attributes = &found.attributes;
-    FileAttr {
-        ino: INodeNo(found.inode),
-        size: attributes.size,
-        blocks: attributes.blocks,
-        atime: attributes.modified,
-        mtime: attributes.modified,
-        ctime: attributes.modified,
-        crtime: attributes.modified,
-        kind: if attributes.is_folder { FileType::Directory } else { FileType::RegularFile },
-        perm: attributes.mode,
-        // For a folder, 1 tells `find` not to guess the number of subfolders from it.
-        nlink: 1,
-        uid: attributes.uid,
-        gid: attributes.gid,
-        rdev: 0,
-        blksize: REQUEST_BYTES,
-        flags: 0,
-    }
-}
-
-fn open_flags(opened: &Opened) -> FopenFlags {
-    let flush = if opened.needs_flush { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH };
-    flush
-        | match opened.caching {
-            Caching::Keep => FopenFlags::FOPEN_KEEP_CACHE,
-            Caching::Drop => FopenFlags::empty(),
-            Caching::Direct => FopenFlags::FOPEN_DIRECT_IO,
-        }
-}
-
-fn entry(reply: ReplyEntry, request: impl FnOnce() -> Result<Found>) {
-    respond!(reply, request(), |found| reply.entry(&TTL, &file_attr(&found), Generation(0)));
-}
-
-fn done(reply: ReplyEmpty, request: impl FnOnce() -> Result<()>) {
-    respond!(reply, request(), |()| reply.ok());
-}
-
-fn opened(reply: ReplyOpen, inode: INodeNo, opened: &Opened, backings: Option<&Backings>) {
-    let handle = FileHandle(opened.handle);
-    let whole = opened.whole.as_ref().and_then(|whole| whole.descriptor());
-    if let (Some(file), Some(backings)) = (whole, backings) {
-        let mut backings = backings.lock();
-        // This needs privilege, and a source that is not itself on a stacked file system.
-        let backing = backings.entry(inode).or_insert_with(|| reply.open_backing(file).ok());
-        if let Some(backing) = backing {
-            return reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, backing);
-        }
-    }
-    reply.opened(handle, open_flags(opened));
-}
-
-impl Adapter {
-    pub fn new(
-        volume: Arc<Volume>,
-        lanes: Arc<Lanes>,
-        passthrough: bool,
-        crowded: SyncSender<()>,
-    ) -> Self {
-        let (callers, scans, truncations) = Default::default();
-        let backings = passthrough.then(Arc::default);
-        Self { volume, backings, lanes, callers, scans, truncations, crowded }
-    }
-
-    /// Its caller can leave only until it begins: the kernel would never learn of a change that
-    /// was made after it had been told `EINTR`.
-    fn change<R: Send + 'static>(
-        &self,
-        request: &Request,
-        reply: R,
-        fail: fn(R, Errno),
-        job: impl FnOnce(&Volume, R) + Send + 'static,
-    ) {
-        self.change_later(request, reply, fail, job)();
-    }
-
-    /// The same, once the result is called.
-    fn change_later<R: Send + 'static, Job: FnOnce(&Volume, R) + Send + 'static>(
-        &self,
-        request: &Request,
-        reply: R,
-        fail: fn(R, Errno),
-        job: Job,
-    ) -> impl FnOnce() + Send + use<R, Job> {
-        let slot = self.callers.hold(request, Until::Killed, reply, fail);
-        let (volume, lanes) = (self.volume.clone(), self.lanes.clone());
-        move || {
-            lanes.clone().changes.run(move || {
-                let _turn = lanes.turn.read();
-                if let Some(reply) = slot.take() {
-                    job(&volume, reply);
-                }
-            });
-        }
-    }
-
-    /// Looks into a folder. That takes I/O only for `preview/`, whose entries may not be cached.
-    fn look<R: Send + 'static>(
-        &self,
-        request: &Request,
-        folder: INodeNo,
-        reply: R,
-        fail: fn(R, Errno),
-        job: impl FnOnce(&Volume, R, Duration) + Send + 'static,
-    ) {
-        if !self.volume.is_preview(folder.0) {
-            return job(&self.volume, reply, TTL);
-        }
-        let slot = self.callers.hold(request, Until::Killed, reply, fail);
-        let volume = self.volume.clone();
-        self.lanes.previews.run(move || {
-            // The part that can be stuck, while its caller may still leave.
-            let _ = answer(|| volume.enter(folder.0).map(drop));
-            if let Some(reply) = slot.take() {
-                job(&volume, reply, Duration::ZERO);
-            }
-        });
-    }
-
-    /// Saves what has already been written, which does no harm once its caller has left.
-    fn save(
-        &self,
-        request: &Request,
-        reply: ReplyEmpty,
-        job: impl FnOnce(&Volume) -> Result<()> + Send + 'static,
-    ) {
-        let slot = self.callers.hold(request, Until::Killed, reply, ReplyEmpty::error);
-        let volume = self.volume.clone();
-        self.lanes.spool.run(move || match (answer(|| job(&volume)), slot.take()) {
-            (Ok(()), Some(reply)) => reply.ok(),
-            (Err(code), Some(reply)) => reply.error(Errno::from_i32(code)),
-            (_, None) => {}
-        });
-    }
-}
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
@@ -268,7 +97,7 @@ impl Filesystem for Adapter {
         reply: ReplyDirectory,
     ) {
         self.look(request, inode, reply, ReplyDirectory::error, move |volume, mut reply, _| {
-            let add = |name: &OsStr, found: &Found, next| {
+            let add = |name: &OsStr, found: &InodeAttributes, next| {
                 reply.add(INodeNo(found.inode), next, file_attr(found).kind, name)
             };
             respond!(reply, volume.list(inode.0, offset, add), |()| reply.ok());
@@ -285,7 +114,7 @@ impl Filesystem for Adapter {
     ) {
         let fail = ReplyDirectoryPlus::error;
         self.look(request, inode, reply, fail, move |volume, mut reply, ttl| {
-            let add = |name: &OsStr, found: &Found, next| {
+            let add = |name: &OsStr, found: &InodeAttributes, next| {
                 reply.add(INodeNo(found.inode), next, name, &ttl, &file_attr(found), Generation(0))
             };
             respond!(reply, volume.list(inode.0, offset, add), |()| reply.ok());
@@ -301,7 +130,8 @@ impl Filesystem for Adapter {
             });
         }
         let slot = self.callers.hold(request, Until::Killed, reply, ReplyOpen::error);
-        let (volume, backings) = (self.volume.clone(), self.backings.clone());
+        let volume = self.volume.clone();
+        let backings = self.backings.clone();
         let job = move || match (answer(|| volume.open(inode.0, flags.0)), slot.take()) {
             (Ok(file), Some(reply)) => opened(reply, inode, &file, backings.as_deref()),
             (Err(code), Some(reply)) => reply.error(Errno::from_i32(code)),
@@ -334,15 +164,15 @@ impl Filesystem for Adapter {
         let reply = self.callers.hold(request, until, reply, ReplyData::error);
         let read = Read { offset, size: size as usize, reply };
         match reader.place {
-            Place::Scan if needs_scan => {
+            Latency::Scan if needs_scan => {
                 if self.scans.join(handle, read) {
                     let scans = self.scans.clone();
                     self.lanes.scans.run(move || scans.run(handle, &reader));
                 }
             }
-            Place::Memory | Place::Scan => read.serve(&reader),
-            Place::Spool => self.lanes.spool.run(move || read.serve(&reader)),
-            Place::Source => {
+            Latency::Memory | Latency::Scan => read.serve(&reader),
+            Latency::Spool => self.lanes.spool.run(move || read.serve(&reader)),
+            Latency::Source => {
                 let _ = answer(|| {
                     reader.announce(offset, size as usize);
                     Ok(())
@@ -412,7 +242,8 @@ impl Filesystem for Adapter {
                 Ok((volume.open(found.inode, flags)?, file_attr(&found)))
             };
             respond!(reply, create(), |(opened, attr)| {
-                let (handle, flags) = (FileHandle(opened.handle), open_flags(&opened));
+                let handle = FileHandle(opened.handle);
+                let flags = open_flags(&opened);
                 reply.created(&TTL, &attr, Generation(0), handle, flags);
             });
         });
@@ -492,7 +323,8 @@ impl Filesystem for Adapter {
         if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
             return reply.error(Errno::EINVAL);
         }
-        let (from, to) = (name.to_owned(), new_name.to_owned());
+        let from = name.to_owned();
+        let to = new_name.to_owned();
         self.change(request, reply, ReplyEmpty::error, move |volume, reply| {
             done(reply, || volume.rename((parent.0, &from), (new_parent.0, &to), flags.is_empty()));
         });
@@ -597,7 +429,8 @@ impl Filesystem for Adapter {
         let volume = self.volume.clone();
         self.lanes.spool.run(move || {
             let (used, free) = volume.space();
-            let (used, free) = (used.div_ceil(BLOCK.into()), free / u64::from(BLOCK));
+            let used = used.div_ceil(BLOCK.into());
+            let free = free / u64::from(BLOCK);
             if let Some(reply) = slot.take() {
                 reply.statfs(used + free, free, free, 0, 0, BLOCK, 255, BLOCK);
             }

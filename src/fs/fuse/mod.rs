@@ -2,9 +2,11 @@
 
 mod adapter;
 mod callers;
+mod dispatch;
 mod eviction;
 mod lanes;
 mod reads;
+mod replies;
 mod truncations;
 
 use std::io;
@@ -16,7 +18,7 @@ use std::time::Duration;
 
 use fuser::{Config, MountOption, SessionACL};
 
-use self::adapter::Adapter;
+use self::dispatch::Adapter;
 pub(crate) use self::lanes::Lanes;
 use self::lanes::THREADS;
 use super::Volume;
@@ -87,7 +89,8 @@ impl Session {
             .extend(switches.into_iter().filter_map(|(is_on, option)| is_on.then_some(option)));
 
         let (crowded, crowding) = mpsc::sync_channel(0);
-        let (lanes, passthrough) = (Arc::new(Lanes::new()), !options.no_passthrough);
+        let lanes = Arc::new(Lanes::new());
+        let passthrough = !options.no_passthrough;
         let adapter = Adapter::new(volume.clone(), lanes.clone(), passthrough, crowded);
         Ok(Self { inner: fuser::Session::new(adapter, at, &config)?, volume, lanes, crowding })
     }
@@ -95,7 +98,8 @@ impl Session {
     /// Serves until the connection ends. Requests that are stuck then are left behind.
     pub fn run(self) -> io::Result<Disconnection> {
         let device = self.inner.as_fd().try_clone_to_owned()?;
-        let (notifier, for_evicting) = (self.inner.notifier(), device.try_clone()?);
+        let notifier = self.inner.notifier();
+        let for_evicting = device.try_clone()?;
         std::thread::spawn(move || {
             for () in self.crowding {
                 eviction::evict(&self.volume.inodes, &for_evicting, &notifier);

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::node::Node;
-use super::subtree::{Attributes, Entry, Subtree};
+use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -33,9 +33,9 @@ impl Subtree for Folder {
         Ok(found.map(|&(_, subtree)| Node::top_of(subtree)))
     }
 
-    fn entry(&self, _: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, _: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let found = self.children.iter().filter(|(name, _)| !name.starts_with('.')).nth(position);
-        Ok(found.map(|&(name, subtree)| Entry::at(position, name, Node::top_of(subtree))))
+        Ok(found.map(|&(name, subtree)| DirEntry::at(position, name, Node::top_of(subtree))))
     }
 
     fn checkpoint(&self, _: &Node) -> Option<Result<&Checkpoint>> {

@@ -22,15 +22,16 @@ use self::folder::Folder;
 pub(super) use self::node::{MAX_TREES, Node};
 use self::staged::WritableFolder;
 pub(super) use self::subtree::{Attributes, Writable};
-use self::subtree::{Entry, Subtree};
+use self::subtree::{DirEntry, Subtree};
 use self::view::View;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::{DAEMON_FILE_NAME, PREVIEW, PROBLEMS, tree_index};
 use crate::staging::{COMPANIONS, Staging};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
+use crate::text::shown;
 
 type MakeSubtree = fn(Arc<View>) -> Box<dyn Subtree>;
 
@@ -98,8 +99,8 @@ pub(crate) struct Tree {
 
 impl Tree {
     pub fn new(source: &Arc<Checkpoint>, staging: Option<Arc<Staging>>) -> Self {
-        let (view, daemon_info) =
-            (Arc::new(View::of_source(source)), Arc::<OnceLock<_>>::default());
+        let view = Arc::new(View::of_source(source));
+        let daemon_info = Arc::<OnceLock<_>>::default();
         let mut builder = Builder::default();
         let mut root = builder.root_of(&view);
         let edited = CASTS.into_iter().zip(1..).map(|((name, dtype), number)| {
@@ -188,9 +189,9 @@ impl Tree {
     }
 
     /// The first entry of a folder from `position` on.
-    pub fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    pub fn entry(&self, folder: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let entry = self.subtree(folder).entry(folder, position)?;
-        Ok(entry.map(|entry| Entry { node: self.own(entry.node), ..entry }))
+        Ok(entry.map(|entry| DirEntry { node: self.own(entry.node), ..entry }))
     }
 
     pub fn parent(&self, folder: &Node) -> Result<Node> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use super::node::Node;
-use super::subtree::{Attributes, Entry, Subtree};
+use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
 use crate::container::stored_runs::{RUNS_PREFIX, list_runs};
 use crate::error::{Error, Result};
@@ -16,10 +16,10 @@ use crate::tensor::content::{self, ContentRef};
 pub(super) struct Model {
     view: Arc<View>,
     /// By the numbers of their nodes. As many numbers follow for their lists of runs.
-    members: OnceLock<Result<Vec<Member>>>,
+    members: OnceLock<Result<Vec<ModelEntry>>>,
 }
 
-struct Member {
+struct ModelEntry {
     name: OsString,
     parent: usize,
     /// Sorted by name.
@@ -30,7 +30,7 @@ struct Member {
     runs: OnceLock<ContentRef>,
 }
 
-impl Member {
+impl ModelEntry {
     fn new(
         name: OsString,
         parent: usize,
@@ -54,12 +54,12 @@ impl Model {
         Box::new(Self { view, members: OnceLock::new() })
     }
 
-    fn members(&self) -> Result<&[Member]> {
+    fn members(&self) -> Result<&[ModelEntry]> {
         self.members.get_or_init(|| members(&self.view)).as_deref().map_err(Error::clone)
     }
 }
 
-fn members(view: &View) -> Result<Vec<Member>> {
+fn members(view: &View) -> Result<Vec<ModelEntry>> {
     let checkpoint = view.checkpoint()?;
     let weights = merged_weights(checkpoint);
     let above = checkpoint.unlisted_folders().map(|path| (path, None, view.modified));
@@ -69,7 +69,7 @@ fn members(view: &View) -> Result<Vec<Member>> {
         (&*companion.relative, companion.content.clone(), companion.modified - view.age)
     });
 
-    let mut members = vec![Member::new(OsString::new(), 0, None, view.folder())];
+    let mut members = vec![ModelEntry::new(OsString::new(), 0, None, view.folder())];
     let mut folders = HashMap::from([(Path::new(""), 0)]);
     for ((path, content, modified), number) in companions.chain(weights).zip(1..) {
         let parent = path.parent().and_then(|parent| folders.get(parent)).copied().unwrap_or(0);
@@ -82,7 +82,7 @@ fn members(view: &View) -> Result<Vec<Member>> {
         };
         let name = path.file_name().unwrap_or_default().to_owned();
         members[parent].children.push(number);
-        members.push(Member::new(name, parent, content, attributes));
+        members.push(ModelEntry::new(name, parent, content, attributes));
     }
     for folder in folders.into_values() {
         let mut children = std::mem::take(&mut members[folder].children);
@@ -129,9 +129,9 @@ impl Subtree for Model {
         Ok(found.map(|place| folder.to(children[place])))
     }
 
-    fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, folder: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let members = self.members()?;
-        Ok(members[folder.number].children.get(position).map(|&child| Entry {
+        Ok(members[folder.number].children.get(position).map(|&child| DirEntry {
             name: (&members[child].name).into(),
             node: folder.to(child),
             next: position + 1,

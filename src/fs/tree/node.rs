@@ -46,7 +46,8 @@ impl Node {
 
     pub fn from_inode(inode: u64) -> Option<Self> {
         let bits = inode.checked_sub(1).filter(|_| inode & HASHED == 0)?;
-        let (tree, number) = (bits >> TREE_SHIFT, (bits % (1 << TREE_SHIFT)) >> 8);
+        let tree = bits >> TREE_SHIFT;
+        let number = (bits % (1 << TREE_SHIFT)) >> 8;
         Some(Self { tree: tree as u32, subtree: bits as u8, number: number as usize, name: None })
     }
 }

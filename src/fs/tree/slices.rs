@@ -4,11 +4,12 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::node::Node;
-use super::subtree::{Attributes, Entry, Subtree};
+use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::render;
 use crate::tensor::content::ContentRef;
+use crate::text::quoted;
 
 /// The files that a tensor's folder lists. The second needs a dtype that has values.
 const LISTED: [&str; 2] = ["all.json", "all.npy"];
@@ -44,7 +45,8 @@ impl Subtree for Slices {
         };
         let (name, tensor) = self.0.tensor(number)?;
         render::slice_file(tensor, file_name).map_err(|error| {
-            let (slice, name) = (quoted(file_name), quoted(name));
+            let slice = quoted(file_name);
+            let name = quoted(name);
             error.during(format!("no slice {slice} of {name} ({})", tensor.spec))
         })
     }
@@ -61,14 +63,15 @@ impl Subtree for Slices {
         self.content(&file).map(|_| Some(file))
     }
 
-    fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, folder: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let Some((tensor, _)) = decode(folder) else {
-            let (name, node) = (self.0.file_name(position)?, folder.to(1 + position * NUMBERS));
-            return Ok(name.map(|name| Entry::at(position, name, node)));
+            let name = self.0.file_name(position)?;
+            let node = folder.to(1 + position * NUMBERS);
+            return Ok(name.map(|name| DirEntry::at(position, name, node)));
         };
         let listed =
             if self.0.tensor(tensor)?.1.dtype().has_values() { &LISTED } else { &LISTED[..1] };
         let node = folder.to(folder.number + 1 + position);
-        Ok(listed.get(position).map(|&name| Entry::at(position, name, node)))
+        Ok(listed.get(position).map(|&name| DirEntry::at(position, name, node)))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::access::Access;
 use super::node::Node;
-use super::subtree::{Attributes, Entry, Subtree, Writable};
+use super::subtree::{Attributes, DirEntry, Subtree, Writable};
 use super::view::View;
 use crate::error::{Error, Result};
 use crate::staging::{COMPANIONS, Staging};
@@ -68,10 +68,10 @@ impl Subtree for WritableFolder {
         Ok(number.map(|number| folder.to(number as usize + 1)))
     }
 
-    fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, folder: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let prefix = self.prefix(folder)?;
         Ok(self.staging.next_from(&prefix, position as u64).map(|(name, number)| {
-            Entry::at(number as usize, &name[prefix.len()..], folder.to(number as usize + 1))
+            DirEntry::at(number as usize, &name[prefix.len()..], folder.to(number as usize + 1))
         }))
     }
 

@@ -43,14 +43,14 @@ impl Attributes {
 }
 
 /// One entry of a listing.
-pub(crate) struct Entry<'a> {
+pub(crate) struct DirEntry<'a> {
     pub name: Cow<'a, OsStr>,
     pub node: Node,
     /// The position at which the listing goes on.
     pub next: usize,
 }
 
-impl Entry<'_> {
+impl DirEntry<'_> {
     pub(super) fn at(position: usize, name: impl Into<String>, node: Node) -> Self {
         Self { name: Cow::Owned(name.into().into()), node, next: position + 1 }
     }
@@ -76,7 +76,7 @@ pub(super) trait Subtree: Send + Sync {
     }
 
     /// The first entry from `position` on.
-    fn entry(&self, _folder: &Node, _position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, _folder: &Node, _position: usize) -> Result<Option<DirEntry<'_>>> {
         Ok(None)
     }
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::node::Node;
-use super::subtree::{Attributes, Entry, Subtree};
+use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -75,13 +75,13 @@ impl Subtree for Tensors {
         Ok(file.map(|file| folder.to(file.position() + 1)))
     }
 
-    fn entry(&self, folder: &Node, position: usize) -> Result<Option<Entry<'_>>> {
+    fn entry(&self, folder: &Node, position: usize) -> Result<Option<DirEntry<'_>>> {
         let name = match File::at(position) {
             File::Metadata => Some(metadata::FILE_NAME.into()),
             File::Raw(number) => self.0.file_name(number)?,
             File::Sidecar(number) => self.0.file_name(number)?.map(|stem| stem + ".json"),
         };
-        Ok(name.map(|name| Entry::at(position, name, folder.to(position + 1))))
+        Ok(name.map(|name| DirEntry::at(position, name, folder.to(position + 1))))
     }
 
     fn checkpoint(&self, folder: &Node) -> Option<Result<&Checkpoint>> {

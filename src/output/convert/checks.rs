@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Conversion;
 use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
-use crate::error::{Error, Kind, Result, shown};
+use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::ShardName;
 use crate::output::disk::stamp::Stamp;
 use crate::output::in_place;
@@ -12,6 +12,7 @@ use crate::output::spool::conversion_record::ConversionRecord;
 use crate::output::spool::head::lasting_versions;
 use crate::output::spool::unsaved;
 use crate::storage;
+use crate::text::shown;
 
 impl Conversion {
     /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
@@ -62,7 +63,8 @@ impl Conversion {
 
     /// After `convert model/*.safetensors` with no OUT, the last shard is taken for one.
     fn check_not_a_sibling(&self, source: &Checkpoint) -> Result<()> {
-        let (out, name) = (&self.target.path, storage::name_of(&self.target.path));
+        let out = &self.target.path;
+        let name = storage::name_of(&self.target.path);
         let Some(shard) = ShardName::parse(&name).filter(|_| out.exists()) else { return Ok(()) };
         let is_sibling = |file: &Path| {
             let number = ShardName::parse(&storage::name_of(file)).map(|other| other.number);

@@ -22,10 +22,11 @@ use super::target::Target;
 use super::transaction::{Destination, Transaction};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Edits, Findings, options};
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::source::Opening;
 use crate::storage::folder_of;
 use crate::tensor::content::Progress;
+use crate::text::shown;
 
 /// How a checkpoint is saved.
 #[derive(Clone, Debug, Default)]

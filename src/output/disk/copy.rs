@@ -25,9 +25,12 @@ pub(crate) fn copy(
     name: &Path,
     progress: Progress<'_>,
 ) -> Result<()> {
-    let (mut offset, mut started, total) = (0, 0, content.len());
+    let mut offset = 0;
+    let mut started = 0;
+    let total = content.len();
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
-    let (mut kernel_can_copy, remote) = (true, Remote::of(content));
+    let mut kernel_can_copy = true;
+    let remote = Remote::of(content);
     // Tiles are not read ahead. A remote transpose that is no larger than one loses nothing in order.
     let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
     let mut transposes = content.transposes().into_iter().filter(is_tiled).peekable();
@@ -85,7 +88,8 @@ pub(crate) fn copy(
 /// The next chunk, and those after it for as long as they have to be computed, which is work for
 /// every core. Each is a batch.
 fn next_pieces(content: &ContentRef, range: Range<u64>) -> Vec<Vec<Piece>> {
-    let (mut pieces, mut offset) = (Vec::new(), range.start);
+    let mut pieces = Vec::new();
+    let mut offset = range.start;
     while offset == range.start || (offset < range.end && content.extent(offset).is_none()) {
         let length = content.step(offset, rest_of_chunk(content, offset).min(range.end - offset));
         pieces.push(vec![Piece { content: 0, offset, length }]);
@@ -120,7 +124,8 @@ fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
 
 /// The runs that [`copy`] would leave to the kernel.
 pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
-    let (mut runs, mut offset) = (Vec::new(), 0);
+    let mut runs = Vec::new();
+    let mut offset = 0;
     while offset < content.len() {
         let run = shareable_run(content, offset);
         offset += run.as_ref().map_or_else(|| rest_of_chunk(content, offset), |run| run.length);
@@ -133,7 +138,8 @@ pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
 #[cfg(target_os = "linux")]
 fn start_writing(file: &File, range: Range<u64>) {
     let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
-    let (start, length) = (range.start as i64, (range.end - range.start) as i64);
+    let start = range.start as i64;
+    let length = (range.end - range.start) as i64;
     // SAFETY: the descriptor is open, and the call touches no memory of ours.
     unsafe { libc::sync_file_range(descriptor, start, length, libc::SYNC_FILE_RANGE_WRITE) };
 }

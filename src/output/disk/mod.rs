@@ -81,7 +81,8 @@ impl Disk for RealDisk {
     #[cfg(target_os = "linux")]
     fn copy(&self, from: &Extent, to: &File, mut offset: u64) -> io::Result<u64> {
         let source = from.blob.descriptor().ok_or(ErrorKind::Unsupported)?;
-        let (mut start, length) = (from.offset, from.length as usize);
+        let mut start = from.offset;
+        let length = from.length as usize;
         let copied =
             rustix::fs::copy_file_range(source, Some(&mut start), to, Some(&mut offset), length);
         Ok(copied? as u64)

@@ -10,10 +10,11 @@ use serde::Serialize;
 
 use super::copy;
 use super::headroom::{lack, make_room};
-use crate::error::{Error, Kind, Result, shown};
+use crate::error::{Error, Kind, Result};
 use crate::storage::space::Space;
 use crate::storage::{cache, folder_of};
 use crate::tensor::content::{ContentRef, Extent};
+use crate::text::shown;
 
 /// Makes room for `contents` beside `out`, or fails if there is surely none.
 pub(crate) fn check(contents: &[&ContentRef], out: &Path) -> Result<()> {

@@ -10,7 +10,6 @@ pub(crate) mod rollback;
 mod writing;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -22,28 +21,29 @@ use self::rewrite::Rewrite;
 use super::format::safetensors::revision::{Division, Revision};
 use super::target::Target;
 use crate::checkpoint::{Checkpoint, Companion, Companions, Component};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::format::shard_index::EXTENSION;
 use crate::source::HIDDEN_PREFIX;
-use crate::storage::{self, BlobRef, Found, folder_of, hops};
+use crate::storage::{self, BlobRef, PathState, folder_of, hops};
 use crate::tensor::content::{self, ContentRef};
+use crate::text::shown;
 
 /// The changes that make a folder hold a revision of its checkpoint.
 pub(crate) struct FolderEdit<'a> {
     revision: &'a Revision<'a>,
     folder: &'a Path,
     /// In the order in which they are made.
-    changes: Vec<Change>,
+    changes: Vec<FileChange>,
     /// Each hidden name, with the place in `changes` of the shard that it is for.
     hidden: Vec<(PathBuf, usize)>,
     /// How many of the first changes make new shards, whose tensors may come from any file.
     resharded: usize,
 }
 
-struct Change {
+struct FileChange {
     /// Absolute.
     path: PathBuf,
-    old: Found,
+    old: PathState,
     new: New,
 }
 
@@ -58,8 +58,8 @@ enum New {
 pub(crate) fn first_replaced(source: &Checkpoint) -> Result<Option<&Path>> {
     for file in source.own_files() {
         let path = &file.location().path;
-        match Found::at(path)? {
-            Found::File(now)
+        match PathState::at(path)? {
+            PathState::File(now)
                 if file.check_unchanged().is_ok() && now == file.lasting_version()? => {}
             _ => return Ok(Some(path)),
         }
@@ -72,8 +72,8 @@ pub(crate) fn check_files(source: &Checkpoint) -> Result<()> {
     source.own_files().try_for_each(|file| check_file(file).map(drop))
 }
 
-fn check_file(file: &BlobRef) -> Result<Found> {
-    check_unchanged(&Found::File(file.lasting_version()?), &file.location().path)
+fn check_file(file: &BlobRef) -> Result<PathState> {
+    check_unchanged(&PathState::File(file.lasting_version()?), &file.location().path)
 }
 
 impl<'a> FolderEdit<'a> {
@@ -98,7 +98,7 @@ impl<'a> FolderEdit<'a> {
             *users.entry(hop).or_default() += 1;
         }
         let linked = edit.link_targets();
-        for Change { path, .. } in &edit.changes {
+        for FileChange { path, .. } in &edit.changes {
             edit.check_reachable(path)?;
             if users.get(path).is_some_and(|&count| count > 1) {
                 return Err(refusal(path, "a symlink makes it hold other tensors too"));
@@ -136,17 +136,17 @@ impl<'a> FolderEdit<'a> {
         Ok(false)
     }
 
-    fn put(&mut self, path: &Path, old: Found, content: ContentRef) {
-        self.changes.push(Change {
+    fn put(&mut self, path: &Path, old: PathState, content: ContentRef) {
+        self.changes.push(FileChange {
             path: path.into(),
             old,
             new: New::File(content, path.into(), None),
         });
     }
 
-    fn remove(&mut self, path: &Path, old: Found) {
-        if old != Found::Nothing {
-            self.changes.push(Change { path: path.into(), old, new: New::Nothing });
+    fn remove(&mut self, path: &Path, old: PathState) {
+        if old != PathState::Nothing {
+            self.changes.push(FileChange { path: path.into(), old, new: New::Nothing });
         }
     }
 
@@ -154,21 +154,23 @@ impl<'a> FolderEdit<'a> {
     fn add_weights(&mut self, rewrite: &Rewrite<'_>) -> Result<()> {
         let mut puts = Vec::new();
         for file in &rewrite.files {
-            let (blob, old) = (&file.old.blob, check_file(&file.old.blob)?);
-            if file.is_changed || old == Found::Nothing {
+            let blob = &file.old.blob;
+            let old = check_file(&file.old.blob)?;
+            if file.is_changed || old == PathState::Nothing {
                 let new =
                     if file.is_changed { file.content.clone() } else { content::stored(blob) };
                 puts.push((blob.location().path.as_path(), old, new));
             }
         }
         if let Some(index) = rewrite.old_index() {
-            let (path, old) = (index.location().path.as_path(), check_file(index)?);
+            let path = index.location().path.as_path();
+            let old = check_file(index)?;
             let new = if rewrite.changes_index {
                 rewrite.new_index(path, &HashMap::new())
             } else {
                 content::stored(index)
             };
-            let is_written = rewrite.changes_index || old == Found::Nothing;
+            let is_written = rewrite.changes_index || old == PathState::Nothing;
             if puts.len() + usize::from(is_written) > 1 {
                 let shards: Vec<_> = puts.iter().map(|&(shard, ..)| shard).collect();
                 let hidden: Vec<_> = shards.iter().copied().map(hidden_name).collect();
@@ -176,7 +178,7 @@ impl<'a> FolderEdit<'a> {
                 self.put(path, old, rewrite.new_index(path, &moved));
                 self.hidden.extend(hidden.into_iter().zip(self.changes.len()..));
                 // What it replaces is known once that is written.
-                puts.push((path, Found::Nothing, new));
+                puts.push((path, PathState::Nothing, new));
             } else if is_written {
                 puts.push((path, old, new));
             }
@@ -198,7 +200,8 @@ impl<'a> FolderEdit<'a> {
         for file in index.chain(component.files.iter().map(|file| &file.blob)) {
             old.insert(file.location().path.clone(), check_file(file)?);
         }
-        let (folder, has_index) = (self.folder, component.index.is_some());
+        let folder = self.folder;
+        let has_index = component.index.is_some();
         let first_change = self.changes.len();
         let mut displaced = |relative: &Path| {
             let path = folder.join(relative);
@@ -210,7 +213,7 @@ impl<'a> FolderEdit<'a> {
             Division::Whole(shard) if component.required_index().is_some() => vec![shard],
             Division::Whole((file, _)) => {
                 let (path, found) = displaced(&component.path(component.naming().file()))?;
-                if has_index && found != Found::Nothing {
+                if has_index && found != PathState::Nothing {
                     return Err(refusal(&path, "it is one of the shards that it would replace"));
                 }
                 self.put(&path, found, file);
@@ -237,14 +240,14 @@ impl<'a> FolderEdit<'a> {
             for ((path, found), file) in puts {
                 self.put(&path, found, file);
             }
-            self.put(&index_path, Found::Nothing, index);
+            self.put(&index_path, PathState::Nothing, index);
         }
         for (path, found) in old {
             self.remove(&path, found);
         }
         // A file of a new name has the owner and the mode of the weights that it follows.
-        for Change { old, new, .. } in &mut self.changes[first_change..] {
-            if let (Found::Nothing, New::File(_, like, _), Some(file)) =
+        for FileChange { old, new, .. } in &mut self.changes[first_change..] {
+            if let (PathState::Nothing, New::File(_, like, _), Some(file)) =
                 (old, new, component.files.first())
                 && !like.exists()
             {
@@ -313,11 +316,11 @@ impl<'a> FolderEdit<'a> {
                     if path.is_dir() && self.keeps_files(&path)? {
                         return Err(refusal(&path, "it is a folder with hidden files or weights"));
                     }
-                    Found::Nothing
+                    PathState::Nothing
                 }
-                None => check_unchanged(&Found::Nothing, &path)?,
+                None => check_unchanged(&PathState::Nothing, &path)?,
             };
-            self.changes.push(Change { path, old, new });
+            self.changes.push(FileChange { path, old, new });
         }
         Ok(())
     }
@@ -327,7 +330,11 @@ impl<'a> FolderEdit<'a> {
         let Some(content) = companion.reopen()? else { return Ok(()) };
         let copy = path.with_added_extension("bak");
         let old = check_vacant(&copy)?;
-        self.changes.push(Change { path: copy, old, new: New::File(content, path.into(), None) });
+        self.changes.push(FileChange {
+            path: copy,
+            old,
+            new: New::File(content, path.into(), None),
+        });
         Ok(())
     }
 
@@ -356,9 +363,9 @@ impl<'a> FolderEdit<'a> {
     }
 }
 
-fn check_vacant(path: &Path) -> Result<Found> {
-    match Found::at(path)? {
-        Found::Nothing => Ok(Found::Nothing),
+fn check_vacant(path: &Path) -> Result<PathState> {
+    match PathState::at(path)? {
+        PathState::Nothing => Ok(PathState::Nothing),
         _ => Err(refusal(path, "a file that is not one of the source's has that name")),
     }
 }
@@ -370,11 +377,11 @@ fn refusal(path: &Path, why: &str) -> Error {
 
 /// Loaders choose their reader by the ending.
 fn hidden_name(shard: &Path) -> PathBuf {
-    let tag = RandomState::new().hash_one(shard);
+    let tag = crate::storage::per_process::random();
     shard.with_file_name(format!("{HIDDEN_PREFIX}{tag:016x}{EXTENSION}"))
 }
 
-impl Change {
+impl FileChange {
     fn content(&self) -> Option<&ContentRef> {
         match &self.new {
             New::File(content, ..) => Some(content),
@@ -384,11 +391,11 @@ impl Change {
 }
 
 /// Gives what is at `path` now, which must be nothing or the companion as it was listed.
-fn check_companion(listed: &Companion, path: &Path) -> Result<Found> {
-    let now = Found::at(path)?;
+fn check_companion(listed: &Companion, path: &Path) -> Result<PathState> {
+    let now = PathState::at(path)?;
     let is_same = match (&now, listed.content.clone().transpose()?) {
-        (Found::Nothing, _) | (Found::Folder, None) => true,
-        (Found::File(version), Some(content)) => {
+        (PathState::Nothing, _) | (PathState::Folder, None) => true,
+        (PathState::File(version), Some(content)) => {
             (version.size, version.modified()) == (content.len(), listed.modified)
         }
         _ => false,

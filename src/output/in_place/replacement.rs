@@ -12,46 +12,47 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Kind, Result, shown};
+use crate::error::{Context, Error, Kind, Result};
 use crate::output::disk::Disk;
 use crate::output::disk::modes::ModeLimit;
 use crate::source::{CommitMarker, MarkedFile};
-use crate::storage::{self, Found, Version, folder_of, is_absence};
+use crate::storage::{self, PathState, Version, folder_of, is_absence};
+use crate::text::shown;
 
 /// Its paths are relative to the folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Replacement {
     /// Second names of new shards, to which an index points while their real names change.
     pub hidden: Vec<PathBuf>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<ReplacementStep>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Step {
+pub(crate) struct ReplacementStep {
     pub path: PathBuf,
     /// What it may replace or remove.
-    pub old: Found,
+    pub old: PathState,
     /// What it leaves there.
     #[serde(default)]
-    pub new: Found,
+    pub new: PathState,
     pub is_removal: bool,
 }
 
-impl Step {
+impl ReplacementStep {
     /// Whether `now` is what this step leaves. A folder with other files in it is not removed.
-    fn is_result(&self, now: &Found) -> bool {
+    fn is_result(&self, now: &PathState) -> bool {
         match now {
-            Found::Nothing => self.is_removal,
-            Found::Folder if self.is_removal => self.old == Found::Folder,
+            PathState::Nothing => self.is_removal,
+            PathState::Folder if self.is_removal => self.old == PathState::Folder,
             _ => *now == self.new,
         }
     }
 }
 
 /// Gives what is at `path` now, which must be `expected` or nothing.
-pub(crate) fn check_unchanged(expected: &Found, path: &Path) -> Result<Found> {
-    let now = Found::at(path)?;
-    if now == *expected || now == Found::Nothing { Ok(now) } else { Err(changed(path)) }
+pub(crate) fn check_unchanged(expected: &PathState, path: &Path) -> Result<PathState> {
+    let now = PathState::at(path)?;
+    if now == *expected || now == PathState::Nothing { Ok(now) } else { Err(changed(path)) }
 }
 
 pub(crate) fn changed(path: &Path) -> Error {
@@ -96,10 +97,10 @@ impl Site<'_> {
     }
 
     /// Removes a file, or a folder unless it holds files that are not ours, such as hidden ones.
-    pub(crate) fn remove(&self, path: &Path, found: &Found) -> Result<()> {
+    pub(crate) fn remove(&self, path: &Path, found: &PathState) -> Result<()> {
         match found {
-            Found::Nothing => Ok(()),
-            Found::Folder if !storage::list(path)?.is_empty() => Ok(()),
+            PathState::Nothing => Ok(()),
+            PathState::Folder if !storage::list(path)?.is_empty() => Ok(()),
             _ => self.disk.remove_if_there(path),
         }
     }
@@ -193,9 +194,9 @@ impl Replacement {
         let last: IndexMap<_, _> = self.steps[..count].iter().map(|it| (&it.path, it)).collect();
         for step in last.values() {
             let path = site.folder.join(&step.path);
-            match Found::at(&path)? {
+            match PathState::at(&path)? {
                 now if step.is_result(&now) => {}
-                Found::Nothing => {
+                PathState::Nothing => {
                     return Err(Error::invalid(format!("the new {} is gone", shown(&path))));
                 }
                 _ => return Err(Error::invalid(format!("{} was changed since", shown(&path)))),
@@ -211,7 +212,7 @@ impl Replacement {
         self.check_results(site, taken)?;
         for (number, step) in self.steps.iter().enumerate().skip(taken) {
             let new = site.new_file(number);
-            if !step.is_removal && Found::at(&new)? != step.new {
+            if !step.is_removal && PathState::at(&new)? != step.new {
                 return Err(Error::invalid(format!("{} was changed since", shown(&new))));
             }
         }
@@ -260,11 +261,13 @@ impl Replacement {
             let later = self.steps[number + 1..].iter().find(|it| it.path == step.path);
             let first = self.steps.iter().find(|it| it.path == step.path).unwrap_or(step);
             let holds_weights = step.path.extension().is_some_and(|it| it == "safetensors");
-            let new = match (Found::at(&site.new_file(number))?, later) {
-                (Found::Nothing, Some(later)) => later.old.clone(),
-                (Found::Nothing, None) => match Found::at(&site.folder.join(&step.path))? {
-                    Found::File(now) if holds_weights && !weights.contains(&now) => Found::Nothing,
-                    now if now == first.old => Found::Nothing,
+            let new = match (PathState::at(&site.new_file(number))?, later) {
+                (PathState::Nothing, Some(later)) => later.old.clone(),
+                (PathState::Nothing, None) => match PathState::at(&site.folder.join(&step.path))? {
+                    PathState::File(now) if holds_weights && !weights.contains(&now) => {
+                        PathState::Nothing
+                    }
+                    now if now == first.old => PathState::Nothing,
                     now => now,
                 },
                 (waiting, _) => waiting,

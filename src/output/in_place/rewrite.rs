@@ -21,7 +21,8 @@ pub(super) struct Rewrite<'a> {
 
 impl<'a> Rewrite<'a> {
     pub fn of(revision: &'a Revision<'a>) -> Result<Vec<Self>> {
-        let (mut all, mut old) = (Vec::new(), revision.source.tensors());
+        let mut all = Vec::new();
+        let mut old = revision.source.tensors();
         for (component, files) in revision.source_files()? {
             let is_faulty = component.index.as_ref().is_some_and(|index| !index.conforms);
             let mut changes_index = revision.repairs && is_faulty;

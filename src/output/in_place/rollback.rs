@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::replacement::{Replacement, Site, is_gone};
 use crate::error::{Context, Result};
 use crate::format::family::Family;
-use crate::storage::{self, Found, folder_of, local, name_of};
+use crate::storage::{self, PathState, folder_of, local, name_of};
 use crate::tensor::content;
 
 /// What one of a replacement's paths holds.
@@ -44,8 +44,8 @@ impl<'a> Rollback<'a> {
         for (relative, (first, last)) in replacement.by_path() {
             let path = site.folder.join(relative);
             let old = &replacement.steps[first].old;
-            let holds = match Found::at(&path)? {
-                Found::Nothing => Holds::Nothing,
+            let holds = match PathState::at(&path)? {
+                PathState::Nothing => Holds::Nothing,
                 now if now == *old => Holds::Old,
                 now if [first, last].iter().any(|&n| now == replacement.steps[n].new) => Holds::New,
                 now if has_begun && this.is_like_new(&now, &path, [first, last])? => Holds::LikeNew,
@@ -63,7 +63,7 @@ impl<'a> Rollback<'a> {
     }
 
     /// `steps` are the first and the last for `path`, which holds `now`.
-    fn is_like_new(&self, now: &Found, path: &Path, steps: [usize; 2]) -> Result<bool> {
+    fn is_like_new(&self, now: &PathState, path: &Path, steps: [usize; 2]) -> Result<bool> {
         let all = &self.replacement.steps;
         if !steps.iter().any(|&number| now.is_like(&all[number].new)) {
             return Ok(false);
@@ -100,7 +100,7 @@ impl<'a> Rollback<'a> {
 
     /// Whether it is there. Copying the folder, store and all, changes its time.
     fn is_kept(&self, number: usize) -> Result<bool> {
-        Ok(Found::at(&self.kept_file(number))?.is_like(&self.replacement.steps[number].old))
+        Ok(PathState::at(&self.kept_file(number))?.is_like(&self.replacement.steps[number].old))
     }
 
     /// Whether a folder whose weights it replaces has neither version left, and other weights instead.
@@ -139,7 +139,8 @@ impl<'a> Rollback<'a> {
     /// Undoes the steps, last first, so that a loader sees what it saw while they were taken. It can
     /// be repeated until it succeeds. Gives the folder in which files were set aside, if any were.
     pub fn run(&self) -> Result<Option<PathBuf>> {
-        let (replacement, site) = (self.replacement, self.site);
+        let replacement = self.replacement;
+        let site = self.site;
         let refills = self.has_begun && self.lost.is_none() && !self.has_another_model()?;
         let ends_whole = if self.has_begun {
             !self.has_foreign_files() && (refills || self.displaced.is_empty())
@@ -152,23 +153,23 @@ impl<'a> Rollback<'a> {
         let ends = replacement.by_path();
         for (number, step) in replacement.steps.iter().enumerate().rev() {
             let path = site.folder.join(&step.path);
-            let mut now = Found::at(&path)?;
+            let mut now = PathState::at(&path)?;
             let holds = ends.get_index_of(&*step.path).map(|place| self.holds[place]);
-            let is_ours = (now != Found::Nothing && now == step.new)
+            let is_ours = (now != PathState::Nothing && now == step.new)
                 || (holds == Some(Holds::LikeNew) && now.is_like(&step.new));
-            if now == step.old || !(is_ours || (refills && now == Found::Nothing)) {
+            if now == step.old || !(is_ours || (refills && now == PathState::Nothing)) {
                 continue;
             }
             if let Some(aside) = aside.as_ref().filter(|_| now.is_file())
                 && ends[&*step.path].1 == number
             {
                 self.set_aside(&path, &aside.join("new").join(&step.path))?;
-                now = Found::Nothing;
+                now = PathState::Nothing;
             }
             if self.is_kept(number)? {
                 self.create_folders(folder_of(&path))?;
                 site.disk.rename(&site.old_file(number), &path).context("restore", &path)?;
-            } else if step.old == Found::Folder {
+            } else if step.old == PathState::Folder {
                 self.create_folders(&path)?;
             } else {
                 site.remove(&path, &now)?;
@@ -196,9 +197,10 @@ impl<'a> Rollback<'a> {
 
     /// Moves every version of a file that the folder does not have out of the store.
     fn set_the_rest_aside(&self, aside: &Path) -> Result<()> {
-        let (steps, site) = (&self.replacement.steps, self.site);
+        let steps = &self.replacement.steps;
+        let site = self.site;
         for (path, (first, last)) in self.replacement.by_path() {
-            if Found::at(&site.folder.join(path))? != steps[first].old
+            if PathState::at(&site.folder.join(path))? != steps[first].old
                 && !is_gone(&site.old_file(first))?
             {
                 self.set_aside(&site.old_file(first), &aside.join("old").join(path))?;
@@ -209,7 +211,7 @@ impl<'a> Rollback<'a> {
         }
         for path in &self.replacement.hidden {
             let hidden = site.folder.join(path);
-            let found = Found::at(&hidden)?;
+            let found = PathState::at(&hidden)?;
             let shard =
                 steps.iter().find(|step| step.new.is_like(&found)).map_or(path, |step| &step.path);
             let to = aside.join("new").join(shard);

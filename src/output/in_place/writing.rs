@@ -6,14 +6,15 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::future_folder::FutureFolder;
-use super::replacement::{Replacement, Site, Step};
-use super::{Change, FolderEdit, New};
+use super::replacement::{Replacement, ReplacementStep, Site};
+use super::{FileChange, FolderEdit, New};
 use crate::checkpoint::{Checkpoint, Companion, Companions, Origin};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::output::disk::modes::{ModeLimit, pass_on_permissions};
 use crate::output::disk::{copy, room};
-use crate::storage::{BlobRef, Found, folder_of, local};
+use crate::storage::{BlobRef, PathState, folder_of, local};
 use crate::tensor::content::{self, Progress};
+use crate::text::shown;
 
 impl FolderEdit<'_> {
     /// Writes the new files durably in the store, and changes nothing else. Gives the steps that put
@@ -23,16 +24,19 @@ impl FolderEdit<'_> {
         site: &Site<'_>,
         progress: Progress<'_>,
     ) -> Result<(Replacement, Checkpoint)> {
-        let contents: Vec<_> = self.changes.iter().filter_map(Change::content).collect();
+        let contents: Vec<_> = self.changes.iter().filter_map(FileChange::content).collect();
         room::check_in(&contents, self.folder, self.folder)?;
-        let (total, mut before) = (contents.iter().map(|content| content.len()).sum(), 0);
+        let total = contents.iter().map(|content| content.len()).sum();
+        let mut before = 0;
         site.disk.create_folder(&site.store, 0o777).context("create", &site.store)?;
-        let (mut replacement, mut written) = (Replacement::default(), HashMap::<_, BlobRef>::new());
+        let mut replacement = Replacement::default();
+        let mut written = HashMap::<_, BlobRef>::new();
         let strictest = self.revision.checkpoint.files_used().map(ModeLimit::of_blob).collect();
         let limit = |number| (number < self.resharded).then_some(strictest);
         let mut last_steps = HashMap::<_, usize>::new();
         for (number, change) in self.changes.iter().enumerate() {
-            let (file, path) = (site.new_file(number), change.path.as_path());
+            let file = site.new_file(number);
+            let path = change.path.as_path();
             change
                 .write(site, &file, limit(number), &mut |done, _| progress(before + done, total))?;
             if let Some(content) = change.content() {
@@ -48,11 +52,18 @@ impl FolderEdit<'_> {
                 // Without the link, a commit that has replaced this file can only be finished.
                 let _ = site.disk.link(&old_file, &site.old_file(number));
             }
-            let (new, is_removal) = (Found::at(&file)?, matches!(change.new, New::Nothing));
-            replacement.steps.push(Step { path: self.relative(path), old, new, is_removal });
+            let new = PathState::at(&file)?;
+            let is_removal = matches!(change.new, New::Nothing);
+            replacement.steps.push(ReplacementStep {
+                path: self.relative(path),
+                old,
+                new,
+                is_removal,
+            });
         }
         for (number, (path, shard)) in self.hidden.iter().enumerate() {
-            let (hidden, change) = (site.hidden_file(number), &self.changes[*shard]);
+            let hidden = site.hidden_file(number);
+            let change = &self.changes[*shard];
             // File systems without hard links refuse with all kinds of errors.
             if site.disk.link(&site.new_file(*shard), &hidden).is_err() {
                 room::check_in(change.content().as_slice(), self.folder, self.folder)?;
@@ -72,7 +83,8 @@ impl FolderEdit<'_> {
 
     /// Opens the new checkpoint as the next mount will, and checks that it is the revision.
     fn read_back(&self, written: &HashMap<&Path, BlobRef>) -> Result<Checkpoint> {
-        let (source, wanted) = (self.revision.source, self.revision.checkpoint);
+        let source = self.revision.source;
+        let wanted = self.revision.checkpoint;
         let mut files = BTreeMap::new();
         files.extend(source.own_files().map(|file| (file.location().path.clone(), file.clone())));
         for change in &self.changes {
@@ -133,7 +145,7 @@ fn has_same_tensors(left: &Checkpoint, right: &Checkpoint) -> bool {
         })
 }
 
-impl Change {
+impl FileChange {
     fn write(
         &self,
         site: &Site<'_>,

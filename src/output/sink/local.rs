@@ -1,7 +1,6 @@
 //! An output on a local file system. It is built under another name, and then renamed.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +8,14 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::{OutputEntry, Sink};
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::output::disk::modes::{ModeLimit, pass_on_permissions};
 use crate::output::disk::stamp::Stamp;
 use crate::output::disk::{copy, room};
 use crate::output::target::{Occupant, Target};
 use crate::storage::folder_of;
 use crate::tensor::content::{ContentRef, Progress};
+use crate::text::shown;
 
 pub(crate) struct LocalSink {
     pub target: Target,
@@ -36,7 +36,7 @@ impl LocalSink {
     /// Builds it under a hidden name beside OUT. It makes no folder for that, since OUT may be in
     /// a mount's `staging/`, which can hold none.
     pub fn beside(target: Target) -> Self {
-        let tag = RandomState::new().hash_one(std::process::id());
+        let tag = crate::storage::per_process::random();
         let new = folder_of(&target.path).join(format!(".safetfs-{tag:016x}"));
         Self::new(target, new, None)
     }

@@ -9,8 +9,9 @@ use super::head::Head;
 use super::journal::LeftJournal;
 use super::{JOURNAL, NEXT_JOURNAL, OUTPUT};
 use crate::edit::options;
-use crate::error::{Error, Result, shown};
-use crate::storage::Found;
+use crate::error::{Error, Result};
+use crate::storage::PathState;
+use crate::text::shown;
 
 pub(crate) struct ConversionRecord {
     pub head: Head,
@@ -56,15 +57,15 @@ impl ConversionRecord {
 
 /// `None` unless `out` seems to have some of the result, and otherwise whether that is certain.
 fn effect(head: &Head, spool: &Path, out: &Path) -> Result<Option<bool>> {
-    let results: Vec<_> = head.sources.iter().cloned().map(Found::File).collect();
+    let results: Vec<_> = head.sources.iter().cloned().map(PathState::File).collect();
     let Some(replacement) = &head.replacement else {
-        let now = Found::at(out)?;
+        let now = PathState::at(out)?;
         let is_like = results.iter().any(|it| now.is_like(it)) && !spool.join(OUTPUT).exists();
         return Ok(if results.contains(&now) { Some(true) } else { is_like.then_some(false) });
     };
     let mut effect = None;
     for (number, step) in replacement.steps.iter().enumerate() {
-        let now = Found::at(&out.join(&step.path))?;
+        let now = PathState::at(&out.join(&step.path))?;
         if results.contains(&now) {
             return Ok(Some(true));
         }

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::head::{Head, VERSION};
 use super::record::Record;
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
 use crate::output::disk::Disk;
+use crate::text::shown;
 
 /// Zeros kept after the last record, so that a full disk still lets files be removed. JSON never
 /// holds a zero byte, so they also show which parts of a record did not reach the disk.
@@ -67,7 +68,8 @@ impl LeftJournal {
                 .with_hint("a newer safetfs wrote it: resume it with that one"));
         }
         let head = Head::parse(first).ok_or_else(|| damaged(1))?;
-        let (mut records, mut length) = (Vec::new(), first.len());
+        let mut records = Vec::new();
+        let mut length = first.len();
         for line in lines.take_while(is_whole) {
             records.push(parse(line).ok_or_else(|| damaged(records.len() + 2))?);
             length += line.len();

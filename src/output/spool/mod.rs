@@ -23,9 +23,10 @@ use serde::{Deserialize, Serialize};
 use super::disk::Disk;
 use super::outcome::Outcome;
 use super::target::Target;
-use crate::error::{Context, Error, Failure, Kind, Result, shown};
+use crate::error::{Context, Error, Failure, Kind, Result};
 use crate::format::names;
 use crate::storage::{self, folder_of};
+use crate::text::shown;
 
 pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const OUTPUT: &str = "output";
@@ -87,8 +88,10 @@ pub(crate) fn busy(out: &Path) -> Error {
 impl Spool {
     /// Creates the spool of `target` if there is none, and locks it.
     pub(crate) fn lock(target: &Target, is_inside: bool) -> Result<Self> {
-        let (out, disk) = (&target.path, target.disk.clone());
-        let (inside, beside) = (path_inside(out), path_beside(out));
+        let out = &target.path;
+        let disk = target.disk.clone();
+        let inside = path_inside(out);
+        let beside = path_beside(out);
         let (path, other) = if is_inside { (inside, beside) } else { (beside, inside) };
         if Watcher::at(&other).is_ok_and(|other| other.is_some_and(|other| !other.has_ended())) {
             return Err(busy(out));

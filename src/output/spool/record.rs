@@ -67,7 +67,7 @@ pub(crate) struct StagedFile {
     /// `None` until it is set.
     pub mode: Option<u16>,
     pub mtime: Time,
-    pub history: History,
+    pub history: FileHistory,
 }
 
 /// What a file started as: mostly, a part of the source.
@@ -99,7 +99,7 @@ pub(crate) enum Doubt {
 
 /// What happened to a file, as far as that bears on its meaning.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct History {
+pub(crate) struct FileHistory {
     /// The source tensor that it began as.
     pub was: Option<(Arc<str>, Spec)>,
     /// When it was last written, by the directory's clock; 0 for never.

@@ -5,12 +5,13 @@ use std::path::Path;
 use super::conversion_record::ConversionRecord;
 use super::journal::LeftJournal;
 use super::{NEXT_JOURNAL, Spool, Watcher, leftover};
-use crate::error::{Context, Error, Kind, Result, shown};
+use crate::error::{Context, Error, Kind, Result};
 use crate::output::in_place::replacement::{Replacement, Site};
 use crate::output::in_place::rollback::Rollback;
 use crate::output::outcome::RESUME;
 use crate::output::target::Target;
 use crate::source::CommitMarker;
+use crate::text::shown;
 
 /// Takes a line for the user.
 type Tell<'a> = &'a dyn Fn(&str);

@@ -15,7 +15,7 @@ use super::{JOURNAL, Watcher};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::format::names;
-use crate::storage::{self, Found, existing_state_folders, state_folder};
+use crate::storage::{self, PathState, existing_state_folders, state_folder};
 
 const VERSION: u32 = 1;
 const FOLDER: &str = "spools";
@@ -33,7 +33,8 @@ impl Registration {
     /// Whether it is mounted, or has uncommitted changes that were made to `file` as it is now.
     pub fn needs(&self, file: &Path) -> Result<bool> {
         let Some(left) = LeftJournal::read(&self.spool.join(JOURNAL))? else { return Ok(false) };
-        if !matches!(Found::at(file)?, Found::File(now) if left.head.sources.contains(&now)) {
+        if !matches!(PathState::at(file)?, PathState::File(now) if left.head.sources.contains(&now))
+        {
             return Ok(false);
         }
         let is_mounted = Watcher::at(&self.spool)?.is_some_and(|it| !it.has_ended());

@@ -9,8 +9,9 @@ use super::journal::LeftJournal;
 use super::leftover::has_uncommitted;
 use super::{JOURNAL, NEXT_JOURNAL, Watcher, registry};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, shown};
-use crate::storage::{BlobRef, Found};
+use crate::error::{Error, Result};
+use crate::storage::{BlobRef, PathState};
+use crate::text::shown;
 
 /// The paths that writing `checkpoint` to `out` replaces.
 fn replaced<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path> {
@@ -69,7 +70,8 @@ pub(crate) fn check_no_dependents(
             continue;
         }
         for file in &replaced {
-            if matches!(Found::at(file)?, Found::File(now) if left.head.sources.contains(&now)) {
+            if matches!(PathState::at(file)?, PathState::File(now) if left.head.sources.contains(&now))
+            {
                 return Err(staged_over(file, &output, &spool));
             }
         }
@@ -89,7 +91,8 @@ fn unregistered_spools(out: &Path, checkpoint: &Checkpoint) -> IndexMap<PathBuf,
 }
 
 fn staged_over(file: &Path, output: &Path, spool: &Path) -> Error {
-    let (file, output) = (shown(file), shown(output));
+    let file = shown(file);
+    let output = shown(output);
     Error::invalid(format!(
         "changes to {output} are staged over {file}, or a mount is open for them"
     ))

@@ -2,9 +2,9 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype::I32;
+use crate::quantized::blocks::Arithmetic::{Minus, Times};
 use crate::quantized::blocks::Blocks;
-use crate::quantized::blocks::Operation::{Minus, Times};
-use crate::quantized::codes::{self, Meaning};
+use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
 use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::tensor::formula::Formula;
@@ -37,7 +37,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     if scales.shape().len() != 2 || !inputs.is_multiple_of(groups) {
         return Err(scales.misshapen(&pieces.beside("scales"), "[groups, outputs]"));
     }
-    let [codes, zeros] = [packed, zeros].map(|it| codes::down_columns(it, ORDER, Meaning::Plus(0)));
+    let [codes, zeros] =
+        [packed, zeros].map(|it| codes::down_columns(it, ORDER, Codebook::Plus(0)));
     let blocks = Blocks::new(1, inputs / groups);
     let values = blocks.apply(codes, Minus, zeros)?;
     let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;

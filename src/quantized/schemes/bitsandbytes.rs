@@ -3,15 +3,16 @@
 
 use serde::Deserialize;
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::json::Shape;
-use crate::quantized::blocks::{Blocks, Operation::Times, WHOLE};
-use crate::quantized::codes::{self, Meaning};
-use crate::quantized::part::{Part, unknown};
+use crate::quantized::blocks::{Arithmetic::Times, Blocks, WHOLE};
+use crate::quantized::codes::{self, Codebook};
+use crate::quantized::part::{ComponentView, unknown};
 use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::text::quoted;
 
 pub(super) const SCHEME: Scheme =
     Scheme { method: "bitsandbytes", needs_config: false, has_codes, plain };
@@ -26,12 +27,12 @@ struct State {
 }
 
 /// The kind of its 4-bit codes, and the name of the tensor that describes them.
-fn state_of(part: &Part<'_>, name: &str) -> Option<(&'static str, String)> {
+fn state_of(part: &ComponentView<'_>, name: &str) -> Option<(&'static str, String)> {
     let named = |kind| (kind, format!("{name}.quant_state.bitsandbytes__{kind}"));
     ["nf4", "fp4"].into_iter().map(named).find(|(_, state)| part.has(state))
 }
 
-fn has_codes(part: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
+fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     let is_bytes = leaf_of(name) == "weight" && tensor.dtype() == Dtype::I8;
     state_of(part, name).is_some() || (is_bytes && part.has(&beside(name, "SCB")))
 }
@@ -46,12 +47,13 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
 }
 
 fn four_bits(pieces: &mut Pieces<'_>, state: &str) -> Result<Formula> {
-    let (name, state) = (pieces.name, pieces.take_json::<State>(state)?);
+    let name = pieces.name;
+    let state = pieces.take_json::<State>(state)?;
     let count = Spec::new(Dtype::F32, state.shape.0.clone()).elements().unwrap_or(u64::MAX);
     let table = take_table(pieces, &format!("{name}.quant_map"), 16)?;
     // Blocks run on from one row to the next, and the codes may be stored as any dtype.
     let bytes = pieces.codes.viewed(Dtype::U8, &[1, pieces.codes.nbytes()]);
-    let codes = codes::along_rows(&bytes, 4, count, Meaning::Listed(table))?;
+    let codes = codes::along_rows(&bytes, 4, count, Codebook::Listed(table))?;
     let absmax = pieces.take(&format!("{name}.absmax"))?;
     let scales = match (absmax.dtype(), state.nested_blocksize, state.nested_offset) {
         (Dtype::U8, Some(size), Some(offset)) => nested(pieces, absmax, size.get(), offset as f32)?,
@@ -68,7 +70,7 @@ fn nested(pieces: &mut Pieces<'_>, codes: &Tensor, size: u64, offset: f32) -> Re
     let scales = Formula::of(&pieces.take_scales(&format!("{name}.nested_absmax"))?);
     let codes = Formula::<f32>::of(codes).reshaped([1, codes.elements()]).reading(&table.content);
     let looked_up = codes.map(move |_, values| {
-        let table = table.singles(0, 256)?;
+        let table = table.read_f32(0, 256)?;
         for value in values {
             *value = table[*value as usize];
         }
@@ -97,7 +99,7 @@ fn eight_bits(pieces: &mut Pieces<'_>) -> Result<Formula> {
         if format.elements() != 1 {
             return Err(Error::invalid(format!("{} is not one number", quoted(&name))));
         }
-        let number = format.integers(0, 1)?[0];
+        let number = format.read_integers(0, 1)?[0];
         if number != 0 {
             return Err(unknown(&format!("bitsandbytes' weight_format {number}")));
         }

@@ -3,12 +3,13 @@
 use serde::Deserialize;
 
 use super::fp8::is_fp8;
-use crate::error::{Result, quoted};
-use crate::quantized::blocks::{Operation::Times, apply_one};
-use crate::quantized::part::{Part, unknown};
+use crate::error::Result;
+use crate::quantized::blocks::{Arithmetic::Times, apply_one};
+use crate::quantized::part::{ComponentView, unknown};
 use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::text::quoted;
 
 pub(super) const SCHEME: Scheme = Scheme { method: "comfy", needs_config: false, has_codes, plain };
 
@@ -20,7 +21,7 @@ struct Layer {
     format: String,
 }
 
-fn has_codes(part: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
+fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     let has = |leaf| part.has(&beside(name, leaf));
     let is_listed = || part.checkpoint.metadata().any(|(key, _)| key == METADATA_KEY);
     leaf_of(name) == "weight"

@@ -5,15 +5,16 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::fp8::is_fp8;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Dtype::{F32, I8, I32, U8};
-use crate::quantized::blocks::Operation::{self, Minus, Times};
+use crate::quantized::blocks::Arithmetic::{self, Minus, Times};
 use crate::quantized::blocks::{Blocks, WHOLE, apply_one};
-use crate::quantized::codes::{self, Meaning};
-use crate::quantized::part::{Part, unknown};
+use crate::quantized::codes::{self, Codebook};
+use crate::quantized::part::{ComponentView, unknown};
 use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::text::quoted;
 
 pub(super) const SCHEME: Scheme =
     Scheme { method: "compressed-tensors", needs_config: true, has_codes, plain };
@@ -40,7 +41,7 @@ struct Settings {
     block_structure: Option<[u64; 2]>,
 }
 
-fn has_codes(part: &Part<'_>, name: &str, _: &Tensor) -> bool {
+fn has_codes(part: &ComponentView<'_>, name: &str, _: &Tensor) -> bool {
     match leaf_of(name) {
         "weight" => part.has(&beside(name, "weight_scale")),
         leaf => leaf == "weight_packed",
@@ -73,7 +74,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     }
     // A group may name its layers by their class, which no checkpoint records. The shapes nearly
     // always leave just one group, and otherwise one that names the layer comes first.
-    let (mut fitting, mut first_error) = (Vec::new(), None);
+    let mut fitting = Vec::new();
+    let mut first_error = None;
     for (settings, targets) in &groups {
         match values(pieces, settings) {
             Ok(values) => fitting.push((settings, *targets, values)),
@@ -118,7 +120,7 @@ fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
     if pieces.part.has(&pieces.beside("weight_g_idx")) {
         return Err(unknown("activation ordering (weight_g_idx)"));
     }
-    let apply = |values, operation: Operation, numbers| match &blocks {
+    let apply = |values, operation: Arithmetic, numbers| match &blocks {
         Some(blocks) => blocks.apply(values, operation, numbers),
         None => apply_one(values, operation, numbers),
     };
@@ -135,19 +137,20 @@ fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
         if global.elements() != 1 {
             return Err(global.misshapen(&name, "one number"));
         }
-        scales = apply_one(scales, Operation::Over, Formula::of(&global))?;
+        scales = apply_one(scales, Arithmetic::Over, Formula::of(&global))?;
     }
     apply(values, Times, scales)
 }
 
 fn unpacked(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
-    let (codes, bits) = (pieces.codes, settings.num_bits);
+    let codes = pieces.codes;
+    let bits = settings.num_bits;
     let is_packed = leaf_of(pieces.name) == "weight_packed";
     match (&*settings.kind, bits, codes.dtype(), is_packed) {
         ("float", 8, _, false) if is_fp8(codes) => Ok(Formula::of(codes)),
         ("int", 1..=8, I8, false) => Ok(Formula::of(codes)),
         ("float", 4, U8, true) => {
-            codes::along_rows(codes, 4, codes.shape().last().map_or(0, |n| 2 * n), Meaning::E2M1)
+            codes::along_rows(codes, 4, codes.shape().last().map_or(0, |n| 2 * n), Codebook::E2M1)
         }
         ("int", 1..=8, I32, true) => {
             let name = pieces.beside("weight_shape");
@@ -156,9 +159,9 @@ fn unpacked(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
             if shape.shape() != [rank as u64] {
                 return Err(shape.misshapen(&name, &format!("{rank} sizes")));
             }
-            let shape = shape.integers(0, rank)?;
+            let shape = shape.read_integers(0, rank)?;
             let columns = u64::try_from(shape[rank - 1]).unwrap_or_default();
-            let values = codes::along_rows(codes, bits, columns, Meaning::Plus(-1 << (bits - 1)))?;
+            let values = codes::along_rows(codes, bits, columns, Codebook::Plus(-1 << (bits - 1)))?;
             if !values.shape.iter().map(|&size| i128::from(size)).eq(shape.iter().copied()) {
                 return Err(codes.misshapen(pieces.name, &format!("{shape:?}, packed")));
             }
@@ -179,7 +182,7 @@ fn zero_points(stored: &Tensor, bits: u64, shape: &[u64]) -> Result<Formula> {
         &stored.matrix_transposed(),
         bits,
         rows,
-        Meaning::Plus(-1 << (bits - 1)),
+        Codebook::Plus(-1 << (bits - 1)),
     )?;
     Ok(Formula::of(&zeros.rounded(F32, None).matrix_transposed()))
 }

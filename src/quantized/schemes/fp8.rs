@@ -1,8 +1,8 @@
 //! FP8 with a scale for each block or for the whole tensor, as DeepSeek, Qwen and vLLM store it.
 
 use crate::error::{Error, Result};
-use crate::quantized::blocks::{Blocks, Operation::Times, WHOLE, apply_one};
-use crate::quantized::part::Part;
+use crate::quantized::blocks::{Arithmetic::Times, Blocks, WHOLE, apply_one};
+use crate::quantized::part::ComponentView;
 use crate::quantized::weight::{Pieces, Plain, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -14,7 +14,7 @@ const ENDINGS: [&str; 2] = ["_scale_inv", "_scale"];
 /// What transformers assumes where a config is silent.
 const USUAL_BLOCK: [u64; 2] = [128, 128];
 
-fn has_codes(part: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
+fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     let is_scale = ENDINGS.iter().any(|ending| name.ends_with(ending));
     !is_scale && (scale_of(part, name).is_some() || (part.method.is_some() && is_fp8(tensor)))
 }
@@ -23,13 +23,15 @@ pub(super) fn is_fp8(tensor: &Tensor) -> bool {
     tensor.dtype().is_small_float() && tensor.dtype().bits() == 8
 }
 
-fn scale_of(part: &Part<'_>, name: &str) -> Option<String> {
+fn scale_of(part: &ComponentView<'_>, name: &str) -> Option<String> {
     part.checkpoint.tensors.get(name).filter(|tensor| is_fp8(tensor))?;
     ENDINGS.iter().map(|ending| format!("{name}{ending}")).find(|scale| part.has(scale))
 }
 
 fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
-    let (part, name, codes) = (pieces.part, pieces.name, Formula::of(pieces.codes));
+    let part = pieces.part;
+    let name = pieces.name;
+    let codes = Formula::of(pieces.codes);
     let scale = scale_of(part, name).unwrap_or_else(|| format!("{name}{}", ENDINGS[0]));
     let scales = pieces.take_scales(&scale)?;
     let block =
@@ -39,7 +41,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         Ok(Some(block)) if !block.contains(&0) => block,
         _ => return Err(Error::invalid("weight_block_size in the config is not two sizes")),
     };
-    let (blocks, matrices) = (Blocks::new(height, width), Blocks::new(WHOLE, WHOLE));
+    let blocks = Blocks::new(height, width);
+    let matrices = Blocks::new(WHOLE, WHOLE);
     let is_blocked = !part.settings["weight_block_size"].is_null() || scales.elements() > 1;
     let (values, scheme) = if is_blocked && blocks.fit(&codes.shape, scales.shape()) {
         let scheme = format!("FP8 in blocks of {height} by {width}");

@@ -2,9 +2,9 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype::{F32, I32};
+use crate::quantized::blocks::Arithmetic::{Minus, Times};
 use crate::quantized::blocks::Blocks;
-use crate::quantized::blocks::Operation::{Minus, Times};
-use crate::quantized::codes::{self, Meaning};
+use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
 use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::tensor::Tensor;
@@ -56,11 +56,11 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
 
     // Version 1 stores each zero point less one.
     let zeros = match bits {
-        _ if is_version_2 => codes::along_rows(zeros, bits, outputs, Meaning::Plus(0)),
-        3 => codes::along_rows(zeros, bits, outputs, Meaning::Next),
-        _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Meaning::Plus(0)),
+        _ if is_version_2 => codes::along_rows(zeros, bits, outputs, Codebook::Plus(0)),
+        3 => codes::along_rows(zeros, bits, outputs, Codebook::Next),
+        _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Codebook::Plus(0)),
     };
-    let codes = codes::along_rows(&packed.matrix_transposed(), bits, inputs, Meaning::Plus(0))?;
+    let codes = codes::along_rows(&packed.matrix_transposed(), bits, inputs, Codebook::Plus(0))?;
     let values =
         blocks.apply(codes, Minus, Formula::of(&zeros?.rounded(F32, None).matrix_transposed()))?;
     let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;
@@ -71,7 +71,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
 /// With one added to each code. The ones were taken from whole words, so a zero point of 0 borrowed
 /// from the next, and the carry gives that back.
 fn incremented(words: &Tensor, bits: u64) -> Tensor {
-    let (source, ones) = (words.content.clone(), u32::MAX / ((1 << bits) - 1));
+    let source = words.content.clone();
+    let ones = u32::MAX / ((1 << bits) - 1);
     let content = records(source.clone(), words.elements(), 4, move |first, out| {
         source.read_at(4 * first, out)?;
         for word in out.as_chunks_mut().0 {

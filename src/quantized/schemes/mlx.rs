@@ -2,14 +2,15 @@
 
 use serde_json::Value;
 
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
+use crate::quantized::blocks::Arithmetic::{Plus, Times};
 use crate::quantized::blocks::Blocks;
-use crate::quantized::blocks::Operation::{Plus, Times};
-use crate::quantized::codes::{self, Meaning};
+use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
 use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
 use crate::tensor::formula::Formula;
+use crate::text::quoted;
 
 pub(super) const SCHEME: Scheme = Scheme {
     method: "mlx",
@@ -36,7 +37,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let scales = pieces.take_scales(&pieces.beside("scales"))?;
     let biases = pieces.take_scales(&pieces.beside("biases"))?;
     let columns = scales.shape().last().map_or(0, |groups| groups.saturating_mul(size));
-    let codes = codes::along_rows(pieces.codes, bits, columns, Meaning::Plus(0))?;
+    let codes = codes::along_rows(pieces.codes, bits, columns, Codebook::Plus(0))?;
     let blocks = Blocks::new(1, size);
     let values = blocks.apply(codes, Times, Formula::of(&scales))?;
     let values = blocks.apply(values, Plus, Formula::of(&biases))?;

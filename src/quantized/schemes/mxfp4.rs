@@ -2,9 +2,9 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype;
-use crate::quantized::blocks::{Blocks, Operation::Times};
-use crate::quantized::codes::{self, Meaning};
-use crate::quantized::part::Part;
+use crate::quantized::blocks::{Arithmetic::Times, Blocks};
+use crate::quantized::codes::{self, Codebook};
+use crate::quantized::part::ComponentView;
 use crate::quantized::weight::{Pieces, Plain, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -13,7 +13,7 @@ pub(super) const SCHEME: Scheme = Scheme { method: "mxfp4", needs_config: false,
 
 const ENDING: &str = "_blocks";
 
-fn has_codes(_: &Part<'_>, name: &str, tensor: &Tensor) -> bool {
+fn has_codes(_: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     name.ends_with(ENDING) && tensor.dtype() == Dtype::U8 && tensor.shape().len() > 2
 }
 
@@ -29,7 +29,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     }
     // The plain model has each expert as [inputs, outputs].
     let words = pieces.codes.viewed(Dtype::U32, &[experts, outputs, 4 * groups]);
-    let codes = codes::down_columns(&words, [0, 1, 2, 3, 4, 5, 6, 7], Meaning::E2M1);
+    let codes = codes::down_columns(&words, [0, 1, 2, 3, 4, 5, 6, 7], Codebook::E2M1);
     let values =
         Blocks::new(32, 1).apply(codes, Times, Formula::of(&scales.matrix_transposed()))?;
     Ok(Plain::new(name, values, "MXFP4"))

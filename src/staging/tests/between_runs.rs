@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::conversion::{convert, prefixed};
 use super::folder_in_place::{load, model, old};
-use super::simulated_disk::{Remains, SimulatedDisk};
+use super::simulated_disk::{CrashImage, SimulatedDisk};
 use super::{Tensors, save, scratch};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -22,7 +22,7 @@ use crate::output::target::Target;
 use crate::storage::{self, name_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Deed {
+enum UserAction {
     Nothing,
     /// Removes the files of new names, and with `true` the hidden shards too.
     Tidy(bool),
@@ -38,18 +38,18 @@ enum Deed {
     Replace,
 }
 
-const DEEDS: [Deed; 11] = [
-    Deed::Nothing,
-    Deed::Tidy(false),
-    Deed::Tidy(true),
-    Deed::RemoveChanged,
-    Deed::RemoveStore,
-    Deed::Restore(true),
-    Deed::Restore(false),
-    Deed::RestoreSome(true),
-    Deed::RestoreSome(false),
-    Deed::Touch,
-    Deed::Replace,
+const DEEDS: [UserAction; 11] = [
+    UserAction::Nothing,
+    UserAction::Tidy(false),
+    UserAction::Tidy(true),
+    UserAction::RemoveChanged,
+    UserAction::RemoveStore,
+    UserAction::Restore(true),
+    UserAction::Restore(false),
+    UserAction::RestoreSome(true),
+    UserAction::RestoreSome(false),
+    UserAction::Touch,
+    UserAction::Replace,
 ];
 
 fn other_model() -> Tensors {
@@ -63,7 +63,7 @@ fn copy(from: &Path, to: &Path, keeps_time: bool) {
     File::options().write(true).open(to).unwrap().set_modified(time).unwrap();
 }
 
-impl Deed {
+impl UserAction {
     fn apply(self, folder: &Path, backup: &Path, random: &mut Rng) {
         for path in storage::list(folder).unwrap() {
             let name = name_of(&path);
@@ -134,8 +134,9 @@ fn recover(folder: &Path, abandons: bool, disk: Arc<dyn Disk>) -> Result<()> {
 }
 
 /// A backup, and what each power cut leaves while the folder is marked as changing.
-fn interrupted(has_index: bool, size: Option<u64>, random: &mut Rng) -> (TempDir, Vec<Remains>) {
-    let (folder, backup) = (model(has_index), scratch());
+fn interrupted(has_index: bool, size: Option<u64>, random: &mut Rng) -> (TempDir, Vec<CrashImage>) {
+    let folder = model(has_index);
+    let backup = scratch();
     let path = folder.path().canonicalize().unwrap();
     for file in storage::list(&path).unwrap() {
         copy(&file, &backup.path().join(file.file_name().unwrap()), true);
@@ -172,7 +173,7 @@ fn power_cuts_and_then_tidying_or_restoring() {
             deed.apply(folder, backup.path(), random);
             let case = format!("{has_index} {size:?} {deed:?} {:?}", files_under(folder));
             let had_a_copy = has_a_whole_copy(folder);
-            let before = if deed == Deed::Replace { other_model() } else { old() };
+            let before = if deed == UserAction::Replace { other_model() } else { old() };
             let after = prefixed(before.clone());
             assert!(was_interrupted(folder), "{case}");
             assert!(
@@ -183,7 +184,10 @@ fn power_cuts_and_then_tidying_or_restoring() {
             if convert(folder, size, Arc::new(RealDisk)).is_err() {
                 refusals += 1;
                 assert!(
-                    !matches!(deed, Deed::Nothing | Deed::Restore(true) | Deed::Replace),
+                    !matches!(
+                        deed,
+                        UserAction::Nothing | UserAction::Restore(true) | UserAction::Replace
+                    ),
                     "{case}"
                 );
                 assert!(!had_a_copy || has_a_whole_copy(folder), "lost: {case}");
@@ -191,7 +195,10 @@ fn power_cuts_and_then_tidying_or_restoring() {
                 assert!(!had_a_copy || has_a_whole_copy(folder), "lost by abandoning: {case}");
                 // A model that the user has removed files of may stay broken, but never wrong.
                 let Ok(found) = read(folder) else {
-                    assert!(matches!(deed, Deed::RemoveChanged | Deed::RemoveStore), "{case}");
+                    assert!(
+                        matches!(deed, UserAction::RemoveChanged | UserAction::RemoveStore),
+                        "{case}"
+                    );
                     continue;
                 };
                 assert!(found == before, "not undone: {case}");

@@ -30,7 +30,8 @@ fn committed(staging: &Staging) -> Option<[Option<Vec<u8>>; 3]> {
 
 #[test]
 fn an_edit_is_whole_absent_or_a_problem_and_lasts_once_synced() {
-    let (old, notes) = (Some(vec![1; 2000]), Some(vec![3; 2000]));
+    let old = Some(vec![1; 2000]);
+    let notes = Some(vec![3; 2000]);
     let new = Some([vec![1; 1000], vec![2; 1500]].concat());
     let steps = [
         [old.clone(), notes.clone(), None],
@@ -38,7 +39,8 @@ fn an_edit_is_whole_absent_or_a_problem_and_lasts_once_synced() {
         [new, None, notes.clone()],
     ];
     for seed in 0..6 {
-        let (mut random, folder) = (Rng::with_seed(seed), scratch());
+        let mut random = Rng::with_seed(seed);
+        let folder = scratch();
         let source = folder.path().join("in");
         std::fs::create_dir(&source).unwrap();
         save(&source.join(SOURCE), &[("a".to_owned(), vec![0])].into());

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::{SOURCE, load, read, save, scratch, start, truncation};
 use crate::output::disk::RealDisk;
 use crate::staging::Staging;
-use crate::staging::commit::Occasion;
+use crate::staging::commit::CommitKind;
 use crate::staging::writing::NewAttributes;
 
 const BLOCK: usize = 64;
@@ -25,7 +25,8 @@ fn staging_in_place(folder: &TempDir) -> Staging {
 fn no_other_call_costs_a_writer_its_bytes() {
     let folder = scratch();
     let staging = &staging_in_place(&folder);
-    let (number, is_done) = (staging.find("a").unwrap(), &AtomicBool::new(false));
+    let number = staging.find("a").unwrap();
+    let is_done = &AtomicBool::new(false);
     let is_whole = |bytes: &[u8]| bytes == vec![bytes[0]; BLOCK * BLOCKS];
     let others: [&(dyn Fn() + Sync); 5] = [
         &|| {
@@ -39,7 +40,7 @@ fn no_other_call_costs_a_writer_its_bytes() {
         },
         &|| staging.rename("a", "b", true).and_then(|()| staging.rename("b", "a", true)).unwrap(),
         &|| staging.sync_file(number).unwrap(),
-        &|| match staging.bring_up_to_date(Occasion::Midway, &mut |_, _| Ok(())) {
+        &|| match staging.bring_up_to_date(CommitKind::Midway, &mut |_, _| Ok(())) {
             Ok(_) => assert!(load(&staging.target.path).unwrap().values().all(|b| is_whole(b))),
             Err(error) => assert!(error.to_string().contains("open for writing"), "{error}"),
         },
@@ -75,7 +76,8 @@ fn no_other_call_costs_a_writer_its_bytes() {
 fn a_write_comes_wholly_before_or_after_a_truncation() {
     let folder = scratch();
     let staging = staging_in_place(&folder);
-    let (number, together) = (staging.find("a").unwrap(), Barrier::new(2));
+    let number = staging.find("a").unwrap();
+    let together = Barrier::new(2);
     staging.open(number, true).unwrap();
     for _ in 0..2000 {
         staging.write(number, 0, &[1; 8192], true).unwrap();
@@ -98,7 +100,8 @@ fn keeping_does_not_wait_for_a_commit_and_stops_it() {
     let folder = scratch();
     let staging = staging_in_place(&folder);
     staging.rename("a", "b", true).unwrap();
-    let ((stuck, is_stuck), (go_on, may_go_on)) = (channel(), channel::<()>());
+    let (stuck, is_stuck) = channel();
+    let (go_on, may_go_on) = channel::<()>();
     scope(|scope| {
         let staging = &staging;
         let commit = scope.spawn(move || {

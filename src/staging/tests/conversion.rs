@@ -45,11 +45,13 @@ fn after_power_cuts_the_same_command_makes_the_edit_once() {
             _ => super::load(&folder.join(name)).unwrap(),
         };
         let folder = model(true);
-        let (before, path) = (tensors_in(folder.path()), folder.path().canonicalize().unwrap());
+        let before = tensors_in(folder.path());
+        let path = folder.path().canonicalize().unwrap();
         assert!(!name.is_empty() || before == old());
         let disk = Arc::new(SimulatedDisk::new(&path, Rng::with_seed(seed)));
         convert(&path.join(name), size, disk.clone()).unwrap();
-        let (after, files) = (prefixed(before.clone()), storage::list(&path).unwrap().len());
+        let after = prefixed(before.clone());
+        let files = storage::list(&path).unwrap().len();
         assert!(tensors_in(&path) == after && disk.state().cuts.len() > 10);
 
         for remains in &disk.state().cuts {

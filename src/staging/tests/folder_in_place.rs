@@ -18,7 +18,7 @@ use crate::output::in_place::FolderEdit;
 use crate::output::in_place::replacement::Site;
 use crate::output::spool::recovery::finish_interrupted;
 use crate::output::target::Target;
-use crate::staging::commit::Occasion;
+use crate::staging::commit::CommitKind;
 use crate::staging::{LeftChanges, Staging};
 use crate::storage::{self, local};
 use crate::tensor::content;
@@ -44,7 +44,8 @@ fn new() -> Tensors {
 }
 
 pub(super) fn model(has_index: bool) -> TempDir {
-    let (folder, mut homes) = (scratch(), BTreeMap::new());
+    let folder = scratch();
+    let mut homes = BTreeMap::new();
     for (number, names) in SHARDS.iter().enumerate() {
         let own = old().into_iter().filter(|(name, _)| names.contains(name));
         save(&folder.path().join(shard_name(number)), &own.collect());
@@ -106,7 +107,7 @@ fn stage(staging: &Staging) {
 
 fn commit(staging: &Staging, is_last: bool) -> Result<()> {
     staging.bring_up_to_date(
-        if is_last { Occasion::Last } else { Occasion::Midway },
+        if is_last { CommitKind::Last } else { CommitKind::Midway },
         &mut |_, _| Ok(()),
     )?;
     if is_last { staging.remove_spool() } else { Ok(()) }
@@ -143,7 +144,8 @@ impl Case {
     /// With a `depth`, the power is also cut during some of the recoveries.
     fn check_cuts(&self, disk: &SimulatedDisk, random: &mut Rng, depth: u32) {
         let mut state = disk.state();
-        let (mut cuts, last) = (std::mem::take(&mut state.cuts), state.cut());
+        let mut cuts = std::mem::take(&mut state.cuts);
+        let last = state.cut();
         drop(state);
         cuts.push(last);
         for remains in cuts {
@@ -212,8 +214,8 @@ fn an_error_or_a_kill_at_every_call() {
 
 #[test]
 fn discarding_after_an_error_leaves_a_whole_model_and_nothing_hidden() {
-    let (case, random) =
-        (Case { has_index: true, has_links: true, is_last: false }, &mut Rng::with_seed(0));
+    let case = Case { has_index: true, has_links: true, is_last: false };
+    let random = &mut Rng::with_seed(0);
     for calls in 1.. {
         let (folder, disk, staging) = case.staged(random);
         disk.state().fault = Some((Fault::Kill, calls));
@@ -277,8 +279,8 @@ fn companions_are_written_renamed_and_removed() {
     let (folder, source, companions) = with_companions();
     let folder = &folder.path().canonicalize().unwrap();
     let disk = SimulatedDisk::new(folder, Rng::with_seed(0));
-    let (edited, target) =
-        (revised(&source, companions), Target::new(folder, None, false).unwrap());
+    let edited = revised(&source, companions);
+    let target = Target::new(folder, None, false).unwrap();
     let revision = Revision::of(&edited);
     let edit = FolderEdit::of(&revision, &target).unwrap();
     let (replacement, next) = edit.write(&site(&disk, folder), &mut |_, _| Ok(())).unwrap();
@@ -314,7 +316,8 @@ fn someone_else_s_companion_is_not_replaced() {
         let (folder, source, companions) = with_companions();
         let folder = folder.path().canonicalize().unwrap();
         std::fs::write(folder.join(name), "theirs").unwrap();
-        let (edited, target) = (revised(&source, companions), Target::new(&folder, None, false));
+        let edited = revised(&source, companions);
+        let target = Target::new(&folder, None, false);
         let error = FolderEdit::of(&Revision::of(&edited), &target.unwrap()).err().unwrap();
         assert!(error.to_string().contains("was changed by something else"));
     }

@@ -6,9 +6,9 @@ use super::{Tensors, read};
 use crate::staging::Staging;
 
 /// The bytes of each staged file; `None` for one that is in doubt.
-pub(super) type Found = BTreeMap<String, Option<Vec<u8>>>;
+pub(super) type FileBytes = BTreeMap<String, Option<Vec<u8>>>;
 
-pub(super) fn look_at(staging: &Staging) -> Found {
+pub(super) fn look_at(staging: &Staging) -> FileBytes {
     let directory = staging.directory.lock();
     let files = directory.files().map(|(name, entry)| (name.to_string(), entry.file.history.doubt));
     let files: Vec<_> = files.collect();
@@ -79,14 +79,15 @@ impl Model {
     /// Begins again from a staging that has just been resumed, and checked.
     pub fn of(staging: &Staging, is_synced: bool) -> Self {
         let file = |(name, bytes): (String, Option<Vec<u8>>)| {
-            let (number, is_damaged) = (staging.find(&name).unwrap(), bytes.is_none());
+            let number = staging.find(&name).unwrap();
+            let is_damaged = bytes.is_none();
             let bytes = bytes.unwrap_or_default();
             (name, ModelFile { number, bytes, is_damaged, is_synced, ..ModelFile::default() })
         };
         Self(look_at(staging).into_iter().map(file).collect())
     }
 
-    pub fn allows(&self, found: &Found, is_cache_lost: bool) -> bool {
+    pub fn allows(&self, found: &FileBytes, is_cache_lost: bool) -> bool {
         let mut pairs = self.0.values().zip(found.values());
         self.0.keys().eq(found.keys())
             && pairs.all(|(file, found)| file.allows(found.as_ref(), is_cache_lost))

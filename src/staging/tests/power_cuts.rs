@@ -10,12 +10,12 @@ use fastrand::Rng;
 use tempfile::TempDir;
 
 use super::model::{Model, Operation, look_at};
-use super::simulated_disk::{Fault, Remains, SimulatedDisk};
+use super::simulated_disk::{CrashImage, Fault, SimulatedDisk};
 use super::{SOURCE, Tensors, load, read, save, scratch, start, truncation};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::staging::Staging;
-use crate::staging::commit::Occasion;
+use crate::staging::commit::CommitKind;
 use crate::staging::holds::Hold;
 use crate::staging::preview::Preview;
 use crate::staging::writing::NewAttributes;
@@ -52,14 +52,16 @@ fn noise(random: &mut Rng, length: usize) -> Vec<u8> {
 
 impl Run {
     fn new(seed: u64, out: &'static str, has_faults: bool) -> Self {
-        let (mut random, folder) = (Rng::with_seed(seed), scratch());
+        let mut random = Rng::with_seed(seed);
+        let folder = scratch();
         let tensors = ["a", "b", "c"].map(|name| (name.to_owned(), noise(&mut random, LARGEST)));
         save(&folder.path().join(SOURCE), &tensors.into());
         let disk = Arc::new(SimulatedDisk::new(folder.path(), random.fork()));
         let staging = start(folder.path(), out, disk.clone()).unwrap();
-        let (history, outputs) =
-            (vec![Model::of(&staging, true)], vec![load(&staging.target.path)]);
-        let (staging, (open, is_ending, cuts, commits)) = (Some(staging), Default::default());
+        let history = vec![Model::of(&staging, true)];
+        let outputs = vec![load(&staging.target.path)];
+        let staging = Some(staging);
+        let (open, is_ending, cuts, commits) = Default::default();
         Self {
             random,
             out,
@@ -112,7 +114,7 @@ impl Run {
             Operation::Commit if self.is_ending => staging.finish(&mut |_, _| Ok(())).map(drop),
             // `commit` would wait a second for the files that are open.
             Operation::Commit => {
-                staging.bring_up_to_date(Occasion::Midway, &mut |_, _| Ok(())).map(drop)
+                staging.bring_up_to_date(CommitKind::Midway, &mut |_, _| Ok(())).map(drop)
             }
         }
     }
@@ -171,7 +173,8 @@ impl Run {
     /// Checks each cut so far, and one more after them.
     fn check_cuts(&mut self) {
         let mut state = self.disk.state();
-        let (mut cuts, last) = (std::mem::take(&mut state.cuts), state.cut());
+        let mut cuts = std::mem::take(&mut state.cuts);
+        let last = state.cut();
         drop(state);
         cuts.push(last);
         for remains in &cuts {
@@ -180,14 +183,14 @@ impl Run {
         self.cuts += cuts.len();
     }
 
-    fn restore(&mut self, remains: &Remains) -> (TempDir, Arc<SimulatedDisk>) {
+    fn restore(&mut self, remains: &CrashImage) -> (TempDir, Arc<SimulatedDisk>) {
         let folder = scratch();
         remains.restore(folder.path());
         let disk = Arc::new(SimulatedDisk::new(folder.path(), self.random.fork()));
         (folder, disk)
     }
 
-    fn check_cut(&mut self, remains: &Remains) {
+    fn check_cut(&mut self, remains: &CrashImage) {
         let (folder, disk) = self.restore(remains);
         disk.state().makes_cuts = false;
         let out = folder.path().join(self.out);
@@ -234,7 +237,8 @@ impl Run {
         }
         let number = self.staging().find(&name).unwrap();
         let write = Operation::Write { number, offset: 0, bytes };
-        let (open, empty) = (Operation::Open(name.clone()), Operation::Truncate(name, 0));
+        let open = Operation::Open(name.clone());
+        let empty = Operation::Truncate(name, 0);
         [open, empty, write, Operation::Release(number)].iter().all(|each| self.step(each))
     }
 
@@ -268,8 +272,10 @@ impl Run {
     fn act(&mut self) {
         let random = &mut self.random;
         let [name, other] = [(); 2].map(|()| NAMES[random.usize(..NAMES.len())].to_owned());
-        let (offset, length) = (random.usize(..LARGEST), random.usize(1..LARGEST / 2));
-        let (bytes, held) = (noise(random, length), random.choice(&self.open).copied());
+        let offset = random.usize(..LARGEST);
+        let length = random.usize(1..LARGEST / 2);
+        let bytes = noise(random, length);
+        let held = random.choice(&self.open).copied();
         let operation = match (random.usize(..24), held) {
             _ if self.staging().find(&name).is_none() => Operation::Create(name),
             (0..5, Some(number)) => Operation::Write { number, offset, bytes },
@@ -284,7 +290,7 @@ impl Run {
             (16, _) => Operation::SyncFile(name),
             (17, _) => Operation::Sync,
             (18, _) => Operation::Commit,
-            (19, _) if offset % 2 == 0 => return self.resume_after_kill(1),
+            (19, _) if offset.is_multiple_of(2) => return self.resume_after_kill(1),
             (19, _) => return self.resume_after_power_cut(),
             (20..22, _) if self.replace(&name, bytes) => Operation::Sync,
             _ => {
@@ -316,7 +322,8 @@ impl Run {
 
 /// Each file in doubt is named as a problem. With no problem, a commit writes what the files read as.
 fn check_commit(staging: &Staging, out: &Path) {
-    let (found, problems) = (look_at(staging), staging.pending().unwrap().problems);
+    let found = look_at(staging);
+    let problems = staging.pending().unwrap().problems;
     for (name, _) in found.iter().filter(|(name, bytes)| bytes.is_none() && !name.starts_with('.'))
     {
         assert!(problems.iter().any(|problem| problem.file == *name), "{name} is not named");
@@ -331,7 +338,8 @@ fn check_commit(staging: &Staging, out: &Path) {
 fn run_seeds(out: &'static str, has_faults: bool) {
     // `SEEDS=1000 cargo test power_cuts` looks further.
     let seeds = std::env::var("SEEDS").map_or(6, |seeds| seeds.parse().unwrap());
-    let (mut cuts, mut commits) = (0, 0);
+    let mut cuts = 0;
+    let mut commits = 0;
     for seed in 0..seeds {
         println!("seed {seed}");
         let mut run = Run::new(seed, out, has_faults);

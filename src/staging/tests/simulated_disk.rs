@@ -23,11 +23,11 @@ use crate::tensor::content::Extent;
 const SECTOR: usize = 128;
 
 /// What a power cut has left: each path, with its bytes and time unless it is a folder.
-pub(super) struct Remains(Vec<(PathBuf, Option<StoredBytes>)>);
+pub(super) struct CrashImage(Vec<(PathBuf, Option<StoredBytes>)>);
 
 type StoredBytes = (Vec<u8>, SystemTime);
 
-impl Remains {
+impl CrashImage {
     pub fn has(&self, name: &str) -> bool {
         self.0.iter().any(|(path, _)| path == Path::new(name))
     }
@@ -101,7 +101,7 @@ pub(super) struct State {
     pub makes_cuts: bool,
     pub has_links: bool,
     /// One for each call since they were last taken.
-    pub cuts: Vec<Remains>,
+    pub cuts: Vec<CrashImage>,
     /// A fault, and how many calls succeed before it.
     pub fault: Option<(Fault, usize)>,
     pub has_failed_sync: bool,
@@ -118,7 +118,7 @@ fn inode(path: &Path) -> Option<u64> {
 
 impl State {
     /// What a power cut could leave now.
-    pub fn cut(&mut self) -> Remains {
+    pub fn cut(&mut self) -> CrashImage {
         let mut random = self.random.fork();
         let share = [0.0, 0.5, 0.9, 1.0][random.usize(..4)];
         let mut names = BTreeMap::new();
@@ -127,7 +127,8 @@ impl State {
                 names.extend(change.names.iter().map(|(at, name, node)| ((*at, name), *node)));
             }
         }
-        let (mut remains, mut folders) = (Vec::new(), vec![(self.root, PathBuf::new())]);
+        let mut remains = Vec::new();
+        let mut folders = vec![(self.root, PathBuf::new())];
         while let Some((folder, path)) = folders.pop() {
             for ((_, name), number) in names.iter().filter(|((at, _), _)| *at == folder) {
                 let Some((number, node)) = number.map(|n| (n, &self.nodes[&n])) else { continue };
@@ -143,12 +144,12 @@ impl State {
                 folders.extend(status.is_dir().then(|| (number, path.join(name))));
             }
         }
-        Remains(remains)
+        CrashImage(remains)
     }
 
     fn add_node(&mut self, path: &Path) {
-        let (handle, durable) =
-            (File::open(path).unwrap(), std::fs::read(path).unwrap_or_default());
+        let handle = File::open(path).unwrap();
+        let durable = std::fs::read(path).unwrap_or_default();
         let node = Node { handle, lengths: vec![durable.len()], durable, sectors: BTreeMap::new() };
         self.nodes.insert(inode(path).unwrap(), node);
     }
@@ -229,7 +230,8 @@ impl SimulatedDisk {
 
 impl Disk for SimulatedDisk {
     fn open(&self, path: &Path, options: &OpenOptions) -> io::Result<File> {
-        let (mut state, is_new) = (self.step()?, !path.exists());
+        let mut state = self.step()?;
+        let is_new = !path.exists();
         let file = RealDisk.open(path, options)?;
         if is_new {
             state.add_node(path);
@@ -246,7 +248,8 @@ impl Disk for SimulatedDisk {
     }
 
     fn set_length(&self, file: &File, length: u64) -> io::Result<()> {
-        let (mut state, before) = (self.step()?, file.metadata()?.len());
+        let mut state = self.step()?;
+        let before = file.metadata()?.len();
         RealDisk.set_length(file, length)?;
         state.node(file).note_change(length.min(before) as usize, length.max(before) as usize);
         Ok(())

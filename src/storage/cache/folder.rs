@@ -8,7 +8,8 @@ use std::time::SystemTime;
 
 use rustix::process::geteuid;
 
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
+use crate::text::shown;
 
 /// Of the layout and the formats in it. Another version gets another folder.
 const VERSION: u32 = 1;
@@ -64,7 +65,8 @@ impl Folder {
 
     /// Opens one of its files for writing, whether or not that exists.
     pub(super) fn create(&self, name: impl AsRef<Path>, appends: bool) -> Result<File> {
-        let (path, mut options) = (self.path.join(name), File::options());
+        let path = self.path.join(name);
+        let mut options = File::options();
         options.read(true).write(true).append(appends).create(true).mode(0o600);
         options.open(&path).context("write", &path)
     }
@@ -77,9 +79,11 @@ impl Folder {
         let data = entries.filter(|entry| entry.file_name() != TALLY && entry.file_name() != LOCKS);
         // Another process may remove a file at any moment.
         let describe = |entry: std::fs::DirEntry| {
-            let (path, status) = (entry.path(), entry.metadata().ok()?);
+            let path = entry.path();
+            let status = entry.metadata().ok()?;
             let is_record = path.extension().is_some_and(|extension| extension == RECORD);
-            let (bytes, used) = (status.blocks() * 512, status.modified().ok()?);
+            let bytes = status.blocks() * 512;
+            let used = status.modified().ok()?;
             status.is_file().then_some(Stored { path, bytes, is_record, used })
         };
         Ok(data.filter_map(describe).collect())

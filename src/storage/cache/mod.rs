@@ -39,7 +39,7 @@ pub(super) fn key_of(parts: &[&str]) -> String {
 
 /// One version of a remote file.
 #[derive(Clone, Debug)]
-pub(super) struct Item {
+pub(super) struct CacheItem {
     pub key: String,
     pub size: u64,
 }
@@ -64,7 +64,7 @@ impl Cache {
     }
 
     /// Fills all of `buffer`, or returns false.
-    pub fn read(&self, item: &Item, offset: u64, mut buffer: &mut [u8]) -> bool {
+    pub fn read(&self, item: &CacheItem, offset: u64, mut buffer: &mut [u8]) -> bool {
         segments_of(offset..offset + buffer.len() as u64).all(|(number, range)| {
             let part = buffer.split_off_mut(..(range.end - range.start) as usize);
             let segment = Segment::open(&self.folder, item, number);
@@ -73,7 +73,7 @@ impl Cache {
     }
 
     /// The blocks of `range` that are not stored.
-    pub fn missing(&self, item: &Item, range: Range<u64>) -> RangeSet<u64> {
+    pub fn missing(&self, item: &CacheItem, range: Range<u64>) -> RangeSet<u64> {
         let of_segment = |(number, range)| match Segment::open(&self.folder, item, number) {
             Some(segment) => segment.missing(range),
             None => vec![range],
@@ -83,8 +83,9 @@ impl Cache {
 
     /// Keeps other processes from fetching `range` too. If one already is, this waits for as long
     /// as that makes progress.
-    pub fn claim(&self, item: &Item, range: &Range<u64>) -> Option<Claim> {
-        let (mut missing, mut since) = (RangeSet::new(), Instant::now());
+    pub fn claim(&self, item: &CacheItem, range: &Range<u64>) -> Option<Claim> {
+        let mut missing = RangeSet::new();
+        let mut since = Instant::now();
         while since.elapsed() < CLAIM_PATIENCE {
             let now = self.missing(item, range.clone());
             if now.is_empty() {
@@ -102,7 +103,7 @@ impl Cache {
         None
     }
 
-    pub fn writer<'a>(&'a self, item: &'a Item) -> Writer<'a> {
+    pub fn writer<'a>(&'a self, item: &'a CacheItem) -> Writer<'a> {
         Writer { cache: self, item, open: None }
     }
 
@@ -145,7 +146,7 @@ impl Cache {
 /// Stores blocks of one item.
 pub(super) struct Writer<'a> {
     cache: &'a Cache,
-    item: &'a Item,
+    item: &'a CacheItem,
     open: Option<(u64, Segment<'a>, Room<'a>)>,
 }
 
@@ -156,7 +157,8 @@ impl Writer<'_> {
     }
 
     fn try_store(&mut self, offset: u64, block: &[u8]) -> Result<bool> {
-        let (folder, number) = (&self.cache.folder, offset / SEGMENT);
+        let folder = &self.cache.folder;
+        let number = offset / SEGMENT;
         let (_, segment, room) = match &mut self.open {
             Some(open) if open.0 == number => open,
             other => {
@@ -187,13 +189,15 @@ mod tests {
 
     fn cache_of(limit: u64) -> (tempfile::TempDir, Cache) {
         let scratch = tempfile::tempdir().unwrap();
-        let (cache, cache_size) = (Some(scratch.path().join("cache")), Some(limit));
+        let cache = Some(scratch.path().join("cache"));
+        let cache_size = Some(limit);
         let options = RemoteOptions { cache, cache_size, ..RemoteOptions::default() };
         (scratch, Cache::open(&options).unwrap().unwrap())
     }
 
-    fn filled(cache: &Cache, name: &str, size: u64) -> (Item, Vec<u8>) {
-        let (item, mut bytes) = (Item { key: key_of(&[name]), size }, vec![0; size as usize]);
+    fn filled(cache: &Cache, name: &str, size: u64) -> (CacheItem, Vec<u8>) {
+        let item = CacheItem { key: key_of(&[name]), size };
+        let mut bytes = vec![0; size as usize];
         fastrand::Rng::with_seed(size).fill(&mut bytes);
         let mut writer = cache.writer(&item);
         for (number, block) in bytes.chunks(BLOCK as usize).enumerate() {
@@ -204,7 +208,8 @@ mod tests {
 
     #[test]
     fn any_range_reads_back() {
-        let ((_scratch, cache), mut random) = (cache_of(1 << 30), fastrand::Rng::with_seed(1));
+        let (_scratch, cache) = cache_of(1 << 30);
+        let mut random = fastrand::Rng::with_seed(1);
         let (item, bytes) = filled(&cache, "a", SEGMENT + 3 * BLOCK + 5);
         let edges = [0, 1, 16383, 16384, SEGMENT - 1, SEGMENT, item.size - 6, item.size - 1];
         for start in edges.into_iter().map(|edge| edge as usize).cycle().take(200) {
@@ -218,12 +223,14 @@ mod tests {
 
     #[test]
     fn damage_is_a_miss_and_never_a_wrong_byte() {
-        let ((_scratch, cache), mut random) = (cache_of(1 << 30), fastrand::Rng::with_seed(2));
+        let (_scratch, cache) = cache_of(1 << 30);
+        let mut random = fastrand::Rng::with_seed(2);
         for round in 0..100 {
             let (item, bytes) = filled(&cache, &round.to_string(), BLOCK + 100);
             let path = cache.folder.segment(&item.key, 0);
             let file = std::fs::File::options().read(true).write(true).open(path).unwrap();
-            let (at, mut byte) = (4096 + random.u64(..item.size), [0]);
+            let at = 4096 + random.u64(..item.size);
+            let mut byte = [0];
             let at = if round % 3 == 0 { random.u64(..9 * 8) } else { at };
             if round % 2 == 0 {
                 file.read_exact_at(&mut byte, at).unwrap();

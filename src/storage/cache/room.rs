@@ -9,8 +9,9 @@ use std::io::Write;
 
 use super::claim::Claim;
 use super::folder::{self, Folder, TALLY};
-use crate::error::{Context, Error, Result, in_units, shown};
+use crate::error::{Context, Error, Result};
 use crate::storage::space::Space;
+use crate::text::{in_units, shown};
 
 /// What one byte of the tally stands for.
 const UNIT: u64 = 16 << 10;

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use super::folder::{self, Folder};
-use super::{BLOCK, Item};
+use super::{BLOCK, CacheItem};
 use crate::error::{Context, Result};
 
 pub(super) const SEGMENT: u64 = 8 << 20;
@@ -24,13 +24,13 @@ const TIME_GRAIN: Duration = Duration::from_mins(1);
 
 /// All offsets here are those of the remote file.
 pub(super) struct Segment<'a> {
-    item: &'a Item,
+    item: &'a CacheItem,
     path: PathBuf,
     file: File,
 }
 
 impl<'a> Segment<'a> {
-    pub fn open(folder: &Folder, item: &'a Item, number: u64) -> Option<Self> {
+    pub fn open(folder: &Folder, item: &'a CacheItem, number: u64) -> Option<Self> {
         let path = folder.segment(&item.key, number);
         let (file, status) = folder::open_own(&path)?;
         if status.modified().is_ok_and(|used| used + TIME_GRAIN < SystemTime::now()) {
@@ -39,7 +39,7 @@ impl<'a> Segment<'a> {
         Some(Self { item, path, file })
     }
 
-    pub fn create(folder: &Folder, item: &'a Item, number: u64) -> Result<Self> {
+    pub fn create(folder: &Folder, item: &'a CacheItem, number: u64) -> Result<Self> {
         let path = folder.segment(&item.key, number);
         Ok(Self { item, file: folder.create(&path, false)?, path })
     }
@@ -79,7 +79,8 @@ impl<'a> Segment<'a> {
             return false;
         }
         // The rest of the first and last pages is read only to check them.
-        let (first, last) = (offset / PAGE * PAGE, end.next_multiple_of(PAGE).min(self.item.size));
+        let first = offset / PAGE * PAGE;
+        let last = end.next_multiple_of(PAGE).min(self.item.size);
         let mut before = vec![0; (offset - first) as usize];
         let mut after = vec![0; (last - end) as usize];
         let mut parts = [&mut before[..], buffer, &mut after].map(IoSliceMut::new);

@@ -68,7 +68,8 @@ pub(super) fn follow(base: &Uri, link: &[u8]) -> Option<Uri> {
 
 /// The scheme, host and port. Credentials go to one origin only, and an origin is safe to show.
 pub(super) fn origin(address: &Uri) -> String {
-    let (scheme, host) = (address.scheme_str().unwrap_or(""), address.host().unwrap_or(""));
+    let scheme = address.scheme_str().unwrap_or("");
+    let host = address.host().unwrap_or("");
     let usual_port = if scheme == "https" { 443 } else { 80 };
     let port = address.port_u16().filter(|&port| port != usual_port);
     let port = port.map_or(String::new(), |port| format!(":{port}"));

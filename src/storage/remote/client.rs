@@ -14,11 +14,12 @@ use ureq::{Agent, AsSendBody, Proxy};
 
 use super::proxies::Proxies;
 use super::reply::{Reply, broken, failure};
-use super::retry::{Attempt, Patience};
+use super::retry::{Attempt, RetryPolicy};
 use super::{address, pace};
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
 use crate::storage::options::path_variable;
 use crate::storage::per_process::{PerProcess, lock};
+use crate::text::shown;
 
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;
@@ -30,7 +31,7 @@ pub(super) type Authorize<'a> = &'a dyn Fn(&mut Parts) -> Attempt<()>;
 
 /// The connections of one source.
 pub(super) struct Client {
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
     /// Files that are trusted in place of the system's certificates, if there are any.
     certificates: Vec<PathBuf>,
     proxies: Proxies,
@@ -49,7 +50,7 @@ impl Client {
         // The system's loader sees to SSL_CERT_FILE if there is no other.
         let also = certificates.as_ref().and_then(|_| path_variable("SSL_CERT_FILE"));
         Ok(Self {
-            patience: Patience::from_environment()?,
+            retry_policy: RetryPolicy::from_environment()?,
             certificates: certificates.into_iter().chain(also).collect(),
             proxies: Proxies::from_environment()?,
             agents: PerProcess::new(),
@@ -88,7 +89,7 @@ impl Client {
                 None => error,
             })
         })?;
-        self.patience.note_answer();
+        self.retry_policy.note_answer();
         Ok(Reply { address, response })
     }
 
@@ -122,7 +123,7 @@ impl Client {
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(Arc::new(provider))
             .root_certs(RootCerts::new_with_certs(&roots));
-        let stall = Some(self.patience.stall());
+        let stall = Some(self.retry_policy.stall());
         let config = Agent::config_builder()
             .user_agent(concat!("safetfs/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
@@ -136,7 +137,7 @@ impl Client {
             .timeout_connect(stall)
             .timeout_per_read(stall)
             .timeout_per_write(stall);
-        let connector = pace::connector(self.patience.stall());
+        let connector = pace::connector(self.retry_policy.stall());
         Ok(Agent::with_parts(config.build(), connector, DefaultResolver::default()))
     }
 

@@ -1,6 +1,6 @@
 //! The threads that fetch for a process, and the memory that they may take.
 //!
-//! A flight that a reader is waiting for is *urgent*, and starts at once. The others are
+//! A download that a reader is waiting for is *urgent*, and starts at once. The others are
 //! read-ahead, and start in order, when there is a thread and memory to spare.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -9,21 +9,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use super::download::Download;
 use super::file::RemoteFile;
-use super::flight::Flight;
 use super::reply::failure;
 use crate::storage::cache::BLOCK;
 use crate::storage::per_process::{PerProcess, lock};
 use crate::storage::store::Arrival;
 
-/// Read-ahead uses up to this many connections, and urgent flights as many again.
+/// Read-ahead uses up to this many connections, and urgent downloads as many again.
 const CONNECTIONS: usize = 32;
 /// The bounds on the size of a request. Small ones spread a small job over many connections.
 const SMALLEST_SHARE: u64 = 512 << 10;
 const LARGEST_SHARE: u64 = 4 << 20;
-/// Read-ahead waits while flights take this much memory.
+/// Read-ahead waits while downloads take this much memory.
 const MEMORY_FOR_READ_AHEAD: u64 = 128 << 20;
-/// Beyond this much, the oldest flights lose their blocks, read or not.
+/// Beyond this much, the oldest downloads lose their blocks, read or not.
 const MEMORY_LIMIT: u64 = 160 << 20;
 /// So do blocks that have lain in memory for this long, if they hold up read-ahead.
 const SHELF_LIFE: Duration = Duration::from_secs(3);
@@ -41,14 +41,14 @@ pub(super) struct Fetcher {
 #[derive(Default)]
 struct State {
     /// By the number of their file, and their start. Those that are in use never overlap.
-    flights: BTreeMap<(u64, u64), Weak<Flight>>,
-    /// The size of `flights` at which those that have ended are next cleared out.
+    downloads: BTreeMap<(u64, u64), Weak<Download>>,
+    /// The size of `downloads` at which those that have ended are next cleared out.
     next_sweep: usize,
-    urgent: VecDeque<Weak<Flight>>,
-    ahead: VecDeque<Weak<Flight>>,
-    /// Those that have blocks in memory, with when they landed.
-    landed: VecDeque<(Instant, Weak<Flight>)>,
-    recent: VecDeque<(u64, Arc<Flight>)>,
+    urgent: VecDeque<Weak<Download>>,
+    ahead: VecDeque<Weak<Download>>,
+    /// Those that have blocks in memory, with when they finished.
+    finished: VecDeque<(Instant, Weak<Download>)>,
+    recent: VecDeque<(u64, Arc<Download>)>,
     threads: usize,
     /// How many of the threads are fetching.
     busy: usize,
@@ -60,70 +60,74 @@ impl Fetcher {
         FETCHER.get()
     }
 
-    /// The flights that cover `range`, in order, with new ones where there were none. It is a part
+    /// The downloads that cover `range`, in order, with new ones where there were none. It is a part
     /// of a job of `total` bytes.
     pub fn cover(
         &'static self,
         file: &Arc<RemoteFile>,
         range: &Range<u64>,
         total: u64,
-    ) -> Vec<Arc<Flight>> {
+    ) -> Vec<Arc<Download>> {
         let share = (total / 16).clamp(SMALLEST_SHARE, LARGEST_SHARE).next_multiple_of(BLOCK);
         let Range { mut start, end } = whole_blocks(file, range);
-        let (mut state, mut flights) = (lock(&self.state), Vec::new());
+        let mut state = lock(&self.state);
+        let mut downloads = Vec::new();
         while start < end {
-            let flight = state.flight_at(file, start).unwrap_or_else(|| {
-                let free = state.next_flight(file, start..end).unwrap_or(end) - start;
+            let download = state.download_at(file, start).unwrap_or_else(|| {
+                let free = state.next_download(file, start..end).unwrap_or(end) - start;
                 // Equal shares, so that none is left with a request for a single block.
                 let length = free.div_ceil((free / share).max(1)).next_multiple_of(BLOCK);
                 let range = start..start + length.min(free);
-                let flight = Arc::new(Flight::new(file.clone(), range, false, &self.memory));
-                state.flights.insert((file.number, start), Arc::downgrade(&flight));
-                state.ahead.push_back(Arc::downgrade(&flight));
-                self.find_thread(&mut state, CONNECTIONS, &flight);
-                flight
+                let download = Arc::new(Download::new(file.clone(), range, false, &self.memory));
+                state.downloads.insert((file.number, start), Arc::downgrade(&download));
+                state.ahead.push_back(Arc::downgrade(&download));
+                self.find_thread(&mut state, CONNECTIONS, &download);
+                download
             });
-            start = flight.range.end;
-            flights.push(flight);
+            start = download.range.end;
+            downloads.push(download);
         }
-        if state.flights.len() > state.next_sweep {
-            state.flights.retain(|_, flight| flight.strong_count() > 0);
-            state.ahead.retain(|flight| flight.strong_count() > 0);
-            state.next_sweep = 2 * state.flights.len() + 256;
+        if state.downloads.len() > state.next_sweep {
+            state.downloads.retain(|_, download| download.strong_count() > 0);
+            state.ahead.retain(|download| download.strong_count() > 0);
+            state.next_sweep = 2 * state.downloads.len() + 256;
         }
-        flights
+        downloads
     }
 
-    /// A flight of the caller's own, whose blocks nothing can take away.
-    pub fn force(&'static self, file: &Arc<RemoteFile>, range: &Range<u64>) -> Arc<Flight> {
-        Arc::new(Flight::new(file.clone(), whole_blocks(file, range), true, &self.memory))
+    /// A download of the caller's own, whose blocks nothing can take away.
+    pub fn force(&'static self, file: &Arc<RemoteFile>, range: &Range<u64>) -> Arc<Download> {
+        Arc::new(Download::new(file.clone(), whole_blocks(file, range), true, &self.memory))
     }
 
-    pub fn hurry(&'static self, flight: &Arc<Flight>) {
-        if !flight.has_started.load(Relaxed) && !flight.is_urgent.swap(true, Relaxed) {
+    pub fn hurry(&'static self, download: &Arc<Download>) {
+        if !download.has_started.load(Relaxed) && !download.is_urgent.swap(true, Relaxed) {
             let mut state = lock(&self.state);
-            state.urgent.push_back(Arc::downgrade(flight));
-            self.find_thread(&mut state, 2 * CONNECTIONS, flight);
+            state.urgent.push_back(Arc::downgrade(download));
+            self.find_thread(&mut state, 2 * CONNECTIONS, download);
         }
     }
 
-    /// Keeps a flight that has just been read from for a while.
-    pub fn keep_recent(&self, flight: &Arc<Flight>) {
+    /// Keeps a download that has just been read from for a while.
+    pub fn keep_recent(&self, download: &Arc<Download>) {
         let recent = &mut lock(&self.state).recent;
-        if !recent.iter().any(|(_, each)| Arc::ptr_eq(each, flight)) {
-            recent.push_back(((flight.range.end - flight.range.start).max(BLOCK), flight.clone()));
+        if !recent.iter().any(|(_, each)| Arc::ptr_eq(each, download)) {
+            recent.push_back((
+                (download.range.end - download.range.start).max(BLOCK),
+                download.clone(),
+            ));
             while recent.iter().map(|(bytes, _)| bytes).sum::<u64>() > RECENT {
                 recent.pop_front();
             }
         }
     }
 
-    fn find_thread(&'static self, state: &mut State, most: usize, flight: &Flight) {
+    fn find_thread(&'static self, state: &mut State, most: usize, download: &Download) {
         let waiting = state.urgent.len() + state.ahead.len();
         if state.threads - state.busy < waiting && state.threads < most {
             match std::thread::Builder::new().name("fetch".into()).spawn(|| self.work()) {
                 Ok(_) => state.threads += 1,
-                Err(cause) if state.threads == 0 => flight.fail(
+                Err(cause) if state.threads == 0 => download.fail(
                     failure(format!("cannot start a thread: {cause}"))
                         .with_hint("raise the limits on threads and memory (`ulimit -u -v`)"),
                 ),
@@ -134,9 +138,10 @@ impl Fetcher {
     }
 
     fn work(&self) {
-        let (mut state, mut idle_since) = (lock(&self.state), Instant::now());
+        let mut state = lock(&self.state);
+        let mut idle_since = Instant::now();
         while idle_since.elapsed() < IDLE_THREAD_LIFE || !state.ahead.is_empty() {
-            let Some(flight) = self.next(&mut state) else {
+            let Some(download) = self.next(&mut state) else {
                 // Nothing tells us when memory is freed.
                 let pause = Duration::from_millis(if state.ahead.is_empty() { 2000 } else { 20 });
                 let waited = self.has_work.wait_timeout(state, pause);
@@ -146,67 +151,67 @@ impl Fetcher {
             };
             state.busy += 1;
             drop(state);
-            let landed = Flight::fly(flight).filter(|flight| flight.kept_bytes() > 0);
+            let finished = Download::run(download).filter(|download| download.kept_bytes() > 0);
             (state, idle_since) = (lock(&self.state), Instant::now());
             state.busy -= 1;
-            state.landed.retain(|(_, flight)| flight.strong_count() > 0);
-            state.landed.extend(landed.map(|flight| (idle_since, Arc::downgrade(&flight))));
+            state.finished.retain(|(_, download)| download.strong_count() > 0);
+            state.finished.extend(finished.map(|download| (idle_since, Arc::downgrade(&download))));
         }
         state.threads -= 1;
     }
 
-    fn next(&self, state: &mut State) -> Option<Arc<Flight>> {
+    fn next(&self, state: &mut State) -> Option<Arc<Download>> {
         let is_over = |limit| self.memory.load(Relaxed) >= limit;
         let is_held_up = !state.ahead.is_empty();
-        while let Some((_, flight)) = state.landed.pop_front_if(|(since, _)| {
+        while let Some((_, download)) = state.finished.pop_front_if(|(since, _)| {
             is_over(MEMORY_LIMIT)
                 || (is_held_up && is_over(MEMORY_FOR_READ_AHEAD) && since.elapsed() > SHELF_LIFE)
         }) {
-            flight.upgrade().inspect(|flight| flight.spend());
+            download.upgrade().inspect(|download| download.spend());
         }
-        let flight = next_of(&mut state.urgent).or_else(|| {
+        let download = next_of(&mut state.urgent).or_else(|| {
             let has_room = state.busy < CONNECTIONS && !is_over(MEMORY_FOR_READ_AHEAD);
             has_room.then(|| next_of(&mut state.ahead))?
         })?;
-        flight.reserve();
-        Some(flight)
+        download.reserve();
+        Some(download)
     }
 }
 
 impl State {
-    fn flight_at(&self, file: &RemoteFile, offset: u64) -> Option<Arc<Flight>> {
-        // No flight is as long as two of the largest shares.
+    fn download_at(&self, file: &RemoteFile, offset: u64) -> Option<Arc<Download>> {
+        // No download is as long as two of the largest shares.
         let earliest = offset.saturating_sub(2 * LARGEST_SHARE);
-        let before = self.flights.range((file.number, earliest)..=(file.number, offset));
-        let nearest = before.rev().find_map(|(_, flight)| usable(flight));
-        nearest.filter(|flight| flight.range.contains(&offset))
+        let before = self.downloads.range((file.number, earliest)..=(file.number, offset));
+        let nearest = before.rev().find_map(|(_, download)| usable(download));
+        nearest.filter(|download| download.range.contains(&offset))
     }
 
     /// The start of the first one within `range`.
-    fn next_flight(&self, file: &RemoteFile, range: Range<u64>) -> Option<u64> {
-        let mut within = self.flights.range((file.number, range.start)..(file.number, range.end));
-        within.find_map(|(_, flight)| usable(flight)).map(|flight| flight.range.start)
+    fn next_download(&self, file: &RemoteFile, range: Range<u64>) -> Option<u64> {
+        let mut within = self.downloads.range((file.number, range.start)..(file.number, range.end));
+        within.find_map(|(_, download)| usable(download)).map(|download| download.range.start)
     }
 }
 
-fn usable(flight: &Weak<Flight>) -> Option<Arc<Flight>> {
-    flight.upgrade().filter(|flight| flight.is_usable())
+fn usable(download: &Weak<Download>) -> Option<Arc<Download>> {
+    download.upgrade().filter(|download| download.is_usable())
 }
 
 /// Takes the first that is still wanted. One that was hurried is in both queues.
-fn next_of(queue: &mut VecDeque<Weak<Flight>>) -> Option<Arc<Flight>> {
+fn next_of(queue: &mut VecDeque<Weak<Download>>) -> Option<Arc<Download>> {
     let mut wanted = std::iter::from_fn(|| queue.pop_front()).filter_map(|each| each.upgrade());
-    wanted.find(|flight| !flight.has_started.swap(true, Relaxed))
+    wanted.find(|download| !download.has_started.swap(true, Relaxed))
 }
 
 fn whole_blocks(file: &RemoteFile, range: &Range<u64>) -> Range<u64> {
     range.start / BLOCK * BLOCK..range.end.next_multiple_of(BLOCK).min(file.item.size)
 }
 
-impl Arrival for Flight {
+impl Arrival for Download {
     fn wait(self: Arc<Self>, limit: Duration) -> bool {
         if self.is_inherited() {
-            // The read itself starts a flight of this process.
+            // The read itself starts a download of this process.
             return true;
         }
         Fetcher::of_this_process().hurry(&self);

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::ranges::{self, Receiver};
-use super::service::{Entry, Service};
+use super::service::{ObjectInfo, Service};
 use crate::error::{Error, Kind, Result};
-use crate::storage::cache::{self, Cache, Item};
+use crate::storage::cache::{self, Cache, CacheItem};
 
 pub(super) struct RemoteFile {
     /// Tells it from every other that this process has opened.
     pub number: u64,
-    pub item: Item,
+    pub item: CacheItem,
     pub cache: Option<Arc<Cache>>,
     /// What messages call it.
     name: String,
     service: Arc<dyn Service>,
     key: String,
-    entry: Entry,
+    entry: ObjectInfo,
     has_changed: AtomicBool,
 }
 
@@ -27,13 +27,14 @@ impl RemoteFile {
         name: String,
         service: Arc<dyn Service>,
         cache: Option<Arc<Cache>>,
-        (key, entry): (String, Entry),
+        (key, entry): (String, ObjectInfo),
     ) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(0);
         let final_path = entry.final_path.as_deref().unwrap_or_default();
         let identity = [&*service.identity(&key), final_path, &entry.tag, &entry.size.to_string()];
-        let item = Item { key: cache::key_of(&identity), size: entry.size };
-        let (number, has_changed) = (OPENED.fetch_add(1, Relaxed), AtomicBool::new(false));
+        let item = CacheItem { key: cache::key_of(&identity), size: entry.size };
+        let number = OPENED.fetch_add(1, Relaxed);
+        let has_changed = AtomicBool::new(false);
         Self { number, item, cache, name, service, key, entry, has_changed }
     }
 

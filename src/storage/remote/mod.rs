@@ -6,9 +6,9 @@
 mod address;
 mod client;
 mod credentials;
+mod download;
 mod fetcher;
 mod file;
-mod flight;
 mod object;
 mod pace;
 mod proxies;
@@ -32,7 +32,8 @@ use super::cache::Cache;
 use super::options::RemoteOptions;
 use super::store::Location;
 use super::url::Url;
-use crate::error::{Error, Result, shown};
+use crate::error::{Error, Result};
+use crate::text::shown;
 
 fn naming<'a>(url: &'a Url<'_>) -> impl Fn(Error) -> Error + 'a {
     |error| error.during(format_args!("cannot open {}", shown(Path::new(&url.without_secrets()))))
@@ -53,7 +54,8 @@ pub(super) fn locate_on_web(url: &Url<'_>, options: &RemoteOptions) -> Result<Lo
         return locate_on_hub(url, options);
     }
     let web = web::Web::new(url).map_err(naming(url))?;
-    let (root, key) = (web.folder.clone(), web.name.clone());
+    let root = web.folder.clone();
+    let key = web.name.clone();
     RemoteStore::new(root, Arc::new(web), cache_for(options)?).locate(&key, false)
 }
 

@@ -6,9 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::download::Download;
 use super::fetcher::Fetcher;
 use super::file::RemoteFile;
-use super::flight::Flight;
 use super::reply::failure;
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::BLOCK;
@@ -81,7 +81,7 @@ impl Blob for Object {
 
     fn expect(&self, range: Range<u64>, total: u64) -> Vec<Arc<dyn Arrival>> {
         let cover = |file| Fetcher::of_this_process().cover(file, &range, total);
-        self.fetched().into_iter().flat_map(cover).map(|flight| flight as _).collect()
+        self.fetched().into_iter().flat_map(cover).map(|download| download as _).collect()
     }
 
     fn has_weak_tag(&self) -> bool {
@@ -124,16 +124,17 @@ fn read(file: &Arc<RemoteFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
         return Ok(());
     }
     let fetcher = Fetcher::of_this_process();
-    let flights = fetcher.cover(file, &range, buffer.len() as u64);
-    for flight in &flights {
-        fetcher.hurry(flight);
+    let downloads = fetcher.cover(file, &range, buffer.len() as u64);
+    for download in &downloads {
+        fetcher.hurry(download);
     }
-    for flight in flights {
-        let (start, end) = (flight.range.start.max(offset), flight.range.end.min(range.end));
+    for download in downloads {
+        let start = download.range.start.max(offset);
+        let end = download.range.end.min(range.end);
         let part = &mut buffer[(start - offset) as usize..(end - offset) as usize];
-        if !read_arrived(&flight, start, part)? {
-            // The cache has lost what the flight left there, or memory ran short.
-            flight.spend();
+        if !read_arrived(&download, start, part)? {
+            // The cache has lost what the download left there, or memory ran short.
+            download.spend();
             let forced = fetcher.force(file, &(start..end));
             fetcher.hurry(&forced);
             if !read_arrived(&forced, start, part)? {
@@ -148,19 +149,20 @@ fn read_cached(file: &RemoteFile, offset: u64, buffer: &mut [u8]) -> bool {
     file.cache.as_ref().is_some_and(|cache| cache.read(&file.item, offset, buffer))
 }
 
-/// Waits for a part of a flight and fills `buffer` with it, or returns false if it is not to be had.
-fn read_arrived(flight: &Arc<Flight>, mut offset: u64, mut buffer: &mut [u8]) -> Result<bool> {
-    while !flight.await_arrival(offset + buffer.len() as u64, Duration::from_mins(1))? {}
-    if flight.kept_bytes() == 0 {
-        return Ok(read_cached(&flight.file, offset, buffer));
+/// Waits for a part of a download and fills `buffer` with it, or returns false if it is not to be had.
+fn read_arrived(download: &Arc<Download>, mut offset: u64, mut buffer: &mut [u8]) -> Result<bool> {
+    while !download.await_arrival(offset + buffer.len() as u64, Duration::from_mins(1))? {}
+    if download.kept_bytes() == 0 {
+        return Ok(read_cached(&download.file, offset, buffer));
     }
-    Fetcher::of_this_process().keep_recent(flight);
+    Fetcher::of_this_process().keep_recent(download);
     while !buffer.is_empty() {
-        let (skip, part) = (offset % BLOCK, std::mem::take(&mut buffer));
+        let skip = offset % BLOCK;
+        let part = std::mem::take(&mut buffer);
         let (part, rest) = part.split_at_mut(part.len().min((BLOCK - skip) as usize));
-        match flight.block(offset - skip) {
+        match download.block(offset - skip) {
             Some(block) => part.copy_from_slice(&block[skip as usize..][..part.len()]),
-            None if read_cached(&flight.file, offset, part) => {}
+            None if read_cached(&download.file, offset, part) => {}
             None => return Ok(false),
         }
         (offset, buffer) = (offset + part.len() as u64, rest);

@@ -4,8 +4,8 @@ use std::io::Read;
 use std::ops::Range;
 
 use super::reply::{Reply, broken, failure};
-use super::retry::{Attempt, Setback};
-use super::service::{Entry, Proof, Service, seconds_of};
+use super::retry::{Attempt, AttemptError};
+use super::service::{ObjectInfo, Service, Validator, seconds_of};
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::BLOCK;
 use crate::storage::traffic;
@@ -14,13 +14,13 @@ use crate::storage::traffic;
 const LARGEST_WITHOUT_RANGES: u64 = 8 << 20;
 
 /// The part of a file that a reply carries.
-struct Carried {
+struct ContentRange {
     bytes: Range<u64>,
     /// Of the whole file.
     size: u64,
 }
 
-fn carried(reply: &Reply) -> Attempt<Carried> {
+fn carried(reply: &Reply) -> Attempt<ContentRange> {
     let origin = reply.origin();
     if reply.header("content-encoding").is_some_and(|name| !["", "identity"].contains(&name)) {
         return Err(failure(format!("{origin} sent it compressed, so its ranges cannot be read"))
@@ -37,18 +37,18 @@ fn carried(reply: &Reply) -> Attempt<Carried> {
                 && i64::try_from(size).is_ok()
                 && length.is_none_or(|length| length == last - first + 1) =>
         {
-            Ok(Carried { bytes: first..last + 1, size })
+            Ok(ContentRange { bytes: first..last + 1, size })
         }
-        (416, &[None, Some(size)], _) => Ok(Carried { bytes: 0..0, size }),
-        (416, [], _) => Ok(Carried { bytes: 0..0, size: 0 }),
+        (416, &[None, Some(size)], _) => Ok(ContentRange { bytes: 0..0, size }),
+        (416, [], _) => Ok(ContentRange { bytes: 0..0, size: 0 }),
         (200, _, _) if reply.is_page() && reply.header("etag").is_none() => {
             Err(reply.unexpected_page().into())
         }
         (200, [], Some(size)) if size <= LARGEST_WITHOUT_RANGES => {
-            Ok(Carried { bytes: 0..size, size })
+            Ok(ContentRange { bytes: 0..size, size })
         }
         // A cache on the way may do this only until it has the file itself.
-        (200, _, _) => Err(Setback::Passing(
+        (200, _, _) => Err(AttemptError::Transient(
             failure(format!("{origin} does not serve ranges of it"))
                 .with_hint("download it first, or serve it with a server that does, such as nginx"),
         )),
@@ -56,8 +56,8 @@ fn carried(reply: &Reply) -> Attempt<Carried> {
     }
 }
 
-fn wrong_range(reply: &Reply) -> Setback {
-    Setback::Passing(
+fn wrong_range(reply: &Reply) -> AttemptError {
+    AttemptError::Transient(
         failure(format!("{} sent another range than the one asked for", reply.origin()))
             .with_hint("the server or a proxy is at fault: download the file instead"),
     )
@@ -65,19 +65,21 @@ fn wrong_range(reply: &Reply) -> Setback {
 
 /// Finds a file's present version by asking for its first byte. An address that is signed for
 /// `GET` would refuse a `HEAD`.
-pub(super) fn probe(service: &dyn Service, key: &str) -> Result<Entry> {
-    service.client().patience.persist(|| {
+pub(super) fn probe(service: &dyn Service, key: &str) -> Result<ObjectInfo> {
+    service.client().retry_policy.persist(|| {
         let reply = service.get(key, &(0..1))?;
         // Nothing that a server has never done is worth waiting for.
-        let Carried { size, .. } = carried(&reply).map_err(|setback| match setback {
-            Setback::Passing(error) if reply.status() == 200 => Setback::Lasting(error),
+        let ContentRange { size, .. } = carried(&reply).map_err(|attempt| match attempt {
+            AttemptError::Transient(error) if reply.status() == 200 => {
+                AttemptError::Permanent(error)
+            }
             other => other,
         })?;
         let date = reply.header("last-modified");
-        let (tag, proof) = match (reply.tag("etag"), date) {
-            (Some(tag), _) => (tag, Proof::ETag),
-            (None, Some(date)) => (date, Proof::LastModified),
-            (None, None) if size == 0 => ("", Proof::Address),
+        let (tag, validator) = match (reply.tag("etag"), date) {
+            (Some(tag), _) => (tag, Validator::ETag),
+            (None, Some(date)) => (date, Validator::LastModified),
+            (None, None) if size == 0 => ("", Validator::Address),
             (None, None) => return Err(unversioned(&reply).into()),
         };
         let modified = seconds_of(date.and_then(|date| httpdate::parse_http_date(date).ok()));
@@ -86,7 +88,7 @@ pub(super) fn probe(service: &dyn Service, key: &str) -> Result<Entry> {
             tag.split('-').any(|it| it.len() >= 32 && it.bytes().all(|b| b.is_ascii_hexdigit()));
         let final_path =
             (!service.can_list() && !is_digest).then(|| reply.address.path().to_owned());
-        let entry = Entry { final_path, ..Entry::listed(size, modified, tag, proof) };
+        let entry = ObjectInfo { final_path, ..ObjectInfo::listed(size, modified, tag, validator) };
         if reply.status() != 200 {
             reply.into_bytes()?;
         }
@@ -111,12 +113,12 @@ pub(super) fn is_change(error: &Error) -> bool {
 }
 
 /// Returns the part of the file that the reply carries, which has the start of `wanted`.
-fn check(reply: &Reply, entry: &Entry, wanted: &Range<u64>) -> Attempt<Range<u64>> {
-    let Carried { bytes, size } = carried(reply)?;
-    let tag = match entry.proof {
-        Proof::ETag => reply.tag("etag"),
-        Proof::LastModified => reply.header("last-modified"),
-        Proof::Address => Some(&*entry.tag),
+fn check(reply: &Reply, entry: &ObjectInfo, wanted: &Range<u64>) -> Attempt<Range<u64>> {
+    let ContentRange { bytes, size } = carried(reply)?;
+    let tag = match entry.validator {
+        Validator::ETag => reply.tag("etag"),
+        Validator::LastModified => reply.header("last-modified"),
+        Validator::Address => Some(&*entry.tag),
     };
     let is_elsewhere = entry.final_path.as_ref().is_some_and(|path| path != reply.address.path());
     let has_other_tag = tag.is_some_and(|tag| tag != entry.tag);
@@ -129,14 +131,14 @@ fn check(reply: &Reply, entry: &Entry, wanted: &Range<u64>) -> Attempt<Range<u64
         }
         let other = failure(format!("{} sent something other than the file", reply.origin()))
             .with_hint("check whether it or your network needs a login");
-        return Err(if is_a_file { changed().into() } else { Setback::Passing(other) });
+        return Err(if is_a_file { changed().into() } else { AttemptError::Transient(other) });
     }
     let is_right =
         reply.status() == 200 || (bytes.start == wanted.start && bytes.end <= wanted.end);
     if bytes.is_empty() || !is_right {
         return Err(wrong_range(reply));
     }
-    tag.map(|_| bytes).ok_or_else(|| Setback::Passing(unversioned(reply)))
+    tag.map(|_| bytes).ok_or_else(|| AttemptError::Transient(unversioned(reply)))
 }
 
 /// Takes the blocks of a range, in order.
@@ -149,34 +151,35 @@ pub(super) trait Receiver {
 /// it goes on from the last byte that came.
 pub(super) fn fetch(
     service: &dyn Service,
-    (key, entry): (&str, &Entry),
+    (key, entry): (&str, &ObjectInfo),
     range: Range<u64>,
     receiver: &mut dyn Receiver,
 ) -> Result<()> {
     let block = vec![0; BLOCK.min(range.end - range.start) as usize];
     let mut transfer = Transfer { left: range, block, receiver };
     while !transfer.left.is_empty() && transfer.receiver.is_waiting() {
-        service.client().patience.persist(|| {
+        service.client().retry_policy.persist(|| {
             if !transfer.receiver.is_waiting() {
                 return Ok(());
             }
-            let reply = service.get(key, &transfer.left).map_err(|setback| match setback {
-                Setback::Lasting(error) if error.kind == Kind::Os(libc::ENOENT) => {
+            let reply = service.get(key, &transfer.left).map_err(|attempt| match attempt {
+                AttemptError::Permanent(error) if error.kind == Kind::Os(libc::ENOENT) => {
                     failure(format!("it is no longer there: {error}"))
                         .with_hint("put it back, or mount or open the source again")
                         .into()
                 }
                 other => other,
             })?;
-            let (carried, start) = (check(&reply, entry, &transfer.left)?, transfer.left.start);
+            let carried = check(&reply, entry, &transfer.left)?;
+            let start = transfer.left.start;
             let trickle = failure(format!("{} sends only a little at a time", reply.origin()))
                 .with_hint("the server or a proxy is at fault: download the file instead");
             let received = transfer.receive(reply, carried);
-            // A whole block earns the server our whole patience again.
+            // A whole block earns the server our whole retry_policy again.
             if transfer.left.is_empty() || transfer.left.start / BLOCK > start / BLOCK {
                 return Ok(());
             }
-            received.and(Err(Setback::Passing(trickle)))
+            received.and(Err(AttemptError::Transient(trickle)))
         })?;
     }
     Ok(())
@@ -191,7 +194,8 @@ struct Transfer<'a> {
 
 impl Transfer<'_> {
     fn receive(&mut self, reply: Reply, carried: Range<u64>) -> Attempt<()> {
-        let (origin, end) = (reply.origin(), carried.end.min(self.left.end));
+        let origin = reply.origin();
+        let end = carried.end.min(self.left.end);
         let broken = |cause: std::io::Error| broken(&origin, cause.into());
         let mut body = reply.response.into_body().into_reader();
         let mut unwanted = body.by_ref().take(self.left.start - carried.start);

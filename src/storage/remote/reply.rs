@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use http::{Response, StatusCode, Uri};
 use ureq::Body;
 
-use super::retry::{Attempt, Setback};
+use super::retry::{Attempt, AttemptError};
 use super::{address, pace};
 use crate::error::{Error, Kind};
 
@@ -77,7 +77,8 @@ impl Reply {
     }
 
     pub fn into_bytes(self) -> Attempt<Vec<u8>> {
-        let (origin, mut bytes) = (self.origin(), Vec::new());
+        let origin = self.origin();
+        let mut bytes = Vec::new();
         let mut body = self.response.into_body().into_reader().take(LARGEST_DOCUMENT + 1);
         body.read_to_end(&mut bytes).map_err(|cause| broken(&origin, cause.into()))?;
         if bytes.len() as u64 > LARGEST_DOCUMENT {
@@ -88,7 +89,7 @@ impl Reply {
 
     /// What its status means when nothing more is known. The body is never shown: it can repeat
     /// the request's signature.
-    pub fn refusal(&self) -> Setback {
+    pub fn refusal(&self) -> AttemptError {
         let status = self.status();
         let message = format!("{} answered {status}", self.origin());
         let error = |code| Error::new(Kind::Os(code), message.clone());
@@ -100,10 +101,10 @@ impl Reply {
             }
             (429 | 503, Some(delay)) => {
                 let message = format!("{message}, and asks for a wait of {} s", delay.as_secs());
-                Setback::Postponed(failure(message).with_hint(TRY_LATER), delay)
+                AttemptError::RetryAfter(failure(message).with_hint(TRY_LATER), delay)
             }
             (408 | 429 | 500 | 502..=504 | 520..=524, _) => {
-                Setback::Passing(error(libc::EIO).with_hint(TRY_LATER))
+                AttemptError::Transient(error(libc::EIO).with_hint(TRY_LATER))
             }
             _ => error(libc::EIO).with_hint("check the address").into(),
         }
@@ -129,7 +130,7 @@ pub(super) fn bare_tag(tag: &str) -> &str {
 
 /// For a request that got no reply, or only a part of one. Some of ureq's own messages have the
 /// whole address, so they are not passed on.
-pub(super) fn broken(origin: &str, cause: ureq::Error) -> Setback {
+pub(super) fn broken(origin: &str, cause: ureq::Error) -> AttemptError {
     const NETWORK: &str = "check the address, your network and any proxy (HTTPS_PROXY, NO_PROXY)";
     let tls = match &cause {
         ureq::Error::Rustls(error) => Some(error),
@@ -151,7 +152,7 @@ pub(super) fn broken(origin: &str, cause: ureq::Error) -> Setback {
     let message = match cause {
         ureq::Error::Timeout(pace::TOO_SLOW) => {
             let error = failure(format!("{origin} sends too slowly"));
-            return Setback::Passing(error.with_hint(
+            return AttemptError::Transient(error.with_hint(
                 "check your network and the server; on a very slow link, raise SAFETFS_PATIENCE",
             ));
         }
@@ -166,5 +167,5 @@ pub(super) fn broken(origin: &str, cause: ureq::Error) -> Setback {
         ureq::Error::Protocol(_) => format!("{origin} sent something other than HTTP"),
         _ => format!("the connection to {origin} failed"),
     };
-    Setback::Passing(failure(message).with_hint(NETWORK))
+    AttemptError::Transient(failure(message).with_hint(NETWORK))
 }

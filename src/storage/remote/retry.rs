@@ -1,45 +1,45 @@
 //! When to try again, and when to give up.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result, counted, quoted};
+use crate::error::{Error, Result};
 use crate::storage::options::variable;
 use crate::storage::traffic;
+use crate::text::{counted, quoted};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How one attempt failed.
 #[derive(Clone, Debug)]
-pub(super) enum Setback {
+pub(super) enum AttemptError {
     /// Another attempt would fail in the same way.
-    Lasting(Error),
-    Passing(Error),
+    Permanent(Error),
+    Transient(Error),
     /// The server has said when to come back.
-    Postponed(Error, Duration),
+    RetryAfter(Error, Duration),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
-        Self::Lasting(error)
+        Self::Permanent(error)
     }
 }
 
-impl Setback {
+impl AttemptError {
     pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
         match self {
-            Self::Lasting(error) => Self::Lasting(change(error)),
-            Self::Passing(error) => Self::Passing(change(error)),
-            Self::Postponed(error, wait) => Self::Postponed(change(error), wait),
+            Self::Permanent(error) => Self::Permanent(change(error)),
+            Self::Transient(error) => Self::Transient(change(error)),
+            Self::RetryAfter(error, wait) => Self::RetryAfter(change(error), wait),
         }
     }
 }
 
-pub(super) type Attempt<T> = Result<T, Setback>;
+pub(super) type Attempt<T> = Result<T, AttemptError>;
 
 /// What is known of one source's servers.
-pub(super) struct Patience {
+pub(super) struct RetryPolicy {
     /// How long failures may go on.
     limit: Duration,
     has_answered: AtomicBool,
@@ -49,7 +49,7 @@ pub(super) struct Patience {
     told_until: AtomicU64,
 }
 
-impl Patience {
+impl RetryPolicy {
     pub fn from_environment() -> Result<Self> {
         let parse = |text: String| {
             let seconds = text.parse().ok().filter(|seconds| (0.1..=86400.0).contains(seconds));
@@ -90,8 +90,10 @@ impl Patience {
     }
 
     pub fn persist<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
-        let (started, mut postponed) = (Instant::now(), Duration::ZERO);
-        let (mut attempts, mut pause) = (0, self.limit / 600);
+        let started = Instant::now();
+        let mut postponed = Duration::ZERO;
+        let mut attempts = 0;
+        let mut pause = self.limit / 600;
         loop {
             attempts += 1;
             let (error, asked) = match attempt() {
@@ -99,9 +101,9 @@ impl Patience {
                     self.has_given_up.store(false, Relaxed);
                     return Ok(value);
                 }
-                Err(Setback::Lasting(error)) => return Err(error),
-                Err(Setback::Passing(error)) => (error, Duration::ZERO),
-                Err(Setback::Postponed(error, asked)) => (error, asked),
+                Err(AttemptError::Permanent(error)) => return Err(error),
+                Err(AttemptError::Transient(error)) => (error, Duration::ZERO),
+                Err(AttemptError::RetryAfter(error, asked)) => (error, asked),
             };
             let failing = started.elapsed().saturating_sub(postponed);
             postponed = postponed.saturating_add(asked);
@@ -114,7 +116,7 @@ impl Patience {
             }
             self.tell_of_wait(&error, asked);
             // The random share keeps many clients from all coming back at once.
-            let share = (RandomState::new().hash_one(attempts) % 500 + 500) as u32;
+            let share = (crate::storage::per_process::random() % 500 + 500) as u32;
             std::thread::sleep(asked + pause * share / 1000);
             pause = (2 * pause).min(self.present_limit() / 6);
         }

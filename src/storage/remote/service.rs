@@ -14,26 +14,26 @@ pub(super) const MAX_LISTED: usize = 100_000;
 
 /// One version of a file.
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct ObjectInfo {
     pub size: u64,
     /// In seconds since 1970.
     pub modified: i64,
     /// Differs between any two versions.
     pub tag: String,
-    pub proof: Proof,
+    pub validator: Validator,
     /// The path that redirects have to end at, if the tag means nothing for any other.
     pub final_path: Option<String>,
 }
 
-impl Entry {
-    pub fn listed(size: u64, modified: i64, tag: &str, proof: Proof) -> Self {
-        Self { size, modified, tag: tag.to_owned(), proof, final_path: None }
+impl ObjectInfo {
+    pub fn listed(size: u64, modified: i64, tag: &str, validator: Validator) -> Self {
+        Self { size, modified, tag: tag.to_owned(), validator, final_path: None }
     }
 }
 
 /// Which header of each reply has to repeat an entry's tag.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Proof {
+pub(super) enum Validator {
     ETag,
     LastModified,
     /// None: the version is a part of the address.
@@ -41,7 +41,7 @@ pub(super) enum Proof {
 }
 
 /// Files by their keys. A key is a path from the service's root, such as a bucket's.
-pub(super) type Listing = Vec<(String, Entry)>;
+pub(super) type Listing = Vec<(String, ObjectInfo)>;
 
 pub(super) trait Service: Send + Sync {
     fn client(&self) -> &Client;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::retry::{Attempt, Setback};
+use super::retry::{Attempt, AttemptError};
 use crate::storage::per_process::lock;
 
 pub(super) struct Shared<T>(Mutex<State<T>>);
@@ -11,7 +11,7 @@ pub(super) struct Shared<T>(Mutex<State<T>>);
 enum State<T> {
     Unknown,
     Known(Arc<T>),
-    Failed(Instant, Setback),
+    Failed(Instant, AttemptError),
 }
 
 impl<T> Default for Shared<T> {
@@ -28,17 +28,18 @@ impl<T> Shared<T> {
         is_good: impl Fn(&T) -> bool,
         fetch: impl FnOnce(Option<&T>) -> Attempt<T>,
     ) -> Attempt<(Arc<T>, bool)> {
-        let (asked, mut state) = (Instant::now(), lock(&self.0));
+        let asked = Instant::now();
+        let mut state = lock(&self.0);
         let old = match &*state {
             State::Known(known) if is_good(known) => return Ok((known.clone(), false)),
-            State::Failed(time, setback) if *time > asked => return Err(setback.clone()),
+            State::Failed(time, failure) if *time > asked => return Err(failure.clone()),
             State::Known(known) => Some(&**known),
             _ => None,
         };
         let fetched = fetch(old).map(Arc::new);
         *state = match &fetched {
             Ok(new) => State::Known(new.clone()),
-            Err(setback) => State::Failed(Instant::now(), setback.clone()),
+            Err(failure) => State::Failed(Instant::now(), failure.clone()),
         };
         fetched.map(|new| (new, true))
     }

@@ -13,12 +13,13 @@ use arc_swap::ArcSwap;
 use super::file::RemoteFile;
 use super::object::{Bytes, Object};
 use super::ranges;
-use super::service::{Entry, Listing, Service};
-use crate::error::{Error, Kind, Result, shown};
+use super::service::{Listing, ObjectInfo, Service};
+use crate::error::{Error, Kind, Result};
 use crate::storage::cache::Cache;
 use crate::storage::local;
 use crate::storage::store::{BlobRef, FileKind, Location, Status, Store};
 use crate::storage::version::Version;
+use crate::text::shown;
 
 pub(super) struct RemoteStore {
     /// The path of the service's root, such as `s3://bucket`.
@@ -31,14 +32,14 @@ pub(super) struct RemoteStore {
 
 #[derive(Clone, Default)]
 struct Known {
-    files: BTreeMap<Arc<str>, Arc<Entry>>,
+    files: BTreeMap<Arc<str>, Arc<ObjectInfo>>,
     /// The prefixes below which `files` has everything.
     listed: Vec<String>,
     failures: BTreeMap<Arc<str>, Arc<Error>>,
 }
 
-enum Found {
-    File(Entry),
+enum PathKind {
+    File(ObjectInfo),
     Folder,
 }
 
@@ -75,7 +76,7 @@ impl RemoteStore {
             .with_hint("leave out any `..`, and keep each name within 255 bytes"))
     }
 
-    fn find(&self, path: &Path) -> Result<Found> {
+    fn find(&self, path: &Path) -> Result<PathKind> {
         let key = self.key_of(path)?;
         if let Some(found) = self.known.load().find(&key) {
             return found;
@@ -140,11 +141,11 @@ impl Known {
     }
 
     /// `None` if the server has to be asked. A folder hides a file of the same name.
-    fn find(&self, key: &str) -> Option<Result<Found>> {
+    fn find(&self, key: &str) -> Option<Result<PathKind>> {
         if key.is_empty() || self.below(&prefix_of(key)).next().is_some() {
-            return Some(Ok(Found::Folder));
+            return Some(Ok(PathKind::Folder));
         }
-        let file = self.files.get(key).map(|entry| Ok(Found::File(Entry::clone(entry))));
+        let file = self.files.get(key).map(|entry| Ok(PathKind::File(ObjectInfo::clone(entry))));
         file.or_else(|| self.failures.get(key).map(|error| Err(Error::clone(error))))
             .or_else(|| self.is_listed(key).then(|| Err(missing())))
     }
@@ -153,14 +154,16 @@ impl Known {
 impl Store for RemoteStore {
     fn open(&self, at: &Location) -> Result<BlobRef> {
         let named = |error: Error| error.during(format_args!("cannot open {at}"));
-        let Found::File(entry) = self.find(&at.path).map_err(named)? else {
+        let PathKind::File(entry) = self.find(&at.path).map_err(named)? else {
             return Err(named(Error::errno(libc::EISDIR)));
         };
-        let (key, version) = (self.key_of(&at.path)?, version_of(&entry));
+        let key = self.key_of(&at.path)?;
+        let version = version_of(&entry);
         let url = self.service.url(&key);
         let copy = self.service.downloaded(&key).and_then(|path| local::at(path).open().ok());
         let fetched = || {
-            let (service, cache) = (self.service.clone(), self.cache.clone());
+            let service = self.service.clone();
+            let cache = self.cache.clone();
             let file = RemoteFile::new(at.to_string(), service, cache, (key, entry));
             Bytes::Fetched(file.into())
         };
@@ -181,8 +184,10 @@ impl Store for RemoteStore {
     fn status(&self, path: &Path) -> Result<Status> {
         let named = |error: Error| error.during(format_args!("cannot open {}", shown(path)));
         let (kind, version) = match self.find(path).map_err(named)? {
-            Found::File(entry) => (FileKind::File, version_of(&entry)),
-            Found::Folder => (FileKind::Folder, Version { size: 0, mtime: (0, 0), sample: None }),
+            PathKind::File(entry) => (FileKind::File, version_of(&entry)),
+            PathKind::Folder => {
+                (FileKind::Folder, Version { size: 0, mtime: (0, 0), sample: None })
+            }
         };
         Ok(Status { kind, version, place: None })
     }
@@ -192,7 +197,7 @@ impl Store for RemoteStore {
     }
 }
 
-fn version_of(entry: &Entry) -> Version {
+fn version_of(entry: &ObjectInfo) -> Version {
     Version { size: entry.size, mtime: (entry.modified, 0), sample: Some(entry.tag.clone()) }
 }
 

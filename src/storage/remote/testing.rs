@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::client::Client;
 use super::reply::Reply;
 use super::retry::Attempt;
-use super::service::{Entry, Listing, Proof, Service};
+use super::service::{Listing, ObjectInfo, Service, Validator};
 use super::store::RemoteStore;
 use crate::error::{Error, Result};
 use crate::format::names;
@@ -62,8 +62,10 @@ impl Service for Server {
         lock(&self.requests).push(range.clone());
         let files = lock(&self.files);
         let (bytes, tag) = files.get(key).ok_or(Error::errno(libc::ENOENT))?;
-        let (size, response) = (bytes.len(), http::Response::builder().header("etag", tag));
-        let (start, end) = ((range.start as usize).min(size), (range.end as usize).min(size));
+        let size = bytes.len();
+        let response = http::Response::builder().header("etag", tag);
+        let start = (range.start as usize).min(size);
+        let end = (range.end as usize).min(size);
         let response = if start < end {
             response
                 .status(206)
@@ -80,7 +82,7 @@ impl Service for Server {
         let below = files.iter().filter(|(key, _)| key.starts_with(prefix));
         let entry = |(key, (bytes, tag)): (&String, &(Vec<u8>, String))| {
             let size = bytes.len() as u64;
-            (key.clone(), Entry::listed(size, 0, tag, Proof::ETag))
+            (key.clone(), ObjectInfo::listed(size, 0, tag, Validator::ETag))
         };
         Ok(below.map(entry).collect())
     }

@@ -8,7 +8,7 @@ use super::serialize;
 use super::weights::{Member, Shard, by_component, by_file, metadata_change, named};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
-use crate::format::metadata::Change;
+use crate::format::metadata::MetadataChange;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
@@ -38,7 +38,7 @@ fn merged(
     component: &Component,
     members: &[Member<'_>],
     first: usize,
-    change: &Change<'_>,
+    change: &MetadataChange<'_>,
 ) -> Result<Vec<(PathBuf, ContentRef)>> {
     // A conforming file that no edit has touched is its own bytes.
     let (stored, metadata) = match &component.files[..] {
@@ -66,7 +66,7 @@ fn merged(
 fn within_header_limit<'a>(
     component: &Component,
     groups: &[Vec<Member<'a>>],
-    change: &Change<'_>,
+    change: &MetadataChange<'_>,
 ) -> Result<Vec<Shard<'a>>> {
     let mut shards = Vec::new();
     for (number, group) in groups.iter().enumerate().filter(|(_, group)| !group.is_empty()) {

@@ -13,10 +13,11 @@ pub(crate) use self::merged::merged_weights;
 use self::revision::Revision;
 use super::Format;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, NameList, Result};
+use crate::error::{Error, Result};
 use crate::format::layout;
 use crate::format::shard_index::extension_of;
 use crate::tensor::content::ContentRef;
+use crate::text::NameList;
 
 pub(super) struct Safetensors;
 

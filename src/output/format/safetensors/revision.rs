@@ -9,7 +9,7 @@ use super::weights::{Member, Shard, by_component, by_file, members, metadata_cha
 use crate::checkpoint::{Checkpoint, Component, WeightsFile};
 use crate::error::{Error, Result};
 use crate::format::layout::Padding;
-use crate::format::metadata::{Change, Metadata};
+use crate::format::metadata::{Metadata, MetadataChange};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
 
@@ -64,7 +64,8 @@ impl<'r> Revision<'r> {
         &self,
         max_shard_size: Option<u64>,
     ) -> Result<Vec<(&Component, Division<'_>)>> {
-        let (change, mut divided) = (metadata_change(self.checkpoint), Vec::new());
+        let change = metadata_change(self.checkpoint);
+        let mut divided = Vec::new();
         for (component, members, first) in self.components()? {
             let metadata = change.apply(component.metadata.as_ref());
             let mut shards = Vec::new();
@@ -154,7 +155,7 @@ impl<'r> Revision<'r> {
         component: &'a Component,
         members: &[Member<'a>],
         first: usize,
-        change: &Change<'_>,
+        change: &MetadataChange<'_>,
     ) -> Result<Vec<RevisedFile<'a>>> {
         let groups = by_file(self.checkpoint, component, members, first);
         let mut files = Vec::new();
@@ -221,7 +222,9 @@ impl<'r> Revision<'r> {
 
 /// A tensor larger than the limit gets a shard to itself.
 fn by_size<'a, 'b>(members: &'a [Member<'b>], limit: u64) -> Vec<&'a [Member<'b>]> {
-    let (mut shards, mut first, mut size) = (Vec::new(), 0, 0);
+    let mut shards = Vec::new();
+    let mut first = 0;
+    let mut size = 0;
     for (number, each) in members.iter().enumerate() {
         if number > first && size + each.tensor.nbytes() > limit {
             shards.push(&members[first..number]);

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{NameList, shown};
 use crate::format::shard_index;
 use crate::storage::{self, folder_of, local};
 use crate::tensor::content;
+use crate::text::{NameList, shown};
 
 /// One for each index beside `shard` that its change from `old` to `new` makes wrong.
 pub(crate) fn warnings(shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Vec<String> {

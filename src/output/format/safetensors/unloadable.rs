@@ -1,9 +1,9 @@
 //! Outputs that hold what was asked for, but that a stock loader will not open.
 
 use super::revision::Revision;
-use crate::error::NameList;
 use crate::format::metadata::BY_TENSOR;
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
+use crate::text::NameList;
 
 pub(crate) fn warnings(revision: &Revision<'_>, max_shard_size: Option<u64>) -> Vec<String> {
     let mut warnings = Vec::from_iter(unlisted_tensors(revision));
@@ -13,14 +13,16 @@ pub(crate) fn warnings(revision: &Revision<'_>, max_shard_size: Option<u64>) -> 
 
 /// Loaders look for an index only under the usual stems.
 fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
-    let (source, new) = (revision.source, revision.checkpoint);
+    let source = revision.source;
+    let new = revision.checkpoint;
     let [component] = &source.origin.layout.components[..] else { return None };
     let naming = component.naming();
     let needs_one_file = naming.stem == ADAPTER_STEM
         || (source.origin.folder.is_some() && !MODEL_STEMS.contains(&&*naming.stem));
     let is_split = !component.is_sharded() && new.tensors.len() > 1 && new.nbytes() > limit;
     (needs_one_file && is_split).then(|| {
-        let (file, index) = (naming.file(), naming.index());
+        let file = naming.file();
+        let index = naming.index();
         format!(
             "a loader that opens {file} will not look for {index}: leave out --max-shard-size to \
              keep one file"
@@ -30,7 +32,8 @@ fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
 
 /// `torch.distributed.checkpoint` finds tensors by a list in the metadata.
 fn unlisted_tensors(revision: &Revision<'_>) -> Option<String> {
-    let (source, new) = (revision.source, revision.checkpoint);
+    let source = revision.source;
+    let new = revision.checkpoint;
     let list = new.metadata.as_ref()?.get(BY_TENSOR)?;
     let is_unedited = source.metadata.as_ref()?.get(BY_TENSOR)? == list;
     let unlisted: NameList =

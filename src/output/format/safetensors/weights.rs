@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use crate::checkpoint::{Checkpoint, Component};
-use crate::error::{Error, NameList, Result};
-use crate::format::metadata::Change;
+use crate::error::{Error, Result};
+use crate::format::metadata::MetadataChange;
 use crate::format::shard_index::{self, OwnKeys};
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
+use crate::text::NameList;
 
 /// A tensor as a file has it.
 #[derive(Clone, Copy)]
@@ -39,7 +40,8 @@ pub(super) fn by_component(checkpoint: &Checkpoint) -> Result<Vec<Vec<Member<'_>
     }
     let names = checkpoint.origin.layout.components.iter().map(|component| component.name.as_str());
     let numbers: HashMap<_, _> = names.clone().zip(0..).collect();
-    let (mut parts, mut strays) = (vec![Vec::new(); names.len()], NameList::default());
+    let mut parts = vec![Vec::new(); names.len()];
+    let mut strays = NameList::default();
     for member in members(checkpoint) {
         let halves = member.name.split_once('.');
         match halves.and_then(|(prefix, name)| Some((*numbers.get(prefix)?, name))) {
@@ -80,9 +82,9 @@ pub(super) fn by_file<'a>(
 }
 
 /// How its metadata differs from what its files had.
-pub(super) fn metadata_change(checkpoint: &Checkpoint) -> Change<'_> {
+pub(super) fn metadata_change(checkpoint: &Checkpoint) -> MetadataChange<'_> {
     let old = checkpoint.origin.layout.metadata.as_ref();
-    Change::between(old, checkpoint.metadata.as_ref(), &checkpoint.history.keys_set)
+    MetadataChange::between(old, checkpoint.metadata.as_ref(), &checkpoint.history.keys_set)
 }
 
 impl Component {

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use reqsign_core::CommandOutput;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::error::{Result, quoted};
+use crate::error::Result;
 use crate::storage::remote::reply::unusable;
+use crate::text::quoted;
 
 const LONGEST_OUTPUT: u64 = 1 << 20;
 const POLL: Duration = Duration::from_millis(5);

@@ -38,8 +38,8 @@ impl CryptoProvider for Ring {
             other => signature::RsaKeyPair::from_pkcs8(other.secret_der()),
         };
         let key = key.map_err(|_| unusable())?;
-        let (random, mut signed) =
-            (ring::rand::SystemRandom::new(), vec![0; key.public().modulus_len()]);
+        let random = ring::rand::SystemRandom::new();
+        let mut signed = vec![0; key.public().modulus_len()];
         key.sign(&signature::RSA_PKCS1_SHA256, &random, message, &mut signed)
             .map_err(|_| unusable())?;
         Ok(signed)

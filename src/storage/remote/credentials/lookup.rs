@@ -13,17 +13,22 @@ use reqsign_core::{
 
 use super::command;
 use super::crypto::Ring;
-use crate::error::{Context as _, Result, printable, shortened};
+use crate::error::{Context as _, Result};
 use crate::storage::per_process::lock;
 use crate::storage::remote::client::Client;
 use crate::storage::remote::reply::unusable;
-use crate::storage::remote::retry::{Attempt, Setback};
+use crate::storage::remote::retry::{Attempt, AttemptError};
+use crate::text::{printable, shortened};
 
-type Outcome<T> = reqsign_core::Result<T>;
+type SignerResult<T> = reqsign_core::Result<T>;
 
-pub(super) fn setback(cause: &reqsign_core::Error) -> Setback {
+pub(super) fn attempt_error(cause: &reqsign_core::Error) -> AttemptError {
     let error = unusable(printable(&shortened(cause.to_string().trim(), 500)));
-    if cause.is_retryable() { Setback::Passing(error) } else { Setback::Lasting(error) }
+    if cause.is_retryable() {
+        AttemptError::Transient(error)
+    } else {
+        AttemptError::Permanent(error)
+    }
 }
 
 pub(super) fn for_signing() -> Context {
@@ -69,7 +74,7 @@ pub(in crate::storage::remote) struct Lookup {
 struct Record {
     has_answer: bool,
     /// Of the latest request, command or read.
-    setback: Option<Setback>,
+    failure: Option<AttemptError>,
 }
 
 impl Lookup {
@@ -78,9 +83,9 @@ impl Lookup {
         let fallback = match provided {
             Ok(Some(credential)) => return Ok(credential),
             Ok(None) => unusable("it is incomplete, or was refused").into(),
-            Err(cause) => setback(&cause),
+            Err(cause) => attempt_error(&cause),
         };
-        Err(lock(&self.record).setback.take().unwrap_or(fallback))
+        Err(lock(&self.record).failure.take().unwrap_or(fallback))
     }
 
     pub fn context(&self) -> Context {
@@ -101,15 +106,15 @@ impl Lookup {
     /// Fails if the program cannot be started, or does not end.
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<CommandOutput> {
         let Environment { client, folder, .. } = &self.environment;
-        command::run(program, arguments, folder, client.patience.for_command())
+        command::run(program, arguments, folder, client.retry_policy.for_command())
     }
 
     pub(super) fn has_answer(&self) -> bool {
         lock(&self.record).has_answer
     }
 
-    fn recorded<T>(&self, attempt: Attempt<T>) -> Outcome<T> {
-        lock(&self.record).setback = attempt.as_ref().err().cloned();
+    fn recorded<T>(&self, attempt: Attempt<T>) -> SignerResult<T> {
+        lock(&self.record).failure = attempt.as_ref().err().cloned();
         attempt.map_err(|_| reqsign_core::Error::unexpected("it failed"))
     }
 
@@ -118,7 +123,8 @@ impl Lookup {
         let reply = self.environment.client.send_for_credentials(sent)?;
         lock(&self.record).has_answer = true;
         let refusal = (!reply.status().is_success()).then(|| reply.refusal());
-        if let Some(passing @ (Setback::Passing(_) | Setback::Postponed(..))) = refusal {
+        if let Some(passing @ (AttemptError::Transient(_) | AttemptError::RetryAfter(..))) = refusal
+        {
             return Err(passing);
         }
         let mut response = http::Response::new(());
@@ -146,7 +152,7 @@ impl fmt::Debug for Lookup {
 }
 
 impl FileRead for Lookup {
-    async fn file_read(&self, path: &str) -> Outcome<Vec<u8>> {
+    async fn file_read(&self, path: &str) -> SignerResult<Vec<u8>> {
         if let Some((_, text)) = self.stand_in.as_ref().filter(|(name, _)| *name == path) {
             return Ok(text.clone().into_bytes());
         }
@@ -157,13 +163,20 @@ impl FileRead for Lookup {
 }
 
 impl CommandExecute for Lookup {
-    async fn command_execute(&self, program: &str, arguments: &[&str]) -> Outcome<CommandOutput> {
-        self.recorded(self.run(program, arguments).map_err(Setback::Lasting))
+    async fn command_execute(
+        &self,
+        program: &str,
+        arguments: &[&str],
+    ) -> SignerResult<CommandOutput> {
+        self.recorded(self.run(program, arguments).map_err(AttemptError::Permanent))
     }
 }
 
 impl HttpSend for Lookup {
-    async fn http_send(&self, request: http::Request<Bytes>) -> Outcome<http::Response<Bytes>> {
+    async fn http_send(
+        &self,
+        request: http::Request<Bytes>,
+    ) -> SignerResult<http::Response<Bytes>> {
         self.recorded(self.send(&request))
     }
 }

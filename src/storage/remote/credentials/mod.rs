@@ -19,7 +19,7 @@ use self::lookup::Environment;
 pub(super) use self::lookup::Lookup;
 use super::client::Client;
 pub(super) use super::reply::unusable;
-use super::retry::{Attempt, Setback};
+use super::retry::{Attempt, AttemptError};
 use super::shared::Shared;
 use crate::error::{Error, Result};
 use crate::storage::per_process::PerProcess;
@@ -64,7 +64,7 @@ impl<K: SigningCredential> Credentials<K> {
         source: impl Source<K>,
     ) -> Result<Self> {
         let this = Self::new(client, name.into(), cure, source);
-        let credential = client.patience.persist(|| this.load(&this.environment.lookup()))?;
+        let credential = client.retry_policy.persist(|| this.load(&this.environment.lookup()))?;
         Ok(this.holding(credential))
     }
 
@@ -73,13 +73,13 @@ impl<K: SigningCredential> Credentials<K> {
     pub fn of_machine(client: &Arc<Client>, source: impl Source<K>) -> Result<Option<Self>> {
         let this = Self::new(client, "this machine's identity".into(), "try again later", source);
         let mut has_answered = false;
-        let found = client.patience.persist(|| {
+        let found = client.retry_policy.persist(|| {
             let lookup = this.environment.lookup();
             let loaded = this.load(&lookup);
             has_answered |= lookup.has_answer();
             match loaded {
                 Ok(credential) => Ok(Some(credential)),
-                Err(Setback::Lasting(_)) => Ok(None),
+                Err(AttemptError::Permanent(_)) => Ok(None),
                 Err(passing) if has_answered => Err(passing),
                 Err(_) => Ok(None),
             }
@@ -99,7 +99,7 @@ impl<K: SigningCredential> Credentials<K> {
     }
 
     fn load(&self, lookup: &Lookup) -> Attempt<K> {
-        (self.source)(lookup).map_err(|setback| setback.map(|error| self.explained(error)))
+        (self.source)(lookup).map_err(|failure| failure.map(|error| self.explained(error)))
     }
 
     fn explained(&self, error: Error) -> Error {
@@ -119,20 +119,20 @@ impl<K: SigningCredential> Credentials<K> {
         let context = lookup::for_signing();
         let signed = signer.sign_request(&context, request, Some(&held.credential), None);
         pollster::block_on(signed)
-            .map_err(|cause| lookup::setback(&cause).map(|error| self.explained(error)))
+            .map_err(|cause| lookup::attempt_error(&cause).map(|error| self.explained(error)))
     }
 
     /// A source that fails, or has nothing newer, is left alone for a while.
     fn is_fresh(&self, held: &Held<K>) -> bool {
-        let is_resting = held.asked.elapsed() < self.environment.client.patience.stall();
+        let is_resting = held.asked.elapsed() < self.environment.client.retry_policy.stall();
         held.lasts(if is_resting { LAST_MOMENT } else { RENEWAL_WINDOW })
     }
 
     /// A failure does not matter for as long as the old ones are good.
     fn renew(&self, old: Option<&Held<K>>) -> Attempt<Held<K>> {
-        let credential = self.load(&self.environment.lookup()).or_else(|setback| {
+        let credential = self.load(&self.environment.lookup()).or_else(|failure| {
             let old = old.filter(|old| old.lasts(LAST_MOMENT));
-            old.map(|old| old.credential.clone()).ok_or(setback)
+            old.map(|old| old.credential.clone()).ok_or(failure)
         })?;
         Ok(Held { credential, asked: Instant::now() })
     }

@@ -11,7 +11,7 @@ use crate::error::{Error, Kind, Result};
 use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::reply::{Reply, failure};
-use crate::storage::remote::retry::{Attempt, Setback};
+use crate::storage::remote::retry::{Attempt, AttemptError};
 use crate::storage::remote::service::{Listing, Service, check_listed};
 use crate::storage::url::Url;
 
@@ -86,19 +86,19 @@ impl<C: Cloud> Bucket<C> {
     }
 
     /// `asked` is the region that the request was made for.
-    fn refusal(&self, reply: Reply, asked: Option<String>) -> Setback {
+    fn refusal(&self, reply: Reply, asked: Option<String>) -> AttemptError {
         #[derive(Default, Deserialize)]
         #[serde(rename_all = "PascalCase")]
-        struct Complaint {
+        struct ErrorBody {
             code: String,
             region: Option<String>,
         }
 
-        let (status, named) =
-            (reply.status(), reply.header("x-amz-bucket-region").map(str::to_owned));
-        let Setback::Lasting(error) = reply.refusal() else { return reply.refusal() };
-        let complaint = reply.into_bytes().ok().and_then(|xml| parse_xml::<Complaint>(&xml));
-        let Complaint { code, region } = complaint.unwrap_or_default();
+        let status = reply.status();
+        let named = reply.header("x-amz-bucket-region").map(str::to_owned);
+        let AttemptError::Permanent(error) = reply.refusal() else { return reply.refusal() };
+        let complaint = reply.into_bytes().ok().and_then(|xml| parse_xml::<ErrorBody>(&xml));
+        let ErrorBody { code, region } = complaint.unwrap_or_default();
         let is_word = |text: &String| {
             text.len() < 60 && text.chars().all(|each| each.is_ascii_alphanumeric() || each == '-')
         };
@@ -110,8 +110,10 @@ impl<C: Cloud> Bucket<C> {
         let message = if code.is_empty() { error.to_string() } else { format!("{error} ({code})") };
         let denied = Error::new(Kind::Os(libc::EACCES), &message);
         match &*code {
-            _ if has_learnt => Setback::Passing(failure(message).with_hint("set AWS_REGION")),
-            "RequestTimeout" => Setback::Passing(failure(message).with_hint("try again")),
+            _ if has_learnt => {
+                AttemptError::Transient(failure(message).with_hint("set AWS_REGION"))
+            }
+            "RequestTimeout" => AttemptError::Transient(failure(message).with_hint("try again")),
             "AuthorizationHeaderMalformed" | "PermanentRedirect" => {
                 failure(message).with_hint("set AWS_REGION to the bucket's region").into()
             }
@@ -126,7 +128,9 @@ impl<C: Cloud> Bucket<C> {
             }
             "ExpiredToken" | "TokenRefreshRequired" => {
                 self.0.forget_credentials();
-                Setback::Passing(denied.with_hint(format!("they have expired: {}", C::LOG_IN)))
+                AttemptError::Transient(
+                    denied.with_hint(format!("they have expired: {}", C::LOG_IN)),
+                )
             }
             "RequestTimeTooSkewed" => denied.with_hint("set this machine's clock").into(),
             "InvalidObjectState" | "BlobArchived" => {
@@ -177,9 +181,10 @@ impl<C: Cloud> Service for Bucket<C> {
     }
 
     fn list(&self, prefix: &str) -> Result<Listing> {
-        let (mut files, mut next) = (Vec::new(), None);
+        let mut files = Vec::new();
+        let mut next = None;
         for pages in 1.. {
-            let page = self.client().patience.persist(|| self.page(prefix, next.as_deref()))?;
+            let page = self.client().retry_policy.persist(|| self.page(prefix, next.as_deref()))?;
             files.extend(page.files);
             check_listed(files.len(), pages)?;
             next = page.next.filter(|next| !next.is_empty());

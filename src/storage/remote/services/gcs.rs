@@ -10,12 +10,13 @@ use reqsign_google::{
 
 use super::bucket::{self, Cloud, Page};
 use super::object_list;
-use crate::error::{Result, shown};
+use crate::error::Result;
 use crate::storage::options::{is_switched_on, path_variable, variable};
 use crate::storage::remote::client::Client;
 use crate::storage::remote::credentials::{Credentials, Lookup};
 use crate::storage::remote::retry::Attempt;
 use crate::storage::url::Url;
+use crate::text::shown;
 
 pub(in crate::storage::remote) struct Gcs {
     client: Arc<Client>,

@@ -8,7 +8,8 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use crate::error::{Context, Error, Result, shown};
+use crate::error::{Context, Error, Result};
+use crate::text::shown;
 
 /// Values by their keys, which are in lower case. A value may have several lines.
 pub(super) type Section = HashMap<String, String>;

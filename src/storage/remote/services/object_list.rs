@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::bucket::{Page, parse_xml};
 use crate::storage::remote::address;
 use crate::storage::remote::reply::bare_tag;
-use crate::storage::remote::service::{Entry, Proof, seconds_of};
+use crate::storage::remote::service::{ObjectInfo, Validator, seconds_of};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -31,7 +31,8 @@ struct Object {
 /// Keys are asked for encoded, since XML cannot hold every character.
 pub(super) fn query(prefix: &str, next: Option<&str>) -> String {
     let next = next.map(|next| format!("continuation-token={}&", address::encode(next)));
-    let (next, prefix) = (next.unwrap_or_default(), address::encode(prefix));
+    let next = next.unwrap_or_default();
+    let prefix = address::encode(prefix);
     format!("{next}encoding-type=url&list-type=2&prefix={prefix}")
 }
 
@@ -41,7 +42,7 @@ pub(super) fn parse(xml: &[u8]) -> Option<Page> {
     let file = |Object { key, size, e_tag, last_modified }| {
         let key = if is_encoded { address::decode(&key.replace('+', " ")).into() } else { key };
         let modified = seconds_of(humantime::parse_rfc3339_weak(&last_modified).ok());
-        (key, Entry::listed(size, modified, bare_tag(&e_tag), Proof::ETag))
+        (key, ObjectInfo::listed(size, modified, bare_tag(&e_tag), Validator::ETag))
     };
     // A listing that is cut short with no way to go on would silently lack files.
     let next = if objects.is_truncated { Some(objects.next_continuation_token?) } else { None };

@@ -10,7 +10,7 @@ use crate::storage::options::path_variable;
 use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::reply::Reply;
-use crate::storage::remote::retry::{Attempt, Setback};
+use crate::storage::remote::retry::{Attempt, AttemptError};
 use crate::storage::remote::service::{Listing, Service};
 use crate::storage::url::Url;
 
@@ -89,7 +89,7 @@ impl Service for Web {
             return Ok(reply);
         }
         Err(match reply.refusal() {
-            Setback::Lasting(error) if error.kind == Kind::Os(libc::EACCES) => {
+            AttemptError::Permanent(error) if error.kind == Kind::Os(libc::EACCES) => {
                 error.with_hint(if self.query.is_empty() {
                     "give a signed address, or a login as in https://USER:PASSWORD@host/path"
                 } else {

@@ -58,7 +58,8 @@ impl Account {
         let field = |name| fields.get(name).map(|&value| value.to_owned());
         let of_suffix = || {
             let scheme = fields.get("defaultendpointsprotocol").unwrap_or(&"https");
-            let (name, suffix) = (fields.get("accountname")?, fields.get("endpointsuffix")?);
+            let name = fields.get("accountname")?;
+            let suffix = fields.get("endpointsuffix")?;
             Some(format!("{scheme}://{name}.blob.{suffix}"))
         };
         Self {

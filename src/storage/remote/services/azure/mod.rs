@@ -18,7 +18,7 @@ use crate::storage::remote::client::Client;
 use crate::storage::remote::credentials::Credentials;
 use crate::storage::remote::reply::bare_tag;
 use crate::storage::remote::retry::Attempt;
-use crate::storage::remote::service::{Entry, Proof, seconds_of};
+use crate::storage::remote::service::{ObjectInfo, Validator, seconds_of};
 use crate::storage::url::Url;
 
 const LOG_IN: &str = "run `az login`, or set AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or \
@@ -87,7 +87,7 @@ impl Cloud for Azure {
         let file = |Blob { name, properties, .. }| {
             let Properties { size, tag, date, .. } = properties;
             let modified = seconds_of(httpdate::parse_http_date(&date).ok());
-            (name, Entry::listed(size, modified, bare_tag(&tag), Proof::ETag))
+            (name, ObjectInfo::listed(size, modified, bare_tag(&tag), Validator::ETag))
         };
         let files = blobs.all.into_iter().filter(|blob| !blob.is_directory());
         Some(Page { files: files.map(file).collect(), next: next_marker })

@@ -6,11 +6,12 @@ use serde::de::DeserializeOwned;
 
 use super::name::Name;
 use super::settings::Token;
-use crate::error::{Error, Kind, Result, printable, quoted, shortened};
+use crate::error::{Error, Kind, Result};
 use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::reply::{Reply, failure};
-use crate::storage::remote::retry::{Attempt, Setback};
+use crate::storage::remote::retry::{Attempt, AttemptError};
+use crate::text::{printable, quoted, shortened};
 
 const LOG_IN: &str = "run `hf auth login`, or set HF_TOKEN";
 
@@ -50,7 +51,7 @@ impl Api {
 
     /// A JSON document, and the address of its next page.
     pub fn document<T: DeserializeOwned>(&self, address: &Uri) -> Result<(T, Option<Uri>)> {
-        self.client.patience.persist(|| {
+        self.client.retry_policy.persist(|| {
             let reply = self.send(client::request(Method::GET, address.clone(), None))?;
             if !reply.status().is_success() {
                 return Err(self.refusal(reply));
@@ -69,7 +70,7 @@ impl Api {
     }
 
     /// What a reply means, with the Hub's own words for it.
-    pub fn refusal(&self, reply: Reply) -> Setback {
+    pub fn refusal(&self, reply: Reply) -> AttemptError {
         let meaning = self.meaning(&reply);
         let Some(words) = self.explanation(reply) else { return meaning };
         meaning.map(|error| {
@@ -101,12 +102,13 @@ impl Api {
         Some(printable(&shortened(text.trim(), 500))).filter(|text| !text.is_empty())
     }
 
-    fn meaning(&self, reply: &Reply) -> Setback {
-        let (id, has_token) = (&self.name.id, self.token.is_some());
+    fn meaning(&self, reply: &Reply) -> AttemptError {
+        let id = &self.name.id;
+        let has_token = self.token.is_some();
         let page = format!("{}/{}", self.endpoint, self.name.page());
         let error = |code, message: String| Error::new(Kind::Os(code), message);
         let code = reply.header("x-error-code").unwrap_or_default();
-        Setback::Lasting(match (code, reply.status().as_u16()) {
+        AttemptError::Permanent(match (code, reply.status().as_u16()) {
             ("GatedRepo", _) => {
                 let then = if has_token { "with the account of your token" } else { LOG_IN };
                 error(libc::EACCES, format!("the repository {id} is gated"))
@@ -130,13 +132,13 @@ impl Api {
                     .with_hint(format!("check its name; if it is private, {then}"))
             }
             _ => match reply.refusal() {
-                Setback::Lasting(error) if error.kind == Kind::Os(libc::EACCES) => {
+                AttemptError::Permanent(error) if error.kind == Kind::Os(libc::EACCES) => {
                     let then = if has_token { "that your token may too" } else { LOG_IN };
                     error.with_hint(format!("check at {page} that you may read it, and {then}"))
                 }
-                Setback::Postponed(error, wait) if !has_token => {
+                AttemptError::RetryAfter(error, wait) if !has_token => {
                     let hint = format!("the Hub allows more requests with a token: {LOG_IN}");
-                    return Setback::Postponed(error.with_hint(hint), wait);
+                    return AttemptError::RetryAfter(error.with_hint(hint), wait);
                 }
                 other => return other,
             },

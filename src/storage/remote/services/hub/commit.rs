@@ -52,7 +52,7 @@ impl Finder<'_> {
     /// If the Hub cannot be reached, it is the commit that was last seen.
     pub fn online(&self) -> Result<Commit> {
         self.ask().or_else(|error| {
-            let is_unreachable = self.api.client.patience.has_given_up();
+            let is_unreachable = self.api.client.retry_policy.has_given_up();
             let commit = is_unreachable.then(|| self.last_seen()).flatten().ok_or(error.clone())?;
             let id = &self.api.name.id;
             traffic::notice(&format!("using {id} as it was cached, at {}: {error}", commit.id));
@@ -94,14 +94,15 @@ impl Finder<'_> {
             #[serde(default)]
             size: u64,
             oid: Option<String>,
-            lfs: Option<Large>,
+            lfs: Option<LfsInfo>,
         }
         #[derive(Deserialize)]
-        struct Large {
+        struct LfsInfo {
             oid: Option<String>,
         }
 
-        let (mut files, mut pages) = (BTreeMap::new(), 0);
+        let mut files = BTreeMap::new();
+        let mut pages = 0;
         let mut next = Some(self.api.address_of(&format!("tree/{commit}?recursive=true"))?);
         while let Some(address) = next {
             let page: Vec<Listed>;

@@ -22,8 +22,8 @@ use crate::storage::options::RemoteOptions;
 use crate::storage::per_process::{PerProcess, lock};
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::reply::{Reply, failure};
-use crate::storage::remote::retry::{Attempt, Setback};
-use crate::storage::remote::service::{Entry, Listing, Proof, Service};
+use crate::storage::remote::retry::{Attempt, AttemptError};
+use crate::storage::remote::service::{Listing, ObjectInfo, Service, Validator};
 use crate::storage::remote::shared::Shared;
 use crate::storage::remote::{address, ranges};
 use crate::storage::url::Url;
@@ -36,11 +36,11 @@ pub(in crate::storage::remote) struct Hub {
     downloads: Option<Downloads>,
     is_offline: bool,
     /// By key. The Hub limits how often it is asked, so an address is used until it expires.
-    targets: PerProcess<Mutex<HashMap<String, Arc<Shared<Target>>>>>,
+    targets: PerProcess<Mutex<HashMap<String, Arc<Shared<RedirectTarget>>>>>,
 }
 
 /// Where a file's bytes are, after the Hub's redirects.
-struct Target {
+struct RedirectTarget {
     address: Uri,
     /// The first that it gave. It is the storage's own, and no listing has it.
     tag: OnceLock<String>,
@@ -51,7 +51,8 @@ fn path_on_hub<'a>(url: &Url<'a>) -> Option<&'a str> {
     if HOSTS.contains(&&*url.host.to_ascii_lowercase()) {
         return Some(url.path);
     }
-    let (endpoint, whole) = (settings::endpoint().ok()?, url.without_secrets());
+    let endpoint = settings::endpoint().ok()?;
+    let whole = url.without_secrets();
     let rest = whole.strip_prefix(&endpoint)?.strip_prefix('/')?;
     // A mirror's host may serve other files too.
     url.path
@@ -87,7 +88,8 @@ impl Hub {
             None if options.is_anonymous() => None,
             None => Token::find()?,
         };
-        let (key, downloads) = (name.path.clone(), Downloads::of(&name));
+        let key = name.path.clone();
+        let downloads = Downloads::of(&name);
         let api = Api { client: Client::new(None)?, endpoint, name, token };
         let finder = Finder { api: &api, cache, downloads: downloads.as_ref() };
         let is_offline = settings::is_offline();
@@ -128,10 +130,10 @@ impl Hub {
         Err(failure(format!("{} redirects in a circle", self.api.endpoint)).into())
     }
 
-    fn target(&self, key: &str, file: &File) -> Attempt<Target> {
+    fn target(&self, key: &str, file: &File) -> Attempt<RedirectTarget> {
         let address = address::parse(&self.url(key))?;
         let address = if file.is_large { self.resolve(address, file)? } else { address };
-        Ok(Target { address, tag: OnceLock::new() })
+        Ok(RedirectTarget { address, tag: OnceLock::new() })
     }
 }
 
@@ -145,7 +147,8 @@ impl Service for Hub {
     }
 
     fn url(&self, key: &str) -> String {
-        let (page, path) = (self.api.name.page(), address::encode_path(key));
+        let page = self.api.name.page();
+        let path = address::encode_path(key);
         format!("{}/{page}/resolve/{}/{path}", self.api.endpoint, self.commit.id)
     }
 
@@ -181,9 +184,9 @@ impl Service for Hub {
         }
         // The address has probably expired.
         Err(match refusal {
-            Setback::Lasting(error) => {
+            AttemptError::Permanent(error) => {
                 slot.forget(|known| Arc::ptr_eq(known, &target));
-                Setback::Passing(
+                AttemptError::Transient(
                     Error::new(Kind::Os(libc::EIO), error.to_string()).with_hint(
                         "the Hub keeps its files there: check that your network allows it",
                     ),
@@ -196,8 +199,9 @@ impl Service for Hub {
     fn list(&self, _: &str) -> Result<Listing> {
         let entry = |(key, file): (&String, &File)| {
             let tag = file.digest.clone().unwrap_or_else(|| self.commit.id.clone());
-            let (size, modified) = (file.size, self.commit.modified);
-            (key.clone(), Entry::listed(size, modified, &tag, Proof::Address))
+            let size = file.size;
+            let modified = self.commit.modified;
+            (key.clone(), ObjectInfo::listed(size, modified, &tag, Validator::Address))
         };
         Ok(self.commit.files.iter().map(entry).collect())
     }

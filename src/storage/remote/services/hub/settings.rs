@@ -7,11 +7,12 @@ use std::time::SystemTime;
 use http::HeaderValue;
 
 use super::name::Name;
-use crate::error::{Context, Result, shown};
+use crate::error::{Context, Result};
 use crate::storage::options::{cache_home, is_switched_on, path_variable, variable};
 use crate::storage::remote::client::authorization;
 use crate::storage::remote::credentials::unusable;
 use crate::storage::remote::services::bucket;
+use crate::text::shown;
 
 pub(super) fn endpoint() -> Result<String> {
     let given = variable("HF_ENDPOINT");

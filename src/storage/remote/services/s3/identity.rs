@@ -10,11 +10,12 @@ use reqsign_aws_v4::{
 use super::LOG_IN;
 use super::settings::{Settings, file_of};
 use super::sources::{self, Role, Sts};
-use crate::error::{Error, Result, quoted, shown};
+use crate::error::{Error, Result};
 use crate::storage::options::{is_switched_on, path_variable, variable};
 use crate::storage::remote::client::Client;
 use crate::storage::remote::credentials::{Credentials, Lookup, Source, unusable};
 use crate::storage::remote::services::ini::{self, Section};
+use crate::text::{quoted, shown};
 
 type Chosen = Box<dyn Source<Credential>>;
 

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
 
-use crate::error::{Error, Kind, Result, nearest, quoted};
+use crate::error::{Error, Kind, Result};
 use crate::storage::options::variable;
 use crate::storage::remote::services::ini::{self, Section};
+use crate::text::{nearest, quoted};
 
 #[derive(Clone)]
 pub(super) struct Files {

@@ -10,11 +10,12 @@ use reqsign_core::Signer;
 use serde::Deserialize;
 
 use super::settings::{self, Files, Sections, Settings};
-use crate::error::{Result, quoted};
+use crate::error::Result;
 use crate::storage::per_process::PerProcess;
 use crate::storage::remote::credentials::{Lookup, Source, or_hint, unusable};
 use crate::storage::remote::retry::Attempt;
 use crate::storage::remote::services::ini::Section;
+use crate::text::quoted;
 
 /// The name of a role's session, unless the profile gives one.
 pub(super) const SESSION: &str = "safetfs";
@@ -77,7 +78,7 @@ fn printed_by(
 ) -> Attempt<Credential> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Printed {
+    struct ProcessCredentials {
         version: u32,
         access_key_id: String,
         secret_access_key: String,
@@ -90,7 +91,7 @@ fn printed_by(
     if !output.success() {
         return Err(failed(format!("failed with status {}", output.status)).into());
     }
-    let printed = serde_json::from_slice::<Printed>(&output.stdout).ok();
+    let printed = serde_json::from_slice::<ProcessCredentials>(&output.stdout).ok();
     let printed = printed.filter(|printed| printed.version == 1);
     let printed =
         printed.ok_or_else(|| failed("did not print keys as JSON of version 1".into()))?;

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use indexmap::IndexMap;
 
-use super::scan::scan;
 use crate::error::Result;
+use crate::load::scan::scan;
 use crate::tensor::Tensor;
 use crate::tensor::content::Progress;
 
@@ -99,7 +99,8 @@ fn digest(value: impl std::hash::Hash) -> u64 {
 }
 
 fn digest_of_ends(tensor: &Tensor) -> Result<u64> {
-    let (content, length) = (&tensor.content, tensor.nbytes().min(256));
+    let content = &tensor.content;
+    let length = tensor.nbytes().min(256);
     Ok(digest((content.read_vec(0, length)?, content.read_vec(content.len() - length, length)?)))
 }
 
@@ -110,7 +111,9 @@ fn pair_up([old, new]: Group<'_>) -> Vec<(&str, &str)> {
     for (place, &(name, _)) in new.iter().enumerate().rev() {
         waiting.entry(numbers(name)).or_default().push(place);
     }
-    let (mut pairs, mut left, mut is_taken) = (Vec::new(), Vec::new(), vec![false; new.len()]);
+    let mut pairs = Vec::new();
+    let mut left = Vec::new();
+    let mut is_taken = vec![false; new.len()];
     for (name, _) in old {
         match waiting.get_mut(&numbers(name)).and_then(Vec::pop) {
             Some(place) => {

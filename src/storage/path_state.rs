@@ -12,14 +12,14 @@ use crate::error::{Error, Result};
 /// What a path leads to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Found {
+pub(crate) enum PathState {
     #[default]
     Nothing,
     Folder,
     File(Version),
 }
 
-impl Found {
+impl PathState {
     pub fn at(path: &Path) -> Result<Self> {
         match path.metadata() {
             Err(cause) if is_absence(&cause) => Ok(Self::Nothing),

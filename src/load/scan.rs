@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::parallel::{self, Piece};
 use crate::error::Result;
-use crate::load::parallel::{self, Piece};
 use crate::tensor::Tensor;
 use crate::tensor::content::{Content, ContentRef, Progress, Visitor};
 use crate::tensor::pass::Pass;
@@ -14,7 +14,7 @@ const BLOCK: u64 = 96 << 10;
 
 /// For each tensor, what `visit` gives for its blocks, joined by `merge` in their order. `visit`
 /// is given the tensor's number, the block's first element and its count.
-pub(super) fn scan<T: Default + Send>(
+pub(crate) fn scan<T: Default + Send>(
     tensors: &[&Tensor],
     visit: impl Fn(usize, u64, usize) -> Result<T> + Sync,
     merge: impl Fn(T, T) -> T + Sync,
@@ -28,7 +28,8 @@ pub(super) fn scan<T: Default + Send>(
     let work = |found: &mut Vec<(Piece, T)>, batch: &[Piece]| {
         for &piece in batch {
             let elements = |bytes| tensors[piece.content].dtype().elements_in(bytes);
-            let (mut total, end) = (T::default(), piece.offset + piece.length);
+            let mut total = T::default();
+            let end = piece.offset + piece.length;
             for offset in (piece.offset..end).step_by(BLOCK as usize) {
                 let count = elements(BLOCK.min(end - offset)) as usize;
                 total = merge(total, visit(piece.content, elements(offset), count)?);
@@ -49,7 +50,7 @@ pub(super) fn scan<T: Default + Send>(
 }
 
 /// A small file that takes a pass over `source` to make. `make` gives exactly `length` bytes.
-pub(super) fn summary(
+pub(crate) fn summary(
     source: ContentRef,
     length: usize,
     make: impl Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,

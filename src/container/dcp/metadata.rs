@@ -6,25 +6,26 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::container::torch::dtype_named;
-use crate::error::{Defect, Unusable, quoted};
+use crate::error::{Defect, Unusable};
 use crate::format::cursor::Cursor;
 use crate::format::dtype::Spec;
 use crate::format::pickle::{self, Id, Pickle};
 use crate::format::shard_index::inside_folder;
 use crate::tensor::content::ContentRef;
+use crate::text::quoted;
 
 /// A bound on the bytes of names that are gone through, since a pickle can use one many times.
 const MAX_WORK: usize = 400_000_000;
 /// What each name counts for besides its bytes.
 const WORK_OF_NAME: usize = 100;
 
-pub(super) enum Item {
+pub(super) enum SavedItem {
     Tensor {
         spec: Spec,
         chunks: Vec<Chunk>,
     },
     /// Anything else, as `torch.save` writes it.
-    Value(Place),
+    Value(StorageInfo),
     /// With what it is that keeps it from being served.
     Unsupported(String),
 }
@@ -32,11 +33,11 @@ pub(super) enum Item {
 pub(super) struct Chunk {
     pub corner: Vec<u64>,
     pub shape: Vec<u64>,
-    pub place: Place,
+    pub place: StorageInfo,
 }
 
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct StorageInfo {
     /// Inside the folder.
     pub file: Arc<str>,
     pub offset: u64,
@@ -48,8 +49,8 @@ pub(super) struct Place {
     pub copies: Vec<Self>,
 }
 
-impl Item {
-    pub fn places(&self) -> Vec<&Place> {
+impl SavedItem {
+    pub fn places(&self) -> Vec<&StorageInfo> {
         match self {
             Self::Tensor { chunks, .. } => chunks.iter().map(|chunk| &chunk.place).collect(),
             Self::Value(place) => vec![place],
@@ -64,13 +65,16 @@ fn malformed() -> Defect {
 }
 
 /// Adds what one plan has to `items`.
-pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Result<(), Unusable> {
+pub(super) fn read(
+    file: &ContentRef,
+    items: &mut IndexMap<String, SavedItem>,
+) -> Result<(), Unusable> {
     let fetch = |offset, buffer: &mut [u8]| file.read_at(offset, buffer);
     let pickle = &pickle::parse(&mut Cursor::new(&fetch, file.len(), "pickle"))?;
     let table = |name| {
         pickle.attribute(pickle.root, name).map(|it| pickle.entries(it)).ok_or_else(malformed)
     };
-    let mut plan = Plan { pickle, places: HashMap::new(), work: 0 };
+    let mut plan = MetadataReader { pickle, places: HashMap::new(), work: 0 };
     for &[index, place] in table("storage_data")? {
         plan.add_place(index, place).ok_or_else(malformed)?;
     }
@@ -78,9 +82,10 @@ pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Res
         let name = pickle.text(name).filter(|name| plan.spend(name)).ok_or_else(malformed)?;
         match (items.get_mut(name), plan.item(name, described)?) {
             (None, item) => drop(items.insert(name.to_owned(), item)),
-            (Some(Item::Tensor { spec, chunks }), Item::Tensor { spec: same, chunks: more })
-                if *spec == same =>
-            {
+            (
+                Some(SavedItem::Tensor { spec, chunks }),
+                SavedItem::Tensor { spec: same, chunks: more },
+            ) if *spec == same => {
                 for chunk in more {
                     let is_same =
                         |it: &&mut Chunk| (&it.corner, &it.shape) == (&chunk.corner, &chunk.shape);
@@ -90,8 +95,8 @@ pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Res
                     }
                 }
             }
-            (Some(Item::Value(first)), Item::Value(copy)) => first.copies.push(copy),
-            (Some(Item::Unsupported(_)), Item::Unsupported(_)) => {}
+            (Some(SavedItem::Value(first)), SavedItem::Value(copy)) => first.copies.push(copy),
+            (Some(SavedItem::Unsupported(_)), SavedItem::Unsupported(_)) => {}
             _ => {
                 return Err(Defect::new(format!(
                     "disagrees with another rank's on {}",
@@ -104,14 +109,14 @@ pub(super) fn read(file: &ContentRef, items: &mut IndexMap<String, Item>) -> Res
     Ok(())
 }
 
-struct Plan<'a> {
+struct MetadataReader<'a> {
     pickle: &'a Pickle,
     /// By the name and, for a piece, its corner.
-    places: HashMap<(&'a str, Option<Vec<u64>>), Place>,
+    places: HashMap<(&'a str, Option<Vec<u64>>), StorageInfo>,
     work: usize,
 }
 
-impl Plan<'_> {
+impl MetadataReader<'_> {
     fn spend(&mut self, text: &str) -> bool {
         self.work += text.len() + WORK_OF_NAME;
         self.work <= MAX_WORK
@@ -131,24 +136,31 @@ impl Plan<'_> {
         let file = inside_folder(file)?.to_str()?.into();
         self.places.insert(
             (name, corner),
-            Place { file, offset: offset?, length: length?, is_transformed, copies: Vec::new() },
+            StorageInfo {
+                file,
+                offset: offset?,
+                length: length?,
+                is_transformed,
+                copies: Vec::new(),
+            },
         );
         Some(())
     }
 
-    fn item(&mut self, name: &str, described: Id) -> Result<Item, Defect> {
+    fn item(&mut self, name: &str, described: Id) -> Result<SavedItem, Defect> {
         let pickle = self.pickle;
         let place = |plan: &Self, corner: Option<Vec<u64>>| {
             plan.places.get(&(name, corner.clone())).cloned().ok_or_else(|| {
-                let (name, corner) = (quoted(name), corner.unwrap_or_default());
+                let name = quoted(name);
+                let corner = corner.unwrap_or_default();
                 Defect::new(format!("has no file for the piece of {name} at {corner:?}"))
                     .with_hint("the save was incomplete: save it again")
             })
         };
-        let transformed = || Item::Unsupported("compressed or otherwise transformed".into());
+        let transformed = || SavedItem::Unsupported("compressed or otherwise transformed".into());
         let Some(properties) = pickle.attribute(described, "properties") else {
             return place(self, None)
-                .map(|at| if at.is_transformed { transformed() } else { Item::Value(at) });
+                .map(|at| if at.is_transformed { transformed() } else { SavedItem::Value(at) });
         };
         // It was once a dict of attributes, and is now a tuple.
         let first = pickle.sequence(pickle.state(properties)).and_then(|all| all.first().copied());
@@ -157,7 +169,7 @@ impl Plan<'_> {
             .and_then(|it| pickle.global(it));
         let dtype = match dtype_named(dtype.ok_or_else(malformed)?) {
             Ok(dtype) => dtype,
-            Err(reason) => return Ok(Item::Unsupported(reason)),
+            Err(reason) => return Ok(SavedItem::Unsupported(reason)),
         };
         let sizes = |of: Id, key| {
             pickle.attribute(of, key).and_then(|it| pickle.sizes(it)).ok_or_else(malformed)
@@ -165,7 +177,8 @@ impl Plan<'_> {
         let listed = pickle.attribute(described, "chunks").and_then(|all| pickle.sequence(all));
         let mut chunks = Vec::new();
         for &chunk in listed.ok_or_else(malformed)? {
-            let (corner, shape) = (sizes(chunk, "offsets")?, sizes(chunk, "sizes")?);
+            let corner = sizes(chunk, "offsets")?;
+            let shape = sizes(chunk, "sizes")?;
             self.spend(name).then_some(()).ok_or_else(malformed)?;
             if !shape.contains(&0) {
                 let mut place = place(self, Some(corner.clone()))?;
@@ -178,6 +191,6 @@ impl Plan<'_> {
         if chunks.iter().any(|chunk| chunk.place.is_transformed) {
             return Ok(transformed());
         }
-        Ok(Item::Tensor { spec: Spec::new(dtype, sizes(described, "size")?), chunks })
+        Ok(SavedItem::Tensor { spec: Spec::new(dtype, sizes(described, "size")?), chunks })
     }
 }

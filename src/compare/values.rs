@@ -3,9 +3,9 @@
 use bytemuck::try_cast_slice;
 use multiversion::multiversion;
 
-use super::scan::scan;
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
+use crate::load::scan::scan;
 use crate::tensor::content::{self, Progress};
 use crate::tensor::{Tensor, records};
 
@@ -43,7 +43,8 @@ fn share(part: f64, whole: f64) -> f64 {
 
 impl Norms {
     pub fn merge(self, other: Self) -> Self {
-        let (old, new) = (self.old.hypot(other.old), self.new.hypot(other.new));
+        let old = self.old.hypot(other.old);
+        let new = self.new.hypot(other.new);
         let cosine = self.part_of_cosine(old, new) + other.part_of_cosine(old, new);
         Self { old, new, gap: self.gap.hypot(other.gap), cosine }
     }
@@ -127,13 +128,15 @@ impl Difference {
     fn of_values(block: Block<'_>, tolerance: Option<Tolerance>) -> Result<Self> {
         let Block { old, new, first, count } = block;
         let both = |test: fn(Dtype) -> bool| test(old.dtype()) && test(new.dtype());
-        if both(Dtype::fits_single) {
-            let (old, new) = (old.singles(first, count)?, new.singles(first, count)?);
+        if both(Dtype::fits_f32) {
+            let old = old.read_f32(first, count)?;
+            let new = new.read_f32(first, count)?;
             if let Some(difference) = Self::of_singles(&old, &new, tolerance) {
                 return Ok(difference);
             }
         } else if both(Dtype::is_integer) {
-            let pairs = old.integers(first, count)?.into_iter().zip(new.integers(first, count)?);
+            let pairs =
+                old.read_integers(first, count)?.into_iter().zip(new.read_integers(first, count)?);
             let norms = pairs.map(|(old, new)| {
                 let cosine = (old.signum() * new.signum()) as f64;
                 let [old, new, gap] = [old, new, new - old].map(|each| each.unsigned_abs() as f64);
@@ -141,7 +144,8 @@ impl Difference {
             });
             return Ok(Self::sum(&norms.collect::<Vec<_>>()));
         }
-        let pairs = old.complexes(first, count)?.into_iter().zip(new.complexes(first, count)?);
+        let pairs =
+            old.read_complex(first, count)?.into_iter().zip(new.read_complex(first, count)?);
         let each = pairs.map(|(old, new)| Self::of_pair(old, new, tolerance));
         Ok(Self::sum(&each.collect::<Vec<_>>()))
     }
@@ -153,7 +157,8 @@ impl Difference {
             let scale = parts.clone().fold(f64::MIN_POSITIVE, f64::max);
             parts.map(|part| (part / scale) * (part / scale)).sum::<f64>().sqrt() * scale
         };
-        let (old, new) = (norm(|norms| norms.old), norm(|norms| norms.new));
+        let old = norm(|norms| norms.old);
+        let new = norm(|norms| norms.new);
         let cosine = all.iter().map(|each| each.norms.part_of_cosine(old, new)).sum();
         Self {
             exists: all.iter().any(|each| each.exists),
@@ -176,8 +181,8 @@ impl Difference {
             return Self::of_values(block, tolerance);
         }
         let [offset, length] = [first, count as u64].map(|n| dtype.bytes_of(n).unwrap_or_default());
-        let (old, new) =
-            (old.content.read_vec(offset, length)?, new.content.read_vec(offset, length)?);
+        let old = old.content.read_vec(offset, length)?;
+        let new = new.content.read_vec(offset, length)?;
         let exists = old != new;
         if !dtype.has_values() || !(exists || measures_same) {
             return Ok(Self { exists, far: exists.into(), ..Self::default() });
@@ -232,8 +237,8 @@ fn sums_of_products(old: &[f32], new: &[f32]) -> [f64; 4] {
 #[inline(always)]
 fn sum_of(old: &[f32], new: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let mut sums = [0.0; LANES];
-    let ((old_rows, old_rest), (new_rows, new_rest)) =
-        (old.as_chunks::<LANES>(), new.as_chunks::<LANES>());
+    let (old_rows, old_rest) = old.as_chunks::<LANES>();
+    let (new_rows, new_rest) = new.as_chunks::<LANES>();
     for (old, new) in old_rows.iter().zip(new_rows) {
         for lane in 0..LANES {
             sums[lane] += term(old[lane].into(), new[lane].into());
@@ -249,7 +254,8 @@ fn sum_of(old: &[f32], new: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
 fn count_far(old: &[f32], new: &[f32], tolerance: Tolerance) -> u64 {
     let mut count = 0;
     for (&old, &new) in old.iter().zip(new) {
-        let (old, new) = (f64::from(old), f64::from(new));
+        let old = f64::from(old);
+        let new = f64::from(new);
         count += u64::from(tolerance.is_exceeded((new - old).abs(), old.abs()));
     }
     count

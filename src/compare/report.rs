@@ -5,19 +5,18 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::renames::{self, Unpaired};
 use super::summary::{Measured, Summary};
+use super::values::{self, Difference, Tolerance};
 use crate::checkpoint::Checkpoint;
-use crate::cli::output;
 use crate::edit::NameFilter;
 use crate::error::Result;
 use crate::format::dtype::Spec;
-use crate::render::compare::{self, Difference, Tolerance};
-use crate::render::renames::{self, Unpaired};
 use crate::tensor::content::Progress;
 
 /// A tensor that both have, and that is not the same in both.
 #[derive(Clone, Serialize)]
-pub(super) struct Pair<'a> {
+pub(crate) struct Pair<'a> {
     pub name: &'a str,
     /// Its name in the old checkpoint, if that is another.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,21 +33,21 @@ pub(super) struct Pair<'a> {
 }
 
 #[derive(Serialize)]
-pub(super) struct Values<'a> {
+pub(crate) struct Values<'a> {
     pub old: Option<&'a str>,
     pub new: Option<&'a str>,
 }
 
 /// A change of prefix that several tensors share.
 #[derive(Serialize)]
-pub(super) struct Prefix<'a> {
+pub(crate) struct Prefix<'a> {
     pub old: &'a str,
     pub new: &'a str,
     pub tensors: usize,
 }
 
 #[derive(Default, Serialize)]
-pub(super) struct Report<'a> {
+pub(crate) struct Report<'a> {
     pub same: bool,
     /// The names that only one side has, renamed tensors included.
     pub added: Vec<&'a str>,
@@ -73,7 +72,7 @@ pub(super) struct Report<'a> {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Order {
+pub(crate) enum Order {
     Name,
     #[value(alias = "relative_l2")]
     RelativeL2,
@@ -91,7 +90,7 @@ struct Match<'a> {
 }
 
 fn only_in<'a>(one: &'a Checkpoint, other: &Checkpoint) -> Unpaired<'a> {
-    let all = output::in_natural_order(one).into_iter();
+    let all = one.in_natural_order().into_iter();
     all.filter(|(name, _)| !other.tensors.contains_key(*name)).collect()
 }
 
@@ -116,13 +115,13 @@ impl<'a> Report<'a> {
         let mut report = Self::default();
         let matches = report.match_names(old, new, filter, progress)?;
         let tensors = |each: &Match<'_>| (&old.tensors[each.old], &new.tensors[each.new]);
-        let comparable = matches.iter().map(tensors).filter(|(a, b)| compare::are_comparable(a, b));
+        let comparable = matches.iter().map(tensors).filter(|(a, b)| values::are_comparable(a, b));
         let mut differences =
-            compare::all(&comparable.collect::<Vec<_>>(), tolerance, progress)?.into_iter();
+            values::all(&comparable.collect::<Vec<_>>(), tolerance, progress)?.into_iter();
         let mut measured = Vec::new();
         for each in &matches {
             let (a, b) = tensors(each);
-            let difference = compare::are_comparable(a, b).then(|| differences.next()).flatten();
+            let difference = values::are_comparable(a, b).then(|| differences.next()).flatten();
             if each.is_guess && difference.is_some_and(|difference| difference.exists) {
                 continue;
             }
@@ -161,8 +160,9 @@ impl<'a> Report<'a> {
         filter: &NameFilter,
         progress: Progress<'_>,
     ) -> Result<Vec<Match<'a>>> {
-        let (mut removed, mut added) = (only_in(old, new), only_in(new, old));
-        let both = output::in_natural_order(old).into_iter().map(|(name, _)| name);
+        let mut removed = only_in(old, new);
+        let mut added = only_in(new, old);
+        let both = old.in_natural_order().into_iter().map(|(name, _)| name);
         let mut both: Vec<_> = both.filter(|name| !removed.contains_key(name)).collect();
         // A pattern may know a tensor by either of its names, so prefixes are paired first.
         let mut moved = moved_by_prefix(&removed, &added, both.len());
@@ -227,7 +227,8 @@ impl<'a> Report<'a> {
                 (pair.non_finite > 0, measure.unwrap_or(-1.0))
             };
             pairs.sort_by(|left, right| {
-                let (left, right) = (badness(left), badness(right));
+                let left = badness(left);
+                let right = badness(right);
                 right.0.cmp(&left.0).then(right.1.total_cmp(&left.1))
             });
             let kept = top.map_or(pairs.len(), |top| top.min(pairs.len()));

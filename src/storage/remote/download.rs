@@ -1,4 +1,4 @@
-//! A *flight* is a run of blocks on its way from a server, to the cache or else to memory.
+//! A *download* is a run of blocks on its way from a server, to the cache or else to memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,18 +18,18 @@ use crate::storage::per_process::lock;
 /// A cache smaller than this could drop a block before its reader has come to it.
 const ROOMY_CACHE: u64 = 1_000_000_000;
 
-pub(super) struct Flight {
+pub(super) struct Download {
     pub file: Arc<RemoteFile>,
     /// Whole blocks.
     pub range: Range<u64>,
     /// Whether it fetches even what the cache claims to have, and keeps all of it in memory.
     is_forced: bool,
-    /// The process whose threads fly it.
+    /// The process whose threads run it.
     process: u32,
     pub has_started: AtomicBool,
     /// Whether a reader is waiting for it.
     pub is_urgent: AtomicBool,
-    /// The memory that all flights take or may come to take, of which `State::charged` is ours.
+    /// The memory that all downloads take or may come to take, of which `State::charged` is ours.
     memory: &'static AtomicU64,
     state: Mutex<State>,
     moved: Condvar,
@@ -46,7 +46,7 @@ struct State {
     is_spent: bool,
 }
 
-impl Flight {
+impl Download {
     pub fn new(
         file: Arc<RemoteFile>,
         range: Range<u64>,
@@ -95,7 +95,7 @@ impl Flight {
         self.charge(&mut lock(&self.state), self.range.end - self.range.start);
     }
 
-    /// Frees the memory of one that has landed, unless it is a reader's last resort.
+    /// Frees the memory of one that has finished, unless it is a reader's last resort.
     pub fn spend(&self) {
         let mut state = lock(&self.state);
         let has_landed = state.arrived == self.range.end || state.failure.is_some();
@@ -115,13 +115,15 @@ impl Flight {
         self.moved.notify_all();
     }
 
-    /// Does the fetching. It holds the flight only weakly, so as to stop once nobody else does.
-    pub fn fly(this: Arc<Self>) -> Option<Arc<Self>> {
-        let (file, range, is_forced) = (this.file.clone(), this.range.clone(), this.is_forced);
-        let flight = Arc::downgrade(&this);
+    /// Does the fetching. It holds the download only weakly, so as to stop once nobody else does.
+    pub fn run(this: Arc<Self>) -> Option<Arc<Self>> {
+        let file = this.file.clone();
+        let range = this.range.clone();
+        let is_forced = this.is_forced;
+        let download = Arc::downgrade(&this);
         drop(this);
-        let result = catching_panics(|| fetch_missing(&flight, &file, &range, is_forced));
-        let this = flight.upgrade()?;
+        let result = catching_panics(|| fetch_missing(&download, &file, &range, is_forced));
+        let this = download.upgrade()?;
         let kept = this.kept_bytes();
         this.update(|state| {
             this.charge(state, kept);
@@ -139,19 +141,20 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for Download {
     fn drop(&mut self) {
         self.charge(&mut lock(&self.state), 0);
     }
 }
 
 fn fetch_missing(
-    flight: &Weak<Flight>,
+    download: &Weak<Download>,
     file: &RemoteFile,
     range: &Range<u64>,
     is_forced: bool,
 ) -> Result<()> {
-    let (cache, item) = (file.cache.as_deref(), &file.item);
+    let cache = file.cache.as_deref();
+    let item = &file.item;
     let trusted = cache.filter(|_| !is_forced);
     let _claim = trusted.and_then(|cache| cache.claim(item, range));
     let missing = match trusted {
@@ -159,8 +162,9 @@ fn fetch_missing(
         None => RangeSet::from([range.clone()]),
     };
     let keeps_all = trusted.is_none_or(|cache| cache.limit < ROOMY_CACHE);
-    let mut landing = Landing { flight, writer: cache.map(|cache| cache.writer(item)), keeps_all };
-    missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut landing))
+    let mut sink =
+        DownloadSink { download, writer: cache.map(|cache| cache.writer(item)), keeps_all };
+    missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut sink))
 }
 
 /// In a mapping of its own. The allocator would keep freed blocks, for each thread apart.
@@ -170,23 +174,23 @@ fn copy_of(block: &[u8]) -> Option<Arc<MmapMut>> {
     Some(copy.into())
 }
 
-struct Landing<'a> {
-    flight: &'a Weak<Flight>,
+struct DownloadSink<'a> {
+    download: &'a Weak<Download>,
     writer: Option<Writer<'a>>,
     keeps_all: bool,
 }
 
-impl Receiver for Landing<'_> {
+impl Receiver for DownloadSink<'_> {
     fn is_waiting(&self) -> bool {
-        self.flight.strong_count() > 0
+        self.download.strong_count() > 0
     }
 
     fn take(&mut self, offset: u64, block: &[u8]) {
         let is_stored = self.writer.as_mut().is_some_and(|writer| writer.store(offset, block));
         let kept =
             (self.keeps_all || !is_stored).then(|| Some((offset, copy_of(block)?))).flatten();
-        if let Some(flight) = self.flight.upgrade() {
-            flight.update(|state| {
+        if let Some(download) = self.download.upgrade() {
+            download.update(|state| {
                 state.kept.extend(kept);
                 state.arrived = offset + block.len() as u64;
             });
@@ -199,16 +203,16 @@ mod tests {
     use super::*;
     use crate::storage::Arrival;
     use crate::storage::per_process::holds_in_a_child;
-    use crate::storage::remote::service::{Entry, Proof};
+    use crate::storage::remote::service::{ObjectInfo, Validator};
     use crate::storage::remote::testing::Server;
 
     #[test]
-    fn a_forked_child_does_not_wait_for_its_parents_flight() {
+    fn a_forked_child_does_not_wait_for_its_parents_download() {
         static MEMORY: AtomicU64 = AtomicU64::new(0);
-        let listed = ("a".to_owned(), Entry::listed(1, 0, "tag", Proof::ETag));
+        let listed = ("a".to_owned(), ObjectInfo::listed(1, 0, "tag", Validator::ETag));
         let file = RemoteFile::new("a".into(), Server::new(), None, listed);
-        let flight = Arc::new(Flight::new(file.into(), 0..1, false, &MEMORY));
-        let _held = lock(&flight.state);
-        assert!(holds_in_a_child(|| flight.clone().wait(Duration::ZERO)));
+        let download = Arc::new(Download::new(file.into(), 0..1, false, &MEMORY));
+        let _held = lock(&download.state);
+        assert!(holds_in_a_child(|| download.clone().wait(Duration::ZERO)));
     }
 }

@@ -3,10 +3,10 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::render::compare::{Difference, Norms};
+use super::values::{Difference, Norms};
 
 /// A tensor that both sides have.
-pub(super) struct Measured<'a> {
+pub(crate) struct Measured<'a> {
     pub name: &'a str,
     pub is_changed: bool,
     /// `None` where the values cannot be compared.
@@ -14,7 +14,7 @@ pub(super) struct Measured<'a> {
 }
 
 #[derive(Default, Serialize)]
-pub(super) struct Summary<'a> {
+pub(crate) struct Summary<'a> {
     /// The tensors in which a NaN or an infinity came or went.
     pub non_finite: Vec<&'a str>,
     /// The groups with a changed tensor: first those that are not finite, then the most changed.
@@ -25,7 +25,7 @@ pub(super) struct Summary<'a> {
 }
 
 #[derive(Default, Serialize)]
-pub(super) struct Group {
+pub(crate) struct Group {
     pub name: String,
     pub tensors: usize,
     pub changed: usize,

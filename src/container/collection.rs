@@ -8,12 +8,13 @@ use indexmap::IndexMap;
 use crate::checkpoint::{
     Checkpoint, Component, Layout, Origin, PickledValues, StoredIn, Unsupported, WeightsFile,
 };
-use crate::error::{Defect, NameList, Result};
+use crate::error::{Defect, Result};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
 use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
 use crate::storage::BlobRef;
 use crate::tensor::Tensor;
+use crate::text::NameList;
 
 /// How many bytes of text each dimension of a tensor counts for, since it too takes memory.
 const DIMENSION: usize = 16;
@@ -22,7 +23,7 @@ const MAX_TENSORS: usize = 1_000_000;
 /// may have this many times its size, and this much more.
 const MAX_GROWTH: (u64, u64) = (2000, 16 << 30);
 
-pub(super) struct Findings {
+pub(super) struct Collection {
     tensors: IndexMap<String, Tensor>,
     unsupported: Unsupported,
     metadata: Metadata,
@@ -38,7 +39,7 @@ pub(super) struct Findings {
     data_room: u64,
 }
 
-impl Findings {
+impl Collection {
     /// `size` is that of the files that they come from.
     pub fn new(size: u64) -> Self {
         let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::{NameList, Result, some_of};
+use crate::error::Result;
+use crate::text::{NameList, some_of};
 
-pub(super) fn warnings(old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
+pub(crate) fn warnings(old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
     let mut warnings = Vec::new();
     if old.origin.folder.is_some() && new.origin.folder.is_some() {
-        let (old, new) = (files_of(old), files_of(new));
+        let old = files_of(old);
+        let new = files_of(new);
         let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
         let differ = paths.into_iter().filter(|&path| {
             let both = old.get(path).zip(new.get(path));

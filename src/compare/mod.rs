@@ -1,0 +1,7 @@
+//! Comparing two checkpoints: which tensors pair up, and how their values differ.
+
+pub(crate) mod companions;
+pub(crate) mod renames;
+pub(crate) mod report;
+pub(crate) mod summary;
+pub(crate) mod values;

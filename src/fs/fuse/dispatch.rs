@@ -1,0 +1,113 @@
+//! Handing each request to the threads that may wait for it.
+
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
+
+use fuser::{Errno, INodeNo, ReplyEmpty, Request};
+
+use super::callers::{Callers, Until};
+use super::lanes::Lanes;
+use super::reads::Scans;
+use super::replies::{Backings, TTL};
+use super::truncations::Truncations;
+use crate::error::Result;
+use crate::fs::Volume;
+use crate::fs::errno::answer;
+
+pub(super) struct Adapter {
+    pub volume: Arc<Volume>,
+    /// `None` without passthrough.
+    pub backings: Option<Arc<Backings>>,
+    pub lanes: Arc<Lanes>,
+    pub callers: Arc<Callers>,
+    pub scans: Arc<Scans>,
+    pub truncations: Truncations,
+    /// Asks for the kernel to be told to forget its slices.
+    pub crowded: SyncSender<()>,
+}
+
+impl Adapter {
+    pub fn new(
+        volume: Arc<Volume>,
+        lanes: Arc<Lanes>,
+        passthrough: bool,
+        crowded: SyncSender<()>,
+    ) -> Self {
+        let (callers, scans, truncations) = Default::default();
+        let backings = passthrough.then(Arc::default);
+        Self { volume, backings, lanes, callers, scans, truncations, crowded }
+    }
+
+    /// Its caller can leave only until it begins: the kernel would never learn of a change that
+    /// was made after it had been told `EINTR`.
+    pub fn change<R: Send + 'static>(
+        &self,
+        request: &Request,
+        reply: R,
+        fail: fn(R, Errno),
+        job: impl FnOnce(&Volume, R) + Send + 'static,
+    ) {
+        self.change_later(request, reply, fail, job)();
+    }
+
+    /// The same, once the result is called.
+    pub fn change_later<R: Send + 'static, Job: FnOnce(&Volume, R) + Send + 'static>(
+        &self,
+        request: &Request,
+        reply: R,
+        fail: fn(R, Errno),
+        job: Job,
+    ) -> impl FnOnce() + Send + use<R, Job> {
+        let slot = self.callers.hold(request, Until::Killed, reply, fail);
+        let volume = self.volume.clone();
+        let lanes = self.lanes.clone();
+        move || {
+            lanes.clone().changes.run(move || {
+                let _turn = lanes.turn.read();
+                if let Some(reply) = slot.take() {
+                    job(&volume, reply);
+                }
+            });
+        }
+    }
+
+    /// Looks into a folder. That takes I/O only for `preview/`, whose entries may not be cached.
+    pub fn look<R: Send + 'static>(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        reply: R,
+        fail: fn(R, Errno),
+        job: impl FnOnce(&Volume, R, Duration) + Send + 'static,
+    ) {
+        if !self.volume.is_preview(folder.0) {
+            return job(&self.volume, reply, TTL);
+        }
+        let slot = self.callers.hold(request, Until::Killed, reply, fail);
+        let volume = self.volume.clone();
+        self.lanes.previews.run(move || {
+            // The part that can be stuck, while its caller may still leave.
+            let _ = answer(|| volume.enter(folder.0).map(drop));
+            if let Some(reply) = slot.take() {
+                job(&volume, reply, Duration::ZERO);
+            }
+        });
+    }
+
+    /// Saves what has already been written, which does no harm once its caller has left.
+    pub fn save(
+        &self,
+        request: &Request,
+        reply: ReplyEmpty,
+        job: impl FnOnce(&Volume) -> Result<()> + Send + 'static,
+    ) {
+        let slot = self.callers.hold(request, Until::Killed, reply, ReplyEmpty::error);
+        let volume = self.volume.clone();
+        self.lanes.spool.run(move || match (answer(|| job(&volume)), slot.take()) {
+            (Ok(()), Some(reply)) => reply.ok(),
+            (Err(code), Some(reply)) => reply.error(Errno::from_i32(code)),
+            (_, None) => {}
+        });
+    }
+}

@@ -13,7 +13,7 @@ pub(crate) struct Changes {
     pub removed: Vec<String>,
     /// New names by old.
     pub renamed: BTreeMap<String, String>,
-    /// Written, reshaped, retyped or replaced; by their new names.
+    /// The new names of the tensors that were written, reshaped, retyped or replaced.
     pub changed: Vec<String>,
     pub metadata: bool,
     /// The companions that were written, added or removed, by their paths in the folder.
@@ -38,7 +38,7 @@ impl Changes {
         changes
     }
 
-    /// `old` is the tensor that this one stands in for, with its name.
+    /// Records one tensor as added, renamed or changed. `old` is its predecessor's name and value.
     pub fn note(&mut self, old: Option<(&str, &Tensor)>, name: &str, new: &Tensor) {
         let Some((old_name, old)) = old else { return self.added.push(name.to_owned()) };
         if old_name != name {
@@ -54,7 +54,7 @@ impl Changes {
 pub(crate) fn companion_changes(old: &Companions, new: &Companions) -> Vec<String> {
     let kept: HashSet<_> = new.entries.iter().map(|each| &each.relative).collect();
     let removed = old.entries.iter().filter(|each| !kept.contains(&each.relative));
-    // What an edit of the source has made is no staged change.
+    // A companion that an edit of the source generated is not a staged change.
     let made = old.entries.iter().filter(|each| each.location.is_none());
     let made: HashSet<_> = made.map(|each| (&each.relative, each.modified)).collect();
     let staged = new

@@ -46,7 +46,7 @@ impl Output {
         Self(vec![OutputEntry { relative: PathBuf::new(), content: Some(content), limit }])
     }
 
-    /// Each by its path in the folder, which is empty for an output that is one file.
+    /// The files with their relative paths. A single-file output has the empty path.
     pub fn files(&self) -> Vec<(&Path, &ContentRef)> {
         self.0.iter().filter_map(|it| Some((&*it.relative, it.content.as_ref()?))).collect()
     }
@@ -70,7 +70,8 @@ impl Output {
     }
 }
 
-/// A companion that was edited or staged is still no more readable than the source's file of that name.
+/// The output entries for the companions. An edited or staged one is no more readable than the
+/// source's file of that name.
 fn companions_of(checkpoint: &Checkpoint) -> Result<Vec<OutputEntry>> {
     let originals = checkpoint.opened().companions.entries.iter();
     let originals: HashMap<_, _> =

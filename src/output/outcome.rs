@@ -13,7 +13,7 @@ pub(crate) const RESUME: &str = "run the same mount command, without --discard, 
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outcome {
-    /// `None` for a mount that had no staging, or was dead.
+    /// The output's path. `None` for a mount that had no staging, or was dead.
     pub output: Option<String>,
     #[serde(flatten)]
     pub effect: Effect,
@@ -85,7 +85,7 @@ impl Outcome {
         Self { output: Some(out.to_string_lossy().into_owned()), ..Self::default() }
     }
 
-    /// For whoever expected a commit, changes that were only kept are a failure.
+    /// Turns [`Effect::Kept`] into an error, for callers that expected a commit.
     pub fn unless_kept(self) -> Result<Self> {
         if self.effect == Effect::Kept {
             return Err(Error::invalid("unmounted without committing")

@@ -20,7 +20,7 @@ use crate::text::shown;
 
 #[derive(Clone)]
 pub(crate) struct Target {
-    /// Absolute. If it is a symlink, that is what gets replaced.
+    /// OUT's absolute path. If it is a symlink, the link itself is replaced.
     pub path: PathBuf,
     pub format: &'static dyn Format,
     pub max_shard_size: Option<u64>,
@@ -42,7 +42,7 @@ pub(crate) enum Occupant {
 }
 
 impl Target {
-    /// One file if its name ends as those of a format do, and otherwise a folder.
+    /// The target at `out`: one file if its name has a format's extension, and otherwise a folder.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
         if storage::scheme_of(out).is_some() {
             let name = shown(&storage::without_secrets(out));
@@ -115,7 +115,7 @@ impl Target {
             && source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
     }
 
-    /// Whether replacing OUT replaces `source`. A part of a source is refused.
+    /// Whether replacing OUT replaces `source`. Fails if OUT is only part of it, such as one shard.
     pub(crate) fn is_in_place(&self, source: &Checkpoint) -> Result<bool> {
         if self.is_folder_of(source) {
             return Ok(true);
@@ -146,7 +146,8 @@ impl Target {
         Ok(true)
     }
 
-    /// An edit that had replaced its own adapter, say, could be neither undone nor made again.
+    /// Fails if OUT is or holds an edit's operand, such as an adapter. An edit that had replaced
+    /// its own operand could be neither undone nor repeated.
     pub(crate) fn check_spares_operands(&self, edited: &Checkpoint) -> Result<()> {
         let real = |file: &BlobRef| file.location().local_path()?.canonicalize().ok();
         let own: HashSet<_> = edited.origin.files().iter().map(real).collect();
@@ -167,8 +168,9 @@ impl Target {
             .with_hint("give a new output"))
     }
 
-    /// A folder that has no index and no `model.safetensors` would stop meaning its checkpoint once
-    /// OUT stood in it, and the same command could then not resume.
+    /// Fails if OUT would make the source's folder ambiguous. With no index and no
+    /// `model.safetensors`, a second file there changes what the folder opens as, and the same
+    /// command could not resume.
     fn check_keeps_meaning(&self, source: &Checkpoint) -> Result<()> {
         let origin = &source.origin;
         let is_settled = origin.index().is_some()
@@ -187,7 +189,8 @@ impl Target {
         .with_hint("put it elsewhere, or give the source as files instead of their folder"))
     }
 
-    /// Fails unless OUT may be replaced. `ours` is what it is allowed to be.
+    /// Fails unless OUT may be replaced. `ours` is the stamp of an existing OUT that is ours to
+    /// replace.
     pub(crate) fn check(&self, ours: Option<&Stamp>) -> Result<Occupant> {
         let path = &self.path;
         let status = match path.symlink_metadata() {
@@ -223,7 +226,7 @@ impl Target {
         Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
     }
 
-    /// A folder can be put in the place of another only if both may be written.
+    /// Fails if OUT is a read-only folder, since replacing a folder needs write access to both.
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.is_folder && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
         {

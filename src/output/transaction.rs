@@ -28,11 +28,11 @@ use crate::text::shown;
 /// What a transaction replaces.
 pub(crate) struct Destination<'a> {
     pub target: &'a Target,
-    /// The target's, locked.
+    /// The target's spool, already locked.
     pub spool: &'a Spool,
     /// Whether the target is the checkpoint's own source.
     pub is_in_place: bool,
-    /// What OUT may be, besides what the target allows.
+    /// The stamp of an existing OUT that is ours to replace.
     pub ours: Option<Stamp>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Transaction<'a> {
 enum Method {
     /// A whole new OUT takes the place of the old.
     Rename(LocalSink),
-    /// Only the files that change do, in a folder that is the source.
+    /// Only the changed files are replaced, in the source's own folder.
     Steps(Replacement),
 }
 
@@ -108,7 +108,7 @@ impl<'a> Transaction<'a> {
         Ok(head)
     }
 
-    /// Durably writes the journal that counts from the moment that OUT changes.
+    /// Durably writes `journal.next`, which takes effect the moment that OUT changes.
     pub fn record(&self, head: Head, records: &[Record]) -> Result<Journal> {
         let disk = &self.target.disk;
         let journal = Journal::create(disk, self.spool.next_journal(), head, records)?;
@@ -117,7 +117,8 @@ impl<'a> Transaction<'a> {
         Ok(journal)
     }
 
-    /// Changes OUT. After a failure that is as it was, unless the commit [has begun](Self::has_begun).
+    /// Replaces OUT. After a failure OUT is unchanged, unless the commit [has
+    /// begun](Self::has_begun).
     pub fn commit(&mut self) -> Result<()> {
         unsaved::check_no_dependents(&self.target.path, self.source, Some(&self.spool.path))?;
         match &mut self.method {
@@ -138,7 +139,7 @@ impl<'a> Transaction<'a> {
         self.has_begun
     }
 
-    /// Makes a commit durable, and lets go of the old files. A staging does so as it settles.
+    /// Makes a commit durable, and removes the old files. A staging does this in `settle` instead.
     pub fn complete(self) -> Result<()> {
         match self.method {
             Method::Rename(mut sink) => sink.commit(),

@@ -28,30 +28,30 @@ use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{self, ContentRef, Extent, Progress};
 use crate::text::{quoted, shown};
 
-/// The most that is on the disk twice.
+/// The bytes moved between syncs, and so the most data that is on the disk twice.
 const STRETCH: u64 = 32 << 20;
 
 pub(crate) struct Writer {
     sink: LocalSink,
     waiting: Arc<File>,
     length: u64,
-    /// Each with where its data starts, and how long that is.
+    /// Each tensor's spec, and the offset and length of its data in `waiting`.
     tensors: IndexMap<String, (Spec, u64, u64)>,
-    /// The process that made it.
+    /// The id of the process that created the writer.
     owner: u32,
-    /// `None` until finishing has begun.
+    /// The output files, or `None` until `finish` has begun.
     files: Option<Vec<NewFile>>,
 }
 
 struct NewFile {
     path: PathBuf,
     content: ContentRef,
-    /// How much of it is written and synced. That part is nowhere else.
+    /// The bytes written and synced so far. This file has the only copy of them.
     done: u64,
 }
 
 impl Writer {
-    /// With a `max_shard_size`, `path` is a folder.
+    /// A writer to the file `path`, or with a `max_shard_size` to a folder of shards.
     pub fn new(path: &Path, max_shard_size: Option<u64>) -> Result<Self> {
         let target = match max_shard_size {
             Some(_) => Target::new(path, max_shard_size, true)?,
@@ -72,7 +72,7 @@ impl Writer {
         })
     }
 
-    /// After a failure the writer is as it was before.
+    /// Appends a tensor. After a failure the writer is unchanged.
     pub fn add(&mut self, name: String, tensor: &Tensor, progress: Progress<'_>) -> Result<()> {
         if self.files.is_some() {
             return Err(Error::invalid("the Writer is partly closed, and takes no more tensors")
@@ -97,7 +97,7 @@ impl Writer {
         Ok(())
     }
 
-    /// This can be tried again if it fails.
+    /// Writes the output and renames it into place. It can be retried after a failure.
     pub fn finish(&mut self, metadata: Option<Metadata>, progress: Progress<'_>) -> Result<()> {
         if self.files.is_none() {
             self.files = Some(self.begin(metadata)?);
@@ -117,7 +117,8 @@ impl Writer {
         self.sink.commit()
     }
 
-    /// What a failed attempt leaves looks like rubbish to someone who needs the room.
+    /// Fails if a partly written file has lost data. A user who is freeing space after a failed
+    /// attempt may take it for junk.
     fn check_files(&self) -> Result<()> {
         let length = |file: &NewFile| file.path.metadata().map_or(0, |status| status.len());
         let lost = self.files.iter().flatten().find(|file| length(file) < file.done);
@@ -153,7 +154,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Gives the files to write.
+    /// Lays out the output, and returns the files to write.
     fn begin(&self, metadata: Option<Metadata>) -> Result<Vec<NewFile>> {
         let target = &self.sink.target;
         let version = Version { size: self.length, mtime: (0, 0), sample: None };
@@ -200,7 +201,7 @@ impl Drop for Writer {
     }
 }
 
-/// The nameless file. Unlike a source, it changes while it is read.
+/// The unnamed temporary file as a blob. Unlike a source, it changes while it is read.
 #[derive(Debug)]
 struct Waiting {
     file: Arc<File>,
@@ -230,7 +231,7 @@ impl Blob for Waiting {
     }
 }
 
-/// Frees the room of a range. False on a file system that cannot.
+/// Frees a range's disk space by punching a hole. False on a file system that cannot.
 #[cfg(target_os = "linux")]
 fn give_back(file: &File, offset: u64, length: u64) -> bool {
     use rustix::fs::{FallocateFlags, fallocate};

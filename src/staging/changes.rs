@@ -20,7 +20,7 @@ impl Changes {
             kept.extend(old_name);
             changes.note(old_name.map(|old| (old, &source.tensors[old])), name, &planned.tensor);
         }
-        // A tensor whose file has a problem is missing from the plan, but has not been removed.
+        // A tensor whose file has a problem is missing from `plan`, but has not been removed.
         let is_removed = |name: &&String| {
             !kept.contains(name.as_str()) && !plan.troubled.contains(name.as_str())
         };
@@ -34,8 +34,8 @@ impl Changes {
 }
 
 impl Interpretation {
-    /// Each tensor with the source tensor that it continues, which no other one does: the one
-    /// that its file began as, or else the one whose name it has taken.
+    /// Pairs each tensor with its predecessor in the source: the tensor that its file began as, or
+    /// else the one whose name it has taken. No source tensor is paired twice.
     pub fn lineage<'a>(
         &'a self,
         source: &'a Checkpoint,
@@ -69,7 +69,7 @@ impl Interpretation {
         Checkpoint { metadata, companions, ..source.derive(derived) }
     }
 
-    /// What to report once that has been written to `target`.
+    /// The outcome to report once the checkpoint has been written to `target`.
     pub fn outcome(&self, source: &Arc<Checkpoint>, target: &Target) -> Outcome {
         let planned = || self.tensors.values();
         let has_imports = planned().any(|planned| planned.is_import);
@@ -86,7 +86,7 @@ impl Interpretation {
 pub(crate) struct Pending {
     #[serde(flatten)]
     pub changes: Changes,
-    /// Whether OUT has all of it already.
+    /// Whether OUT already has all the staged changes.
     pub committed: bool,
     pub ignored: Vec<String>,
     pub problems: Vec<Problem>,

@@ -24,7 +24,7 @@ use crate::output::transaction::{Destination, Transaction};
 use crate::storage;
 use crate::tensor::content::Progress;
 
-/// The directory at one moment, and what it means.
+/// The staged files at one moment, and their interpretation as a checkpoint.
 pub(super) struct Snapshot {
     pub source: Arc<Checkpoint>,
     items: Vec<InputFile>,
@@ -39,12 +39,12 @@ pub(super) struct Snapshot {
     pub data: HashSet<u64>,
 }
 
-/// Which commit of a staging it is.
+/// Whether the staging continues after a commit, or ends with it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum CommitKind {
     Midway,
     Last,
-    /// The last, whose journal then stands as the record of a change in place.
+    /// The last commit, whose journal is kept as the record of a change in place.
     LastWithRecord,
 }
 
@@ -81,7 +81,7 @@ impl Staging {
         Ok(Snapshot { source, items, plan, changes, head, is_dirty, is_unfinished, edition, data })
     }
 
-    /// Whether OUT holds all that is staged. Its companions are the user's to edit from then on.
+    /// Whether OUT holds all that is staged. Later edits to OUT's companions are ignored.
     fn is_current(&self, snapshot: &Snapshot) -> Result<bool> {
         let is_untouched = snapshot.changes == Changes::default();
         Ok(match &snapshot.head.committed {
@@ -157,7 +157,7 @@ impl Staging {
         Ok(Pending { changes, committed, ignored: plan.ignored, problems: plan.problems })
     }
 
-    /// Lets other runs find this staging from its source, so that they do not replace that.
+    /// Registers this staging under its source files, so that other runs do not replace them.
     pub fn register(&self) -> Result<()> {
         let source = self.directory.lock().source.clone();
         let files = source.files_used().filter_map(|file| file.location().local_path());
@@ -194,8 +194,8 @@ impl Staging {
         self.is_in_place && self.journal.lock().head.committed.is_some()
     }
 
-    /// Ends the staging with no commit. One that is under way can then never take effect, so this
-    /// does not wait for it, or for the source.
+    /// Ends the staging without a commit, and keeps its changes. A commit in progress can then
+    /// never take effect, so this waits neither for it nor for the source.
     pub fn keep(&self) -> Result<Outcome> {
         self.await_releases();
         self.recorder().end_staging();
@@ -227,17 +227,18 @@ impl Staging {
         Ok(())
     }
 
-    /// The last commit, after which the spool is only fit to be removed.
+    /// Makes the last commit, after which the spool can only be removed.
     pub fn finish(&self, progress: Progress<'_>) -> Result<Outcome> {
         self.bring_up_to_date(CommitKind::Last, progress)
     }
 
-    /// The same. In place, it leaves a record as a conversion does, until the spool is removed.
+    /// Like [`Self::finish`], but in place it leaves a conversion record until the spool is
+    /// removed.
     pub fn finish_with_record(&self, progress: Progress<'_>) -> Result<Outcome> {
         self.bring_up_to_date(CommitKind::LastWithRecord, progress)
     }
 
-    /// A commit after which the staging goes on as it was.
+    /// Commits, and leaves the staging open for more changes.
     pub fn commit(&self, progress: Progress<'_>) -> Result<Outcome> {
         self.await_releases();
         self.bring_up_to_date(CommitKind::Midway, progress)
@@ -309,7 +310,7 @@ impl Staging {
         drop(directory);
         records.push(Record::Committed);
         let journal = transaction.record(head, &records)?;
-        // Once it has begun, settling tries the rest again and reports a failure.
+        // If the commit has begun, `settle` retries the rest and reports any failure.
         if let Err(error) = transaction.commit()
             && !transaction.has_begun()
         {
@@ -336,7 +337,7 @@ impl Staging {
         if self.is_folder_in_place() {
             undo(&self.spool, &self.target)?;
         }
-        // The next journal is judged by whether the output is still here, so it goes first.
+        // Remove the next journal first: recovery judges it by whether the output is still here.
         disk.remove_if_there(&self.spool.next_journal())?;
         disk.sync_folder(&self.spool.path)?;
         disk.remove_if_there(&self.spool.output())?;

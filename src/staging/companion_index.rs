@@ -11,19 +11,20 @@ use crate::error::Result;
 use crate::output::spool::record::{Base, StagedFile, Time, to_time};
 use crate::tensor::content::ContentRef;
 
-/// What the name of every companion begins with.
+/// The prefix of every companion's name.
 pub(crate) const TOP: &str = "/";
 
 pub(super) fn is_companion(name: &str) -> bool {
     name.starts_with(TOP)
 }
 
-/// `None` for one whose path is not UTF-8. That cannot be edited, and goes to the output as it is.
+/// A companion's name in the staging. `None` if its path is not UTF-8: such a file cannot be
+/// edited, and goes to the output unchanged.
 fn name_of(companion: &Companion) -> Option<Arc<str>> {
     Some(format!("{TOP}{}", companion.relative.to_str()?).into())
 }
 
-/// What the names in the same folder begin with.
+/// The folder part of `name`, up to and including its last slash.
 fn prefix_of(name: &str) -> &str {
     &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
 }
@@ -46,11 +47,11 @@ pub(super) type Seen = (u64, Time);
 
 /// What a directory knows of its companions, besides their entries.
 pub(super) struct CompanionIndex {
-    /// The source's. One that has no entry was removed.
+    /// The source's companions, by name. One that has no directory entry was removed.
     pub originals: HashMap<Arc<str>, Companion>,
     /// For each name that was changed since the last commit in place, what the source had there.
     pub seen: HashMap<Arc<str>, Option<Seen>>,
-    /// The prefix of each, and its number, so that listing a folder looks at no other.
+    /// Each companion's folder prefix and entry number, so that a listing scans only one folder.
     pub by_folder: BTreeSet<(Box<str>, u64)>,
 }
 
@@ -69,7 +70,7 @@ impl CompanionIndex {
         self.originals.get(name).and_then(|each| each.content.clone()).transpose()
     }
 
-    /// `None` unless the source has a file of this name.
+    /// The size and mtime of the source's companion `name`. `None` if it is absent or a folder.
     pub fn look_at(&self, name: &str) -> Option<Seen> {
         let file = untouched(self.originals.get(name)?);
         (!file.is_folder()).then_some((file.size, file.mtime))

@@ -14,15 +14,15 @@ use crate::storage::name_of;
 
 /// How the companions differ from the source's.
 pub(super) struct CompanionEdits {
-    /// By relative path.
+    /// The new or edited companions, by relative path.
     pub staged: Vec<(PathBuf, Edited)>,
     pub removed: Vec<PathBuf>,
-    /// The source's that something else changed after an earlier mount had staged a change to them.
+    /// The source's companions that were modified externally after a change to them was staged.
     pub overtaken: Vec<Companion>,
 }
 
 pub(super) struct Edited {
-    /// `None` for a folder.
+    /// The staged file, or `None` for a folder.
     pub file: Option<InputFile>,
     pub modified: SystemTime,
     pub mode: Option<u16>,
@@ -75,7 +75,8 @@ impl Interpretation {
         self.companions = Some(Companions { entries, removed, ..source.clone() }.into());
     }
 
-    /// A new file that is no tensor may have been meant for the model's folder.
+    /// Adds a hint about `companions/` to problems with files that look like companions, not
+    /// tensors.
     pub fn point_to_companions(&mut self, items: &[InputFile], has_companions: bool) {
         if self.problems.is_empty() {
             return;

@@ -43,8 +43,8 @@ impl Directory {
         Ok(CompanionEdits { staged, removed, overtaken })
     }
 
-    /// A journal can have a companion in a folder that the source has lost since, or remove a
-    /// folder in which the source has gained one. The folder then has to be there.
+    /// Recreates any missing parent folders of companions after a journal is replayed. The source
+    /// may since have lost such a folder, or gained a file in one that the journal removes.
     pub fn restore_folders(&mut self) {
         let prefixes: BTreeSet<_> =
             self.companions.by_folder.iter().map(|(prefix, _)| prefix.clone()).collect();
@@ -58,7 +58,7 @@ impl Directory {
         }
     }
 
-    /// The companions as they are to be once a commit in place has made `committed` of them.
+    /// The staged companions' state after a commit in place has written `committed`.
     pub fn rebased_companions(&self, committed: &Companions) -> HashMap<Arc<str>, StagedFile> {
         let all = self.files().filter(|(name, _)| is_companion(name));
         let mut files: HashMap<_, _> =
@@ -74,7 +74,8 @@ impl Directory {
         files
     }
 
-    /// Takes from `committed` the originals of those that `files` has as untouched again.
+    /// Updates the original companions after a commit in place. Those that the commit wrote come
+    /// from `committed`, and those that were already untouched keep their old original.
     pub fn rebase_companions(
         &mut self,
         committed: &Companions,

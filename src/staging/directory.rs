@@ -18,17 +18,19 @@ use crate::output::spool::record::{Base, Doubt, FileHistory, Record, StagedFile,
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Directory {
-    /// What the bases refer to: the mounted source, or what a commit in place has made of it.
+    /// The checkpoint that the files' bases refer to: the mounted source, or its replacement after
+    /// a commit in place.
     pub source: Arc<Checkpoint>,
     pub created: Time,
-    /// By a number that a file keeps until the daemon ends. Listings follow it, so that renames
-    /// during one neither repeat nor hide a file. Boxed, since a tree filled in order is half empty.
+    /// The entries, by a number that a file keeps until the daemon ends. Listings use this order,
+    /// so concurrent renames neither repeat nor hide a file. They are boxed because a B-tree filled
+    /// in order is half empty.
     pub entries: BTreeMap<u64, Box<DirectoryEntry>>,
     numbers: HashMap<Arc<str>, u64>,
     next_number: u64,
-    /// Orders writes and renames, and numbers the data files.
+    /// A logical clock that orders writes and renames, and numbers the data files.
     clock: u64,
-    /// Where the writes that are not yet synced wait.
+    /// The id of the page cache that holds unsynced writes, from `Disk::cache_name`.
     cache: String,
     /// Whether anything was written, renamed or removed since the last commit.
     pub is_dirty: bool,
@@ -36,31 +38,31 @@ pub(super) struct Directory {
     pub writing: BTreeSet<u64>,
     /// The files that have edits to sync.
     pub unsynced: BTreeSet<u64>,
-    /// The data of files that are gone, which the spool still has.
+    /// The data files that are no longer used, but not yet removed from the spool.
     pub orphans: Vec<u64>,
-    /// Rises whenever what the files mean may have changed.
+    /// A generation counter, which rises whenever the files' interpretation may have changed.
     pub edition: u64,
-    /// Those of the previews that are open.
+    /// The holds that open previews have on data files.
     pub holds: Holds,
     pub companions: CompanionIndex,
 }
 
 #[derive(Default)]
 pub(super) struct DirectoryEntry {
-    /// `None` for a file that was removed while open.
+    /// The file's name, or `None` if it was removed while open.
     pub name: Option<Arc<str>>,
     pub file: StagedFile,
-    /// The edits that the journal has not been told of.
+    /// The edited ranges that are not yet in the journal.
     pub unrecorded: RangeSet<u64>,
     /// Whether the kernel may have cached writes that never got here.
     has_stale_cache: bool,
-    /// Whether the journal on the disk may still have it in a state with safe edits.
+    /// Whether the journal on disk may still list the file's edits as synced and not in doubt.
     pub disk_may_vouch: bool,
     pub open: Option<Box<Open>>,
 }
 
 impl DirectoryEntry {
-    /// Returns false if the kernel may have cached writes that never got here.
+    /// Counts a new open handle. Returns false if the kernel's cached pages may be stale.
     pub fn add_handle(&mut self) -> bool {
         self.open.get_or_insert_default().handles += 1;
         !std::mem::take(&mut self.has_stale_cache)
@@ -75,8 +77,8 @@ impl DirectoryEntry {
         }
     }
 
-    /// The kernel reports a failed write once, to whichever process closes the file first, even a
-    /// reader. So its writers are told here.
+    /// Fails if a write has failed since the file was opened. The kernel reports that only once, to
+    /// whichever process closes the file first, even a reader, so writers are told here.
     pub fn check_writes(&self) -> Result<()> {
         self.open.as_ref().and_then(|open| open.failure.clone()).map_or(Ok(()), Err)
     }
@@ -87,10 +89,10 @@ impl DirectoryEntry {
 pub(super) struct Open {
     handles: u32,
     pub writers: u32,
-    /// Held from the first write until the last writer is gone.
+    /// The open data file, held from the first write until the last writer is gone.
     pub data: Option<Arc<File>>,
-    /// Kept so that generated text is made once and not for each read, and so that a commit in
-    /// place cannot change what the base of a removed file means.
+    /// The base's content, pinned so that generated text is not made again for each read, and so
+    /// that a commit in place cannot change the base of a removed file.
     base: Option<ContentRef>,
     /// When `close` was called, if that was since the last write.
     pub flushed: Option<std::time::Instant>,
@@ -166,8 +168,8 @@ impl Directory {
         self.entry(number)?.open.as_deref_mut().ok_or_else(|| Error::errno(libc::EBADF))
     }
 
-    /// Gives what the file had while open, if this was its last handle. Dropping that can close a
-    /// file, so it is left to the caller.
+    /// Releases a handle, and returns the open state if it was the last. The caller drops that
+    /// state, since doing so can close a file.
     pub fn remove_handle(&mut self, number: u64) -> Result<Option<Box<Open>>> {
         self.open_part(number)?.handles -= 1;
         let last = self.entry(number)?.open.take_if(|open| open.handles == 0);
@@ -181,7 +183,7 @@ impl Directory {
         }
     }
 
-    /// A base that cannot be had is left for the read to report.
+    /// Caches an open file's base content in its entry. An error is left for the read to report.
     pub fn pin_base(&mut self, number: u64) -> Result<()> {
         if self.entry(number)?.open.as_ref().is_some_and(|open| open.base.is_none()) {
             self.open_part(number)?.base = self.base(&self.entries[&number]).ok().flatten();
@@ -196,7 +198,8 @@ impl Directory {
         }
     }
 
-    /// Must follow every change to whether a file is synced or in doubt.
+    /// Updates `unsynced` and `disk_may_vouch` for a file. Must follow every change to whether it
+    /// is synced or in doubt.
     pub fn track(&mut self, number: u64) {
         let Ok(entry) = self.entry(number) else { return };
         entry.disk_may_vouch |= entry.file.has_safe_edits();

@@ -16,13 +16,13 @@ struct PendingSync {
 }
 
 impl Staging {
-    /// Makes one file durable, and the names of all.
+    /// Syncs one file's data, and then the journal.
     pub fn sync_file(&self, number: u64) -> Result<()> {
         self.sync_files(|_| vec![number])?;
         self.directory.lock().entry(number)?.check_writes()
     }
 
-    /// Makes every closed file durable, and the names of all.
+    /// Syncs the data of every closed file, and then the journal.
     pub fn sync(&self) -> Result<()> {
         self.sync_files(|directory| Vec::from_iter(&directory.unsynced - &directory.writing))
     }
@@ -68,7 +68,8 @@ impl Staging {
         synced.inspect_err(|error| self.note_lost_writes(waiting.number, error))
     }
 
-    /// The kernel reports a failed write-back once, and may have dropped the pages.
+    /// Marks a file as failed after a sync error. The kernel reports a failed write-back only once,
+    /// and may have dropped the pages.
     fn note_lost_writes(&self, number: u64, error: &Error) {
         let mut recorder = self.recorder();
         let mut directory = self.directory.lock();
@@ -81,8 +82,8 @@ impl Staging {
         let _ = recorder.update(number, |file| file.unsynced = false);
     }
 
-    /// The journal on the disk must stop needing a data file before it goes. What is left behind
-    /// here is swept up by the next commit or resume.
+    /// Deletes the unused data files that no preview holds, after syncing the journal so that it no
+    /// longer refers to them. The next commit or resume removes any that are left.
     pub(super) fn remove_orphans(&self, mut recorder: Recorder<'_>) {
         let mut directory = self.directory.lock();
         let all = std::mem::take(&mut directory.orphans).into_iter();

@@ -56,7 +56,7 @@ impl StagedFile {
         !self.edits.is_empty() && !self.unsynced && self.history.doubt.is_none()
     }
 
-    /// Takes on a later state, whose edits add to these. Returns the history that it had.
+    /// Replaces this state with `later`, keeping the edits of both. Returns the previous history.
     pub fn advance(&mut self, later: Self) -> FileHistory {
         let earlier = std::mem::replace(self, later);
         let added = std::mem::replace(&mut self.edits, earlier.edits);
@@ -82,7 +82,8 @@ pub(super) struct Overlay {
     pub base: ContentRef,
     pub edits: Arc<RangeSet<u64>>,
     pub path: PathBuf,
-    /// Kept only while the file is open: there can be more staged files than descriptors.
+    /// The open data file. It is kept only while the staged file is open, since there can be more
+    /// staged files than descriptors.
     pub handle: Option<Arc<File>>,
 }
 

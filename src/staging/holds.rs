@@ -1,4 +1,4 @@
-//! The data files that open previews need as they are.
+//! Pinning the data files that open previews read, so that they are not changed or removed.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};

@@ -1,4 +1,4 @@
-//! What a directory of files means as a checkpoint. Whatever is in doubt is a problem.
+//! Interpreting a directory of files as a checkpoint. Anything ambiguous is reported as a problem.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -48,7 +48,7 @@ pub(super) struct Planned {
 pub(super) struct Interpretation {
     pub tensors: BTreeMap<String, Planned>,
     pub metadata: Metadata,
-    /// `None` if they are the source's.
+    /// The edited companions, or `None` if the source's are unchanged.
     pub companions: Option<Arc<Companions>>,
     pub ignored: Vec<String>,
     pub warnings: Vec<String>,
@@ -317,7 +317,7 @@ fn from_npy(
     Ok(tensor.cast(*dtype))
 }
 
-/// Two lines, each after `indent`.
+/// Formats a problem and its hint as two lines, each prefixed with `indent`.
 pub(super) fn describe(Problem { file, cause, cure }: &Problem, indent: &str) -> String {
     format!("{indent}{}: {cause}\n{indent}  hint: {cure}", printable(file))
 }

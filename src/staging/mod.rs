@@ -44,19 +44,20 @@ pub(crate) struct Staging {
     /// Whether a commit replaces the source itself.
     is_in_place: bool,
     pub spool: Spool,
-    /// Shared by the calls that begin a change, and held alone by a commit.
+    /// Locked for reading by calls that begin a change, and for writing by a commit.
     gate: RwLock<()>,
-    /// Shared by writes and held alone by a truncation, which would cut off a write in flight.
+    /// Locked for reading by writes, and for writing by a truncation, which would otherwise cut off
+    /// a write in progress.
     resizing: RwLock<()>,
-    /// The kernel reports a failed write-back to only one sync, so they take turns.
+    /// Serializes syncs, since the kernel reports a failed write-back to only one of them.
     syncing: Mutex<()>,
     /// Held, through a [`recorder::Recorder`], by whatever changes a file.
     journal: Mutex<Journal>,
-    /// Never held during I/O, so that a stalled disk stalls no listing.
+    /// The files in memory. Never locked during I/O, so that a stalled disk stalls no listing.
     directory: Mutex<Directory>,
     /// Signalled when a writer lets go of a file.
     released: Condvar,
-    /// Set with the journal held. From then on every change is refused.
+    /// Whether the staging has ended and refuses all changes. Set with the journal locked.
     has_ended: AtomicBool,
 }
 

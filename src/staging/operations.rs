@@ -1,4 +1,4 @@
-//! What the calls of an ordinary directory do to the names in a staging.
+//! Directory operations on a staging: lookup, listing, reading, creating, renaming and removing.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,11 +11,11 @@ use crate::output::spool::record::{Record, StagedFile, from_time, to_time};
 use crate::tensor::content::ContentRef;
 
 pub(crate) struct Status {
-    /// `None` once it has been removed.
+    /// The file's name, or `None` once it has been removed.
     pub name: Option<Arc<str>>,
     pub is_folder: bool,
     pub size: u64,
-    /// `None` until it has been set.
+    /// The permission bits, or `None` if they were never set.
     pub mode: Option<u16>,
     pub modified: SystemTime,
 }
@@ -29,8 +29,8 @@ impl Staging {
         self.directory.lock().find(name).ok()
     }
 
-    /// Of the files of the folder whose names begin with `prefix`, the first whose number is at
-    /// least `number`.
+    /// The next entry for a listing: the first file in the folder `prefix` whose number is at least
+    /// `number`.
     pub fn next_from(&self, prefix: &str, number: u64) -> Option<(Arc<str>, u64)> {
         let directory = self.directory.lock();
         if is_companion(prefix) {
@@ -89,7 +89,7 @@ impl Staging {
 
     pub fn rename(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
         let (_gate, number) = (self.gate.read(), self.directory.lock().find(from)?);
-        // As between two file systems, which makes `mv` copy.
+        // `EXDEV` makes `mv` fall back to copying, as between two file systems.
         if is_companion(from) != is_companion(to) || self.status(number)?.is_folder {
             return Err(Error::errno(libc::EXDEV));
         }

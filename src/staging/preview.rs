@@ -29,9 +29,10 @@ pub(crate) struct Preview {
 }
 
 impl Staging {
-    /// A number that changes whenever the preview may have.
+    /// The directory's generation counter, which changes whenever the preview may have changed.
     pub fn edition(&self) -> u64 {
-        // The kernel tells of a `close` after it has returned, and of a `munmap` with no warning.
+        // The kernel reports a `close` only after it has returned, and a `munmap` with no flush
+        // first. So wait briefly for pending releases.
         let mut directory = self.directory.lock();
         let is_closing = directory.writing.iter().any(|number| {
             let flushed = directory.entries[number].open.as_ref().and_then(|open| open.flushed);
@@ -46,7 +47,7 @@ impl Staging {
     pub fn preview(&self) -> Result<Preview> {
         let mut snapshot = self.snapshot()?;
         let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
-        // Only what follows from the staged files, since nothing else makes a new edition.
+        // Check only what depends on the staged files, since nothing else changes the edition.
         let lay_out = || {
             let format = self.target.format;
             if self.target.is_folder() {
@@ -67,7 +68,8 @@ impl Staging {
         Ok(Preview { claim: Claim { edition: snapshot.edition, data: data.into() }, result })
     }
 
-    /// Fails with `ESTALE` if the data may have changed since the preview was made.
+    /// Pins a preview's data files. Fails with `ESTALE` if the data may have changed since the
+    /// preview was made.
     pub fn hold(&self, claim: &Claim) -> Result<Arc<Hold>> {
         let mut directory = self.directory.lock();
         if directory.edition != claim.edition && !claim.data.is_empty() {
@@ -76,7 +78,7 @@ impl Staging {
         Ok(directory.holds.take(claim))
     }
 
-    /// Gives a file that is open for writing a data file of its own, if its present one is held.
+    /// Copy-on-write: moves a file's edits to a new data file if a preview holds the current one.
     pub(super) fn leave_held_data(&self, number: u64) -> Result<()> {
         if self.held_edits(number)?.is_none() {
             return Ok(());
@@ -87,7 +89,7 @@ impl Staging {
         let mut directory = self.directory.lock();
         let new = directory.tick();
         let claim = Claim { edition: directory.edition, data: Arc::new([new].into()) };
-        // Until the journal has it, a commit would sweep it up as left over.
+        // Hold the new data file, or a commit would remove it as unused before the journal has it.
         let _hold = directory.holds.take(&claim);
         drop(directory);
         if !edits.is_empty() {

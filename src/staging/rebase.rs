@@ -18,7 +18,8 @@ use crate::tensor::content::ContentRef;
 const MAX_TEXT: u64 = 4096;
 
 impl Staging {
-    /// What the new `source` has is referred to; the rest is copied into the spool.
+    /// Describes the staged files relative to the new `source`. Data that it lacks is copied into
+    /// the spool.
     pub(super) fn rebase(
         &self,
         items: &[InputFile],
@@ -31,7 +32,8 @@ impl Staging {
         let mut copies = Vec::new();
         for item in items {
             let mut file = self.directory.lock().named(&item.name)?.file.clone();
-            // It is a name in the old source, which may now be another tensor's.
+            // `partner` names a tensor of the old source, and that name may now be another
+            // tensor's.
             file.history.partner = None;
             let needs_old_source = file.base_length > 0;
             file.base = match tensors.get(&item.name) {
@@ -58,7 +60,7 @@ impl Staging {
             }
             files.insert(item.name.clone(), file);
         }
-        // After all are written, so that the file system can store them together.
+        // Sync only after all are written, so that the file system can batch the work.
         for path in &copies {
             File::open(path)
                 .and_then(|file| self.disk().sync_data(&file))
@@ -69,7 +71,7 @@ impl Staging {
     }
 }
 
-/// The sidecar or the metadata of `source` that reads as `item` does.
+/// The generated sidecar or metadata file of `source` that has the same bytes as `item`, if any.
 fn generated_base(item: &InputFile, source: &Checkpoint) -> Option<Base> {
     let base = match &*item.name {
         metadata::FILE_NAME => Base::Metadata,

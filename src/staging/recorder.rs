@@ -13,20 +13,20 @@ use crate::output::spool::record::{Record, StagedFile};
 use crate::output::spool::recovery;
 use crate::storage::folder_of;
 
-/// While one exists, nobody else changes a file. What its holder has checked therefore stays true.
+/// The exclusive right to change staged files, so what its holder has checked stays true.
 pub(super) struct Recorder<'a> {
     staging: &'a Staging,
     pub journal: MutexGuard<'a, Journal>,
 }
 
 impl Staging {
-    /// For work that may follow the staging's end, such as the last sync.
+    /// Locks the journal even if the staging has ended, for work such as the last sync.
     pub(super) fn recorder(&self) -> Recorder<'_> {
         Recorder { staging: self, journal: self.journal.lock() }
     }
 
-    /// After a signal the kernel can still send changes. They fail, so that none is acknowledged
-    /// and then lost.
+    /// Locks the journal for a change, or fails if the staging has ended. The kernel can still send
+    /// changes after a signal, and none may be acknowledged and then lost.
     pub(super) fn begin_change(&self) -> Result<Recorder<'_>> {
         let recorder = self.recorder();
         if self.has_ended.load(Relaxed) { Err(Error::errno(libc::ENOTCONN)) } else { Ok(recorder) }
@@ -49,7 +49,8 @@ impl Recorder<'_> {
         self.staging.directory.lock().apply(record)
     }
 
-    /// So that a later mount can tell whether someone else has changed it since.
+    /// Journals a companion's original size and mtime, so that a later mount can detect outside
+    /// changes.
     fn record_original(&mut self, name: &Arc<str>) -> Result<()> {
         let directory = self.staging.directory.lock();
         if directory.companions.seen.contains_key(name) {
@@ -60,7 +61,7 @@ impl Recorder<'_> {
         self.record(Record::Seen { name: name.clone(), file })
     }
 
-    /// Changes a file, and tells the journal of the writes to it since it last heard.
+    /// Applies `change` to a file, and journals its new state with any unrecorded writes.
     pub fn update(&mut self, number: u64, change: impl FnOnce(&mut StagedFile)) -> Result<()> {
         let mut directory = self.staging.directory.lock();
         let entry = directory.entry(number)?;
@@ -80,7 +81,7 @@ impl Recorder<'_> {
         self.journal.sync()
     }
 
-    /// The journal that a commit wrote counts only once the new OUT is durable.
+    /// Makes a commit's `journal.next` the current journal, after making the new OUT durable.
     pub fn promote_journal(&mut self) -> Result<()> {
         let Staging { spool, target, .. } = self.staging;
         let current = spool.journal();
@@ -98,8 +99,9 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    /// Must come before any change to the bytes of a file's data. After a power cut the journal
-    /// could otherwise vouch for bytes that are gone.
+    /// Syncs the journal if its copy on disk may still list this file's edits as safe. Call it
+    /// before changing the data file, or after a power cut the journal could describe bytes that
+    /// are gone.
     pub fn prepare_to_overwrite(&mut self, number: u64) -> Result<()> {
         if self.staging.directory.lock().entry(number)?.disk_may_vouch {
             self.sync()?;

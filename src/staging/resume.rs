@@ -1,4 +1,4 @@
-//! Taking a spool: a new one, or what an earlier daemon left.
+//! Starting a staging, in a new spool or by resuming one that an earlier daemon left.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ pub(crate) struct LeftChanges {
 }
 
 impl LeftChanges {
-    /// `is_applied` says that whatever it has committed is in the source now.
+    /// Fails if these options forbid resuming `left`. `is_applied` says that whatever `left` has
+    /// committed is in the source now.
     fn check(self, left: &LeftJournal, out: &Path, is_applied: bool) -> Result<()> {
         let name = shown(out);
         if self.no_resume && is_applied && is_in_source(left) {
@@ -71,7 +72,8 @@ fn is_in_source(left: &LeftJournal) -> bool {
 }
 
 impl Staging {
-    /// `edits` are those that made `source` of what was opened.
+    /// Locks the spool, and starts or resumes a staging. `edits` are those already applied to
+    /// `source`.
     pub fn start(
         source: &Arc<Checkpoint>,
         edits: &[Edit],
@@ -178,8 +180,8 @@ impl Staging {
         Ok(staging)
     }
 
-    /// A crash can leave the data of a file in doubt short or missing. The rest is made to read as
-    /// zeros, so that its owner can look at what there is.
+    /// Pads with zeros any data file in doubt that a crash left short or missing, so that the user
+    /// can read what survived.
     fn fill_out_lost_data(&self) -> Result<()> {
         let directory = self.directory.lock();
         let files = directory.files().map(|(_, entry)| &entry.file);
@@ -244,7 +246,8 @@ fn other_edits(spool: &Spool, edits: &[Edit]) -> Error {
         .with_hint(format!("mount with {edits} to resume them, or give --discard to drop them"))
 }
 
-/// The daemon that had the spool until now may have committed after we opened the source.
+/// Fails if OUT is no longer the source that was opened. The daemon that had the spool until now
+/// may have committed after we opened the source.
 fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
     let now = Stamp::of(&target.path)?;
     if now.is_absent() || head.our_output(true) == Some(now) {
@@ -273,9 +276,11 @@ fn begin(spool: &Spool, target: &Target, head: Head) -> Result<Journal> {
     Ok(journal)
 }
 
-/// Links the staged data under its names, so that it can be used without the source.
+/// The error for changes that were staged over a different source. It also symlinks the staged data
+/// under its file names, so that the data can be used without that source.
 fn other_source(spool: &Spool, target: &Target, records: &[Record]) -> Error {
-    // With no source, records about its untouched files fail. Such a file still displaces another.
+    // With no source, records about its untouched files fail, but a failed rename must still remove
+    // the file that it replaced.
     let mut directory = Directory::new(&Checkpoint::empty().into(), (0, 0));
     for record in records {
         if let (Err(_), Record::Rename { to, .. }) = (directory.apply(record.clone()), record) {

@@ -21,7 +21,8 @@ pub(crate) struct NewAttributes {
 }
 
 impl Staging {
-    /// Returns false if the kernel may have cached writes that never got here.
+    /// Opens a file. Returns false if the kernel's cached pages may hold writes that never got
+    /// here.
     pub fn open(&self, number: u64, for_writing: bool) -> Result<bool> {
         if !for_writing {
             return Ok(self.directory.lock().entry(number)?.add_handle());
@@ -41,7 +42,8 @@ impl Staging {
         Ok(is_cache_good)
     }
 
-    /// `is_write_back` says that the kernel has already told the writer that this succeeded.
+    /// Writes `bytes` at `offset`. `is_write_back` says that the kernel has already told the writer
+    /// that this succeeded.
     pub fn write(&self, number: u64, offset: u64, bytes: &[u8], is_write_back: bool) -> Result<()> {
         let is_own = self.leave_held_data(number);
         let _resizing = self.resizing.read();
@@ -172,7 +174,8 @@ impl Staging {
         Ok(())
     }
 
-    /// A writer's `close`, or one of several: it may have duplicated or mapped its descriptor.
+    /// Handles a writer's `close`, by journaling its writes and reporting any failure. This may not
+    /// be the last one, since a descriptor can be duplicated or mapped.
     pub fn flush(&self, number: u64) -> Result<()> {
         let mut recorder = self.begin_change()?;
         recorder.update(number, |_| {})?;
@@ -217,8 +220,9 @@ impl Staging {
         recorded
     }
 
-    /// An unmount can drop the kernel's notice that a file was closed just before it. A forced one
-    /// also cuts off files that are really open, so `is_unused` has to confirm that none is.
+    /// Closes recently flushed files, since an unmount can drop the kernel's release request for
+    /// them. A forced unmount also cuts off files that are really open, so `is_unused` has to
+    /// confirm that none is.
     pub fn close_flushed(&self, is_unused: impl FnOnce() -> bool) {
         let is_recent = |open: &mut Open| open.flushed.is_some_and(|at| at.elapsed().as_secs() < 2);
         if self.directory.lock().writing.is_empty() {
@@ -236,7 +240,8 @@ impl Staging {
         }
     }
 
-    /// The kernel tells of a `close` only after it has returned, so give that time to arrive.
+    /// Waits up to a second for writers to release their files. The kernel sends a release only
+    /// after `close` has returned.
     pub fn await_releases(&self) {
         let is_writing = |directory: &mut Directory| !directory.writing.is_empty();
         let patience = Duration::from_secs(1);

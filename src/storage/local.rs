@@ -16,20 +16,20 @@ use super::version::Version;
 use crate::error::{Context, Error, Kind, Result};
 use crate::text::shown;
 
-/// A `pread` from the cache takes about as long as copying this many bytes.
+/// The cost of a `pread` from the page cache, as the number of bytes that take as long to copy.
 pub(crate) const FILE_REQUEST: u64 = 8 << 10;
 
 pub(crate) fn at(path: impl Into<PathBuf>) -> Location {
     Location { store: Arc::new(LocalStore), path: path.into() }
 }
 
-/// A file that is already open, and is known as `path`.
+/// Wraps an open file as a blob whose location is `path`.
 pub(crate) fn adopt(handle: File, path: &Path) -> Result<BlobRef> {
     let status = regular_status(&handle, path)?;
     Ok(HeldFile::blob(handle, &status, at(absolute(path).unwrap_or_else(|_| path.to_owned()))))
 }
 
-/// A file that is not looked at until it is read, and must then have this `version`.
+/// A blob that opens `path` only when read, and fails unless the file then has this `version`.
 pub(crate) fn expect(path: PathBuf, version: Version) -> BlobRef {
     Arc::new(ReopenedFile { location: at(path), version, identity: None })
 }
@@ -180,9 +180,9 @@ impl Blob for ReopenedFile {
     }
 }
 
-/// Not mmap, which gives zeros or SIGBUS once a file is truncated. A writer moves the mtime before
-/// it changes a byte, so checking after the read vouches for what was read. Only a store to a page
-/// that is already writable in a shared mapping leaves no trace.
+/// Reads with `pread`, then checks that the file is unchanged. (mmap would give zeros or SIGBUS
+/// after a truncation.) A writer updates the mtime before it changes a byte, so checking afterwards
+/// validates the read. Only a store to an already writable page of a shared mapping goes unnoticed.
 fn read_checked(blob: &dyn Blob, handle: &File, offset: u64, buffer: &mut [u8]) -> Result<()> {
     let read = handle.read_exact_at(buffer, offset);
     check_version(blob, handle)?;
@@ -254,7 +254,7 @@ pub(crate) fn open_to_keep(options: &OpenOptions, path: &Path) -> io::Result<Fil
         Ok(file) => file.as_raw_fd() as u64 > soft / 2,
         Err(cause) => cause.raw_os_error() == Some(libc::EMFILE),
     };
-    // macOS reports no maximum, and refuses to be given none.
+    // macOS reports no hard limit, but rejects an unlimited soft limit.
     limit.current = limit.maximum.or(Some(soft.saturating_mul(4)));
     if is_near && setrlimit(Resource::Nofile, limit).is_ok() {
         return opened.or_else(|_| options.open(path));

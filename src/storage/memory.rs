@@ -95,7 +95,7 @@ impl Blob for Object {
         if is_same { Ok(()) } else { Err(Error::errno(libc::EIO)) }
     }
 
-    // As dear as a network, so that strided reads are cut up in another way than for a file.
+    // As costly as a network request, so that strided reads are split differently than for a file.
     fn request_cost(&self) -> u64 {
         1 << 20
     }

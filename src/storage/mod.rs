@@ -1,6 +1,6 @@
 //! Where bytes are kept. Nothing above this module knows which kind of storage it reads.
 
-// Without remote sources, what only they use is left unused.
+// Some items are used only by remote sources.
 #![cfg_attr(not(feature = "remote"), allow(dead_code))]
 
 pub(crate) mod cache;
@@ -80,7 +80,7 @@ pub(crate) fn public_name(source: &Path) -> Result<String> {
     })
 }
 
-/// Python's `pathlib` makes `hf:/org/name` of `hf://org/name`.
+/// Rejects a URL that lost a slash: Python's `pathlib` turns `hf://org/name` into `hf:/org/name`.
 fn check_not_mangled(source: &Path) -> Result<()> {
     let text = source.to_string_lossy();
     match text.split_once(":/") {

@@ -21,7 +21,7 @@ pub(crate) struct Mount {
     pub file_system: String,
     pub source: PathBuf,
     pub owner: Option<u32>,
-    /// Which for one of ours means that it has no staging.
+    /// Whether it is mounted read-only. A read-only safetfs mount has no staging.
     pub is_read_only: bool,
 }
 
@@ -43,7 +43,8 @@ pub(crate) fn means_dead(code: Option<i32>) -> bool {
     matches!(code, Some(libc::ENOTCONN | libc::ECONNABORTED))
 }
 
-/// The kernel's settings for one mounted file system. They go with it, once no file of it is open.
+/// The sysfs folder with a mount's settings, such as read-ahead. It disappears once the file system
+/// is unmounted and none of its files is open.
 pub(crate) fn settings_of(device: &str) -> PathBuf {
     Path::new("/sys/class/bdi").join(device)
 }
@@ -74,7 +75,8 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     })
 }
 
-/// The table writes a space, a tab, a newline or a backslash as `\` and three octal digits.
+/// Decodes a path from the table, where a space, tab, newline or backslash is written as `\` and
+/// three octal digits.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|&byte| byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();
@@ -86,7 +88,8 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-/// `path` as the table would have it. Canonicalizing it whole would fail on a dead mount.
+/// Resolves `path` to the form that the mount table uses. `canonicalize` would fail on a dead
+/// mount.
 pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
     Ok(paths::hops(&paths::absolute(path)?).last().unwrap_or_default())
 }
@@ -102,7 +105,8 @@ pub(crate) fn is_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
     }
 }
 
-/// The same, or on a FUSE mount that the table lacks: a detached one, or one in another namespace.
+/// Whether a file is on a safetfs mount, or on a FUSE mount that the table lacks because it is
+/// detached or in another namespace.
 #[cfg(feature = "python")]
 pub(crate) fn may_be_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
     const FUSE: i128 = 0x6573_5546;
@@ -114,13 +118,13 @@ pub(crate) fn may_be_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
     }
 }
 
-/// The topmost mount at a located path.
+/// The topmost mount at `point`, a path that [`locate`] has resolved.
 pub(crate) fn at(point: &Path) -> Option<Mount> {
     all().into_iter().rfind(|mount| mount.point == point)
 }
 
-/// The mount that `point` is sure to lead to, judging by the table alone. A path in the table has no
-/// symlinks, unless another mount has since covered one of its folders.
+/// The mount that `point` is sure to lead to, judging by the table alone. A path in the table has
+/// no symlinks, unless another mount has since covered one of its folders.
 fn plainly_at<'a>(table: &'a [Mount], point: &Path) -> Option<&'a Mount> {
     let mount = table.iter().rfind(|mount| mount.point == point)?;
     let parent = |child: &&Mount| table.iter().find(|mount| mount.id == child.parent);

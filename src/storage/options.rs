@@ -7,7 +7,7 @@ use crate::format::size::parse_cache_size;
 
 const DEFAULT_CACHE_SIZE: u64 = 20_000_000_000;
 
-/// Whatever is not given here is taken from the environment.
+/// Options for remote sources. Any that is unset is taken from the environment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RemoteOptions {
     pub anonymous: bool,
@@ -21,7 +21,7 @@ impl RemoteOptions {
         self.anonymous || is_switched_on("SAFETFS_ANONYMOUS")
     }
 
-    /// Absolute, since a daemon leaves the folder that it was started in.
+    /// The cache folder. The path is absolute, since a daemon changes its working directory.
     pub fn cache_folder(&self) -> Result<PathBuf> {
         let chosen = self.cache.clone().or_else(|| path_variable("SAFETFS_CACHE"));
         let folder = chosen.or_else(|| Some(cache_home()?.join("safetfs"))).ok_or_else(|| {
@@ -42,13 +42,14 @@ impl RemoteOptions {
     }
 }
 
-/// A variable that is empty counts as one that is not set.
+/// Reads an environment variable, treating an empty one as unset.
 pub(super) fn variable(name: &str) -> Option<String> {
     let value = std::env::var(name).ok()?;
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// A leading `~` is the home folder: service files and `.env` files leave it unexpanded.
+/// Reads a path from an environment variable. A leading `~` is expanded, since service files and
+/// `.env` files leave it as it is.
 pub(super) fn path_variable(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
     match path.strip_prefix("~") {

@@ -1,4 +1,4 @@
-//! Opening many things over a network, where each is mostly a wait.
+//! A parallel map that hides network latency when many remote files are opened.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -6,8 +6,8 @@ use crate::error::Result;
 
 const THREADS: usize = 32;
 
-/// What `work` gives for each item, in order, or the error of the first that fails. If they are
-/// remote, several are worked on at once.
+/// Maps `work` over `items`, on several threads if they are remote. Returns the results in order,
+/// or the first error.
 pub(crate) fn map_overlapping<T: Sync, R: Send>(
     items: &[T],
     are_remote: bool,

@@ -29,8 +29,8 @@ impl PathState {
         }
     }
 
-    /// Whether both are files that agree in all but their time, as a copy does with its original.
-    /// So may two files that differ in only a few bytes.
+    /// Whether both are files with the same size and sample, ignoring mtime, as a copy and its
+    /// original are. Files that differ in only a few bytes can match too.
     pub fn is_like(&self, other: &Self) -> bool {
         matches!((self, other), (Self::File(one), Self::File(other))
             if (one.size, &one.sample) == (other.size, &other.sample))

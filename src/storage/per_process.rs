@@ -3,8 +3,8 @@
 //! A child has none of its parent's threads, and must not use its connections or wait for its
 //! locks. So it leaves the parent's value untouched, and never frees it.
 //!
-//! Every lock that outlasts a call from Python is therefore in a [`PerProcess`]. A value that is set
-//! only once needs no lock: it is in a `OnceBox`, where no thread ever waits for another.
+//! Every lock that outlasts a call from Python is therefore in a [`PerProcess`]. A value that is
+//! set only once needs no lock: it is in a `OnceBox`, where no thread ever waits for another.
 
 use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
@@ -54,13 +54,14 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// A random number. A forked child would repeat those of a generator that its parent had seeded.
+/// A random number that is safe across `fork`. With a seeded generator, a child would repeat its
+/// parent's numbers.
 pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
-/// The locks here are the standard library's. Those of `parking_lot` share one table, which a
-/// `fork` could leave locked.
+/// Locks a standard mutex, ignoring poisoning. `parking_lot` is avoided here because its locks
+/// share one global table, which a `fork` could leave locked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,17 +7,17 @@ use rustix::fs::StatVfs;
 
 /// The space of one file system at one moment, in bytes.
 pub(crate) struct Space {
-    /// Zero if it has none.
+    /// The file system id, or zero if it has none.
     id: u64,
     pub size: u64,
-    /// What any user may fill.
+    /// The free bytes available to any user.
     pub available: u64,
-    /// What this process may fill, which for root is more.
+    /// The free bytes available to this process, which for root include the reserved blocks.
     pub free: u64,
 }
 
 impl Space {
-    /// `None` on a file system that does not say.
+    /// The space of the file system at `path`, or `None` if it does not report any.
     pub fn at(path: &Path) -> Option<Self> {
         Self::new(&rustix::fs::statvfs(path).ok()?)
     }
@@ -35,8 +35,8 @@ impl Space {
         (size > 0).then_some(Self { id: status.f_fsid, size, available, free })
     }
 
-    /// Whether freeing some of one frees some of the other. A container's overlay and a btrfs
-    /// subvolume have ids of their own, so only their figures give them away.
+    /// Whether both draw on the same disk space. A container's overlay and a btrfs subvolume have
+    /// their own ids, so they are matched by their size and free space.
     pub fn is_same(&self, other: &Self) -> bool {
         (self.id != 0 && self.id == other.id)
             || (self.size == other.size && self.free.abs_diff(other.free) < self.size / 1000)

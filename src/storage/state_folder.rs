@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
 
-/// Creates it if need be. `None` if there is no place for it.
+/// The user's state folder, created if missing. `None` if no location is usable.
 pub(crate) fn state_folder() -> Option<PathBuf> {
     places().find(|folder| {
         DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok() && is_ours(folder)
     })
 }
 
-/// Those that earlier runs have made.
+/// The state folders that earlier runs have created.
 pub(crate) fn existing_state_folders() -> impl Iterator<Item = PathBuf> {
     places().filter(|folder| is_ours(folder))
 }
 
-/// The best comes first.
+/// The candidate locations, in order of preference.
 fn places() -> impl Iterator<Item = PathBuf> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
     let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
@@ -29,7 +29,8 @@ fn places() -> impl Iterator<Item = PathBuf> {
     state.map(|state| state.join("safetfs")).into_iter().chain([fallback])
 }
 
-/// Under sudo, HOME can be someone else's; in /tmp, anyone could have made the folder first.
+/// Whether `path` is a folder that this user owns. Under sudo, HOME can be someone else's; in /tmp,
+/// anyone could have made the folder first.
 fn is_ours(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw())
 }

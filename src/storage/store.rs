@@ -18,10 +18,11 @@ pub(crate) type BlobRef = Arc<dyn Blob>;
 
 /// One version of a file or an object.
 pub(crate) trait Blob: fmt::Debug + Send + Sync {
-    /// Absolute. Its last part is not resolved: in a Hugging Face cache it names the symlink.
+    /// The blob's absolute location. Its last component is not resolved, so in a Hugging Face cache
+    /// it names the symlink.
     fn location(&self) -> &Location;
 
-    /// As it was when opened.
+    /// The file's version when it was opened.
     fn version(&self) -> &Version;
 
     /// Fills all of `buffer` with bytes of that version, or fails.
@@ -33,7 +34,7 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
     /// What one read costs besides its bytes, as the number of bytes that take as long.
     fn request_cost(&self) -> u64;
 
-    /// Advice that it will be read mostly from start to end.
+    /// Hints that the blob will be read mostly sequentially.
     fn expect_reads_in_order(&self) {}
 
     /// Whether its reads wait for a network, and so are worth announcing with [`Blob::expect`].
@@ -41,56 +42,56 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
         false
     }
 
-    /// Starts on a range that will soon be read, as one of `total` bytes that will. It never waits.
+    /// Starts prefetching `range`, as part of a job of `total` bytes. It never blocks.
     fn expect(&self, _range: Range<u64>, _total: u64) -> Vec<Arc<dyn Arrival>> {
         Vec::new()
     }
 
-    /// Whether the tag in its version tells it only from other versions at the same address.
+    /// Whether its version tag is unique only among files at the same URL.
     fn has_weak_tag(&self) -> bool {
         false
     }
 
-    /// Where other programs can fetch it. That holds no secret.
+    /// The URL at which other programs can fetch it. It holds no secret.
     fn url(&self) -> Option<String> {
         None
     }
 
-    /// What the cache calls its blocks.
+    /// The key of its blocks in the cache.
     fn cache_key(&self) -> Option<&str> {
         None
     }
 
-    /// How much the cache that keeps them can hold.
+    /// The size limit of the cache that holds its blocks.
     fn cache_size(&self) -> u64 {
         0
     }
 
-    /// For a local file that is held open, so that the kernel can map or copy it.
+    /// The descriptor of a local file that is held open, so that the kernel can map or copy it.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    /// The inode number of that file when it was opened.
+    /// The inode number of a held local file, as it was when opened.
     fn inode(&self) -> Option<u64> {
         None
     }
 }
 
-/// Bytes that are on their way. They are given up once nobody holds this.
+/// A handle to a prefetch in progress. Dropping the last handle cancels it.
 pub(crate) trait Arrival: Send + Sync {
-    /// Hurries them, and returns false if they are still on their way after `limit`. A failure is
-    /// left for the read to report.
+    /// Makes the prefetch urgent and waits for it. Returns false if it has not finished within
+    /// `limit`. A failure is left for the read to report.
     fn wait(self: Arc<Self>, limit: Duration) -> bool;
 }
 
 impl dyn Blob {
-    /// A version by which it can be recognised later, even after a move.
+    /// A fingerprint by which the file can be recognised in a later run, even after a move.
     pub fn lasting_version(&self) -> Result<Version> {
         const SAMPLES: usize = 16;
         let version = self.version();
         if version.sample.is_some() && !self.has_weak_tag() {
-            // The tag says it all. A repository's time moves with each change to its README.
+            // A strong tag is enough. Drop the mtime, which any commit to a repository changes.
             return Ok(Version { mtime: (0, 0), ..version.clone() });
         }
         let length = version.size.min(256);
@@ -117,7 +118,7 @@ pub(crate) enum FileKind {
     Other,
 }
 
-/// What a path leads to.
+/// The kind and version of what is at a path, as from `stat`.
 pub(crate) struct Status {
     pub kind: FileKind,
     pub version: Version,
@@ -126,15 +127,15 @@ pub(crate) struct Status {
 }
 
 pub(crate) trait Store: Send + Sync {
-    /// The blob outlives being renamed over or deleted, if the store can see to that.
+    /// Opens a file. Where the store allows, the blob survives being renamed over or deleted.
     fn open(&self, at: &Location) -> Result<BlobRef>;
 
-    /// The same for many, which a store may do at once or with shared work.
+    /// Opens several files, which a store may do in parallel or with shared work.
     fn open_all(&self, all: &[Location]) -> Result<Vec<BlobRef>> {
         all.iter().map(|at| self.open(at)).collect()
     }
 
-    /// For when there can be more blobs than a process may hold open.
+    /// Opens a file without keeping a descriptor, for when blobs could exceed the open-file limit.
     fn open_without_holding(&self, at: &Location) -> Result<BlobRef> {
         self.open(at)
     }
@@ -142,10 +143,10 @@ pub(crate) trait Store: Send + Sync {
     /// The paths in a folder, sorted.
     fn list(&self, folder: &Path) -> Result<Vec<PathBuf>>;
 
-    /// Follows symlinks. Fails with `ENOENT` if there is nothing.
+    /// Inspects `path`, following symlinks. Fails with `ENOENT` if nothing is there.
     fn status(&self, path: &Path) -> Result<Status>;
 
-    /// The one absolute path of what `path` leads to.
+    /// The canonical absolute form of `path`.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         Ok(path.to_owned())
     }
@@ -222,7 +223,8 @@ impl Location {
         self.status().is_ok_and(|status| status.kind == FileKind::Folder)
     }
 
-    /// Fails if that cannot be told. A symlink that leads nowhere is there, and fails when opened.
+    /// Whether anything is at this path. Fails if that cannot be determined. A dangling symlink
+    /// exists, and fails when opened.
     pub fn exists(&self) -> Result<bool> {
         match self.status().map_err(|error| (error.raw_os_error(), error)) {
             Ok(_) => Ok(true),

@@ -1,10 +1,10 @@
-//! What this process tells its user about its use of the network.
+//! The count of downloaded bytes, and warnings about the network.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 static FETCHED: AtomicU64 = AtomicU64::new(0);
 
-/// The bytes of files that it has received so far.
+/// The bytes of remote files that this process has received so far.
 pub(crate) fn fetched() -> u64 {
     FETCHED.load(Relaxed)
 }
@@ -13,7 +13,7 @@ pub(super) fn count_fetched(bytes: u64) {
     FETCHED.fetch_add(bytes, Relaxed);
 }
 
-/// Warns of something that makes reads slower and fails none. It goes to the log if there is one.
+/// Warns of something that slows reads without failing them, in the log or else on stderr.
 pub(super) fn notice(message: &str) {
     if log::log_enabled!(log::Level::Warn) {
         log::warn!("{message}");

@@ -19,9 +19,9 @@ pub(super) struct Url<'a> {
     /// `user:password`, which is a secret.
     pub login: Option<&'a str>,
     pub host: &'a str,
-    /// Without its first slash.
+    /// The path, without its leading slash.
     pub path: &'a str,
-    /// It can hold a signature, so it is a secret too.
+    /// The query string, which is treated as a secret because it can hold a signature.
     pub query: Option<&'a str>,
 }
 

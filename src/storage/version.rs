@@ -1,12 +1,12 @@
-//! The one answer to "has it changed?".
+//! File versions, which all change detection compares.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-/// Spools store these. It has no inode number: those change when a folder is moved to another disk,
-/// and on some file systems at any time.
+/// A file's size, mtime and optional fingerprint, as stored in spools. It has no inode number,
+/// since those change when a folder moves to another disk, and on some file systems at any time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version {
     pub size: u64,

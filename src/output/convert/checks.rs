@@ -1,4 +1,4 @@
-//! What keeps a conversion from being made.
+//! The checks that can refuse a conversion.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use crate::storage;
 use crate::text::shown;
 
 impl Conversion {
-    /// Adds to `mistakes` what is wrong with OUT, or with writing this to it at all.
+    /// Adds to `mistakes` every reason why `checkpoint` cannot be written to OUT.
     pub(super) fn check(&self, checkpoint: &Checkpoint, mistakes: &mut Vec<Error>) {
         let source = checkpoint.opened();
         if checkpoint.tensors.is_empty() && !source.tensors.is_empty() {
@@ -36,7 +36,8 @@ impl Conversion {
         }
     }
 
-    /// A file that has changed under a conversion is someone else's good work, and must stay.
+    /// Rewrites the hint of an `ESTALE` error. A file that changed during a conversion is someone
+    /// else's work, so the user should reopen it and not move it away.
     pub(super) fn if_overtaken(&self, error: Error) -> Error {
         if error.kind != Kind::Os(libc::ESTALE) {
             return error;
@@ -47,7 +48,8 @@ impl Conversion {
         ))
     }
 
-    /// Gives what OUT has to be until it is replaced, if it is the source.
+    /// Checks that OUT may be replaced. If OUT is the source, returns the stamp that it must still
+    /// match when it is replaced.
     pub(super) fn check_output(&self, source: &Checkpoint) -> Result<Option<Stamp>> {
         let mut ours = None;
         if self.target.is_in_place(source)? {
@@ -61,7 +63,8 @@ impl Conversion {
         Ok(ours)
     }
 
-    /// After `convert model/*.safetensors` with no OUT, the last shard is taken for one.
+    /// Refuses an OUT that is another shard of the source, as happens when
+    /// `convert model/*.safetensors` is run with no OUT.
     fn check_not_a_sibling(&self, source: &Checkpoint) -> Result<()> {
         let out = &self.target.path;
         let name = storage::name_of(&self.target.path);
@@ -78,7 +81,8 @@ impl Conversion {
             .with_hint("the last path is the output: add one, and give the folder as the source"))
     }
 
-    /// In place, an overflow would destroy the only copy of a value.
+    /// Refuses an overflow in place without `--force`, since it would destroy the only copy of a
+    /// value.
     pub(super) fn check_no_overflow(&self, checkpoint: &Checkpoint) -> Result<()> {
         let Some(names) = checkpoint.history.overflows.so_far().filter(|_| !self.force) else {
             return Ok(());

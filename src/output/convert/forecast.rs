@@ -29,7 +29,7 @@ pub(crate) struct WrittenFile {
 }
 
 impl Conversion {
-    /// Changes nothing.
+    /// Works out which files would be written or removed, and the space needed. It changes nothing.
     pub(super) fn forecast(&self, checkpoint: &Checkpoint) -> Result<Forecast> {
         let target = &self.target;
         let absolute = |relative: &Path| {
@@ -53,7 +53,8 @@ impl Conversion {
         Ok(Forecast { removed, ..describe(edit.files(), &target.path) })
     }
 
-    /// What it changes. In place, a companion that an edit only leaves out stays as it is.
+    /// The changes that the conversion makes. In place, a companion that an edit only leaves out
+    /// stays in the folder, so it is not listed.
     pub fn changes(&self, checkpoint: &Checkpoint) -> Changes {
         let mut changes = Changes::of(checkpoint);
         if !self.target.is_folder() {

@@ -1,8 +1,8 @@
 //! Writing an edited checkpoint to OUT in one go.
 //!
 //! Nothing is staged, but the work is done in OUT's spool. Its lock keeps mounts and other
-//! conversions away, and the next run finds there whatever a crash has left. In place that
-//! includes a record of the edits, so that running the same command again does not apply them twice.
+//! conversions away, and the next run finds there whatever a crash has left. In place that includes
+//! a record of the edits, so that running the same command again does not apply them twice.
 
 mod checks;
 mod forecast;
@@ -56,8 +56,8 @@ impl Checkpoint {
 
 pub(crate) struct Conversion {
     pub target: Target,
-    /// What is done to the source, as a journal has it. Without this, a second run of the same job
-    /// cannot be recognised.
+    /// The edits, as a journal stores them. With `None`, a rerun of the same job cannot be
+    /// recognised.
     edits: Option<Vec<Edit>>,
     force: bool,
 }
@@ -98,8 +98,8 @@ impl Conversion {
         Ok(Self { target, edits: None, force: options.force })
     }
 
-    /// Opens and edits a source, and fails with all that keeps [`Conversion::run`] from writing it.
-    /// A dry run changes nothing, and only warns of a lack of room.
+    /// Opens and edits a source, and reports together all errors that would stop
+    /// [`Conversion::run`]. A dry run changes nothing, and only warns of a lack of space.
     pub fn open(
         &mut self,
         sources: &[impl AsRef<Path>],
@@ -144,7 +144,8 @@ impl Conversion {
         self.run(checkpoint, progress)
     }
 
-    /// Fails with `mistakes` and with any more that it finds, a lack of room among them.
+    /// Runs the checks and returns the forecast. Fails with `mistakes` and any further errors,
+    /// including a lack of space.
     fn review(&self, checkpoint: &Checkpoint, mut mistakes: Vec<Error>) -> Result<Forecast> {
         self.check(checkpoint, &mut mistakes);
         let forecast = self.forecast(checkpoint);
@@ -202,7 +203,7 @@ impl Conversion {
                 let is_in_place = is_in_place && outcome.effect == Effect::Written;
                 return Ok(Done { outcome, spool, is_in_place });
             }
-            // Both of these fail or find a journal once the source has begun to change.
+            // Once the source has begun to change, one of these fails or finds a journal.
             Err(error) => match (undo(&spool, target), leftover::journal(&spool, target)) {
                 (Ok(()), Ok(None)) => {
                     // Whatever is left if this fails, the next run removes.
@@ -258,7 +259,7 @@ impl Conversion {
         committed.and_then(|()| transaction.complete()).map(|()| outcome)
     }
 
-    /// The head of its record.
+    /// The journal head that records this conversion.
     fn head(&self) -> Head {
         Head {
             max_shard_size: self.edits.as_ref().and(self.target.max_shard_size),

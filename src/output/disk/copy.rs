@@ -14,7 +14,7 @@ use crate::tensor::content::{ContentRef, Extent, Progress, Transpose};
 use crate::tensor::tiles::TILE;
 
 const CHUNK: u64 = 1 << 20;
-/// The most that is copied before the disk is told to start on it.
+/// The most bytes that are copied before write-back is started.
 const STRETCH: u64 = 32 << 20;
 
 /// Copies the content, and verifies its checksums. `name` is what errors call the file.
@@ -31,7 +31,8 @@ pub(crate) fn copy(
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
     let mut kernel_can_copy = true;
     let remote = Remote::of(content);
-    // Tiles are not read ahead. A remote transpose that is no larger than one loses nothing in order.
+    // Tiled reads are not prefetched, so a remote transpose that fits in one tile is read in order,
+    // which costs no more.
     let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
     let mut transposes = content.transposes().into_iter().filter(is_tiled).peekable();
     let mut tile = Vec::new();
@@ -50,7 +51,8 @@ pub(crate) fn copy(
                 }
             })?;
         } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
-            // File systems refuse with all kinds of errors. A real fault shows again below.
+            // File systems refuse this with all kinds of errors. A real fault will recur in the
+            // ordinary copy below.
             length = disk.copy(&run, file, offset).unwrap_or(0);
             kernel_can_copy = length > 0;
             run.blob.check_unchanged()?;
@@ -85,8 +87,8 @@ pub(crate) fn copy(
     progress(total, total)
 }
 
-/// The next chunk, and those after it for as long as they have to be computed, which is work for
-/// every core. Each is a batch.
+/// The pieces to copy next, one per batch: the next chunk, and the following ones for as long as
+/// they must be computed, so that every core has work.
 fn next_pieces(content: &ContentRef, range: Range<u64>) -> Vec<Vec<Piece>> {
     let mut pieces = Vec::new();
     let mut offset = range.start;
@@ -98,13 +100,13 @@ fn next_pieces(content: &ContentRef, range: Range<u64>) -> Vec<Vec<Piece>> {
     pieces
 }
 
-/// Ending on a whole chunk lets the kernel take over again.
+/// The bytes from `offset` to the next chunk boundary, where a kernel copy can take over again.
 fn rest_of_chunk(content: &ContentRef, offset: u64) -> u64 {
     (CHUNK - offset % CHUNK).min(content.len() - offset)
 }
 
-/// The run of a stored file that the kernel should copy to `offset`. XFS and Btrfs then share its
-/// blocks, but only whole ones; unaligned, the call is slower than our own loop.
+/// The extent that `copy_file_range` should copy to `offset`, if any. XFS and Btrfs then share
+/// (reflink) whole blocks. Unaligned, the call is slower than our own loop.
 fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
     let is_aligned =
         |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
@@ -134,7 +136,8 @@ pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
     runs
 }
 
-/// Overlaps the disk's work with ours. Any failure shows again in the final fsync.
+/// Starts write-back of `range`, so that it overlaps with our work. A failure shows in the final
+/// fsync.
 #[cfg(target_os = "linux")]
 fn start_writing(file: &File, range: Range<u64>) {
     let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);

@@ -1,4 +1,4 @@
-//! Keeping some of a disk free as it is written to, at the expense of the cache of remote sources.
+//! Keeping free space on a disk while writing, by evicting from the cache of remote sources.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::storage::cache;
 use crate::storage::space::Space;
 
-/// What is kept free beyond a write, for other writers and for the file system's own needs. The
-/// cache stops growing well before this, so the two do not take turns.
+/// The space kept free beyond a write, for other writers and the file system itself. The cache
+/// stops growing well before this, so it does not refill what was just evicted.
 const MARGIN: u64 = 128 << 20;
-/// How much is written between two looks at the free space, which on NFS takes a request.
+/// The bytes written between checks of the free space, each of which costs a request on NFS.
 const STRIDE: u64 = 4 << 20;
 
-/// Writes all of `bytes`, at the cache's expense if need be. The cache may have grown since the
-/// room was checked, and the size of a spool or a stream is not known beforehand.
+/// Writes all of `bytes`, evicting from the cache if space is short. The cache may have grown since
+/// the space was checked, and the size of a spool or a stream is not known beforehand.
 pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
     static WRITTEN: AtomicU64 = AtomicU64::new(0);
     let length = bytes.len() as u64;
@@ -25,7 +25,8 @@ pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()>
     let mut may_retry = true;
     loop {
         match file.write_all_at(bytes, offset) {
-            // A quota shows only here. Even if we free nothing, another thread may just have.
+            // A quota shows only as this error. Retry once even if we free nothing, since another
+            // thread may just have freed some.
             Err(cause) if may_retry && is_lack_of_room(&cause) => {
                 may_retry = Space::of(file).is_some_and(|it| cache::reclaim(&it, margin(&it)) > 0);
             }
@@ -41,7 +42,7 @@ fn is_lack_of_room(cause: &io::Error) -> bool {
 pub(crate) fn make_room(space: &Space, bytes: u64) {
     let lacking = lack(space, bytes);
     if lacking > 0 {
-        // With some to spare, or the next write would have to do the same.
+        // Free extra, or the next write would have to evict again.
         cache::reclaim(space, lacking.saturating_add(margin(space) / 2));
     }
 }

@@ -1,4 +1,4 @@
-//! Every call by which a spool or an output changes what is stored.
+//! The file system calls by which a spool or an output is changed, behind the trait [`Disk`].
 //!
 //! Tests put a simulated disk here, which loses whatever was not synced.
 
@@ -27,17 +27,17 @@ pub(crate) trait Disk: Send + Sync {
     fn copy(&self, from: &Extent, to: &File, offset: u64) -> io::Result<u64>;
     /// Makes a file's bytes and length durable.
     fn sync_data(&self, file: &File) -> io::Result<()>;
-    /// Makes its times and mode durable too. For a folder, the names in it.
+    /// Makes a file's data, times and mode durable, or a folder's entries.
     fn sync_all(&self, file: &File) -> io::Result<()>;
     fn create_folder(&self, path: &Path, mode: u32) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn rename_with(&self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()>;
-    /// Gives a file a second name. Not every file system can.
+    /// Makes a hard link. Not every file system can.
     fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Removes a file, or a folder with all that is in it.
     fn remove(&self, path: &Path) -> io::Result<()>;
-    /// Names the cache in which writes under `folder` wait for the disk. While the name stays the
-    /// same, none of them was lost. It is empty where that cannot be known.
+    /// An id for the page cache that holds unsynced writes under `folder`. While it stays the same,
+    /// none of them was lost. It is empty where that cannot be known.
     fn cache_name(&self, folder: &Path) -> String;
 }
 
@@ -129,7 +129,7 @@ impl Disk for RealDisk {
     #[cfg(target_os = "linux")]
     fn cache_name(&self, folder: &Path) -> String {
         use rustix::fs::{AtFlags, StatxFlags};
-        // Since Linux 6.8. The older kind of mount number is used again by the next mount.
+        // Unique mount ids need Linux 6.8. The older kind is reused by the next mount.
         let unique = StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE);
         let mount = rustix::fs::statx(CWD, folder, AtFlags::empty(), unique);
         match (std::fs::read_to_string("/proc/sys/kernel/random/boot_id"), mount) {
@@ -146,8 +146,9 @@ impl Disk for RealDisk {
     }
 }
 
-/// On macOS the standard library syncs by `F_FULLFSYNC`, which network file systems lack. Any other
-/// failure must stand, since a second sync can succeed though the data is gone.
+/// Retries with a plain `fsync` if the sync was unsupported: on macOS the standard library uses
+/// `F_FULLFSYNC`, which network file systems lack. Any other failure is returned, since a second
+/// sync can succeed though the data is gone.
 fn plain_fsync(file: &File, cause: io::Error) -> io::Result<()> {
     match cause.raw_os_error() {
         Some(libc::ENOTSUP | libc::ENOTTY | libc::EINVAL) => Ok(rustix::fs::fsync(file)?),
@@ -155,7 +156,8 @@ fn plain_fsync(file: &File, cause: io::Error) -> io::Result<()> {
     }
 }
 
-/// A new output takes the mode of the old one, which may forbid emptying it.
+/// Makes a tree's folders writable, so that it can be removed. A new output takes the mode of the
+/// old one, which may be read-only.
 fn make_folders_writable(folder: &Path) -> io::Result<()> {
     if folder.metadata()?.permissions().mode() & 0o700 != 0o700 {
         std::fs::set_permissions(folder, Permissions::from_mode(0o700))?;

@@ -17,7 +17,8 @@ pub(crate) struct ModeLimit(u32);
 impl ModeLimit {
     const NONE: Self = Self(0o777);
 
-    /// The owner may do anything. The group and others may write only what they may read.
+    /// The limit for a copy of a file with `mode`. The owner may do anything, and the group and
+    /// others may write only if they may read.
     pub fn of_mode(mode: u32) -> Self {
         Self(0o700 | (mode & 0o055) | ((mode & 0o044) >> 1))
     }
@@ -30,7 +31,7 @@ impl ModeLimit {
         at.local_path().map_or(Self::NONE, Self::of_path)
     }
 
-    /// A file that is held open may have left its path.
+    /// The limit for a copy of `blob`. Its descriptor is preferred, since the file may have moved.
     pub fn of_blob(blob: &BlobRef) -> Self {
         match blob.descriptor().map(rustix::fs::fstat) {
             // A mode has 16 bits on macOS, and 32 on Linux.
@@ -47,7 +48,7 @@ impl ModeLimit {
         Self(self.0 & other.0)
     }
 
-    /// Takes away what `file` allows beyond this, unless it has no mode of its own, as on FAT.
+    /// Removes from `file` any permissions beyond this limit. A failure, as on FAT, is ignored.
     pub fn restrict(self, file: &File) {
         if let Ok(status) = file.metadata() {
             let _ = file.set_permissions(Permissions::from_mode(status.mode() & self.0));

@@ -1,5 +1,4 @@
-//! Finding room for an output: refusing one that cannot fit, before it fills the disk, and having
-//! the cache of remote sources give way to one that can.
+//! Checking free space before an output is written, and evicting cached data to make it fit.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -21,7 +20,7 @@ pub(crate) fn check(contents: &[&ContentRef], out: &Path) -> Result<()> {
     check_in(contents, folder_of(out), out)
 }
 
-/// The same for files that go in `folder`.
+/// Like [`check`], for files that go in `folder`.
 pub(crate) fn check_in(contents: &[&ContentRef], folder: &Path, out: &Path) -> Result<()> {
     let total = contents.iter().map(|content| content.len()).sum();
     let Some(space) = Space::at(folder).filter(|space| lack(space, total) > 0) else {
@@ -33,12 +32,12 @@ pub(crate) fn check_in(contents: &[&ContentRef], folder: &Path, out: &Path) -> R
     Ok(())
 }
 
-/// In bytes.
+/// The disk space that an output needs and the space available, in bytes.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) struct Room {
-    /// Without the blocks that the new files can share with their source.
+    /// The size of the new files, less the blocks that they can share with their source.
     pub needed: u64,
-    /// With what the cache would give up. `None` on a file system that does not say.
+    /// The free space plus what the cache could free. `None` if the file system does not report it.
     pub free: Option<u64>,
 }
 

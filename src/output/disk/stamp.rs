@@ -1,4 +1,4 @@
-//! Recognising an output later.
+//! Fingerprints by which an output is recognised later.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,7 +11,8 @@ use crate::format::shard_index::extension_of;
 use crate::format::weights_name::WeightsName;
 use crate::storage::{self, Version, local};
 
-/// All that is at a path, by relative path. A folder has no version of its own.
+/// The fingerprint of a file or a folder tree: each entry's version, by relative path. Folders have
+/// `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stamp(BTreeMap<String, Option<Version>>);
 
@@ -26,7 +27,8 @@ impl Stamp {
         Ok(stamp)
     }
 
-    /// Any failure but absence is an error: a guess could take a missing output for a commit.
+    /// Adds `path` and all that is below it. Any failure but absence is an error, since a guess
+    /// could mistake a missing output for a commit.
     fn add(&mut self, path: &Path, relative: &str) -> Result<()> {
         let Some(own) = unless_absent(path.symlink_metadata()).context("inspect", path)? else {
             return Ok(());
@@ -53,7 +55,7 @@ impl Stamp {
         Ok(*self == Self::of(path)?)
     }
 
-    /// As [`Stamp::matches`], whatever has become of the other files of a folder.
+    /// Like [`Stamp::matches`], but compares only the weights files and indexes.
     pub fn has_same_weights(&self, path: &Path) -> Result<bool> {
         let now = Self::of(path)?;
         let is_weights = |relative: &str| {

@@ -1,4 +1,5 @@
-//! The formats that safetfs writes. A format only makes content, and knows nothing of where it goes.
+//! The formats that safetfs writes. A format only makes content, and knows nothing of where it
+//! goes.
 
 pub(crate) mod safetensors;
 
@@ -16,7 +17,7 @@ pub(crate) trait Format: Sync {
     /// Fails if it cannot hold all of the checkpoint.
     fn check(&self, checkpoint: &Checkpoint) -> Result<()>;
 
-    /// What a loader will not make of the output, though that holds what was asked for.
+    /// Warnings about an output that is correct, but that a standard loader will not fully load.
     fn warnings(&self, checkpoint: &Checkpoint, max_shard_size: Option<u64>) -> Vec<String>;
 
     /// The checkpoint as one file.

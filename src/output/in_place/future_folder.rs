@@ -7,7 +7,8 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::storage::{BlobRef, FileKind, Location, Status, Store, Version};
 
-/// Files by absolute path. It has nothing else, so opening it never looks into a mount point.
+/// A store of the folder's future files, by absolute path. It has nothing else, so opening it never
+/// looks into a mount point.
 pub(super) struct FutureFolder(pub BTreeMap<PathBuf, BlobRef>);
 
 impl FutureFolder {

@@ -32,16 +32,16 @@ use crate::text::shown;
 pub(crate) struct FolderEdit<'a> {
     revision: &'a Revision<'a>,
     folder: &'a Path,
-    /// In the order in which they are made.
+    /// The changes, in the order in which they are made.
     changes: Vec<FileChange>,
     /// Each hidden name, with the place in `changes` of the shard that it is for.
     hidden: Vec<(PathBuf, usize)>,
-    /// How many of the first changes make new shards, whose tensors may come from any file.
+    /// How many of the first changes come from resharding, where tensors may come from any file.
     resharded: usize,
 }
 
 struct FileChange {
-    /// Absolute.
+    /// The absolute path.
     path: PathBuf,
     old: PathState,
     new: New,
@@ -50,11 +50,12 @@ struct FileChange {
 enum New {
     Nothing,
     Folder,
-    /// With the file whose permissions it takes, and its mode if that file is not there.
+    /// A file's content, the file whose permissions it takes, and its mode if that file is missing.
     File(ContentRef, PathBuf, Option<u16>),
 }
 
-/// The first of a checkpoint's files that its path no longer leads to.
+/// The path of the first of a checkpoint's files that was changed, replaced or removed since it was
+/// opened.
 pub(crate) fn first_replaced(source: &Checkpoint) -> Result<Option<&Path>> {
     for file in source.own_files() {
         let path = &file.location().path;
@@ -77,7 +78,7 @@ fn check_file(file: &BlobRef) -> Result<PathState> {
 }
 
 impl<'a> FolderEdit<'a> {
-    /// Fails if it would replace something that is not the source's.
+    /// Plans the changes. Fails if they would replace something that is not the source's.
     pub fn of(revision: &'a Revision<'a>, target: &'a Target) -> Result<Self> {
         let folder = &target.path;
         let mut edit =
@@ -110,8 +111,8 @@ impl<'a> FolderEdit<'a> {
         Ok(edit)
     }
 
-    /// Where symlinks lead from the weights and from the companions that stay, with the path that
-    /// leads there. Changing one of those would change a second file too.
+    /// Maps each symlink target of the weights and the unchanged companions to the path that links
+    /// to it. Changing such a target would change a second file too.
     fn link_targets(&self) -> HashMap<PathBuf, &'a Path> {
         let changed: HashSet<_> = self.changes.iter().map(|change| &change.path).collect();
         let source = self.revision.source;
@@ -150,7 +151,8 @@ impl<'a> FolderEdit<'a> {
         }
     }
 
-    /// A file that was moved away is written again, changed or not.
+    /// Plans the changes to one component's shards and index. A file that was moved away is written
+    /// again, even if it is unchanged.
     fn add_weights(&mut self, rewrite: &Rewrite<'_>) -> Result<()> {
         let mut puts = Vec::new();
         for file in &rewrite.files {
@@ -177,7 +179,8 @@ impl<'a> FolderEdit<'a> {
                 let moved = shards.into_iter().zip(hidden.iter().map(PathBuf::as_path)).collect();
                 self.put(path, old, rewrite.new_index(path, &moved));
                 self.hidden.extend(hidden.into_iter().zip(self.changes.len()..));
-                // What it replaces is known once that is written.
+                // The final index replaces the temporary one, whose state is known only once
+                // written.
                 puts.push((path, PathState::Nothing, new));
             } else if is_written {
                 puts.push((path, old, new));
@@ -194,7 +197,7 @@ impl<'a> FolderEdit<'a> {
 
     /// Replaces all the files of a component by others, which may have other names.
     fn add_resharded(&mut self, component: &Component, division: Division<'_>) -> Result<()> {
-        // The index goes before the shards that it needs.
+        // List the index first, so that it is removed before the shards that it refers to.
         let index = component.index.iter().map(|index| &index.blob);
         let mut old = IndexMap::new();
         for file in index.chain(component.files.iter().map(|file| &file.blob)) {
@@ -230,7 +233,8 @@ impl<'a> FolderEdit<'a> {
             self.put(&index_path, found, component.index_of(names.zip(members)));
             let puts = files.into_iter().map(|(path, file)| Ok((displaced(&path)?, file)));
             let puts = puts.collect::<Result<Vec<_>>>()?;
-            // An index of another spelling may list the shards that are about to change.
+            // Remove an old index of another name first: it may list shards that are about to
+            // change.
             let index_before = component.index.as_ref().map(|index| &index.blob.location().path);
             if let Some((path, found)) = index_before.and_then(|path| old.shift_remove_entry(path))
             {
@@ -245,7 +249,7 @@ impl<'a> FolderEdit<'a> {
         for (path, found) in old {
             self.remove(&path, found);
         }
-        // A file of a new name has the owner and the mode of the weights that it follows.
+        // A file with a new name takes the owner and mode of the component's first old file.
         for FileChange { old, new, .. } in &mut self.changes[first_change..] {
             if let (PathState::Nothing, New::File(_, like, _), Some(file)) =
                 (old, new, component.files.first())
@@ -272,8 +276,8 @@ impl<'a> FolderEdit<'a> {
         removed.filter_map(|change| change.path.strip_prefix(self.folder).ok())
     }
 
-    /// Only the user's own removals remove a companion. One that an edit has left out of the model
-    /// stays in the folder. A renamed file is copied, since a relative symlink would break if it moved.
+    /// Plans the changes to companions. One that an edit merely leaves out of the model stays in
+    /// the folder. A renamed file is copied, since a relative symlink would break if it moved.
     fn add_companions(&mut self) -> Result<()> {
         let by_path = |companions: &'a Companions| -> BTreeMap<_, _> {
             companions.entries.iter().map(|each| (&each.relative, each)).collect()
@@ -338,7 +342,7 @@ impl<'a> FolderEdit<'a> {
         Ok(())
     }
 
-    /// Finds beforehand what would stop a step, or lead it out of the folder.
+    /// Checks in advance that `path` can be changed, and does not lead out of the folder.
     fn check_reachable(&self, path: &Path) -> Result<()> {
         if path.strip_prefix(self.folder).ok().and_then(Path::to_str).is_none() {
             return Err(refusal(path, "it is outside the folder, or its name is not UTF-8"));
@@ -375,7 +379,8 @@ fn refusal(path: &Path, why: &str) -> Error {
         .with_hint("undo that change, or give a new folder as the output")
 }
 
-/// Loaders choose their reader by the ending.
+/// A random hidden name for a new shard. It keeps the extension, by which loaders choose their
+/// reader.
 fn hidden_name(shard: &Path) -> PathBuf {
     let tag = crate::storage::per_process::random();
     shard.with_file_name(format!("{HIDDEN_PREFIX}{tag:016x}{EXTENSION}"))

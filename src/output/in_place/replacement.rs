@@ -19,10 +19,10 @@ use crate::source::{CommitMarker, MarkedFile};
 use crate::storage::{self, PathState, Version, folder_of, is_absence};
 use crate::text::shown;
 
-/// Its paths are relative to the folder.
+/// The steps of a commit to a folder in place, with paths relative to that folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Replacement {
-    /// Second names of new shards, to which an index points while their real names change.
+    /// Hidden links to the new shards, to which the index points while their real names change.
     pub hidden: Vec<PathBuf>,
     pub steps: Vec<ReplacementStep>,
 }
@@ -30,9 +30,9 @@ pub(crate) struct Replacement {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ReplacementStep {
     pub path: PathBuf,
-    /// What it may replace or remove.
+    /// The state that the step expects to replace or remove.
     pub old: PathState,
-    /// What it leaves there.
+    /// The state that the step leaves at `path`.
     #[serde(default)]
     pub new: PathState,
     pub is_removal: bool,
@@ -67,7 +67,7 @@ pub(crate) fn is_gone(path: &Path) -> Result<bool> {
     }
 }
 
-/// Where a replacement happens.
+/// The folder that a replacement changes, and the store of its new and old files.
 pub(crate) struct Site<'a> {
     pub disk: &'a dyn Disk,
     pub folder: &'a Path,
@@ -90,7 +90,7 @@ impl Site<'_> {
         self.store.join(format!("hidden-{number}"))
     }
 
-    /// Makes durable whatever has become of `path`.
+    /// Makes a rename or removal of `path` durable, by syncing its nearest existing parent folder.
     pub(crate) fn sync_name(&self, path: &Path) -> Result<()> {
         let mut above = path.ancestors().skip(1);
         self.disk.sync_folder(above.find(|folder| folder.is_dir()).unwrap_or(self.folder))
@@ -133,7 +133,7 @@ impl Replacement {
         firsts.try_for_each(|path| site.sync_name(&site.folder.join(path)))
     }
 
-    /// The numbers of the first and the last step for each path. Only an index has two files.
+    /// The numbers of the first and the last step for each path. Only an index is written twice.
     pub(crate) fn by_path(&self) -> IndexMap<&Path, (usize, usize)> {
         let mut paths = IndexMap::new();
         for (number, step) in self.steps.iter().enumerate() {
@@ -142,7 +142,8 @@ impl Replacement {
         paths
     }
 
-    /// Durably tells readers that the folder is changing. They wait while the file is held open.
+    /// Durably writes and locks the commit marker. Readers wait while the returned file is held
+    /// open.
     pub(crate) fn mark(&self, site: &Site<'_>) -> Result<File> {
         let files = self.by_path().into_iter().map(|(path, (first, last))| MarkedFile {
             path: path.to_owned(),
@@ -162,7 +163,8 @@ impl Replacement {
         let mut options = File::options();
         options.write(true).create_new(!is_there).mode(limit.file_mode());
         let file = site.disk.open(&path, &options).context("write", &path)?;
-        // Without the lock, readers take the commit for an interrupted one, and still mix nothing.
+        // If locking fails, readers see an interrupted commit, and still never mix old and new
+        // files.
         let _ = file.lock();
         let text = serde_json::to_vec(&marker).unwrap_or_default();
         site.disk.write(&file, 0, &text).context("write", &path)?;
@@ -179,7 +181,7 @@ impl Replacement {
         }
     }
 
-    /// How many steps there are up to the last one whose file has left the store.
+    /// The number of steps known to be taken: all up to the last whose new file has left the store.
     fn taken(&self, site: &Site<'_>) -> Result<usize> {
         for (number, step) in self.steps.iter().enumerate().rev() {
             if !step.is_removal && is_gone(&site.new_file(number))? {
@@ -244,7 +246,7 @@ impl Replacement {
             }
             site.sync_name(&path)?;
         }
-        // Were a new file to come back to the store, its step would seem not to have been taken.
+        // Sync the store: if a crash brought a new file back there, its step would seem not taken.
         site.sync_name(&site.new_file(0))?;
         self.check_results(site, self.steps.len())?;
         self.clean_up(site)

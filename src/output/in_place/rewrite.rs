@@ -12,10 +12,10 @@ use crate::tensor::content::ContentRef;
 pub(super) struct Rewrite<'a> {
     component: &'a Component,
     pub files: Vec<RevisedFile<'a>>,
-    /// The shards that have lost all their tensors. Without an index they stay, since a loader
-    /// would miss a number.
+    /// The shards to remove, having lost all their tensors. Without an index none is removed, since
+    /// a loader would find a gap in the numbering.
     pub dropped: Vec<RevisedFile<'a>>,
-    /// If not, the old index is as good as a new one, and keeps its text.
+    /// Whether the index has to be regenerated. If not, it keeps its exact text.
     pub changes_index: bool,
 }
 
@@ -48,7 +48,7 @@ impl<'a> Rewrite<'a> {
         self.component.index.as_ref().map(|index| &index.blob)
     }
 
-    /// The index to put at `path`. It finds the shards that `moved` lists at other paths.
+    /// Builds the index to put at `path`. `moved` maps shards to the paths that it lists instead.
     pub fn new_index(&self, path: &Path, moved: &HashMap<&Path, &Path>) -> ContentRef {
         self.component.index_of(self.files.iter().map(|file| {
             let shard = file.old.blob.location().path.as_path();

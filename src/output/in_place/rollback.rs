@@ -32,7 +32,8 @@ pub(crate) struct Rollback<'a> {
     holds: Vec<Holds>,
     /// The paths of the old files that are not in the folder.
     displaced: Vec<PathBuf>,
-    /// The first of those that is not in the store either, and that nothing has been put in place of.
+    /// The first displaced file that is lost: it is not in the store, and no outside file replaced
+    /// it.
     pub lost: Option<PathBuf>,
 }
 
@@ -62,7 +63,8 @@ impl<'a> Rollback<'a> {
         Ok(this)
     }
 
-    /// `steps` are the first and the last for `path`, which holds `now`.
+    /// Whether `path`, in the state `now`, seems to be the new file with another mtime. `steps` are
+    /// the first and the last step for `path`.
     fn is_like_new(&self, now: &PathState, path: &Path, steps: [usize; 2]) -> Result<bool> {
         let all = &self.replacement.steps;
         if !steps.iter().any(|&number| now.is_like(&all[number].new)) {
@@ -71,7 +73,7 @@ impl<'a> Rollback<'a> {
         if !now.is_like(&all[steps[0]].old) {
             return Ok(true);
         }
-        // The edit was too small for a fingerprint to show.
+        // The fingerprints cannot tell old from new, so compare the bytes.
         let open = |path: &Path| local::at(path).open().map(|file| content::stored(&file));
         Ok(self.is_kept(steps[0])?
             && !open(path)?.has_same_bytes(&*open(&self.kept_file(steps[0]))?)?)
@@ -98,12 +100,14 @@ impl<'a> Rollback<'a> {
         kept.read_link().map_or(kept, |target| folder_of(&home).join(target))
     }
 
-    /// Whether it is there. Copying the folder, store and all, changes its time.
+    /// Whether a step's old file is still in the store. Its mtime is ignored, since copying the
+    /// folder with the store changes that.
     fn is_kept(&self, number: usize) -> Result<bool> {
         Ok(PathState::at(&self.kept_file(number))?.is_like(&self.replacement.steps[number].old))
     }
 
-    /// Whether a folder whose weights it replaces has neither version left, and other weights instead.
+    /// Whether another model was put here: some folder has neither its old nor its new weights, but
+    /// has others.
     pub fn has_another_model(&self) -> Result<bool> {
         let steps = &self.replacement.steps;
         let [mut had_old, mut gets_new, mut has_ours] = [(); 3].map(|()| HashSet::new());
@@ -136,8 +140,9 @@ impl<'a> Rollback<'a> {
         Ok(false)
     }
 
-    /// Undoes the steps, last first, so that a loader sees what it saw while they were taken. It can
-    /// be repeated until it succeeds. Gives the folder in which files were set aside, if any were.
+    /// Undoes the steps in reverse, so that loaders see only states that the commit also went
+    /// through. It can be repeated until it succeeds. Returns the folder in which files were set
+    /// aside, if any.
     pub fn run(&self) -> Result<Option<PathBuf>> {
         let replacement = self.replacement;
         let site = self.site;
@@ -195,7 +200,7 @@ impl<'a> Rollback<'a> {
         }
     }
 
-    /// Moves every version of a file that the folder does not have out of the store.
+    /// Moves from the store to `aside` every old or new file that the folder lacks.
     fn set_the_rest_aside(&self, aside: &Path) -> Result<()> {
         let steps = &self.replacement.steps;
         let site = self.site;
@@ -238,7 +243,7 @@ impl<'a> Rollback<'a> {
     }
 }
 
-/// Whether a folder could be opened by a file of this name. A trainer's other files do not count.
+/// Whether `name` is that of a model's weights or index. A trainer's other files do not count.
 fn may_be_model(name: &str) -> bool {
     let families = [Family::Safetensors, Family::Torch, Family::Gguf];
     !name.starts_with('.') && families.iter().any(|family| family.translate(name).is_some())

@@ -17,8 +17,8 @@ use crate::tensor::content::{self, Progress};
 use crate::text::shown;
 
 impl FolderEdit<'_> {
-    /// Writes the new files durably in the store, and changes nothing else. Gives the steps that put
-    /// them in place, and the checkpoint that the folder will then have.
+    /// Writes the new files durably in the store, and changes nothing else. Returns the steps that
+    /// put them in place, and the checkpoint that the folder will then have.
     pub fn write(
         &self,
         site: &Site<'_>,
@@ -101,7 +101,7 @@ impl FolderEdit<'_> {
             companion
         });
         let companions = Companions { entries: entries.collect(), ..(*wanted.companions).clone() };
-        // Some of them say which files the weights are.
+        // Add the companions, since some of them determine which files are the weights.
         for companion in companions.entries.iter().filter(|each| each.content.is_some()) {
             let path = self.folder.join(&companion.relative);
             if !files.contains_key(&path) {
@@ -119,7 +119,7 @@ impl FolderEdit<'_> {
             files.extend(inside.collect::<Vec<_>>());
         }
         let folder = FutureFolder(files).at(self.folder);
-        // The SOURCE may have been an index of a name that no folder is searched for.
+        // Also try the index itself, since opening a folder finds only the usual index names.
         let index = source.origin.index().map(|index| folder.at(&index.location().path));
         let mut cause = None;
         for start in [folder].into_iter().chain(index) {

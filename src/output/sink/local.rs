@@ -21,7 +21,7 @@ pub(crate) struct LocalSink {
     pub target: Target,
     /// Where the output is built, on the same file system.
     new: PathBuf,
-    /// What OUT may be, besides what the target allows.
+    /// The stamp of an existing OUT that is ours to replace.
     ours: Option<Stamp>,
     /// The new folders that are not synced yet, each after its parent.
     folders: Vec<PathBuf>,
@@ -33,8 +33,8 @@ impl LocalSink {
         Self { target, new, ours, folders: Vec::new(), is_renamed: false }
     }
 
-    /// Builds it under a hidden name beside OUT. It makes no folder for that, since OUT may be in
-    /// a mount's `staging/`, which can hold none.
+    /// A sink that builds the output under a hidden name beside OUT. It makes no working folder,
+    /// since OUT may be in a mount's `staging/`, which cannot hold folders.
     pub fn beside(target: Target) -> Self {
         let tag = crate::storage::per_process::random();
         let new = folder_of(&target.path).join(format!(".safetfs-{tag:016x}"));
@@ -50,7 +50,7 @@ impl LocalSink {
         self.is_renamed
     }
 
-    /// Makes all that was put durable. Its files are already.
+    /// Syncs the new folders. Their files were synced as they were written.
     pub fn sync_folders(&mut self) -> Result<()> {
         if !self.folders.is_empty() {
             pass_on_permissions(&self.target.path, &self.new)?;
@@ -58,7 +58,7 @@ impl LocalSink {
         self.folders.drain(..).rev().try_for_each(|folder| self.target.disk.sync_folder(&folder))
     }
 
-    /// Puts the output in OUT's place. An earlier folder of ours ends up where the new one was.
+    /// Renames the output to OUT. If OUT is a folder from an earlier commit, the two are exchanged.
     pub fn rename(&mut self) -> Result<()> {
         let Target { path, disk, .. } = &self.target;
         let occupant = self.target.check(self.ours.as_ref())?;

@@ -11,15 +11,15 @@ use crate::tensor::content::{ContentRef, Progress};
 
 /// A file or a folder of an output.
 pub(crate) struct OutputEntry {
-    /// Empty for the output itself.
+    /// The path within the output, which is empty for the output itself.
     pub relative: PathBuf,
-    /// `None` for a folder.
+    /// The file's content, or `None` for a folder.
     pub content: Option<ContentRef>,
-    /// What its sources allow, apart from those that `content` is read from.
+    /// The permission limit from its sources, apart from the files that `content` reads.
     pub limit: ModeLimit,
 }
 
-/// Takes one output. Until the commit, a reader finds whatever was there before.
+/// A destination for one output. Until the commit, a reader finds whatever was there before.
 pub(crate) trait Sink {
     /// Fails, before any long work, if files of these contents could not be committed.
     fn check(&self, contents: &[&ContentRef]) -> Result<()>;
@@ -27,7 +27,7 @@ pub(crate) trait Sink {
     /// Stores an entry. A folder is given before what is in it.
     fn put(&mut self, entry: &OutputEntry, progress: Progress<'_>) -> Result<()>;
 
-    /// Makes all that was put the output, in one step, and durably.
+    /// Publishes all the stored entries as the output, atomically and durably.
     fn commit(&mut self) -> Result<()>;
 
     /// Removes what was put and is not committed, as far as it can.

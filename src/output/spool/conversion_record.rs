@@ -1,7 +1,7 @@
-//! The proof that a conversion in place has taken effect, though its user was never told so.
+//! The record of a conversion in place that took effect, but was interrupted before reporting so.
 //!
-//! While it stands, nothing else may change the checkpoint in place: that could be the same job, run
-//! again in another form. Only the same conversion and `safetfs recover` remove it.
+//! While it exists, nothing else may change the checkpoint in place: that could be the same job,
+//! run again in another form. Only the same conversion and `safetfs recover` remove it.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use crate::text::shown;
 
 pub(crate) struct ConversionRecord {
     pub head: Head,
-    /// False if the files only look like its result, because their times have changed since.
+    /// Whether the files match its result exactly. False if they match in all but their mtimes.
     pub is_certain: bool,
 }
 
@@ -55,7 +55,8 @@ impl ConversionRecord {
     }
 }
 
-/// `None` unless `out` seems to have some of the result, and otherwise whether that is certain.
+/// Whether `out` has any of the conversion's result: `Some(true)` for an exact match, `Some(false)`
+/// for a match in all but mtime, and otherwise `None`.
 fn effect(head: &Head, spool: &Path, out: &Path) -> Result<Option<bool>> {
     let results: Vec<_> = head.sources.iter().cloned().map(PathState::File).collect();
     let Some(replacement) = &head.replacement else {

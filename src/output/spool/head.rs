@@ -21,12 +21,12 @@ pub(crate) struct Head {
     pub created: Time,
     /// The files that the records are changes to.
     pub sources: Vec<Version>,
-    /// What this staging last made of OUT.
+    /// The stamp of OUT after this staging's last commit.
     pub committed: Option<Stamp>,
-    /// What else went into that commit, if it was a folder.
+    /// For a folder output, a digest of that commit's other inputs: the shard size and companions.
     pub recipe: Option<String>,
     /// The steps of that commit, if it was to a folder in place. All have been taken by the time
-    /// that this is the spool's journal, and not only the next.
+    /// that `journal.next` is renamed to `journal`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Replacement>,
     /// The edits of the source, as [`options::to_store`] gives them.
@@ -73,7 +73,7 @@ impl Head {
         serde_json::from_value(json).ok()
     }
 
-    /// What OUT may be, for this staging to replace it.
+    /// The stamp that an existing OUT must match for this staging to replace it.
     pub fn our_output(&self, is_in_place: bool) -> Option<Stamp> {
         let source = self.sources.first().filter(|_| is_in_place).cloned();
         source.map(Stamp::of_file).or_else(|| self.committed.clone())

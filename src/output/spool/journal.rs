@@ -38,7 +38,7 @@ pub(crate) struct LeftJournal {
 }
 
 impl LeftJournal {
-    /// `None` if there is none, or not even a whole head.
+    /// Reads a journal. `None` if the file is missing or its head is incomplete.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -78,7 +78,8 @@ impl LeftJournal {
         Ok(Some(Self { path: path.to_owned(), head, records, bytes, length }))
     }
 
-    /// The next journal is synced before OUT is touched, so a damaged one never came into force.
+    /// Reads `journal.next`, treating a damaged one as absent. It is synced before OUT is touched,
+    /// so a damaged one never took effect.
     pub fn read_next(path: &Path) -> Result<Option<Self>> {
         match Self::read(path) {
             Err(error) if error.raw_os_error().is_none() => Ok(None),
@@ -86,10 +87,12 @@ impl LeftJournal {
         }
     }
 
-    /// Makes what was read durable, and erases the rest, which would otherwise follow new records.
+    /// Reopens the journal for appending. It syncs the valid records and zeroes the rest, which
+    /// would otherwise follow new records.
     pub fn take_over(self, disk: &Arc<dyn Disk>) -> Result<(Journal, Vec<Record>)> {
         let Self { path, mut head, records, mut bytes, length } = self;
-        // An earlier release would misread the records that may follow. Only one digit changes.
+        // Upgrade the version in place, since an earlier release would misread the records that may
+        // follow. Only one digit changes.
         let [old, new] = [head.version, VERSION].map(|version| format!("{{\"version\":{version},"));
         if bytes.starts_with(old.as_bytes()) && old.len() == new.len() {
             bytes[..new.len()].copy_from_slice(new.as_bytes());
@@ -104,11 +107,11 @@ pub(crate) struct Journal {
     pub head: Head,
     pub path: PathBuf,
     disk: Arc<dyn Disk>,
-    /// `None` once it is closed.
+    /// The open journal file, or `None` once it is closed.
     file: Option<File>,
-    /// Of the whole records.
+    /// The length in bytes of the head and the complete records.
     length: u64,
-    /// With the zeros after them.
+    /// The file's length, including the reserve of zeros.
     capacity: u64,
     /// The records since the last sync that succeeded.
     unsynced: Vec<u8>,
@@ -161,7 +164,8 @@ impl Journal {
         self.disk.write(self.file()?, offset, bytes).context("write", &self.path)
     }
 
-    /// After a failure the next record overwrites whatever part of this one was written.
+    /// Appends a record without syncing it. After a failure the next record overwrites whatever
+    /// part of this one was written.
     pub fn append(&mut self, record: &Record) -> Result<()> {
         let line = line(record);
         self.write_at(self.length, &line)?;
@@ -180,7 +184,7 @@ impl Journal {
         if self.unsynced.is_empty() {
             return Ok(());
         }
-        // The kernel does not try again to store what it failed to, unless it is written again.
+        // After a failed sync the kernel does not retry those pages, so write them again.
         if self.has_failed_sync {
             self.write_at(self.length - self.unsynced.len() as u64, &self.unsynced)?;
         }

@@ -8,9 +8,9 @@ use super::record::Record;
 use crate::error::Result;
 use crate::output::target::Target;
 
-/// The journal that counts. If a commit was cut short, that depends on whether it replaced OUT.
+/// The journal in effect. After an interrupted commit, that is `journal.next` if OUT was replaced.
 pub(crate) fn journal(spool: &Spool, target: &Target) -> Result<Option<LeftJournal>> {
-    // That of a folder in place has already become the spool's journal, if it counts.
+    // For a folder in place, recovery has already promoted `journal.next` if it took effect.
     let next = LeftJournal::read_next(&spool.next_journal())?;
     let next = next.filter(|next| next.head.replacement.is_none());
     if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
@@ -30,7 +30,7 @@ pub(crate) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
     }
 }
 
-/// Whether it is that of a staging with changes, and not only the record of a change in place.
+/// Whether the journal holds staged changes, and is not just a conversion record.
 pub(crate) fn has_changes(left: &LeftJournal) -> bool {
     !left.head.is_conversion && left.records.iter().any(Record::is_change)
 }

@@ -47,8 +47,8 @@ pub(crate) struct Spool {
     disk: Arc<dyn Disk>,
 }
 
-/// A folder that is changed in place holds its own spool. It may be a mount point, and in a Hugging
-/// Face cache whatever stands beside it is taken for a snapshot.
+/// The spool's path for a folder that is changed in place. It is inside because the folder may be a
+/// mount point, and in a Hugging Face cache anything beside it is taken for a snapshot.
 fn path_inside(out: &Path) -> PathBuf {
     out.join(".safetfs.spool")
 }
@@ -142,7 +142,7 @@ impl Spool {
         self.path.join(JOURNAL)
     }
 
-    /// The journal that counts from the moment that a commit replaces OUT.
+    /// The path of `journal.next`, which takes effect the moment that a commit replaces OUT.
     pub(crate) fn next_journal(&self) -> PathBuf {
         self.path.join(NEXT_JOURNAL)
     }
@@ -177,20 +177,22 @@ impl Spool {
         self.path.join("files")
     }
 
-    /// Advice to waiters, so a failure to write it fails nothing.
+    /// Writes a status report into the lock file for waiters. It is advisory, so errors are
+    /// ignored.
     pub fn report(&self, report: &Report) {
         let mut line = serde_json::to_vec(report).unwrap_or_default();
         line.push(b'\n');
-        // The padding takes room now in which a full disk can be reported later.
+        // The padding reserves space now, so that a full disk can be reported later.
         line.resize(line.len().max(4096), b' ');
         let _ = self.lock.write_all_at(&line, 0);
-        // Exiting would do this too, but not while closing a stalled source holds it up.
+        // Unlock now, since closing a stalled source could delay the process's exit.
         if matches!(report, Report::Ended(_)) {
             let _ = self.lock.unlock();
         }
     }
 
-    /// Drops all but the lock. The journals go first, so that a crash leaves no half a staging.
+    /// Removes all but the lock. The journals go first, so that a crash leaves no journal without
+    /// its data.
     pub(crate) fn clear(&self) -> Result<()> {
         self.disk.remove_if_there(&self.journal())?;
         self.disk.remove_if_there(&self.next_journal())?;
@@ -217,7 +219,7 @@ impl Spool {
 pub(crate) struct Watcher(File);
 
 impl Watcher {
-    /// `None` if `out` has no spool.
+    /// Watches the spool of `out`, preferring one that is in use. `None` if there is none.
     pub fn of(out: &Path) -> Result<Option<Self>> {
         let out = storage::absolute(out)?;
         let inside = if out.is_dir() { Self::at(&path_inside(&out))? } else { None };
@@ -244,7 +246,7 @@ impl Watcher {
         !is_held
     }
 
-    /// `None` if it was caught half written.
+    /// The daemon's latest report. `None` if it was read while half written.
     pub fn report(&self) -> Option<Report> {
         let mut bytes = vec![0; self.0.metadata().ok()?.len() as usize];
         self.0.read_exact_at(&mut bytes, 0).ok()?;

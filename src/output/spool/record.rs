@@ -28,7 +28,7 @@ pub(crate) enum Record {
     Remove {
         name: Arc<str>,
     },
-    /// A companion in place is about to be changed, and the folder has this under its name.
+    /// The size and mtime that a companion had before its first staged change in place.
     Seen {
         name: Arc<str>,
         file: Option<(u64, Time)>,
@@ -57,14 +57,14 @@ impl Record {
 pub(crate) struct StagedFile {
     pub size: u64,
     pub base: Option<Base>,
-    /// How much of the base shows. Past it, whatever is not edited reads as zeros.
+    /// How many bytes of the base are visible. Past that, unedited bytes read as zeros.
     pub base_length: u64,
     /// The number of the sparse file in the spool that has the edits, at their own offsets.
     pub data: Option<u64>,
     pub edits: Arc<RangeSet<u64>>,
     /// Whether some edits may not have reached the disk.
     pub unsynced: bool,
-    /// `None` until it is set.
+    /// The permission bits, or `None` if they were never set.
     pub mode: Option<u16>,
     pub mtime: Time,
     pub history: FileHistory,
@@ -106,7 +106,7 @@ pub(crate) struct FileHistory {
     pub written: u64,
     /// When it was last renamed, likewise.
     pub moved: u64,
-    /// Of a sidecar: the source tensor whose file it described when one of the two was renamed.
+    /// For a sidecar, the source tensor that it described when it or the tensor's file was renamed.
     pub partner: Option<Arc<str>>,
     pub doubt: Option<Doubt>,
 }

@@ -1,4 +1,4 @@
-//! Dealing with a commit in place that was interrupted. One to a folder can be left half done.
+//! Recovering from an interrupted commit in place, which can leave a folder half changed.
 
 use std::path::Path;
 
@@ -13,14 +13,14 @@ use crate::output::target::Target;
 use crate::source::CommitMarker;
 use crate::text::shown;
 
-/// Takes a line for the user.
+/// A callback that shows the user a message.
 type Tell<'a> = &'a dyn Fn(&str);
 
 pub(crate) fn site<'a>(spool: &Spool, target: &'a Target) -> Site<'a> {
     Site { disk: &*target.disk, folder: &target.path, store: spool.output() }
 }
 
-/// That of a commit whose journal has not yet become the spool's.
+/// The replacement in `journal.next`, left by a commit that did not complete.
 fn left_replacement(spool: &Spool, target: &Target) -> Result<Option<Replacement>> {
     let Some(LeftJournal { mut head, .. }) = LeftJournal::read_next(&spool.next_journal())? else {
         return Ok(None);
@@ -54,7 +54,7 @@ fn finish_or_undo(spool: &Spool, target: &Target, tell: Tell<'_>) -> Result<()> 
     Ok(())
 }
 
-/// Makes the journal of a finished commit the spool's own, and lets go of the old files.
+/// Renames a finished commit's `journal.next` to `journal`, and removes the old files.
 pub(crate) fn promote(spool: &Spool, target: &Target) -> Result<()> {
     let next = spool.next_journal();
     target.disk.rename(&next, &spool.journal()).context("rename", &next)?;
@@ -115,8 +115,8 @@ pub(crate) fn unfinished(error: Error, target: &Target) -> Error {
     }
 }
 
-/// Takes the hidden files of a commit that never began out of the folder. It must come before the
-/// next journal is removed, which alone knows their names.
+/// Removes the hidden files of a commit that took no step, and fails if it took any. Call it before
+/// removing `journal.next`, the only record of their names.
 pub(crate) fn undo(spool: &Spool, target: &Target) -> Result<()> {
     let Some(replacement) = left_replacement(spool, target)? else { return Ok(()) };
     let site = site(spool, target);
@@ -164,7 +164,7 @@ pub(crate) fn recover(target: &Target, abandons: bool, tell: Tell<'_>) -> Result
     remove_stray_marker(target)
 }
 
-/// A marker outlives its spool only if someone has removed that.
+/// Removes a commit marker whose spool someone has deleted, unless the folder is half changed.
 fn remove_stray_marker(target: &Target) -> Result<()> {
     let folder = &target.path;
     let Some(marker) = CommitMarker::read(folder)? else { return Ok(()) };

@@ -71,7 +71,7 @@ pub(crate) fn add(spool: &Path, output: &Path, source: &Checkpoint) -> Result<()
     write().context("write", &path)
 }
 
-/// Whether it is listed, and its files have not moved since.
+/// Whether `spool` is registered, and its source files have not moved since.
 pub(crate) fn has(spool: &Path) -> bool {
     let mut entries = existing_folders().filter_map(|folder| read(&folder.join(file_name(spool))));
     entries.any(|entry| entry.files.iter().all(|file| file.exists()))
@@ -81,7 +81,7 @@ fn read(path: &Path) -> Option<Registration> {
     serde_json::from_slice(&std::fs::read(path).ok()?).ok()
 }
 
-/// One that is left behind does no harm.
+/// Unregisters `spool`. Errors are ignored, since a stale entry does no harm.
 pub(crate) fn remove(spool: &Path) {
     for folder in existing_folders() {
         let _ = std::fs::remove_file(folder.join(file_name(spool)));

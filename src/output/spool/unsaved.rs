@@ -1,4 +1,4 @@
-//! Finding the earlier work that replacing a checkpoint's files would spoil or repeat.
+//! Checks that writing an output will not invalidate staged changes or repeat a conversion.
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,8 @@ fn replaced<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path>
     [out].into_iter().chain(files.filter(|file| file.starts_with(out))).collect()
 }
 
-/// Every OUT by which another run may know those paths: one of them, or a folder that they are in.
+/// The outputs through which another run could cover the replaced paths: the paths and their
+/// parents.
 fn outputs_around<'a>(out: &'a Path, checkpoint: &'a Checkpoint) -> IndexSet<&'a Path> {
     if !out.exists() {
         return IndexSet::from([out]);
@@ -44,7 +45,8 @@ pub(crate) fn check_nothing_staged(out: &Path, checkpoint: &Checkpoint) -> Resul
     check_no_dependents(out, checkpoint, None)
 }
 
-/// Fails if that would replace the source of a staging, other than the one in the spool `own`.
+/// Fails if writing to `out` would replace the source of a staging, other than the one in the spool
+/// `own`.
 pub(crate) fn check_no_dependents(
     out: &Path,
     checkpoint: &Checkpoint,
@@ -63,7 +65,7 @@ pub(crate) fn check_no_dependents(
         }
     }
     for (spool, output) in unregistered_spools(out, checkpoint) {
-        // Another user's cannot be read.
+        // Another user's spool cannot be read, and is skipped.
         let left = LeftJournal::read(&spool.join(JOURNAL)).ok().flatten();
         let Some(left) = left.filter(|_| Some(&*spool) != own) else { continue };
         if !has_uncommitted(&left, &output)? {
@@ -84,7 +86,7 @@ pub(crate) fn check_no_dependents(
 fn unregistered_spools(out: &Path, checkpoint: &Checkpoint) -> IndexMap<PathBuf, PathBuf> {
     let around = outputs_around(out, checkpoint).into_iter();
     let own = around.flat_map(|each| super::places(each).map(|spool| (spool, each.to_owned())));
-    // As far as the folder above a pipeline, from one of a component's files.
+    // Search far enough up to reach the parent of a pipeline's folder from a component's file.
     let folders = out.ancestors().skip(1).take(if out.is_dir() { 2 } else { 3 });
     let all = own.chain(folders.flat_map(super::all_in));
     all.filter(|(spool, _)| spool.exists() && !registry::has(spool)).collect()
@@ -104,7 +106,8 @@ fn staged_over(file: &Path, output: &Path, spool: &Path) -> Error {
 }
 
 /// Fails if an interrupted conversion has already changed `out`, which is the source of
-/// `checkpoint`. `is_same_job` says whether a record in the spool of `out` itself is this run's own.
+/// `checkpoint`. `is_same_job` says whether a record in the spool of `out` itself is this run's
+/// own.
 pub(crate) fn check_not_converted(
     out: &Path,
     checkpoint: &Checkpoint,
@@ -119,7 +122,7 @@ pub(crate) fn check_not_converted(
             {
                 return Err(record.refusal(each));
             }
-            // That of `out` itself has been finished or undone by now.
+            // An interrupted commit to `out` itself has been finished or undone by now.
             if each != out && spool.join(NEXT_JOURNAL).exists() && spool.parent() == Some(each) {
                 let each = shown(each);
                 return Err(Error::invalid(format!("a commit to {each} is not finished"))

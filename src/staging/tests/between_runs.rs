@@ -108,7 +108,7 @@ fn files_under(folder: &Path) -> Vec<PathBuf> {
     all.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
-/// Whether all of one version is somewhere under `folder`, hidden or not.
+/// Whether the whole old or new model survives somewhere under `folder`, hidden or not.
 fn has_a_whole_copy(folder: &Path) -> bool {
     let mut found = BTreeSet::new();
     for bytes in files_under(folder).iter().map(|path| std::fs::read(path).unwrap()) {
@@ -118,7 +118,7 @@ fn has_a_whole_copy(folder: &Path) -> bool {
     [old(), prefixed(old())].into_iter().any(|all| all.into_iter().all(|it| found.contains(&it)))
 }
 
-/// What safetfs's own readers get.
+/// Reads the folder's tensors with safetfs itself.
 fn read(folder: &Path) -> Result<Tensors> {
     let checkpoint = Checkpoint::open(folder)?;
     let tensors = checkpoint
@@ -149,7 +149,7 @@ fn interrupted(has_index: bool, size: Option<u64>, random: &mut Rng) -> (TempDir
     (backup, cuts)
 }
 
-/// Its own shards, then 6 and 3 new ones, then one file; and two of those with no index.
+/// The conversions: keep the shards, reshard into 6, into 3, into one file; then two with no index.
 const CASES: [(bool, Option<u64>); 6] = [
     (true, None),
     (true, Some(200)),

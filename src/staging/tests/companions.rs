@@ -19,7 +19,8 @@ fn start(folder: &Path, random: &mut Rng) -> (Staging, Arc<SimulatedDisk>) {
     (Staging::start(&source.into(), &[], target, LeftChanges::default(), &|_| {}).unwrap(), disk)
 }
 
-/// What a commit makes of the two companions, under any of their names. `None` if it is refused.
+/// Commits, and returns the two companions under any of their names. `None` if the commit is
+/// refused.
 fn committed(staging: &Staging) -> Option<[Option<Vec<u8>>; 3]> {
     let problems = staging.pending().unwrap().problems;
     assert!(problems.iter().all(|problem| problem.file == "companions/config.json"));

@@ -15,7 +15,7 @@ use crate::output::{Conversion, Opened, SaveOptions};
 use crate::source::Opening;
 use crate::storage;
 
-/// As the command does it. Made twice, the edit would show.
+/// Converts in place as the command does, with an edit that would be visible if applied twice.
 pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) -> Result<()> {
     let options = SaveOptions { max_shard_size, force: false };
     let mut conversion = Conversion::new(out, &options)?;
@@ -36,7 +36,7 @@ pub(super) fn prefixed(tensors: Tensors) -> Tensors {
 #[test]
 fn after_power_cuts_the_same_command_makes_the_edit_once() {
     let seeds = std::env::var("SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
-    // Its own shards, then 2, 6 and 3 new ones, then one file.
+    // Keep the shards, reshard into 2, 6 and 3, then merge into one file.
     let folders = [None, Some(600), Some(200), Some(400), Some(9000)].map(|size| ("", size));
     let cases = folders.into_iter().chain([("model-00001-of-00004.safetensors", None)]);
     for (seed, (name, size)) in (0..seeds).flat_map(|seed| cases.clone().map(move |c| (seed, c))) {

@@ -30,7 +30,7 @@ fn shard_name(number: usize) -> String {
     format!("model-0000{}-of-00004.safetensors", number + 1)
 }
 
-/// Each tensor is filled with a letter.
+/// Test tensors, each filled with the given byte.
 fn tensors(pairs: &[(&str, u8)]) -> Tensors {
     pairs.iter().map(|&(name, letter)| (name.to_owned(), vec![letter; 200])).collect()
 }
@@ -128,7 +128,8 @@ impl Case {
         disk
     }
 
-    /// A loader sees the old or the new, nothing staged is lost, and the same command finishes.
+    /// Checks that a loader sees the old or the new model, that nothing staged is lost, and that
+    /// rerunning the command finishes the commit.
     fn check_recovers(&self, folder: &Path, disk: Arc<SimulatedDisk>) {
         assert!(!self.has_index || [old(), new()].contains(&load(folder)), "neither old nor new");
         let staging = start(folder, disk).unwrap();
@@ -141,7 +142,7 @@ impl Case {
         assert_eq!(storage::list(folder).unwrap().len(), 4);
     }
 
-    /// With a `depth`, the power is also cut during some of the recoveries.
+    /// Checks recovery from each power cut. If `depth` is not 0, some recoveries are cut too.
     fn check_cuts(&self, disk: &SimulatedDisk, random: &mut Rng, depth: u32) {
         let mut state = disk.state();
         let mut cuts = std::mem::take(&mut state.cuts);

@@ -29,7 +29,7 @@ type Tensors = BTreeMap<String, Vec<u8>>;
 
 const SOURCE: &str = "m.safetensors";
 
-/// In memory where the machine offers that, which is several times faster.
+/// A temporary folder, in `/dev/shm` if possible, which is several times faster.
 fn scratch() -> TempDir {
     TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap()
 }

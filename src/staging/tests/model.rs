@@ -1,4 +1,4 @@
-//! What a staging should hold, worked out with no journal and no disk.
+//! A reference model of a staging, with no journal and no disk.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +34,7 @@ pub(super) enum Operation {
     Release(u64),
     Truncate(String, usize),
     Extend(String, usize),
-    /// With the bytes that the file reads as, which its owner thereby accepts.
+    /// `touch`, with the file's current bytes, which the user thereby accepts.
     Touch(String, Vec<u8>),
     Rename(String, String),
     Remove(String),
@@ -48,9 +48,9 @@ pub(super) struct ModelFile {
     pub number: u64,
     bytes: Vec<u8>,
     writers: u32,
-    /// Whether it has to be a problem.
+    /// Whether the file must be reported as a problem.
     is_damaged: bool,
-    /// Whether it may be one, because a sync failed.
+    /// Whether it may be reported as a problem, because a sync failed.
     is_suspect: bool,
     is_synced: bool,
 }
@@ -76,7 +76,7 @@ impl ModelFile {
 pub(super) struct Model(pub BTreeMap<String, ModelFile>);
 
 impl Model {
-    /// Begins again from a staging that has just been resumed, and checked.
+    /// Builds the model from a staging that has just been resumed and checked.
     pub fn of(staging: &Staging, is_synced: bool) -> Self {
         let file = |(name, bytes): (String, Option<Vec<u8>>)| {
             let number = staging.find(&name).unwrap();
@@ -103,7 +103,7 @@ impl Model {
         self.0.get_mut(name).unwrap()
     }
 
-    /// A file that was removed while open is no longer here.
+    /// Changes the file `number`, unless it was removed while open.
     fn change(&mut self, number: u64, change: impl FnOnce(&mut ModelFile)) {
         self.0.values_mut().find(|file| file.number == number).map(change);
     }

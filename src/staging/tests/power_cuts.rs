@@ -29,17 +29,17 @@ struct Run {
     out: &'static str,
     folder: TempDir,
     disk: Arc<SimulatedDisk>,
-    /// `None` only while it is being resumed.
+    /// The staging under test. `None` only while it is being resumed.
     staging: Option<Staging>,
-    /// One for each descriptor that is open for writing.
+    /// The file number of each descriptor that is open for writing.
     open: Vec<u64>,
     /// A preview that is open, with the bytes that it has to keep.
     preview: Option<(Arc<Hold>, Checkpoint, Tensors)>,
     /// The directory at the last sync, and after each operation since.
     history: Vec<Model>,
-    /// What OUT may be.
+    /// The contents that OUT may have after a power cut.
     outputs: Vec<Option<Tensors>>,
-    /// While it is set, a new OUT is all that has to be left.
+    /// Whether the staging is ending, so that only the new OUT has to survive a cut.
     is_ending: bool,
     has_faults: bool,
     cuts: usize,
@@ -163,7 +163,7 @@ impl Run {
         result.is_ok()
     }
 
-    /// Closes the last one, and opens a new one unless there are problems.
+    /// Closes the current preview, and opens a new one unless there are problems.
     fn open_preview(&mut self) {
         let Preview { claim, result } = self.staging().preview().unwrap();
         let hold = self.staging().hold(&claim).unwrap();
@@ -205,7 +205,8 @@ impl Run {
         check_commit(&staging, &out);
     }
 
-    /// The daemon is gone, and the cache is not. The staging is as in one of the `last` models.
+    /// Resumes after a kill, which loses the daemon but not the page cache. The staging must match
+    /// one of the `last` latest models.
     fn resume_after_kill(&mut self, last: usize) {
         (self.staging, self.disk.state().fault) = (None, None);
         (self.open, self.preview) = (Vec::new(), None);
@@ -229,7 +230,7 @@ impl Run {
         self.staging = Some(staging);
     }
 
-    /// As `cp` does.
+    /// Creates or overwrites a file, as `cp` does.
     fn replace(&mut self, name: &str, bytes: Vec<u8>) -> bool {
         let name = name.to_owned();
         if self.staging().find(&name).is_none() && !self.step(&Operation::Create(name.clone())) {
@@ -320,7 +321,8 @@ impl Run {
     }
 }
 
-/// Each file in doubt is named as a problem. With no problem, a commit writes what the files read as.
+/// Checks that each file in doubt is reported as a problem, and that with no problems a commit
+/// writes the files' contents.
 fn check_commit(staging: &Staging, out: &Path) {
     let found = look_at(staging);
     let problems = staging.pending().unwrap().problems;

@@ -19,7 +19,7 @@ use crate::output::disk::{Disk, RealDisk};
 use crate::storage::{self, folder_of};
 use crate::tensor::content::Extent;
 
-/// Written whole or not at all. Smaller than any real one, so that records are often torn.
+/// The unit of atomic writes. It is smaller than a real sector, so that records are often torn.
 const SECTOR: usize = 128;
 
 /// What a power cut has left: each path, with its bytes and time unless it is a folder.
@@ -56,7 +56,7 @@ pub(super) enum Fault {
 struct Node {
     handle: File,
     durable: Vec<u8>,
-    /// Each thing that a sector has held since the last sync.
+    /// Every value that each sector has held since the last sync.
     sectors: BTreeMap<usize, Vec<[u8; SECTOR]>>,
     /// Each length that it has had since then, from the durable one on.
     lengths: Vec<usize>,
@@ -72,7 +72,8 @@ impl Node {
         self.lengths.push(self.handle.metadata().unwrap().len() as usize);
     }
 
-    /// `choose` is given a number of changes, and says how many of them reached the disk.
+    /// The file's bytes after a power cut. `choose` is given a number of changes, and says how many
+    /// of them reached the disk.
     fn stored(&self, mut choose: impl FnMut(usize) -> usize) -> Vec<u8> {
         let mut bytes = self.durable.clone();
         for (sector, versions) in &self.sectors {
@@ -86,9 +87,9 @@ impl Node {
     }
 }
 
-/// Names in folders that are given to a node, or removed, all at once or not at all.
+/// An atomic change to directory entries: each name is bound to a node, or removed.
 struct NameChange {
-    /// A sync of the first one's folder makes it durable.
+    /// The affected names. Syncing the folder of the first makes the change durable.
     names: Vec<(u64, OsString, Option<u64>)>,
     is_durable: bool,
 }
@@ -100,7 +101,7 @@ pub(super) struct State {
     random: Rng,
     pub makes_cuts: bool,
     pub has_links: bool,
-    /// One for each call since they were last taken.
+    /// The crash images that the test has not yet taken, one for each call.
     pub cuts: Vec<CrashImage>,
     /// A fault, and how many calls succeed before it.
     pub fault: Option<(Fault, usize)>,
@@ -176,7 +177,7 @@ impl State {
         self.nodes.get_mut(&file.metadata().unwrap().ino()).unwrap()
     }
 
-    /// Comes before every call, and fails if that is to.
+    /// Runs before every disk call, to record a crash image and inject any fault that is due.
     fn step(&mut self) -> io::Result<()> {
         if self.makes_cuts && self.fault != Some((Fault::Kill, 0)) {
             let cut = self.cut();
@@ -196,7 +197,7 @@ impl State {
 }
 
 impl SimulatedDisk {
-    /// All that `folder` holds now is durable.
+    /// A disk on which everything now in `folder` counts as durable.
     pub fn new(folder: &Path, mut random: Rng) -> Self {
         let cache_name = random.u64(..).to_string();
         let (nodes, name_changes, cuts, fault, has_failed_sync) = Default::default();

@@ -1,4 +1,4 @@
-//! How the processes that share a cache avoid doing the same work.
+//! File locks that keep processes sharing a cache from doing the same work twice.
 //!
 //! A claim is a lock on some bytes of one empty file, so it ends with its process. No read depends
 //! on one for its correctness.
@@ -17,13 +17,13 @@ pub(in crate::storage) struct Claim {
 }
 
 impl Claim {
-    /// `None` while someone else is fetching a part of that range.
+    /// Locks `range` of the item `key` for fetching. `None` if part of it is already locked.
     pub(super) fn of_range(folder: &Folder, key: &str, range: &Range<u64>) -> Result<Option<Self>> {
         let base = 1 + (u64::from(crc32fast::hash(key.as_bytes())) << 30);
         Self::take(folder, base + range.start / BLOCK..base + range.end.div_ceil(BLOCK))
     }
 
-    /// `None` while someone else is making room.
+    /// Takes the eviction lock. `None` if another thread or process is evicting.
     pub(super) fn of_eviction(folder: &Folder) -> Result<Option<Self>> {
         Self::take(folder, 0..1)
     }

@@ -11,15 +11,15 @@ use rustix::process::geteuid;
 use crate::error::{Context, Error, Result};
 use crate::text::shown;
 
-/// Of the layout and the formats in it. Another version gets another folder.
+/// The version of the cache's layout and file formats. Each version has its own folder.
 const VERSION: u32 = 1;
 const RECORD: &str = "record";
-/// These two hold no data, and are never removed.
+/// The size counter. Like the lock file below, it holds no cached data and is never removed.
 pub(super) const TALLY: &str = "tally";
 pub(super) const LOCKS: &str = "locks";
 
-/// One user's part of a cache. The folder that was chosen may hold anything else, so only this one
-/// is ever listed or emptied.
+/// One user's subfolder of the cache folder. The parent may hold unrelated files, so only this
+/// subfolder is ever listed or emptied.
 pub(crate) struct Folder {
     pub(super) path: PathBuf,
 }
@@ -44,7 +44,8 @@ impl Folder {
         self.path.join(format!("{key}.{RECORD}"))
     }
 
-    /// To be called before each burst of writing, since a cache may be deleted at any time.
+    /// Creates the folder if it is missing. Call it before each burst of writing, since a cache may
+    /// be deleted at any time.
     pub(super) fn prepare(&self) -> Result<()> {
         if !self.exists()? {
             let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.path);
@@ -53,7 +54,8 @@ impl Folder {
         self.exists().map(drop)
     }
 
-    /// Fails if something else has its name. In a shared place, anyone could have made that.
+    /// Whether the folder exists. Fails if the path is anything but a folder owned by this user,
+    /// since in a shared location anyone could have created it.
     fn exists(&self) -> Result<bool> {
         match self.path.symlink_metadata() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
@@ -63,7 +65,7 @@ impl Folder {
         }
     }
 
-    /// Opens one of its files for writing, whether or not that exists.
+    /// Opens a file in the cache for reading and writing, creating it if it is missing.
     pub(super) fn create(&self, name: impl AsRef<Path>, appends: bool) -> Result<File> {
         let path = self.path.join(name);
         let mut options = File::options();
@@ -96,7 +98,7 @@ impl Folder {
         Ok(all.iter().map(|each| each.bytes).sum())
     }
 
-    /// Returns how many bytes that frees.
+    /// Removes all cached data, and returns the number of bytes freed.
     pub fn clear(&self) -> Result<u64> {
         let mut removed = 0;
         for each in self.contents()? {
@@ -126,7 +128,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
         removed => removed.context("remove", path)?,
     }
-    // One with another name, as in a backup, is not ours to empty.
+    // Do not truncate a file that has another hard link, such as one in a backup.
     if let Ok(file) = file
         && file.metadata().is_ok_and(|status| status.nlink() == 0)
     {

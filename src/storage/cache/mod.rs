@@ -26,12 +26,12 @@ use super::options::RemoteOptions;
 use super::traffic;
 use crate::error::{Context, Error, Result};
 
-/// Files are fetched and stored in whole blocks, apart from their last.
+/// The unit of fetching and caching. Only a file's last block may be shorter.
 pub(super) const BLOCK: u64 = 128 << 10;
 /// How long to wait for a process that has claimed a range and stores none of it.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 
-/// A file name for whatever `parts` identify. It gives none of them away.
+/// Hashes `parts` into a cache key that is usable as a file name and reveals none of them.
 pub(super) fn key_of(parts: &[&str]) -> String {
     let digest = Sha256::digest(serde_json::json!(parts).to_string());
     format!("{:032x}", digest[..16].iter().fold(0, |key, &byte| key << 8 | u128::from(byte)))
@@ -51,10 +51,10 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    /// `None` if there is to be no cache.
+    /// Opens the cache, or returns `None` if its size limit is zero.
     pub fn open(options: &RemoteOptions) -> Result<Option<Self>> {
         let limit = options.cache_limit()?;
-        // Even one that is not to be used may be full from an earlier run.
+        // Register even a disabled cache: it may hold reclaimable data from an earlier run.
         let chosen = options.cache_folder().inspect(|chosen| reclaim::register(chosen));
         if limit == 0 {
             return Ok(None);
@@ -63,7 +63,7 @@ impl Cache {
         Ok(Some(Self { folder, limit, has_warned: AtomicBool::new(false) }))
     }
 
-    /// Fills all of `buffer`, or returns false.
+    /// Fills `buffer` from the cache. Returns false on a miss for any part of it.
     pub fn read(&self, item: &CacheItem, offset: u64, mut buffer: &mut [u8]) -> bool {
         segments_of(offset..offset + buffer.len() as u64).all(|(number, range)| {
             let part = buffer.split_off_mut(..(range.end - range.start) as usize);
@@ -81,8 +81,8 @@ impl Cache {
         segments_of(range).flat_map(of_segment).collect()
     }
 
-    /// Keeps other processes from fetching `range` too. If one already is, this waits for as long
-    /// as that makes progress.
+    /// Locks `range` so that other processes do not fetch it too. If one is already fetching it,
+    /// this waits for as long as that process makes progress.
     pub fn claim(&self, item: &CacheItem, range: &Range<u64>) -> Option<Claim> {
         let mut missing = RangeSet::new();
         let mut since = Instant::now();
@@ -107,7 +107,7 @@ impl Cache {
         Writer { cache: self, item, open: None }
     }
 
-    /// A small text that was stored under `key`, and when it last changed.
+    /// Reads the small text record stored under `key`, and its modification time.
     pub fn recall(&self, key: &str) -> Option<(String, SystemTime)> {
         let (file, status) = folder::open_own(&self.folder.record(key))?;
         let text = std::io::read_to_string(file).ok()?;
@@ -151,7 +151,7 @@ pub(super) struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    /// Returns whether it was stored.
+    /// Writes a block to the cache, and returns whether it was stored.
     pub fn store(&mut self, offset: u64, block: &[u8]) -> bool {
         self.try_store(offset, block).inspect_err(|error| self.cache.warn(error)).unwrap_or(false)
     }

@@ -1,4 +1,4 @@
-//! Taking disk space back from the caches, for a file that needs it more.
+//! Evicting cached data to free disk space for an output or a spool.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +10,8 @@ use super::room;
 use crate::storage::options::RemoteOptions;
 use crate::storage::space::Space;
 
-/// The folders that this process has been given for a cache. A `fork` could leave a lock held.
+/// The cache folders that this process has been given. Lock-free, because a `fork` could leave a
+/// lock held.
 static CHOSEN: ArcSwapOption<Vec<PathBuf>> = ArcSwapOption::const_empty();
 
 pub(super) fn register(chosen: &Path) {
@@ -20,7 +21,8 @@ pub(super) fn register(chosen: &Path) {
     });
 }
 
-/// The caches that take up some of `space`. The default one counts even if nothing remote is open.
+/// The caches on the file system of `space`, including the default cache even if no remote source
+/// is open.
 fn caches_in(space: &Space) -> Vec<Folder> {
     let mut chosen = CHOSEN.load().as_deref().cloned().unwrap_or_default();
     chosen.extend(RemoteOptions::default().cache_folder());

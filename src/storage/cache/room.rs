@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::storage::space::Space;
 use crate::text::{in_units, shown};
 
-/// What one byte of the tally stands for.
+/// The cached bytes that one byte of the tally stands for.
 const UNIT: u64 = 16 << 10;
 /// A cache leaves this much of its disk free, or a twentieth of a small disk.
 const RESERVE: u64 = 1_000_000_000;
@@ -29,8 +29,8 @@ impl<'a> Room<'a> {
         Ok(Self { folder, tally: folder.create(TALLY, true)?, limit })
     }
 
-    /// Returns whether `bytes` more may be stored. Fails if the disk is nearly full: the user's own
-    /// files need it more.
+    /// Reserves `bytes` in the cache, evicting if necessary, and returns whether they fit. Fails if
+    /// the disk is nearly full, to leave the space for the user's own files.
     pub fn take(&mut self, bytes: u64) -> Result<bool> {
         if let Some(disk) = Space::of(&self.tally)
             && disk.available < RESERVE.min(disk.size / 20)
@@ -39,7 +39,7 @@ impl<'a> Room<'a> {
             let free = in_units(disk.available);
             return Err(Error::invalid(format!("the disk of {path} has only {free} free")));
         }
-        // The limit has some slack, which the segments' tables come out of.
+        // Evict at 95% of the limit. The slack covers the segments' checksum tables.
         let units = bytes.div_ceil(UNIT);
         if (counted(&self.tally, self.folder)? + units) * UNIT > self.limit / 20 * 19
             && let Some(_claim) = Claim::of_eviction(self.folder)?
@@ -58,9 +58,9 @@ fn counted(tally: &File, folder: &Folder) -> Result<u64> {
     Ok(tally.metadata().context("inspect", &folder.path)?.len())
 }
 
-/// Removes files until the cache is down to the size that `goal` makes of its present one, and
-/// returns how many bytes that frees. Records go last: they are small, and without them nothing
-/// opens offline.
+/// Evicts the least recently used files until the cache's size is at most `goal(current size)`, and
+/// returns the bytes freed. Records go last: they are small, and are needed to open a source
+/// offline.
 pub(super) fn evict(folder: &Folder, goal: impl FnOnce(u64) -> u64) -> Result<u64> {
     let before = folder.path.join(TALLY).metadata().map_or(0, |status| status.len());
     let mut all = folder.contents()?;

@@ -15,14 +15,14 @@ use super::{BLOCK, CacheItem};
 use crate::error::{Context, Result};
 
 pub(super) const SEGMENT: u64 = 8 << 20;
-/// The least that has to be read to check a byte.
+/// The number of bytes that one checksum covers.
 const PAGE: u64 = 16 << 10;
 const ENTRY: u64 = 8;
 const TABLE: u64 = SEGMENT / PAGE * ENTRY;
-/// A file's time says when it was last used, to within this.
+/// The resolution of the last-use time, which is stored as the file's mtime.
 const TIME_GRAIN: Duration = Duration::from_mins(1);
 
-/// All offsets here are those of the remote file.
+/// An open segment file. Its methods take offsets in the remote file, not in the segment.
 pub(super) struct Segment<'a> {
     item: &'a CacheItem,
     path: PathBuf,
@@ -44,7 +44,8 @@ impl<'a> Segment<'a> {
         Ok(Self { item, file: folder.create(&path, false)?, path })
     }
 
-    /// The checksum covers where a page belongs, as well as what it holds.
+    /// Computes a page's table entry. The checksum covers the item's key and the page number as
+    /// well as the data, so a misplaced page is detected.
     fn entry_of<'b>(&self, page: u64, parts: impl IntoIterator<Item = &'b [u8]>) -> u64 {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(self.item.key.as_bytes());
@@ -54,7 +55,7 @@ impl<'a> Segment<'a> {
         u64::from(checksum) | u64::from(!checksum) << 32
     }
 
-    /// Those of the pages that `range` touches.
+    /// Reads the table entries of the pages that `range` touches.
     fn entries(&self, range: &Range<u64>) -> Vec<u64> {
         let mut entries = vec![0; (range.end.div_ceil(PAGE) - range.start / PAGE) as usize];
         // Whatever cannot be read stays zero.
@@ -62,7 +63,7 @@ impl<'a> Segment<'a> {
         entries
     }
 
-    /// `range` is whole blocks.
+    /// The blocks of `range` that are not stored. `range` must be block-aligned.
     pub fn missing(&self, range: Range<u64>) -> Vec<Range<u64>> {
         let entries = self.entries(&range);
         let starts = range.clone().step_by(BLOCK as usize);
@@ -101,7 +102,8 @@ impl<'a> Segment<'a> {
         is_good
     }
 
-    /// The data goes first, so that another process never finds an entry without its page.
+    /// Stores a block and its checksums. The data goes first, so that another process never finds
+    /// an entry without its page.
     pub fn write(&self, offset: u64, block: &[u8]) -> Result<()> {
         let pages = block.chunks(PAGE as usize).zip(offset / PAGE..);
         let entries: Vec<_> = pages.map(|(bytes, page)| self.entry_of(page, [bytes])).collect();

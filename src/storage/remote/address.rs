@@ -1,4 +1,4 @@
-//! The addresses that requests go to.
+//! Parsing, encoding and resolving the URLs of requests.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 const IN_A_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_A_PATH: &AsciiSet = &IN_A_NAME.remove(b'/');
-/// What people and servers put in addresses, though no address may hold it.
+/// Characters that are illegal in a URL, but that people and servers put there anyway.
 const ILLEGAL: &AsciiSet = &CONTROLS
     .add(b' ')
     .add(b'"')
@@ -25,7 +25,7 @@ const ILLEGAL: &AsciiSet = &CONTROLS
     .add(b'|')
     .add(b'}');
 
-/// For one part of a path, or a value in a query.
+/// Percent-encodes one path segment or query value.
 pub(super) fn encode(name: &str) -> String {
     utf8_percent_encode(name, IN_A_NAME).to_string()
 }
@@ -38,7 +38,7 @@ pub(super) fn decode(text: &str) -> Cow<'_, str> {
     percent_decode_str(text).decode_utf8_lossy()
 }
 
-/// The error does not repeat `text`, which may be signed.
+/// Parses an HTTP or HTTPS URL. The error does not quote `text`, which may hold a signature.
 pub(super) fn parse(text: &str) -> Result<Uri> {
     let address = utf8_percent_encode(text, ILLEGAL).to_string().parse::<Uri>().ok();
     let is_whole = |address: &Uri| {
@@ -54,11 +54,11 @@ pub(super) fn parse(text: &str) -> Result<Uri> {
     })
 }
 
-/// Where a link in the reply from `base` leads.
+/// Resolves `link`, from a reply's header, against the request's URL `base`.
 pub(super) fn follow(base: &Uri, link: &[u8]) -> Option<Uri> {
     let link = percent_encoding::percent_encode(link, ILLEGAL).to_string();
     if let Ok(absolute) = parse(&link) {
-        // It is kept to the letter, since a signature may cover it.
+        // An absolute URL is not normalized, since a signature may cover its exact text.
         return Some(absolute);
     }
     let base = format!("{}{}", origin(base), base.path());

@@ -23,7 +23,7 @@ use crate::text::shown;
 
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;
-/// Outside a cloud, the address of its metadata service does not answer at all.
+/// The connect timeout for a cloud's metadata service, which does not answer outside that cloud.
 const METADATA_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Adds a service's credentials to a request.
@@ -45,9 +45,9 @@ struct Route {
 }
 
 impl Client {
-    /// `certificates` is the file that the service's own tools would trust.
+    /// Creates a client. `certificates` is the CA bundle that the service's own tools would trust.
     pub fn new(certificates: Option<PathBuf>) -> Result<Self> {
-        // The system's loader sees to SSL_CERT_FILE if there is no other.
+        // Without a bundle, the system's certificate loader reads `SSL_CERT_FILE` itself.
         let also = certificates.as_ref().and_then(|_| path_variable("SSL_CERT_FILE"));
         Ok(Self {
             retry_policy: RetryPolicy::from_environment()?,
@@ -57,7 +57,7 @@ impl Client {
         })
     }
 
-    /// Follows redirects. Credentials go only to the origin of the first request.
+    /// Sends a request and follows redirects. Credentials go only to the first request's origin.
     pub fn send(&self, mut request: Parts, authorize: Authorize<'_>) -> Attempt<Reply> {
         let home = address::origin(&request.uri);
         for _ in 0..=MAX_REDIRECTS {
@@ -93,7 +93,8 @@ impl Client {
         Ok(Reply { address, response })
     }
 
-    /// For a request that gets credentials. One without TLS is to a service of this very machine.
+    /// Sends a request that fetches credentials. A plain HTTP one is for this machine's metadata
+    /// service, so it bypasses any proxy and has a short connect timeout.
     pub fn send_for_credentials(&self, request: Request<&[u8]>) -> Attempt<Reply> {
         let address = request.uri().clone();
         if is_secure(&address) {
@@ -160,7 +161,8 @@ fn is_secure(address: &Uri) -> bool {
     address.scheme_str() == Some("https")
 }
 
-/// A request for a file as it is stored. Some servers ignore a range if they may compress.
+/// Builds a request that forbids compression, since some servers ignore a range if they may
+/// compress.
 pub(super) fn request(method: Method, address: Uri, range: Option<&std::ops::Range<u64>>) -> Parts {
     let (mut parts, ()) = Request::new(()).into_parts();
     (parts.method, parts.uri) = (method, address);

@@ -1,4 +1,4 @@
-//! A *download* is a run of blocks on its way from a server, to the cache or else to memory.
+//! A *download* fetches a run of blocks from a server into the cache, or else into memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,12 +15,13 @@ use crate::error::{Error, Result, catching_panics};
 use crate::storage::cache::Writer;
 use crate::storage::per_process::lock;
 
-/// A cache smaller than this could drop a block before its reader has come to it.
+/// The smallest cache that is trusted to keep a block until it is read. With a smaller one,
+/// downloads also keep their blocks in memory.
 const ROOMY_CACHE: u64 = 1_000_000_000;
 
 pub(super) struct Download {
     pub file: Arc<RemoteFile>,
-    /// Whole blocks.
+    /// The bytes to fetch, aligned to blocks.
     pub range: Range<u64>,
     /// Whether it fetches even what the cache claims to have, and keeps all of it in memory.
     is_forced: bool,
@@ -29,7 +30,7 @@ pub(super) struct Download {
     pub has_started: AtomicBool,
     /// Whether a reader is waiting for it.
     pub is_urgent: AtomicBool,
-    /// The memory that all downloads take or may come to take, of which `State::charged` is ours.
+    /// The memory used or reserved by all downloads. This one's share is `State::charged`.
     memory: &'static AtomicU64,
     state: Mutex<State>,
     moved: Condvar,
@@ -42,7 +43,7 @@ struct State {
     kept: BTreeMap<u64, Arc<MmapMut>>,
     charged: u64,
     failure: Option<Error>,
-    /// Whether it has given up its memory, and is of no more use.
+    /// Whether its blocks have been freed, so that no new reader can use it.
     is_spent: bool,
 }
 
@@ -58,7 +59,8 @@ impl Download {
         Self { file, range, is_forced, process, has_started, is_urgent, memory, state, moved }
     }
 
-    /// Whether it came with a `fork`. Then it never lands, and its lock may be held for ever.
+    /// Whether it was inherited through a `fork`. If so it never finishes, and its lock may be held
+    /// for ever.
     pub fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
@@ -69,7 +71,7 @@ impl Download {
         state.failure.is_none() && !state.is_spent
     }
 
-    /// Returns false if the blocks before `end` are still on their way after `limit`.
+    /// Waits for the blocks before `end`. Returns false if they have not arrived within `limit`.
     pub fn await_arrival(&self, end: u64, limit: Duration) -> Result<bool> {
         let end = end.min(self.range.end);
         let is_under_way = |state: &mut State| state.arrived < end && state.failure.is_none();
@@ -90,12 +92,12 @@ impl Download {
         lock(&self.state).kept.values().map(|block| block.len() as u64).sum()
     }
 
-    /// Sets aside the most memory that it could need.
+    /// Reserves memory for its whole range, the most that it could need.
     pub fn reserve(&self) {
         self.charge(&mut lock(&self.state), self.range.end - self.range.start);
     }
 
-    /// Frees the memory of one that has finished, unless it is a reader's last resort.
+    /// Frees a finished download's blocks. A forced download keeps them, as a reader's last resort.
     pub fn spend(&self) {
         let mut state = lock(&self.state);
         let has_landed = state.arrived == self.range.end || state.failure.is_some();
@@ -115,7 +117,8 @@ impl Download {
         self.moved.notify_all();
     }
 
-    /// Does the fetching. It holds the download only weakly, so as to stop once nobody else does.
+    /// Fetches the blocks. It holds only a weak reference meanwhile, so dropping the download
+    /// cancels it.
     pub fn run(this: Arc<Self>) -> Option<Arc<Self>> {
         let file = this.file.clone();
         let range = this.range.clone();
@@ -135,7 +138,7 @@ impl Download {
         Some(this)
     }
 
-    /// For one that cannot be started.
+    /// Marks the download as failed when it cannot be started.
     pub fn fail(&self, error: Error) {
         self.update(|state| state.failure = Some(self.file.named(error)));
     }
@@ -167,7 +170,8 @@ fn fetch_missing(
     missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut sink))
 }
 
-/// In a mapping of its own. The allocator would keep freed blocks, for each thread apart.
+/// Copies a block into its own anonymous mapping. The allocator would retain freed blocks in
+/// per-thread arenas.
 fn copy_of(block: &[u8]) -> Option<Arc<MmapMut>> {
     let mut copy = MmapOptions::new().len(block.len()).populate().map_anon().ok()?;
     copy.copy_from_slice(block);

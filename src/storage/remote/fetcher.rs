@@ -1,4 +1,4 @@
-//! The threads that fetch for a process, and the memory that they may take.
+//! The process-wide pool of download threads, and its memory budget.
 //!
 //! A download that a reader is waiting for is *urgent*, and starts at once. The others are
 //! read-ahead, and start in order, when there is a thread and memory to spare.
@@ -23,11 +23,11 @@ const SMALLEST_SHARE: u64 = 512 << 10;
 const LARGEST_SHARE: u64 = 4 << 20;
 /// Read-ahead waits while downloads take this much memory.
 const MEMORY_FOR_READ_AHEAD: u64 = 128 << 20;
-/// Beyond this much, the oldest downloads lose their blocks, read or not.
+/// When downloads take this much memory, the oldest finished ones are freed, read or not.
 const MEMORY_LIMIT: u64 = 160 << 20;
-/// So do blocks that have lain in memory for this long, if they hold up read-ahead.
+/// Finished downloads older than this are also freed if their memory is blocking read-ahead.
 const SHELF_LIFE: Duration = Duration::from_secs(3);
-/// This much of what was last read stays in memory, for the next small read beside it.
+/// How many bytes of recently read downloads stay in memory, for nearby small reads.
 const RECENT: u64 = 16 << 20;
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);
 
@@ -40,13 +40,13 @@ pub(super) struct Fetcher {
 
 #[derive(Default)]
 struct State {
-    /// By the number of their file, and their start. Those that are in use never overlap.
+    /// The downloads by file number and start offset. Usable ones never overlap.
     downloads: BTreeMap<(u64, u64), Weak<Download>>,
-    /// The size of `downloads` at which those that have ended are next cleared out.
+    /// The size of `downloads` at which dropped downloads are next purged.
     next_sweep: usize,
     urgent: VecDeque<Weak<Download>>,
     ahead: VecDeque<Weak<Download>>,
-    /// Those that have blocks in memory, with when they finished.
+    /// The finished downloads that have blocks in memory, each with its finish time.
     finished: VecDeque<(Instant, Weak<Download>)>,
     recent: VecDeque<(u64, Arc<Download>)>,
     threads: usize,
@@ -60,8 +60,8 @@ impl Fetcher {
         FETCHER.get()
     }
 
-    /// The downloads that cover `range`, in order, with new ones where there were none. It is a part
-    /// of a job of `total` bytes.
+    /// Returns the downloads that cover `range`, in order, queueing new ones for any gaps. `total`
+    /// is the size of the whole job, which sets the request size.
     pub fn cover(
         &'static self,
         file: &Arc<RemoteFile>,
@@ -95,7 +95,7 @@ impl Fetcher {
         downloads
     }
 
-    /// A download of the caller's own, whose blocks nothing can take away.
+    /// Creates a private download that skips cache reads, and whose blocks cannot be evicted.
     pub fn force(&'static self, file: &Arc<RemoteFile>, range: &Range<u64>) -> Arc<Download> {
         Arc::new(Download::new(file.clone(), whole_blocks(file, range), true, &self.memory))
     }
@@ -142,7 +142,7 @@ impl Fetcher {
         let mut idle_since = Instant::now();
         while idle_since.elapsed() < IDLE_THREAD_LIFE || !state.ahead.is_empty() {
             let Some(download) = self.next(&mut state) else {
-                // Nothing tells us when memory is freed.
+                // Poll, since there is no notification when memory is freed.
                 let pause = Duration::from_millis(if state.ahead.is_empty() { 2000 } else { 20 });
                 let waited = self.has_work.wait_timeout(state, pause);
                 state = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -187,7 +187,7 @@ impl State {
         nearest.filter(|download| download.range.contains(&offset))
     }
 
-    /// The start of the first one within `range`.
+    /// The start of the first usable download that begins within `range`.
     fn next_download(&self, file: &RemoteFile, range: Range<u64>) -> Option<u64> {
         let mut within = self.downloads.range((file.number, range.start)..(file.number, range.end));
         within.find_map(|(_, download)| usable(download)).map(|download| download.range.start)
@@ -198,7 +198,8 @@ fn usable(download: &Weak<Download>) -> Option<Arc<Download>> {
     download.upgrade().filter(|download| download.is_usable())
 }
 
-/// Takes the first that is still wanted. One that was hurried is in both queues.
+/// Pops the first download that is still referenced and not yet started, and marks it started. An
+/// urgent download can be in both queues.
 fn next_of(queue: &mut VecDeque<Weak<Download>>) -> Option<Arc<Download>> {
     let mut wanted = std::iter::from_fn(|| queue.pop_front()).filter_map(|each| each.upgrade());
     wanted.find(|download| !download.has_started.swap(true, Relaxed))

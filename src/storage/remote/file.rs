@@ -10,7 +10,7 @@ use crate::error::{Error, Kind, Result};
 use crate::storage::cache::{self, Cache, CacheItem};
 
 pub(super) struct RemoteFile {
-    /// Tells it from every other that this process has opened.
+    /// An id that is unique among the remote files that this process has opened.
     pub number: u64,
     pub item: CacheItem,
     pub cache: Option<Arc<Cache>>,
@@ -49,13 +49,13 @@ impl RemoteFile {
         }
     }
 
-    /// Fails once any reply has shown a change. It never asks the server.
+    /// Fails if any reply so far has shown that the file changed. It sends no request.
     pub fn check_unchanged(&self) -> Result<()> {
         if !self.has_changed.load(Relaxed) {
             return Ok(());
         }
         let mut error = self.named(ranges::changed());
-        // As for a local file. On `ESTALE` the kernel would try again.
+        // `EIO`, as for a local file. `ESTALE` would make the kernel retry.
         error.kind = Kind::Os(libc::EIO);
         Err(error)
     }

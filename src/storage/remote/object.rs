@@ -17,7 +17,7 @@ use crate::storage::version::Version;
 
 /// A request takes about as long as receiving this many bytes.
 const REQUEST_COST: u64 = 1 << 20;
-/// The most that one read has on its way at a time.
+/// The most bytes that one read has in flight at a time.
 const STRETCH: usize = 8 << 20;
 
 pub(super) struct Object {
@@ -149,7 +149,8 @@ fn read_cached(file: &RemoteFile, offset: u64, buffer: &mut [u8]) -> bool {
     file.cache.as_ref().is_some_and(|cache| cache.read(&file.item, offset, buffer))
 }
 
-/// Waits for a part of a download and fills `buffer` with it, or returns false if it is not to be had.
+/// Waits for part of a download and copies it into `buffer`. Returns false if those blocks are
+/// neither in memory nor in the cache.
 fn read_arrived(download: &Arc<Download>, mut offset: u64, mut buffer: &mut [u8]) -> Result<bool> {
     while !download.await_arrival(offset + buffer.len() as u64, Duration::from_mins(1))? {}
     if download.kept_bytes() == 0 {

@@ -1,4 +1,4 @@
-//! Giving up on a connection that drips.
+//! A minimum transfer rate, to time out connections that only trickle data.
 //!
 //! A timeout for each read starts again with every byte, and one for a whole reply would depend on
 //! its size. So bytes are counted as they leave the socket, where headers, bodies and the records
@@ -15,10 +15,10 @@ use ureq::{Error, Timeout};
 /// The least that has to arrive in each period of waiting. It is small because 64 connections may
 /// share one slow link.
 const LEAST_BYTES: usize = 4 << 10;
-/// How a connection that drips fails. No other timeout of ours has this name.
+/// The timeout reported for a connection that is too slow. No other timeout of ours uses it.
 pub(super) const TOO_SLOW: Timeout = Timeout::RecvBody;
 
-/// ureq's usual chain, with the count below TLS.
+/// ureq's usual connector chain, with the rate check inserted below TLS.
 pub(super) fn connector(period: Duration) -> impl Connector {
     ().chain(SocksConnector::default())
         .chain(ConnectProxyConnector::default())
@@ -47,7 +47,8 @@ struct Paced<T> {
     count: Count,
 }
 
-/// Since the last request, or since enough had arrived. Time that the reader takes is left out.
+/// The wait and the bytes received since the last request, or since `LEAST_BYTES` last arrived.
+/// Time that the reader spends between reads is not counted.
 #[derive(Debug, Default)]
 struct Count {
     waited: Duration,

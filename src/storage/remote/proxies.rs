@@ -11,12 +11,12 @@ use crate::error::{Error, Result};
 use crate::storage::options::variable;
 
 pub(super) struct Proxies {
-    /// For `http` and for `https`.
+    /// The proxies for `http` and `https`, in that order.
     by_scheme: [Option<Proxy>; 2],
     exemptions: String,
 }
 
-/// The value of the first that is set, in lower or upper case, with its name.
+/// The value and name of the first of these variables that is set, in lower or upper case.
 fn first_of(names: &[&str]) -> Option<(String, String)> {
     let mut names = names.iter().flat_map(|name| [(*name).to_owned(), name.to_uppercase()]);
     names.find_map(|name| Some((variable(&name)?, name)))
@@ -44,7 +44,8 @@ impl Proxies {
     }
 }
 
-/// An entry is `*`, a domain or an address with or without a port, or a network like `10.0.0.0/8`.
+/// Whether a `NO_PROXY` entry matches the host. An entry is `*`, a domain or an address with or
+/// without a port, or a network like `10.0.0.0/8`.
 fn covers(entry: &str, host: &str, port: u16) -> bool {
     if let Some((network, bits)) = entry.split_once('/') {
         let leading = |ip| match ip {

@@ -16,7 +16,7 @@ const LARGEST_WITHOUT_RANGES: u64 = 8 << 20;
 /// The part of a file that a reply carries.
 struct ContentRange {
     bytes: Range<u64>,
-    /// Of the whole file.
+    /// The size of the whole file.
     size: u64,
 }
 
@@ -47,7 +47,7 @@ fn carried(reply: &Reply) -> Attempt<ContentRange> {
         (200, [], Some(size)) if size <= LARGEST_WITHOUT_RANGES => {
             Ok(ContentRange { bytes: 0..size, size })
         }
-        // A cache on the way may do this only until it has the file itself.
+        // Transient, since a caching proxy may ignore ranges only until it has the whole file.
         (200, _, _) => Err(AttemptError::Transient(
             failure(format!("{origin} does not serve ranges of it"))
                 .with_hint("download it first, or serve it with a server that does, such as nginx"),
@@ -68,7 +68,7 @@ fn wrong_range(reply: &Reply) -> AttemptError {
 pub(super) fn probe(service: &dyn Service, key: &str) -> Result<ObjectInfo> {
     service.client().retry_policy.persist(|| {
         let reply = service.get(key, &(0..1))?;
-        // Nothing that a server has never done is worth waiting for.
+        // Do not retry for range support on a server that has never shown any.
         let ContentRange { size, .. } = carried(&reply).map_err(|attempt| match attempt {
             AttemptError::Transient(error) if reply.status() == 200 => {
                 AttemptError::Permanent(error)
@@ -112,7 +112,8 @@ pub(super) fn is_change(error: &Error) -> bool {
     error.kind == Kind::Os(libc::ESTALE)
 }
 
-/// Returns the part of the file that the reply carries, which has the start of `wanted`.
+/// Checks a reply's version and range. Returns the range that it carries, which includes the start
+/// of `wanted`.
 fn check(reply: &Reply, entry: &ObjectInfo, wanted: &Range<u64>) -> Attempt<Range<u64>> {
     let ContentRange { bytes, size } = carried(reply)?;
     let tag = match entry.validator {
@@ -123,7 +124,7 @@ fn check(reply: &Reply, entry: &ObjectInfo, wanted: &Range<u64>) -> Attempt<Rang
     let is_elsewhere = entry.final_path.as_ref().is_some_and(|path| path != reply.address.path());
     let has_other_tag = tag.is_some_and(|tag| tag != entry.tag);
     if size != entry.size || has_other_tag || is_elsewhere {
-        // A change is for good, so what may be a login or a complaint does not count as one.
+        // A detected change is permanent, so a possible login or error page must not count as one.
         let is_small = entry.size <= LARGEST_WITHOUT_RANGES;
         let is_a_file = reply.status() != 200 || (is_small && tag.is_some());
         if reply.is_page() && reply.status() != 416 {
@@ -147,8 +148,8 @@ pub(super) trait Receiver {
     fn take(&mut self, offset: u64, block: &[u8]);
 }
 
-/// Fetches `range`, which starts at a block, for as long as `receiver` is waiting. After a failure
-/// it goes on from the last byte that came.
+/// Fetches `range`, which starts at a block boundary, for as long as `receiver` is waiting. After a
+/// failure it resumes from the last byte received.
 pub(super) fn fetch(
     service: &dyn Service,
     (key, entry): (&str, &ObjectInfo),
@@ -175,7 +176,7 @@ pub(super) fn fetch(
             let trickle = failure(format!("{} sends only a little at a time", reply.origin()))
                 .with_hint("the server or a proxy is at fault: download the file instead");
             let received = transfer.receive(reply, carried);
-            // A whole block earns the server our whole retry_policy again.
+            // Completing a block counts as progress, and resets the retry time limit.
             if transfer.left.is_empty() || transfer.left.start / BLOCK > start / BLOCK {
                 return Ok(());
             }

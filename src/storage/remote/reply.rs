@@ -10,7 +10,7 @@ use super::retry::{Attempt, AttemptError};
 use super::{address, pace};
 use crate::error::{Error, Kind};
 
-/// The most that a page of a listing, or any other document, may take.
+/// The size limit for a body that is read whole, such as a page of a listing.
 const LARGEST_DOCUMENT: u64 = 64 << 20;
 const TRY_LATER: &str = "try again later; SAFETFS_PATIENCE sets how many seconds to keep trying";
 
@@ -42,7 +42,7 @@ impl Reply {
         self.response.headers().get(name)?.to_str().ok().map(str::trim)
     }
 
-    /// Without its quotes, as listings have it.
+    /// The entity tag in the header `name`, without its quotes, as in listings.
     pub fn tag(&self, name: &str) -> Option<&str> {
         self.header(name).map(bare_tag).filter(|tag| !tag.is_empty())
     }
@@ -51,7 +51,7 @@ impl Reply {
         self.header("content-type").is_some_and(|kind| kind.starts_with("text/html"))
     }
 
-    /// For a web page that came in place of what was asked for.
+    /// The error for an HTML page that came in place of what was requested.
     pub fn unexpected_page(&self) -> Error {
         failure(format!("{} sent a web page, such as a login page", self.origin())).with_hint(
             "give the address of the file itself, and check whether it or your network needs a login",
@@ -87,8 +87,8 @@ impl Reply {
         Ok(bytes)
     }
 
-    /// What its status means when nothing more is known. The body is never shown: it can repeat
-    /// the request's signature.
+    /// Maps an HTTP error status to a generic error. The body is never shown, since it can echo the
+    /// request's signature.
     pub fn refusal(&self) -> AttemptError {
         let status = self.status();
         let message = format!("{} answered {status}", self.origin());
@@ -110,7 +110,8 @@ impl Reply {
         }
     }
 
-    /// `Retry-After` has seconds or a date, and `RateLimit` is like `"api";r=0;t=55`.
+    /// The wait that the server asks for. `Retry-After` has seconds or a date, and `RateLimit`
+    /// looks like `"api";r=0;t=55`.
     fn delay(&self) -> Option<Duration> {
         let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
         let until =
@@ -128,8 +129,8 @@ pub(super) fn bare_tag(tag: &str) -> &str {
     tag.trim_start_matches("W/").trim_matches('"')
 }
 
-/// For a request that got no reply, or only a part of one. Some of ureq's own messages have the
-/// whole address, so they are not passed on.
+/// The error for a request that got no reply, or only part of one. Some of ureq's messages contain
+/// the whole URL, so they are not passed on.
 pub(super) fn broken(origin: &str, cause: ureq::Error) -> AttemptError {
     const NETWORK: &str = "check the address, your network and any proxy (HTTPS_PROXY, NO_PROXY)";
     let tls = match &cause {

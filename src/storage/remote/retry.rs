@@ -38,14 +38,14 @@ impl AttemptError {
 
 pub(super) type Attempt<T> = Result<T, AttemptError>;
 
-/// What is known of one source's servers.
+/// Retry limits and backoff for one source, adapted to whether its servers have been answering.
 pub(super) struct RetryPolicy {
-    /// How long failures may go on.
+    /// How long to keep retrying.
     limit: Duration,
     has_answered: AtomicBool,
     has_given_up: AtomicBool,
     started: Instant,
-    /// The second, since `started`, at which the last wait that the user was told of ends.
+    /// When the last wait reported to the user ends, in seconds since `started`.
     told_until: AtomicU64,
 }
 
@@ -77,13 +77,13 @@ impl RetryPolicy {
         self.has_answered.store(true, Relaxed);
     }
 
-    /// Whether the latest failure went on for too long, as opposed to being a refusal.
+    /// Whether the retries have run out since the last success. A permanent error does not count.
     pub fn has_given_up(&self) -> bool {
         self.has_given_up.load(Relaxed)
     }
 
-    /// A mistyped host is reported soon. So is a failure that follows another, since the kernel
-    /// repeats a read that fails.
+    /// The current retry time limit. It is shorter before any server has answered, so that a
+    /// mistyped host is reported soon, and after giving up, since the kernel repeats a failed read.
     fn present_limit(&self) -> Duration {
         let is_healthy = self.has_answered.load(Relaxed) && !self.has_given_up();
         if is_healthy { self.limit } else { self.limit / 10 }
@@ -115,7 +115,7 @@ impl RetryPolicy {
                 return Err(error.during(format_args!("after {}", counted(attempts, "attempt"))));
             }
             self.tell_of_wait(&error, asked);
-            // The random share keeps many clients from all coming back at once.
+            // Jitter keeps many clients from retrying at the same moment.
             let share = (crate::storage::per_process::random() % 500 + 500) as u32;
             std::thread::sleep(asked + pause * share / 1000);
             pause = (2 * pause).min(self.present_limit() / 6);

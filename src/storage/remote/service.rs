@@ -16,12 +16,12 @@ pub(super) const MAX_LISTED: usize = 100_000;
 #[derive(Clone, Debug)]
 pub(super) struct ObjectInfo {
     pub size: u64,
-    /// In seconds since 1970.
+    /// The modification time, in seconds since 1970.
     pub modified: i64,
-    /// Differs between any two versions.
+    /// The version tag, such as an entity tag. It differs between any two versions.
     pub tag: String,
     pub validator: Validator,
-    /// The path that redirects have to end at, if the tag means nothing for any other.
+    /// The URL path at which redirects must end, if the tag is meaningful only for that path.
     pub final_path: Option<String>,
 }
 
@@ -36,7 +36,7 @@ impl ObjectInfo {
 pub(super) enum Validator {
     ETag,
     LastModified,
-    /// None: the version is a part of the address.
+    /// No header is needed, because the URL pins the version.
     Address,
 }
 
@@ -49,16 +49,16 @@ pub(super) trait Service: Send + Sync {
     /// Whether it sends no credentials.
     fn is_public(&self) -> bool;
 
-    /// Where other programs can fetch a file. That holds no secret.
+    /// The URL at which other programs can fetch a file. It holds no secret.
     fn url(&self, key: &str) -> String;
 
-    /// With a file's size and tag, this tells it from any other in the cache.
+    /// The string that, with a file's size and tag, makes up its cache key.
     fn identity(&self, key: &str) -> String {
         self.url(key)
     }
 
-    /// Asks once for a range of a file. A reply that it gives has the status 2xx or 416, and is
-    /// otherwise unchecked.
+    /// Makes one attempt to fetch a range of a file. An `Ok` reply has the status 2xx or 416, and
+    /// is otherwise unchecked.
     fn get(&self, key: &str, range: &Range<u64>) -> Attempt<Reply>;
 
     /// Whether it has folders that can be listed.

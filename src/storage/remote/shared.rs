@@ -21,8 +21,9 @@ impl<T> Default for Shared<T> {
 }
 
 impl<T> Shared<T> {
-    /// Returns it with whether it is new. Threads that have waited for an attempt share its
-    /// failure too, or each would sit out a stall in its turn. `fetch` is given the one that it replaces.
+    /// Returns the value, fetching it unless the cached one `is_good`, and whether it was just
+    /// fetched. `fetch` is given the old value. Threads that waited for a failed attempt share its
+    /// error, so that they do not each wait out a timeout in turn.
     pub fn get(
         &self,
         is_good: impl Fn(&T) -> bool,
@@ -44,7 +45,7 @@ impl<T> Shared<T> {
         fetched.map(|new| (new, true))
     }
 
-    /// Forgets it if it `is_stale`. One that is being fetched is not.
+    /// Drops the cached value if it `is_stale`. Does nothing while a fetch is in progress.
     pub fn forget(&self, is_stale: impl Fn(&Arc<T>) -> bool) {
         if let Ok(mut state) = self.0.try_lock()
             && matches!(&*state, State::Known(known) if is_stale(known))

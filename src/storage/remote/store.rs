@@ -26,7 +26,8 @@ pub(super) struct RemoteStore {
     root: PathBuf,
     service: Arc<dyn Service>,
     cache: Option<Arc<Cache>>,
-    /// A forked child needs it too, so it is replaced as a whole and has no lock to inherit.
+    /// The lookups and listings so far. A forked child needs them too, so they are swapped
+    /// atomically and have no lock to inherit.
     known: ArcSwap<Known>,
 }
 
@@ -111,7 +112,7 @@ impl RemoteStore {
         Ok(())
     }
 
-    /// `change` is made again if another thread has made one meanwhile.
+    /// Applies `change` to what is known. It is run again if another thread updates that first.
     fn learn(&self, change: impl Fn(&mut Known)) {
         self.known.rcu(|known| {
             let mut next = Known::clone(known);
@@ -140,7 +141,8 @@ impl Known {
         later.map_while(move |(key, _)| key.strip_prefix(prefix))
     }
 
-    /// `None` if the server has to be asked. A folder hides a file of the same name.
+    /// Looks `key` up without a request, or returns `None` if the server has to be asked. A folder
+    /// hides a file of the same name.
     fn find(&self, key: &str) -> Option<Result<PathKind>> {
         if key.is_empty() || self.below(&prefix_of(key)).next().is_some() {
             return Some(Ok(PathKind::Folder));

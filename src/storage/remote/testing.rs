@@ -36,7 +36,7 @@ impl Server {
         std::mem::take(&mut lock(&self.requests))
     }
 
-    /// With no `cache`, there is none.
+    /// The root of a store on this server, cached in the folder `cache` if one is given.
     pub fn root(self: &Arc<Self>, cache: Option<&std::path::Path>) -> Location {
         let (cache, cache_size) = (cache.map(Into::into), Some(cache.map_or(0, |_| 1 << 31)));
         let cache = Cache::open(&RemoteOptions { cache, cache_size, anonymous: true }).unwrap();

@@ -1,5 +1,5 @@
-//! The weights of a mount's `model/`: one file for each component, or shards where one header cannot
-//! hold it.
+//! The weights of a mount's `model/`: one file for each component, or shards where one header
+//! cannot hold it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::format::metadata::MetadataChange;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
-/// A file that cannot be made has the reason in place of its content. Block types are decoded.
+/// The merged weights files by path, with block-quantized tensors decoded. A file that cannot be
+/// built has an error in place of its content.
 pub(crate) fn merged_weights(checkpoint: &Arc<Checkpoint>) -> Vec<(PathBuf, Result<ContentRef>)> {
     if !checkpoint.block_tensors().is_empty() {
         return merged_weights(&checkpoint.map_tensors(Tensor::decoded).into());
@@ -40,7 +41,7 @@ fn merged(
     first: usize,
     change: &MetadataChange<'_>,
 ) -> Result<Vec<(PathBuf, ContentRef)>> {
-    // A conforming file that no edit has touched is its own bytes.
+    // An unedited file that conforms to the format is served unchanged.
     let (stored, metadata) = match &component.files[..] {
         _ if component.name.is_empty() => {
             (checkpoint.origin.as_safetensors.as_ref(), checkpoint.metadata.clone())
@@ -62,7 +63,8 @@ fn merged(
     }
 }
 
-/// The source's own shards, whose headers are known to fit, and halves of any that has grown.
+/// Builds shards whose headers fit the size limit. It starts from the source's shards, and halves
+/// any whose header has grown too large.
 fn within_header_limit<'a>(
     component: &Component,
     groups: &[Vec<Member<'a>>],
@@ -76,7 +78,8 @@ fn within_header_limit<'a>(
         while let Some(run) = waiting.pop() {
             match serialize::canonical(metadata.as_deref(), named(run)) {
                 Ok(file) => shards.push((file, run.to_vec())),
-                // Each piece repeats the metadata, which must be what does not fit.
+                // If a quarter does not fit either, the cause is the metadata that each piece
+                // repeats.
                 Err(error) if run.len() <= group.len().div_ceil(4) => return Err(error),
                 Err(_) => waiting.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
             }

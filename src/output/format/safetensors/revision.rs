@@ -16,7 +16,7 @@ use crate::tensor::content::ContentRef;
 /// A checkpoint to write, and how it follows from its source.
 pub(crate) struct Revision<'a> {
     pub checkpoint: &'a Checkpoint,
-    /// As it was opened.
+    /// The source checkpoint, before any edits.
     pub source: &'a Checkpoint,
     /// Whether a file that departs from the format counts as changed.
     pub repairs: bool,
@@ -31,10 +31,10 @@ pub(crate) enum Division<'a> {
 /// What becomes of one of the source's files.
 pub(crate) struct RevisedFile<'a> {
     pub old: &'a WeightsFile,
-    /// Empty if it has no tensors left.
+    /// The tensors that the file now holds, which may be none.
     pub members: Vec<Member<'a>>,
     pub content: ContentRef,
-    /// If not, the old file can stay as it is.
+    /// Whether the file has to be rewritten.
     pub is_changed: bool,
 }
 
@@ -59,7 +59,7 @@ impl<'r> Revision<'r> {
         Ok(files.collect())
     }
 
-    /// Without a limit, each component keeps the shards that it had.
+    /// Divides each component into files. Without a size limit, it keeps the shards that it had.
     pub(crate) fn divide(
         &self,
         max_shard_size: Option<u64>,
@@ -109,7 +109,7 @@ impl<'r> Revision<'r> {
         revised.collect()
     }
 
-    /// Keys that only dropped shards have go to the first that stays.
+    /// Moves the metadata keys that only `dropped` shards have into the first remaining shard.
     pub(crate) fn keep_metadata(
         &self,
         files: &mut [RevisedFile<'_>],
@@ -138,7 +138,7 @@ impl<'r> Revision<'r> {
         Ok(())
     }
 
-    /// Each with its tensors now, and the place of its first one in the source.
+    /// Each component, with its current tensors and the source position of its first tensor.
     fn components(&self) -> Result<Vec<(&Component, Vec<Member<'_>>, usize)>> {
         let mut next = 0;
         let pairs = self.source.origin.layout.components.iter().zip(by_component(self.checkpoint)?);
@@ -149,7 +149,7 @@ impl<'r> Revision<'r> {
         Ok(placed.collect())
     }
 
-    /// Each tensor stays in its old file.
+    /// Rebuilds each of a component's files, keeping every tensor in the file that it came from.
     fn revise<'a>(
         &self,
         component: &'a Component,
@@ -176,7 +176,8 @@ impl<'r> Revision<'r> {
             let content = self.file(&members, metadata.as_deref(), places)?;
             files.push(RevisedFile { old, members, content, is_changed: !is_same });
         }
-        // A copy that the index passed over would come back once the other was removed or renamed.
+        // Also rewrite the files with duplicates that the index ignores. A duplicate would reappear
+        // once the indexed tensor was removed or renamed.
         if files.iter().any(|file| file.is_changed) {
             for file in &mut files {
                 file.is_changed |= file.old.has_unused_copies;
@@ -185,15 +186,15 @@ impl<'r> Revision<'r> {
         Ok(files)
     }
 
-    /// Whether it is the source's tensor of that place, untouched.
+    /// Whether `member` is the source's tensor at `place`, with the same name and content.
     fn is_same(&self, member: &Member<'_>, place: usize) -> bool {
         let new = self.checkpoint.tensors.get_index(member.number);
         let old = self.source.tensors.get_index(place);
         new.zip(old).is_some_and(|((name, new), (was, old))| name == was && new.is_same_as(old))
     }
 
-    /// Leaves the data where it was if it can, so that a file system can share it with the source.
-    /// `places` are those of the one file that this continues.
+    /// Serializes one file. It keeps the source's order and alignment if it can, so that a file
+    /// system can share the blocks. `places` are the source positions of the old file's tensors.
     fn file(
         &self,
         members: &[Member<'_>],
@@ -220,7 +221,7 @@ impl<'r> Revision<'r> {
     }
 }
 
-/// A tensor larger than the limit gets a shard to itself.
+/// Splits tensors, in order, into shards of at most `limit` bytes. A larger tensor gets its own.
 fn by_size<'a, 'b>(members: &'a [Member<'b>], limit: u64) -> Vec<&'a [Member<'b>]> {
     let mut shards = Vec::new();
     let mut first = 0;

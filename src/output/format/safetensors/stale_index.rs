@@ -8,7 +8,7 @@ use crate::storage::{self, folder_of, local};
 use crate::tensor::content;
 use crate::text::{NameList, shown};
 
-/// One for each index beside `shard` that its change from `old` to `new` makes wrong.
+/// A warning for each index beside `shard` that its change from `old` to `new` makes stale.
 pub(crate) fn warnings(shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
     let is_index = |path: &Path| {
         let name = storage::name_of(path);

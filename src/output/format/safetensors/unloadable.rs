@@ -11,7 +11,8 @@ pub(crate) fn warnings(revision: &Revision<'_>, max_shard_size: Option<u64>) -> 
     warnings
 }
 
-/// Loaders look for an index only under the usual stems.
+/// Warns of sharding a file that loaders expect whole. They look for an index only under the usual
+/// file stems.
 fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
     let source = revision.source;
     let new = revision.checkpoint;
@@ -30,7 +31,7 @@ fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
     })
 }
 
-/// `torch.distributed.checkpoint` finds tensors by a list in the metadata.
+/// Warns of new tensors missing from the metadata list that `torch.distributed.checkpoint` reads.
 fn unlisted_tensors(revision: &Revision<'_>) -> Option<String> {
     let source = revision.source;
     let new = revision.checkpoint;

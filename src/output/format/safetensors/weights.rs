@@ -14,7 +14,7 @@ use crate::text::NameList;
 /// A tensor as a file has it.
 #[derive(Clone, Copy)]
 pub(crate) struct Member<'a> {
-    /// Without its component's prefix.
+    /// The tensor's name without its component's prefix.
     pub name: &'a str,
     pub tensor: &'a Tensor,
     /// Its place in the checkpoint that is being written.
@@ -57,9 +57,8 @@ pub(super) fn by_component(checkpoint: &Checkpoint) -> Result<Vec<Vec<Member<'_>
         .with_hint(format!("rename each to begin with one of {prefixes}, or remove it")))
 }
 
-/// Which of a component's files each of its `members` belongs in: the one that had the tensor that it
-/// is made from. Those that are new to the component join the last. `first` is the position, as the
-/// checkpoint was opened, of the component's first tensor.
+/// Groups a component's `members` by file. Each goes in the file that held its source tensor, and
+/// new ones go in the last. `first` is the source position of the component's first tensor.
 pub(super) fn by_file<'a>(
     checkpoint: &Checkpoint,
     component: &Component,
@@ -81,7 +80,7 @@ pub(super) fn by_file<'a>(
     groups
 }
 
-/// How its metadata differs from what its files had.
+/// How the checkpoint's metadata differs from that of its source files.
 pub(super) fn metadata_change(checkpoint: &Checkpoint) -> MetadataChange<'_> {
     let old = checkpoint.origin.layout.metadata.as_ref();
     MetadataChange::between(old, checkpoint.metadata.as_ref(), &checkpoint.history.keys_set)
@@ -110,7 +109,8 @@ impl Component {
         files.map(|(name, file)| (self.path(name), file)).collect()
     }
 
-    /// An index with the keys of the source's own. Each shard is named from the index's folder.
+    /// Builds the index for `shards`, keeping the source index's other keys. Shard names are
+    /// relative to the index's folder.
     pub(crate) fn index_of<'a>(
         &self,
         shards: impl Iterator<Item = (String, &'a [Member<'a>])>,

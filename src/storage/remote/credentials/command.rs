@@ -17,14 +17,15 @@ use crate::text::quoted;
 const LONGEST_OUTPUT: u64 = 1 << 20;
 const POLL: Duration = Duration::from_millis(5);
 
-/// Errors leave out the arguments, which may hold a secret.
+/// Runs `program` in `folder` with a time limit, and captures its output. Errors leave out the
+/// arguments, which may hold a secret.
 pub(super) fn run(
     program: &str,
     arguments: &[&str],
     folder: &Path,
     limit: Duration,
 ) -> Result<CommandOutput> {
-    // What follows `NAME=` may be one too, from someone who took the setting for a shell's line.
+    // Also hide what follows `NAME=`, in case the setting was written as a shell command line.
     let name = quoted(program.split_inclusive('=').next().unwrap_or(program));
     let failed = |cause: io::Error| unusable(format!("cannot run {name}: {cause}"));
     let mut command = Command::new(program);
@@ -32,7 +33,7 @@ pub(super) fn run(
     if folder.is_dir() {
         command.current_dir(folder);
     }
-    // A group of its own can be ended as a whole, but could not ask for a code on the terminal.
+    // A new process group can be killed as a whole, but cannot prompt on the terminal.
     let has_own_group = std::fs::File::open("/dev/tty").is_err();
     if has_own_group {
         command.process_group(0);
@@ -52,7 +53,8 @@ pub(super) fn run(
     })
 }
 
-/// Waits for the process and not for its pipes, which an agent that it starts may keep open.
+/// Collects the child's output, or returns `None` after `limit`. It waits for the process to exit
+/// and not for its pipes to close, since a background agent may inherit them.
 fn output_within(child: &mut Child, limit: Duration) -> io::Result<Option<CommandOutput>> {
     let started = Instant::now();
     let mut output = CommandOutput { status: -1, stdout: Vec::new(), stderr: Vec::new() };

@@ -6,7 +6,7 @@ use ring::{digest, hmac, signature};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
-/// The library that TLS needs anyway.
+/// reqsign's cryptography, implemented with ring, which TLS needs anyway.
 #[derive(Debug)]
 pub(super) struct Ring;
 

@@ -35,7 +35,7 @@ pub(super) fn for_signing() -> Context {
     Context::new().with_crypto(Ring)
 }
 
-/// The variables and the working folder of the moment at which a source was opened.
+/// The environment variables and working directory, captured when a source was opened.
 #[derive(Clone)]
 pub(super) struct Environment {
     pub client: Arc<Client>,
@@ -69,11 +69,12 @@ pub(in crate::storage::remote) struct Lookup {
     record: Arc<Mutex<Record>>,
 }
 
-/// What has happened so far. reqsign drops most causes, and takes few failures for passing ones.
+/// What a lookup's I/O has seen so far. It is kept here because reqsign drops most error causes,
+/// and treats few failures as transient.
 #[derive(Default)]
 struct Record {
     has_answer: bool,
-    /// Of the latest request, command or read.
+    /// The failure of the latest request, command or file read.
     failure: Option<AttemptError>,
 }
 
@@ -96,14 +97,14 @@ impl Lookup {
             .with_http_send(self.clone())
     }
 
-    /// The same lookup, but with `text` as the file that `variable` names.
+    /// A copy of this lookup in which `variable` names a virtual file that holds `text`.
     pub fn with_file(&self, variable: &'static str, text: String) -> Self {
         let mut this = Self { stand_in: Some((variable, text)), ..self.clone() };
         this.environment.variables.envs.insert(variable.to_owned(), variable.to_owned());
         this
     }
 
-    /// Fails if the program cannot be started, or does not end.
+    /// Runs a credential helper program. Fails if it cannot be started, or times out.
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<CommandOutput> {
         let Environment { client, folder, .. } = &self.environment;
         command::run(program, arguments, folder, client.retry_policy.for_command())
@@ -132,7 +133,7 @@ impl Lookup {
         response.headers_mut().clone_from(reply.response.headers());
         let body = reply.into_bytes()?;
         match refusal {
-            // reqsign would quote it.
+            // Withhold a body that echoes a secret, since reqsign would quote it in its error.
             Some(refusal) if repeats_secret(&body, request) => Err(refusal),
             _ => Ok(response.map(|()| body.into())),
         }

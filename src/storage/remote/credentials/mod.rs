@@ -1,8 +1,8 @@
 //! A cloud's credentials: getting them, renewing them and signing with them.
 //!
-//! A service chooses one source of credentials, from the settings alone, when it is opened. Whatever
-//! then goes wrong with that source is an error. reqsign's own chains are not used, because they go
-//! on to the next identity after any failure.
+//! A service chooses one source of credentials, from the settings alone, when it is opened.
+//! Whatever then goes wrong with that source is an error. reqsign's own chains are not used,
+//! because they go on to the next identity after any failure.
 
 mod command;
 mod crypto;
@@ -44,7 +44,7 @@ pub(super) struct Credentials<K> {
     source: Box<dyn Source<K>>,
     /// What errors call the source.
     name: String,
-    /// What to do if it fails.
+    /// The hint to show if the source fails.
     cure: &'static str,
     current: PerProcess<Shared<Held<K>>>,
 }
@@ -56,7 +56,7 @@ struct Held<K> {
 }
 
 impl<K: SigningCredential> Credentials<K> {
-    /// Those of a source that the user has set up.
+    /// Loads credentials from a source that the user has configured.
     pub fn configured(
         client: &Arc<Client>,
         name: impl Into<String>,
@@ -68,8 +68,8 @@ impl<K: SigningCredential> Credentials<K> {
         Ok(this.holding(credential))
     }
 
-    /// Those of the machine's metadata service. `None` if nothing answers, as outside that cloud, or
-    /// if the machine has been given no identity.
+    /// Loads credentials from the machine's metadata service. `None` if nothing answers, as outside
+    /// that cloud, or if the machine has no identity.
     pub fn of_machine(client: &Arc<Client>, source: impl Source<K>) -> Result<Option<Self>> {
         let this = Self::new(client, "this machine's identity".into(), "try again later", source);
         let mut has_answered = false;
@@ -108,7 +108,7 @@ impl<K: SigningCredential> Credentials<K> {
             .and_hint("a public bucket needs none, with --anonymous")
     }
 
-    /// Renews them first if they are about to expire.
+    /// Signs `request`, first renewing the credentials if they are about to expire.
     pub fn sign(
         &self,
         signer: &impl SignRequest<Credential = K>,
@@ -122,13 +122,14 @@ impl<K: SigningCredential> Credentials<K> {
             .map_err(|cause| lookup::attempt_error(&cause).map(|error| self.explained(error)))
     }
 
-    /// A source that fails, or has nothing newer, is left alone for a while.
+    /// Whether `held` can be used without renewal. A source that was asked recently is not asked
+    /// again until the last moment, in case it is failing or has nothing newer.
     fn is_fresh(&self, held: &Held<K>) -> bool {
         let is_resting = held.asked.elapsed() < self.environment.client.retry_policy.stall();
         held.lasts(if is_resting { LAST_MOMENT } else { RENEWAL_WINDOW })
     }
 
-    /// A failure does not matter for as long as the old ones are good.
+    /// Loads new credentials. On failure it keeps the old ones, if they are still valid.
     fn renew(&self, old: Option<&Held<K>>) -> Attempt<Held<K>> {
         let credential = self.load(&self.environment.lookup()).or_else(|failure| {
             let old = old.filter(|old| old.lasts(LAST_MOMENT));
@@ -137,7 +138,8 @@ impl<K: SigningCredential> Credentials<K> {
         Ok(Held { credential, asked: Instant::now() })
     }
 
-    /// For when the server says that they have expired. Their file may have newer ones by now.
+    /// Drops the cached credentials after the server rejects them, so the next request reloads
+    /// them.
     pub fn forget(&self) {
         self.current.get().forget(|_| true);
     }

@@ -17,7 +17,7 @@ use crate::storage::url::Url;
 
 pub(in crate::storage::remote) struct Page {
     pub files: Listing,
-    /// What to ask for the next page with.
+    /// The continuation token for the next page.
     pub next: Option<String>,
 }
 
@@ -25,27 +25,27 @@ pub(in crate::storage::remote) struct Page {
 pub(in crate::storage::remote) trait Cloud:
     Send + Sync + Sized + 'static
 {
-    /// How to give it credentials.
+    /// A hint that tells the user how to provide credentials.
     const LOG_IN: &str;
     /// Whether a source may have a signature as its query.
     const TAKES_QUERY: bool = false;
 
-    /// The bucket is the URL's host.
+    /// Opens the bucket that the URL's host names.
     fn open(url: &Url<'_>, is_anonymous: bool) -> Result<Self>;
 
     fn client(&self) -> &Client;
 
-    /// The bucket's own, with no slash at its end.
+    /// The bucket's URL, with no trailing slash.
     fn address(&self) -> String;
 
     fn has_credentials(&self) -> bool;
 
     fn authorize(&self, request: &mut Parts) -> Attempt<()>;
 
-    /// Has its credentials looked for again.
+    /// Drops the cached credentials, so that the next request reloads them.
     fn forget_credentials(&self);
 
-    /// Where it takes the bucket to be, if requests have to say so.
+    /// The bucket's assumed region, if requests must name one.
     fn region(&self) -> Option<String> {
         None
     }
@@ -73,7 +73,7 @@ impl<C: Cloud> Bucket<C> {
         C::open(url, is_anonymous).map(Self)
     }
 
-    /// `rest` follows the bucket's address.
+    /// Sends a GET request to the bucket's URL with `rest` appended.
     fn send(&self, rest: &str, range: Option<&Range<u64>>) -> Attempt<Reply> {
         let region = self.0.region();
         let address = address::parse(&(self.0.address() + rest))?;
@@ -85,7 +85,8 @@ impl<C: Cloud> Bucket<C> {
         Err(self.refusal(reply, region))
     }
 
-    /// `asked` is the region that the request was made for.
+    /// Turns an error reply into an error with a hint, and switches region if the reply names
+    /// another. `asked` is the region that the request was made for.
     fn refusal(&self, reply: Reply, asked: Option<String>) -> AttemptError {
         #[derive(Default, Deserialize)]
         #[serde(rename_all = "PascalCase")]

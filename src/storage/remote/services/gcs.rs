@@ -76,7 +76,8 @@ impl Cloud for Gcs {
     }
 }
 
-/// Only the first kind that is set up is used, so that a fault in it is reported.
+/// Finds the application default credentials. Only the first configured kind is tried, so that a
+/// fault in it is reported.
 fn find(client: &Arc<Client>) -> Result<Option<Credentials<Credential>>> {
     if let Some(token) = variable("CLOUDSDK_AUTH_ACCESS_TOKEN") {
         let source = move |lookup: &Lookup| lookup.ask(&TokenCredentialProvider::new(&token));

@@ -15,7 +15,7 @@ use crate::text::shown;
 pub(super) type Section = HashMap<String, String>;
 pub(super) type Sections = IndexMap<String, Section>;
 
-/// A file that is not there has no sections.
+/// Reads an INI file. A missing file has no sections.
 pub(super) fn read(file: Option<&Path>) -> Result<Sections> {
     let Some(file) = file.filter(|file| file.is_file()) else { return Ok(Sections::new()) };
     let bytes = std::fs::read(file).context("read", file)?;
@@ -27,10 +27,10 @@ pub(super) fn read(file: Option<&Path>) -> Result<Sections> {
     })
 }
 
-/// Fails with the number of a line, and what is wrong with it.
+/// Parses INI text. An error is a line number and what is wrong with that line.
 fn parse(text: &str) -> Result<Sections, (usize, &'static str)> {
     let mut sections = Sections::new();
-    // The key that a line continues if it is indented further, with its own indent.
+    // The latest key and its indent. A line that is indented further continues its value.
     let mut open: Option<(String, usize)> = None;
     for (whole, number) in text.lines().zip(1..) {
         let line = whole.trim();

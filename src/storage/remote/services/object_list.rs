@@ -28,7 +28,8 @@ struct Object {
     last_modified: String,
 }
 
-/// Keys are asked for encoded, since XML cannot hold every character.
+/// The query string for one page. It asks for URL-encoded keys, since XML cannot hold every
+/// character.
 pub(super) fn query(prefix: &str, next: Option<&str>) -> String {
     let next = next.map(|next| format!("continuation-token={}&", address::encode(next)));
     let next = next.unwrap_or_default();

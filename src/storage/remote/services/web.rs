@@ -20,9 +20,10 @@ pub(in crate::storage::remote) struct Web {
     pub folder: String,
     /// The key of the file that was given.
     pub name: String,
-    /// That name as it was spelt, which a signature may cover.
+    /// `name` as it was written in the URL, before decoding, since a signature may cover that.
     spelling: String,
-    /// With its `?`, or empty. Every file gets it, since one token can be good for a whole folder.
+    /// The query string with its `?`, or empty. It is sent for every file, since one token can be
+    /// valid for a whole folder.
     query: String,
     login: Option<HeaderValue>,
 }

@@ -70,7 +70,8 @@ impl Account {
         }
     }
 
-    /// `signature` is that of the source itself, which comes before any other secret.
+    /// Chooses the account's credentials. `signature` is a SAS token from the source's URL, which
+    /// takes precedence over any other secret.
     pub fn credentials(
         &self,
         client: &Arc<Client>,
@@ -92,7 +93,7 @@ impl Account {
     }
 }
 
-/// For an account without a secret of its own.
+/// Finds a user's or machine's identity, for an account with no key or SAS token.
 fn identity(client: &Arc<Client>) -> Result<Option<Credentials<Credential>>> {
     let file = settings_file("azureProfile.json").filter(|file| file.is_file());
     let profile = file.map(|file| std::fs::read(&file).context("read", &file)).transpose()?;
@@ -103,7 +104,7 @@ fn identity(client: &Arc<Client>) -> Result<Option<Credentials<Credential>>> {
     }
 }
 
-/// The first source that is set up, after its name and the cure for its failure.
+/// The first configured credential source, as its name, a hint for failures, and the source.
 fn choose(
     is_set: impl Fn(&str) -> bool,
     is_logged_in: bool,
@@ -138,7 +139,8 @@ fn asking(provider: impl ProvideCredential<Credential = Credential>) -> Chosen {
     Box::new(move |lookup: &Lookup| lookup.ask(&provider))
 }
 
-/// `az logout` leaves the file, with no subscriptions. If it is damaged, `az` will say so.
+/// Whether `azureProfile.json` shows a login. `az logout` leaves the file with no subscriptions. A
+/// damaged file counts as a login, so that `az` reports the damage.
 fn shows_login(profile: &[u8]) -> bool {
     let (text, ..) = encoding_rs::UTF_8.decode(profile);
     let profile = serde_json::from_str::<serde_json::Value>(&text);

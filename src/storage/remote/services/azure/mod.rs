@@ -117,8 +117,8 @@ struct Blob {
 }
 
 impl Blob {
-    /// A directory is listed as an empty blob. An account with a hierarchical namespace says so
-    /// itself, and in any other the tool that made it leaves a mark.
+    /// Whether this empty blob stands for a directory. An account with a hierarchical namespace
+    /// says so in the resource type. Elsewhere, the tool that made it sets a metadata key.
     fn is_directory(&self) -> bool {
         let is_marked = self.metadata.is_folder.eq_ignore_ascii_case("true");
         self.properties.size == 0 && (is_marked || self.properties.kind == "directory")
@@ -147,7 +147,7 @@ struct Properties {
 mod tests {
     use super::*;
 
-    /// Azurite has no hierarchical namespace.
+    /// A unit test, because the Azurite emulator has no hierarchical namespace.
     #[test]
     fn a_directory_is_no_file() {
         let blob = |kind| {

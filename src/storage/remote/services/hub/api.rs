@@ -35,7 +35,7 @@ impl Api {
         request.headers.extend(token.map(|token| (http::header::AUTHORIZATION, token.header())));
     }
 
-    /// Follows redirects, and gives any reply.
+    /// Sends a request and follows redirects. Returns the reply whatever its status.
     pub fn send(&self, request: Parts) -> Attempt<Reply> {
         self.client.send(request, &|request| {
             self.authorize(request);
@@ -43,13 +43,13 @@ impl Api {
         })
     }
 
-    /// The address of `rest` within the repository's part of the interface.
+    /// The URL of `rest` under the repository's API path.
     pub fn address_of(&self, rest: &str) -> Result<Uri> {
         let Name { kind, id, .. } = &self.name;
         address::parse(&format!("{}/api/{kind}/{id}/{rest}", self.endpoint))
     }
 
-    /// A JSON document, and the address of its next page.
+    /// Fetches a JSON document, and returns it with the URL of its next page.
     pub fn document<T: DeserializeOwned>(&self, address: &Uri) -> Result<(T, Option<Uri>)> {
         self.client.retry_policy.persist(|| {
             let reply = self.send(client::request(Method::GET, address.clone(), None))?;
@@ -69,7 +69,7 @@ impl Api {
         })
     }
 
-    /// What a reply means, with the Hub's own words for it.
+    /// Turns an error reply into an error that includes the Hub's own message.
     pub fn refusal(&self, reply: Reply) -> AttemptError {
         let meaning = self.meaning(&reply);
         let Some(words) = self.explanation(reply) else { return meaning };
@@ -79,9 +79,10 @@ impl Api {
         })
     }
 
-    /// From its header, or else from its JSON. Any other body could be a whole page.
+    /// The Hub's error message, from a header or a JSON body, with secrets redacted. Any other body
+    /// is ignored, since it could be a whole web page.
     fn explanation(&self, reply: Reply) -> Option<String> {
-        // Another server's words could repeat a signature that is not known here.
+        // Another server's message could echo a signature that we cannot redact.
         if !self.is_own(&reply.address) {
             return None;
         }
@@ -146,7 +147,7 @@ impl Api {
     }
 }
 
-/// From a header such as `Link: <address>; rel="next"`.
+/// The next page's URL, from a header such as `Link: <address>; rel="next"`.
 fn next_link(reply: &Reply) -> Option<&str> {
     let headers = reply.response.headers().get_all("link").iter();
     let links = headers.filter_map(|value| value.to_str().ok()).flat_map(|value| value.split('<'));

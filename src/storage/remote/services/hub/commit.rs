@@ -13,11 +13,11 @@ use crate::storage::remote::reply::failure;
 use crate::storage::remote::service::{check_listed, seconds_of};
 use crate::storage::traffic;
 
-/// The cache stores these.
+/// A commit and its list of files. It is serialized into the cache.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Commit {
     pub id: String,
-    /// In seconds since 1970.
+    /// The commit's time, in seconds since 1970.
     pub modified: i64,
     pub files: BTreeMap<String, File>,
 }
@@ -25,7 +25,7 @@ pub(super) struct Commit {
 #[derive(Serialize, Deserialize)]
 pub(super) struct File {
     pub size: u64,
-    /// Of its contents, as the client names its downloads. Some mirrors give none.
+    /// The content hash, by which `huggingface_hub` names its downloads. Some mirrors give none.
     pub digest: Option<String>,
     /// Whether it is stored outside Git, behind a redirect.
     pub is_large: bool,
@@ -49,7 +49,7 @@ impl Finder<'_> {
         })
     }
 
-    /// If the Hub cannot be reached, it is the commit that was last seen.
+    /// Asks the Hub for the revision's commit. If the Hub is unreachable, uses the last one seen.
     pub fn online(&self) -> Result<Commit> {
         self.ask().or_else(|error| {
             let is_unreachable = self.api.client.retry_policy.has_given_up();
@@ -133,7 +133,7 @@ impl Finder<'_> {
         serde_json::from_str(&self.cache?.recall(&self.key("files", commit))?.0).ok()
     }
 
-    /// By us or by the Hub's client, whichever learnt of its commit later.
+    /// The revision's commit as last cached, by us or by `huggingface_hub`, whichever is newer.
     fn last_seen(&self) -> Option<Commit> {
         let revision = &self.api.name.revision;
         let ours = self.cache.and_then(|cache| cache.recall(&self.key("commit", revision)));
@@ -145,7 +145,7 @@ impl Finder<'_> {
             .find_map(|id| self.recall(&id).or_else(|| self.downloaded(id)))
     }
 
-    /// It has only the files that were downloaded.
+    /// Builds a commit from a `huggingface_hub` snapshot. It lists only the downloaded files.
     fn downloaded(&self, id: String) -> Option<Commit> {
         let snapshot = self.downloads?.snapshot(&id);
         let describe = |(key, path): (String, std::path::PathBuf)| {

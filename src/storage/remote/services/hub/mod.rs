@@ -35,14 +35,15 @@ pub(in crate::storage::remote) struct Hub {
     commit: Commit,
     downloads: Option<Downloads>,
     is_offline: bool,
-    /// By key. The Hub limits how often it is asked, so an address is used until it expires.
+    /// Redirect targets by file key. The Hub is rate-limited, so each is reused until it expires.
     targets: PerProcess<Mutex<HashMap<String, Arc<Shared<RedirectTarget>>>>>,
 }
 
 /// Where a file's bytes are, after the Hub's redirects.
 struct RedirectTarget {
     address: Uri,
-    /// The first that it gave. It is the storage's own, and no listing has it.
+    /// The first entity tag that this address returned. It comes from the storage backend, so no
+    /// listing has it.
     tag: OnceLock<String>,
 }
 
@@ -65,7 +66,7 @@ pub(in crate::storage::remote) fn is_on_hub(url: &Url<'_>) -> bool {
 }
 
 impl Hub {
-    /// Returns it with the key that `url` names in it.
+    /// Opens the repository, and returns it with the key of the path that `url` names.
     pub fn open(
         url: &Url<'_>,
         options: &RemoteOptions,
@@ -97,7 +98,7 @@ impl Hub {
         Ok((Self { api, commit, downloads, is_offline, targets: PerProcess::new() }, key))
     }
 
-    /// A source that names this very commit.
+    /// The `hf://` URL of the repository, pinned to this commit.
     pub fn root(&self) -> String {
         format!("hf://{}@{}", self.api.name.page(), self.commit.id)
     }
@@ -110,7 +111,8 @@ impl Hub {
         if is_other { Err(ranges::changed()) } else { Ok(()) }
     }
 
-    /// Asks with no range, since the signature of the answer could be for that range alone.
+    /// Follows the Hub's redirects to a file's storage URL. It sends no range, since the URL could
+    /// then be signed for that range alone.
     fn resolve(&self, mut address: Uri, file: &File) -> Attempt<Uri> {
         // A repository that was renamed first redirects to its new name.
         for _ in 0..5 {

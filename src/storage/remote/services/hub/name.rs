@@ -11,14 +11,14 @@ const VIEWS: [&str; 5] = ["tree", "blob", "resolve", "raw", "commit"];
 #[derive(Debug, PartialEq)]
 pub(super) struct Name {
     pub kind: &'static str,
-    /// `org/name`, or for a few old ones just `name`.
+    /// The repository id: `org/name`, or just `name` for a few old repositories.
     pub id: String,
     pub revision: String,
     pub path: String,
 }
 
 impl Name {
-    /// From what follows `hf://`.
+    /// Parses the text after `hf://`.
     pub fn of_source(text: &str) -> Result<Self> {
         let (kind, parts) = split(text);
         let length =
@@ -33,7 +33,7 @@ impl Name {
         Self::new(kind, id, &revision, path.join("/"))
     }
 
-    /// From the path of an address that was copied from a browser.
+    /// Parses the path of a Hub URL, as copied from a browser.
     pub fn of_page(path: &str) -> Result<Self> {
         let (kind, parts) = split(path);
         let is_view = |at: usize| parts.get(at).is_some_and(|part| VIEWS.contains(part));
@@ -66,7 +66,7 @@ impl Name {
         Ok(Self { kind, id: id.to_owned(), revision: revision.to_owned(), path })
     }
 
-    /// The repository, as the addresses of its pages have it.
+    /// The repository's path in the Hub's web URLs.
     pub fn page(&self) -> String {
         if self.kind == "models" { self.id.clone() } else { format!("{}/{}", self.kind, self.id) }
     }
@@ -79,7 +79,8 @@ fn split(text: &str) -> (&'static str, Vec<&str>) {
     (kind.unwrap_or("models"), parts)
 }
 
-/// A revision is one part, apart from those such as `refs/pr/3`.
+/// Splits path segments into a revision and the rest. A revision is one segment, except for refs
+/// such as `refs/pr/3`.
 fn split_revision<'a>(parts: &'a [&'a str]) -> (String, &'a [&'a str]) {
     let length = if matches!(parts, ["refs", "pr" | "convert", _, ..]) { 3 } else { 1 };
     (address::decode(&parts[..length].join("/")).into(), &parts[length..])

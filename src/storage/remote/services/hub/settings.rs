@@ -1,4 +1,4 @@
-//! The settings of the Hub's own client, and the files that it has downloaded.
+//! The settings of the `huggingface_hub` client, and the files that it has downloaded.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -28,14 +28,14 @@ fn home() -> Option<PathBuf> {
 }
 
 pub(super) struct Token {
-    /// As it was when the source was opened.
+    /// The `Authorization` header as it was when the source was opened.
     first: HeaderValue,
     /// Where it came from, if that was a file.
     file: Option<PathBuf>,
 }
 
 impl Token {
-    /// `source` says where `text` came from.
+    /// A token that is never reloaded. `source` says where `text` came from, for errors.
     pub fn fixed(text: &str, source: &str) -> Result<Self> {
         Ok(Self { first: authorization("Bearer", text, source)?, file: None })
     }
@@ -95,7 +95,7 @@ impl Downloads {
         Some(Self(cache.join(format!("{}--{}", name.kind, name.id.replace('/', "--")))))
     }
 
-    /// `digest` is all hexadecimal digits.
+    /// The path of a downloaded blob. `digest` must be all hexadecimal digits.
     pub fn blob(&self, digest: &str) -> PathBuf {
         self.0.join("blobs").join(digest)
     }
@@ -104,7 +104,7 @@ impl Downloads {
         self.0.join("snapshots").join(commit)
     }
 
-    /// The commit that a branch or a tag had when the client last looked, and since when.
+    /// The commit that the client last recorded for a branch or tag, and when it recorded it.
     pub fn commit_of(&self, revision: &str) -> Option<(String, SystemTime)> {
         let is_inside = revision.split('/').all(|part| !["", ".."].contains(&part));
         let file = is_inside.then(|| self.0.join("refs").join(revision))?;

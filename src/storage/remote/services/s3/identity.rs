@@ -19,7 +19,7 @@ use crate::text::{quoted, shown};
 
 type Chosen = Box<dyn Source<Credential>>;
 
-/// `None` if nothing is set up, and the machine has no role.
+/// Finds the AWS credentials. `None` if none are configured and the machine has no role.
 pub(super) fn find(
     settings: &Settings,
     client: &Arc<Client>,
@@ -65,7 +65,8 @@ fn of_variables() -> Result<Option<Chosen>> {
     Ok(Some(Box::new(move |_: &Lookup| Ok(keys.clone()))))
 }
 
-/// botocore would use those before the role of the container or the machine.
+/// Fails if a legacy boto file has keys. botocore would prefer them to the container's or machine's
+/// role, so ignoring them would change the identity.
 fn check_no_legacy_keys() -> Result<()> {
     let mut files =
         vec![file_of("BOTO_CONFIG", "/etc/boto.cfg"), file_of("BOTO_CONFIG", "~/.boto")];
@@ -83,7 +84,8 @@ fn assumes_role(profile: &Section) -> bool {
     profile.contains_key("role_arn") && !profile.contains_key("web_identity_token_file")
 }
 
-/// `roles` are the profiles whose roles have led to this one. It has to exist if there are any.
+/// The credential source of the profile `name`. `roles` is the chain of profiles that led here
+/// through `source_profile`. If there are any, the caller has checked that `name` exists.
 fn of_profile(settings: &Settings, name: &str, roles: &[&str]) -> Result<Option<Chosen>> {
     let Some(profile) = settings.sections.profiles.get(name) else { return Ok(None) };
     let has = |key| profile.contains_key(key);
@@ -174,7 +176,7 @@ fn of_machine(settings: &Settings) -> Option<Chosen> {
         return None;
     }
     let endpoint = settings.get("ec2_metadata_service_endpoint");
-    // A provider has a lock, so none is kept for a fork to inherit.
+    // Build a provider each time: it has a lock, which a forked child must not inherit.
     Some(Box::new(move |lookup: &Lookup| {
         let provider = IMDSv2CredentialProvider::new();
         lookup.ask(&match &endpoint {

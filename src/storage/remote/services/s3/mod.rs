@@ -27,12 +27,12 @@ const LOG_IN: &str = "run `aws configure` or `aws sso login`, and check AWS_PROF
 pub(in crate::storage::remote) struct S3 {
     client: Arc<Client>,
     bucket: String,
-    /// `None` for Amazon's own.
+    /// A custom endpoint, or `None` for Amazon's own.
     endpoint: Option<String>,
     /// Whether the bucket's name should be a part of the host, and not of the path.
     prefers_host: bool,
     configured_region: String,
-    /// The one that the server has named, if that is another.
+    /// The region that the server has named, which overrides the configured one.
     true_region: PerProcess<Mutex<Option<String>>>,
     credentials: Option<Credentials<Credential>>,
 }
@@ -118,7 +118,7 @@ fn amazon_endpoint(region: &str) -> String {
 }
 
 fn can_be_in_host(bucket: &str, endpoint: &str) -> bool {
-    // A certificate covers only a name that is one label of a host.
+    // A wildcard certificate covers only one DNS label, so dots need plain HTTP.
     let allows_dots = endpoint.starts_with("http://");
     let is_allowed =
         |each| matches!(each, 'a'..='z' | '0'..='9' | '-') || (each == '.' && allows_dots);

@@ -23,7 +23,7 @@ impl Files {
         }
     }
 
-    /// Without those that may not be read, as under `sudo` or in a container.
+    /// Leaves out the files that cannot be opened, as happens under `sudo` or in a container.
     fn readable(self) -> Self {
         let if_readable = |file: Option<PathBuf>| file.filter(|it| File::open(it).is_ok());
         Self { config: if_readable(self.config), credentials: if_readable(self.credentials) }
@@ -62,16 +62,16 @@ pub(super) fn file_of(variable: &str, default: &str) -> Option<PathBuf> {
 /// What the files hold, by name.
 #[derive(Default)]
 pub(super) struct Sections {
-    /// From both files. The credentials file has the last word.
+    /// The profiles of both files, merged. The credentials file takes precedence.
     pub profiles: HashMap<String, Section>,
-    /// From the credentials file alone.
+    /// The sections of the credentials file alone.
     pub credentials: ini::Sections,
     pub sso_sessions: HashMap<String, Section>,
     services: HashMap<String, Section>,
 }
 
 impl Sections {
-    /// `named_by` says which setting has its name.
+    /// Looks up a profile. `named_by` is the setting that named it, for the error.
     pub fn profile(&self, name: &str, named_by: &str) -> Result<&Section> {
         self.profiles.get(name).ok_or_else(|| {
             let message =
@@ -88,7 +88,7 @@ pub(super) struct Settings {
     pub sections: Sections,
     /// The name of the profile in use.
     pub name: String,
-    /// Whether a variable has chosen it.
+    /// Whether an environment variable selected the profile.
     pub is_chosen: bool,
     pub profile: Section,
 }
@@ -96,7 +96,7 @@ pub(super) struct Settings {
 impl Settings {
     pub fn load(is_anonymous: bool) -> Result<Self> {
         let mut files = Files::from_environment();
-        // Otherwise a file that was passed over could have named another identity.
+        // Skip unreadable files only when they cannot affect which identity is used.
         if is_anonymous || variable("AWS_ACCESS_KEY_ID").is_some() {
             files = files.readable();
         }

@@ -20,7 +20,7 @@ use crate::text::quoted;
 /// The name of a role's session, unless the profile gives one.
 pub(super) const SESSION: &str = "safetfs";
 
-/// `None` if either of the two is missing.
+/// Reads static keys through `setting`. `None` if the key id or the secret key is missing.
 pub(super) fn keys(setting: impl Fn(&str) -> Option<String>) -> Option<Credential> {
     let setting = |key| setting(key).filter(|value| !value.is_empty());
     Some(Credential {
@@ -58,8 +58,8 @@ pub(super) fn process(command: &str) -> Result<impl Source<Credential> + use<>> 
     })
 }
 
-/// What `aws login` has set up. Its tokens are bound to a key and replaced on each use, so only the
-/// `aws` command should renew them.
+/// Gets the credentials of `aws login` from the `aws` command. Their tokens are bound to a key and
+/// replaced on each use, so only that command should renew them.
 pub(super) fn console_login(profile: String) -> impl Source<Credential> {
     const CURE: &str = "run `aws login` again, and keep version 2 of the aws command on PATH";
     move |lookup: &Lookup| {
@@ -69,7 +69,8 @@ pub(super) fn console_login(profile: String) -> impl Source<Credential> {
     }
 }
 
-/// Errors repeat nothing that the program prints, which may hold a secret.
+/// Runs a program and parses the credentials that it prints. Errors never quote its output, which
+/// may hold a secret.
 fn printed_by(
     lookup: &Lookup,
     program: &str,
@@ -103,7 +104,8 @@ fn printed_by(
     })
 }
 
-/// reqsign takes these settings only from a file, and misreads some files. So it gets a plain one.
+/// A profile's SSO credentials. reqsign reads these settings only from a file, and misparses some
+/// files, so it is given a minimal generated one.
 pub(super) fn single_sign_on(profile: &Section, all: &Sections) -> impl Source<Credential> + use<> {
     let mut config = String::new();
     let mut add = |title: &str, section: &Section| {
@@ -117,7 +119,7 @@ pub(super) fn single_sign_on(profile: &Section, all: &Sections) -> impl Source<C
     if let Some((name, section)) = session {
         add(&format!("sso-session {name}"), section);
     }
-    // It keeps the token that it has refreshed, behind a lock.
+    // The provider caches its refreshed token behind a lock, so each process needs its own.
     let provider = PerProcess::<SSOCredentialProvider>::new();
     move |lookup: &Lookup| {
         let provider = provider.get().clone().with_profile("default");
@@ -125,7 +127,7 @@ pub(super) fn single_sign_on(profile: &Section, all: &Sections) -> impl Source<C
     }
 }
 
-/// The service that grants roles.
+/// The AWS Security Token Service, which grants roles.
 pub(super) struct Sts {
     region: Option<String>,
     pub endpoint: String,

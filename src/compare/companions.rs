@@ -1,4 +1,4 @@
-//! What a comparison of two models' tensors does not cover.
+//! Warnings about what a tensor comparison does not cover: companion files and other weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

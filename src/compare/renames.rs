@@ -13,7 +13,7 @@ use crate::tensor::content::Progress;
 /// The tensors that only one side has.
 pub(crate) type Unpaired<'a> = IndexMap<&'a str, &'a Tensor>;
 
-/// What is left of two names without the whole parts that they end with alike.
+/// The prefixes that remain of two names once their common trailing components are removed.
 pub(crate) fn prefixes<'a>(old: &'a str, new: &'a str) -> (&'a str, &'a str) {
     let parts = |name: &'a str| name.split_inclusive(['.', '/']).rev();
     let common = parts(old).zip(parts(new)).take_while(|(old, new)| old == new);
@@ -21,8 +21,8 @@ pub(crate) fn prefixes<'a>(old: &'a str, new: &'a str) -> (&'a str, &'a str) {
     (&old[..old.len() - length], &new[..new.len() - length])
 }
 
-/// The old and new names under the change of prefix that pairs the most tensors, whatever their
-/// values. Layers look alike, so it counts only if it pairs more than `least`.
+/// Pairs old and new names by the prefix change that matches the most tensors, whatever their
+/// values. Layers look alike, so the result is empty unless it has more than `least` pairs.
 pub(crate) fn by_prefix<'a>(
     removed: &Unpaired<'a>,
     added: &Unpaired<'a>,
@@ -46,8 +46,8 @@ pub(crate) fn by_prefix<'a>(
     best.filter(|pairs| pairs.len() > least).unwrap_or_default()
 }
 
-/// The old and new names of tensors that very likely have the same bytes. Only those that are
-/// alike at their start and end are read whole.
+/// Pairs old and new names of tensors that very likely have the same bytes. A tensor is hashed in
+/// full only if its first and last bytes leave several candidates.
 pub(crate) fn by_content<'a>(
     removed: &Unpaired<'a>,
     added: &Unpaired<'a>,
@@ -104,7 +104,8 @@ fn digest_of_ends(tensor: &Tensor) -> Result<u64> {
     Ok(digest((content.read_vec(0, length)?, content.read_vec(content.len() - length, length)?)))
 }
 
-/// Equal tensors, such as biases of zeros, go to one whose name has the same numbers, if they can.
+/// Pairs the identical tensors of a group, such as zero biases, preferring names that contain the
+/// same numbers.
 fn pair_up([old, new]: Group<'_>) -> Vec<(&str, &str)> {
     let numbers = |name: &str| name.replace(|each: char| !each.is_ascii_digit(), "");
     let mut waiting = HashMap::<_, Vec<_>>::new();

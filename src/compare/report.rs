@@ -14,21 +14,22 @@ use crate::error::Result;
 use crate::format::dtype::Spec;
 use crate::tensor::content::Progress;
 
-/// A tensor that both have, and that is not the same in both.
+/// A tensor that is in both checkpoints, and differs between them.
 #[derive(Clone, Serialize)]
 pub(crate) struct Pair<'a> {
     pub name: &'a str,
-    /// Its name in the old checkpoint, if that is another.
+    /// The name in the old checkpoint, if the tensor was renamed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub old_name: Option<&'a str>,
     pub old: &'a Spec,
     pub new: &'a Spec,
-    /// These three are `None` where the values cannot be compared.
+    /// The largest absolute difference. This and the next two fields are `None` if the values
+    /// cannot be compared.
     pub max_abs_diff: Option<f64>,
     pub relative_l2: Option<f64>,
     pub cosine: Option<f64>,
     pub non_finite: u64,
-    /// `None` unless a tolerance was given.
+    /// How many elements are outside the tolerance, if one was given.
     pub outside_tolerance: Option<u64>,
 }
 
@@ -52,13 +53,13 @@ pub(crate) struct Report<'a> {
     /// The names that only one side has, renamed tensors included.
     pub added: Vec<&'a str>,
     pub removed: Vec<&'a str>,
-    /// A tensor that is both reshaped and retyped is in both.
+    /// The pairs whose shape changed. A pair whose dtype also changed is in `retyped` too.
     pub reshaped: Vec<Pair<'a>>,
     pub retyped: Vec<Pair<'a>>,
     pub changed: Vec<Pair<'a>>,
     pub unchanged: usize,
     pub metadata: BTreeMap<&'a str, Values<'a>>,
-    /// New names by old.
+    /// The tensors that were renamed but not changed, from old name to new.
     pub renamed: IndexMap<&'a str, &'a str>,
     pub renamed_and_changed: Vec<Pair<'a>>,
     pub prefixes: Vec<Prefix<'a>>,
@@ -66,7 +67,7 @@ pub(crate) struct Report<'a> {
     /// How many pairs `--top` has left out.
     pub omitted: usize,
     pub warnings: Vec<String>,
-    /// All that were paired with a tensor of another name: new names by old.
+    /// Every renamed tensor, changed or not, from old name to new.
     #[serde(skip)]
     pub new_names: IndexMap<&'a str, &'a str>,
 }
@@ -94,7 +95,8 @@ fn only_in<'a>(one: &'a Checkpoint, other: &Checkpoint) -> Unpaired<'a> {
     all.filter(|(name, _)| !other.tensors.contains_key(*name)).collect()
 }
 
-/// New names by old, if one change of prefix accounts for most tensors. `kept` have one name in both.
+/// Maps old names to new, if one prefix change accounts for most tensors. `kept` counts the tensors
+/// that have the same name on both sides.
 fn moved_by_prefix<'a>(
     removed: &Unpaired<'a>,
     added: &Unpaired<'a>,
@@ -152,7 +154,8 @@ impl<'a> Report<'a> {
         Ok(report)
     }
 
-    /// Those of the same name come first.
+    /// Pairs the tensors by name, then by prefix change, then by content, and lists them in that
+    /// order.
     fn match_names(
         &mut self,
         old: &'a Checkpoint,
@@ -164,7 +167,7 @@ impl<'a> Report<'a> {
         let mut added = only_in(new, old);
         let both = old.in_natural_order().into_iter().map(|(name, _)| name);
         let mut both: Vec<_> = both.filter(|name| !removed.contains_key(name)).collect();
-        // A pattern may know a tensor by either of its names, so prefixes are paired first.
+        // A filter may match either name of a renamed tensor, so pair by prefix before filtering.
         let mut moved = moved_by_prefix(&removed, &added, both.len());
         let old_names: HashMap<_, _> = moved.iter().map(|(&old, &new)| (new, old)).collect();
         removed.retain(|old, _| filter.includes_any(&[old, moved.get(old).unwrap_or(old)]));
@@ -188,7 +191,7 @@ impl<'a> Report<'a> {
         Ok(matches)
     }
 
-    /// `pair` is `None` if the two are the same.
+    /// Records one match. `pair` is `None` if the two tensors are equal.
     fn add(&mut self, names: &Match<'a>, pair: Option<Pair<'a>>) {
         let is_renamed = names.old != names.new;
         self.new_names.extend(is_renamed.then_some((names.old, names.new)));
@@ -221,7 +224,7 @@ impl<'a> Report<'a> {
                     Order::Name => return (false, 0.0),
                     Order::RelativeL2 => pair.relative_l2,
                     Order::MaxAbsDiff => pair.max_abs_diff,
-                    // A tensor that has become all zero has no direction, and is as bad as any.
+                    // An all-zero tensor has a NaN cosine, which `min` ranks as the worst.
                     Order::Cosine => pair.cosine.map(|cosine| (1.0 - cosine).min(2.0)),
                 };
                 (pair.non_finite > 0, measure.unwrap_or(-1.0))

@@ -9,7 +9,7 @@ use super::values::{Difference, Norms};
 pub(crate) struct Measured<'a> {
     pub name: &'a str,
     pub is_changed: bool,
-    /// `None` where the values cannot be compared.
+    /// How the values differ, or `None` if they cannot be compared.
     pub values: Option<Difference>,
 }
 
@@ -17,7 +17,8 @@ pub(crate) struct Measured<'a> {
 pub(crate) struct Summary<'a> {
     /// The tensors in which a NaN or an infinity came or went.
     pub non_finite: Vec<&'a str>,
-    /// The groups with a changed tensor: first those that are not finite, then the most changed.
+    /// The layers with a changed tensor: first those with non-finite changes, then the most
+    /// changed.
     pub layers: Vec<Group>,
     pub modules: Vec<Group>,
     #[serde(skip)]
@@ -29,7 +30,7 @@ pub(crate) struct Group {
     pub name: String,
     pub tensors: usize,
     pub changed: usize,
-    /// Of its changed tensors taken as one.
+    /// The relative L2 distance over all the group's changed tensors together.
     pub relative_l2: Option<f64>,
     pub non_finite: u64,
     #[serde(skip)]
@@ -87,7 +88,7 @@ fn module_of(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(module, _)| module)
 }
 
-/// `h.5` for `h.5.mlp.c_fc.weight`. A tensor with no number is a layer with the rest of its module.
+/// The layer of a tensor: `h.5` for `h.5.mlp.c_fc.weight`. A name with no number gives its module.
 fn layer_of(name: &str) -> String {
     match name.split('.').position(is_number) {
         Some(place) => name.split('.').take(place + 1).collect::<Vec<_>>().join("."),
@@ -95,7 +96,7 @@ fn layer_of(name: &str) -> String {
     }
 }
 
-/// `h.*.mlp.c_fc` for `h.5.mlp.c_fc.weight`.
+/// The kind of module, with numbers as wildcards: `h.*.mlp.c_fc` for `h.5.mlp.c_fc.weight`.
 fn kind_of(name: &str) -> String {
     let parts = module_of(name).split('.').map(|part| if is_number(part) { "*" } else { part });
     parts.collect::<Vec<_>>().join(".")

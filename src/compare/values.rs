@@ -25,18 +25,19 @@ impl Tolerance {
     }
 }
 
-/// Euclidean norms of the pairs in which both values are finite. Sums of squares would overflow
-/// for large F64 values.
+/// The L2 norms of the old values, the new values and their difference, over the finite pairs. Sums
+/// of squares would overflow for large F64 values.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Norms {
     old: f64,
     new: f64,
     gap: f64,
-    /// Stands for the dot product, which would overflow too. Zero if either norm is.
+    /// The cosine similarity, kept instead of the dot product, which would overflow too. Zero if
+    /// either norm is zero.
     cosine: f64,
 }
 
-/// Zero for a part of nothing.
+/// `part / whole`, or zero if `whole` is zero.
 fn share(part: f64, whole: f64) -> f64 {
     if whole == 0.0 { 0.0 } else { part / whole }
 }
@@ -54,12 +55,12 @@ impl Norms {
         self.cosine * share(self.old, old) * share(self.new, new)
     }
 
-    /// Infinite if only the old values are all zero.
+    /// The norm of the difference over the old norm. Infinite if only the old values are all zero.
     pub fn relative_l2(self) -> f64 {
         if self.gap == 0.0 { 0.0 } else { self.gap / self.old }
     }
 
-    /// Not a number if either is all zero.
+    /// The cosine similarity, or NaN if either side is all zero.
     pub fn cosine(self) -> f64 {
         if self.old.min(self.new) == 0.0 { f64::NAN } else { self.cosine.clamp(-1.0, 1.0) }
     }
@@ -67,9 +68,9 @@ impl Norms {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Difference {
-    /// Of one dtype: whether any byte differs. Of two: whether any value does.
+    /// Whether the tensors differ: in any byte if their dtypes match, and otherwise in any value.
     pub exists: bool,
-    /// Among the pairs in which both are finite.
+    /// The largest absolute difference among the finite pairs.
     pub largest: f64,
     /// The pairs that differ and have a NaN or an infinity.
     pub non_finite: u64,
@@ -89,7 +90,7 @@ impl Difference {
         }
     }
 
-    /// Of one pair of finite values, given as magnitudes.
+    /// The difference of one pair of finite values, given as magnitudes.
     fn of_finite(norms: Norms, tolerance: Option<Tolerance>) -> Self {
         let is_far = tolerance.is_some_and(|each| each.is_exceeded(norms.gap, norms.old));
         Self {
@@ -114,7 +115,7 @@ impl Difference {
         Self { exists, non_finite: exists.into(), ..Self::default() }
     }
 
-    /// `None` if a value is not finite, or two are too far apart for an f32.
+    /// The fast path for `f32` values. `None` if a value is not finite, or a difference overflows.
     fn of_singles(old: &[f32], new: &[f32], tolerance: Option<Tolerance>) -> Option<Self> {
         let largest = Some(largest_gap(old, new)).filter(|gap| gap.is_finite())?;
         let [squares @ .., dot] = sums_of_products(old, new);
@@ -150,7 +151,7 @@ impl Difference {
         Ok(Self::sum(&each.collect::<Vec<_>>()))
     }
 
-    /// As merging them all, without three calls of `hypot` for each.
+    /// Merges `all`, like repeated `merge` but without three calls of `hypot` for each.
     fn sum(all: &[Self]) -> Self {
         let norm = |part: fn(&Norms) -> f64| {
             let parts = all.iter().map(|each| part(&each.norms));
@@ -169,7 +170,8 @@ impl Difference {
         }
     }
 
-    /// Without `measures_same`, it has no norms for a block whose bytes are the same.
+    /// Compares one block. If the bytes are identical, norms are computed only with
+    /// `measures_same`.
     fn of_block(
         block: Block<'_>,
         tolerance: Option<Tolerance>,
@@ -210,8 +212,8 @@ struct Block<'a> {
     count: usize,
 }
 
-/// Not finite if any value is not. Magnitudes sort as their bits do, with NaN above all.
-/// It is rounded to f32, so it can also overflow.
+/// The largest absolute difference, computed in `f32`. It is not finite if a value is not, or if it
+/// overflows. Magnitudes sort as their bits do, with NaN above all.
 #[multiversion(targets("x86_64+avx2"))]
 fn largest_gap(old: &[f32], new: &[f32]) -> f64 {
     let mut largest = 0;
@@ -221,7 +223,7 @@ fn largest_gap(old: &[f32], new: &[f32]) -> f64 {
     f32::from_bits(largest).into()
 }
 
-/// The squares of the old values, of the new ones and of their differences, and the dot product.
+/// The sums of squares of the old values, the new ones and their differences, and the dot product.
 #[multiversion(targets("x86_64+avx2"))]
 fn sums_of_products(old: &[f32], new: &[f32]) -> [f64; 4] {
     // Four passes, as the compiler shuffles registers between four sums that share a loop.
@@ -267,8 +269,8 @@ pub(crate) fn are_comparable(left: &Tensor, right: &Tensor) -> bool {
     left.elements() == right.elements() && (have_values || left.dtype() == right.dtype())
 }
 
-/// Each pair is comparable, with the old tensor first. Two of one dtype and shape whose bytes are
-/// all the same are not decoded, and have no norms.
+/// Compares each `(old, new)` pair, which must be comparable. Tensors of the same dtype, shape and
+/// bytes are not decoded, and get no norms.
 pub(crate) fn all(
     pairs: &[(&Tensor, &Tensor)],
     tolerance: Option<Tolerance>,
@@ -295,7 +297,8 @@ pub(crate) fn all(
         scan(&both.iter().collect::<Vec<_>>(), visit, merge, progress)
     };
     let mut found = compare(pairs, false)?;
-    // Few tensors differ only in part, so going through those twice costs less than decoding all.
+    // Norms skipped the identical blocks, so rescan the tensors that differ only in part. They are
+    // rare, so this costs less than decoding every block.
     let is_partial = |&number: &usize| found[number].0.exists && found[number].1;
     let partial: Vec<_> = (0..pairs.len()).filter(is_partial).collect();
     let again = compare(&partial.iter().map(|&number| pairs[number]).collect::<Vec<_>>(), true)?;

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// Little-endian F32, which need not be aligned.
 type Single = [u8; 4];
 
-/// What the codes of `IQ4_XS` stand for.
+/// The codebook of `IQ4_XS`.
 const NON_LINEAR: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
@@ -72,7 +72,7 @@ fn kind_of(dtype: Dtype) -> Option<GgufType> {
     })
 }
 
-/// Each block of `BYTES` bytes, with the room for its `VALUES` values.
+/// Pairs each block of `BYTES` bytes with the output for its `VALUES` values.
 #[inline]
 fn each<'a, const BYTES: usize, const VALUES: usize>(
     blocks: &'a [u8],
@@ -81,13 +81,13 @@ fn each<'a, const BYTES: usize, const VALUES: usize>(
     blocks.as_chunks().0.iter().zip(out.as_chunks_mut().0)
 }
 
-/// The F16 at the start of `bytes`. The crate's faster form would be a call for each block.
+/// The F16 at the start of `bytes`. The faster conversion in `half` would cost a call per block.
 #[inline]
 fn half_at(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
 }
 
-/// A scale, and then 16 bytes whose low halves come before their high ones.
+/// Decodes `Q4_0`: an F16 scale, then 16 bytes whose low nibbles come before their high nibbles.
 #[multiversion(targets("x86_64+avx2"))]
 fn q4_0(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<18, 32>(blocks, out) {
@@ -103,7 +103,7 @@ fn q4_0(blocks: &[u8], out: &mut [Single]) {
     }
 }
 
-/// A scale, and then 32 signed bytes.
+/// Decodes `Q8_0`: an F16 scale, then 32 signed bytes.
 #[multiversion(targets("x86_64+avx2"))]
 fn q8_0(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<34, 32>(blocks, out) {
@@ -133,7 +133,8 @@ fn group_factors(block: &[u8]) -> [(f32, f32); 8] {
     factors
 }
 
-/// Each 32 bytes hold one group in their low halves, and the next in their high ones.
+/// Decodes `Q4_K`. Each 32 bytes hold one group in their low nibbles and the next in their high
+/// ones.
 #[multiversion(targets("x86_64+avx2"))]
 fn q4_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<144, 256>(blocks, out) {
@@ -149,7 +150,7 @@ fn q4_k(blocks: &[u8], out: &mut [Single]) {
     }
 }
 
-/// As `Q4_K`, after 32 bytes that each have a fifth bit for every group.
+/// Decodes `Q5_K`. It is `Q4_K` with 32 more bytes before the codes, which hold their fifth bits.
 #[multiversion(targets("x86_64+avx2"))]
 fn q5_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<176, 256>(blocks, out) {
@@ -165,7 +166,8 @@ fn q5_k(blocks: &[u8], out: &mut [Single]) {
     }
 }
 
-/// 128 bytes of low halves, 64 of the two high bits, a signed scale for each 16 values, and an F16.
+/// Decodes `Q6_K`: 128 bytes of low nibbles, 64 bytes of the two high bits, a signed scale for each
+/// 16 values, and an F16 factor.
 #[multiversion(targets("x86_64+avx2"))]
 fn q6_k(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<210, 256>(blocks, out) {
@@ -191,7 +193,8 @@ fn q6_k(blocks: &[u8], out: &mut [Single]) {
     }
 }
 
-/// An F16, the high and then the low bits of eight scales, and 16 bytes of codes for each group.
+/// Decodes `IQ4_XS`: an F16 factor, the high and then the low bits of eight scales, and 16 bytes of
+/// codes for each group.
 #[multiversion(targets("x86_64+avx2"))]
 fn iq4_xs(blocks: &[u8], out: &mut [Single]) {
     for (block, out) in each::<136, 256>(blocks, out) {

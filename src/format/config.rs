@@ -9,7 +9,7 @@ use super::json;
 use crate::error::{Defect, Result};
 use crate::text::quoted;
 
-/// How deep the configs of the parts of a model are looked for.
+/// The deepest nesting at which sub-model configs are looked for.
 const MAX_DEPTH: usize = 8;
 
 /// The text of a JSON object.
@@ -18,7 +18,7 @@ pub(crate) struct Config(String);
 
 struct Member {
     key: String,
-    /// From after the brace or comma before it, to the end of its value.
+    /// The member's range in the text, from after the preceding brace or comma to its value's end.
     whole: Range<usize>,
     value: Range<usize>,
 }
@@ -36,7 +36,7 @@ impl Config {
         &self.0
     }
 
-    /// `None` unless it has the outline of an object.
+    /// Locates the top-level members. `None` unless the text has the structure of an object.
     fn members(&self) -> Option<Vec<Member>> {
         let text = &self.0;
         let mut members = Vec::new();
@@ -70,12 +70,12 @@ impl Config {
         None
     }
 
-    /// As in Python, the last of that name counts.
+    /// The range of a key's value in the text. As in Python, the last duplicate wins.
     fn value_of(&self, key: &str) -> Option<Range<usize>> {
         self.members()?.into_iter().rfind(|member| member.key == key).map(|member| member.value)
     }
 
-    /// `None` if it is missing or null.
+    /// Parses a key's value. `None` if it is missing or null.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Defect> {
         let value = self.value_of(key).map_or(Ok(None), |value| json::parse(&self.0[value]));
         value.map_err(|defect| Defect::new(format!("{defect} (in {})", quoted(key))))
@@ -98,7 +98,7 @@ impl Config {
         }
     }
 
-    /// `value` is JSON. A new key comes first, laid out as the one that was first.
+    /// Sets `key` to the JSON text `value`. A new key goes first, indented like the old first key.
     pub fn set(&mut self, key: &str, value: &str) {
         if let Some(old) = self.value_of(key) {
             self.0.replace_range(old, value);
@@ -126,7 +126,7 @@ impl Config {
         }
     }
 
-    /// Changes this object, and then each object in it, at any depth that a config has.
+    /// Applies `change` to this object and then to each nested object, down to `MAX_DEPTH`.
     pub fn change_all(&mut self, change: &impl Fn(&mut Self)) {
         self.change_to_depth(MAX_DEPTH, change);
     }

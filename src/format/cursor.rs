@@ -19,7 +19,7 @@ pub(crate) struct Cursor<'a> {
     /// What messages call the bytes that are being read, such as "GGUF header".
     part: &'static str,
     position: u64,
-    /// The bytes from `start` on.
+    /// The fetched bytes, from file offset `start` on.
     buffer: Vec<u8>,
     start: u64,
 }
@@ -33,7 +33,7 @@ impl<'a> Cursor<'a> {
         self.position
     }
 
-    /// What is wrong with the bytes just read.
+    /// An error that reports `what` as damage just before the current position.
     pub fn damage(&self, what: impl std::fmt::Display) -> Unusable {
         let part = self.part;
         let position = self.position;
@@ -81,18 +81,18 @@ impl<'a> Cursor<'a> {
         Ok(array)
     }
 
-    /// An unsigned, little-endian number of up to eight bytes.
+    /// Reads an unsigned little-endian integer of `width` bytes, at most eight.
     pub fn number(&mut self, width: u64) -> Result<u64, Unusable> {
         Ok(self.bytes(width)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Bytes that come after their count, which takes `width` bytes.
+    /// Reads length-prefixed bytes. The prefix is `width` bytes long.
     pub fn counted(&mut self, width: u64) -> Result<&[u8], Unusable> {
         let count = self.number(width)?;
         self.bytes(count)
     }
 
-    /// Without its newline.
+    /// Reads a line, and returns it without its newline.
     pub fn line(&mut self) -> Result<String, Unusable> {
         let mut line = Vec::new();
         while let [byte] = self.array()?

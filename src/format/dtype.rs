@@ -28,9 +28,9 @@ macro_rules! dtypes {
         pub(crate) use any_block;
 
         impl Dtype {
-            /// Those that a safetensors file can hold.
+            /// The dtypes that a safetensors file can hold.
             pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
-            /// Each with ggml's number for it.
+            /// The GGUF block types, each with its ggml type id.
             const BLOCKS: &[(Self, u64)] = &[$((Self::$block, $number),)*];
 
             /// Its name in a header, such as `BF16`.
@@ -39,7 +39,7 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $name,)* $(Self::$block => $block_name,)* }
             }
 
-            /// The width of one element. That of a block type is rounded up.
+            /// The bits in one element, rounded up for a block type.
             pub(crate) const fn bits(self) -> u64 {
                 match self { $(Self::$variant => $bits,)* $(Self::$block => u64::div_ceil(8 * $bytes, $values),)* }
             }
@@ -82,7 +82,7 @@ dtypes! {
     F64 "F64" 64 "float64",
     I64 "I64" 64 "int64",
     U64 "U64" 64 "uint64",
-    // Then come ggml's number for the type, and the values and the bytes in a block.
+    // Block types: variant, name, ggml type id, values per block and bytes per block.
     {
         Q1_0 "Q1_0" 41 128 18,
         Q2_0 "Q2_0" 42 64 18,
@@ -114,7 +114,7 @@ dtypes! {
     }
 }
 
-/// A run of values that are stored together, with their scales.
+/// The size of a GGUF block, which stores a run of quantized values with their scales.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
     pub values: u64,
@@ -130,7 +130,7 @@ pub(crate) enum NumberKind {
     Single,
     Double,
     Complex,
-    /// Bits whose packing into bytes is not agreed.
+    /// A sub-byte dtype with no standard packing, so its values cannot be read.
     Opaque,
 }
 
@@ -200,7 +200,7 @@ impl Dtype {
         Self::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ")
     }
 
-    /// The bytes that one element takes by itself.
+    /// The bytes in one element, rounded up.
     pub(crate) fn width(self) -> u64 {
         self.bits().div_ceil(8)
     }
@@ -243,7 +243,7 @@ impl Spec {
         Self { dtype, shape: shape.into() }
     }
 
-    /// `None` when the count overflows.
+    /// The number of elements, or `None` if that overflows.
     pub fn elements(&self) -> Option<u64> {
         if self.shape.contains(&0) {
             return Some(0);
@@ -255,7 +255,7 @@ impl Spec {
         self.dtype.bytes_of(self.elements()?)
     }
 
-    /// Fails unless `length` bytes are exactly such a tensor.
+    /// Fails unless a tensor of this dtype and shape has exactly `length` bytes.
     pub fn check_length(&self, length: u64) -> Result<(), Defect> {
         let needs = match self.nbytes() {
             Some(needed) if needed == length => return Ok(()),

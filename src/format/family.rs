@@ -1,9 +1,9 @@
-//! Telling by its name what kind of weights a file of a folder may hold.
+//! Recognising a weights file's format from its name.
 
 use super::shard_index::{EXTENSION, extension_of};
 use super::weights_name::WeightsName;
 
-/// What a trainer saves beside the weights, by how the name begins.
+/// The name prefixes of files that are saved beside the weights, such as a trainer's state.
 const NOT_WEIGHTS: &[&str] =
     &["optimizer", "scheduler", "scaler.", "rng_state", "random_states", "training_args", "mmproj"];
 
@@ -18,7 +18,8 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    /// The name that a file of weights or an index of this family would have in safetensors.
+    /// The safetensors equivalent of a weights or index file name. `None` if the name is not of
+    /// this family.
     pub fn translate(self, name: &str) -> Option<String> {
         let translated = match self {
             Self::Safetensors => {
@@ -33,7 +34,7 @@ impl Family {
     }
 }
 
-/// What to call the safetensors form of any other file.
+/// The file name for the safetensors conversion of a file in any format.
 pub(crate) fn safetensors_name(name: &str) -> String {
     as_loaders_expect(&index(name).or_else(|| file(name, &FOREIGN)).unwrap_or(name.to_owned()))
 }

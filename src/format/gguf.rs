@@ -11,29 +11,29 @@ use crate::error::{Defect, Unusable};
 use crate::text::quoted;
 
 pub(crate) const MAGIC: &[u8] = b"GGUF";
-/// Of a file that is one of a split set. They count from 0.
+/// The metadata key for a file's number in a split set, counted from 0.
 pub(crate) const SPLIT_NUMBER: &str = "split.no";
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 pub(crate) const SPLIT_TENSORS: &str = "split.tensors.count";
 const MAX_ENTRIES: u64 = 1_000_000;
-/// ggml has four.
+/// The most dimensions that are accepted. ggml itself allows four.
 const MAX_DIMENSIONS: u64 = 8;
 const MAX_NESTING: usize = 8;
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
 
 pub(crate) struct Header {
-    /// A value that is not a string is its JSON text.
+    /// The key-value pairs. A value that is not a string is kept as JSON text.
     pub metadata: Metadata,
     pub value_types: HashMap<String, ValueType>,
-    /// In the order of their data.
+    /// The tensors, sorted by data offset.
     pub tensors: Vec<TensorInfo>,
 }
 
-/// The type of a metadata value, by the format's numbers.
+/// The type of a GGUF metadata value.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ValueType {
-    /// That of the elements, if it is an array.
+    /// The GGUF type id. For an array, it is the id of the elements.
     kind: u8,
     is_array: bool,
 }
@@ -52,13 +52,13 @@ impl fmt::Display for ValueType {
 
 pub(crate) struct TensorInfo {
     pub name: String,
-    /// `Err` has the number of a type that is not known.
+    /// The dtype and shape, or the ggml type id if that is unknown.
     pub spec: Result<Spec, u64>,
-    /// From the start of the file.
+    /// The offset of the data from the start of the file.
     pub offset: u64,
 }
 
-/// `length` is that of the whole file.
+/// Parses the header of a GGUF file of `length` bytes.
 pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unusable> {
     cursor.bytes(MAGIC.len() as u64)?;
     check_version(cursor.number(4)? as u32)?;
@@ -111,7 +111,8 @@ fn text(cursor: &mut Cursor<'_>) -> Result<String, Unusable> {
     Ok(String::from_utf8_lossy(cursor.counted(8)?).into_owned())
 }
 
-/// Appends a value that is within `depth` arrays to `out`, which may have `room` bytes.
+/// Reads one value and appends it to `out` as JSON. `depth` counts the enclosing arrays, and `room`
+/// limits the length of `out`.
 fn write_json(
     cursor: &mut Cursor<'_>,
     kind: u64,
@@ -146,7 +147,7 @@ fn write_json(
     Ok(())
 }
 
-/// The same for an array. Gives the type of its elements.
+/// Reads an array and appends it to `out` as JSON. Returns the type id of its elements.
 fn write_array(
     cursor: &mut Cursor<'_>,
     out: &mut String,

@@ -16,17 +16,18 @@ use crate::text::{NameList, counted, quoted};
 
 /// The bytes before the header, which give its length.
 pub(crate) const PREFIX: u64 = 8;
-/// Like the safetensors crate, serde takes an entry as the bare array of its three values. The
-/// format has no such entries, and a header full of them would need twice the memory of any other.
+/// The most tensor entries that may be written as arrays. serde accepts an entry as a bare array of
+/// its three values, as the safetensors crate does. The format has no such entries, and a header
+/// full of them would need twice the memory of any other.
 const MAX_ARRAY_ENTRIES: usize = 100_000;
 const DAMAGED: &str = "the file is damaged or its writer is at fault: download or export it again";
 
 #[derive(Debug)]
 pub(crate) struct Header {
     pub metadata: Option<Metadata>,
-    /// In the order of their data.
+    /// The tensors, sorted by data offset.
     pub entries: Vec<HeaderEntry>,
-    /// Each is to follow the file's name.
+    /// Warnings, each worded to follow the file's name.
     pub warnings: Vec<String>,
 }
 
@@ -34,7 +35,7 @@ pub(crate) struct Header {
 pub(crate) struct HeaderEntry {
     pub name: String,
     pub spec: Spec,
-    /// From the end of the header.
+    /// The offset of the data from the end of the header.
     pub start: u64,
     pub end: u64,
 }
@@ -43,7 +44,7 @@ pub(crate) struct HeaderEntry {
 pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64, Defect> {
     let claimed = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let opens_object = start.get(PREFIX as usize).is_none_or(|byte| b"{ \t\r\n\xEF".contains(byte));
-    // A real length can begin with any magic number, so only what is not one gets sniffed.
+    // A valid length can look like any magic number, so sniff only if the length is implausible.
     if !(opens_object && claimed.is_some_and(|length| (1..=MAX_JSON_BYTES).contains(&length)))
         && let Some(foreign) = sniff::foreign(start)
     {

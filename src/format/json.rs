@@ -45,7 +45,7 @@ pub(super) fn structure(text: &str) -> impl Iterator<Item = (usize, u8)> {
     })
 }
 
-/// The bracket that opens each array or object, and how many are around it.
+/// Yields each opening bracket or brace, with its nesting depth.
 pub(crate) fn openings(text: &str) -> impl Iterator<Item = (u8, usize)> {
     let mut depth = 0_usize;
     structure(text).filter_map(move |(_, byte)| {
@@ -59,7 +59,7 @@ pub(crate) fn openings(text: &str) -> impl Iterator<Item = (u8, usize)> {
     })
 }
 
-/// Parses `text`.
+/// Parses JSON `text`, with a limit on nesting and on the length of error messages.
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Defect> {
     // serde_json's own limit does not cover the values that it skips.
     if openings(text).any(|(_, around)| around == MAX_DEPTH) {
@@ -88,7 +88,8 @@ pub(crate) fn string(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
-/// The shortest text that reads back as `number`. What JSON lacks is spelt as Python does.
+/// The shortest text that round-trips `number`. Infinities and NaN are spelt as Python's `json`
+/// does.
 pub(crate) fn float(number: impl serde::Serialize + Into<f64> + Copy) -> String {
     match number.into() {
         f64::INFINITY => "Infinity".to_owned(),
@@ -106,8 +107,8 @@ pub(crate) fn value_of<'de, A: MapAccess<'de>, T: Deserialize<'de>>(
     map.next_value().map_err(|cause| de::Error::custom(format!("{}: {cause}", quoted(key))))
 }
 
-/// A `T` that no string can stand for. serde would quote all of a misplaced string in its error,
-/// at up to six bytes for each of the input's, so this shows it only the start.
+/// Deserializes a `T` that is never a JSON string, keeping errors short. serde would quote a whole
+/// misplaced string, at up to six bytes per input byte, so `T` sees only the string's start.
 pub(crate) struct NotString<T>(pub T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for NotString<T> {
@@ -178,7 +179,7 @@ impl<'de, C: Collector<'de>> Deserialize<'de> for Collected<C> {
     }
 }
 
-/// A shape, refused at the first dimension too many.
+/// A shape. Parsing stops with an error as soon as it exceeds `MAX_DIMENSIONS`.
 pub(crate) struct Shape(pub Box<[u64]>);
 
 impl<'de> Deserialize<'de> for Shape {

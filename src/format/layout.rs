@@ -13,7 +13,7 @@ use crate::text::quoted;
 /// The unit in which file systems share extents.
 pub(crate) const BLOCK: u64 = 4096;
 
-/// What the header is padded with spaces to achieve.
+/// The data alignment that the header's padding of spaces achieves.
 #[derive(Clone, Copy)]
 pub(crate) enum Padding {
     /// The data starts on a multiple of 8, as safetensors has it.
@@ -22,12 +22,12 @@ pub(crate) enum Padding {
     Like(u64),
 }
 
-/// The key that safetensors sorts by. Widest first leaves every tensor aligned.
+/// The sort key for safetensors' tensor order. Putting the widest dtype first aligns every tensor.
 pub(crate) fn canonical_order(name: &str, dtype: Dtype) -> impl Ord {
     (Reverse(dtype), name)
 }
 
-/// All that comes before the data of `tensors`, which follows in this order.
+/// Serializes the length prefix and header for `tensors`, whose data must follow in this order.
 pub(crate) fn header<'a>(
     metadata: Option<&Metadata>,
     tensors: impl Iterator<Item = (&'a str, &'a Spec)>,
@@ -76,7 +76,7 @@ pub(crate) fn header<'a>(
     Ok(bytes)
 }
 
-/// `which` says which tensors have block types.
+/// The error for writing GGUF block types to safetensors. `which` names the tensors.
 pub(crate) fn holds_no_blocks(which: impl std::fmt::Display) -> Error {
     Error::invalid(format!("a safetensors file cannot hold the block types of GGUF: {which}"))
         .with_hint("give --dequantize bf16, or f16 or f32; in Python, call .dequantize(\"bf16\")")

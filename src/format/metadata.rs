@@ -12,7 +12,7 @@ use crate::text::NameList;
 
 pub(crate) type Metadata = StringMap;
 
-/// Where metadata stands among the files of tensors.
+/// The name of the file that holds the metadata in a folder of tensor files.
 pub(crate) const FILE_NAME: &str = "__metadata__.json";
 
 /// Metadata, and the ways in which its JSON departed from the format.
@@ -29,7 +29,8 @@ pub(crate) type Raw = Option<NotString<Collected<Parsed>>>;
 impl<'de> Collector<'de> for Parsed {
     type Value = &'de RawValue;
 
-    /// A value that is not a string becomes its JSON text. Of a repeated key, the last counts.
+    /// Adds a pair. A value that is not a string becomes its JSON text, and the last duplicate
+    /// wins.
     fn add(&mut self, key: &str, raw: &RawValue) -> Result<(), Defect> {
         let value = if raw.get().starts_with('"') {
             json::parse(raw.get())?
@@ -61,7 +62,7 @@ impl Parsed {
     }
 }
 
-/// An edit of merged metadata, which can be repeated on each file's own.
+/// A change to the merged metadata of all shards, which can be replayed on each shard's metadata.
 pub(crate) struct MetadataChange<'a> {
     old: Option<&'a Arc<Metadata>>,
     new: Option<&'a Arc<Metadata>>,
@@ -70,7 +71,8 @@ pub(crate) struct MetadataChange<'a> {
 }
 
 impl<'a> MetadataChange<'a> {
-    /// `keys_set` count as changed, even if they have their old values.
+    /// The difference between `old` and `new`. `keys_set` count as changed, even if they have their
+    /// old values.
     pub fn between(
         old: Option<&'a Arc<Metadata>>,
         new: Option<&'a Arc<Metadata>>,
@@ -84,7 +86,7 @@ impl<'a> MetadataChange<'a> {
         Self { old, new, set: set.collect() }
     }
 
-    /// `own` is part of what was merged into the old metadata.
+    /// Applies the change to `own`, the metadata of one of the files that were merged.
     pub fn apply(&self, own: Option<&Arc<Metadata>>) -> Option<Arc<Metadata>> {
         if is_shared(self.old, self.new) {
             return own.cloned();
@@ -117,7 +119,7 @@ pub(crate) fn to_file(metadata: Option<&Metadata>) -> String {
     text
 }
 
-/// Parses such a file as a person has edited it.
+/// Parses a metadata file that a user may have edited.
 pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata, Defect> {
     let text = json::decode(bytes)?;
     let raw = json::parse(&text)
@@ -130,6 +132,6 @@ pub(crate) fn from_file(bytes: &[u8]) -> Result<Metadata, Defect> {
     Ok(parsed.metadata)
 }
 
-/// `torch.distributed.checkpoint` keeps an object here, with a member for each tensor of the file,
-/// and cannot read a file in which a tensor lacks one.
+/// The metadata key under which `torch.distributed.checkpoint` keeps an object with a member for
+/// each tensor. It cannot read a file in which a tensor has no member.
 pub(crate) const BY_TENSOR: &str = "DCP_SHARDING_INFO";

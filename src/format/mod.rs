@@ -1,4 +1,4 @@
-//! Pure encodings. Nothing here touches a file.
+//! Parsing and writing of file formats and names, with no I/O.
 
 pub(crate) mod block_values;
 pub(crate) mod config;
@@ -32,5 +32,5 @@ pub(crate) const METADATA_KEY: &str = "__metadata__";
 pub(crate) const DAEMON_FILE_NAME: &str = ".safetfs";
 /// The folder of a mount that shows what a commit would write.
 pub(crate) const PREVIEW: &str = "preview";
-/// All that is in that folder while a commit would be refused.
+/// The only file in the preview folder while a commit would be refused.
 pub(crate) const PROBLEMS: &str = "problems.txt";

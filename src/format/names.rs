@@ -8,13 +8,13 @@ use sha2::{Digest, Sha256};
 use crate::error::{Defect, Result};
 use crate::text::quoted;
 
-/// Leaves room for a suffix within the 255 bytes of a file name.
+/// The longest escaped name. It leaves room for a suffix within the 255 bytes of a file name.
 const MAX_BYTES: usize = 244;
 /// The file name of the tensor whose name is empty.
 const EMPTY_NAME: &str = "%";
 const CUT_MARK: &str = "%~";
 const DIGEST_DIGITS: usize = 32;
-/// The endings that say what a file is, so that a tensor's name must not appear to have them.
+/// The suffixes that give a file's type. An escaped tensor name never ends with one.
 const SUFFIXES: [&str; 3] = [".json", ".npy", ".safetensors"];
 
 /// The file name of a tensor.
@@ -68,7 +68,7 @@ pub(crate) fn unescape(file_name: &str) -> Option<Cow<'_, str>> {
     (escape(&name) == file_name).then_some(name)
 }
 
-/// As [`unescape`], where a name that was cut may be among the `known`.
+/// As [`unescape`], but also resolves a truncated file name whose tensor name is in `known`.
 pub(crate) fn decode<const N: usize>(
     file_name: &str,
     known: [Option<&str>; N],
@@ -87,7 +87,7 @@ pub(crate) fn decode<const N: usize>(
     })
 }
 
-/// Whether a file is an editor's or another tool's own, as no escaped name can be.
+/// Whether a file is a dotfile or an editor's backup. No escaped tensor name looks like either.
 pub(crate) fn is_hidden(file_name: &str) -> bool {
     file_name.starts_with('.') || file_name.ends_with('~')
 }

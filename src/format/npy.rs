@@ -9,9 +9,9 @@ use crate::error::{Defect, Result};
 use crate::text::quoted;
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
-/// More than any header of a plain array takes.
+/// The longest header that is read. No plain array needs more.
 pub(crate) const MAX_HEADER: u64 = 1 << 16;
-/// That of nearly every array.
+/// The header length of nearly every array.
 pub(crate) const USUAL_HEADER: u64 = 128;
 const CODES: &[(&str, Dtype)] = &[
     ("b1", Dtype::Bool),
@@ -37,7 +37,7 @@ pub(crate) struct Header {
     pub length: u64,
 }
 
-/// From a code such as `<f4`.
+/// The dtype for a NumPy type code such as `<f4`.
 pub(crate) fn dtype_of(code: &str) -> Option<Dtype> {
     let code = code.trim_start_matches(['<', '>', '|', '=']);
     CODES.iter().find(|(each, _)| *each == code).map(|&(_, dtype)| dtype)
@@ -64,7 +64,7 @@ fn code_in(text: &str) -> Option<&str> {
     )
 }
 
-/// What an array is, if a checkpoint cannot hold it.
+/// Describes the array for an error message, if a checkpoint cannot hold its dtype.
 pub(crate) fn unusable_kind(start: &[u8]) -> Option<String> {
     match code_in(&text_of(start)?.0).filter(|code| dtype_of(code).is_none())? {
         "|O" => Some("arrays of Python objects".to_owned()),

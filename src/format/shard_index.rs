@@ -15,7 +15,7 @@ use crate::text::quoted;
 pub(crate) const EXTENSION: &str = ".safetensors";
 const SHORT_EXTENSION: &str = ".sft";
 pub(crate) const INDEX_EXTENSION: &str = ".safetensors.index.json";
-/// Each shard is held open, and Linux gives a process about this many descriptors at most.
+/// The most shards in an index. Each is held open, and Linux allows about this many descriptors.
 const MAX_SHARDS: usize = 1_000_000;
 const REPAIR: &str = "repair the index, or give the shard files themselves";
 
@@ -26,14 +26,15 @@ pub(crate) fn extension_of(file_name: &str) -> Option<&'static str> {
 
 #[derive(Debug, Default)]
 pub(crate) struct ShardIndex {
-    /// Relative to the index's folder and inside it, sorted.
+    /// The sorted shard paths, relative to the index's folder and inside it.
     pub shards: IndexSet<PathBuf>,
     /// For each tensor, one of `shards`.
     pub tensors: StringMap,
     pub own: OwnKeys,
 }
 
-/// All of an index but its `weight_map`. Values are JSON text, so numbers keep their spelling.
+/// Every member of an index except `weight_map`. Values are JSON text, so numbers keep their
+/// spelling.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OwnKeys {
     metadata: StringMap,
@@ -54,7 +55,7 @@ impl<'de> Collector<'de> for Members {
 }
 
 impl Members {
-    /// `None` unless `text` is an object.
+    /// Parses the members of `text`. `None` unless it is a JSON object.
     pub fn parse(text: &str) -> Option<StringMap> {
         let NotString(Collected::<Self>(members)) = json::parse(text).ok()?;
         Some(members.ok()?.0.compacted())
@@ -75,7 +76,7 @@ impl<'de> Collector<'de> for OwnKeys {
 }
 
 impl ShardIndex {
-    /// The place in `shards` of the one that a tensor is said to be in.
+    /// The position in `shards` of the shard that the index lists for a tensor.
     pub fn shard_of(&self, name: &str) -> Option<usize> {
         self.shards.get_index_of(Path::new(self.tensors.get(name)?))
     }
@@ -125,10 +126,10 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<ShardIndex, Defect> {
     Ok(index)
 }
 
-/// The text of an index. transformers needs its `metadata`.
+/// Serializes an index. It always has `metadata`, which transformers requires.
 ///
-/// `values` are how many the tensors had when `own` was read, and have now. `total_parameters`
-/// leaves out buffers, which a file does not mark, so it moves by their difference.
+/// `values` holds the tensors' total element count when `own` was read, and now. `total_parameters`
+/// leaves out buffers, which a file does not mark, so it is adjusted by the difference.
 pub(crate) fn to_file<'a>(
     homes: impl IntoIterator<Item = (&'a str, &'a str)>,
     own: &OwnKeys,
@@ -148,7 +149,7 @@ pub(crate) fn to_file<'a>(
     object(members.chain([("weight_map", &*homes)]), "") + "\n"
 }
 
-/// One member to a line. The values are JSON text.
+/// Formats a JSON object with one member to a line. The values are JSON text.
 fn object<'a>(members: impl Iterator<Item = (&'a str, impl Display)>, indent: &str) -> String {
     let mut text = "{".to_owned();
     for (key, value) in members {
@@ -159,7 +160,8 @@ fn object<'a>(members: impl Iterator<Item = (&'a str, impl Display)>, indent: &s
     text
 }
 
-/// Judged by its text alone: the shards of a Hugging Face cache are symlinks to elsewhere.
+/// Normalizes a relative path, or returns `None` if it leaves its folder. Only the text is checked,
+/// because the shards in a Hugging Face cache are symlinks to elsewhere.
 pub(crate) fn inside_folder(file: &str) -> Option<PathBuf> {
     let parts = Path::new(file).components().filter(|part| *part != Component::CurDir);
     let path: PathBuf = parts.collect();
@@ -174,7 +176,7 @@ pub(crate) struct ShardName<'a> {
     pub number: u32,
     pub total: u32,
     pub digits: usize,
-    /// The extension, after the variant if the name has that here.
+    /// The extension, with the variant before it if there is one, as in `.fp16.safetensors`.
     pub ending: &'a str,
 }
 
@@ -183,7 +185,7 @@ impl<'a> ShardName<'a> {
         extension_of(file_name).and_then(|_| Self::parse_any(file_name))
     }
 
-    /// With any extension.
+    /// Parses a shard name with any extension.
     pub fn parse_any(file_name: &'a str) -> Option<Self> {
         let (rest, end) = file_name.rsplit_once("-of-")?;
         let (total, ending) = end.split_at(end.find('.')?);

@@ -20,7 +20,7 @@ pub(crate) fn to_file(spec: &Spec, name: Option<&str>) -> String {
     }
 }
 
-/// A sidecar as it was written. Its `nbytes` is not read: the file beside it has a size.
+/// A parsed sidecar. Its `nbytes` is ignored, since the raw file's size gives that.
 pub(crate) struct Sidecar {
     pub dtype: Dtype,
     pub shape: Option<Vec<u64>>,

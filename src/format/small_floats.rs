@@ -8,7 +8,7 @@ use super::dtype::Dtype::{
 };
 use super::dtype::any_block;
 
-/// The first of a pair is the low half of its byte, as in torch.
+/// Splits a byte into two F4 codes. The low nibble comes first, as in torch.
 pub(crate) fn unpack_f4(byte: u8) -> [u8; 2] {
     [byte & 0xF, byte >> 4]
 }

@@ -1,4 +1,4 @@
-//! Calling a file that is not a checkpoint by its name.
+//! Identifying a file's type from its first bytes, to explain why it is not a checkpoint.
 
 use encoding_rs::UTF_8;
 
@@ -8,7 +8,7 @@ use crate::text::quoted;
 /// How much of a file's start is needed to recognise it.
 pub(crate) const LENGTH: u64 = 512;
 
-/// The first characters of text, in lower case.
+/// Decodes `start` as lower-case text, without leading whitespace.
 fn opening(start: &[u8]) -> String {
     let (text, ..) = UTF_8.decode(start);
     text.trim_start_matches([' ', '\t', '\r', '\n', '\x0C']).to_ascii_lowercase()
@@ -25,10 +25,10 @@ pub(crate) fn is_safetensors(start: &[u8]) -> bool {
     start.get(4..9) == Some(b"\0\0\0\0{")
 }
 
-/// What a file that begins with `start` is instead, and what to do about it.
+/// The error, with a hint, for a file whose first bytes show that it is not safetensors.
 pub(crate) fn foreign(start: &[u8]) -> Option<Defect> {
     const AGAIN: &str = "download or copy it again";
-    // Where any container is taken, these never come this far.
+    // These formats get here only where safetensors alone is accepted.
     const ALONE: &str = "give it as a source of its own, or convert it with `safetfs convert`";
     const OTHER: &str = "look for a .safetensors version of the model";
     let text = opening(start);

@@ -1,4 +1,4 @@
-//! Strings by key, in their order, all in one buffer.
+//! An insertion-ordered map of strings, stored in one buffer.
 //!
 //! 100 MB of JSON can have eleven million members. As `String`s they would take 1.5 GB.
 
@@ -11,19 +11,19 @@ use indexmap::map::raw_entry_v1::RawEntryMut;
 use once_cell::race::OnceBox;
 use serde::{Serialize, Serializer};
 
-/// A byte that UTF-8 never has.
+/// The string terminator: a byte that never occurs in UTF-8.
 const END: u8 = 0xFF;
 
-/// Where each pair starts in the text, filed under the hash of its key.
+/// A hash index of the offsets at which pairs start in the text, hashed by their keys.
 type Table = IndexMap<usize, ()>;
 
 #[derive(Clone, Default)]
 pub(crate) struct StringMap {
     /// Each key and then its value, both followed by [`END`].
     text: Vec<u8>,
-    /// Made by the first insertion. Until then, `text` has just the pairs, in their order.
+    /// The index, built by the first insertion. Until then, `text` has only live pairs, in order.
     table: Option<Table>,
-    /// What stands in for it until then, once a key has been looked for.
+    /// An index that the first lookup builds while `table` is `None`.
     stand_in: OnceBox<Table>,
 }
 
@@ -43,7 +43,7 @@ impl StringMap {
         Some(self.pair(start).1)
     }
 
-    /// Returns the key's earlier value. Such a key keeps its place.
+    /// Inserts a pair, and returns the key's previous value. An existing key keeps its position.
     pub fn insert(&mut self, key: impl AsRef<str>, value: impl AsRef<str>) -> Option<String> {
         let mut table = self.table.take().unwrap_or_else(|| self.new_table());
         self.stand_in = OnceBox::new();
@@ -62,12 +62,12 @@ impl StringMap {
         }
     }
 
-    /// The same, without replaced values or the table, which can take four times the room of the text.
+    /// Frees replaced values and the index, which can take four times the memory of the text.
     pub fn compacted(self) -> Self {
         self.filtered(|_| true)
     }
 
-    /// The pairs whose keys are to be kept.
+    /// A copy with only the pairs whose keys satisfy `keeps`.
     pub fn filtered(&self, keeps: impl Fn(&str) -> bool) -> Self {
         let mut text = Vec::with_capacity(self.text.len());
         self.iter()
@@ -129,7 +129,7 @@ fn has_key(pair: &[u8], key: &str) -> bool {
     pair.strip_prefix(key.as_bytes()).is_some_and(|rest| rest.first() == Some(&END))
 }
 
-/// Order does not count.
+/// Equality ignores the order of the pairs.
 impl PartialEq for StringMap {
     fn eq(&self, other: &Self) -> bool {
         self.len() == other.len() && self.iter().all(|(key, value)| other.get(key) == Some(value))

@@ -16,7 +16,8 @@ pub(crate) struct TreeIndex {
     pub tensors: IndexMap<String, ListedTensor>,
 }
 
-/// Tells a reader whether a path is still the file that was mounted.
+/// A source file's fingerprint, by which a reader checks that it is still the file that was
+/// mounted.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct ListedFile {
     pub size: u64,
@@ -47,7 +48,7 @@ pub(crate) fn head<'a>(files: impl Iterator<Item = (&'a str, ListedFile)>) -> St
     format!("{{\n\"version\": 1,\n\"files\": {{{files}\n}},\n\"tensors\": {{")
 }
 
-/// The text of the tensor that has this `number` among them.
+/// The JSON member for one tensor. `number` is its position in the list.
 pub(crate) fn tensor(number: usize, name: &str, listed: &ListedTensor) -> String {
     let mut text = Vec::new();
     let _ = listed.serialize(&mut serde_json::Serializer::with_formatter(&mut text, Spaced));
@@ -61,7 +62,7 @@ fn member(number: usize, key: &str, value: &str) -> String {
     format!("{}\n  {}: {value}", if number == 0 { "" } else { "," }, super::json::string(key))
 }
 
-/// On one line, with a space after each comma and colon.
+/// A JSON formatter that writes one line, with a space after each comma and colon.
 struct Spaced;
 
 impl serde_json::ser::Formatter for Spaced {

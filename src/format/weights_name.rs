@@ -6,15 +6,16 @@ use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub(crate) const ADAPTER_STEM: &str = "adapter_model";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// After any other stem a dot is usually part of a version, as in `sd_xl_base_1.0`.
+/// The variants that are recognised after any stem. Other text after a dot is usually part of a
+/// version, as in `sd_xl_base_1.0`.
 const COMMON_VARIANTS: &[&str] = &["bf16", "ema", "fp16", "fp32", "fp8", "non_ema"];
 
-/// What a file, its shards and their index have in common.
+/// The stem and variant that name a set of weights: one file, or shards and their index.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WeightsName {
     pub stem: String,
     pub variant: Option<String>,
-    /// Of the one file. Shards always end in `.safetensors`.
+    /// The extension of the unsharded file. Shards always end in `.safetensors`.
     pub extension: &'static str,
 }
 
@@ -23,7 +24,8 @@ impl WeightsName {
         Self { stem: stem.to_owned(), variant: None, extension: EXTENSION }
     }
 
-    /// Of `model.safetensors` or `model.fp16.safetensors`. Any other name is all stem.
+    /// Parses `model.safetensors` or `model.fp16.safetensors`. A name with no recognised variant is
+    /// all stem.
     pub fn of_file(file_name: &str) -> Self {
         let extension = extension_of(file_name).unwrap_or(EXTENSION);
         let base = file_name.strip_suffix(extension).unwrap_or(file_name);
@@ -36,7 +38,7 @@ impl WeightsName {
         Self { stem: stem.to_owned(), variant: variant.map(str::to_owned), extension }
     }
 
-    /// Of `model.fp16-00001-of-00002.safetensors`, or the older
+    /// Parses `model.fp16-00001-of-00002.safetensors`, or the older
     /// `model-00001-of-00002.fp16.safetensors`.
     pub fn of_shard(shard: &ShardName<'_>) -> Self {
         // Some published shards are called `model.safetensors-00001-of-00002.safetensors`.
@@ -48,7 +50,7 @@ impl WeightsName {
         }
     }
 
-    /// Of `model.safetensors.index.fp16.json`, or the older `model.safetensors.fp16.index.json`
+    /// Parses `model.safetensors.index.fp16.json`, or the older `model.safetensors.fp16.index.json`
     /// and `model.fp16.safetensors.index.json`.
     pub fn of_index(file_name: &str) -> Option<Self> {
         if let Some(base) = file_name.strip_suffix(INDEX_EXTENSION) {
@@ -68,7 +70,7 @@ impl WeightsName {
         self.base() + self.extension
     }
 
-    /// `number` counts from 1.
+    /// The file name of shard `number`, counted from 1.
     pub fn shard(&self, number: usize, total: usize) -> String {
         format!("{}-{number:05}-of-{total:05}{EXTENSION}", self.base())
     }

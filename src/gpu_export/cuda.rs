@@ -19,7 +19,7 @@ pub(crate) struct Context {
     handle: usize,
 }
 
-/// What a function of the driver writes through its pointer, in place of `value`.
+/// Calls a driver function that has an out-parameter, initially `value`, and returns what it wrote.
 fn written<T>(mut value: T, call: impl FnOnce(*mut T) -> CUresult) -> Result<T, DriverError> {
     call(&raw mut value).result().map(|()| value)
 }
@@ -103,6 +103,8 @@ impl Context {
         result.map_err(|cause| failure(self.index, action, cause))
     }
 
+    /// Waits for the work that is queued on `stream`.
+    ///
     /// # Safety
     /// `stream` is a live stream of this device, or 0.
     pub unsafe fn wait_for(&self, stream: usize) -> Result<()> {
@@ -138,6 +140,8 @@ impl Context {
         let _ = self.call("free", |driver| free(driver).result());
     }
 
+    /// Copies device memory at `address` into `out`.
+    ///
     /// # Safety
     /// `address` starts `out.len()` bytes of this device's memory.
     pub unsafe fn download(&self, address: u64, out: &mut [u8]) -> Result<()> {
@@ -226,7 +230,7 @@ impl Drop for Pinned {
     }
 }
 
-/// A pinned buffer, and a stream of its own on which it is copied out.
+/// A pinned staging buffer, with its own stream for copies to the device.
 pub(super) struct Slot {
     memory: Pinned,
     length: usize,
@@ -252,7 +256,7 @@ impl Slot {
         })
     }
 
-    /// The buffer, as soon as it may be overwritten.
+    /// Waits for pending copies, and returns the buffer for overwriting.
     pub fn reclaim(&mut self) -> Result<&mut [u8]> {
         self.wait()?;
         // SAFETY: it has that length, `&mut self` keeps other code from it, and no copy is left.

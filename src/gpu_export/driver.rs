@@ -1,7 +1,7 @@
-//! Finding the CUDA driver, and its functions.
+//! Loading the CUDA driver and its functions at run time.
 //!
-//! cudarc gives only the types. Its own loader tries `libcuda.so` first, which can be the toolkit's
-//! stub. Once loaded, the stub would also answer to `libcuda.so.1`, and so break torch.
+//! Only cudarc's types are used. Its loader tries `libcuda.so` first, which can be the toolkit's
+//! stub. Once loaded, the stub would also be found as `libcuda.so.1`, and so break torch.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 
@@ -10,7 +10,7 @@ use once_cell::race::OnceBox;
 
 use crate::error::{Error, Result};
 
-/// The driver installs the first, which is the one that the CUDA runtime loads.
+/// The library names to try. The driver installs the first, and the CUDA runtime loads that one.
 const NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
 
 macro_rules! functions {

@@ -69,9 +69,9 @@ impl fmt::Display for Device {
     }
 }
 
-/// What an accelerator has to give: memory.
+/// An accelerator's memory allocator.
 trait Backend: Send + Sync {
-    /// `length` is not 0.
+    /// Allocates `length` bytes of device memory, or of pinned host memory. `length` must not be 0.
     fn allocate(&self, length: usize, pinned: bool) -> Result<Box<dyn Memory>>;
 }
 
@@ -82,7 +82,7 @@ trait Backend: Send + Sync {
 /// the total, on the calling thread, and cancels the call by returning false.
 pub struct Exporter {
     backend: Box<dyn Backend>,
-    /// `None` where the processor writes the device's memory itself.
+    /// The staging buffers. `None` for Metal, where the CPU writes device memory directly.
     ring: Option<Ring>,
 }
 
@@ -91,6 +91,8 @@ fn cancellable(mut go_on: impl FnMut(u64, u64) -> bool) -> impl FnMut(u64, u64) 
 }
 
 impl Exporter {
+    /// Opens `device` for export.
+    ///
     /// # Errors
     /// If there is no driver, or no such device.
     pub fn new(device: Device) -> Result<Self> {

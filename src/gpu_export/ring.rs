@@ -1,5 +1,5 @@
-//! The pipeline to a discrete GPU. Each reader owns two pinned slots, and reads into one while
-//! the other is being copied out.
+//! Double-buffered uploads to a discrete GPU. Each reader owns two pinned slots, and reads into one
+//! while the other is being copied to the device.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -26,7 +26,8 @@ impl Ring {
         Self { context, slot_size: 0, readers: Vec::new() }.with_budget(DEFAULT_BUDGET)
     }
 
-    /// A small budget shrinks the slots to 1 MiB, then takes readers away, then shrinks again.
+    /// Sizes the slots and readers to fit `bytes` of pinned memory. A small budget first shrinks
+    /// the slots to 1 MiB, then removes readers, then shrinks the slots further.
     pub fn with_budget(self, bytes: u64) -> Self {
         let share = bytes / SLOTS_PER_READER as u64;
         let count = (share >> 20).clamp(1, parallel::workers() as u64);
@@ -34,6 +35,8 @@ impl Ring {
         Self { slot_size, readers: (0..count).map(|_| VecDeque::new()).collect(), ..self }
     }
 
+    /// Copies each content to its device address through the pinned slots, and verifies checksums.
+    ///
     /// # Safety
     /// Each address starts as many bytes of device memory as its content has.
     pub unsafe fn upload(

@@ -21,10 +21,12 @@ pub(crate) enum Address {
     },
 }
 
-/// An allocation, which dropping frees.
+/// A host or device allocation that is freed on drop.
 pub(crate) trait Memory: Send + Sync {
     fn place(&self) -> Address;
 
+    /// Copies the bytes from `offset` on into `out`.
+    ///
     /// # Safety
     /// The range is within the allocation.
     unsafe fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -46,20 +48,21 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// Wraps `memory` that holds `nbytes` bytes.
+    ///
     /// # Safety
     /// For as long as `memory` lives, `nbytes` can be read from its place.
     pub(crate) unsafe fn new(memory: Arc<dyn Memory>, nbytes: u64) -> Self {
         Self { memory, nbytes }
     }
 
-    /// The tensor's length.
+    /// The tensor's length in bytes.
     #[must_use]
     pub fn nbytes(&self) -> u64 {
         self.nbytes
     }
 
-    /// What the device's own interface knows it by: a `CUdeviceptr`, the address of pinned
-    /// memory, or an `id<MTLBuffer>`.
+    /// The native handle: a `CUdeviceptr`, the address of pinned memory, or an `id<MTLBuffer>`.
     #[must_use]
     pub fn handle(&self) -> u64 {
         match self.memory.place() {

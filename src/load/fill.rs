@@ -1,4 +1,4 @@
-//! Reading contents straight into memory that is already there.
+//! Reading contents directly into preallocated memory.
 
 use super::handle::OwnHandle;
 use super::parallel::{CHUNK, Piece, RUN, batches, cores, each, each_in_runs, workers};
@@ -17,10 +17,12 @@ pub(crate) unsafe fn read(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
     verify(jobs.iter().map(|job| job.0), Slices::Skipped, progress)
 }
 
+/// Reads each content to its address, without the final checksum verification.
+///
 /// # Safety
 /// As for [`read`].
 unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>) -> Result<()> {
-    // Read in order, a large transpose would be gone through once for each batch.
+    // Large transposes are read in tiles. In order, each batch would scan the whole source.
     let (transposes, jobs): (Vec<_>, Vec<_>) =
         jobs.iter().partition(|(content, _): &&(&ContentRef, _)| {
             let tiled: u64 = content.transposes().iter().map(|(_, each)| each.stored.len()).sum();
@@ -32,7 +34,8 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
             transpose.in_tiles(&mut tile, |offset, run| {
                 assert!(start + offset + run.len() as u64 <= content.len());
                 let place = (address + (start + offset) as usize) as *mut u8;
-                // SAFETY: each run lies within the content, and comes from a buffer of the tiles' own.
+                // SAFETY: each run lies within the content, and comes from the separate `tile`
+                // buffer.
                 unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };
                 progress(0, 0)
             })?;
@@ -53,7 +56,8 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
     };
     let is_stored = |job: &&(&ContentRef, _)| job.0.len() == 0 || job.0.plain().is_some();
     if batches.all.len() > RUN && batches.remote.is_none() && jobs.iter().all(is_stored) {
-        // The kernel's read-ahead keeps the disk busy, but starts small again wherever a run starts.
+        // Give each thread a long run: the kernel's read-ahead keeps the disk busy, but restarts
+        // small at the start of each run.
         let count = cores().clamp(2, 16);
         let mut handles: Vec<_> = (0..count).map(|_| Some(OwnHandle::default())).collect();
         return each_in_runs(&batches, &mut handles, |left| left.div_ceil(count), fill, progress);

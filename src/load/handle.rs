@@ -1,7 +1,7 @@
-//! A thread's own opening of the file that it is reading.
+//! A separate open file description for each reading thread.
 //!
-//! Linux reads ahead for each opening of a file. Threads that share one keep resetting that, so the
-//! disk gets smaller requests, and later.
+//! Linux tracks read-ahead for each open file description. Threads that share one keep resetting
+//! it, so the disk gets smaller requests, and later.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -13,12 +13,12 @@ use crate::storage::BlobRef;
 use crate::tensor::checked;
 use crate::tensor::content::ContentRef;
 
-/// The blob that was read last, and its file, if that could be opened again.
+/// The blob that a thread read last, and its own `File` for it, if it could be reopened.
 #[derive(Default)]
 pub(super) struct OwnHandle(Option<(BlobRef, Option<File>)>);
 
 impl OwnHandle {
-    /// Gives what `content.read_at` would.
+    /// Reads like `content.read_at`, through this thread's own file where possible.
     pub fn read_at(&mut self, content: &ContentRef, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let Some(run) = content.plain() else { return content.read_at(offset, buffer) };
         self.0.take_if(|(blob, _)| !Arc::ptr_eq(blob, &run.blob));
@@ -31,7 +31,8 @@ impl OwnHandle {
     }
 }
 
-/// Not by its path, which may lead to another file by now. A duplicate would share the read-ahead.
+/// Reopens a blob through `/proc/self/fd`. Its path may name another file by now, and a `dup` would
+/// share the read-ahead state.
 fn reopen(blob: &BlobRef) -> Option<File> {
     let file = File::open(format!("/proc/self/fd/{}", blob.descriptor()?.as_raw_fd())).ok()?;
     #[cfg(target_os = "linux")]

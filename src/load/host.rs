@@ -1,4 +1,4 @@
-//! Tensors in the processor's memory: read into our own, mapped, or borrowed from Python.
+//! Tensors in host memory: read into an allocation, memory-mapped, or borrowed from Python.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -20,7 +20,7 @@ use crate::tensor::content::{self, Extent, Progress};
 
 /// Below this size, reading costs less than mapping.
 const WORTH_MAPPING: u64 = 64 << 10;
-/// A process may have 65,530 mappings by default, and cannot even allocate once they are used up.
+/// The most live mappings. Linux allows 65,530 by default, and allocation fails once they are used.
 const MAX_MAPPINGS: usize = 30_000;
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
@@ -36,6 +36,8 @@ impl<T: Send + Sync> Memory for Held<T> {
     }
 }
 
+/// Wraps host memory at `address` as a `Buffer` that keeps `owner` alive.
+///
 /// # Safety
 /// `owner` keeps `nbytes` from `address` valid.
 unsafe fn buffer(address: usize, owner: impl Send + Sync + 'static, nbytes: u64) -> Buffer {
@@ -43,7 +45,7 @@ unsafe fn buffer(address: usize, owner: impl Send + Sync + 'static, nbytes: u64)
     unsafe { Buffer::new(Arc::new(Held { address, _owner: owner }), nbytes) }
 }
 
-/// Aligned for any dtype and any vector instruction.
+/// Allocates zeroed host memory, aligned for any dtype and any vector instruction.
 fn allocate(nbytes: u64) -> Result<Buffer> {
     const ALIGNMENT: usize = 64;
     const HUGE_PAGE: usize = 2 << 20;
@@ -70,15 +72,15 @@ fn allocate(nbytes: u64) -> Result<Buffer> {
 /// How tensors are to be mapped.
 #[derive(Clone, Copy)]
 pub(crate) struct Mapped {
-    /// Copy-on-write, or else shared and read-only.
+    /// Whether to map copy-on-write. Otherwise the mapping is shared and read-only.
     pub writable: bool,
-    /// Even a tensor that its file does not align.
+    /// Whether to map a tensor even if its file offset is not aligned for its dtype.
     pub unaligned: bool,
 }
 
 struct Mapping {
     map: MmapRaw,
-    /// Where in the file it starts.
+    /// The file offset at which the mapping starts.
     offset: u64,
 }
 
@@ -102,18 +104,21 @@ fn map(run: &Extent, file: BorrowedFd<'_>, writable: bool) -> Result<Mapping> {
     Ok(Mapping { map, offset: run.offset })
 }
 
-/// What speaks against mapping a file.
+/// The reasons not to map a file.
 #[derive(Clone, Copy)]
 struct Risks {
-    /// A mapping would keep the mount busy, and crash the process once it had ended.
+    /// The file may be in a safetfs mount. A mapping would keep the mount busy, and crash the
+    /// process once the mount had ended.
     is_in_mount: bool,
-    /// `torch.save` and its like truncate a file first, and then read the tensors to put in it.
+    /// The file is not safetensors. `torch.save` and its like truncate their output before they
+    /// read the tensors, which would break a mapping of that file.
     is_foreign: bool,
 }
 
 fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
     thread_local! {
-        /// Loaders map one tensor at a time, and the table of mounts is dearer than the mapping.
+        /// The risks of the last file. Loaders map one tensor at a time, and reading the mount
+        /// table costs more than the mapping.
         static LAST: RefCell<Option<(Weak<dyn Blob>, Risks)>> = const { RefCell::new(None) };
     }
     let descriptor = file.descriptor()?;
@@ -131,8 +136,8 @@ fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
     (!is_risky).then_some(descriptor)
 }
 
-/// A mapping for each tensor that is a large run of a file. Those of one call share
-/// one; those of two calls never do, so writing to one cannot show in the other.
+/// Maps each tensor that is a large contiguous run of a file. Tensors of one call share a mapping
+/// for each file. Two calls never do, so a write to one's tensors cannot show in the other's.
 fn map_all(tensors: &[Tensor], how: Mapped) -> Result<Vec<Option<Buffer>>> {
     let is_fit = |tensor: &Tensor, run: &Extent| {
         run.length >= WORTH_MAPPING

@@ -1,4 +1,5 @@
-//! Spreading reads over threads. They last for one call, so a `fork` finds none missing.
+//! Spreading reads over threads. The threads last for one call, so a forked child has no pool to
+//! lose.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -11,11 +12,11 @@ use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
 
 /// The most that one thread reads at a time.
 pub(crate) const CHUNK: u64 = 8 << 20;
-/// The most batches in a row that one thread takes. Taken singly, they keep the kernel from reading
-/// ahead for any thread.
+/// The most consecutive batches that one thread claims. Claiming one at a time would defeat the
+/// kernel's read-ahead for every thread.
 pub(super) const RUN: usize = 8;
 
-/// More than there are cores, since some will be waiting for the disk.
+/// The number of reader threads. It exceeds the cores, since some will be waiting for the disk.
 pub(crate) fn workers() -> usize {
     (2 * cores()).min(16)
 }
@@ -34,14 +35,14 @@ pub(crate) struct Piece {
 
 /// Work for [`each`].
 pub(crate) struct Batches {
-    /// What the pieces are parts of.
+    /// The contents that `Piece::content` indexes.
     pub contents: Vec<ContentRef>,
     pub all: Vec<Vec<Piece>>,
-    /// If any of it is fetched.
+    /// The read-ahead state, if any of the contents is remote.
     pub remote: Option<Remote>,
 }
 
-/// Content in which some batches lie end to end.
+/// Read-ahead for remote batches, which lie end to end in `content` from `start` on.
 #[derive(Clone)]
 pub(crate) struct Remote {
     content: ContentRef,
@@ -54,14 +55,14 @@ impl Remote {
         Some(Self { ahead: ReadAhead::of(&**content)?.into(), content: content.clone(), start: 0 })
     }
 
-    /// For batches that begin at `start`. What was read ahead for earlier ones is kept.
+    /// A copy for batches that begin at `start`. It shares what was read ahead for earlier batches.
     pub fn from(&self, start: u64) -> Self {
         Self { start, ..self.clone() }
     }
 }
 
-/// Cuts contents into batches of at most `size` bytes, in the order of their files: small ones
-/// share a batch, and large ones span several. Those that are dear to read get smaller batches.
+/// Cuts contents into batches of at most `size` bytes, in file order: small contents share a batch,
+/// and large ones span several. Content that is expensive to read gets smaller batches.
 pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
     let mut order: Vec<_> = (0..contents.len()).collect();
     order.sort_by_cached_key(|&n| {
@@ -94,8 +95,8 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
     Batches { contents, all: batches, remote: in_order.as_ref().and_then(Remote::of) }
 }
 
-/// Does every batch, each of `workers` on a thread of its own. The first runs on the caller's,
-/// which alone calls `progress`. The first error stops them all.
+/// Runs `work` on every batch, with one thread for each of `workers`. The first worker runs on the
+/// calling thread, which alone calls `progress`. The first error stops them all.
 pub(crate) fn each<W: Send>(
     batches: &Batches,
     workers: &mut [W],
@@ -163,7 +164,7 @@ pub(super) fn each_in_runs<W: Send>(
         };
         numbers.try_for_each(step).or_else(fail)
     };
-    // The caller can be interrupted for as long as any worker has its end of this channel.
+    // The channel closes when the last worker ends. Polling it keeps the caller interruptible.
     let (at_work, all_done) = mpsc::channel::<()>();
     let await_others = |progress: Progress<'_>| {
         while all_done.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {

@@ -1,4 +1,4 @@
-//! Going through whole tensors, on several threads and in constant memory.
+//! Map-reduce over whole tensors, on several threads and in constant memory.
 
 use std::sync::Arc;
 
@@ -8,12 +8,12 @@ use crate::tensor::Tensor;
 use crate::tensor::content::{Content, ContentRef, Progress, Visitor};
 use crate::tensor::pass::Pass;
 
-/// Bytes at a time: few enough to stay in a core's cache between passes, and whole elements of
+/// The bytes in a block: few enough to stay in a core's cache between passes, and whole elements of
 /// any dtype.
 const BLOCK: u64 = 96 << 10;
 
-/// For each tensor, what `visit` gives for its blocks, joined by `merge` in their order. `visit`
-/// is given the tensor's number, the block's first element and its count.
+/// Calls `visit` on each block of each tensor, and folds each tensor's results in order with
+/// `merge`. `visit` is given the tensor's index, the block's first element and its count.
 pub(crate) fn scan<T: Default + Send>(
     tensors: &[&Tensor],
     visit: impl Fn(usize, u64, usize) -> Result<T> + Sync,

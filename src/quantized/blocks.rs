@@ -9,7 +9,7 @@ use crate::tensor::Tensor;
 use crate::tensor::formula::{Formula, by_rows};
 use crate::tensor::lru::LruCache;
 
-/// As the height or width of a block: all that there is.
+/// A block height or width that spans the whole axis.
 pub(super) const WHOLE: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub(super) enum Arithmetic {
     Plus,
 }
 
-/// How the last two axes are divided. The blocks at their ends may be smaller.
+/// How the last two axes are divided into blocks. The last block on each axis may be smaller.
 #[derive(Clone)]
 pub(super) struct Blocks {
     height: u64,
@@ -28,39 +28,40 @@ pub(super) struct Blocks {
     order: Option<Arc<ColumnOrder>>,
 }
 
-/// The group of each column, where a group's columns may lie anywhere.
+/// The group of each column (GPTQ's `g_idx`), for groups whose columns need not be adjacent.
 struct ColumnOrder {
     groups: Tensor,
-    /// `None` if they are side by side after all.
+    /// The cached, validated groups. The value is `None` if the groups are contiguous and in order.
     checked: LruCache,
 }
 
 impl Blocks {
-    /// Neither is zero.
+    /// Blocks of `height` rows by `width` columns. Neither may be zero.
     pub fn new(height: u64, width: u64) -> Self {
         Self { height, width, order: None }
     }
 
-    /// `groups` has an integer for each column.
+    /// Assigns columns to blocks by `groups`, if given, which has one integer for each column.
     pub fn in_order_of(self, groups: Option<&Tensor>) -> Self {
         let order = groups.cloned().map(|groups| ColumnOrder { groups, checked: LruCache::new() });
         Self { order: order.map(Arc::new), ..self }
     }
 
-    /// The shape of one number for each block of `shape`. `None` for less than a matrix.
+    /// The shape with one element for each block of `shape`. `None` if it has fewer than two axes.
     fn grid(&self, shape: &[u64]) -> Option<Vec<u64>> {
         let (outer, [rows, columns]) = shape.split_last_chunk()?;
         Some([outer, &[rows.div_ceil(self.height), columns.div_ceil(self.width)]].concat())
     }
 
-    /// Whether `numbers` has one for each block of `values`. Axes of size 1 are often left out.
+    /// Whether the shape `numbers` has one element for each block of the shape `values`. Axes of
+    /// size 1 are ignored, since checkpoints often leave them out.
     pub fn fit(&self, values: &[u64], numbers: &[u64]) -> bool {
         let is_long = |size: &&u64| **size != 1;
         let grid = self.grid(values);
         grid.is_some_and(|grid| grid.iter().filter(is_long).eq(numbers.iter().filter(is_long)))
     }
 
-    /// Each of `values`, combined with the number of its block.
+    /// Combines each of `values` with its block's element of `numbers`, by `operation`.
     pub fn apply(
         &self,
         values: Formula,
@@ -125,7 +126,7 @@ impl Blocks {
     }
 }
 
-/// Each of `values`, combined with the only one of `number`.
+/// Combines each of `values` with the single element of `number`, by `operation`.
 pub(super) fn apply_one(
     values: Formula,
     operation: Arithmetic,
@@ -153,7 +154,8 @@ impl ColumnOrder {
     }
 }
 
-/// `values` begin `skip` into a block. Each block is `width` long, and has one of `numbers`.
+/// Combines each block of `width` values with one of `numbers`. `values` start `skip` elements into
+/// the first block.
 #[multiversion(targets("x86_64+avx2"))]
 fn combine(operation: Arithmetic, values: &mut [f32], skip: usize, width: usize, numbers: &[f32]) {
     match operation {

@@ -1,4 +1,4 @@
-//! Codes of a few bits, as the schemes pack them into words.
+//! Unpacking quantized codes of a few bits from the words that hold them.
 
 use multiversion::multiversion;
 
@@ -11,13 +11,13 @@ use crate::tensor::formula::{Formula, by_rows};
 /// What each code stands for.
 #[derive(Clone)]
 pub(super) enum Codebook {
-    /// Itself, plus this.
+    /// The code plus this offset.
     Plus(i32),
-    /// The next code, and zero after the last.
+    /// The code plus one, wrapping to zero after the largest.
     Next,
     /// A float with two bits of exponent and one of mantissa.
     E2M1,
-    /// An item of a tensor of 16. The first of two such codes is the high half of their byte.
+    /// A lookup in a tensor of 16 values. The first code of each byte is its high nibble.
     Listed(Tensor),
 }
 
@@ -35,7 +35,8 @@ impl Codebook {
     }
 }
 
-/// Each row of `packed` is a stream of `columns` codes, low bits first, padded to a whole element.
+/// Unpacks codes that are packed along rows. Each row of `packed` is a bit stream of `columns`
+/// codes, low bits first, padded to a whole element.
 pub(super) fn along_rows(
     packed: &Tensor,
     bits: u64,
@@ -74,7 +75,7 @@ pub(super) fn along_rows(
 struct Decoder {
     bits: usize,
     table: [f32; 256],
-    /// The values of each byte, if it holds two codes.
+    /// The two values for each byte, used for 4-bit codes.
     pairs: [[f32; 2]; 256],
 }
 
@@ -86,8 +87,8 @@ impl Decoder {
         Ok(Self { bits, table, pairs })
     }
 
-    /// `bytes` begin with a group of which `skip` codes are not wanted, and go on for 8 bytes after
-    /// the start of the last.
+    /// Decodes into `out`, skipping the first `skip` codes of the first group of eight. `bytes`
+    /// must extend 8 bytes past the start of the last group.
     fn decode(&self, mut bytes: &[u8], skip: usize, mut out: &mut [f32]) {
         let mut group = [[0.0; 8]];
         if skip > 0 {
@@ -122,8 +123,8 @@ impl Decoder {
     }
 }
 
-/// Each word of `packed` has the 4-bit codes of eight rows, for one column. `packed` is stored as
-/// [columns, rows / 8], and the code of row `n` of the eight is nibble `order[n]`.
+/// Unpacks 4-bit codes that are packed down columns, eight rows to a word. `packed` has the shape
+/// `[columns, rows / 8]`, and row `n` of the eight is nibble `order[n]`.
 pub(super) fn down_columns(packed: &Tensor, order: [u32; 8], meaning: Codebook) -> Formula {
     let words = packed.matrix_transposed();
     let mut shape = words.shape().to_vec();

@@ -9,7 +9,8 @@ use crate::model::layers::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
 use crate::text::{quoted, shown};
 
-/// Where a config has the settings. The first is MLX's, which writes the second too.
+/// The config keys that hold quantization settings. The first is MLX's, which also writes the
+/// second.
 pub(crate) const CONFIG_KEYS: [&str; 3] =
     ["quantization", "quantization_config", "compression_config"];
 /// Files that older quantizers wrote their settings in, each with its scheme.
@@ -21,11 +22,11 @@ pub(crate) const SETTINGS_FILES: [(&str, &str); 3] = [
 
 pub(super) struct ComponentView<'a> {
     pub checkpoint: &'a Checkpoint,
-    /// With which the names of its tensors begin.
+    /// The prefix of this component's tensor names.
     pub prefix: String,
     /// The scheme that its config names.
     pub method: Option<String>,
-    /// Null if it has none.
+    /// The quantization settings from the config, or null if there are none.
     pub settings: Value,
     has_transposing: bool,
 }
@@ -56,7 +57,7 @@ impl<'a> ComponentView<'a> {
         Ok(part)
     }
 
-    /// All that it has taken from the configs, whatever the order of their keys.
+    /// Everything read from the configs, as canonical JSON with sorted keys.
     pub fn settings_text(&self) -> String {
         let mut all = serde_json::json!([self.method, self.settings, self.has_transposing]);
         all.sort_all_objects();
@@ -96,8 +97,8 @@ impl<'a> ComponentView<'a> {
         name.rsplit_once('.').map_or("", |(module, _)| module)
     }
 
-    /// Whether the plain model has this tensor's weight as [inputs, outputs]. Quantizers that
-    /// replace such a layer store it the other way round.
+    /// Whether the unquantized model stores this weight as `[inputs, outputs]`, as `Conv1D` does.
+    /// Quantizers that replace such a layer store its transpose.
     pub fn is_transposing(&self, name: &'a str) -> bool {
         self.has_transposing && layers::is_named_as_transposing(self.module_in_config(name))
     }
@@ -115,7 +116,7 @@ impl<'a> ComponentView<'a> {
     }
 }
 
-/// For a scheme or an option that safetfs does not have.
+/// The error for a scheme or an option that safetfs does not support.
 pub(super) fn unknown(what: &str) -> Error {
     Error::invalid(format!("{what} is not one that safetfs can dequantize"))
         .with_hint("dequantize it with the library that made it")

@@ -1,6 +1,6 @@
-//! Telling the floats that belong to a quantized weight from those that are weights themselves.
+//! Distinguishing quantization scales from float tensors that are weights themselves.
 //!
-//! Every scheme names its scales after the weight, or puts them beside it in the same module.
+//! Every scheme names its scales after the weight, or puts them in the same module.
 
 use std::collections::HashSet;
 
@@ -9,13 +9,13 @@ use crate::format::dtype::Dtype;
 
 /// In the last part of a name, these mark a scale, a zero point or the like.
 const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
-/// Those of a quantized attention cache, which has no weight.
+/// The names of the scales of a quantized KV cache, which belong to no weight.
 pub(super) const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
 pub(crate) struct Scales<'a> {
     /// The names of the quantized tensors.
     weights: HashSet<&'a str>,
-    /// The modules that have one.
+    /// The modules that contain a quantized tensor.
     modules: HashSet<&'a str>,
 }
 
@@ -28,7 +28,7 @@ impl<'a> Scales<'a> {
         let mut weights = HashSet::new();
         for (name, tensor) in checkpoint.tensors() {
             let dtype = tensor.dtype();
-            // A block has its scales within it.
+            // GGUF block types are left out, since they hold their own scales.
             if !dtype.is_castable()
                 && !dtype.is_block()
                 && dtype != Dtype::Bool
@@ -48,14 +48,14 @@ impl<'a> Scales<'a> {
         Self { modules: modules.collect(), weights }
     }
 
-    /// Whether rounding this tensor would change what the codes of some weight mean.
+    /// Whether a tensor is a quantized weight or a scale, which rounding would corrupt.
     pub fn include(&self, name: &str) -> bool {
         let is_of_cache =
             || !self.weights.is_empty() && OF_CACHE.contains(&module_and_leaf(name).1);
         self.weights.contains(name) || self.is_scale(name) || is_of_cache()
     }
 
-    /// Whether this tensor's own values are not those of a weight, or are too coarse to hold a sum.
+    /// Whether a tensor holds codes or scales rather than weights, or is too coarse to hold a sum.
     pub fn is_quantized(&self, name: &str, dtype: Dtype) -> bool {
         dtype.is_block()
             || dtype.is_small_float()
@@ -63,7 +63,7 @@ impl<'a> Scales<'a> {
             || self.is_scale(name)
     }
 
-    /// Whether it says what the codes of some weight mean.
+    /// Whether a tensor is a scale, zero point or other parameter of a quantized weight.
     pub fn is_scale(&self, name: &str) -> bool {
         if self.weights.is_empty() {
             return false;

@@ -17,9 +17,9 @@ use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::text::{NameList, counted, quoted};
 
-/// So many weights that cannot be dequantized are explained. A model's are usually all alike.
+/// The most distinct dequantization errors that are reported. A model's are usually all alike.
 const EXPLAINED: usize = 3;
-/// The names of tensors that quantize a layer's inputs or outputs end with one of these.
+/// The name suffixes of the tensors that quantize a layer's activations.
 const OF_ACTIVATIONS: [&str; 7] = [
     "input_scale",
     "input_global_scale",
@@ -30,28 +30,28 @@ const OF_ACTIVATIONS: [&str; 7] = [
     "scale_input",
 ];
 
-/// In a quantized model these change what some weight does, even with no codes beside them. AWQ
-/// keeps the first with an activation function, and divides by it.
+/// Tensor names that affect a weight in a quantized model, even with no codes beside them. AWQ
+/// stores `scales` with an activation function, and divides by it.
 const OF_WEIGHTS: [&str; 4] = ["scales", "weight_scale", "weight_scale_inv", "pre_quant_scale"];
 
 #[derive(Default)]
 pub(crate) struct Survey {
-    /// By the name of the tensor that has its codes.
+    /// The dequantized weights, keyed by the name of the tensor that holds the codes.
     pub weights: IndexMap<String, Plain>,
     /// The other tensors that only the quantized model has, such as scales.
     pub spent: HashSet<String>,
     /// The schemes that configs name.
     pub methods: IndexSet<String>,
-    /// All that was taken from each component's configs, as text.
+    /// The quantization settings of each component, as canonical JSON.
     pub settings: Vec<String>,
     /// FP8 tensors that were saved with no scale.
     pub unscaled: NameList,
-    /// With any of these, a part of the checkpoint cannot be dequantized.
+    /// The errors that keep parts of the checkpoint from being dequantized.
     pub mistakes: Vec<Error>,
 }
 
 impl Survey {
-    /// It reads the configs, and the few tensors that describe others.
+    /// Surveys a checkpoint. It reads only the configs, and the few tensors that describe others.
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let mut survey = Self::default();
         let scales = Scales::of(checkpoint);
@@ -73,14 +73,15 @@ impl Survey {
         survey
     }
 
-    /// Such as "GPTQ, 4 bits". A scheme that cannot be read has the name that its config gives it.
+    /// The names of the schemes in use, such as "GPTQ, 4 bits". An unreadable scheme has the name
+    /// from its config.
     pub fn schemes(&self) -> Vec<&str> {
         let known: IndexSet<_> = self.weights.values().map(|weight| &*weight.scheme).collect();
         let named = self.methods.iter().map(String::as_str).filter(|_| known.is_empty());
         named.chain(known.iter().copied()).collect()
     }
 
-    /// How many values the plain model has.
+    /// The parameter count of the dequantized model.
     pub fn parameters(&self, checkpoint: &Checkpoint) -> u64 {
         let kept = checkpoint.tensors().filter(|(name, _)| !self.spent.contains(*name));
         let counts = kept.map(|(name, tensor)| {
@@ -139,7 +140,8 @@ impl Survey {
         Ok(())
     }
 
-    /// What only a quantized model has a use for, though no weight's values depend on it.
+    /// Marks as spent the tensors that only a quantized model uses, though no weight depends on
+    /// them, such as activation and KV cache scales.
     fn add_unused(&mut self, part: &ComponentView<'_>, scales: &Scales<'_>) {
         let has_cache_scheme = part.settings["kv_cache_scheme"].is_object();
         let is_unused = |&(name, tensor): &(&str, &Tensor)| {
@@ -151,13 +153,14 @@ impl Survey {
                 OF_CACHE.contains(&leaf) && part.method.is_some() && tensor.elements() == 1
             };
             let is_of_activations = OF_ACTIVATIONS.iter().any(|ending| leaf.ends_with(ending));
-            // The last is how ComfyUI marks a file.
+            // `scaled_fp8` is ComfyUI's marker tensor.
             is_of_cache || (is_of_activations && scales.is_scale(name)) || leaf == "scaled_fp8"
         };
         self.spent.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
     }
 
-    /// FP8 that was only cast. One whose scale an edit has dropped is not that.
+    /// Adds the FP8 tensors that were cast with no scale, but not those whose scale an edit
+    /// dropped.
     fn add_unscaled(&mut self, part: &ComponentView<'_>) {
         let checkpoint = part.checkpoint;
         let opened = part.checkpoint.opened();
@@ -176,7 +179,8 @@ impl Survey {
         self.weights.contains_key(name) || self.spent.contains(name)
     }
 
-    /// Codes or scales that an edit has left by themselves can look like any other tensor.
+    /// Reports codes or scales that an edit separated from the rest of their weight. Alone, they
+    /// can look like ordinary tensors.
     fn check_nothing_is_parted(&mut self, checkpoint: &Checkpoint) {
         let opened = checkpoint.opened();
         let before = Self::of(opened);
@@ -215,7 +219,7 @@ impl Survey {
     }
 }
 
-/// Whether a plain model would hardly have it. Block types need no survey.
+/// Whether a tensor looks quantized. GGUF block types are left out, since they need no survey.
 fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
     let dtype = tensor.dtype();
     let is_matrix = tensor.shape().len() > 1;
@@ -224,7 +228,7 @@ fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
     !dtype.is_block() && (is_coded || scales.is_quantized(name, dtype))
 }
 
-/// A weight's scale can then be in one that was not given.
+/// Whether only some shards of a set were given, so that a weight's scale may be in a missing one.
 fn lacks_shards(checkpoint: &Checkpoint) -> bool {
     let files = checkpoint.origin.files();
     let total = |file: &BlobRef| Some(ShardName::parse(&file.location().name())?.total as usize);

@@ -12,21 +12,21 @@ use crate::text::quoted;
 pub(super) struct Scheme {
     /// Its `quant_method` in a config.
     pub method: &'static str,
-    /// Whether its tensors mean nothing certain without one.
+    /// Whether the scheme can be recognised only with a config.
     pub needs_config: bool,
-    /// Whether a tensor has the codes of one of its weights.
+    /// Whether a tensor holds the codes of a weight in this scheme.
     pub has_codes: fn(&ComponentView<'_>, &str, &Tensor) -> bool,
     pub plain: fn(&mut Pieces<'_>) -> Result<Plain>,
 }
 
-/// What a quantized weight stands for.
+/// A dequantized weight.
 pub(crate) struct Plain {
-    /// In the unquantized model.
+    /// The weight's name in the unquantized model.
     pub name: String,
     pub values: Formula,
-    /// Whether that model has the transpose of `values`.
+    /// Whether the unquantized model stores the transpose of `values`.
     pub is_transposed: bool,
-    /// Such as "GPTQ, 4 bits".
+    /// The scheme's name for messages, such as "GPTQ, 4 bits".
     pub scheme: String,
 }
 
@@ -36,7 +36,7 @@ impl Plain {
     }
 }
 
-/// Gives a scheme the tensors of one weight, and notes which they were.
+/// Looks up the tensors of one quantized weight for a scheme, and records which were used.
 pub(super) struct Pieces<'a> {
     pub part: &'a ComponentView<'a>,
     /// The name of the tensor that holds the codes.
@@ -68,14 +68,15 @@ impl<'a> Pieces<'a> {
         Ok(tensor)
     }
 
-    /// A matrix of that dtype.
+    /// Takes a tensor that must be a matrix of `dtype`, and returns it with its shape.
     pub fn take_matrix(&mut self, name: &str, dtype: Dtype) -> Result<(&'a Tensor, [u64; 2])> {
         let tensor = self.take(name)?;
         let shape = tensor.shape().try_into().ok().filter(|_| tensor.dtype() == dtype);
         Ok((tensor, shape.ok_or_else(|| tensor.misshapen(name, &format!("a matrix of {dtype}")))?))
     }
 
-    /// Floats. Plain bytes are exponents, as the microscaling formats store them.
+    /// Takes a tensor of float scales. U8 is read as E8M0 exponents, as in the microscaling
+    /// formats.
     pub fn take_scales(&mut self, name: &str) -> Result<Tensor> {
         let tensor = self.take(name)?;
         match tensor.dtype() {
@@ -85,7 +86,7 @@ impl<'a> Pieces<'a> {
         }
     }
 
-    /// A few bytes of JSON, which some schemes keep in a tensor.
+    /// Takes a tensor that holds JSON text, as some schemes store their settings, and parses it.
     pub fn take_json<T: serde::de::DeserializeOwned>(&mut self, name: &str) -> Result<T> {
         let parse = |bytes: &[u8]| json::parse(&json::decode(bytes)?);
         self.take(name)?.content.read_json(parse).map_err(|unusable| unusable.about(quoted(name)))

@@ -10,7 +10,8 @@ use crate::format::sidecar;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
-/// The file of a tensor's slice folder that has this name: an index, and perhaps a suffix.
+/// The content of `file_name` in a tensor's slice folder. The name is an index with an optional
+/// suffix for the format.
 pub(crate) fn slice_file(tensor: &Tensor, file_name: &str) -> Result<ContentRef> {
     let suffixes = [".stats.json", ".json", ".npy", ".txt", ".png"];
     let suffix =

@@ -5,7 +5,7 @@ use crate::format::npy;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
-/// An `.npy` file of a tensor that has values. What NumPy lacks is widened exactly to float32.
+/// The `.npy` file of a tensor that has values. A dtype that NumPy lacks is widened exactly to F32.
 pub(super) fn content(tensor: &Tensor) -> ContentRef {
     match npy::header(&tensor.spec) {
         Some(header) => content::concat([content::bytes(header), tensor.content.clone()]),

@@ -8,7 +8,7 @@ use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
 
 const MAX_SIDE: u64 = 512;
-/// So that a vector is a strip that can be seen.
+/// The least width or height in pixels, so that a vector is a visible strip.
 const MIN_SIDE: u64 = 16;
 /// The palette has this many shades each way from zero, then infinity and NaN.
 const SHADES: f64 = 126.0;
@@ -38,7 +38,8 @@ impl Side {
     }
 }
 
-/// Down, the first axis longer than 1 if there is another after it; across, all the rest.
+/// The picture's vertical and horizontal axes. Rows are the first axis longer than 1, if another
+/// follows it, and columns are all the rest.
 fn sides(tensor: &Tensor) -> [Side; 2] {
     let count = tensor.elements().max(1);
     let rows = tensor
@@ -55,8 +56,8 @@ fn sides(tensor: &Tensor) -> [Side; 2] {
     })
 }
 
-/// For each cell, the value furthest from zero: an average would hide the outliers and cancel
-/// the rest. With the sign rotated to the lowest bit, that is the largest pattern, and NaN beats all.
+/// For each cell, the value furthest from zero: an average would hide outliers and cancel the rest.
+/// With the sign rotated to the lowest bit, that value has the largest bits, and NaN wins.
 fn extremes(
     tensor: &Tensor,
     [down, across]: [Side; 2],
@@ -86,7 +87,8 @@ fn extremes(
     Ok(cells.into_iter().map(|cell| f64::from_bits(cell.into_inner().rotate_right(1))).collect())
 }
 
-/// Full colour is the 99th percentile, so that one outlier does not wash out everything else.
+/// Maps values to palette indices. Colour saturates at the 99th percentile of magnitude, so that
+/// one outlier does not wash out everything else.
 fn shades(values: &[f64]) -> Vec<u8> {
     let mut sizes: Vec<_> = values
         .iter()
@@ -103,7 +105,7 @@ fn shades(values: &[f64]) -> Vec<u8> {
     values.iter().map(shade).collect()
 }
 
-/// Blue, through white, to red; then green and black.
+/// The palette: blue through white to red, then green for infinity and black for NaN.
 fn palette() -> Vec<u8> {
     let shades = (0..INFINITE).flat_map(|shade| {
         let strength = f64::from(shade) / SHADES - 1.0;
@@ -113,7 +115,7 @@ fn palette() -> Vec<u8> {
     shades.chain([0, 220, 0, 0, 0, 0]).collect()
 }
 
-/// Uncompressed, so its length does not depend on the `pixels`.
+/// Encodes a PNG without compression, so that its length does not depend on `pixels`.
 fn encode([down, across]: [Side; 2], pixels: &[u8]) -> Result<Vec<u8>> {
     let mut file = Vec::new();
     let mut encoder = png::Encoder::new(&mut file, across.pixels() as u32, down.pixels() as u32);

@@ -8,7 +8,7 @@ use crate::load::scan::{scan, summary};
 use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
 
-/// Room for eight keys with their longest values.
+/// The fixed length of a `.stats.json` file: room for eight keys with their longest values.
 const FILE_LENGTH: usize = 288;
 /// Independent accumulators, which the compiler turns into vector registers.
 const LANES: usize = 16;
@@ -20,12 +20,12 @@ pub(crate) struct Stats {
     /// The place of the first NaN or infinity, in row-major order.
     pub first_non_finite: Option<u64>,
     zeros: u64,
-    /// The rest are of the finite values, and mean nothing if there are none.
+    /// The count of finite values. The fields below cover only those, and mean nothing if it is 0.
     finite: u64,
     min: f64,
     max: f64,
     mean: f64,
-    /// Kept instead of a sum of squares, which would overflow for large F64 values.
+    /// The standard deviation, kept instead of a sum of squares, which large F64 values overflow.
     std: f64,
     /// `min` and `max` of 64-bit integers, which an f64 would round.
     exact: Option<(i128, i128)>,
@@ -125,7 +125,7 @@ impl Stats {
 }
 
 trait Float: Copy + Into<f64> {
-    /// An integer that sorts as the float does. The least and greatest of integers vectorise.
+    /// An integer that sorts as the float does. Integer `min` and `max` vectorise.
     type Key: Copy + Ord;
     fn key(self) -> Self::Key;
     fn from_key(key: Self::Key) -> Self;
@@ -152,13 +152,14 @@ macro_rules! float {
 float!(f32, i32);
 float!(f64, i64);
 
-/// Right only if all `values` are finite; otherwise the mean is not.
+/// Computes the statistics of finite `values`. If any is not finite, neither is the mean, and the
+/// result must be discarded.
 fn moments<T: Float>(values: &[T]) -> Stats {
     let Some(&first) = values.first() else { return Stats::default() };
     let (min, max, zeros) = extremes(first, values);
     let count = values.len() as f64;
     let mean = sum_of(values, |value| value) / count;
-    // Rounding could otherwise put the mean of equal values beside them.
+    // Clamp, since rounding could make the mean of equal values differ from them.
     let mean = if mean.is_finite() { mean.clamp(min, max) } else { mean };
     let std = (sum_of(values, |value| (value - mean) * (value - mean)) / count).sqrt();
     Stats {
@@ -196,7 +197,7 @@ fn sum_of<T: Float, F: Fn(f64) -> f64>(values: &[T], term: F) -> f64 {
     sums.into_iter().chain(rest.iter().map(|&value| term(value.into()))).sum()
 }
 
-/// Each tensor has values.
+/// Computes the statistics of each tensor. Every dtype must have readable values.
 pub(crate) fn of_all(tensors: &[&Tensor], progress: Progress<'_>) -> Result<Vec<Stats>> {
     let decoded: Vec<_> = tensors.iter().map(|tensor| tensor.decoded()).collect();
     let tensors = &decoded.iter().collect::<Vec<_>>();

@@ -8,7 +8,8 @@ use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
 use crate::tensor::records::records;
 
-/// Digits after the point, and of the exponent, with which any f32 or f64 reads back exactly.
+/// The decimals and exponent digits with which any `f32` (`SINGLE`) or `f64` (`DOUBLE`)
+/// round-trips.
 const SINGLE: (usize, usize) = (8, 2);
 const DOUBLE: (usize, usize) = (16, 3);
 
@@ -25,7 +26,7 @@ fn width(dtype: Dtype) -> usize {
     }
 }
 
-/// As C's `%e`, which Rust's own format is not: it has no sign or padding in the exponent.
+/// Appends `value` in C's `%e` format. Rust's `{:e}` has no sign or padding in the exponent.
 fn push_float(cell: &mut String, value: f64, (decimals, digits): (usize, usize)) {
     if value.is_nan() {
         return cell.push_str("nan");

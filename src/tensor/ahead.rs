@@ -1,8 +1,8 @@
-//! Reading ahead in content that comes over a network.
+//! Read-ahead (prefetching) for content that comes over a network.
 //!
-//! A reader says how far it means to go. The stored runs that those bytes come from are announced
-//! to their blobs a step at a time, and fetched on many connections. This works on content rather
-//! than on files, so it follows a slice's strides and runs on from one shard into the next.
+//! A reader says how far it will read. The stored ranges behind those bytes are announced to their
+//! blobs one step at a time, and fetched on many connections. Read-ahead works on content rather
+//! than on files, so it follows a slice's strides and continues from one shard into the next.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,41 +20,42 @@ use crate::storage::{Arrival, BlobRef};
 pub(crate) const WINDOW: u64 = 96 << 20;
 /// About how many stored bytes make a step.
 const STEP: u64 = 4 << 20;
-/// A step that has been ahead of none of this many reads, over this long, is given up. Its reader
-/// has gone elsewhere, or found a part of it in the kernel's cache.
+/// A prefetched step is dropped once this many reads and this much time have passed without a read
+/// wanting it. Its reader has gone elsewhere, or found part of it in the kernel's cache.
 const STALE: (u64, Duration) = (64, Duration::from_millis(500));
-/// However fast a reader jumps about, it has no more steps than this.
+/// Above this many steps, stale ones are dropped by read count alone. This bounds the steps of a
+/// reader that seeks quickly.
 const MAX_STEPS: usize = 512;
-/// Runs that are this close share a block, or are in adjacent ones.
+/// Runs this close are prefetched as one range, since they lie in the same or adjacent blocks.
 const NEAR: u64 = 128 << 10;
 
-/// Is called now and then during a wait. An error from it stops the wait.
+/// A callback that runs periodically during a wait. An error from it stops the wait.
 pub(crate) type Pulse<'a> = &'a mut dyn FnMut() -> Result<()>;
 
-/// What has been announced of one content. Each method is given that content.
+/// The read-ahead state of one content. Every method must be given that same content.
 #[derive(Default)]
 pub(crate) struct ReadAhead(Mutex<Stretches>);
 
 #[derive(Default)]
 struct Stretches {
-    /// By their starts. They never overlap.
+    /// The announced steps, keyed by start offset. They never overlap.
     all: BTreeMap<u64, Stretch>,
     reads: u64,
 }
 
 struct Stretch {
     end: u64,
-    /// It is forgotten once all of it has been read.
+    /// The ranges that have not been read yet. The step is removed when none is left.
     unread: RangeSet<u64>,
-    /// The stored bytes that it takes.
+    /// How many bytes the step counts for against `WINDOW`.
     weight: u64,
-    /// The number and the time of the last read that it was ahead of.
+    /// The sequence number and time of the last read whose window included this step.
     wanted: (u64, Instant),
     arrivals: Vec<Arc<dyn Arrival>>,
 }
 
 impl ReadAhead {
-    /// `None` if no part of it is fetched.
+    /// Creates read-ahead state for `content`, or `None` if all of it is local.
     pub fn of(content: &dyn Content) -> Option<Self> {
         content.is_fetched().then(Self::default)
     }
@@ -92,7 +93,7 @@ impl ReadAhead {
     pub fn wait(&self, range: &Range<u64>, pulse: Pulse<'_>) -> Result<()> {
         let arrivals: Vec<_> =
             lock(&self.0).within(range).flat_map(|(_, step)| step.arrivals.clone()).collect();
-        // All are hurried before any is waited for.
+        // The first round does not block: it marks every fetch as urgent before any is waited for.
         for limit in [Duration::ZERO, Duration::from_millis(50)] {
             for arrival in &arrivals {
                 while !arrival.clone().wait(limit) && !limit.is_zero() {
@@ -103,7 +104,7 @@ impl ReadAhead {
         Ok(())
     }
 
-    /// Lets go of whatever was held for `range` alone.
+    /// Marks `range` as read, and releases the steps that are now fully read.
     pub fn finish(&self, range: &Range<u64>) {
         let mut steps = lock(&self.0);
         let starts: Vec<_> = steps.within(range).map(|(&start, _)| start).collect();
@@ -149,11 +150,12 @@ impl Stretches {
         near.filter(|(_, step)| step.end > range.start && !range.is_empty())
     }
 
-    /// Makes a step from the start of `free`, for a job of `total` bytes.
+    /// Adds and announces one step at the start of `free`, for a job of `total` bytes.
     fn add(&mut self, content: &dyn Content, free: Range<u64>, total: u64) {
         let mut runs = Runs::default();
         let mut end = free.start;
-        // Tiny tensors are dear to read one by one, so that a step of work has only a few.
+        // Tiny tensors are expensive to read, so `Content::step` covers only a few. Join several of
+        // its steps into one prefetch.
         for _ in 0..256 {
             let length = content.step(end, STEP.min(free.end - end));
             content.visit_inputs(end, length, &mut runs);
@@ -176,10 +178,10 @@ impl Stretches {
     }
 }
 
-/// The fetched runs that some reads take.
+/// Collects the remote byte ranges that some reads need.
 #[derive(Default)]
 struct Runs {
-    /// Each range reaches [`NEAR`] beyond its run, so that near ones join.
+    /// The ranges of each blob, each padded by [`NEAR`] so that nearby ones merge.
     by_blob: indexmap::IndexMap<usize, (BlobRef, RangeSet<u64>)>,
     bytes: u64,
 }
@@ -213,7 +215,7 @@ impl Runs {
 }
 
 impl dyn Content + '_ {
-    /// As [`Content::read_at`], for a read that may be long.
+    /// Reads like [`Content::read_at`], with read-ahead if the content is remote.
     pub fn read_long(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         match ReadAhead::of(self) {
             Some(ahead) => ahead.read(self, offset, buffer, 0),

@@ -1,4 +1,4 @@
-//! Arrays that are not stored as a checkpoint would store them.
+//! Strided, Fortran-order and big-endian arrays, presented as row-major little-endian tensors.
 
 use super::Tensor;
 use super::content::{self, ContentRef};
@@ -40,7 +40,8 @@ pub(crate) fn tensor(
     Tensor { content: strided::bytes(source, first, axes.collect()), spec }
 }
 
-/// An array with no gaps, from byte `first` of `source`. It has to fit.
+/// A tensor from a contiguous array that starts at byte `first` of `source`. The array must fit
+/// within `source`.
 pub(crate) fn dense(
     source: &ContentRef,
     mut spec: Spec,
@@ -57,7 +58,8 @@ pub(crate) fn dense(
     if is_fortran_order { stored.transposed() } else { stored }
 }
 
-/// A view as torch has them, with `first` and `strides` in elements. `None` if it leaves `source`.
+/// A tensor from a torch-style strided view, with `first` and `strides` in elements. `None` if the
+/// view reaches past the end of `source`.
 pub(crate) fn view(
     source: &ContentRef,
     spec: Spec,
@@ -82,8 +84,8 @@ pub(crate) fn view(
     })
 }
 
-/// Makes a large view a transpose of one that goes through `source` in order. Each of `axes` is a
-/// size and a stride in bytes.
+/// The content of a strided view. A large view is read in storage order and then permuted, which
+/// keeps reads sequential. Each of `axes` is a size and a stride in bytes.
 fn arranged(
     source: &ContentRef,
     dtype: Dtype,
@@ -104,8 +106,8 @@ fn arranged(
 }
 
 impl Tensor {
-    /// With the signs of its real parts, its imaginary parts or both changed. `None` unless it
-    /// holds floats of 16 bits or more.
+    /// Negates the real parts, the imaginary parts or both, as `flips` says. `None` unless the
+    /// tensor holds floats of 16 bits or more.
     pub(crate) fn with_signs_flipped(&self, flips: [bool; 2]) -> Option<Self> {
         let source = self.content.clone();
         let width = self.dtype().width() as usize;

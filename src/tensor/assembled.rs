@@ -1,4 +1,4 @@
-//! A tensor that is stored as boxes of it, such as one for each rank of a training job.
+//! Assembling a sharded tensor from rectangular pieces, such as one for each training rank.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,13 +9,14 @@ use super::index::Item;
 use crate::error::{Defect, Result};
 use crate::format::dtype::Spec;
 
-/// The most that is gathered from the parts at a time.
+/// The most bytes that are gathered from the parts at a time.
 const STRETCH: usize = 1 << 20;
-/// Pieces may be cut into this many times as many cells. Those of a grid are not cut at all.
+/// Limits how many cells the pieces may be cut into, as a multiple of their count. Pieces that form
+/// a regular grid are not cut at all.
 const MOST_CUTS: usize = 16;
 
 pub(crate) struct Fragment {
-    /// The index of its first element.
+    /// The index of the piece's first element in the whole tensor.
     pub corner: Vec<u64>,
     pub tensor: Tensor,
 }
@@ -26,7 +27,7 @@ impl Fragment {
     }
 }
 
-/// Fails unless the pieces cover every element exactly once.
+/// Joins `pieces` into one tensor. Fails unless they cover every element exactly once.
 pub(crate) fn assemble(spec: Spec, pieces: &[Fragment]) -> Result<Tensor, Defect> {
     let rank = spec.shape.len();
     let fits = |piece: &Fragment| {
@@ -56,7 +57,7 @@ struct Assembly<'a> {
     spec: &'a Spec,
     /// The part of the first few axes that is being put together.
     region: Vec<Range<u64>>,
-    /// How many more may be made.
+    /// How many more cells may be made.
     cells: usize,
 }
 
@@ -113,7 +114,8 @@ impl Assembly<'_> {
     }
 }
 
-/// Each part has `rows` rows. A row of the result is that row of each part in turn.
+/// Concatenates `parts` along their columns. Each has `rows` rows, and a row of the result is that
+/// row of each part in turn.
 fn interleaved(mut parts: Vec<ContentRef>, rows: u64) -> ContentRef {
     if parts.len() == 1 {
         return parts.remove(0);
@@ -134,14 +136,14 @@ fn interleaved(mut parts: Vec<ContentRef>, rows: u64) -> ContentRef {
 
 struct Interleaved {
     parts: Vec<RowSegment>,
-    /// The bytes of one.
+    /// The bytes in one row.
     row: u64,
     rows: u64,
 }
 
 struct RowSegment {
     content: ContentRef,
-    /// Where its bytes are within each row.
+    /// The byte offset of this segment within each row of the result.
     start: u64,
     run: u64,
 }
@@ -184,7 +186,8 @@ impl Content for Interleaved {
         Ok(())
     }
 
-    // Each part takes a request however short the read, so only the dearest one is counted.
+    // Each part needs a request however short the read is, so only the most expensive part is
+    // counted.
     fn cost(&self, offset: u64, length: u64) -> u64 {
         let costs = self
             .shares(offset, length)

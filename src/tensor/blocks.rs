@@ -1,4 +1,4 @@
-//! Tensors of GGUF's block types, as the floats that they stand for.
+//! Dequantizing tensors of GGUF's block types to F32.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::format::dtype::{Block, Dtype, Spec};
 const BATCH: u64 = 256 << 10;
 
 impl Tensor {
-    /// In F32 if it has a block type, and otherwise as it is.
+    /// Dequantizes a GGUF block type to F32. Any other tensor is returned unchanged.
     pub(crate) fn decoded(&self) -> Self {
         let stored = self.content.clone();
         let dtype = self.dtype();
@@ -29,7 +29,7 @@ struct Decoded {
 }
 
 impl Decoded {
-    /// The bytes that a block becomes.
+    /// The size in bytes of one decoded block.
     fn width(&self) -> u64 {
         4 * self.block.values
     }

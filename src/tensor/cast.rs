@@ -34,7 +34,7 @@ impl Tensor {
         Self::elementwise(vec![self.clone()], |inputs| inputs[0].converted(to, overflow))
     }
 
-    /// `to` is castable, and this tensor holds floats.
+    /// Converts the values to `to`, which must be castable. This tensor must hold floats.
     pub(crate) fn converted(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
         if self.dtype() == F64 {
             Formula::<f64>::of(self).rounded(to, overflow)

@@ -1,7 +1,7 @@
-//! Counting the edits and slices that a tensor is made by.
+//! Limiting the depth of the chain of edits and slices behind a tensor.
 //!
-//! A read goes down through them all, and so does freeing the tensor. Each takes room on the stack.
-//! An input that is used twice is read twice, so it counts twice.
+//! Reading or dropping a tensor recurses through the whole chain, and each step uses stack. An
+//! input that is used twice is read twice, so it counts twice.
 
 use std::sync::Arc;
 
@@ -9,29 +9,29 @@ use super::Tensor;
 use super::content::{Content, ContentRef, EditStep, Extent, Transpose, Visitor};
 use crate::error::{Error, Result};
 
-/// The most steps that a tensor can be made by. The dearest kind takes half of a thread's 2 MiB.
+/// The most steps in a chain. This many of the most expensive kind use half of a 2 MiB stack.
 pub(crate) const MAX_STEPS: u64 = 500;
 
 impl Tensor {
-    /// How many edits and slices it is made by.
+    /// The number of edits and slices behind this tensor.
     pub(crate) fn steps(&self) -> u64 {
         let mut counter = Counter(0);
         self.content.visit_inputs(0, self.nbytes(), &mut counter);
         counter.0
     }
 
-    /// The same tensor, as one step more than all that it is computed from.
+    /// Records one more edit, on top of the steps of all this tensor's inputs.
     pub(crate) fn edited(self) -> Self {
         let earlier = self.steps();
         self.edited_after(earlier)
     }
 
-    /// The same tensor, as the step that follows so many.
+    /// Records one more edit, on top of `earlier` steps.
     pub(crate) fn edited_after(self, earlier: u64) -> Self {
         self.counted(EditStep { count: earlier + 1, is_slice: false })
     }
 
-    /// The same tensor, as one step more than the `whole` that it was picked from. One that is at the
+    /// Records that this tensor is a slice of `whole`, which adds one step. A tensor exactly at the
     /// limit can still be sliced, since that is how it is read.
     pub(crate) fn sliced_from(self, whole: &Self) -> Result<Self> {
         let earlier = whole.steps();
@@ -44,7 +44,7 @@ impl Tensor {
     }
 
     fn counted(self, step: EditStep) -> Self {
-        // What is empty is never visited, so it must not hold on to a chain.
+        // Empty content is never visited, so its steps would go uncounted. Drop its chain.
         let content = if self.nbytes() == 0 {
             super::content::bytes([])
         } else {
@@ -95,7 +95,7 @@ impl Content for Counted {
 
     fn transposes(&self) -> Vec<(u64, Transpose)> {
         let mut transposes = self.content.transposes();
-        // What is computed from one as it is stored is still made by this step.
+        // Edits of a transpose work on its stored form, so that must carry the step count too.
         for (_, transpose) in &mut transposes {
             let content = transpose.stored.clone();
             transpose.stored = Arc::new(Self { content, step: self.step });

@@ -1,8 +1,8 @@
-//! Content that has a checksum, as an entry of a zip archive does.
+//! Content that has a checksum, such as an entry of a zip archive.
 //!
-//! Its bytes are hashed as they are read, and the read that completes them fails if they are wrong.
-//! A job may leave some unread: a view covers only a part of its storage, and the kernel copies and
-//! maps without us. So a job ends with [`verify`], which reads the rest.
+//! Bytes are hashed as they are read, and the read that completes the content fails on a mismatch.
+//! A job may leave bytes unhashed: a view covers only part of its storage, and kernel copies and
+//! mappings bypass `read_at`. So a job ends with [`verify`], which reads the rest.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,7 +13,7 @@ use super::checksum::Checksum;
 use super::content::{self, Content, ContentRef, EditStep, Extent, Progress, Visitor};
 use crate::error::Result;
 
-/// `bytes`, whose reads go into `checksum`.
+/// Wraps `bytes` so that every read updates `checksum`.
 pub(crate) fn checked(bytes: ContentRef, checksum: Arc<Checksum>) -> ContentRef {
     Arc::new(Checked { bytes, checksum, served: 0.into() })
 }
@@ -21,7 +21,7 @@ pub(crate) fn checked(bytes: ContentRef, checksum: Arc<Checksum>) -> ContentRef 
 struct Checked {
     bytes: ContentRef,
     checksum: Arc<Checksum>,
-    /// The bytes of all reads so far.
+    /// The total length of all reads so far.
     served: AtomicU64,
 }
 
@@ -47,8 +47,9 @@ impl Content for Checked {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.bytes.read_at(offset, buffer)?;
         self.checksum.update(offset, buffer)?;
-        // Reads that are short and scattered, as those of a transpose are, leave no pieces. A mount
-        // cannot tell when its reader is done, so the rest is read once as much has been served.
+        // Short, scattered reads, such as those of a transpose, are not hashed. A mount cannot tell
+        // when its reader is done, so read the gaps once the bytes served add up to the content's
+        // length.
         let length = buffer.len() as u64;
         let before = self.served.fetch_add(length, Relaxed);
         if before < self.len() && before + length >= self.len() {
@@ -77,13 +78,13 @@ impl Content for Checked {
 /// Whether a slice of a tensor has all of the tensor's bytes verified.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Slices {
-    /// For an output, which outlasts its source.
+    /// Verify the whole tensor. Used for an output, which outlasts its source.
     Verified,
-    /// For a reader, whose slice should cost no more than its size.
+    /// Skip verification. Used for a reader, whose slice should cost no more than its size.
     Skipped,
 }
 
-/// Gives each checksum under some content to a function, with its bytes and an offset in them.
+/// A visitor that calls `F` with each checksummed input: its bytes, its checksum and an offset.
 struct Finder<F>(Slices, F);
 
 impl<F: FnMut(&ContentRef, &Arc<Checksum>, u64)> Visitor for Finder<F> {
@@ -102,8 +103,8 @@ impl<F: FnMut(&ContentRef, &Arc<Checksum>, u64)> Visitor for Finder<F> {
     }
 }
 
-/// Fails unless every checksum under `contents` is right. It comes after they have been read, and
-/// reads only what that left out.
+/// Verifies every checksum under `contents`. Call it after reading them: it reads only the bytes
+/// that have not been hashed yet.
 pub(crate) fn verify<'a>(
     contents: impl IntoIterator<Item = &'a ContentRef>,
     slices: Slices,
@@ -132,8 +133,8 @@ pub(crate) fn verify<'a>(
     found.values().try_for_each(|(_, checksum)| checksum.check())
 }
 
-/// Hashes bytes of `plain` content that were read straight from its extent, as a read of the content
-/// itself would have.
+/// Updates the checksum of `plain` with bytes that were read directly from its extent, bypassing
+/// its `read_at`.
 pub(crate) fn note_read(plain: &ContentRef, offset: u64, read: &[u8]) -> Result<()> {
     let mut result = Ok(());
     let update = |_: &ContentRef, checksum: &Arc<Checksum>, at| result = checksum.update(at, read);
@@ -189,7 +190,7 @@ mod tests {
         for tensor in tensors {
             let (whole, count) = storage(0);
             load(&tensor(&whole)).unwrap();
-            // The edges of a transpose's tiles are too short to be kept, and are read again.
+            // The edges of a transpose's tiles are too short to be hashed, and are read again.
             assert!((whole.len()..whole.len() * 101 / 100).contains(&count.load(Relaxed)));
             assert_eq!(load(&tensor(&storage(1).0)).unwrap_err().to_string(), "wrong");
         }

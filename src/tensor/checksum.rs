@@ -11,23 +11,23 @@ use crc32fast::Hasher;
 use crate::error::{Error, Result};
 use crate::storage::per_process::{PerProcess, lock};
 
-/// The shortest piece that is kept apart from all others. Scattered reads thus take little memory.
+/// The shortest isolated piece that is recorded. This keeps scattered reads from using much memory.
 const SHORTEST_PIECE: u64 = 1 << 10;
-/// The most pieces that are kept apart. A transpose that is read in tiles has one for each column.
+/// The most disjoint pieces that are recorded. A transpose read in tiles has one for each column.
 const MOST_PIECES: usize = 1 << 16;
 
 const UNKNOWN: u8 = 0;
 const RIGHT: u8 = 1;
 const WRONG: u8 = 2;
 
-/// The checksum that some bytes should have, and that of the ones that have been read.
+/// An expected CRC-32, and the CRCs of the ranges that have been read so far.
 pub(crate) struct Checksum {
     length: u64,
     expected: u32,
     mismatch: Box<dyn Fn() -> Error + Send + Sync>,
-    /// It changes once, while `pieces` is locked.
+    /// `UNKNOWN`, `RIGHT` or `WRONG`. It changes only once, while `pieces` is locked.
     verdict: AtomicU8,
-    /// In their order. No two touch.
+    /// The hashed ranges, sorted by offset. Adjacent ones are merged.
     pieces: PerProcess<Mutex<Vec<CrcRange>>>,
 }
 
@@ -47,7 +47,8 @@ impl CrcRange {
 }
 
 impl Checksum {
-    /// `mismatch` makes the error for bytes that do not have the `expected` checksum.
+    /// A checksum over `length` bytes. `mismatch` makes the error for bytes that do not have the
+    /// `expected` checksum.
     pub fn new(
         length: u64,
         expected: u32,
@@ -66,7 +67,7 @@ impl Checksum {
         if self.verdict.load(Relaxed) == WRONG { Err(self.mismatch()) } else { Ok(()) }
     }
 
-    /// Takes in bytes that were read at `offset`, and then [checks](Self::check).
+    /// Hashes `bytes` that were read at `offset`, and then [checks](Self::check) the result.
     pub fn update(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let mut rest = offset..offset + bytes.len() as u64;
         // Hashing is done without the lock, so another thread may have filled a part of the gap.
@@ -79,14 +80,14 @@ impl Checksum {
         self.check()
     }
 
-    /// The ranges that have yet to be read for a verdict.
+    /// The ranges that must still be read before the checksum can be verified.
     pub fn gaps(&self) -> Vec<Range<u64>> {
         let mut rest = 0..self.length;
         let next = || self.first_gap(&rest).inspect(|gap| rest.start = gap.end);
         std::iter::from_fn(next).collect()
     }
 
-    /// The first part of `range` that no piece has, unless it is not worth keeping.
+    /// The first unhashed part of `range`. `None` if there is none, or it is not worth recording.
     fn first_gap(&self, range: &Range<u64>) -> Option<Range<u64>> {
         if range.is_empty() || self.verdict.load(Relaxed) != UNKNOWN {
             return None;
@@ -101,7 +102,8 @@ impl Checksum {
         (!gap.is_empty() && (is_joined || is_worth)).then_some(gap)
     }
 
-    /// False if it overlaps a piece that is there.
+    /// Adds a piece and merges it with its neighbours. Returns false if it overlaps an existing
+    /// one.
     fn insert(&self, mut new: CrcRange) -> bool {
         let mut pieces = lock(self.pieces.get());
         let first = pieces.partition_point(|piece| piece.end < new.start);

@@ -12,46 +12,46 @@ use crate::storage::local::FILE_REQUEST;
 
 pub(crate) type ContentRef = Arc<dyn Content>;
 
-/// Is told the bytes done and the total. An error from it stops the work.
+/// A progress callback, given the bytes done and the total. An error from it stops the work.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 
-/// What a read of memory costs besides its bytes. Costs are counted in bytes read and copied.
+/// The fixed cost of one read from memory. Costs are counted in bytes read and copied.
 pub(crate) const MEMORY_REQUEST: u64 = 128;
-/// The cost of one step of long work, and so how long an interruption can take.
+/// The target cost of one step of a long job, which bounds how long an interruption takes.
 pub(crate) const EFFORT: u64 = 16 << 20;
 
-/// Walks down from a content to all that it is made from. It is told of each stored run.
+/// A visitor over the inputs of a content. `visit` is called with each stored run.
 pub(crate) trait Visitor {
     fn visit(&mut self, run: Extent);
 
-    /// Whether it needs just the runs that would be read, though there may be millions. Otherwise
-    /// one run may stand for all that lie within it.
+    /// Whether to report the exact runs that would be read, though there may be millions. Otherwise
+    /// one covering run may stand for many.
     fn wants_each_read(&self) -> bool {
         false
     }
 
-    /// Whether it is to be told of content that has a checksum, in place of the runs under that.
+    /// Whether to report checksummed content to `visit_checked`, instead of the runs under it.
     fn wants_checksums(&self) -> bool {
         false
     }
 
-    /// Is told that `bytes`, which have a checksum, are read from `offset` on.
+    /// Called when checksummed `bytes` are read from `offset` on.
     fn visit_checked(&mut self, _bytes: &ContentRef, _checksum: &Arc<Checksum>, _offset: u64) {}
 
-    /// Whether it is to be told of the passes that are not done, and of nothing under the others.
+    /// Whether to report pending passes to `visit_pass`, and skip the inputs of finished ones.
     fn wants_passes(&self) -> bool {
         false
     }
 
     fn visit_pass(&mut self, _pass: &dyn PendingPass) {}
 
-    /// Whether to go on to what an edit or a slice is made from.
+    /// Whether to descend into the inputs of an edit or a slice.
     fn enters(&mut self, _step: EditStep) -> bool {
         true
     }
 }
 
-/// A [pass](super::pass) over a tensor that a read needs, and that has not been made yet.
+/// A [pass](super::pass) over a tensor that a read needs, and that has not run yet.
 pub(crate) trait PendingPass {
     fn run(&self, progress: Progress<'_>) -> Result<()>;
 }
@@ -59,7 +59,7 @@ pub(crate) trait PendingPass {
 /// An edit or a slice of a tensor.
 #[derive(Clone, Copy)]
 pub(crate) struct EditStep {
-    /// How many steps the result is made by, with this one.
+    /// The number of steps behind the result, including this one.
     pub count: u64,
     /// Whether it takes only a part of the tensor.
     pub is_slice: bool,
@@ -77,38 +77,39 @@ pub(crate) trait Content: Send + Sync {
     /// Fills all of `buffer`. The caller keeps the range within [`Content::len`].
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
-    /// An estimate of what that read costs: the bytes and the requests that it takes underneath.
+    /// Estimates the cost of a read, from the underlying bytes and requests that it needs.
     fn cost(&self, _offset: u64, length: u64) -> u64 {
         FILE_REQUEST + length
     }
 
-    /// Tells `visitor` of each stored run that such a read may depend on, however it is computed.
+    /// Reports to `visitor` each stored run that a read of this range may depend on.
     fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor);
 
-    /// Where the bytes from `offset` on are stored, if they are stored as they read.
+    /// Where the bytes from `offset` on are stored, if they are stored verbatim.
     fn extent(&self, _offset: u64) -> Option<Extent> {
         None
     }
 
-    /// Its parts that are each one stored run, in order, and each with where it starts.
+    /// The parts of this content that are each one stored run, in order, with their start offsets.
     fn stored_runs(&self) -> Vec<(u64, Extent)> {
         let whole = self.extent(0).filter(|run| run.length == self.len());
         whole.map(|run| (0, run)).into_iter().collect()
     }
 
-    /// Its parts that are transposes, in order, each with where it starts. They are far cheaper
-    /// for a writer that takes them in tiles.
+    /// The parts of this content that are transposes, in order, with their start offsets. A writer
+    /// can copy those far faster in tiles.
     fn transposes(&self) -> Vec<(u64, Transpose)> {
         Vec::new()
     }
 
-    /// False for a small file that is the result of a pass, until that has been made.
+    /// Whether reading needs no pass first. False only for a small file, such as statistics, whose
+    /// pass has not run yet.
     fn is_ready(&self) -> bool {
         true
     }
 }
 
-/// A run of a blob.
+/// A contiguous byte range of a blob.
 #[derive(Clone)]
 pub(crate) struct Extent {
     pub blob: BlobRef,
@@ -120,19 +121,19 @@ pub(crate) struct Extent {
 #[derive(Clone)]
 pub(crate) struct Transpose {
     pub stored: ContentRef,
-    /// At least two sizes, and none is zero.
+    /// The shape of the result. It has at least two sizes, and none is zero.
     pub shape: Box<[u64]>,
-    /// For each axis, its number in `stored`, which is row-major too.
+    /// For each axis of the result, its position in `stored`, which is row-major too.
     pub order: Box<[usize]>,
 }
 
 impl dyn Content + '_ {
-    /// The one run of a file that holds all of this content.
+    /// The extent that holds all of this content verbatim, if there is one.
     pub fn plain(&self) -> Option<Extent> {
         self.extent(0).filter(|extent| extent.length == self.len())
     }
 
-    /// The blobs that it comes from, each once, with the first run of it that is used.
+    /// The blobs that this content reads, each listed once with the first run that is used.
     pub fn inputs(&self) -> Vec<Extent> {
         let mut inputs = IndexMap::new();
         self.visit_inputs(0, self.len(), &mut |extent: Extent| {
@@ -153,8 +154,8 @@ impl dyn Content + '_ {
         self.inputs().iter().try_for_each(|input| input.blob.check_unchanged())
     }
 
-    /// How many bytes from `offset`, up to `most`, make one step of work. Where their cost cuts
-    /// them short, they are whole elements of any dtype.
+    /// The length of the next step of work from `offset`, at most `most` bytes. A step that is
+    /// shortened for its cost is a whole number of elements of any dtype.
     pub fn step(&self, offset: u64, most: u64) -> u64 {
         const GRAIN: u64 = 96;
         let mut length = most.min(self.len() - offset);
@@ -171,7 +172,7 @@ impl dyn Content + '_ {
         length
     }
 
-    /// For a range that comes from outside the crate.
+    /// Checks that a range from outside the crate is within bounds.
     pub fn check_range(&self, offset: u64, length: usize) -> Result<()> {
         if offset.checked_add(length as u64).is_none_or(|end| end > self.len()) {
             return Err(Error::invalid(format!(
@@ -309,7 +310,7 @@ pub(crate) fn concat(parts: impl IntoIterator<Item = ContentRef>) -> ContentRef 
 }
 
 struct Concat {
-    /// Each with where it starts. None is empty.
+    /// The parts with their start offsets. No part is empty.
     parts: Vec<(u64, ContentRef)>,
     length: u64,
 }
@@ -355,8 +356,8 @@ impl Content for Concat {
         Ok(())
     }
 
-    // A step has at most so many parts, so that cutting up a million tiny ones does not add them
-    // all up each time.
+    // A range with too many parts gets the maximum cost, so that cutting a million tiny parts into
+    // steps does not sum them all each time.
     fn cost(&self, offset: u64, length: u64) -> u64 {
         let parts = self.within(offset, length);
         if parts.len() as u64 > EFFORT / FILE_REQUEST {

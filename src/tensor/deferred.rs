@@ -1,4 +1,4 @@
-//! Content whose exact place has to be looked up, as that of a zip archive's entry does.
+//! Content whose exact offset is looked up lazily, such as an entry of a remote zip archive.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use once_cell::race::OnceBox;
 use super::content::{Content, ContentRef, Visitor};
 use crate::error::Result;
 
-/// The `length` bytes that `find` gives, which lie somewhere in `span`. Locally they are found at
-/// once. Over a network that would take a request for each, so it waits for the first read.
+/// The `length` bytes that `find` locates within `span`. For local content `find` runs at once. For
+/// remote content it costs a request, so it waits for the first read.
 pub(crate) fn deferred(
     span: ContentRef,
     length: u64,
@@ -28,7 +28,7 @@ struct Deferred<F> {
 }
 
 impl<F> Deferred<F> {
-    /// The part of the span that holds a range, if the bytes are stored in their order.
+    /// The part of `span` that must contain a range, assuming that the bytes are stored in order.
     fn around(&self, offset: u64, length: u64) -> (u64, u64) {
         let whole = self.span.len();
         let slack = self.span.len().saturating_sub(self.length);
@@ -37,7 +37,7 @@ impl<F> Deferred<F> {
     }
 }
 
-// It never gives an extent: an index that is being read must not change, or wait for the network.
+// `extent` is always `None`: an index that is being read must not change, or wait for the network.
 impl<F: Fn() -> Result<ContentRef> + Send + Sync> Content for Deferred<F> {
     fn len(&self) -> u64 {
         self.length

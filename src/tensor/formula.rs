@@ -11,14 +11,15 @@ use super::records::{BATCH, alongside, in_batches};
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 
-/// The most values in a row that is always computed in one batch.
+/// Rows of up to this many values are never split across batches.
 const LONGEST_ROW: u64 = 1 << 20;
 
-/// An array in row-major order. A value must not depend on which others are read with it.
+/// A lazily computed row-major array. A value must not depend on which others are read with it.
 #[derive(Clone)]
 pub(crate) struct Formula<T = f32> {
     pub shape: Box<[u64]>,
-    /// The content that it reads. Any share of its values needs about the same share of that.
+    /// The content that the formula reads. A range of values needs about the proportional range of
+    /// it.
     pub inputs: ContentRef,
     /// How many values are best computed at a time.
     pub batch: usize,
@@ -26,7 +27,7 @@ pub(crate) struct Formula<T = f32> {
 }
 
 impl<T: Real> Formula<T> {
-    /// `compute` gives a count of values from the one that it is given.
+    /// A formula in which `compute(first, count)` returns `count` values from index `first`.
     pub fn new(
         shape: impl Into<Box<[u64]>>,
         inputs: &ContentRef,
@@ -43,7 +44,7 @@ impl<T: Real> Formula<T> {
         Self::new(tensor.shape(), &tensor.content, move |first, count| T::read(&own, first, count))
     }
 
-    /// `change` is given each run of values, with the place of its first.
+    /// Applies `change` in place to each run of values. It is also given the run's first index.
     pub fn map(self, change: impl Fn(u64, &mut [T]) -> Result<()> + Send + Sync + 'static) -> Self {
         let before = self.compute;
         let compute = Arc::new(move |first, count| {
@@ -53,17 +54,17 @@ impl<T: Real> Formula<T> {
         Self { compute, ..self }
     }
 
-    /// Makes it known that `other` is read too.
+    /// Declares `other` as an input that is read in proportion to the values.
     pub fn reading(self, other: &ContentRef) -> Self {
         Self { inputs: alongside(&self.inputs, other, true), ..self }
     }
 
-    /// The same, for one of which any value may need the whole.
+    /// Declares `other` as an input that any value may need in full.
     pub fn reading_all_of(self, other: &ContentRef) -> Self {
         Self { inputs: alongside(&self.inputs, other, false), ..self }
     }
 
-    /// Makes it known that its values need `pass`, which is over its own inputs.
+    /// Declares that the values depend on `pass`, which must be over this formula's inputs.
     pub fn after<V: Send + Sync + 'static>(self, pass: &Arc<Pass<V>>) -> Self {
         Self { inputs: pass.as_input(), ..self }
     }
@@ -73,7 +74,7 @@ impl<T: Real> Formula<T> {
         self
     }
 
-    /// `shape` has no more values than the present one.
+    /// Changes the shape. The new one must not have more values.
     pub fn reshaped(self, shape: impl Into<Box<[u64]>>) -> Self {
         Self { shape: shape.into(), ..self }
     }
@@ -86,7 +87,8 @@ impl<T: Real> Formula<T> {
         (self.compute)(first, count)
     }
 
-    /// `to` is castable. Reading a finite value that becomes infinite sets `overflow`.
+    /// Rounds the values to a tensor of dtype `to`, which must be castable. Reading a finite value
+    /// that becomes infinite sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Tensor {
         let count = self.count();
         let width = to.width() as usize;
@@ -98,8 +100,8 @@ impl<T: Real> Formula<T> {
         Tensor { spec: Spec::new(to, shape), content }
     }
 
-    /// DoRA widens each read to whole rows. If the edits under it cut those again, a chain of them
-    /// would double the cost of such a row at each step.
+    /// The batch size, rounded to whole rows. DoRA widens each read to whole rows, so if the edits
+    /// under it split a row again, each step of a chain would double that row's cost.
     fn batch_of_whole_rows(&self) -> usize {
         match self.shape.first().and_then(|&rows| self.count().checked_div(rows)) {
             Some(row @ 1..=LONGEST_ROW) => (self.batch / row as usize).max(1) * row as usize,
@@ -108,8 +110,8 @@ impl<T: Real> Formula<T> {
     }
 }
 
-/// Cuts a run of values, which begins with the `first` of a matrix, where its rows end. Each part
-/// comes with its row and its first column.
+/// Splits `values`, which start at index `first` of a matrix, at row boundaries. Yields each part
+/// with its row and its first column.
 pub(crate) fn by_rows<T>(
     mut first: u64,
     mut values: &mut [T],

@@ -1,7 +1,7 @@
-//! Content picked from other content by a list of places: Python's lists and masks.
+//! Gathering by a list of indices: Python's advanced indexing with lists and masks.
 //!
-//! The places of many runs are worked out at a time. Those that lie close together are fetched by
-//! one covering read, and the rest by a read each.
+//! Source offsets (places) are computed for many runs at a time. Runs that lie close together are
+//! fetched by one covering read, and the rest by a read each.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use super::strided::{Axis, take_run};
 use crate::error::Result;
 use crate::format::dtype::Spec;
 
-/// How many places are worked out at a time.
+/// How many source offsets are computed at a time.
 const WINDOW: u64 = 1 << 15;
 /// The most that one covering read fetches: a whole row of most matrices, since a list of columns
 /// can be in any order.
 const COVER: u64 = 4 << 20;
-/// What it costs to work out a place and to copy from it.
+/// The cost of computing one source offset and copying from it.
 const COST_OF_PLACE: u64 = 32;
 /// The most windows that the cost is estimated from.
 const SAMPLES: u64 = 16;
@@ -52,7 +52,7 @@ impl Tensor {
     }
 }
 
-/// An axis of the result, by what each step along it adds to a place.
+/// An axis of the result: evenly strided, or an explicit list of offsets.
 enum Level {
     Even(Axis),
     Listed(Arc<[i64]>),
@@ -76,24 +76,24 @@ impl Level {
 
 struct Gathered {
     source: ContentRef,
-    /// From a gap of this many bytes, another request costs less than reading through.
+    /// The gap in bytes beyond which another request is cheaper than reading through.
     far: u64,
     width: u64,
     levels: Vec<Level>,
-    /// The bytes that are adjacent in both source and result.
+    /// The length in bytes of a run, which is contiguous in both source and result.
     run: u64,
     runs: u64,
     cost_of_run: u64,
 }
 
-/// One read of the source, and the numbers of the places that it covers.
+/// One read of the source, and the range of the `places` list that it covers.
 struct Request {
     bytes: Range<u64>,
     places: Range<usize>,
 }
 
 impl Gathered {
-    /// The source's byte at which each of `runs` starts.
+    /// The source byte offset at which each of `runs` starts.
     fn places(&self, runs: Range<u64>) -> Vec<u64> {
         let count = (runs.end - runs.start) as usize;
         let mut places = Vec::with_capacity(count);
@@ -122,7 +122,7 @@ impl Gathered {
         places
     }
 
-    /// A request for each stretch of `places` that has no far jump in it.
+    /// Groups consecutive `places` that lie close together into one request each.
     fn stretches(&self, places: &[u64]) -> Vec<Request> {
         let mut stretches = Vec::new();
         let mut first = 0;
@@ -143,8 +143,8 @@ impl Gathered {
         stretches
     }
 
-    /// Places in disorder make many short stretches, so those are joined wherever one read of them
-    /// all costs less. They are tried all together, then by halves.
+    /// Plans the reads for `places`. Unsorted offsets give many short stretches, so those are
+    /// merged wherever one read costs less: first all together, then recursively by halves.
     fn requests(&self, places: &[u64]) -> Vec<Request> {
         let stretches = self.stretches(places);
         let mut requests = Vec::new();
@@ -202,7 +202,7 @@ impl Gathered {
     }
 }
 
-/// `block` has the source's bytes from `start` on.
+/// Copies the run at each of `places` to `out`. `block` holds the source from byte `start` on.
 fn pick(block: &[u8], start: u64, places: &[u64], out: &mut [u8], run: usize) {
     // Inlined with a constant length, each copy is a single move instead of a call.
     #[inline]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
-/// What stands between two commas.
+/// One comma-separated item of an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Item {
     At(i64),
@@ -50,7 +50,7 @@ fn item(text: &str) -> Option<Item> {
     })
 }
 
-/// Saturates, as Python does for the bounds of a slice.
+/// Parses an integer, saturating on overflow as Python does for the bounds of a slice.
 fn integer(text: &str) -> Option<i64> {
     let is_digits = text.trim_start_matches(['+', '-']).bytes().all(|byte| byte.is_ascii_digit());
     match text.parse::<i64>().map_err(|error| *error.kind()) {

@@ -1,7 +1,8 @@
-//! Deflated content, read at any offset.
+//! Random access to deflated content.
 //!
-//! A deflate stream can only be decoded from its start. So the decoder's state is kept at marks
-//! along the way, and wherever a read has just ended. A read goes on from the nearest before it.
+//! A deflate stream can only be decoded from its start. So the decoder's state is saved at regular
+//! marks, and wherever a read has just ended. A read resumes from the nearest saved state before
+//! its offset.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -18,15 +19,15 @@ use crate::storage::per_process::{PerProcess, lock};
 /// About how many marks an archive gets. Each takes 43 kB.
 const MARKS: u64 = 512;
 const LEAST_SPACING: u64 = 1 << 20;
-/// How many ends of reads an archive keeps.
+/// How many decoder states from the ends of recent reads an archive keeps.
 const RECENT: usize = 32;
 const INPUT: u64 = 64 << 10;
 
-/// What the streams of one archive share.
+/// The decoder cache that all deflate streams of one archive share.
 pub(crate) struct Inflater {
     spacing: u64,
     streams: AtomicUsize,
-    /// Each with the number of its stream.
+    /// The decoder states at the ends of recent reads, each with the number of its stream.
     recent: PerProcess<Mutex<VecDeque<(usize, Decoder)>>>,
 }
 
@@ -38,14 +39,14 @@ struct Decoder {
 }
 
 impl Inflater {
-    /// `total` is the size of all the streams, once inflated.
+    /// An inflater for streams whose uncompressed sizes add up to `total`.
     pub fn new(total: u64) -> Arc<Self> {
         let spacing = (total / MARKS).max(LEAST_SPACING);
         Arc::new(Self { spacing, streams: 0.into(), recent: PerProcess::new() })
     }
 
-    /// The `length` bytes that `deflated` holds. All that is inflated goes into `checksum`, even on
-    /// the way to a read's offset.
+    /// The `length` uncompressed bytes of `deflated`. Every inflated byte updates `checksum`, even
+    /// those skipped on the way to a read's offset.
     pub fn content(
         self: &Arc<Self>,
         deflated: ContentRef,
@@ -65,8 +66,8 @@ struct Inflated {
     deflated: ContentRef,
     length: u64,
     checksum: Arc<Checksum>,
-    /// One at each multiple of the spacing, as far as any read has gone. It is locked for a whole
-    /// read, so that the next one finds that read's end.
+    /// The decoder state at each multiple of the spacing, as far as any read has gone. The lock is
+    /// held for a whole read, so that the next read can resume where that one ended.
     marks: PerProcess<Mutex<Vec<Decoder>>>,
 }
 
@@ -83,7 +84,7 @@ impl Inflated {
         })
     }
 
-    /// Fills all of `out`. `input` has the bytes that follow those consumed, if any.
+    /// Inflates until `out` is full. `input` buffers compressed bytes that are not consumed yet.
     fn decode(&self, decoder: &mut Decoder, input: &mut Vec<u8>, out: &mut [u8]) -> Result<()> {
         let mut used = 0;
         let mut filled = 0;
@@ -108,7 +109,7 @@ impl Inflated {
         Ok(())
     }
 
-    /// About which deflated bytes a range comes from.
+    /// Estimates the offset and length of the compressed bytes behind a range.
     fn share(&self, offset: u64, length: u64) -> (u64, u64) {
         super::records::share_of(&*self.deflated, self.length, offset, length)
     }
@@ -140,7 +141,7 @@ impl Content for Inflated {
         let mut recent = lock(self.shared.recent.get());
         recent.truncate(RECENT - 1);
         recent.push_front((self.number, decoder));
-        // A read may have needed no more of the file, which could have changed all the same.
+        // A read may be served without touching the file, so check that the file is unchanged.
         drop(recent);
         self.deflated.check_unchanged()
     }

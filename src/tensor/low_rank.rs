@@ -1,4 +1,4 @@
-//! Adding the product of two thin matrices to a tensor.
+//! Low-rank updates (LoRA and DoRA): adding the product of two thin matrices to a tensor.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,10 +15,11 @@ use super::pass::Pass;
 use super::real::Real;
 use crate::error::Result;
 
-/// The matrix crate rearranges the right factor on every call, so a call should have many rows. With
-/// more values than this, the allocator gives their memory back to the kernel after each batch.
+/// The values in a batch. `matrixmultiply` repacks the right factor on every call, so a call should
+/// have many rows. With more values than this, the allocator returns their memory to the kernel
+/// after each batch.
 const BATCH: usize = 1 << 17;
-/// It computes this many rows at once, and takes far longer over fewer.
+/// The rows that `matrixmultiply` computes at once. It is far slower with fewer.
 const TILE: usize = 16;
 /// The columns in a call: few enough that the product stays in a core's cache until it is added.
 const STRIP: usize = 512;
@@ -26,12 +27,13 @@ const STRIP: usize = 512;
 /// part would be widened to the row again.
 const LONG_ROW: u64 = 256 << 10;
 
-/// What is added to a tensor, which is taken as a matrix with its first axis for rows.
+/// A low-rank update, `scale * left * right`. The tensor that it is added to is treated as a matrix
+/// whose rows are its first axis.
 #[derive(Clone)]
 pub(crate) struct Update {
-    /// [rows, rank], and not empty.
+    /// The left factor, of shape `[rows, rank]`. Not empty.
     pub left: Tensor,
-    /// [rank, columns], and not empty.
+    /// The right factor, of shape `[rank, columns]`. Not empty.
     pub right: Tensor,
     pub scale: f64,
     pub magnitudes: Option<Magnitudes>,
@@ -45,7 +47,8 @@ pub(crate) struct Magnitudes {
 }
 
 impl Update {
-    /// Reading a value that is finite in `values` and not in the result sets `overflow`.
+    /// Adds this update to `values`. Reading a value that was finite and no longer is sets
+    /// `overflow`.
     pub fn added_to<T: Real>(&self, values: Formula<T>, overflow: &Arc<AtomicBool>) -> Formula<T> {
         let flag = overflow.clone();
         let update = self.clone();
@@ -99,8 +102,8 @@ impl Update {
     }
 }
 
-/// Some columns of `left` times `right`. The crate sums each value's terms in one order, wherever
-/// the value lies in a call, as long as it is not asked to scale or add as well.
+/// The `wanted` columns of `left` times `right`. Results do not depend on the range:
+/// `matrixmultiply` sums each value's terms in a fixed order, unless it also scales or adds.
 fn product<T: Real>(left: &[T], right: &[T], rank: usize, wanted: Range<usize>) -> Vec<T> {
     let height = left.len() / rank;
     let width = wanted.len();
@@ -133,7 +136,7 @@ fn add_scaled<T: Real>(values: &mut [T], products: &[T], scale: T) {
     }
 }
 
-/// Any value needs the whole of its row.
+/// Rescales each row to its DoRA magnitude. Every read is widened to whole rows, for their norms.
 fn with_row_norms<T: Real>(
     values: Formula<T>,
     columns: u64,
@@ -178,7 +181,8 @@ fn add_squares<T: Real>(sums: &mut [f64], values: &[T]) {
     }
 }
 
-/// For columns, and for rows that are too long to be read whole for each value.
+/// Rescales to the DoRA magnitudes, with norms from one pass over the tensor. Used for columns, and
+/// for rows that are too long to read whole for each value.
 fn with_norms_by_pass<T: Real>(
     values: Formula<T>,
     columns: u64,

@@ -12,30 +12,30 @@ use crate::storage::per_process::{PerProcess, lock};
 const BUDGET: u64 = 32 << 20;
 /// The most that the budget grows by.
 const MAX_GROWTH: u64 = 224 << 20;
-/// This many results stay, whatever their size.
+/// The cache keeps at least this many entries, whatever their size.
 const MIN_ENTRIES: usize = 4;
-/// Each is found by looking through them all.
+/// The most entries. It is small because lookup is a linear search.
 const MAX_ENTRIES: usize = 128;
 
-/// A cache's number, and a result's.
+/// The id of an `LruCache`, and the number of a result within it.
 type Key = (u64, u64);
-/// Empty until its first user has filled it, for which any others wait.
+/// A cached value. It is empty until its first user fills it, and other users wait on the lock.
 type Slot = Arc<Mutex<Option<Arc<dyn Any + Send + Sync>>>>;
 
 struct Cached {
     key: Key,
     bytes: u64,
-    /// The number of the last lookup that wanted it.
+    /// The sequence number of the last lookup of this entry.
     used: u64,
     slot: Slot,
 }
 
-/// A chain of edits goes round its results once for each batch. If they did not all fit, each would
-/// be evicted just before it was needed. So the budget grows when that happens, and shrinks again as
-/// reads move on to new results.
+/// The process-wide cache, with an adaptive budget. A chain of edits cycles through its results for
+/// each batch, so if they did not all fit, each would be evicted just before its next use. The
+/// budget grows when that happens, and shrinks as reads move on to new results.
 #[derive(Default)]
 struct Shared {
-    /// The last one was used last.
+    /// The entries, from least to most recently used.
     entries: Vec<Cached>,
     /// The keys that were evicted last, each with when it had been used.
     evicted: VecDeque<(Key, u64)>,
@@ -79,7 +79,7 @@ impl Shared {
     }
 }
 
-/// Numbered results of one computation.
+/// One computation's handle on the shared cache. Dropping it removes that computation's results.
 pub(crate) struct LruCache(u64);
 
 impl LruCache {
@@ -92,7 +92,8 @@ impl LruCache {
         lock(SHARED.get()).entries.iter().rev().any(|entry| entry.key == (self.0, number))
     }
 
-    /// What `make` gives now or gave earlier, which takes `bytes`. A failure is not cached.
+    /// Returns the cached result `number`, or computes it with `make`. `bytes` is its size. A
+    /// failure is not cached.
     pub fn get<T: Any + Send + Sync>(
         &self,
         number: u64,

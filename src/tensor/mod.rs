@@ -40,12 +40,12 @@ use crate::text::quoted;
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) spec: Spec,
-    /// Exactly as long as `spec` needs.
+    /// The data, exactly as long as `spec` requires.
     pub(crate) content: ContentRef,
 }
 
 impl Tensor {
-    /// How many values they have in all.
+    /// The total number of elements in `tensors`.
     pub(crate) fn count_values<'a>(tensors: impl Iterator<Item = &'a Self>) -> u64 {
         let count = |tensor: &Self| tensor.shape().iter().copied().fold(1, u64::saturating_mul);
         tensors.map(count).fold(0, u64::saturating_add)
@@ -63,7 +63,7 @@ impl Tensor {
         &self.spec.shape
     }
 
-    /// The length of its data.
+    /// The length of the data in bytes.
     #[must_use]
     pub fn nbytes(&self) -> u64 {
         self.content.len()
@@ -84,7 +84,7 @@ impl Tensor {
             && (Arc::ptr_eq(&self.content, &other.content) || self.nbytes() == 0 || is_same_run())
     }
 
-    /// The same bytes, which are exactly as many as `dtype` and `shape` take.
+    /// Reinterprets the bytes as `dtype` and `shape`, which must need exactly as many.
     pub(crate) fn viewed(&self, dtype: Dtype, shape: &[u64]) -> Self {
         Self { spec: Spec::new(dtype, shape), content: self.content.clone() }
     }

@@ -1,4 +1,4 @@
-//! F4 with a byte for each element, so that any of them can be picked.
+//! Unpacking F4 to one byte for each element, so that any can be indexed, and packing it again.
 
 use super::Tensor;
 use super::records::records;
@@ -7,7 +7,7 @@ use crate::format::dtype::{Dtype, Spec};
 use crate::format::small_floats::unpack_f4;
 
 impl Tensor {
-    /// The elements of a tensor that has less than a byte for each, as U8.
+    /// Unpacks F4 to U8, with one code in each byte.
     pub(crate) fn unpacked(&self) -> Result<Self> {
         self.check_has_values()?;
         let pairs = self.content.clone();
@@ -21,7 +21,7 @@ impl Tensor {
         Ok(Self { spec: Spec::new(Dtype::U8, self.shape()), content })
     }
 
-    /// The reverse: U8 as F4.
+    /// Packs U8 codes into F4, two to a byte.
     pub(crate) fn packed(&self) -> Result<Self> {
         let spec = Spec::new(Dtype::F4, self.shape());
         let codes = self.content.clone();

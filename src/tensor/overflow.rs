@@ -1,7 +1,7 @@
-//! Noticing that arithmetic has turned a finite value into an infinity or NaN.
+//! Detecting that arithmetic has changed a finite value into an infinity or NaN.
 //!
-//! The values from before have to be at hand. Reading them again would double the cost with each edit
-//! in a chain.
+//! The check uses the old values while they are in memory. Reading them again would double the cost
+//! with each edit in a chain.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

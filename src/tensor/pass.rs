@@ -19,7 +19,7 @@ pub(crate) struct Pass<T> {
     source: ContentRef,
     compute: Compute<T>,
     value: OnceBox<T>,
-    /// Held by the one thread that computes it.
+    /// Held by the thread that is computing the value.
     computing: PerProcess<Mutex<()>>,
 }
 
@@ -49,7 +49,7 @@ impl<T: Send + Sync + 'static> Pass<T> {
             if let Some(value) = self.value.get() {
                 return Ok(value);
             }
-            // A thread that waited on the lock could not be interrupted.
+            // Poll the lock, since a thread that blocked on it could not be interrupted.
             let turn = self.computing.get().try_lock();
             if !matches!(turn, Err(TryLockError::WouldBlock)) {
                 return self.value.get_or_try_init(|| (self.compute)(progress).map(Box::new));
@@ -59,7 +59,7 @@ impl<T: Send + Sync + 'static> Pass<T> {
         }
     }
 
-    /// Its source, for a computation that reads both that and this value.
+    /// The source as an input that also declares this pass, for a computation that needs both.
     pub fn as_input(self: &Arc<Self>) -> ContentRef {
         self.clone()
     }
@@ -99,7 +99,7 @@ impl<T: Send + Sync + 'static> Content for Pass<T> {
 }
 
 impl dyn Content + '_ {
-    /// Makes the passes that reading a range needs, in a way that can be followed and stopped.
+    /// Runs the passes that reading a range needs, with progress reports and cancellation.
     pub fn prepare(&self, offset: u64, length: u64, progress: Progress<'_>) -> Result<()> {
         let mut runner = Runner { progress, result: Ok(()) };
         self.visit_inputs(offset, length, &mut runner);

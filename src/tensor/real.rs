@@ -1,4 +1,4 @@
-//! The two floats that arithmetic is done in, and their rounding to a dtype: once, to nearest even.
+//! Arithmetic in `f32` or `f64`, and rounding the result once to a dtype, to nearest even.
 
 use std::ops::{Add, Mul};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,7 +16,8 @@ use crate::format::dtype::Dtype::{self, BF16, F16, F32, F64};
 const LEAST_OVER_F16: f32 = 65520.0;
 const LEAST_OVER_BF16: f32 = f32::from_bits(0x7F7F_8000);
 
-/// As `matrixmultiply` has it: three sizes, then a factor or a matrix with its strides.
+/// The signature of `matrixmultiply`'s GEMM: m, k, n, alpha, A, B, beta and C, where each matrix is
+/// a pointer and two strides.
 #[rustfmt::skip]
 type Multiply<T> = unsafe fn(
     usize, usize, usize,
@@ -34,7 +35,7 @@ pub(crate) trait Real:
 
     fn is_finite(self) -> bool;
 
-    /// `count` of a tensor's values, from the `first`.
+    /// Reads `count` of a tensor's values from index `first`.
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>>;
 
     /// Stores `values` as `to`. A finite value that becomes infinite sets `overflow`.
@@ -131,8 +132,8 @@ fn watch(flag: Option<&AtomicBool>, has_overflowed: impl Fn() -> bool) {
     }
 }
 
-/// Keeps, in the last bit, that something was cut off. Rounding that to a narrower float then gives
-/// what rounding the double itself would.
+/// Converts `f64` to `f32` with round-to-odd: the last bit records that the result is inexact.
+/// Rounding that to a narrower float gives the same result as rounding the `f64` directly.
 #[multiversion(targets("x86_64+avx2"))]
 fn rounded_to_odd(doubles: &[f64]) -> Vec<f32> {
     let mut singles = vec![0.0; doubles.len()];
@@ -169,7 +170,7 @@ fn to_doubles(singles: &[f32], out: &mut [u8]) {
     }
 }
 
-// `half` has these too, but with branches that keep its loops from being vectorised.
+// `half` has this conversion too, but with branches that keep its loop from being vectorised.
 #[multiversion(targets("x86_64+avx2"))]
 fn to_bf16(singles: &[f32], out: &mut [u8]) {
     for (out, single) in out.as_chunks_mut().0.iter_mut().zip(singles) {

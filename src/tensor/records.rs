@@ -8,7 +8,8 @@ use crate::error::Result;
 /// How many records are made at a time: few enough that their inputs stay in a core's cache.
 pub(super) const BATCH: usize = 1 << 15;
 
-/// Reads as `main` does, for a reader that needs `other` too: in step with it, or else whole.
+/// Content that reads as `main`, and declares `other` as a second input. A read needs the
+/// proportional range of `other` if `is_in_step`, and otherwise all of it.
 pub(crate) fn alongside(main: &ContentRef, other: &ContentRef, is_in_step: bool) -> ContentRef {
     Arc::new(Alongside { main: main.clone(), other: other.clone(), is_in_step })
 }
@@ -30,7 +31,7 @@ impl Content for Alongside {
 
     fn cost(&self, offset: u64, length: u64) -> u64 {
         let main = self.main.cost(offset, length);
-        // One that is needed whole is read once, and no shorter read would make it cheaper.
+        // An input that is needed whole is read once, so a shorter read would not save its cost.
         if !self.is_in_step {
             return main;
         }
@@ -46,14 +47,14 @@ impl Content for Alongside {
     }
 }
 
-/// About which offset and length of `source` correspond to a range of `whole` bytes.
+/// Maps a range of `whole` bytes proportionally onto `source`, as an offset and a length.
 pub(super) fn share_of(source: &dyn Content, whole: u64, offset: u64, length: u64) -> (u64, u64) {
     let scaled = |at| (u128::from(at) * u128::from(source.len()) / u128::from(whole.max(1))) as u64;
     (scaled(offset), scaled(offset + length) - scaled(offset))
 }
 
-/// `count` records of `width` bytes, each made from an equal share of `source`. `fill` writes whole
-/// records, from the one it is given.
+/// Content of `count` records of `width` bytes, each computed from an equal share of `source`.
+/// `fill` writes whole records, starting at the index that it is given.
 pub(crate) fn records(
     source: ContentRef,
     count: u64,
@@ -63,7 +64,7 @@ pub(crate) fn records(
     in_batches(source, count, width, BATCH, fill)
 }
 
-/// The same. No call of `fill` goes past a multiple of `batch`.
+/// As [`records`], but no call of `fill` crosses a multiple of `batch` records.
 pub(super) fn in_batches(
     source: ContentRef,
     count: u64,

@@ -27,7 +27,7 @@ impl Tensor {
         self.select(&index::parse(index)?)?.sliced_from(self)
     }
 
-    /// The same from parsed items, and not counted as a step.
+    /// Slices by parsed index items, without adding a step to the chain of edits.
     pub(crate) fn select(&self, items: &[Item]) -> Result<Self> {
         let mut shape = Vec::new();
         let mut selections = Vec::new();
@@ -63,7 +63,8 @@ impl Tensor {
         Ok(Self { spec, content: part.permuted(&order).content })
     }
 
-    /// No selection is empty, so every product here is at most the tensor's element count.
+    /// The content that `selections` pick, one for each axis. No selection may be empty, which
+    /// keeps every product here within the tensor's element count.
     fn selected(&self, selections: &[Selection]) -> Result<ContentRef> {
         let mut first = 0;
         let mut stride = 1;
@@ -93,7 +94,7 @@ impl Tensor {
     }
 }
 
-/// `items` with one for every axis.
+/// Pads `items` with full ranges, at the ellipsis or the end, until every axis has an item.
 fn expand(items: &[Item], rank: usize) -> Result<Vec<Item>> {
     let given =
         items.iter().filter(|item| matches!(item, Item::At(_) | Item::Range { .. })).count();

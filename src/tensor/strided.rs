@@ -39,7 +39,7 @@ pub(crate) fn elements(
     Some(bytes(source, dtype.bytes_of(first)?, axes))
 }
 
-/// Takes off the innermost axes that are adjacent in the source, and gives their length.
+/// Removes the innermost axes that are contiguous in the source, and returns their total length.
 pub(crate) fn take_run(axes: &mut Vec<Axis>) -> u64 {
     axes.retain(|axis| axis.count > 1);
     let mut run = 1;
@@ -76,10 +76,10 @@ struct StridedAxis {
 
 struct Strided {
     source: ContentRef,
-    /// From a gap of this many bytes, another request costs less than reading through.
+    /// The gap in bytes beyond which another request is cheaper than reading through.
     far: u64,
     start: u64,
-    /// The bytes that are adjacent in both source and result.
+    /// The length in bytes of a run, which is contiguous in both source and result.
     run: u64,
     steps: Vec<StridedAxis>,
     length: u64,
@@ -129,7 +129,8 @@ impl Content for Strided {
     }
 }
 
-/// A box that is turned to walk the source forwards. With no steps, it is one run or less.
+/// A rectangular part of a read, with its axes flipped and sorted to walk the source forwards. With
+/// no steps, it is one run or less.
 struct Region {
     from: i64,
     to: i64,
@@ -173,7 +174,7 @@ impl Strided {
         Region { from, to, steps, length }
     }
 
-    /// The bytes of source that `steps` cover, if no gap in them is far.
+    /// The length of source that `steps` span, or `None` if a gap is too large to read through.
     fn dense_span(&self, steps: &[StridedAxis]) -> Option<u64> {
         steps.iter().rev().try_fold(self.run, |span, step| {
             (step.from as u64 <= span + self.far)

@@ -1,7 +1,7 @@
 //! Weighted sums of tensors.
 //!
-//! They are made in F64 whatever the dtypes. In F32, a tensor that every term has alike would not
-//! come out as it went in, and the mean of masks near the largest float would overflow.
+//! They are computed in F64 whatever the dtypes. In F32, the mean of identical tensors would differ
+//! from them, and the mean of masks near the largest float would overflow.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,23 +17,24 @@ use super::records::alongside;
 use crate::error::Result;
 use crate::format::dtype::Dtype;
 
-/// Few enough doubles for a core's cache.
+/// The values in a batch: few enough `f64`s to fit a core's cache.
 const BATCH: usize = 1 << 14;
 
 /// A tensor, and what it is multiplied by.
 pub(crate) type Term = (Tensor, f64);
 
-/// The sum of some terms over a divisor. They hold floats, and have one shape.
+/// A weighted sum of float tensors of one shape, divided by `divisor`.
 pub(crate) struct WeightedSum {
-    /// The tensor that the sum replaces. With a factor of zero it is left out, since zero times an
-    /// infinity would be NaN. There are then some others.
+    /// The term for the tensor that the sum replaces. If its factor is zero it is left out, since
+    /// zero times infinity is NaN, and `others` must then not be empty.
     pub own: Term,
     pub others: Vec<Term>,
     pub divisor: f64,
 }
 
 impl WeightedSum {
-    /// Reading a value that is finite in its own tensor and not in the result sets `overflow`.
+    /// The sum as a tensor of dtype `to`. Reading a value that is finite in `own` and not in the
+    /// result sets `overflow`.
     pub fn rounded(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
         let (tensors, factors): (Vec<_>, Vec<_>) =
             [self.own].into_iter().chain(self.others).unzip();
@@ -57,12 +58,12 @@ impl WeightedSum {
         sum.in_batches_of(BATCH).rounded(to, Some(overflow)).edited_after(steps)
     }
 
-    /// `T` holds the values of its own tensor.
+    /// Computes `count` sums from index `first`. `T` must hold the values of `own` exactly.
     fn read<T: Real>(&self, first: u64, count: usize, overflow: &AtomicBool) -> Result<Vec<f64>> {
         let (own, factor) = &self.own;
         let read_own = || T::read(own, first, count);
         let old = (*factor != 0.0).then(read_own).transpose()?;
-        // Adding anything to a negative zero leaves it as it is, even another zero.
+        // Negative zero is the additive identity: starting from it keeps the sign of a zero.
         let mut sums = vec![-0.0; count];
         if let Some(old) = &old {
             add_values(&mut sums, old, *factor);
@@ -78,8 +79,8 @@ impl WeightedSum {
     }
 }
 
-/// Content that stands for reading all of these together. It is a balanced tree, so that a mean of
-/// thousands takes no more of the stack than one of a few.
+/// Combines `contents` into one input that stands for reading them all. It is a balanced tree, so
+/// that a mean of thousands of tensors needs little stack.
 fn in_step(contents: &[&ContentRef]) -> ContentRef {
     match contents.split_at(contents.len() / 2) {
         ([], only) => only[0].clone(),

@@ -1,7 +1,7 @@
 //! Reading a transpose in tiles.
 //!
-//! Any run of its rows takes a read for each column. A tile has long runs both where it is stored
-//! and where it goes, so a writer that can take them in any order reads and writes each byte once.
+//! Reading rows in order takes one read for each column. A tile has long runs in both the source
+//! and the result, so a writer that accepts any order reads and writes each byte once.
 
 use super::content::{ContentRef, Transpose};
 use super::strided::{self, Axis};
@@ -11,12 +11,12 @@ use crate::error::Result;
 pub(crate) const TILE: u64 = 16 << 20;
 /// About how much of a tile is read at a time: little enough to stay in a core's cache.
 const BAND: u64 = 256 << 10;
-/// The side of the squares that are transposed one at a time. A row of one is a line of that cache.
+/// The side of the squares that are transposed one at a time. A square's row is about a cache line.
 const SQUARE: usize = 16;
 /// The matrices of a batch are read one at a time if each has this many elements in a tile.
 const MATRIX: u64 = 4096;
 
-/// The position in an array of `shape` of the element that is `number` in row-major order.
+/// Converts the flat row-major index `number` to an index for each axis of `shape`.
 pub(super) fn position(mut number: u64, shape: &[u64]) -> Vec<u64> {
     let mut position = vec![0; shape.len()];
     for (at, size) in position.iter_mut().zip(shape).rev() {
@@ -29,7 +29,7 @@ fn dot(indices: &[u64], strides: &[u64]) -> u64 {
     indices.iter().zip(strides).map(|(index, stride)| index * stride).sum()
 }
 
-/// How much of each axis, from the fastest, makes a run of `run` elements.
+/// The extent along each axis, fastest first, that gives a contiguous run of `run` elements.
 fn extents_for(run: u64, sizes: impl Iterator<Item = u64>) -> Vec<u64> {
     let take =
         |left: &mut u64, size: u64| Some(size.min(std::mem::replace(left, left.div_ceil(size))));
@@ -42,14 +42,14 @@ impl Transpose {
         self.stored.len() / self.shape.iter().product::<u64>()
     }
 
-    /// Its axes, from the one that is fastest where it is stored.
+    /// The axes in storage order, fastest first.
     fn axes_as_stored(&self) -> Vec<usize> {
         let mut axes: Vec<_> = (0..self.shape.len()).collect();
         axes.sort_by_key(|&axis| std::cmp::Reverse(self.order[axis]));
         axes
     }
 
-    /// The stored bytes between neighbours along each axis.
+    /// The stride in bytes of each axis in `stored`.
     fn strides(&self) -> Vec<u64> {
         let mut strides = vec![0; self.shape.len()];
         let mut stride = self.width();
@@ -87,8 +87,8 @@ impl Transpose {
         runs.map(with_runs_of).find(fits).unwrap_or_else(|| with_runs_of(1))
     }
 
-    /// Gives `put` every byte of the array once, in runs, each with its offset. Using one `buffer`
-    /// for many arrays saves getting fresh memory for each.
+    /// Calls `put` with every run of the array and its offset, tile by tile. Reusing one `buffer`
+    /// for many arrays saves allocations.
     pub fn in_tiles(
         &self,
         buffer: &mut Vec<u8>,
@@ -150,7 +150,7 @@ impl Transpose {
                 axes().map(|axis| tile[axis].min(shape[axis] - corner[axis])).collect();
             let bytes = &mut buffer[..(extents.iter().product::<u64>() * width) as usize];
             self.read_tile(&corner, &extents, bytes)?;
-            // A run goes on through the last axes that the tile has whole, and one more.
+            // A run spans the trailing axes that the tile covers fully, and one more axis.
             let cut = axes().rfind(|&axis| extents[axis] < shape[axis]).unwrap_or(0);
             let length: u64 = extents[cut..].iter().product();
             for (run, number) in bytes.chunks((length * width) as usize).zip(0..) {

@@ -1,8 +1,8 @@
 //! Transposes: tensors whose axes are stored in another order.
 //!
-//! A slice, a cast or a transpose of one is again one, so that a writer can take it in tiles.
-//! Anything else reads it in order. Each row would then take a read for each column, so many rows
-//! are transposed at once, as a band, and cached for the reads that follow.
+//! A slice, cast or transpose of a transpose is still a transpose, so that a writer can copy it in
+//! tiles. Other readers go in order, where each row would take one read for each column. So many
+//! rows are transposed at once, as a band, and cached for the reads that follow.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,21 +14,21 @@ use super::tiles::position;
 use crate::error::Result;
 use crate::format::dtype::Spec;
 
-/// The fewest and the most bytes that a band is given.
+/// The bounds on a band's size in bytes.
 const BAND: Range<u64> = 4 << 20..16 << 20;
-/// Between those, a band is as large as makes its stored runs this long.
+/// Within those bounds, a band is sized so that its stored runs are this many bytes long.
 const RUN: u64 = 512;
-/// A part of a row that is shorter than this is read by itself.
+/// A partial row of fewer bytes than this is read directly, without making a band.
 const SHORT: u64 = 256;
 
-/// The elements of these tensors are whole bytes.
+/// These methods need a dtype whose elements are whole bytes.
 impl Tensor {
-    /// With its axes reversed, as NumPy's `.T`.
+    /// Reverses the axes, like NumPy's `.T`.
     pub(crate) fn transposed(&self) -> Self {
         self.permuted(&(0..self.shape().len()).rev().collect::<Vec<_>>())
     }
 
-    /// With its last two axes swapped, as NumPy's `.mT`. It has that many.
+    /// Swaps the last two axes, like NumPy's `.mT`. The tensor must have at least two.
     pub(crate) fn matrix_transposed(&self) -> Self {
         let rank = self.shape().len();
         let mut order: Vec<_> = (0..rank).collect();
@@ -54,8 +54,8 @@ impl Tensor {
         Self { spec: Spec::new(self.dtype(), shape), content }
     }
 
-    /// If it is a transpose, the tensor as it is stored and the order that permutes that into this
-    /// one. Both leave out the axes of size 1.
+    /// If this tensor is a transpose, returns the tensor as stored and the permutation that gives
+    /// this one. Both leave out axes of size 1.
     pub(super) fn as_transpose(&self) -> Option<(Self, Box<[usize]>)> {
         let (_, Transpose { stored, shape, order }) = self.content.transposes().pop()?;
         if stored.len() != self.nbytes() || shape != long_sizes(self.shape()) {
@@ -68,8 +68,8 @@ impl Tensor {
         Some((Self { spec: Spec::new(self.dtype(), stored_shape), content: stored }, order))
     }
 
-    /// Applies `compute`, which works value by value, to `inputs` of one shape. If all are the same
-    /// transpose, it is given them as they are stored, and the result is a transpose too.
+    /// Applies the elementwise function `compute` to `inputs` of one shape. If all are transposes
+    /// with the same permutation, it runs on their stored forms, and the result is a transpose too.
     pub(crate) fn elementwise(inputs: Vec<Self>, compute: impl FnOnce(Vec<Self>) -> Self) -> Self {
         let transposes: Option<Vec<_>> = inputs.iter().map(Self::as_transpose).collect();
         let (stored, orders): (Vec<_>, Vec<_>) = transposes.into_iter().flatten().unzip();
@@ -92,13 +92,14 @@ struct Banded {
     transpose: Transpose,
     /// The same bytes, read without bands.
     direct: ContentRef,
-    /// A band has one index of each axis before this one, some of this, and all of those after.
+    /// The axis along which bands are cut. A band has one index of each earlier axis, a range of
+    /// this axis, and all of each later one.
     cut: usize,
-    /// The bytes in one index of that axis.
+    /// The bytes in one index of the axis `cut`.
     row: u64,
-    /// How many of those make a band. Zero if bands would not make the stored runs any longer.
+    /// The rows in a band. Zero if bands would not make the stored runs any longer.
     rows_in_band: u64,
-    /// By the offset at which each starts.
+    /// The cached bands, keyed by start offset.
     bands: LruCache,
 }
 
@@ -117,7 +118,7 @@ impl Banded {
         Self { transpose, direct, cut, row, rows_in_band, bands: LruCache::new() }
     }
 
-    /// The bytes of the band that has `offset`.
+    /// The byte range of the band that contains `offset`.
     fn band_at(&self, offset: u64) -> Range<u64> {
         let block = self.transpose.shape[self.cut] * self.row;
         let length = self.rows_in_band * self.row;
@@ -137,7 +138,7 @@ impl Banded {
         Ok(bytes)
     }
 
-    /// Whether such a read would make a band that is not there yet.
+    /// Whether a read of `length` bytes justifies computing a band that is not cached.
     fn is_worth_a_band(&self, length: u64) -> bool {
         self.rows_in_band > 0 && length >= SHORT.min(self.row)
     }

@@ -23,7 +23,7 @@ impl Dtype {
         matches!(self.number_kind(), NumberKind::Boolean | NumberKind::Integer)
     }
 
-    /// Whether an f32 holds each of its values exactly.
+    /// Whether an `f32` holds every value of this dtype exactly.
     pub(crate) fn fits_f32(self) -> bool {
         self.bits() <= 16 || self == F32
     }
@@ -34,7 +34,7 @@ impl Dtype {
     }
 }
 
-/// Each reads `count` elements from the `first`.
+/// Each reading method returns `count` elements from index `first`.
 impl Tensor {
     pub(crate) fn check_has_values(&self) -> Result<()> {
         if self.dtype().has_values() {
@@ -48,7 +48,7 @@ impl Tensor {
         Error::invalid(format!("{} cannot be read as {what}", self.dtype()))
     }
 
-    /// As they are stored, where a `T` is one element.
+    /// Reads elements without conversion. `T` must have the size of one element.
     pub(crate) fn stored<T: Pod>(&self, first: u64, count: usize) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); count];
         self.content.read_at(first * size_of::<T>() as u64, cast_slice_mut(&mut values))?;
@@ -59,7 +59,8 @@ impl Tensor {
         Ok(self.stored(first, count)?.into_iter().map(map).collect())
     }
 
-    /// For a dtype that [fits](Dtype::fits_f32) and [has values](Dtype::has_values).
+    /// Reads values as `f32`. The dtype must [fit](Dtype::fits_f32) and [have
+    /// values](Dtype::has_values).
     pub(crate) fn read_f32(&self, first: u64, count: usize) -> Result<Vec<f32>> {
         match self.dtype() {
             F32 => self.stored(first, count),
@@ -89,7 +90,8 @@ impl Tensor {
         }
     }
 
-    /// A complex number gives its magnitude, and a 64-bit integer may be rounded.
+    /// Reads values as `f64`. A complex number gives its magnitude, and a 64-bit integer may be
+    /// rounded.
     pub(crate) fn read_f64(&self, first: u64, count: usize) -> Result<Vec<f64>> {
         match self.dtype() {
             F64 => self.stored(first, count),
@@ -118,7 +120,7 @@ impl Tensor {
         }
     }
 
-    /// For an integer dtype.
+    /// Reads values exactly as `i128`. Fails unless the dtype is an integer or boolean.
     pub(crate) fn read_integers(&self, first: u64, count: usize) -> Result<Vec<i128>> {
         if self.dtype() == U64 {
             self.mapped::<u64, _>(first, count, i128::from)
@@ -131,7 +133,7 @@ impl Tensor {
         }
     }
 
-    /// Real and imaginary parts.
+    /// Reads values as real and imaginary parts. A real dtype has zero imaginary parts.
     pub(crate) fn read_complex(&self, first: u64, count: usize) -> Result<Vec<[f64; 2]>> {
         if self.dtype() == C64 {
             return self.mapped(first, count, |parts: [f32; 2]| parts.map(f64::from));

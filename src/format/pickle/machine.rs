@@ -1,13 +1,14 @@
-//! The opcodes of a pickle, of protocols 2 to 5, and those older ones that they still use.
+//! The pickle stack machine, for protocols 2 to 5 and the older opcodes that they still use.
 
 use super::object::{Call, Id, Object, Pickle};
 use crate::error::{Defect, Unusable};
 use crate::format::cursor::Cursor;
 
 const MAX_OBJECTS: usize = 8_000_000;
-/// References take far less memory than objects.
+/// The most stack pushes. It is higher since references take far less memory than objects.
 const MAX_PUSHES: usize = 4 * MAX_OBJECTS;
-/// The objects that are shared by all their uses, after `None`. Then come the numbers to 255.
+/// The ids of the preallocated singletons, which follow `None`. The integers 0 to 255 start at
+/// `ZERO`.
 const FALSE: Id = 1;
 const TRUE: Id = 2;
 const EMPTY_TUPLE: Id = 3;
@@ -85,7 +86,7 @@ impl Machine<'_, '_> {
         self.push(id)
     }
 
-    /// The opcodes that make no new object.
+    /// Runs an opcode that makes no new object.
     fn rearrange(&mut self, opcode: u8) -> OpcodeResult {
         match opcode {
             0x80 => match self.cursor.number(1)? {
@@ -140,7 +141,7 @@ impl Machine<'_, '_> {
         self.count_push()
     }
 
-    /// Nothing below the last mark can be taken.
+    /// The stack height at the last mark. Nothing below it can be popped.
     fn floor(&self) -> usize {
         self.marks.last().map_or(0, |&height| height as usize)
     }
@@ -215,7 +216,7 @@ impl Machine<'_, '_> {
         else {
             return Err(self.cursor.damage("a class has no name"));
         };
-        // It is the only object that copies others, so each of its bytes counts as a reference.
+        // Only this object copies other objects' text, so charge each byte against the push limit.
         self.pushes += module.len() + name.len();
         Ok(Object::Global(format!("{module}.{name}").into()))
     }
@@ -232,7 +233,7 @@ impl Machine<'_, '_> {
                 let (&class, arguments) = all.split_first().ok_or_else(|| self.underflow())?;
                 (class, self.add(Object::Sequence(arguments.into()))?)
             }
-            // Its keyword arguments are taken for one more.
+            // `NEWOBJ_EX`: the keyword arguments are recorded as one more argument.
             0x92 => {
                 let keywords = self.pop()?;
                 let positional = self.pop()?;
@@ -295,12 +296,12 @@ fn text(bytes: &[u8]) -> Object {
     Object::Text(String::from_utf8_lossy(bytes).into())
 }
 
-/// Python 2 used one type for text and for bytes.
+/// Decodes a Python 2 `str`, which served for both text and bytes: text if it is valid UTF-8.
 fn old_string(bytes: &[u8]) -> Object {
     str::from_utf8(bytes).map_or_else(|_| Object::Bytes(bytes.into()), |it| Object::Text(it.into()))
 }
 
-/// From two's complement, little-endian.
+/// Decodes a little-endian two's complement integer.
 fn integer(bytes: &[u8]) -> Object {
     if bytes.len() > size_of::<i128>() {
         return Object::LongInteger(long_integer(bytes).into());
@@ -312,7 +313,8 @@ fn integer(bytes: &[u8]) -> Object {
         .map_or_else(|_| Object::LongInteger(number.to_string().into()), Object::Integer)
 }
 
-/// NumPy's random generators have states that need all of 128 bits, and then a byte for the sign.
+/// The JSON of an integer of more than 16 bytes. An unsigned 128-bit value with a sign byte, as in
+/// NumPy's random generator states, is decimal. Any other is a hexadecimal string.
 fn long_integer(bytes: &[u8]) -> String {
     if let Some((low, [0])) = bytes.split_first_chunk() {
         return u128::from_le_bytes(*low).to_string();

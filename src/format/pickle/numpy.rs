@@ -13,9 +13,9 @@ pub(crate) enum Array {
         is_fortran_order: bool,
         data: Id,
     },
-    /// One that a checkpoint cannot hold, with what kind it is.
+    /// An array that a checkpoint cannot hold, with a description for messages.
     Unusable(String),
-    /// Python's objects, in this sequence.
+    /// An array of Python objects, with the id of the sequence that holds them.
     Objects(Id),
 }
 
@@ -24,7 +24,7 @@ fn own_name(name: &str) -> Option<&str> {
     name.strip_prefix("numpy.")?.rsplit('.').next()
 }
 
-/// Its code, such as `f4`, and whether it is big-endian.
+/// A NumPy dtype's type code, such as `f4`, and whether it is big-endian.
 fn dtype_of(pickle: &Pickle, id: Id) -> Option<(&str, bool)> {
     let (name, &[code, ..]) = pickle.call(id)? else { return None };
     let order = pickle.sequence(pickle.state(id))?.get(1).and_then(|&order| pickle.text(order));
@@ -32,7 +32,7 @@ fn dtype_of(pickle: &Pickle, id: Id) -> Option<(&str, bool)> {
     Some((code?, order == Some(">")))
 }
 
-/// `None` if it is not an array.
+/// Interprets an object as a NumPy array. `None` if it is not one.
 pub(crate) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
     let (name, arguments) = pickle.call(id)?;
     let (shape, dtype, is_fortran_order, data) =

@@ -8,14 +8,15 @@ pub(crate) enum Object {
     None,
     Bool(bool),
     Integer(i64),
-    /// As JSON: a number, or beyond 128 bits a string of its two's complement in hexadecimal.
+    /// An integer too large for `i64`, as JSON: a number, or beyond 128 bits a string of its two's
+    /// complement in hexadecimal.
     LongInteger(Box<str>),
     Float(f64),
     Text(Box<str>),
     Bytes(Box<[u8]>),
     /// A tuple, a list or a set.
     Sequence(Vec<Id>),
-    /// Keys and values by turns.
+    /// A dict, as alternating keys and values.
     Dict(Vec<Id>),
     /// A class or a function, as `module.name`.
     Global(Box<str>),
@@ -28,13 +29,13 @@ pub(crate) enum Object {
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
     pub callee: Id,
-    /// A sequence.
+    /// The sequence of arguments.
     pub arguments: Id,
-    /// What it was given afterwards. Each is `None` unless it was.
+    /// The state that `BUILD` set. This and the next two fields are `Pickle::NONE` if unset.
     pub state: Id,
-    /// A sequence of what was appended to it.
+    /// The sequence of items that were appended to the result.
     pub items: Id,
-    /// A dict of what was set in it.
+    /// The dict of entries that were set on the result.
     pub entries: Id,
 }
 
@@ -44,7 +45,7 @@ pub(crate) struct Pickle {
 }
 
 impl Pickle {
-    /// Every pickle has `None` here.
+    /// The id of Python's `None` in every pickle.
     pub const NONE: Id = 0;
 
     pub fn get(&self, id: Id) -> &Object {
@@ -62,7 +63,8 @@ impl Pickle {
         })
     }
 
-    /// Those that the root does not lead to. Only running the pickle would put them in place.
+    /// The persistent ids that are unreachable from the root. Only running the pickle would put
+    /// their objects in place.
     pub fn stray_persistent_ids(&self) -> impl Iterator<Item = Id> {
         let mut is_reached = vec![false; self.len()];
         let mut waiting = vec![self.root];
@@ -88,7 +90,7 @@ impl Pickle {
         }
     }
 
-    /// One that is not negative.
+    /// The object as a non-negative integer.
     pub fn count(&self, id: Id) -> Option<u64> {
         match *self.get(id) {
             Object::Integer(number) => number.try_into().ok(),
@@ -128,7 +130,7 @@ impl Pickle {
         Some((self.global(call.callee)?, self.sequence(call.arguments)?))
     }
 
-    /// `None` has no entries, and so do objects that are not dicts.
+    /// The key-value pairs of a dict or a dict-like instance. Empty for any other object.
     pub fn entries(&self, id: Id) -> &[[Id; 2]] {
         let id = if let Object::Call(call) = self.get(id) { call.entries } else { id };
         match self.get(id) {
@@ -137,12 +139,12 @@ impl Pickle {
         }
     }
 
-    /// `None` for what is not an instance, or has none.
+    /// The state of an instance, or `Pickle::NONE` if the object has none.
     pub fn state(&self, id: Id) -> Id {
         if let Object::Call(call) = self.get(id) { call.state } else { Self::NONE }
     }
 
-    /// A value among the first few of a dict, by its key. The limit bounds the time that it takes.
+    /// Looks up `key` in a dict. Only the first 256 entries are searched, to bound the time.
     pub fn entry(&self, dict: Id, key: &str) -> Option<Id> {
         let mut entries = self.entries(dict).iter().take(256);
         entries.find(|&&[each, _]| self.text(each) == Some(key)).map(|&[_, value]| value)
@@ -152,14 +154,15 @@ impl Pickle {
         self.entry(self.state(instance), name)
     }
 
-    /// A tuple of up to 64 counts, or a `torch.Size`.
+    /// A shape, from a `torch.Size` or a tuple of up to 64 non-negative integers.
     pub fn sizes(&self, id: Id) -> Option<Vec<u64>> {
         let id = if let Some(("torch.Size", &[inner])) = self.call(id) { inner } else { id };
         let items = self.sequence(id).filter(|it| it.len() <= crate::format::MAX_DIMENSIONS)?;
         items.iter().map(|&item| self.count(item)).collect()
     }
 
-    /// However they are spelt. Python 2 has them as strings, and protocol 2 as Latin-1 text.
+    /// The object as bytes, in any encoding: Python 2 pickles them as strings, and protocol 2 as
+    /// Latin-1 text.
     pub fn bytes(&self, id: Id) -> Option<Cow<'_, [u8]>> {
         match (self.get(id), self.call(id)) {
             (Object::Bytes(bytes), _) => Some(Cow::Borrowed(bytes)),
@@ -172,7 +175,8 @@ impl Pickle {
         }
     }
 
-    /// As [`Pickle::bytes`], for those of one number. It takes no time over any others.
+    /// As [`Pickle::bytes`], but only for the few bytes of one scalar. It rejects longer ones in
+    /// constant time.
     pub(super) fn short_bytes(&self, id: Id) -> Option<Vec<u8>> {
         let spelt =
             if let Some(("_codecs.encode", &[text, _])) = self.call(id) { text } else { id };

@@ -4,13 +4,13 @@ use super::numpy;
 use super::object::{Id, Object, Pickle};
 use crate::format::json;
 
-/// Lists within more lists than this are not plain.
+/// The deepest nesting of lists that is converted.
 const MAX_DEPTH: usize = 8;
 
 /// The JSON of a scalar, or of a list of plain values. A class or a function gives its name.
 ///
-/// Each value and each byte of it is taken from `allowance`, even if the result is `None`. So is
-/// the result once that has run out.
+/// Each value and each byte of output is charged to `allowance`, even if the result is `None`. Once
+/// the allowance runs out, the result is `None`.
 pub(crate) fn json_of(pickle: &Pickle, id: Id, allowance: &mut usize) -> Option<String> {
     let mut text = String::new();
     write(pickle, id, (&mut text, allowance), 0).map(|()| text)

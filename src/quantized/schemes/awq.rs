@@ -16,7 +16,7 @@ pub(super) const SCHEME: Scheme = Scheme {
     plain,
 };
 
-/// The nibble of a word that has each of its eight outputs.
+/// AWQ's packing order: the nibble of a word that holds each of its eight outputs.
 const ORDER: [u32; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {

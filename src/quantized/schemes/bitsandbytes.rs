@@ -1,4 +1,4 @@
-//! bitsandbytes: 4-bit codes into a table with a scale for each block, or 8-bit integers with one
+//! bitsandbytes: 4-bit codebook indices with a scale for each block, or 8-bit integers with a scale
 //! for each row.
 
 use serde::Deserialize;
@@ -21,12 +21,12 @@ pub(super) const SCHEME: Scheme =
 struct State {
     shape: Shape,
     blocksize: std::num::NonZeroU64,
-    /// These two are there if the scales are quantized too.
+    /// This and `nested_offset` are present with double quantization, which quantizes the scales.
     nested_blocksize: Option<std::num::NonZeroU64>,
     nested_offset: Option<f64>,
 }
 
-/// The kind of its 4-bit codes, and the name of the tensor that describes them.
+/// A weight's 4-bit type (`nf4` or `fp4`), and the name of its `quant_state` tensor.
 fn state_of(part: &ComponentView<'_>, name: &str) -> Option<(&'static str, String)> {
     let named = |kind| (kind, format!("{name}.quant_state.bitsandbytes__{kind}"));
     ["nf4", "fp4"].into_iter().map(named).find(|(_, state)| part.has(state))
@@ -63,7 +63,7 @@ fn four_bits(pieces: &mut Pieces<'_>, state: &str) -> Result<Formula> {
     Ok(Blocks::new(1, state.blocksize.get()).apply(codes, Times, scales)?.reshaped(state.shape.0))
 }
 
-/// Scales that are themselves 8-bit codes into a table.
+/// Dequantizes double-quantized scales, which are 8-bit indices into a codebook.
 fn nested(pieces: &mut Pieces<'_>, codes: &Tensor, size: u64, offset: f32) -> Result<Formula> {
     let name = pieces.name;
     let table = take_table(pieces, &format!("{name}.nested_quant_map"), 256)?;

@@ -72,8 +72,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         })?;
         groups.push((settings, &group["targets"]));
     }
-    // A group may name its layers by their class, which no checkpoint records. The shapes nearly
-    // always leave just one group, and otherwise one that names the layer comes first.
+    // A group may target layers by class, which no checkpoint records. So try every group: the
+    // shapes nearly always fit only one, and otherwise a group that names the layer wins.
     let mut fitting = Vec::new();
     let mut first_error = None;
     for (settings, targets) in &groups {
@@ -173,7 +173,7 @@ fn unpacked(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
     }
 }
 
-/// In words, they are packed down the columns.
+/// Reads the zero points. If they are I32, they are packed down the columns.
 fn zero_points(stored: &Tensor, bits: u64, shape: &[u64]) -> Result<Formula> {
     let (&[.., rows, _], I32, 2..) = (shape, stored.dtype(), stored.shape().len()) else {
         return Ok(Formula::of(stored));

@@ -9,9 +9,9 @@ use crate::tensor::formula::Formula;
 
 pub(super) const SCHEME: Scheme = Scheme { method: "fp8", needs_config: false, has_codes, plain };
 
-/// Despite its name, the first is multiplied by too.
+/// The suffixes of scale names. Despite its name, `_scale_inv` is also a multiplier.
 const ENDINGS: [&str; 2] = ["_scale_inv", "_scale"];
-/// What transformers assumes where a config is silent.
+/// The block size that transformers assumes when the config gives none.
 const USUAL_BLOCK: [u64; 2] = [128, 128];
 
 fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {

@@ -37,7 +37,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         let expected = format!("{:?}", [groups, outputs]);
         return Err(scales.misshapen(&pieces.beside("scales"), &expected));
     }
-    // Layers can differ in their bits, and the shapes tell those without the config's patterns.
+    // Layers can differ in bit width, so infer it from the shapes, not the config's patterns.
     let order = pieces.take_if_there(&pieces.beside("g_idx"));
     let bits = match order {
         Some(order) if order.dtype() == I32 && order.elements() > 0 => {
@@ -54,7 +54,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let size = part.settings["group_size"].as_u64().filter(is_right);
     let blocks = Blocks::new(1, size.unwrap_or(inputs.div_ceil(groups))).in_order_of(order);
 
-    // Version 1 stores each zero point less one.
+    // Version 1 stores each zero point minus one.
     let zeros = match bits {
         _ if is_version_2 => codes::along_rows(zeros, bits, outputs, Codebook::Plus(0)),
         3 => codes::along_rows(zeros, bits, outputs, Codebook::Next),
@@ -68,8 +68,8 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     Ok(Plain { is_transposed: part.is_transposing(pieces.name), ..plain })
 }
 
-/// With one added to each code. The ones were taken from whole words, so a zero point of 0 borrowed
-/// from the next, and the carry gives that back.
+/// Adds one to each packed code. GPTQ subtracted the ones from whole words, so a zero point of 0
+/// borrowed from its neighbour. Adding to whole words undoes that through the carry.
 fn incremented(words: &Tensor, bits: u64) -> Tensor {
     let source = words.content.clone();
     let ones = u32::MAX / ((1 << bits) - 1);

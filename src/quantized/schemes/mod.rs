@@ -1,4 +1,4 @@
-//! The schemes. Each knows which tensors hold its codes, and what one of those stands for.
+//! The quantization schemes. Each recognises its tensors of codes, and dequantizes them.
 
 mod awq;
 mod bitsandbytes;
@@ -12,7 +12,7 @@ mod mxfp4;
 pub(crate) use self::comfy::METADATA_KEY;
 use super::weight::Scheme;
 
-/// Where there is no config, the first that knows a tensor takes it.
+/// All schemes. Without a config, the first that recognises a tensor is used.
 pub(super) const ALL: &[Scheme] = &[
     comfy::SCHEME,
     fp8::SCHEME,

@@ -22,16 +22,17 @@ use crate::storage::traffic;
 use crate::tensor::content::{self, ContentRef};
 use crate::text::shown;
 
-/// Raised whenever a message changes. A command talks only to a daemon of its own version.
+/// The protocol version, raised whenever a message changes. A command talks only to a daemon of its
+/// own version.
 pub(crate) const VERSION: u32 = 3;
 /// Sent ahead of an answer that is still being worked on. It is white space in the JSON.
 pub(crate) const HEARTBEAT: u8 = b' ';
-/// How long a heartbeat vouches for a daemon.
+/// How far each heartbeat extends a command's deadline.
 const HEARTBEAT_LASTS: Duration = Duration::from_millis(1250);
 /// How long the commands that must not hang wait for a daemon that shows no sign of life.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(2400);
 
-/// What a daemon says of itself. Paths in strings are for people.
+/// The contents of a daemon's info file. Paths held as strings are only for display.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct DaemonInfo {
     pub version: u32,
@@ -39,7 +40,7 @@ pub(crate) struct DaemonInfo {
     pub sources: Vec<String>,
     pub tensors: usize,
     pub nbytes: u64,
-    /// `None` when it logs to its terminal.
+    /// The log's path. `None` when the daemon logs to its terminal.
     pub log: Option<String>,
     pub staging: Option<Contact>,
     /// The bytes that it has received so far, if a source is remote.
@@ -59,24 +60,25 @@ pub(crate) struct CachedFiles {
 pub(crate) struct Contact {
     pub output: std::ffi::OsString,
     pub owner: u32,
-    /// A name in the abstract namespace, which leaves no file behind.
+    /// The socket's name in the abstract namespace, which leaves no file behind.
     pub socket: String,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
-    /// Answered with the pending changes.
+    /// Asks for the pending changes.
     Status,
-    /// Answered with the outcome.
+    /// Asks for a commit, and is answered with its outcome.
     Commit,
-    /// What an unmount means while this connection lasts. A command that dies takes it along, so
+    /// Sets what an unmount does while this connection lasts. It lapses if the command dies, so
     /// that a later unmount cannot discard anything by accident.
     Intend(Ending),
-    /// The unmount has happened, so the intent lasts. A bind mount can keep the daemon serving.
+    /// Makes the intent permanent once the unmount has happened, since a bind mount can keep the
+    /// daemon serving.
     Confirm,
-    /// Answered at once, and again with the outcome when the staging ends. Unlike the spool's lock
-    /// file, this needs no disk.
+    /// Subscribes to the staging's final outcome: answered at once, and again when the staging
+    /// ends. Unlike the spool's lock file, this needs no disk.
     Follow,
 }
 
@@ -84,14 +86,16 @@ pub(crate) enum Request {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Ending {
     Commit,
-    /// A commit in place then leaves its spool, until the caller has learnt of it and removes that.
+    /// Commits. A commit in place leaves its spool as a record, which the caller removes once it
+    /// has the result.
     CommitAndRecord,
     Keep,
     Discard,
 }
 
 impl DaemonInfo {
-    /// The daemon's file. Its count of bytes is padded, so that its size never changes.
+    /// Renders the info file. The live count of fetched bytes is padded, so that the size never
+    /// changes.
     pub fn into_content(self) -> ContentRef {
         let text = serde_json::json!(self).to_string();
         if self.cached.is_none() {
@@ -108,7 +112,7 @@ impl DaemonInfo {
     }
 
     fn parse(bytes: &[u8], mount_point: &Path) -> Result<Self> {
-        /// What every version has.
+        /// The fields that every protocol version has.
         #[derive(Deserialize)]
         struct Identity {
             version: u32,
@@ -151,8 +155,8 @@ pub(crate) fn receive<T: DeserializeOwned>(lines: &mut impl BufRead) -> io::Resu
     Ok(serde_json::from_str(&line)?)
 }
 
-/// Does `work` on a thread of its own, and gives up on it at the `deadline`: a call on a mount has
-/// no time limit.
+/// Runs `work` on its own thread, and returns `None` if it misses the `deadline`. A system call on
+/// a mount has no timeout of its own.
 pub(crate) fn by<T: Send + 'static>(
     deadline: Instant,
     work: impl FnOnce() -> T + Send + 'static,
@@ -180,7 +184,7 @@ pub(crate) fn is_timeout(error: &Error) -> bool {
 pub(crate) struct Client {
     stream: BufReader<UnixStream>,
     pub output: PathBuf,
-    /// When to stop waiting for an answer. Heartbeats put it off.
+    /// When to stop waiting for an answer. Heartbeats extend it.
     pub deadline: Option<Instant>,
 }
 

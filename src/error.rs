@@ -1,4 +1,4 @@
-//! The one error type: a cause, and a cure where there is one.
+//! The crate's error type: a message, and a hint at the fix where there is one.
 
 use std::fmt;
 use std::io;
@@ -12,12 +12,12 @@ use crate::text::{NameList, shown};
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What callers branch on: the errno of a mount, an exit code, a Python exception.
+/// The category of an error, which decides a mount's errno, the exit code and the Python exception.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     /// The operating system refused, with this errno.
     Os(i32),
-    /// The input is not what it has to be.
+    /// The input is invalid.
     Invalid,
     /// No such tensor, or path of the tree.
     NotFound,
@@ -31,7 +31,7 @@ pub(crate) enum Kind {
     Interrupted,
 }
 
-/// A failure. It prints as the cause; [`Error::hint`] has the cure.
+/// An error. It displays as its cause, and [`Error::hint`] suggests a fix.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -67,13 +67,13 @@ impl Error {
         Self::new(Kind::Interrupted, "interrupted")
     }
 
-    /// What the operating system would say, for a refusal that is ours.
+    /// An error with the errno `code` and its standard message, for a refusal that is ours.
     pub(crate) fn errno(code: i32) -> Self {
         let message = describe(&io::Error::from_raw_os_error(code));
         Self { is_bare: true, ..Self::new(Kind::Os(code), message) }
     }
 
-    /// `cannot {action} {path}: {cause}`, with the usual cure for that cause.
+    /// An I/O error, worded `cannot {action} {path}: {cause}`, with the usual hint for that cause.
     pub(crate) fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
         let code = cause.raw_os_error().unwrap_or(libc::EIO);
         let hint = match code {
@@ -94,12 +94,12 @@ impl Error {
         self
     }
 
-    /// For a name that was not found. `names` are its [`nearest`](crate::text::nearest).
+    /// Adds a "did you mean" hint. `names` come from [`nearest`](crate::text::nearest).
     pub(crate) fn with_nearest(self, names: &NameList) -> Self {
         if names.is_empty() { self } else { self.with_hint(format!("did you mean {names}?")) }
     }
 
-    /// Adds a second thing to do.
+    /// Appends another hint.
     pub(crate) fn and_hint(self, more: &str) -> Self {
         let hint =
             self.hint.as_ref().map_or(more.to_owned(), |hint| format!("{hint}\nhint: {more}"));
@@ -124,7 +124,7 @@ impl Error {
         Err(Self::invalid(format!("there are {} mistakes:\n  {}", lines.len(), lines.join("\n  "))))
     }
 
-    /// False for a bare errno, which leaves nothing for a log to add.
+    /// Whether the error says more than its errno, and so is worth logging.
     pub(crate) fn has_explanation(&self) -> bool {
         !self.is_bare || self.hint.is_some()
     }
@@ -144,7 +144,7 @@ impl Error {
         }
     }
 
-    /// The cause, then the cure on a `hint:` line.
+    /// The message, then any hint on a `hint:` line.
     pub(crate) fn report(&self) -> String {
         match &self.hint {
             Some(hint) => format!("{}\nhint: {hint}", self.message),
@@ -171,7 +171,7 @@ impl Defect {
         Self { hint: Some(hint.into()), ..self }
     }
 
-    /// The error that names the input.
+    /// Converts to an [`Error`] whose message starts with `subject`, the input's name.
     pub fn about(self, subject: impl fmt::Display) -> Error {
         Error { hint: self.hint, ..Error::invalid(format!("{subject} {}", self.description)) }
     }
@@ -182,7 +182,7 @@ impl Defect {
 pub(crate) enum Unusable {
     #[error(transparent)]
     Defect(#[from] Defect),
-    /// This already names what it is about.
+    /// An error that already names its subject.
     #[error(transparent)]
     Failed(#[from] Error),
 }
@@ -203,7 +203,8 @@ impl Unusable {
     }
 }
 
-/// An [`Error`] on its way from a daemon to a command. This keeps its form out of the public API.
+/// The serializable form of an [`Error`], sent from a daemon to a command. It keeps serialization
+/// out of the public API.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Failure {
     kind: Kind,

@@ -110,7 +110,7 @@ pub fn slice(dtype: &str, shape: &[u64], text: &str, offset: u64, length: u64) {
     assert!(part == expected[offset as usize..][..length as usize], "{text} at {offset}+{length}");
 }
 
-/// The shape of a slice and the numbers of its elements, by listing them.
+/// The reference implementation of slicing: the result's shape, and the flat index of each element.
 fn pick(shape: &[u64], items: &[Item]) -> Option<(Vec<u64>, Vec<u64>)> {
     let mut halves = items.split(|&item| item == Item::Ellipsis);
     let before = halves.next()?;

@@ -21,8 +21,8 @@ impl Bar {
         Self { label, started: Instant::now(), drawn: None, is_stopping: Arc::default() }
     }
 
-    /// For work with something to clean up: Ctrl-C makes [`Bar::update`] fail instead of ending
-    /// the process.
+    /// Makes SIGINT and SIGTERM fail [`Bar::update`] instead of ending the process, for work that
+    /// must clean up.
     pub fn catching_signals(self) -> Self {
         for signal in [SIGINT, SIGTERM] {
             let _ = signal_hook::flag::register(signal, self.is_stopping.clone());

@@ -31,7 +31,7 @@ pub(crate) fn shortened(text: &str, most: usize) -> Cow<'_, str> {
     }
 }
 
-/// A name from the input, for a message.
+/// Quotes, escapes and shortens a name from the input, for a message.
 pub(crate) fn quoted(name: &str) -> String {
     format!("\"{}\"", Printable(&shortened(name, 300)))
 }
@@ -77,12 +77,12 @@ impl fmt::Display for NameList {
     }
 }
 
-/// The [`NameList`] of a list.
+/// The first few of `names`, formatted as a [`NameList`] does.
 pub(crate) fn some_of<S: AsRef<str>>(names: &[S]) -> String {
     NameList::from_iter(names).to_string()
 }
 
-/// "1 tensor", "2 tensors".
+/// A count with its noun: "1 tensor", "2 tensors".
 pub(crate) fn counted(count: impl fmt::Display, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
@@ -97,8 +97,8 @@ pub(crate) fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) ->
     scored.into_iter().take(3).map(|(_, name)| name).collect()
 }
 
-/// "548.1 MB": decimal units, as model hubs give sizes. `bytesize` picks the unit before it
-/// rounds, so it would print 999,999 bytes as "1000.0 kB".
+/// Formats a size in decimal units, as model hubs do: "548.1 MB". `bytesize` picks the unit before
+/// it rounds, so it would print 999,999 bytes as "1000.0 kB".
 pub(crate) fn in_units(bytes: u64) -> String {
     let mut value = bytes as f64;
     let mut unit = "B";

@@ -14,27 +14,27 @@ use crate::text::{NameList, some_of};
 pub(crate) struct Companions {
     /// False until the folder has been walked, which only edits, outputs and mounts need.
     pub are_listed: bool,
-    /// Each folder comes before what is in it.
+    /// The files and folders, each folder before its contents.
     pub entries: Vec<Companion>,
     /// Weights other than the checkpoint's own, which are not companions.
     pub other_weights: Vec<String>,
     /// What else in the folder is no part of the model: a trainer's logs and checkpoints, and links
     /// to folders outside.
     pub unrelated: Vec<String>,
-    /// Those that the user has removed. A change in place removes no others.
+    /// The companions that the user has removed. A change in place removes no others.
     pub removed: HashSet<PathBuf>,
-    /// Those that an edit has left out because they would mislead a loader about the new weights.
+    /// The companions that an edit has left out because they would mislead a loader.
     pub superseded: Vec<PathBuf>,
-    /// Files beside the weights that edits have made untrue, and could not change.
+    /// Files beside the weights that edits have made outdated, and could not update.
     pub outdated: Vec<PathBuf>,
     /// Files beside the weights that have to change or go, or a loader would get a wrong model.
     pub must_change: Vec<PathBuf>,
-    /// What could not be listed.
+    /// Warnings about files that could not be listed.
     pub warnings: Vec<String>,
 }
 
 impl Companions {
-    /// The warnings that name what a model's folder made from them will lack.
+    /// Warnings about the source folder's files that an output folder will lack.
     pub fn omissions(&self) -> impl Iterator<Item = String> {
         let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));
         let weights = names
@@ -46,8 +46,8 @@ impl Companions {
         self.warnings.iter().cloned().chain(weights).chain(unrelated)
     }
 
-    /// For an output that stands beside the source's companions, or has copies of them.
-    /// One file has no place for those that edits have changed.
+    /// A warning about companions that no longer describe the output's weights. A single-file
+    /// output cannot hold edited companions, so those count too.
     pub fn outdated_warning(&self, is_one_file: bool) -> Option<String> {
         let changed = self.entries.iter().filter(|it| it.location.is_none()).map(|it| &it.relative);
         let paths = self.outdated.iter().chain(changed.filter(|_| is_one_file));
@@ -60,14 +60,14 @@ impl Companions {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Companion {
-    /// From the model's folder.
+    /// The path, relative to the model's folder.
     pub relative: PathBuf,
-    /// `None` for one that an edit has made.
+    /// Where it is stored. `None` if an edit has made it.
     pub location: Option<Location>,
-    /// As it was when listed; `None` for a folder. A file that cannot be opened fails when used.
+    /// Its bytes as listed; `None` for a folder. A file that cannot be opened fails when used.
     pub content: Option<Result<ContentRef>>,
     pub modified: SystemTime,
-    /// For one that an edit has made, the mode to create it with.
+    /// The mode to create it with, if an edit has made it.
     pub mode: Option<u16>,
 }
 

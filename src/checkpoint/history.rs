@@ -12,7 +12,7 @@ pub(crate) const AVOID_OVERFLOW: &str = "choose a dtype with more range, such as
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct History {
-    /// `None` for a checkpoint that is as it was opened.
+    /// The link to the checkpoint as it was opened. `None` if it is unedited.
     pub(super) lineage: Option<Arc<Lineage>>,
     pub overflows: Overflows,
     /// The files of the adapters and other checkpoints that edits have mixed into it.

@@ -64,7 +64,7 @@ pub(crate) struct Component {
 pub(crate) struct WeightsFile {
     pub blob: BlobRef,
     pub metadata: Option<Arc<Metadata>>,
-    /// How many of the checkpoint's tensors it gives.
+    /// How many of the checkpoint's tensors come from this file.
     pub tensors: usize,
     pub conforms: bool,
     /// Whether it is not a safetensors file at all.
@@ -78,7 +78,7 @@ pub(crate) struct WeightsFile {
 pub(crate) struct Index {
     pub blob: BlobRef,
     pub own: OwnKeys,
-    /// How many values its tensors have in all.
+    /// The total number of elements in the tensors.
     pub values: u64,
     /// Whether the model's config names it, so that a loader opens nothing else.
     pub is_required: bool,
@@ -87,7 +87,7 @@ pub(crate) struct Index {
 }
 
 impl Component {
-    /// How many tensors it had.
+    /// The number of tensors that the component had when opened.
     pub fn len(&self) -> usize {
         self.files.iter().map(|file| file.tensors).sum()
     }
@@ -106,13 +106,13 @@ impl Component {
         [self.name.clone(), file_name].iter().collect()
     }
 
-    /// The file name of an index that it cannot do without.
+    /// The file name of the index, if the model's config requires it.
     pub fn required_index(&self) -> Option<String> {
         let index = self.index.as_ref().filter(|index| index.is_required)?;
         Some(index.blob.location().name().into_owned())
     }
 
-    /// What its files are called.
+    /// The stem and variant that the component's files are named with.
     pub fn naming(&self) -> WeightsName {
         let of_files = || {
             let mut names = self.files.iter().map(|file| {

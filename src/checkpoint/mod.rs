@@ -27,7 +27,7 @@ use crate::text::{NameList, quoted};
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub(crate) metadata: Option<Arc<Metadata>>,
-    /// In the order of their data.
+    /// The tensors by name, in the order of their data.
     pub(crate) tensors: IndexMap<String, Tensor>,
     pub(crate) unsupported: Arc<Unsupported>,
     pub(crate) companions: Arc<Companions>,
@@ -36,14 +36,14 @@ pub struct Checkpoint {
     pub(crate) history: History,
 }
 
-/// The tensors whose values cannot be read, each with what it is, such as "sparse".
+/// The tensors that cannot be read, each with the reason, such as "sparse".
 pub(crate) type Unsupported = IndexMap<String, String>;
 
 /// A tensor of a checkpoint that is made from another.
 pub(crate) struct Derived {
     pub name: String,
     pub tensor: Tensor,
-    /// The position in the other of the first tensor that it is made from.
+    /// The position, in the source checkpoint, of the first tensor that it is made from.
     pub input: Option<usize>,
 }
 
@@ -60,8 +60,8 @@ impl Checkpoint {
         }
     }
 
-    /// Other tensors, with everything else as it is here. They come in the order of their inputs,
-    /// and have different names. An edit uses a builder, which sees to both.
+    /// A copy of this checkpoint with its tensors replaced by `derived`. Those must be in the order
+    /// of their inputs and have distinct names, which an edit's builder ensures.
     pub(crate) fn derive(self: &Arc<Self>, derived: impl IntoIterator<Item = Derived>) -> Self {
         let (homes, tensors): (Vec<_>, IndexMap<_, _>) = derived
             .into_iter()
@@ -83,7 +83,7 @@ impl Checkpoint {
         }
     }
 
-    /// The same names, each with what `change` makes of its tensor.
+    /// A copy of this checkpoint with `change` applied to every tensor.
     pub(crate) fn map_tensors(self: &Arc<Self>, change: impl Fn(&Tensor) -> Tensor) -> Self {
         self.derive(self.tensors().enumerate().map(|(position, (name, tensor))| Derived {
             name: name.to_owned(),
@@ -187,7 +187,7 @@ impl Checkpoint {
         self.metadata.iter().flat_map(|metadata| metadata.iter())
     }
 
-    /// The ways in which the source departs from its format, and what edits had to say.
+    /// Warnings about how the source departs from its format, and from edits.
     #[must_use]
     pub fn warnings(&self) -> &[String] {
         &self.warnings

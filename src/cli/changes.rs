@@ -7,7 +7,7 @@ use crate::output::changes::Changes;
 /// How many of each kind are listed.
 const SHOWN: usize = 20;
 
-/// `line` is given a label and a text.
+/// Lists the changes by calling `line` with a label and a text for each.
 pub(super) fn describe(
     changes: &Changes,
     line: &mut dyn FnMut(&str, &str) -> io::Result<()>,

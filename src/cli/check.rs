@@ -80,7 +80,7 @@ impl Arguments {
     }
 }
 
-/// Says so if a commit to the checkpoint's folder, a component or a file was cut short.
+/// A warning if a commit to the checkpoint's folder, a component or a file was interrupted.
 fn interruption(checkpoint: &Checkpoint) -> Option<String> {
     let files = checkpoint.origin.files().iter().filter_map(|file| file.location().local_path());
     let folder = checkpoint.origin.folder.as_ref().and_then(Location::local_path);
@@ -94,9 +94,9 @@ fn interruption(checkpoint: &Checkpoint) -> Option<String> {
 struct NonFinite {
     nan: u64,
     inf: u64,
-    /// Of the first.
+    /// The index of the first NaN or infinity.
     index: Vec<u64>,
-    /// The same as a path in the tree.
+    /// That element's path in the tree, under `slices/`.
     first: String,
 }
 
@@ -116,7 +116,7 @@ impl NonFinite {
 }
 
 fn non_finite(checkpoint: &Checkpoint) -> Result<Vec<(&str, NonFinite)>> {
-    // The F6 formats have no code for either, so however they are packed there is none to find.
+    // The F6 formats cannot encode NaN or infinity, so skipping them misses nothing.
     let floats = checkpoint
         .in_natural_order()
         .into_iter()

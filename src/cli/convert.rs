@@ -44,7 +44,7 @@ struct Report {
     #[serde(flatten)]
     outcome: Outcome,
     dry_run: bool,
-    /// These four are `None` if an earlier run has done the work.
+    /// This and the next three fields are `None` if an earlier run has done the work.
     changes: Option<Changes>,
     files: Option<Vec<WrittenFile>>,
     removed_files: Option<Vec<String>>,

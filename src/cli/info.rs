@@ -58,7 +58,7 @@ struct Report<'a> {
     quantization: &'a [&'a str],
     dtypes: BTreeMap<Dtype, Totals>,
     metadata: &'a Metadata,
-    /// Only for a format whose values have types.
+    /// The type of each metadata value, for a format that has typed values.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     metadata_types: BTreeMap<&'a str, String>,
     #[serde(serialize_with = "describe")]
@@ -154,7 +154,8 @@ impl Arguments {
             if !schemes.is_empty() {
                 writeln!(out, "quantized: {}", Printable(&schemes.join("; ")))?;
             }
-            // A pickle's every number is a key, so only the first of each pattern is shown.
+            // A pickle gives a key for every number in it, so show only the first key of each
+            // pattern.
             let mut patterns = HashSet::new();
             let mut more = 0;
             for (key, value) in checkpoint.metadata() {
@@ -268,7 +269,7 @@ fn indented(value: &str) -> Option<String> {
     (json.is_object() || json.is_array()).then(|| format!("{json:#}"))
 }
 
-/// Cuts a separator from the front of `name`, or else all that comes before one.
+/// Takes the next token from `name`: one separator, or the text up to the next one.
 fn take_part<'a>(name: &mut &'a str) -> &'a str {
     let end = name.find(['.', '_', '/', '-']).map_or(name.len(), |at| at.max(1));
     let (part, rest) = name.split_at(end);
@@ -276,7 +277,7 @@ fn take_part<'a>(name: &mut &'a str) -> &'a str {
     part
 }
 
-/// A name in which each number is a byte that no text has.
+/// A key for grouping names that differ only in numbers. Each becomes `0xFF`, which no text has.
 fn pattern(mut name: &str) -> Box<[u8]> {
     let mut pattern = Vec::with_capacity(name.len());
     while !name.is_empty() {
@@ -286,7 +287,7 @@ fn pattern(mut name: &str) -> Box<[u8]> {
     pattern.into()
 }
 
-/// Names of one [`pattern`], as one.
+/// Folds names of one [`pattern`] into one, such as `layers.{0..3}.bias`.
 fn folded(mut names: Vec<&str>) -> String {
     if let [only] = names[..] {
         return only.to_owned();
@@ -311,14 +312,14 @@ fn folded(mut names: Vec<&str>) -> String {
     folded
 }
 
-/// Only a number that prints as it is written.
+/// Parses a number that has no sign or leading zero, so that it prints as it was written.
 fn number(part: &str) -> Option<u64> {
     part.parse()
         .ok()
         .filter(|_| part == "0" || part.starts_with(|first| matches!(first, '1'..='9')))
 }
 
-/// `{0..3,7}`
+/// Formats sorted numbers as ranges, such as `{0..3,7}`.
 fn ranges(sorted: &[u64]) -> String {
     let runs = || {
         sorted.chunk_by(|a, b| a + 1 == *b).map(|run| match run {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::storage;
 use crate::text::Printable;
 
-/// How many names are held at a time. A folder can have millions.
+/// How many names are sorted in memory at a time. A folder can have millions.
 const RUN: usize = 1 << 19;
 
 /// List a folder of the tree, with no mount
@@ -65,7 +65,7 @@ impl Arguments {
             run.sort_by_cached_key(|&(position, _)| name_at(position));
         }
         if entries.len() > RUN {
-            // This sort finds the runs, and only merges them.
+            // The stable sort detects the sorted runs, and only merges them.
             entries.sort_by_key(|&(position, _)| name_at(position));
         }
         let mut entries = entries.iter().map(|&(position, size)| (name_at(position), size));

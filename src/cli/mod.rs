@@ -107,7 +107,7 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
     }
-    // As in diff(1), where 1 is an answer.
+    // As in diff(1), where 1 means "different", an error exits with 2.
     let trouble = if matches!(command, Command::Diff(_)) { USAGE } else { FAILURE };
     match std::panic::catch_unwind(|| command.run()) {
         Ok(Ok(exit)) => exit,
@@ -146,7 +146,7 @@ impl Command {
     }
 }
 
-/// mount(8) runs `safetfs SOURCE MNT -o OPTIONS`, with no command.
+/// Whether the arguments are `SOURCE MNT -o OPTIONS` with no command, as mount(8) passes them.
 fn is_fstab_form(words: &[OsString]) -> bool {
     matches!(words, [_, source, _, flag, _]
         if flag == "-o" && Arguments::command().find_subcommand(source).is_none())

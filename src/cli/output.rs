@@ -14,7 +14,7 @@ pub(super) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Res
     write(&mut out).and_then(|()| out.flush()).context("write to", Path::new("standard output"))
 }
 
-/// For a command whose exit code is its answer, whether or not anyone read all of its output.
+/// Ignores `EPIPE`, for a command whose exit code is its answer even if its output is not all read.
 pub(super) fn despite_closed_pipe(printed: Result<()>) -> Result<()> {
     printed.or_else(|error| if error.kind == Kind::Os(libc::EPIPE) { Ok(()) } else { Err(error) })
 }
@@ -26,8 +26,8 @@ pub(super) fn print_json(report: &impl Serialize) -> Result<()> {
     })
 }
 
-/// JSON may leave DEL and the C1 controls raw, and terminals obey some of them. The serializer
-/// writes whole characters, so none is split between two writes.
+/// A writer that escapes DEL and the C1 controls, which JSON may leave raw and some terminals obey.
+/// The serializer writes whole characters, so none is split between two writes.
 struct EscapingControls<'a>(&'a mut dyn Write);
 
 impl Write for EscapingControls<'_> {
@@ -76,7 +76,7 @@ fn lines_printable(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
-/// "1,234,567"
+/// Formats a number with thousands separators: "1,234,567".
 pub(super) fn grouped(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
@@ -84,8 +84,8 @@ pub(super) fn grouped(number: u64) -> String {
     }
 }
 
-/// Aligned columns, of which the last `numeric` are set right. The rows are made twice, so that
-/// they need not be kept: `tabwriter` keeps them all, and aligns every column the same way.
+/// Prints a table whose last `numeric` columns are right-aligned. It iterates over the rows twice
+/// to avoid storing them; `tabwriter` stores them all, and aligns every column the same way.
 pub(super) fn table<const N: usize>(
     out: &mut dyn Write,
     heading: [&str; N],

@@ -24,13 +24,13 @@ impl Secrets {
         self.0.is_empty()
     }
 
-    /// A URL that is given in the wrong place is repeated in the error like any other word.
+    /// Removes the secrets from a message. An error can repeat a URL given in the wrong place.
     pub fn removed_from(&self, message: String) -> String {
         self.0.iter().fold(message, |message, (url, public)| message.replace(url, public))
     }
 
-    /// Overwrites them in the memory from which `ps` reads this process's arguments, and those of
-    /// any daemon that it forks.
+    /// Overwrites the secrets in this process's argument memory, which `ps` reads and any forked
+    /// daemon inherits.
     #[cfg(target_os = "linux")]
     pub fn hide_from_process_list(&self) {
         let Some(range) = (!self.is_empty()).then(argument_addresses).flatten() else { return };

@@ -28,7 +28,7 @@ pub(super) struct Arguments {
 enum State {
     Serving,
     Dead,
-    /// Another user's, another release's, or stuck.
+    /// The daemon is another user's, of another release, or stuck.
     Unreachable,
 }
 
@@ -41,13 +41,13 @@ struct Report {
     pid: Option<u32>,
     tensors: Option<usize>,
     nbytes: Option<u64>,
-    /// These two are for remote sources.
+    /// The bytes fetched so far. Like `cached`, it is only set for remote sources.
     fetched: Option<u64>,
     cached: Option<u64>,
     log: Option<String>,
     output: Option<String>,
     pending: Option<Pending>,
-    /// Why a staging has no `pending`.
+    /// The error, if a staging's pending changes could not be found.
     pending_error: Option<String>,
 }
 
@@ -76,7 +76,8 @@ impl Arguments {
     }
 }
 
-/// This touches the mount only once, since it is busy meanwhile.
+/// Finds a mount's state and its daemon's info. It touches the mount only once, since that makes it
+/// busy.
 fn probe(mount: &Mount, deadline: Instant) -> (State, Option<DaemonInfo>) {
     let point = mount.point.clone();
     match control::by(deadline, move || DaemonInfo::read(&point)) {
@@ -86,14 +87,15 @@ fn probe(mount: &Mount, deadline: Instant) -> (State, Option<DaemonInfo>) {
     }
 }
 
-/// The state folder can be on the very disk that has stalled.
+/// Finds the log of a mount that does not answer. It has a timeout, since the state folder can be
+/// on the disk that has stalled.
 fn left_log(mount: &Mount) -> Option<PathBuf> {
     let point = mount.point.clone();
     let soon = Instant::now() + Duration::from_millis(250);
     control::by(soon, move || crate::mount::left_log(&point))?
 }
 
-/// Only a cache's own user can look into it.
+/// The bytes cached for a mount. `None` for another user's mount, whose cache we cannot read.
 fn cached_bytes(files: CachedFiles, mount: &Mount, deadline: Instant) -> Option<u64> {
     mount.owner.filter(|&owner| owner == rustix::process::geteuid().as_raw())?;
     let count = move || Folder::under(files.folder.as_ref()).usage(|key| files.keys.contains(key));

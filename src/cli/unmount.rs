@@ -11,7 +11,7 @@ use crate::staging::Pending;
 use crate::storage::mount_table::{self, Mount};
 use crate::text::shown;
 
-/// What the unmount itself may take after the deadline for the daemon's answers.
+/// The extra time allowed for the unmount itself, after the deadline for the daemon's answers.
 const LAST_STEP: Duration = Duration::from_millis(300);
 
 /// Unmount, and wait for the commit if there is a staging; also clears a dead mount
@@ -44,7 +44,7 @@ impl Arguments {
             Some(deadline) => control::find_mount(&self.mount_point, deadline)?,
             None => mount_table::ours_at(&self.mount_point)?,
         };
-        // Standing in the mount ourselves would make it busy.
+        // A working directory inside the mount would make it busy.
         let _ = std::env::set_current_dir("/");
         // With nothing to commit there is no need to ask the daemon, which may be stuck.
         if mount.is_read_only {
@@ -106,7 +106,7 @@ fn tell(mount: &Mount, client: &mut Client, request: &Request) -> Result<()> {
     told.map_err(|error| if control::is_timeout(&error) { silent(mount) } else { error })
 }
 
-/// Unmounts, once the daemon knows what that is to mean. One that had not heard would commit.
+/// Tells the daemon the `ending`, and then unmounts. A daemon that had not been told would commit.
 fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
     tell(mount, client, &Request::Intend(ending))?;
     let result = take_off(mount, false, client.deadline);
@@ -117,7 +117,7 @@ fn end(mount: &Mount, client: &mut Client, ending: Ending) -> Result<()> {
     result
 }
 
-/// Waits for as long as the ending takes.
+/// Unmounts and waits for the daemon's outcome, with no time limit.
 fn end_and_watch(mount: &Mount, info: &DaemonInfo, ending: Ending) -> Result<Outcome> {
     let mut client = Client::connect(&mount.point, info, None)?;
     if ending != Ending::Discard {
@@ -132,7 +132,8 @@ fn end_and_watch(mount: &Mount, info: &DaemonInfo, ending: Ending) -> Result<Out
     outcome::of_daemon(&watcher, &client.output)
 }
 
-/// Touches neither the source nor the spool, and so can answer by the `deadline`.
+/// Unmounts and keeps the changes. It touches neither the source nor the spool, and so can finish
+/// by the `deadline`.
 fn keep(mount: &Mount, info: &DaemonInfo, deadline: Instant) -> Result<Outcome> {
     let connect = || Client::connect(&mount.point, info, Some(deadline));
     let mut follower = connect()?;

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use safetensors::tensor::TensorView;
 
-/// Its rows, its columns and its values.
+/// A matrix: its row count, its column count and its values.
 pub(super) type Matrix = (usize, usize, Vec<f32>);
 pub(super) type Matrices = BTreeMap<&'static str, Matrix>;
 /// Bytes by relative path.
@@ -74,7 +74,7 @@ fn gguf(matrices: &Matrices) -> Files {
     vec![("model.gguf".into(), [file, data].concat())]
 }
 
-/// In torch's older format, and each stored by columns.
+/// Writes torch's legacy format, with each matrix in column-major order.
 fn torch(matrices: &Matrices) -> Files {
     let number = |number: usize| [b"J", &(number as u32).to_le_bytes()[..]].concat();
     let text = |text: &str| [&[b'U', text.len() as u8], text.as_bytes()].concat();

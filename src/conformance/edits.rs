@@ -83,7 +83,7 @@ fn filled(dtype: Dtype, shape: &[u64], element: &[u8]) -> Tensor {
     Tensor { spec: Spec::new(dtype, shape), content }
 }
 
-/// By an adapter.
+/// Adds 3 to every value, by merging a LoRA adapter.
 fn add_three(source: &Shared) -> Shared {
     let mut adapter = Checkpoint::empty();
     for (name, (rows, columns, _)) in matrices().into_iter().filter(|(_, it)| it.0 > 0) {
@@ -121,7 +121,7 @@ fn doubled(source: &Shared) -> Shared {
     apply(&quantized.into(), &Edit::Dequantize(Dtype::F32), &[])
 }
 
-/// By a blend with its double.
+/// Multiplies every value by 4, by blending the source with its double.
 fn quadrupled(source: &Shared) -> Shared {
     let other = Operand { weight: Some(3.0), ..Operand::new("it") };
     apply(source, &Edit::Blend(vec![other]), &[Input::Checkpoint(doubled(source))])

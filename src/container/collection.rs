@@ -1,4 +1,4 @@
-//! Collecting what a container other than safetensors holds.
+//! Collecting the tensors and metadata of a container other than safetensors, within size limits.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,8 +19,9 @@ use crate::text::NameList;
 /// How many bytes of text each dimension of a tensor counts for, since it too takes memory.
 const DIMENSION: usize = 16;
 const MAX_TENSORS: usize = 1_000_000;
-/// Tensors can be larger than their file: some are compressed, and views can repeat values. They
-/// may have this many times its size, and this much more.
+/// The limit on the total size of the tensors: a multiple of the file's size, plus a number of
+/// bytes. Tensors can be larger than their file, since some are compressed and views can repeat
+/// values.
 const MAX_GROWTH: (u64, u64) = (2000, 16 << 30);
 
 pub(super) struct Collection {
@@ -29,18 +30,18 @@ pub(super) struct Collection {
     metadata: Metadata,
     pub value_types: HashMap<String, ValueType>,
     is_pickle: bool,
-    /// The last number that was added to each name that came twice.
+    /// The last `~N` suffix given to each duplicate name.
     repeats: HashMap<String, u64>,
     renamed: NameList,
-    /// Each follows the name of the source.
+    /// Warnings without a subject: the name of the source is put before each.
     pub warnings: Vec<String>,
-    /// How many more bytes there may be, of names and values, and of tensors.
+    /// The remaining byte budgets, for names and metadata values and for tensor data.
     text_room: u64,
     data_room: u64,
 }
 
 impl Collection {
-    /// `size` is that of the files that they come from.
+    /// An empty collection for source files of `size` bytes in total.
     pub fn new(size: u64) -> Self {
         let data_room = size.saturating_mul(MAX_GROWTH.0).saturating_add(MAX_GROWTH.1);
         Self {
@@ -57,19 +58,20 @@ impl Collection {
         }
     }
 
-    /// Loaders refuse a safetensors file that does not say which framework it is from.
+    /// An empty collection for a PyTorch checkpoint. It sets `format` to `pt`, since loaders refuse
+    /// a safetensors file that does not name its framework.
     pub fn of_torch(size: u64) -> Self {
         let mut found = Self { is_pickle: true, ..Self::new(size) };
         found.metadata.insert("format", "pt");
         found
     }
 
-    /// Served or not.
+    /// The number of tensors, including unsupported ones.
     pub fn count(&self) -> usize {
         self.tensors.len() + self.unsupported.len()
     }
 
-    /// `found` is the tensor, or what it is that keeps it from being served, as in "sparse".
+    /// Adds a tensor, or the reason why it is unsupported, such as "sparse".
     pub fn add(&mut self, name: &str, found: Result<Tensor, String>) -> Result<(), Defect> {
         if self.count() == MAX_TENSORS {
             return Err(beyond_limit("has more than 1,000,000 tensors"));
@@ -122,7 +124,7 @@ impl Collection {
         Ok(own)
     }
 
-    /// Each text counts for some more, which is what it takes in a header.
+    /// Charges `bytes` to the text budget, plus the overhead of a string in a header.
     fn take_room(&mut self, bytes: usize) -> Result<(), Defect> {
         self.text_room = self.text_room.checked_sub(bytes as u64 + 8).ok_or_else(|| {
             beyond_limit("has more than 100,000,000 bytes of names, shapes and plain values")
@@ -130,7 +132,7 @@ impl Collection {
         Ok(())
     }
 
-    /// A checkpoint that has no files yet. `label` is what messages call it.
+    /// Converts to a checkpoint with no source files recorded yet. `label` names it in messages.
     pub fn into_checkpoint(self, label: &str) -> Checkpoint {
         let mut warnings: Vec<_> = self.warnings.iter().map(|it| format!("{label} {it}")).collect();
         if !self.renamed.is_empty() {
@@ -164,7 +166,7 @@ impl Collection {
         }
     }
 
-    /// The checkpoint of one `file`.
+    /// Converts to a checkpoint that is stored in the single `file`.
     pub fn into_file(self, file: &BlobRef, label: &str) -> Checkpoint {
         let mut checkpoint = self.into_checkpoint(label);
         let metadata = checkpoint.metadata.clone();
@@ -188,7 +190,7 @@ pub(super) fn beyond_limit(what: &str) -> Defect {
     Defect::new(what).with_hint("that is the limit; if you trust the file, save a plain state dict")
 }
 
-/// What a file's one array or tensor is called, since it has no name of its own.
+/// The file's stem, used to name a lone array or tensor that has no name of its own.
 pub(super) fn name_after(file: &BlobRef) -> String {
     file.location().path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }

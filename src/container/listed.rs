@@ -6,19 +6,21 @@ use crate::format::tree_index::ListedFile;
 use crate::storage::{BlobRef, Version, local};
 use crate::tensor::content::{self, ContentRef};
 
-/// What an index says of a source file. `None` unless it is a local one.
+/// A source file's size, mtime and inode, as an index lists them. `None` unless the file is local.
 pub(crate) fn listed_file(blob: &BlobRef) -> Option<ListedFile> {
     let &Version { size, mtime: (mtime, mtime_nsec), .. } = blob.version();
     Some(ListedFile { size, mtime, mtime_nsec, inode: blob.inode()? })
 }
 
-/// JSON cannot hold a path that is not UTF-8, so readers of such a file go through the tree.
+/// A local source file's path, as an index lists it. `None` if it is not UTF-8, which JSON cannot
+/// hold; readers then go through the mount.
 pub(crate) fn listed_path(blob: &BlobRef) -> Option<&str> {
     blob.descriptor().and(blob.location().local_path()?.to_str())
 }
 
-/// A source file, if we may open it and it is still the one that was mounted. A zip archive comes
-/// with its checksums, or else is left to the mount, which has them.
+/// Opens a mount's source file directly, if we may and it is unchanged since mounting. A zip
+/// archive is returned only with checksum verification; otherwise reads go through the mount, which
+/// verifies.
 pub(super) fn reachable(path: &str, listed: &ListedFile) -> Option<ContentRef> {
     let blob = local::at(path).open().ok()?;
     let whole = (listed_file(&blob)? == *listed).then(|| content::stored(&blob))?;

@@ -23,8 +23,9 @@ use crate::format::sniff;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::content;
 
-/// Each is asked in turn. Safetensors has no signature, so it comes last and takes any file.
-/// A distributed checkpoint is not among them, since any other weights in its folder come first.
+/// The container formats, in the order in which they are tried. Safetensors has no signature, so it
+/// comes last and takes any file. Distributed checkpoints are not listed, since any other weights
+/// in their folder take priority.
 const CONTAINERS: &[&dyn Container] = &[
     &mounted_tree::MountedTree,
     &raw_folder::RawFolder,
@@ -35,7 +36,7 @@ const CONTAINERS: &[&dyn Container] = &[
     &safetensors::Safetensors,
 ];
 
-/// A file that is yet to be recognised.
+/// A file whose format is being detected.
 struct Probe<'a> {
     file: &'a BlobRef,
     /// Its first bytes.
@@ -44,7 +45,8 @@ struct Probe<'a> {
     label: &'a str,
 }
 
-/// Both calls give `None` for what is not of this kind. They read no tensor data.
+/// A checkpoint format. Both methods return `None` for input in another format, and read no tensor
+/// data.
 trait Container {
     fn open_file(&self, _probe: &Probe<'_>) -> Option<Result<Checkpoint>> {
         None
@@ -74,7 +76,7 @@ pub(crate) fn read_as_any(whole: &content::ContentRef) -> Vec<Checkpoint> {
     all.into_iter().flatten().map(|found| found.into_checkpoint("")).collect()
 }
 
-/// `None` if the folder is not itself a container, though it may hold some.
+/// Opens a folder that is itself a container. `None` for any other, even if it holds some.
 pub(crate) fn open_folder(folder: &Location) -> Option<Result<Checkpoint>> {
     CONTAINERS.iter().find_map(|container| container.open_folder(folder))
 }

@@ -12,14 +12,15 @@ use crate::checkpoint::Checkpoint;
 use crate::storage::{BlobRef, local, mount_table};
 use crate::tensor::content::{self, ContentRef, Extent};
 
-/// The runs of one file, and those of its sources that can be read.
+/// A map from a mounted file's byte ranges to its source files. An unreachable source is `None`.
 struct Shortcut {
     runs: Vec<Run>,
     sources: Vec<Option<ContentRef>>,
 }
 
 impl Shortcut {
-    /// `None` for a file outside `model/`, or of an outdated preview.
+    /// Reads the run list that the daemon keeps beside `file`. `None` for a file outside `model/`,
+    /// or in an outdated preview.
     fn of(file: &BlobRef) -> Option<Self> {
         let held = file.descriptor().filter(|&held| mount_table::is_in_ours(held))?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", held.as_raw_fd())).ok()?;
@@ -45,7 +46,8 @@ impl Shortcut {
     }
 }
 
-/// The same tensors, each from its mount's source if that still has it as it reads.
+/// The same checkpoint, with tensors read directly from a mount's source files wherever those hold
+/// the same bytes.
 pub(crate) fn past_mounts(checkpoint: &Arc<Checkpoint>) -> Arc<Checkpoint> {
     let files = checkpoint.origin.files().iter();
     let shortcuts: HashMap<_, _> =

@@ -52,11 +52,11 @@ impl Container for MountedTree {
     }
 }
 
-/// Reads straight from each source that is still the file that was mounted, and otherwise through
-/// the mount.
+/// Opens a mounted tree from its `index.json`. Tensors are read directly from each source file that
+/// is unchanged since mounting, and otherwise through the mount.
 fn open(tensors: &Location) -> Result<Checkpoint> {
     let at = tensors.beside(tree_index::FILE_NAME);
-    // All files of a tree have one time, so a later preview is noticed, and so is another
+    // All files of a tree share one mtime, so this version detects a newer preview, or another
     // checkpoint mounted on the folder.
     let version = at.status()?.version;
     let mut checkpoint = raw_folder::metadata(tensors)?;

@@ -31,7 +31,7 @@ pub(crate) fn read(file: &ContentRef) -> Result<Tensor, Unusable> {
     array_after(npy::parse(&start_of(file)?)?, file)
 }
 
-/// At least its header.
+/// Reads enough of the file's start to hold its header.
 fn start_of(file: &ContentRef) -> Result<Vec<u8>> {
     let start = file.read_vec(0, file.len().min(npy::USUAL_HEADER))?;
     if npy::parse(&start).is_ok() {
@@ -52,7 +52,7 @@ fn array_after(header: Header, file: &ContentRef) -> Result<Tensor, Unusable> {
     Ok(array::dense(file, spec, header.length, header.is_fortran_order, header.is_big_endian))
 }
 
-/// Whether an archive is an `.npz`. One that `numpy.savez` was given no arrays for is empty.
+/// Whether an archive is an `.npz`. An empty one counts: `numpy.savez` writes it for no arrays.
 pub(super) fn is_npz(archive: &Archive) -> bool {
     archive.names().next().is_none() || archive.names().any(|name| array_name(name).is_some())
 }
@@ -61,7 +61,8 @@ fn array_name(entry: &str) -> Option<&str> {
     entry.strip_suffix(".npy")
 }
 
-/// Only an array's own header has its dtype and shape, so each is read.
+/// Collects the arrays of an `.npz`. It reads every array's header, since only that has the dtype
+/// and shape.
 pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Result<Collection> {
     let names: Vec<_> = archive.names().filter_map(|it| Some((it, array_name(it)?))).collect();
     let open = |&(entry, _): &(&str, &str)| {
@@ -71,7 +72,8 @@ pub(super) fn read_npz(archive: &Archive, whole: &ContentRef, label: &str) -> Re
             |unusable: Unusable| unusable.about(format_args!("{} in {label}", quoted(entry)));
         let start = start_of(&file)?;
         if let Some(kind) = npy::unusable_kind(&start) {
-            // One changed bit can make a dtype one of those. Over a network, finding out is too dear.
+            // One flipped bit can make a dtype look unsupported, so verify the checksum. Over a
+            // network that costs too much.
             if !file.is_fetched() {
                 verify([&file], Slices::Verified, &mut |_, _| Ok(()))?;
             }

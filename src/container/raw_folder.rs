@@ -12,7 +12,7 @@ use crate::tensor::{Tensor, content};
 
 /// What a file of such a folder is, by its name. A stem is the escaped name of a tensor.
 pub(crate) enum FileRole<'a> {
-    /// An editor's or another tool's own.
+    /// A hidden file, such as an editor's backup.
     Ignored,
     Metadata,
     Raw,
@@ -57,7 +57,7 @@ pub(super) fn find(folder: &Location) -> Option<Location> {
     [folder.clone(), folder.join("tensors")].into_iter().find(has_metadata)
 }
 
-/// The folder's checkpoint, so far without its tensors.
+/// Reads the folder's metadata file into a checkpoint with no tensors yet.
 pub(super) fn metadata(folder: &Location) -> Result<Checkpoint> {
     let metadata = parse_file(&folder.join(metadata::FILE_NAME), metadata::from_file)?;
     Ok(Checkpoint {

@@ -1,6 +1,6 @@
-//! Which runs of a file in a mount's `model/` are plain bytes of local files.
+//! Run lists: which byte ranges of a file in a mount's `model/` are stored as is in local files.
 //!
-//! The daemon has an unlisted file with these beside each one. It is named after the inode, so it
+//! The daemon serves an unlisted run list beside each file. It is named after the inode, so it
 //! describes the very file that a reader has open, whatever has happened to its path since.
 
 use indexmap::IndexMap;
@@ -10,7 +10,7 @@ use super::listed::{listed_file, listed_path};
 use crate::format::tree_index::ListedFile;
 use crate::tensor::content::Extent;
 
-/// The name of such a list, before the inode number.
+/// The prefix of a run list's file name. The inode number follows it.
 pub(crate) const RUNS_PREFIX: &str = ".safetfs-runs-";
 pub(super) const VERSION: u32 = 1;
 
@@ -18,15 +18,16 @@ pub(super) const VERSION: u32 = 1;
 pub(super) struct List {
     pub version: u32,
     pub files: IndexMap<String, ListedFile>,
-    /// In ascending order.
+    /// The runs, sorted by offset.
     pub runs: Vec<Run>,
 }
 
-/// Where it starts, its length, its file's place in `files`, and where it starts in that file.
+/// One byte range: its offset, its length, its source's index in `files`, and its offset there.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Run(pub u64, pub u64, pub usize, pub u64);
 
-/// The list for a file that has these extents, each with where it starts, in ascending order.
+/// Serializes a run list. `extents` come with their offsets in the mounted file, in ascending
+/// order.
 pub(crate) fn list_runs(extents: impl IntoIterator<Item = (u64, Extent)>) -> Vec<u8> {
     let mut files = IndexMap::new();
     let mut runs = Vec::new();

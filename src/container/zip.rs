@@ -18,7 +18,8 @@ use crate::tensor::inflated::Inflater;
 use crate::text::quoted;
 
 const MAX_ENTRIES: usize = 1_000_000;
-/// The directory's last record can be followed by a comment of 64 KiB.
+/// How far from the end to search for the end-of-directory record. A comment of 64 KiB can follow
+/// it.
 const TAIL: u64 = 66 << 10;
 const AGAIN: &str = "download or copy it again";
 
@@ -29,7 +30,7 @@ pub(super) fn is_zip(start: &[u8]) -> bool {
 
 pub(super) struct Archive {
     reader: Arc<ZipArchive<Reader>>,
-    /// In the order of their data.
+    /// The entries by name, in the order of their data.
     entries: IndexMap<String, ZipEntry>,
     inflater: Arc<Inflater>,
     /// What messages call it.
@@ -41,7 +42,7 @@ struct ZipEntry {
     method: CompressionMethod,
     is_encrypted: bool,
     checksum: u32,
-    /// From its own header up to the next entry's.
+    /// The entry's byte range, from its local header up to the next entry's.
     span: (u64, u64),
     was_asked_for: AtomicBool,
 }
@@ -58,7 +59,7 @@ impl ReaderAt for Reader {
     }
 }
 
-/// A failure to read is passed on as it is. Anything else is the archive's `defect`.
+/// Converts a rawzip error. Our own read errors pass through, and any other becomes `defect`.
 fn explain(error: rawzip::Error, defect: Defect) -> Unusable {
     match error.into_kind() {
         rawzip::ErrorKind::IO(cause) => cause.downcast::<Error>().map_or(defect.into(), Into::into),
@@ -71,7 +72,7 @@ fn damaged(what: impl std::fmt::Display) -> Defect {
 }
 
 impl Archive {
-    /// Reads only its directory.
+    /// Opens an archive, reading only its central directory.
     pub fn open(whole: &ContentRef, label: &str) -> Result<Self, Unusable> {
         let mut buffer = vec![0; (whole.len() as usize).clamp(1 << 10, 4 * TAIL as usize)];
         let locator = ZipLocator::new().max_search_space(TAIL);
@@ -114,13 +115,13 @@ impl Archive {
         Ok(Self { reader: reader.into(), entries, inflater, label: label.into() })
     }
 
-    /// Without folders, or what macOS adds to the archives that it makes.
+    /// The entry names, without folders or macOS's `__MACOSX/` files.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let names = self.entries.keys().map(String::as_str);
         names.filter(|name| !name.ends_with('/') && !name.starts_with("__MACOSX/"))
     }
 
-    /// `None` if it has no such entry.
+    /// An entry's uncompressed content, or `None` if there is no such entry.
     pub fn entry(&self, name: &str) -> Result<Option<ContentRef>, Unusable> {
         let Some(entry) = self.entries.get(name) else { return Ok(None) };
         entry.was_asked_for.store(true, Relaxed);
@@ -157,8 +158,8 @@ impl Archive {
         Ok(Some(checked(bytes, checksum)))
     }
 
-    /// Fails unless the entries that nobody has asked for are as the directory says. Damage to a name
-    /// there would otherwise pass for an entry that is absent.
+    /// Checks the local headers of unrequested entries against the central directory. A damaged
+    /// name in the directory would otherwise look like an absent entry.
     pub fn check_other_entries(&self) -> Result<()> {
         let others = self.entries.iter().filter(|(_, entry)| !entry.was_asked_for.load(Relaxed));
         let others: Vec<_> = others.collect();
@@ -167,7 +168,8 @@ impl Archive {
         Ok(())
     }
 
-    /// A function that compares an entry's own header with the directory, and gives what follows it.
+    /// Returns a closure that checks an entry's local header against the directory, and gives its
+    /// data.
     fn finder(&self, name: &str, entry: &ZipEntry) -> impl Fn() -> Result<ContentRef> + use<> {
         let reader = self.reader.clone();
         let label = self.label.clone();
@@ -197,7 +199,7 @@ fn mismatch(name: &str) -> Defect {
     ))
 }
 
-/// The bytes of a local archive, with each uncompressed entry under its checksum.
+/// The bytes of a local archive, with checksum verification on each uncompressed entry.
 pub(super) fn with_checksums(whole: &ContentRef, label: &str) -> Option<ContentRef> {
     let archive = Archive::open(whole, label).ok()?;
     let mut parts = Vec::new();
@@ -213,7 +215,8 @@ pub(super) fn with_checksums(whole: &ContentRef, label: &str) -> Option<ContentR
     Some(content::concat(parts))
 }
 
-/// `end` is where the directory starts.
+/// Sorts the entries by offset and sets where each ends, refusing overlaps. `end` is where the
+/// central directory starts.
 fn set_spans(entries: &mut IndexMap<String, ZipEntry>, mut end: u64) -> Result<(), Defect> {
     entries.sort_by(|_, one, _, other| one.span.cmp(&other.span));
     for (name, entry) in entries.iter_mut().rev() {

@@ -19,7 +19,7 @@ impl Container for Zipped {
     }
 }
 
-/// `name` is for a tensor that has none.
+/// Collects the tensors of a PyTorch or `.npz` archive. `name` is used for a lone unnamed tensor.
 pub(super) fn read(whole: &ContentRef, name: &str, label: &str) -> Result<Collection, Unusable> {
     let archive = Archive::open(whole, label)?;
     if torch::is_in(&archive) {

@@ -59,7 +59,8 @@ pub(super) fn apply(
     Ok(builder.finish(findings).into())
 }
 
-/// `None` if nothing changes. No weight is zero.
+/// The weighted sum of a tensor and `others`, none of which has a zero weight. `None` if there are
+/// no others.
 fn sum_of(own: &Tensor, others: Vec<(Tensor, Option<f64>)>) -> Option<WeightedSum> {
     let (_, weight) = others.first()?;
     let divisor = if weight.is_some() { 1.0 } else { 1.0 + others.len() as f64 };

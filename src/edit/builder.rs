@@ -16,13 +16,14 @@ use crate::model::ties;
 use crate::tensor::Tensor;
 use crate::text::{NameList, quoted};
 
-/// A name here is one of the base's: that of a tensor, of one that cannot be read, or a tied one.
+/// Builds an edited checkpoint from its base. Input names refer to the base's tensors, unsupported
+/// tensors or tied names.
 pub(super) struct Builder<'a> {
     base: &'a Arc<Checkpoint>,
     /// What takes the place of a tensor, by its position in the base. It is empty for a removal.
     replaced: HashMap<usize, Vec<(String, Tensor)>>,
     added: IndexMap<String, Tensor>,
-    /// The new names of those that are no tensors. `None` removes one.
+    /// The new names of unsupported tensors and tied names. `None` removes one.
     other_names: HashMap<String, Option<String>>,
     history: History,
 }
@@ -47,7 +48,7 @@ impl<'a> Builder<'a> {
         self.added.extend(outputs.into_iter().flatten());
     }
 
-    /// Gives a name this tensor, whatever it had before.
+    /// Adds or replaces the tensor called `name`.
     pub fn set(&mut self, name: &str, tensor: Tensor) {
         self.remove(name);
         self.replace(&[name], vec![(name.to_owned(), tensor)]);
@@ -85,12 +86,13 @@ impl<'a> Builder<'a> {
         files.extend(blobs.filter(|it| seen.insert(Arc::as_ptr(it).addr())));
     }
 
-    /// Notes what the edit has taken from a config to compute its values.
+    /// Records the config values that the edit's results depend on.
     pub fn used_settings(&mut self, settings: impl IntoIterator<Item = String>) {
         Arc::make_mut(&mut self.history.settings_used).extend(settings);
     }
 
-    /// Of two that would have one name, the second is left out, and that is a mistake.
+    /// Builds the checkpoint. If two tensors get one name, the second is left out and a mistake is
+    /// reported.
     pub fn finish(self, findings: &mut Findings) -> Checkpoint {
         let mut names = Names::default();
         let mut built = self.base.derive(self.tensors(&mut names, findings));
@@ -130,7 +132,7 @@ impl<'a> Builder<'a> {
         derived
     }
 
-    /// `None` if it is removed.
+    /// The name that `name` has after the edit, or `None` if it is removed.
     fn new_name<'s>(&'s self, name: &'s str) -> Option<&'s str> {
         let position = self.base.tensors.get_index_of(name);
         match position.and_then(|position| self.replaced.get(&position)) {
@@ -139,8 +141,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The metadata in which each tie follows its names, unless it is the base's own. A tie that
-    /// outlived its tensor would pass to the next one of that name, so it goes too.
+    /// The metadata with its ties renamed along with their tensors; `None` if that changes nothing.
+    /// A removed tensor's ties go too, or they would attach to the next tensor of that name.
     fn metadata_with_ties<'s>(
         &'s self,
         names: &mut Names<'s>,
@@ -182,7 +184,7 @@ struct Names<'a> {
 }
 
 impl<'a> Names<'a> {
-    /// False if the name is taken.
+    /// Assigns the name `new` to `old`. If it is taken, records the clash and returns false.
     fn give(&mut self, new: &'a str, old: &'a str) -> bool {
         let Some(&holder) = self.holders.get(new) else {
             self.holders.insert(new, old);

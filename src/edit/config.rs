@@ -13,8 +13,8 @@ use crate::tensor::content;
 /// The key of a model's dtype, and its older name.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
 
-/// Changes the config of a component, if it has one that is about these weights. One that is not
-/// among its companions, or not theirs alone, is only noted as outdated.
+/// Applies `change` to a component's `config.json`. A config that is not among the companions, or
+/// is shared with other weights, is only marked as outdated.
 pub(super) fn change(
     checkpoint: &mut Checkpoint,
     component: &Component,
@@ -49,7 +49,8 @@ pub(super) fn change(
     Ok(())
 }
 
-/// The same, for a change without which a loader would get a wrong model.
+/// Applies a config change without which a loader would get a wrong model, and marks the file as
+/// one that must change.
 pub(super) fn require(
     checkpoint: &mut Checkpoint,
     component: &Component,
@@ -83,7 +84,7 @@ fn replace_dtype(config: &mut Config, dtype: Dtype) {
     });
 }
 
-/// The same, and adds it to a config of transformers that has none.
+/// Sets the dtype as `replace_dtype` does, and adds the key to a transformers config that lacks it.
 pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) {
     let has = |key| config.get::<String>(key).is_ok_and(|value| value.is_some());
     if has("model_type") && !DTYPE_KEYS.into_iter().any(has) {
@@ -92,7 +93,7 @@ pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) {
     replace_dtype(config, dtype);
 }
 
-/// Names `dtype` in the config of each component in which most float values now have it.
+/// Sets `dtype` in the config of each component in which most float values now have it.
 pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mut Vec<String>) {
     for component in &checkpoint.origin.layout.clone().components {
         if is_mostly(checkpoint, component, dtype)

@@ -13,7 +13,8 @@ use crate::format::dtype::Dtype;
 use crate::model::layers::INNER_CONFIGS;
 use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
 
-/// Whether it has anything to dequantize, or something that looks quantized and is faulty.
+/// Whether a checkpoint has anything to dequantize, or something that looks quantized and is
+/// faulty.
 pub(crate) fn is_quantized(checkpoint: &Checkpoint) -> bool {
     let survey = Survey::of(checkpoint);
     has_work(checkpoint, &survey) || !survey.mistakes.is_empty()
@@ -71,7 +72,7 @@ pub(super) fn apply(
     Ok(plain.into())
 }
 
-/// Makes a component's companions those of the plain model.
+/// Removes the quantization settings from a component's config and companion files.
 fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dtype) -> Result<()> {
     let remove = |config: &mut Config| {
         for key in CONFIG_KEYS {

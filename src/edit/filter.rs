@@ -15,7 +15,7 @@ pub(crate) struct Glob {
 
 impl Glob {
     pub fn new(text: &str) -> Result<Self> {
-        // To the crate, two stars in a row stand for folders.
+        // The glob crate gives `**` a special meaning for folders, so collapse it to `*`.
         let mut characters: Vec<char> = text.chars().collect();
         characters.dedup_by(|next, previous| [*next, *previous] == ['*'; 2]);
         let pattern = glob::Pattern::new(&String::from_iter(characters)).map_err(|cause| {
@@ -25,7 +25,8 @@ impl Glob {
         Ok(Self { text: text.to_owned(), pattern })
     }
 
-    /// A name that has brackets or stars in it also matches itself.
+    /// Whether the pattern matches `name`. A name with brackets or stars also matches itself
+    /// literally.
     pub fn matches(&self, name: &str) -> bool {
         name == self.text || self.pattern.matches(name)
     }
@@ -63,7 +64,7 @@ impl From<Glob> for String {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NameFilter {
-    /// With none, every tensor that is not excepted.
+    /// The patterns to include. If empty, every tensor that is not excepted is included.
     pub(crate) only: Vec<Glob>,
     pub(crate) except: Vec<Glob>,
 }
@@ -84,7 +85,7 @@ impl NameFilter {
         self.includes_any(&[name])
     }
 
-    /// For a tensor that has several names.
+    /// Whether the filter includes a tensor that goes by all of `names`.
     pub(crate) fn includes_any(&self, names: &[&str]) -> bool {
         let matches = |glob: &Glob| names.iter().any(|name| glob.matches(name));
         (self.only.is_empty() || self.only.iter().any(matches)) && !self.except.iter().any(matches)

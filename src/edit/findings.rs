@@ -1,10 +1,10 @@
-//! What edits have to say about a checkpoint.
+//! The errors and warnings that edits collect.
 
 use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub(crate) struct Findings {
-    /// With any of these, the result must not be used.
+    /// The errors. If there are any, the result must not be used.
     pub mistakes: Vec<Error>,
     pub warnings: Vec<String>,
 }

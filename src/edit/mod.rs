@@ -68,7 +68,7 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// The other checkpoints that it mixes in, each with what it is to this edit.
+    /// The other checkpoints that this edit mixes in, each with its role.
     fn operands(&self) -> Vec<(&Operand, Role)> {
         match self {
             Self::Lora(adapter) => vec![(adapter, Role::Adapter)],
@@ -77,8 +77,8 @@ impl Edit {
         }
     }
 
-    /// `inputs` are its operands or its tensors, in their order. After a mistake it still does what
-    /// it can, so that the next edit's are found too.
+    /// Applies the edit. `inputs` are its opened operands or its tensors, in order. After a mistake
+    /// it still does what it can, so that the next edit's mistakes are found too.
     pub(crate) fn apply(
         &self,
         base: &Arc<Checkpoint>,

@@ -31,10 +31,10 @@ pub struct Operand {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Role {
-    /// One to read or edit.
+    /// A checkpoint to read or edit.
     Base,
     Adapter,
-    /// One to blend with.
+    /// A checkpoint to blend with.
     Blend,
 }
 
@@ -46,7 +46,7 @@ pub(crate) enum Input {
 }
 
 pub(super) struct OpenOperand<'a> {
-    /// For messages.
+    /// The operand's name in messages.
     pub name: String,
     pub checkpoint: &'a Checkpoint,
     pub weight: Option<f64>,
@@ -54,7 +54,7 @@ pub(super) struct OpenOperand<'a> {
 }
 
 impl Operand {
-    /// One that has no weight, and may change any tensor.
+    /// An operand with no weight, which may change any tensor.
     pub fn new(source: impl Into<String>) -> Self {
         Self { source: source.into(), weight: None, filter: NameFilter::default() }
     }

@@ -1,4 +1,4 @@
-//! Edits as the options of a command, in both directions.
+//! Converting between edits and command-line options.
 
 use super::blend::check_weights;
 use super::filter::Glob;
@@ -23,7 +23,7 @@ pub(crate) enum Flag {
     UnsetMetadata,
 }
 
-/// Each with its name, the names of its values, and its help.
+/// The edit options: each flag with its name, the names of its values, and its help.
 #[rustfmt::skip]
 pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Select, "select", &["GLOB"], "Keep only the tensors that match; several in a row add up"),
@@ -44,7 +44,7 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
 pub(crate) type Given = (Flag, Vec<String>);
 
 impl Flag {
-    /// Whether it says more about the option before it.
+    /// Whether this option modifies the one before it, as `--weight` does.
     fn is_qualifier(self) -> bool {
         matches!(self, Self::Weight | Self::Only | Self::Except)
     }
@@ -59,7 +59,7 @@ pub(crate) fn parse(given: &[Given]) -> Result<Vec<Edit>> {
     qualified.chunk_by(adds_up).map(edit_of).collect()
 }
 
-/// The same from the words of a command line, as version 2 of the spool stored them.
+/// Parses edits from command-line words, as version 2 of the spool stored them.
 pub(crate) fn parse_words(mut words: &[String]) -> Option<Vec<Edit>> {
     let mut given = Vec::new();
     while let Some(name) = words.split_off_first() {
@@ -70,7 +70,7 @@ pub(crate) fn parse_words(mut words: &[String]) -> Option<Vec<Edit>> {
     parse(&given).ok()
 }
 
-/// `options` are of one kind, and each comes with the qualifiers after it.
+/// Builds one edit from `options` of one kind, each followed by its qualifiers.
 fn edit_of(options: &[&[Given]]) -> Result<Edit> {
     let first = options[0];
     let (flag, values) = &first[0];

@@ -49,14 +49,15 @@ enum Segment {
     Group(usize),
 }
 
-/// What has a meaning in a replacement: a group as in Python, Perl or sed, or an escaped sign.
-/// The crate's own syntax would take `$1_a` for an empty group called `1_a`.
+/// Matches the special syntax in a replacement: a group as in Python, Perl or sed, or an escaped
+/// symbol. The regex crate's own syntax would take `$1_a` for an empty group called `1_a`.
 const SPECIAL: &str = r"[$\\]([0-9]+)|\$\{(\w+)\}|\\g<(\w+)>|\$([A-Za-z_]\w*)|\$(\$)|\\(\W)";
 
 impl Renaming {
-    /// In `new`, `$1` or `\1` stands for a group.
+    /// Compiles a renaming. In `new`, `$1` or `\1` stands for a group.
     ///
     /// # Errors
+    ///
     /// If the pattern is malformed, or lacks a group that `new` uses.
     pub fn new(pattern: &str, new: &str) -> Result<Self> {
         let refusal = |cause: fancy_regex::Error| {
@@ -99,7 +100,7 @@ impl Renaming {
         Ok(builder.finish(findings).into())
     }
 
-    /// `None` if the pattern is not in it.
+    /// The new name, or `None` if the pattern does not match.
     fn renamed(&self, name: &str) -> Result<Option<String>> {
         let mut is_matched = false;
         let replace = |found: &Captures<'_, str>| {
@@ -117,7 +118,7 @@ impl Renaming {
         Ok(is_matched.then(|| new.into_owned()))
     }
 
-    /// The new names by the old, of the tensors and the tied names that the pattern is in.
+    /// Maps each matching tensor name or tied name to its new name.
     fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<HashMap<&'a str, String>> {
         let mut new_names = HashMap::new();
         let names = checkpoint.names().chain(checkpoint.unsupported.keys().map(String::as_str));

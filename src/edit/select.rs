@@ -10,7 +10,7 @@ use super::metadata;
 use crate::checkpoint::{Checkpoint, PickledValues};
 use crate::model::ties;
 
-/// Keeps the tensors that `filter` includes, and the plain values of a pickle that it does.
+/// Keeps the tensors, and a pickle's plain values, that `filter` includes.
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
     filter: &NameFilter,

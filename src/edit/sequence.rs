@@ -25,7 +25,7 @@ impl<'a> Edits<'a> {
         inputs.try_for_each(|input| input.as_ref().map(drop).map_err(Error::clone))
     }
 
-    /// Gives the result as far as it could be made, whatever mistakes it adds to `findings`.
+    /// Applies the edits as far as possible, and adds any mistakes to `findings`.
     pub fn apply_noting(&self, source: Checkpoint, findings: &mut Findings) -> Arc<Checkpoint> {
         let mut edited = Arc::new(source);
         for (edit, inputs) in &self.0 {
@@ -38,7 +38,8 @@ impl<'a> Edits<'a> {
         edited
     }
 
-    /// Edits change companions too, so those are listed first.
+    /// Applies the edits, or fails with all their mistakes. Companions are listed first, since
+    /// edits change those too.
     pub fn apply(&self, source: Checkpoint, warn: &dyn Fn(&str)) -> Result<Arc<Checkpoint>> {
         let source = if self.0.is_empty() { source } else { source.with_companions(&[])? };
         let mut findings = Findings::default();

@@ -11,11 +11,11 @@ use crate::error::{Error, Result};
 use crate::tensor::ahead::ReadAhead;
 use crate::tensor::content::ContentRef;
 
-/// The largest request, and the block size that tools are told to use.
+/// The size of the largest request, and the block size that tools are told to use.
 pub(super) const REQUEST_BYTES: u32 = 1 << 20;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// The last one returned is the next one taken, while it is still in the processor's cache.
+/// The pool of free buffers. It is a stack, so that a reused buffer is still in the CPU's cache.
 static SPARE: Mutex<Vec<&'static mut [u8]>> = Mutex::new(Vec::new());
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
@@ -60,7 +60,7 @@ impl Drop for Buffer {
     }
 }
 
-/// Room for one request. The pool grows to the most that were in use at once, and is never freed.
+/// Takes a buffer from the pool, which grows to the peak number in use and is never freed.
 fn take_memory() -> Result<&'static mut [u8]> {
     let mut spare = SPARE.lock();
     if spare.is_empty()

@@ -2,8 +2,8 @@
 
 use crate::error::{Kind, Result, catching_panics};
 
-/// Runs one request. An errno cannot carry a reason, so the log gets it; and a panic fails this
-/// request alone.
+/// Runs one request and converts its error to an errno. The reason, which an errno cannot carry, is
+/// logged. A panic fails only this request.
 pub(super) fn answer<T>(request: impl FnOnce() -> Result<T>) -> Result<T, i32> {
     let error = match catching_panics(request) {
         Ok(value) => return Ok(value),

@@ -1,5 +1,5 @@
-//! The slices that the kernel knows of. There is no end to them, so each is kept only until the
-//! kernel forgets it.
+//! The inodes of slices that the kernel has looked up. Their number is unbounded, so each is kept
+//! only until the kernel forgets it.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,8 @@ impl Inodes {
         }
     }
 
-    /// The kernel forgets only when it is short of memory itself, so past this it has to be asked.
+    /// Whether to ask the kernel to forget slices, which it otherwise does only when short of
+    /// memory.
     pub fn is_crowded(&self) -> bool {
         self.0.lock().len() > 50_000
     }

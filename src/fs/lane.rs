@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// How long a job keeps its thread in the hope of not having its bytes copied. A working disk makes
-/// room well within this, and so the writes that it is behind with stay in the kernel.
+/// How long a job waits for a free slot before its bytes are copied into the queue. A working disk
+/// frees one well within this, so that a backlog of writes stays in the kernel.
 const BEFORE_COPYING: Duration = Duration::from_millis(100);
 
 /// Requests of one kind, of which only so many run at once. The rest wait without a thread.
@@ -27,13 +27,13 @@ impl Lane {
         Self { width, state: Mutex::default(), left: Condvar::new() }
     }
 
-    /// Runs `job` now, and then any that wait; or leaves it to a thread that is doing so. It must
-    /// not panic.
+    /// Runs `job` on this thread and then drains the queue, or queues it if the lane is full. The
+    /// job must not panic.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
         self.run_on(&[], |_| job());
     }
 
-    /// The same for a job on `bytes`, which are copied only if it has to wait.
+    /// Like `run`, for a job on borrowed `bytes`, which are copied only if it has to be queued.
     pub fn run_on(&self, bytes: &[u8], job: impl FnOnce(&[u8]) + Send + 'static) {
         let mut state = self.state.lock();
         if !bytes.is_empty() && state.waiting.is_empty() {

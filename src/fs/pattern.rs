@@ -16,9 +16,9 @@ use crate::tensor::content::ContentRef;
 const LEAST_RUN: u64 = 1 << 20;
 /// How many bytes are read ahead for each that a run has beyond that.
 const GROWTH: u64 = 8;
-/// More runs than this are forgotten.
+/// The limit on tracked runs. Beyond it, all are forgotten.
 const MAX_RUNS: usize = 4096;
-/// Whoever goes to more places than this in a model's weights is taken to be loading them.
+/// Reads at more places than this in a model's weights are taken to be loading the whole model.
 const FEW_PLACES: u64 = 8;
 
 #[derive(Default)]
@@ -36,8 +36,8 @@ struct Runs {
 }
 
 impl Pattern {
-    /// A loader first touches each tensor of a mapped file in turn, and reads them only later.
-    /// Fetching what lies between saves it a wait for each, if that is still cached by then.
+    /// The pattern for a model's weights. A loader first touches each tensor of a mapped file and
+    /// reads them only later, so prefetching the gaps saves a wait for each, if they stay cached.
     pub fn of_weights(content: &ContentRef) -> Self {
         let fits = |size: u64| content.len() <= size / 5 * 4;
         let can_be_swept = content.inputs().iter().any(|run| fits(run.blob.cache_size()));

@@ -12,7 +12,7 @@ use crate::staging::{Claim, Hold, Staging};
 
 #[derive(Default)]
 pub(super) struct Previews {
-    /// Held while one is made, which reads the spool.
+    /// Held while a preview is built, which reads the spool.
     making: Mutex<()>,
     state: Mutex<State>,
 }
@@ -20,7 +20,7 @@ pub(super) struct Previews {
 #[derive(Default)]
 struct State {
     latest: Option<(Arc<Tree>, Claim)>,
-    /// By number. An earlier one lives for as long as a file of it is open.
+    /// The previews by number. An old one lives for as long as one of its files is open.
     all: HashMap<u32, Weak<Tree>>,
 }
 
@@ -53,7 +53,7 @@ impl Previews {
         Ok(tree)
     }
 
-    /// `ESTALE` makes the kernel look its path up again, and so find the latest.
+    /// The preview tree `number`. If it is gone, `ESTALE` makes the kernel look the path up again.
     pub fn get(&self, number: u32) -> Result<Arc<Tree>> {
         let tree = self.state.lock().all.get(&number).and_then(Weak::upgrade);
         tree.ok_or_else(|| Error::errno(libc::ESTALE))

@@ -15,9 +15,9 @@ use crate::error::Result;
 use crate::staging::Staging;
 use crate::tensor::content::ContentRef;
 
-/// How many requests ahead of a reader we get.
+/// How many requests are read ahead.
 const DEPTH: usize = 2;
-/// Below this size, a request's time is the round trip and not the bytes.
+/// The smallest request worth reading ahead. Below it, the round trip dominates.
 const WORTHWHILE: usize = 64 << 10;
 /// Reading ahead stops while this many buffers are in use, however many files are open.
 const MAX_BUFFERS: usize = 20;
@@ -49,9 +49,9 @@ pub(super) struct Reader {
     pub content: ContentRef,
     pub place: Latency,
     ahead: Option<Mutex<Ahead>>,
-    /// For content that comes over a network.
+    /// The read-ahead predictor, for content that comes over a network.
     pattern: Option<Arc<Pattern>>,
-    /// For a staged file, whose `content` may be out of date by the time that it is read.
+    /// The staging and file number of a staged file, whose `content` may be stale when it is read.
     staged: Option<(Arc<Staging>, u64)>,
 }
 
@@ -60,7 +60,7 @@ struct Ahead {
     /// The offset and size of the request that would continue the last.
     expected: (u64, usize),
     is_steady: bool,
-    /// For the requests from `expected` on. Each is locked while it is being filled.
+    /// Prefetched buffers for the requests from `expected` on. Each is locked while being filled.
     fetched: VecDeque<Arc<Mutex<Option<Buffer>>>>,
 }
 
@@ -86,8 +86,8 @@ impl Reader {
         self.staged.is_some()
     }
 
-    /// Starts on whatever a read needs from a network, and on what will probably follow it. It
-    /// never waits, so a read that has to queue for a thread loses no time.
+    /// Starts fetching a read's remote bytes, and those likely to follow. It never blocks, so a
+    /// read that has to queue for a thread loses no time.
     pub fn announce(&self, offset: u64, size: usize) {
         if let Some(pattern) = &self.pattern {
             let read = offset..(offset + size as u64).min(self.content.len());
@@ -117,7 +117,7 @@ impl Reader {
             .map_or_else(|| self.fetch(&self.content, offset, size), Ok)
     }
 
-    /// To be called once a read has been answered.
+    /// Prefetches the next requests of a sequential reader. Call it after answering a read.
     pub fn read_ahead(&self) {
         while let Some(mut ahead) = self.ahead.as_ref().map(Mutex::lock) {
             let (next, size) = ahead.expected;

@@ -42,7 +42,7 @@ pub(super) struct Opened {
     pub handle: u64,
     pub caching: Caching,
     pub needs_flush: bool,
-    /// The file that it is the whole of, which the kernel could read for itself.
+    /// The source file, if the content is exactly that file, so that passthrough can serve it.
     pub whole: Option<BlobRef>,
 }
 
@@ -88,7 +88,8 @@ impl Volume {
         self.tree.preview.as_ref().is_some_and(|preview| preview.inode() == inode)
     }
 
-    /// Where a folder's entries are.
+    /// Resolves a folder's inode to its tree and node. For `preview/`, that is the latest preview's
+    /// root.
     pub(super) fn enter(&self, folder: u64) -> Result<(Arc<Tree>, Node)> {
         match self.tree.staging.as_ref().filter(|_| self.is_preview(folder)) {
             Some(staging) => {
@@ -302,7 +303,7 @@ impl Volume {
         self.lookup(folder, name)
     }
 
-    /// Why there can be no link in `folder`, or no folder.
+    /// The error for creating a link, a folder or a special file where `folder` does not allow it.
     pub(super) fn refusal(&self, folder: u64) -> Error {
         match self.writable(folder) {
             Ok(Writable::Folder(_, prefix)) if prefix.starts_with(COMPANIONS) => {

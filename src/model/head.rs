@@ -5,7 +5,7 @@ use crate::checkpoint::Checkpoint;
 use crate::format::config::Config;
 
 pub(crate) const CONFIG_KEY: &str = "tie_word_embeddings";
-/// The first that a model has is the one that its head is tied to.
+/// The module names of input embeddings. A model's head is tied to the first that it has.
 const EMBEDDINGS: [&str; 7] = [
     "shared",
     "embed_tokens",
@@ -26,7 +26,7 @@ const HEADS: [&str; 6] = [
 
 pub(crate) struct Tie<'a> {
     pub embedding: &'a str,
-    /// If the base has the same values under that name too.
+    /// The head's name, if the base stores the same values under it too.
     pub head: Option<&'a str>,
 }
 

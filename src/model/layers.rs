@@ -6,9 +6,9 @@ use crate::format::config::Config;
 /// [inputs, outputs].
 const TRANSPOSING_MODELS: [&str; 6] =
     ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"];
-/// Other models give these names to ordinary layers.
+/// The names of the `Conv1D` layers in those models. Other models give them to ordinary layers.
 const TRANSPOSING_LAYERS: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
-/// The keys under which a config has that of the language model within.
+/// The keys under which a config nests its language model's config.
 pub(crate) const INNER_CONFIGS: [&str; 3] = ["text_config", "llm_config", "decoder"];
 
 /// Whether a model has `Conv1D` layers. `None` if its config does not say what it is.
@@ -18,7 +18,7 @@ pub(crate) fn has_transposing(config: &Config) -> Option<bool> {
     types.map(|name| TRANSPOSING_MODELS.contains(&&*name)).max()
 }
 
-/// Whether a module of such a model is one of those.
+/// Whether a module has the name of a `Conv1D` layer.
 pub(crate) fn is_named_as_transposing(module: &str) -> bool {
     TRANSPOSING_LAYERS.contains(&module.rsplit('.').next().unwrap_or_default())
 }

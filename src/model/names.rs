@@ -11,8 +11,8 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("text_encoder", "conditioner.embedders.0.transformer."),
 ];
 
-/// transformers loads some models under other names than their files have, and adapters use those.
-/// Each is how a name begins when loaded, and when stored.
+/// Pairs of name prefixes, as loaded and as stored. transformers loads some models under other
+/// names than their files have, and adapters use the loaded names.
 const RENAMED: &[(&str, &str)] = &[
     ("model.language_model.", "language_model.model."),
     ("model.language_model.", "model."),

@@ -10,13 +10,13 @@ pub(crate) fn is_tie(checkpoint: &Checkpoint, (key, value): (&str, &str)) -> boo
         && !checkpoint.tensors.contains_key(key)
 }
 
-/// Each name that has no tensor of its own, with that of the tensor that stands for it.
+/// The ties, as pairs of a tied name and the name of the stored tensor.
 pub(crate) fn of(checkpoint: &Checkpoint) -> impl Iterator<Item = (&str, &str)> {
     checkpoint.metadata().filter(|&pair| is_tie(checkpoint, pair))
 }
 
-/// Says if `is_touched` holds for either name of a tie in a pipeline's component. Those names lack
-/// the component's prefix, and edits do not follow them.
+/// A warning if `is_touched` holds for either name of a tie in a pipeline's component. Those names
+/// lack the component's prefix, so edits do not update them.
 pub(crate) fn pipeline_warning(
     checkpoint: &Checkpoint,
     is_touched: impl Fn(&str) -> bool,

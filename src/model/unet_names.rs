@@ -20,7 +20,8 @@ const IN_RESNETS: &[(&str, &str)] = &[
     ("skip_connection_", "conv_shortcut_"),
 ];
 
-/// `None` unless `name` is in the original style. `layers` is the config's `layers_per_block`.
+/// Converts an original-style name to diffusers' style, or returns `None` for any other name.
+/// `layers` is the config's `layers_per_block`.
 pub(crate) fn to_diffusers(name: &str, layers: u64) -> Option<String> {
     let outer =
         OUTER.iter().find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?)));
@@ -28,7 +29,8 @@ pub(crate) fn to_diffusers(name: &str, layers: u64) -> Option<String> {
     Some(IN_RESNETS.iter().fold(name, |name, (old, new)| name.replace(old, new)))
 }
 
-/// The original counts the steps of all blocks in one run, in which a block has `steps`.
+/// Converts a name in an input or output block. The original numbers the layers of all blocks in
+/// one sequence, with `steps` in each block.
 fn in_block(name: &str, steps: u64) -> Option<String> {
     let [side, "blocks", step, part, rest] = name.splitn(5, '_').collect::<Vec<_>>()[..] else {
         return None;

@@ -23,13 +23,13 @@ use crate::control;
 use crate::error::{Context, Error, Failure, Result};
 use crate::text::shown;
 
-/// What a daemon tells its command. Any but a warning is the last.
+/// A message from a starting daemon to its command. Any message but a warning is the last.
 #[derive(Serialize, Deserialize)]
 enum Message {
     Warning(String),
     Mounted(OsString),
     Failed(Failure),
-    /// The panic hook has already told the terminal.
+    /// The daemon panicked. The panic hook has already printed the message.
     Panicked,
 }
 
@@ -89,7 +89,8 @@ fn relay_warnings(mut stream: &UnixStream, caller: &dyn Caller) -> io::Result<Me
         let message = control::receive(&mut lines)?;
         let Message::Warning(warning) = message else {
             if matches!(message, Message::Mounted(_)) {
-                // Once this is acknowledged the mount stays, so Ctrl-C may not seem to stop it.
+                // The mount stays once this is acknowledged, so Ctrl-C must not appear to cancel
+                // it.
                 signals::block();
             }
             // If the daemon has just died, what it said still holds.
@@ -107,7 +108,8 @@ fn died(point: &Path, signal: Option<i32>) -> Error {
         .with_hint("it may have run out of memory; any staged changes are kept, so mount again")
 }
 
-/// Never returns, since the code above it is the command's, and may be Python's.
+/// Runs the daemon in the forked child. It never returns, since the frames above it belong to the
+/// command, and may be Python's.
 fn be_daemon(options: &Options, stream: UnixStream, pid: Pid) -> ! {
     // SAFETY: a child has only the thread that forked it, and gets here once.
     let inherited = unsafe { descriptors::inherited() }.into();
@@ -122,7 +124,7 @@ fn be_daemon(options: &Options, stream: UnixStream, pid: Pid) -> ! {
         Ok(Err(error)) => Message::Failed(error.into()),
         Err(_) => Message::Panicked,
     };
-    // Once the mount is announced nobody listens, and the log has the error.
+    // After the mount is announced this fails harmlessly, and the log has the error.
     let _ = command.tell(&last);
     std::process::exit(1)
 }
@@ -131,7 +133,8 @@ fn be_daemon(options: &Options, stream: UnixStream, pid: Pid) -> ! {
 struct Command {
     stream: UnixStream,
     pid: Pid,
-    /// Open until the mount is announced, since a path such as `/dev/fd/3` may name one.
+    /// The inherited descriptors. They stay open until the mount is announced, since a path such as
+    /// `/dev/fd/3` may name one.
     inherited: Cell<Vec<OwnedFd>>,
 }
 
@@ -141,8 +144,8 @@ impl Command {
         (&self.stream).read_exact(&mut [0])
     }
 
-    /// Lets go of all that belongs to the command's own caller. A pipe or a lock that the daemon
-    /// kept would stay open for as long as the mount.
+    /// Releases the working directory, standard streams and inherited descriptors. A pipe or a lock
+    /// that the daemon kept would stay open for as long as the mount.
     fn detach(&self) -> io::Result<()> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         std::env::set_current_dir("/")?;
@@ -169,9 +172,9 @@ impl Caller for Command {
     }
 
     fn share_fate(&self, is_shared: bool) -> Result<()> {
-        // Without it the daemon only ends later, when it fails to announce its mount.
+        // If this fails, an orphaned daemon only ends later, when it cannot announce its mount.
         let _ = process::set_parent_process_death_signal(is_shared.then_some(Signal::KILL));
-        // There is no parent to be seen from a process ID namespace that the command is not in.
+        // `getppid` gives nothing in a PID namespace that the command is not in.
         let is_orphan = process::getppid().is_some_and(|parent| parent != self.pid);
         if is_orphan { Err(Error::interrupted()) } else { Ok(()) }
     }

@@ -11,7 +11,8 @@ pub(crate) trait Caller {
     /// Says that the process `pid` serves `point`. A daemon that cannot say so undoes its mount.
     fn announce(&self, point: &Path, pid: u32) -> Result<()>;
 
-    /// Whether this process should die at once if the caller does. Fails if it already has.
+    /// Sets whether this process is killed when the caller dies. Fails if the caller is already
+    /// gone.
     fn share_fate(&self, _is_shared: bool) -> Result<()> {
         Ok(())
     }

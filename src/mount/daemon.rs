@@ -60,7 +60,8 @@ fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-/// If this fails, nothing stays mounted and no staged change is lost.
+/// Opens the source, mounts, and announces the mount. On failure, nothing stays mounted and no
+/// staged change is lost.
 fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     let warn = &|message: &str| caller.warn(message);
     // The source comes first, so that one that is refused leaves nothing behind. Opening it can
@@ -89,7 +90,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     let cached = cached_files(volume.tree.checkpoint(), options);
 
     let mount = || {
-        // From before the mount exists, so that no signal can leave it dead.
+        // Catch signals before mounting, so that none can leave a dead mount.
         let signals = signals::catch().context("handle signals for", &point.path)?;
         let server = staging.clone().map(CommandServer::listen).transpose()?;
         let name = sources.first().map_or("safetfs", String::as_str);
@@ -144,7 +145,7 @@ fn serve(started: Started) -> Result<()> {
     result
 }
 
-/// `None` unless a source is remote.
+/// Where the remote files are cached, for `status`. `None` if no source or operand is remote.
 fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFiles> {
     let is_remote = options.sources.iter().any(|source| storage::scheme_of(source).is_some());
     (is_remote || checkpoint.history.operand_files.iter().any(|file| file.location().is_remote()))
@@ -197,8 +198,8 @@ fn build_tree(
     Ok((tree, staging))
 }
 
-/// glibc reserves 64 MiB of address space for each thread's heap. Under `ulimit -v` that leaves
-/// none for the work, so there the threads share one heap.
+/// Limits glibc to one malloc arena under `ulimit -v`. Each thread's arena reserves 64 MiB of
+/// address space, which would leave none for the work.
 fn spare_address_space() {
     #[cfg(target_env = "gnu")]
     if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
@@ -209,8 +210,8 @@ fn spare_address_space() {
     }
 }
 
-/// Has the kernel fetch more at a time, from the source and from this mount alone. Only root may
-/// ask for the second, and both are only advice.
+/// Raises the kernel's read-ahead for the source files and for this mount. Only root may do the
+/// second, and both are only advice.
 fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
     source.origin.files().iter().for_each(|file| file.expect_reads_in_order());
     if let Some(device) = device {
@@ -218,7 +219,7 @@ fn widen_read_ahead(device: Option<&str>, source: &Checkpoint) {
     }
 }
 
-/// A daemon that wrote inside its own mount would wait for itself.
+/// Fails if `path` overlaps the mount point: a daemon writing into its own mount would deadlock.
 fn apart_from(point: &Path, what: &str, path: PathBuf) -> Result<PathBuf> {
     if path.starts_with(point) || point.starts_with(&path) {
         let message =

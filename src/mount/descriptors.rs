@@ -1,4 +1,4 @@
-//! Letting go of the descriptors that would keep someone else waiting.
+//! Closing the file descriptors that would keep another process waiting.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -31,8 +31,8 @@ pub(super) unsafe fn inherited() -> Vec<OwnedFd> {
     all().filter(|(number, _)| *number >= 3).filter_map(take).collect()
 }
 
-/// Cuts off the kernel and the commands, just before an exit. A stalled source can keep a process
-/// from ever finishing one, and its descriptors from being closed.
+/// Closes `/dev/fuse` and the sockets just before exiting. A stalled source can hang the exit,
+/// which would leave the kernel and the commands waiting on them.
 pub(super) fn hang_up() {
     let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
     let is_connection = |target: &[u8]| target == b"/dev/fuse" || target.starts_with(b"socket:");

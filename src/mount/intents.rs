@@ -1,4 +1,4 @@
-//! What commands have said that their unmount is to mean.
+//! Tracking how commands want their unmount to end: by committing, keeping or discarding.
 
 use parking_lot::Mutex;
 
@@ -9,12 +9,12 @@ pub(super) type Connection = usize;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Lifetime {
-    /// The command has yet to unmount, so its intent goes if it does.
+    /// The command has not unmounted yet, so its intent is dropped if it disconnects.
     While(Connection),
     Confirmed,
 }
 
-/// Oldest first.
+/// The endings that commands have asked for, oldest first.
 #[derive(Default)]
 pub(super) struct EndRequests(Mutex<Vec<(Ending, Lifetime)>>);
 
@@ -37,15 +37,15 @@ impl EndRequests {
         self.0.lock().retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
     }
 
-    /// Whether it has asked for anything to stay in the spool.
+    /// Whether `connection` has asked for an ending that leaves something in the spool.
     pub fn is_to_keep(&self, connection: Connection) -> bool {
         let intents = self.0.lock();
         let endings = [Ending::Keep, Ending::CommitAndRecord];
         endings.iter().any(|&ending| intents.contains(&(ending, Lifetime::While(connection))))
     }
 
-    /// What an unmount means now. Of commands that race, we cannot tell whose it was, so one that
-    /// keeps the changes wins: that can be made good, and a commit or a discard cannot.
+    /// The ending for an unmount that happens now. If commands race, we cannot tell which one
+    /// unmounted, so keeping wins: it can be undone, and a commit or a discard cannot.
     pub fn ending(&self) -> Ending {
         let intents = self.0.lock();
         let keep = intents.iter().find(|(ending, _)| *ending == Ending::Keep);

@@ -15,9 +15,9 @@ use crate::error::{Context, Result};
 
 /// At this size a log becomes `NAME.old`, so that a failing loop cannot fill the disk.
 const MAX_BYTES: u64 = 4 << 20;
-/// How long a line may hold up what it is about. The log can be on a disk that has stalled.
+/// How long a logging call waits for its line to be written. The log's disk may have stalled.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// While that lasts, lines beyond this many are dropped.
+/// How many lines can queue behind a stalled disk. Further ones are dropped.
 const MAX_QUEUED: usize = 256;
 
 /// Sends this process's log to `path`, or with none to stderr.
@@ -30,7 +30,7 @@ pub(super) fn start(path: Option<&Path>) -> Result<()> {
     let is_late = Arc::new(AtomicBool::new(false));
     let logger = Logger { lines, is_late: is_late.clone() };
     let write_all = move || {
-        // It can get stuck on the log's disk, where it could not handle a signal.
+        // This thread can block on the log's disk, where it could not handle a signal.
         signals::block();
         for Line { text, written } in queue {
             // A log that cannot be written must not fail the request that it is about.
@@ -69,7 +69,8 @@ struct Line {
 /// Hands lines to the thread that writes them.
 struct Logger {
     lines: mpsc::SyncSender<Line>,
-    /// Whether the last line was given up on. Until one is written, later ones are not waited for.
+    /// Whether the wait for the last line timed out. Until one is written, later ones are not
+    /// awaited.
     is_late: Arc<AtomicBool>,
 }
 

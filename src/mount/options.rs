@@ -1,4 +1,4 @@
-//! What a mount was asked to be.
+//! The options of a mount.
 
 use std::path::PathBuf;
 
@@ -55,7 +55,7 @@ const IGNORED: &[&str] = &[
 
 #[derive(Default)]
 pub(crate) struct Options {
-    /// Empty for `create`.
+    /// The paths or URLs to mount. Empty for `create`.
     pub sources: Vec<PathBuf>,
     pub opening: Opening,
     /// What to serve in place of `sources`, which then only name it.
@@ -77,7 +77,7 @@ pub(crate) struct Options {
 
 #[cfg(target_os = "linux")]
 impl Options {
-    /// Takes in one `-o` option.
+    /// Applies one `-o` option.
     pub fn set(&mut self, option: &str) -> Result<()> {
         let (key, value) = option.split_once('=').map_or((option, None), |(k, v)| (k, Some(v)));
         match (key.replace('-', "_").as_str(), value) {

@@ -13,7 +13,8 @@ use crate::text::{printable, shown};
 
 const NO_MOUNT_NEEDED: &str = "`safetfs ls` and `safetfs cat` need no mount";
 const INSTALL: &str = "install the fuse3 package, for example with `sudo apt install fuse3`";
-/// A mount is busy for an instant whenever anything looks at it, such as `safetfs status` or `df`.
+/// How long to retry a busy unmount. A mount is briefly busy whenever `safetfs status`, `df` or
+/// anything else looks at it.
 const BUSY_GRACE: Duration = Duration::from_millis(400);
 
 /// An empty folder to mount on. If it had to be created, dropping this removes it again.
@@ -70,8 +71,7 @@ pub(super) fn is_missing(given: &Path) -> bool {
     matches!(given.try_exists(), Ok(false)) && !given.is_symlink()
 }
 
-/// Takes away what a daemon that died while starting has left: its mount, and a folder that it
-/// `created`.
+/// Cleans up after a daemon that died while starting: its dead mount, and the folder if `created`.
 pub(super) fn clear_up(given: &Path, created: bool) {
     let Ok(located) = mount_table::locate(given) else { return };
     let _turn = take_turn(folder_of(&located));
@@ -83,8 +83,8 @@ pub(super) fn clear_up(given: &Path, created: bool) {
     }
 }
 
-/// Keeps two commands from both finding a folder free, and mounting one over the other. Someone
-/// else may be holding the lock for reasons of their own, so it is not waited on for long.
+/// Locks the mount point's parent, so that two commands cannot both find it free and mount there.
+/// Another program may hold the lock for its own reasons, so the wait is at most two seconds.
 fn take_turn(parent: &Path) -> Option<File> {
     let lock = File::open(parent).ok()?;
     for _ in 0..400 {
@@ -154,7 +154,8 @@ pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
     Error::invalid(format!("cannot mount on {}: {why}", shown(point))).with_hint(hint)
 }
 
-/// A `lazy` unmount succeeds even while files are open.
+/// Unmounts `point`, retrying briefly if it is busy. A `lazy` unmount succeeds even with open
+/// files.
 pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
     let started = Instant::now();
     while !try_unmount(point, lazy)? {
@@ -177,7 +178,7 @@ pub(crate) fn unmount_by(deadline: Instant, point: &Path, lazy: bool) -> Result<
     })
 }
 
-/// Returns false if it is busy.
+/// Tries to unmount once, by system call or else with `fusermount3`. Returns false if it is busy.
 fn try_unmount(point: &Path, lazy: bool) -> Result<bool> {
     #[cfg(target_os = "linux")]
     {
@@ -214,7 +215,7 @@ fn busy(point: &Path) -> Error {
         .with_hint("close its files and `cd` out of it, then unmount again")
 }
 
-/// The processes that stand in a mount, or have a file of it open or mapped.
+/// The processes that have their working directory in a mount, or a file of it open or mapped.
 fn users_of(point: &Path) -> Vec<String> {
     let mapped = format!(" {}/", point.display());
     let user = |process: PathBuf| {

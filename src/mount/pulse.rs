@@ -1,4 +1,4 @@
-//! Telling a thread that is slow from one that is stuck: only the first uses processor time.
+//! Telling a slow thread from a stuck one: only the slow one uses CPU time.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 
 use crate::control;
 
-/// How often to look.
+/// How often CPU times are sampled.
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
-/// The clocks of the threads that a command is waiting for.
+/// The CPU clocks of the threads that a command is waiting for.
 #[derive(Default)]
 pub(super) struct ProgressMonitor(Mutex<Vec<libc::clockid_t>>);
 
-/// Its thread counts until this is dropped.
+/// A guard that keeps its thread monitored until it is dropped.
 #[must_use]
 pub(super) struct Watch<'a>(&'a ProgressMonitor, libc::clockid_t);
 
@@ -43,8 +43,8 @@ impl ProgressMonitor {
         CpuTimes(self.0.lock().iter().map(time_of).collect())
     }
 
-    /// Sends a heartbeat if a thread has run since `before`, which is then moved on. It has to be
-    /// watched both then and now, so that a brief routine job does not pass for progress.
+    /// Sends a heartbeat if a thread has run since `before`, and updates `before`. The thread must
+    /// be watched in both samples, so that a brief routine job does not count as progress.
     pub fn beat(&self, mut stream: &UnixStream, before: &mut CpuTimes) -> io::Result<()> {
         let now = self.read();
         let has_run = now.0.iter().any(|(clock, time)| {

@@ -16,7 +16,7 @@ use crate::error::{Context, Result};
 use crate::output::outcome::Outcome;
 use crate::staging::Staging;
 
-/// What a conversation needs of the rest of the daemon.
+/// What a command's connection needs from the rest of the daemon.
 pub(super) trait Daemon: Send + Sync + 'static {
     fn commit(&self) -> io::Result<Result<Outcome>>;
     fn is_mounted(&self) -> bool;
@@ -27,9 +27,9 @@ pub(super) struct CommandServer {
     listener: UnixListener,
     pub contact: Contact,
     pub intents: EndRequests,
-    /// Each is alive for as long as its connection.
+    /// The connections that wait for the final outcome. Each is alive for as long as it is open.
     followers: Mutex<Vec<Weak<UnixStream>>>,
-    /// Of the threads that are syncing or ending the staging.
+    /// Monitors the threads that are syncing or ending the staging.
     pub pulse: ProgressMonitor,
 }
 
@@ -91,7 +91,8 @@ impl CommandServer {
                     control::answer(stream, Ok(()))?;
                 }
                 Request::Follow => {
-                    // Held until it is answered, so that the outcome cannot come first.
+                    // Hold the lock while replying, so that the outcome cannot be sent before this
+                    // reply.
                     let mut followers = self.followers.lock();
                     followers.push(Arc::downgrade(stream));
                     control::answer(stream, Ok(()))?;
@@ -102,12 +103,12 @@ impl CommandServer {
         }
     }
 
-    /// Keeps a follower waiting for a disk that is slow, but not for one that has stalled.
+    /// Sends a follower heartbeats, so that it waits for a slow disk but not for a stalled one.
     fn reassure(&self, stream: &UnixStream) -> io::Result<()> {
         let mut before = self.pulse.read();
         loop {
             std::thread::sleep(TICK);
-            // So that no heartbeat lands inside the outcome.
+            // Hold the lock, so that no heartbeat lands inside the outcome.
             let _followers = self.followers.lock();
             self.pulse.beat(stream, &mut before)?;
         }

@@ -7,12 +7,12 @@ use signal_hook::iterator::Signals;
 
 const ENDING: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 
-/// From here on they wait for [`handle`].
+/// Starts catching the ending signals, which are queued until [`handle`] is called.
 pub(super) fn catch() -> io::Result<Signals> {
     Signals::new(ENDING.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)))
 }
 
-/// As SIGHUP is under `nohup`.
+/// Whether `signal` is set to be ignored, as SIGHUP is under `nohup`.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it.
     unsafe {
@@ -22,14 +22,14 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-/// Gives them to a thread of their own, and blocks them in this one and all that it starts. The
-/// kernel would as soon pick a thread that is stuck on the source, where no handler can run.
+/// Handles the signals on a dedicated thread, and blocks them in this thread and those it spawns.
+/// The kernel could otherwise pick a thread that is stuck on the source, where no handler can run.
 pub(super) fn handle(mut signals: Signals, handler: impl FnMut(i32) + Send + 'static) {
     std::thread::spawn(move || signals.forever().for_each(handler));
     block();
 }
 
-/// For the rest of this thread's life, and in all that it starts.
+/// Blocks the ending signals for good, in this thread and those it spawns.
 pub(super) fn block() {
     // SAFETY: the set is initialised before it is used, and the old mask is not asked for.
     unsafe {

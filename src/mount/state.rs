@@ -31,7 +31,8 @@ pub(crate) fn left_log(point: &Path) -> Option<PathBuf> {
     file(point, "log").filter(|path| path.exists())
 }
 
-/// For a `wait` that comes after the spool is gone. It only adds detail, so it may fail.
+/// Saves or clears the last outcome for `out`, for a `wait` that comes after the spool is gone. It
+/// only adds detail, so errors are ignored.
 pub(super) fn set_outcome(out: &Path, outcome: Option<&Outcome>) {
     let _ = file(out, "json").map(|path| match outcome {
         Some(outcome) => std::fs::write(path, serde_json::json!(outcome).to_string()),

@@ -1,5 +1,5 @@
-//! A daemon's life once it serves. Its main thread runs every commit, and so can be stuck; other
-//! threads notice the mount's end, and see to it that keeping the changes does not wait.
+//! Supervising a running daemon. The main thread runs every commit and so can get stuck; other
+//! threads detect the mount's end, and keep the changes if the main thread does not respond.
 
 use std::io;
 use std::path::PathBuf;
@@ -26,17 +26,17 @@ use crate::text::shown;
 
 /// How long a closed file may wait before it is made durable.
 const SYNC_INTERVAL: Duration = Duration::from_secs(2);
-/// How long the main thread gets to drop a commit and clear up after it.
+/// How long the main thread gets to abandon a commit and clean up.
 const STOPPING: Duration = Duration::from_millis(500);
 
 enum Event {
-    /// With how taking the mount off went.
+    /// The mount has ended, with the result of unmounting it.
     End(Ending, Result<()>),
     Commit(Sender<Result<Outcome>>),
 }
 
-/// It only moves down this list. Whichever of a signal and a disconnection ends `Serving` decides
-/// how the mount ends.
+/// The daemon's phase, which only advances in this order. Whichever of a signal and a disconnection
+/// ends `Serving` decides how the mount ends.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
     #[default]
@@ -54,7 +54,7 @@ pub(super) struct Supervisor {
     lanes: Arc<Lanes>,
     events: Sender<Event>,
     phase: Mutex<Phase>,
-    /// Set by the one thread that ends the staging.
+    /// The result of ending the staging, set by the one thread that does it.
     conclusion: OnceLock<Result<()>>,
 }
 
@@ -110,7 +110,7 @@ impl Supervisor {
         if this.is_stopping() { exit(&result) } else { result }
     }
 
-    /// Meanwhile, the work of this thread keeps `unmount --keep` waiting.
+    /// Counts this thread's CPU time as progress, which keeps `unmount --keep` waiting.
     fn watch_this_thread(&self) -> Option<Watch<'_>> {
         self.server.as_ref()?.pulse.watch_this_thread()
     }
@@ -119,7 +119,7 @@ impl Supervisor {
         *self.phase.lock() == Phase::Stopping
     }
 
-    /// By device, since a folder above it may have been renamed.
+    /// Finds our mount by its device number, since a folder above it may have been renamed.
     fn own_mount(&self) -> Option<Mount> {
         mount_table::all()
             .into_iter()
@@ -194,7 +194,8 @@ impl Supervisor {
         outcome.inspect_err(|error| log::error!("{}", error.report()))
     }
 
-    /// Fails once the daemon is stopping, when another thread may have made the last report.
+    /// Publishes progress in the spool. Fails once the daemon is stopping, since another thread may
+    /// have made the final report.
     fn report(&self, staging: &Staging, report: &Report) -> Result<()> {
         self.check_not_stopping().map(|()| staging.spool.report(report))
     }
@@ -230,7 +231,7 @@ impl Supervisor {
         let Some(server) = &self.server else { return Ok(()) };
         let staging = &*server.staging;
         let _watch = self.watch_this_thread();
-        // This comes before the conclusion is claimed, so that a signal can overtake it.
+        // Commit before claiming `conclusion`, so that a signal can still end the daemon meanwhile.
         let finished = match ending {
             Ending::Commit => Some(self.reporting(staging, |it| staging.finish(it))),
             Ending::CommitAndRecord => {

@@ -12,7 +12,7 @@ use crate::error::{Result, catching_panics};
 use crate::staging::{Pending, Staging};
 
 pub(super) struct PendingWorker {
-    /// Each is alive for as long as its command waits.
+    /// The queue of reply channels. Each is alive for as long as its command waits.
     askers: Sender<Weak<Sender<Result<Pending>>>>,
     pulse: Arc<ProgressMonitor>,
 }

@@ -11,14 +11,14 @@ use crate::tensor::content::{Content, ContentRef};
 /// An edit can read a tensor this small as it is applied, such as an adapter's alpha.
 const SMALL: u64 = 16 << 10;
 
-/// How a value was made. That of one from an open file or from bytes is not known.
+/// The steps that made a value. `None` if it came from an open file or from bytes.
 #[derive(Clone, Default)]
 pub(crate) struct Plan(pub(super) Option<Arc<Node>>);
 
 pub(super) struct Node {
     pub operation: Operation,
     pub inputs: Vec<Arc<Node>>,
-    /// What its result depended on, as [`pin::of_step`] gives it.
+    /// A digest of what the step's result depended on, from [`pin::of_step`].
     pub pin: Option<String>,
     /// The bytes of a literal. They are freed once no tensor uses them, however often a loop has
     /// assigned new ones.
@@ -53,7 +53,7 @@ impl Plan {
     }
 }
 
-// A plan can have more steps than the stack has room for.
+// Drops iteratively, since recursion through a long plan would overflow the stack.
 impl Drop for Node {
     fn drop(&mut self) {
         let mut waiting = std::mem::take(&mut self.inputs);

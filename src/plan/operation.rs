@@ -19,14 +19,14 @@ use crate::tensor::strided::Axis;
 pub(crate) enum Operation {
     /// Gives a checkpoint with nothing in it.
     Empty,
-    /// The sources are absolute paths, or URLs.
+    /// Opens a checkpoint. The sources are absolute paths or URLs.
     Open {
         sources: Vec<OsString>,
         role: Role,
         variant: Option<String>,
         anonymous: bool,
     },
-    /// Its inputs are the checkpoint to edit, and then the edit's own.
+    /// Applies an edit. The inputs are the checkpoint to edit, and then the edit's own.
     Edit(Edit),
     /// Gives a tensor that was in memory. Its bytes are saved with the plan.
     Literal(Spec),
@@ -45,7 +45,7 @@ pub(crate) enum Operation {
 }
 
 impl Operation {
-    /// Gives the result, and any warnings of an edit.
+    /// Runs the operation, and returns its result with any warnings of an edit.
     pub fn run(&self, inputs: &[Input]) -> Result<(Input, Vec<String>)> {
         let missing = || Error::invalid("a step of the plan lacks its input");
         let first = || inputs.first().ok_or_else(missing);

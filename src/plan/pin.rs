@@ -14,19 +14,20 @@ fn digest(value: &serde_json::Value) -> String {
     names::digest(value.to_string().as_bytes())
 }
 
-/// The versions of a checkpoint's files, and what its last edit took from a config. It reads nothing.
+/// A digest of a checkpoint's file versions, and of the config values that its last edit used. It
+/// does no I/O.
 pub(super) fn of_step(result: &Input) -> Option<String> {
     let checkpoint = result.checkpoint().ok()?;
     let versions = checkpoint.files_used().map(|file| {
         let version = file.version();
-        // The time of a file that has a tag can be its repository's, which moves with any other.
+        // A file with a tag may report its repository's mtime, which changes with any other file.
         (version.size, &version.sample, version.sample.is_none().then_some(version.mtime))
     });
     Some(digest(&json!([versions.collect::<Vec<_>>(), checkpoint.history.settings_used.last()])))
 }
 
-/// The names and shapes of the last result, and samples of each file that it reads. Those tell apart
-/// two files of one size and time.
+/// A digest of the final result's names and shapes, and of samples of each file that it reads. The
+/// samples tell apart two files of one size and mtime.
 pub(super) fn of_result(result: &Input) -> Result<String> {
     let tensors: Vec<_> = match result {
         Input::Checkpoint(checkpoint) => checkpoint.tensors().collect(),

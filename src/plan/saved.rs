@@ -29,7 +29,7 @@ pub(crate) enum Secrets {
 #[derive(Serialize, Deserialize)]
 struct Outline {
     version: u32,
-    /// Each comes after its inputs, and the last gives the result.
+    /// The steps in topological order. The last gives the result.
     steps: Vec<SavedStep>,
     pin: String,
 }
@@ -37,7 +37,7 @@ struct Outline {
 #[derive(Serialize, Deserialize)]
 struct SavedStep {
     operation: Operation,
-    /// The numbers of earlier steps.
+    /// The indexes of the earlier steps that are its inputs.
     inputs: Vec<usize>,
     pin: Option<String>,
     /// Where the bytes of a literal start in the data, unless the result does not use them.
@@ -106,12 +106,12 @@ impl SavedPlan {
         Ok(Self { outline, data: content::bytes(bytes) })
     }
 
-    /// What the checkpoint that it begins with is opened from.
+    /// The sources that the plan's first step opens.
     pub fn sources(&self) -> Vec<PathBuf> {
         self.outline.steps.first().map(|step| sources_of(&step.operation)).unwrap_or_default()
     }
 
-    /// Takes its steps, and fails unless each finds what it found when the plan was made.
+    /// Replays the plan, and fails if any file or config has changed since it was made.
     pub fn follow(&self) -> Result<(Input, Plan)> {
         let steps = &self.outline.steps;
         let uses = steps
@@ -139,7 +139,7 @@ impl SavedPlan {
     fn take(&self, step: &SavedStep, inputs: &[Input], plans: &[Plan]) -> Result<(Input, Plan)> {
         if let Operation::Literal(spec) = &step.operation {
             let tensor = self.literal(spec, step.offset)?;
-            // One that was not saved is not saved the next time either.
+            // A literal whose bytes were left out is left out when this plan is saved again.
             let saved = if step.offset.is_some() { &tensor } else { &self.literal(spec, None)? };
             let plan = Plan::of_literal(saved);
             return Ok((Input::Tensor(tensor), plan));

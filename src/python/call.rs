@@ -17,7 +17,7 @@ use crate::storage::traffic;
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Progress};
 
-/// A library stays silent, unless it has been fetching for this long.
+/// How long a remote fetch runs before a progress bar appears. Otherwise the library is silent.
 const BEFORE_A_BAR: Duration = Duration::from_secs(1);
 
 pyo3::import_exception!(safetfs._errors, SafetensorError);
@@ -30,8 +30,8 @@ pub(super) fn import_errors(py: Python<'_>) {
     py.get_type::<SliceError>();
 }
 
-/// Whether this is the first process to draw a bar. A child of that one may have been forked in the
-/// middle of a drawing, with the lock of standard error held.
+/// Whether this process may draw a bar: only the first to do so may. Its child could have been
+/// forked in the middle of drawing, with the lock on stderr held.
 fn may_draw() -> bool {
     static DRAWER: AtomicU32 = AtomicU32::new(0);
     let process = std::process::id();

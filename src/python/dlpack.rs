@@ -42,7 +42,7 @@ fn data_type(dtype: Dtype) -> Option<DLDataType> {
     })
 }
 
-/// Pinned memory counts as the CPU's, since torch refuses `kDLCUDAHost`.
+/// The DLPack device type and id. Pinned memory counts as CPU, since torch refuses `kDLCUDAHost`.
 pub(super) fn device(place: Address) -> (u32, i32) {
     match place {
         Address::Host(_) => (DLDeviceType::CPU.0, 0),
@@ -55,7 +55,7 @@ fn refusal(cause: impl std::fmt::Display) -> PyErr {
     PyBufferError::new_err(cause.to_string())
 }
 
-/// The result keeps `buffer` alive until its deleter is called.
+/// Wraps `buffer` as a DLPack tensor, which keeps it alive until its deleter is called.
 pub(super) fn export<M: ManagedTensorBase>(
     spec: &Spec,
     buffer: Buffer,
@@ -104,8 +104,8 @@ impl Memory for OnGpu {
 }
 
 pub(super) fn import(producer: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    // Through `__dlpack__` itself: there a producer refuses what a capsule cannot express, such as
-    // a lazily conjugated view.
+    // Call `__dlpack__` itself, where a producer refuses what a capsule cannot express, such as a
+    // lazily conjugated view.
     let options = PyDict::new(producer.py());
     options.set_item("max_version", (1, 1))?;
     let capsule = producer.call_method("__dlpack__", (), Some(&options)).or_else(|error| {

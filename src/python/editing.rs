@@ -29,7 +29,7 @@ pub(super) fn edit(
     json: &str,
     inputs: Vec<EditInput<'_>>,
 ) -> PyResult<(Source, Vec<String>)> {
-    // By way of a value, so that an error has no line and column.
+    // Parse through a `Value`, so that an error has no line and column.
     let edit = serde_json::from_str(json).and_then(serde_json::from_value);
     let edit = edit.map_err(|cause| Error::usage(cause.to_string()))?;
     let inputs = inputs.into_iter().map(|input| match input {
@@ -41,7 +41,7 @@ pub(super) fn edit(
     Ok((Source::of(edited)?, warnings))
 }
 
-/// Gives the warnings.
+/// Saves `source` to `out`, and returns the warnings.
 #[pyfunction]
 pub(super) fn save(
     py: Python<'_>,

@@ -6,11 +6,11 @@ use std::thread::{self, ThreadId};
 use crate::error::{Error, Result, catching_panics};
 use crate::storage::per_process::{PerProcess, lock};
 
-/// A lock that refuses those who would wait for ever: a signal handler that finds it held by its own
-/// thread, and a child that was forked while it was held.
+/// A mutex that fails instead of deadlocking: in a signal handler whose own thread holds it, and in
+/// a child that was forked while it was held.
 pub(super) struct Exclusive<T> {
     turns: PerProcess<Turns>,
-    /// Only a thread whose turn it is tries this lock.
+    /// The value. Only the thread that holds `queue` tries this lock.
     value: Mutex<T>,
 }
 

@@ -8,10 +8,11 @@ use crate::load::buffer::{Buffer, Memory};
 use crate::tensor::content::ContentRef;
 use crate::tensor::{Tensor, array};
 
-/// An array in someone else's memory. `memory` is given how far before the first element the
-/// lowest byte lies; `strides` are in bytes, and `None` for a dense array.
+/// Wraps an array in foreign memory as a tensor. `memory` is given the distance from the lowest
+/// byte to the first element. `strides` are in bytes, and `None` for a dense array.
 ///
 /// # Safety
+///
 /// Every element that the shape and the strides describe is within that memory.
 pub(super) unsafe fn foreign(
     spec: Spec,

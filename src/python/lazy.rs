@@ -78,7 +78,8 @@ impl Lazy {
         Ok(py.detach(|| Tensor::open(path))?.decoded().into())
     }
 
-    /// The caller vouches that `owner` keeps the array's memory alive.
+    /// Wraps the array at `address` without copying. The caller guarantees that `owner` keeps it
+    /// alive.
     #[staticmethod]
     #[pyo3(signature = (owner, address, dtype, shape, strides = None, big_endian = false))]
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
@@ -102,7 +103,8 @@ impl Lazy {
         dlpack::import(producer).map(Self::from)
     }
 
-    /// The same tensor, which is in memory and never changes, as a part of plans.
+    /// This tensor as a literal in a plan, so that it can be pickled. It must be in memory and
+    /// never change.
     fn as_literal(&self) -> Self {
         Self(self.0.clone(), Plan::of_literal(&self.0))
     }
@@ -142,7 +144,8 @@ impl Lazy {
         Self::by(Operation::Slice(items), self.planned())
     }
 
-    /// Each axis is a count and a stride. The caller has checked the index that they come from.
+    /// Advanced indexing. Each axis is a count and a stride, from an index that the caller has
+    /// checked.
     #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
     fn gather(
         &self,

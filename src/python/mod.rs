@@ -40,7 +40,7 @@ mod _native {
         py.detach(|| crate::cli::run(words))
     }
 
-    /// "548.1 MB".
+    /// Formats a size in bytes, such as "548.1 MB".
     #[pyo3::pyfunction]
     fn in_units(bytes: u64) -> String {
         crate::text::in_units(bytes)

@@ -28,7 +28,7 @@ impl Planned {
         Self { value: Input::Tensor(tensor.clone()), plan: plan.clone() }
     }
 
-    /// Gives the result, and any warnings of an edit.
+    /// Runs `operation` and records it in the plan. Returns the result and any warnings of an edit.
     pub fn by(operation: Operation, inputs: &[Self]) -> Result<(Self, Vec<String>)> {
         let values: Vec<_> = inputs.iter().map(|input| input.value.clone()).collect();
         let (value, warnings) = operation.run(&values)?;

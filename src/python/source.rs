@@ -88,7 +88,7 @@ impl Source {
         Self::open(py, vec![path], Role::Adapter, None, anonymous)
     }
 
-    /// One to blend with, in the `variant` if it has that.
+    /// Opens a checkpoint to blend with, in `variant` if it has that.
     #[staticmethod]
     fn to_blend(
         py: Python<'_>,
@@ -114,12 +114,12 @@ impl Source {
         Ok(Self::of(Planned::restore(class.py(), saved)?)?)
     }
 
-    /// Its plan, for a mount. Unlike a pickle, that has the secrets of any URL.
+    /// The serialized plan, for a mount. Unlike a pickle, it keeps the secrets in URLs.
     fn plan<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         self.planned().save(py, Secrets::Kept)
     }
 
-    /// Duplicates the descriptor, and never moves its position.
+    /// Opens a checkpoint from a file descriptor. It duplicates it, and never moves its position.
     #[staticmethod]
     fn from_descriptor(py: Python<'_>, descriptor: RawFd, name: PathBuf) -> PyResult<Self> {
         if descriptor < 0 {
@@ -146,7 +146,7 @@ impl Source {
         Self::unplanned(py.detach(|| container::mounted_file::past_mounts(&self.0)))
     }
 
-    /// In the order of their data.
+    /// The tensors' names, in the order of their data.
     fn names(&self) -> Vec<&str> {
         self.0.tensors().map(|(name, _)| name).collect()
     }
@@ -159,7 +159,7 @@ impl Source {
         self.0.warnings()
     }
 
-    /// Those of the tensors that say what the codes of a quantized weight mean.
+    /// The names of the float tensors that are scales of quantized weights.
     fn names_of_scales(&self) -> Vec<&str> {
         let scales = Scales::of(&self.0);
         let floats = self.0.tensors().filter(|(_, tensor)| tensor.dtype().is_castable());
@@ -179,18 +179,18 @@ impl Source {
         self.0.nbytes()
     }
 
-    /// "6 tensors, 808 B".
+    /// A short summary, such as "6 tensors, 808 B".
     fn describe(&self) -> String {
         format!("{}, {}", counted(self.0.tensors.len(), "tensor"), in_units(self.0.nbytes()))
     }
 
-    /// What to say of a name that it lacks.
+    /// The error message for a missing tensor, with similar names.
     fn explain_missing(&self, name: &str) -> String {
         let error = Error::not_found(format!("there is no tensor {}", quoted(name)));
         error.with_nearest(&nearest(name, self.0.names())).report()
     }
 
-    /// No framework has the block types, so those are F32.
+    /// The tensor called `name`. Block types are decoded to F32, since no framework has them.
     fn tensor(&self, name: &str) -> PyResult<Lazy> {
         Lazy::by(Operation::Tensor(name.to_owned()), self.planned())
     }

@@ -119,7 +119,7 @@ impl Tensor {
 
 #[pymethods]
 impl Tensor {
-    /// As a header spells it, such as "BF16".
+    /// The dtype as a header spells it, such as "BF16".
     #[getter]
     fn dtype(&self) -> &'static str {
         self.spec.dtype.name()
@@ -135,7 +135,7 @@ impl Tensor {
         self.buffer.nbytes()
     }
 
-    /// "cpu", "cuda:N" or "mps".
+    /// The device: "cpu", "cuda:N" or "mps".
     #[getter]
     fn device(&self) -> String {
         self.gpu().map_or("cpu".to_owned(), |device| device.to_string())
@@ -150,7 +150,7 @@ impl Tensor {
         }
     }
 
-    /// The same memory as something to save.
+    /// The same memory as a `Lazy`, which can be saved.
     fn _as_lazy(&self) -> Lazy {
         self.as_content().into()
     }
@@ -175,7 +175,8 @@ impl Tensor {
         dlpack::device(self.buffer.memory.place())
     }
 
-    /// The data is complete before a Tensor exists, so no stream has anything to wait for.
+    /// Exports a DLPack capsule. The data is complete before a Tensor exists, so `stream` needs no
+    /// sync.
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
     fn __dlpack__<'py>(
         &self,

@@ -1,4 +1,4 @@
-//! What an ADAPTER means. In a folder that also has a base model, it is the adapter.
+//! Opening an ADAPTER argument. In a folder that also has a base model, the adapter is chosen.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::{self, Location, RemoteOptions};
 use crate::tensor::content;
 
-/// As PEFT and diffusers save one.
+/// The file names under which PEFT and diffusers save an adapter.
 const FILES: [&str; 4] = [
     "adapter_model.safetensors",
     "adapter_model.bin",
@@ -19,7 +19,7 @@ const FILES: [&str; 4] = [
 ];
 
 impl Checkpoint {
-    /// Its only companion is its config, if it has one.
+    /// Opens an adapter. Its only companion file is its config, if it has one.
     pub(crate) fn open_adapter(source: &Path, remote: &RemoteOptions) -> Result<Self> {
         one_version::open(&[source], || Self::open_adapter_once(source, remote))
     }

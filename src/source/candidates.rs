@@ -16,7 +16,7 @@ use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::storage::Location;
 use crate::text::{NameList, quoted};
 
-/// What could be the checkpoint of a folder.
+/// The weights in a folder that could be its checkpoint.
 pub(super) struct Candidates {
     folder: Location,
     pub family: Family,
@@ -41,7 +41,8 @@ impl Candidates {
         let mut subfolders = Vec::new();
         let mut sets = BTreeMap::<_, BTreeMap<u32, Location>>::new();
         let mut paths = folder.list()?;
-        // Of two files that would get one name, the one that loaders look for counts.
+        // `pytorch_model*` and `model*` translate to the same name, so keep the one that loaders
+        // use.
         if family == Family::Torch && paths.iter().any(|it| it.name().starts_with("pytorch_model"))
         {
             paths.retain(|path| !path.name().starts_with("model") || path.is_folder());
@@ -73,7 +74,7 @@ impl Candidates {
         self.all.is_empty()
     }
 
-    /// Whether a loader would look for any of them.
+    /// Whether any candidate has a name that loaders look for.
     pub fn has_usual_name(&self) -> bool {
         self.all.iter().any(|each| each.is_base() || each.name.stem == ADAPTER_STEM)
     }
@@ -82,7 +83,7 @@ impl Candidates {
         self.all.iter().any(|each| each.is_variant(variant))
     }
 
-    /// `None` if there is nothing to open, or no telling which is meant.
+    /// Opens the best candidate. `None` if there is none, or the choice is ambiguous.
     pub fn open(&self, variant: Option<&str>) -> Result<Option<Checkpoint>> {
         if let Some(checkpoint) = self.open_configured(variant)? {
             return Ok(Some(checkpoint));
@@ -96,7 +97,7 @@ impl Candidates {
                 return stale.pop().map(|(_, index)| Listing::open(index)).transpose();
             };
             break match &chosen.form {
-                // As for `model.pt` beside `model.ckpt`.
+                // Two files with the same stem are ambiguous, such as `model.pt` and `model.ckpt`.
                 Form::File(_)
                     if left.iter().filter(|it| it.is_file_named(&chosen.name)).count() > 1 =>
                 {
@@ -122,14 +123,14 @@ impl Candidates {
         Ok(Some(checkpoint))
     }
 
-    /// transformers opens what `transformers_weights` in the config names, and nothing else.
+    /// Opens the file that `transformers_weights` in the config names, as transformers does.
     fn open_configured(&self, variant: Option<&str>) -> Result<Option<Checkpoint>> {
         #[derive(serde::Deserialize)]
         struct Config {
             transformers_weights: String,
         }
 
-        // With nothing to choose from, a remote folder is spared the requests.
+        // With no choice to make, skip the config, which saves requests to a remote folder.
         let is_settled = matches!(&self.all[..], [] | [Candidate { form: Form::File(_), .. }]);
         if is_settled || self.family != Family::Safetensors {
             return Ok(None);
@@ -148,7 +149,7 @@ impl Candidates {
         Ok(Some(checkpoint))
     }
 
-    /// Why [`Candidates::open`] gave nothing.
+    /// The error that explains why [`Candidates::open`] returned `None`.
     pub fn refusal(&self, variant: Option<&str>) -> Error {
         let folder = &self.folder;
         let mut lines = String::new();
@@ -182,7 +183,7 @@ impl Candidates {
         !lines.is_empty()
     }
 
-    /// One line for each, with those in subfolders down to `depth`.
+    /// Appends a line for each candidate, including those in subfolders down to `depth`.
     fn describe(&self, depth: u32, lines: &mut String) {
         for each in &self.all {
             let _ = match &each.form {
@@ -210,13 +211,13 @@ impl Candidate {
         matches!(self.form, Form::File(_)) && self.name == *name
     }
 
-    /// Whether an adapter beside it would be an adapter of it.
+    /// Whether this looks like a base model, as opposed to an adapter or some other file.
     fn is_base(&self) -> bool {
         MODEL_STEMS.contains(&&*self.name.stem)
             || (matches!(self.form, Form::Index(_)) && self.name.stem != ADAPTER_STEM)
     }
 
-    /// Once a variant is asked for, it is recognised after any stem.
+    /// Whether this is the variant `wanted`. A requested variant is recognised after any stem.
     fn is_variant(&self, wanted: &str) -> bool {
         match &self.name.variant {
             Some(variant) => variant == wanted,
@@ -256,7 +257,7 @@ fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
     let stems: BTreeSet<_> = plain.iter().map(|each| &each.name.stem).collect();
     left.retain(|each| each.name.variant.is_none() || !stems.contains(&each.name.stem));
     if variants_of(left.iter().copied()).len() > 1 {
-        // Only an index that is spelt like a plain one settles it.
+        // Among several variants, only an index whose name ends in `INDEX_EXTENSION` can be chosen.
         left.retain(|each| each.path().is_some_and(|at| at.name().ends_with(INDEX_EXTENSION)));
     } else if let Some(chosen) = by_convention(&left) {
         return Some(chosen);
@@ -264,14 +265,14 @@ fn choose(mut left: Vec<&Candidate>) -> Option<&Candidate> {
     left.pop().filter(|_| left.is_empty())
 }
 
-/// An index, or a file with a name that loaders look for.
+/// Picks by naming convention: an index, or else a file with a name that loaders look for.
 fn by_convention<'a>(all: &[&'a Candidate]) -> Option<&'a Candidate> {
     let (indexes, files): (Vec<_>, Vec<_>) = all
         .iter()
         .filter(|each| each.path().is_some())
         .partition(|each| matches!(each.form, Form::Index(_)));
     let named = |among: &[&'a Candidate]| {
-        // Of two spellings of an index, loaders try the present one first.
+        // Of two spellings of an index's name, loaders try the newer one first.
         let is_old =
             |each: &&Candidate| each.path().is_some_and(|at| at.name() != each.name.index());
         MODEL_STEMS.iter().find_map(|&stem| {

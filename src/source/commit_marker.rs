@@ -14,7 +14,8 @@ use crate::text::shown;
 
 const FILE_NAME: &str = ".safetfs.commit";
 const VERSION: u32 = 1;
-/// How the second names of a commit's new shards begin. Only an index leads to them.
+/// The prefix of the temporary names of a commit's new shards. They are opened only through an
+/// index.
 pub(crate) const HIDDEN_PREFIX: &str = ".safetfs-";
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -26,7 +27,7 @@ pub(crate) struct CommitMarker {
 /// A file that the commit adds, replaces or removes.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct MarkedFile {
-    /// Relative to the folder.
+    /// The path, relative to the folder.
     pub path: PathBuf,
     pub old: PathState,
     pub new: PathState,
@@ -41,8 +42,8 @@ impl CommitMarker {
         folder.join(FILE_NAME)
     }
 
-    /// `None` if there is none. One that is cut short counts as none, because it is synced before
-    /// the first step.
+    /// Reads the folder's marker, if it has one. A truncated marker counts as none, because a
+    /// marker is synced before the first step.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -70,7 +71,7 @@ impl CommitMarker {
         file.strip_prefix(folder).is_ok_and(|path| self.files.iter().any(|it| it.path == path))
     }
 
-    /// Whether its files under `scope` may be of two versions. They are not if all are old, all
+    /// Whether the marked files under `scope` may mix two versions. They do not if all are old, all
     /// are new, or all are gone.
     pub fn is_mixed(&self, folder: &Path, scope: &Path) -> Result<bool> {
         let [mut all_old, mut all_new, mut all_gone] = [true; 3];

@@ -39,12 +39,12 @@ const WEIGHTS: &[&str] = &[
 /// The folders in which trainers log. They can hold command lines and environments, with tokens.
 const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
 
-/// This many companions are held open, and so outlive being replaced, as the source does. A
-/// folder can have more files than a process may open.
+/// How many companions are held open, so that they stay readable after being replaced, as the
+/// weights do. The limit is needed because a folder can have more files than a process may open.
 const HELD_OPEN: usize = 256;
 
 impl Checkpoint {
-    /// Lists its companions, unless that has been done. `excluded` are absolute paths.
+    /// Lists the companion files unless that has been done, skipping the absolute paths `excluded`.
     pub(crate) fn with_companions(self, excluded: &[&Path]) -> Result<Self> {
         let folder = self.origin.folder.as_ref().filter(|_| !self.companions.are_listed);
         let Some(folder) = folder else { return Ok(self) };
@@ -63,7 +63,8 @@ impl Checkpoint {
             walk.found.warnings.push(format!("companion files are left out: {error}"));
         }
         let companions = walk.found.into();
-        // A commit replaces the weights first. So if they are still there, these are theirs.
+        // A commit replaces the weights first, so unchanged weights mean that these companions
+        // match.
         self.check_current()?;
         Ok(Self { companions, ..self })
     }
@@ -73,7 +74,7 @@ impl Checkpoint {
 struct Needed<'a> {
     /// The subfolders that the model lists as its parts.
     parts: HashSet<&'a Path>,
-    /// Those of them whose weights are not the checkpoint's.
+    /// The listed subfolders whose weights are not part of the checkpoint.
     folders: HashSet<&'a Path>,
     /// The folders of the components that are adapters.
     adapters: HashSet<&'a Path>,
@@ -99,16 +100,17 @@ impl<'a> Needed<'a> {
         }
     }
 
-    /// Where the model's folder and its parts really are. Any of them can be a symlink.
+    /// The resolved paths of the model's folder and its parts. Any of them can be a symlink.
     fn homes(&self, folder: &Location) -> Vec<PathBuf> {
         let parts = self.parts.iter().map(|part| folder.join(part));
         parts.chain([folder.clone()]).filter_map(|at| Some(at.resolved().ok()?.path)).collect()
     }
 
-    /// `has_adapter` says whether an adapter's config is beside it.
+    /// Whether a loader needs this weights file. `has_adapter` says whether an adapter's config is
+    /// beside it.
     fn has(&self, relative: &Path, name: &str, has_adapter: bool) -> bool {
         if relative.parent().is_some_and(|folder| self.adapters.contains(folder)) {
-            // A base in safetensors would have been the checkpoint.
+            // Only a PyTorch base needs keeping: one in safetensors would have been the checkpoint.
             return name.starts_with("pytorch_model");
         }
         (has_adapter && name.starts_with(ADAPTER_STEM))
@@ -120,7 +122,7 @@ struct Walk<'a> {
     excluded: HashSet<&'a Path>,
     needed: Needed<'a>,
     homes: Vec<PathBuf>,
-    /// The places of the folders being walked, to which a symlink could lead back.
+    /// The device and inode of each folder being walked, to detect symlink loops.
     above: Vec<Option<(u64, u64)>>,
     found: Companions,
 }
@@ -151,7 +153,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Whether it is a trainer's folder or log, or a link that leads to one or out of the model.
+    /// Whether `at` is a trainer's folder or log, or a link that leads to one or out of the model.
     fn is_unrelated(&self, at: &Location, relative: &Path) -> bool {
         if self.needed.parts.contains(relative) {
             return false;
@@ -193,7 +195,7 @@ fn is_of_trainer(name: &str) -> bool {
     LOG_FOLDERS.contains(&name) || name.starts_with("checkpoint-")
 }
 
-/// Weights, or an index of them such as `pytorch_model.bin.index.json`.
+/// Whether a file name is that of weights, or of an index such as `pytorch_model.bin.index.json`.
 fn is_weights(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     if WeightsName::of_index(&name).is_some() {

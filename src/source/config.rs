@@ -10,8 +10,8 @@ use crate::tensor::content::{self, ContentRef};
 use crate::text::shown;
 
 impl Checkpoint {
-    /// The companion at `relative`, as edits have left it. It is found even if companions have not
-    /// been listed, and beside a source that is a lone file.
+    /// Parses the companion at `relative`, with any edits applied. It is found even if companions
+    /// have not been listed, or the source is a lone file.
     pub(crate) fn config(&self, relative: &Path) -> Result<Option<Config>> {
         let entries = &self.companions.entries;
         let content = match entries.iter().find(|each| each.relative == relative) {
@@ -50,7 +50,7 @@ impl Checkpoint {
         Ok(at.exists()?.then_some(at))
     }
 
-    /// Even if the source was a lone file.
+    /// The folder that holds the weights, even if the source was a lone file.
     pub(crate) fn folder_of_weights(&self) -> Option<Location> {
         self.origin
             .folder

@@ -12,7 +12,8 @@ use crate::format::family::Family;
 use crate::format::shard_index::ShardName;
 use crate::storage::Location;
 
-/// `variant` chooses among the weights of a model's folder. Other sources offer no choice.
+/// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise
+/// ignored.
 pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     if !source.is_folder() {
         return shards::open_file(source);
@@ -37,7 +38,7 @@ pub(super) fn with_rest_of_set(checkpoint: Checkpoint) -> Result<Checkpoint> {
     shards::merge(shards::open_all(&files)?)
 }
 
-/// The first kind of checkpoint that it has any of.
+/// Opens a model's folder. It tries rank files, safetensors, PyTorch and then GGUF.
 fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     if let Some(checkpoint) = open_ranks(folder)? {
         return Ok(checkpoint);
@@ -73,7 +74,7 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     }
 }
 
-/// `None` unless its safetensors files are just those of the ranks of a job.
+/// Assembles a folder of per-rank safetensors files. `None` if it has any other safetensors file.
 fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut files = folder.list()?;
     files.retain(|file| {
@@ -89,7 +90,7 @@ fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
     corners.map(|corners| corners.assemble(&parts)).transpose()
 }
 
-/// The top-level weights, or failing those the subfolders that the folder lists as its parts.
+/// Opens the top-level weights, or failing those the subfolders that the folder lists as its parts.
 fn open_family(
     folder: &Location,
     found: &Candidates,

@@ -19,13 +19,14 @@ fn number(checkpoint: &Checkpoint, key: &str) -> Option<usize> {
         .ok()
 }
 
-/// Whether it is just one file of a set.
+/// Whether the checkpoint is just one file of a split model.
 pub(super) fn is_part(checkpoint: &Checkpoint) -> bool {
     checkpoint.origin.files().len() == 1
         && number(checkpoint, SPLIT_COUNT).is_some_and(|count| count > 1)
 }
 
-/// Drops each later file's own number, on which it would disagree with the first.
+/// Removes the split number from each later file's metadata, where it would conflict with the
+/// first.
 pub(super) fn forget_numbers(parts: &mut [Checkpoint]) {
     for part in parts.iter_mut().filter(|part| number(part, SPLIT_NUMBER).is_some_and(|it| it > 0))
     {
@@ -34,7 +35,7 @@ pub(super) fn forget_numbers(parts: &mut [Checkpoint]) {
     }
 }
 
-/// Fails if it is a set that lacks files or tensors.
+/// Fails if the checkpoint is a split model that lacks files or tensors.
 pub(super) fn check_whole(checkpoint: &Checkpoint) -> Result<()> {
     let files = checkpoint.origin.files();
     let tensors = checkpoint.tensors.len() + checkpoint.unsupported.len();

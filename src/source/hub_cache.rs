@@ -8,7 +8,7 @@ use crate::storage::Location;
 use crate::tensor::content;
 use crate::text::quoted;
 
-/// The snapshot that `folder` means, if it is such a repository.
+/// The snapshot to open, if `folder` is such a repository: that of `refs/main`, or the only one.
 pub(super) fn snapshot(folder: &Location) -> Result<Option<Location>> {
     let snapshots = folder.join("snapshots");
     let main = folder.join("refs/main");

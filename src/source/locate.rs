@@ -25,7 +25,8 @@ impl Tensor {
     }
 }
 
-/// A mount can say no more of a bad slice than that there is no such file. It stays that error.
+/// Adds the reason to the error for an invalid slice, which a mount can report only as `ENOENT`.
+/// The error keeps its kind.
 fn explained(path: &Path, error: Error) -> Error {
     let reason = || {
         let folder = path.parent()?.canonicalize().ok()?;
@@ -40,7 +41,7 @@ fn explained(path: &Path, error: Error) -> Error {
     reason.during(format_args!("cannot open {}", shown(path)))
 }
 
-/// The same tensor by way of its mount's index, which can lead straight to the source file. That
+/// Opens the tensor through its mount's index, so as to read directly from the source file. That
 /// pays only for a tensor larger than the index.
 fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
     let parts: Vec<_> =

@@ -10,7 +10,8 @@ use crate::format::shard_index::Members;
 use crate::format::string_map::StringMap;
 use crate::text::NameList;
 
-/// Of two values for a key the first counts, and a warning says where they are.
+/// Merges the metadata of `parts`. On a conflict the first value wins, and a warning names the
+/// files.
 pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>) {
     let mut all =
         parts.iter().zip(0_usize..).filter_map(|(part, n)| Some((part.metadata.as_ref()?, n)));
@@ -48,7 +49,8 @@ pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>
     (Some(merged), Some(warning))
 }
 
-/// `None` if no part has the key, or some value is not an object.
+/// Merges the JSON objects that the parts have under `BY_TENSOR`. `None` if no part has the key, a
+/// value is not an object, or two of them conflict.
 fn joined_by_tensor(parts: &[Checkpoint]) -> Option<String> {
     let mut values = parts.iter().filter_map(|part| part.metadata.as_ref()?.get(BY_TENSOR));
     let mut joined = Members::parse(values.next()?)?;

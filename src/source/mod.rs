@@ -24,10 +24,10 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::storage::{self, RemoteOptions};
 
-/// What can be chosen in opening a SOURCE.
+/// The options for opening a SOURCE.
 #[derive(Clone, Default)]
 pub(crate) struct Opening {
-    /// Of the weights in each model's folder.
+    /// The variant of the weights to take from each model's folder, such as `fp16`.
     pub variant: Option<String>,
     pub remote: RemoteOptions,
 }
@@ -68,7 +68,8 @@ impl Checkpoint {
         gguf_set::check_whole(&checkpoint).map(|()| checkpoint)
     }
 
-    /// The plain weights stand in for a variant that it lacks, as a fine-tune usually does.
+    /// Opens a checkpoint to blend with. If it lacks the requested variant, as a fine-tune usually
+    /// does, its plain weights are used.
     pub(crate) fn open_to_blend(source: &Path, opening: &Opening) -> Result<Self> {
         let open = |variant| Self::open_with(&[source], &Opening { variant, ..opening.clone() });
         match open(opening.variant.clone()) {

@@ -17,10 +17,10 @@ use crate::text::shown;
 const ATTEMPTS: usize = 10;
 /// How long a reader waits for a running commit, whose steps are only renames and syncs.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How far above a checkpoint's own folder a marker is looked for. A component's is in its pipeline.
+/// How many parent folders are searched for a marker. A component's is in its pipeline's folder.
 const LEVELS: usize = 2;
 
-/// Calls `open` again for as long as a commit overtakes it. `sources` are what it opens.
+/// Calls `open` on `sources`, and retries if a concurrent commit changed the files meanwhile.
 pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> Result<Checkpoint> {
     let deadline = Instant::now() + PATIENCE;
     let local = sources.iter().filter(|source| storage::scheme_of(source).is_none());
@@ -50,7 +50,8 @@ pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> 
     }
 }
 
-/// A model's folder, and each that its files are in or lead to. Any can be changed by itself.
+/// The model's folder, and each folder that holds one of its files or symlink targets. A commit can
+/// change any one of them alone.
 fn local_folders(checkpoint: &Checkpoint) -> IndexSet<PathBuf> {
     let folder = checkpoint.origin.folder.as_ref().and_then(Location::local_path);
     let files = checkpoint.own_files().filter_map(|file| file.location().local_path());
@@ -98,7 +99,7 @@ fn check_no_commit(scope: &Path, opened: Option<&Checkpoint>, deadline: Instant)
 }
 
 impl Checkpoint {
-    /// Its weights files and its indexes.
+    /// The checkpoint's weights files and shard indexes.
     pub(crate) fn own_files(&self) -> impl Iterator<Item = &BlobRef> {
         self.origin.files().iter().chain(self.origin.layout.indexes().map(|index| &index.blob))
     }
@@ -115,7 +116,8 @@ impl Checkpoint {
             .with_hint("something else has changed the checkpoint: open it again"))
     }
 
-    /// A lone file is one version whatever becomes of its path.
+    /// Checks that no file of a multi-file checkpoint was replaced. A lone file is always
+    /// consistent.
     fn checked_to_be_current(self) -> Result<Self> {
         if self.origin.folder.is_some() || self.origin.is_sharded() {
             self.check_current()?;

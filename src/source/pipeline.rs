@@ -32,9 +32,9 @@ struct Router {
 /// The parts that a folder lists.
 #[derive(Default)]
 pub(super) struct Parts {
-    /// Those that are subfolders, and exist.
+    /// The parts that are existing subfolders.
     pub folders: IndexSet<PathBuf>,
-    /// Whether the folder itself is one, so that the subfolders are not the whole model.
+    /// Whether the top folder is itself a part, so that the subfolders are not the whole model.
     has_top: bool,
 }
 
@@ -68,7 +68,7 @@ impl Parts {
                 self.add(&at, &path)?;
             }
         }
-        // Older routers use the name that any other module's config has.
+        // Older routers keep their config in `config.json`, as other modules do.
         for at in ["router_config.json", "config.json"].map(|name| folder.join(name)) {
             if self.has_top
                 && let Ok(Some(Router { types })) = settings::read(&at)
@@ -132,7 +132,7 @@ pub(super) fn open(
         components.extend(own.map(|component| Component { name: name.clone(), ..component }));
         opened.push(part);
     }
-    // Each component keeps its own metadata, so theirs may differ.
+    // Each component keeps its own metadata, so conflicts between them need no warning.
     let (mut checkpoint, _) = shards::join(opened)?;
     checkpoint.origin.stored_in =
         StoredIn::Shards { files: checkpoint.origin.files().to_vec(), index: None };

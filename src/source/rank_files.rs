@@ -32,7 +32,7 @@ pub(super) fn rank_in(file_name: &str) -> Option<u32> {
 pub(super) struct Corners(Vec<HashMap<String, Sharding>>);
 
 impl Corners {
-    /// `None` unless every file says so for all its tensors.
+    /// Reads the offsets from each file's metadata. `None` unless every tensor has them.
     pub fn of(parts: &[Checkpoint]) -> Option<Self> {
         let of_part = |part: &Checkpoint| {
             let all: HashMap<_, _> = json::parse(part.metadata.as_ref()?.get(BY_TENSOR)?).ok()?;
@@ -45,7 +45,7 @@ impl Corners {
         self.0.iter().flat_map(HashMap::values).flat_map(|it| &it.saved_offsets).all(|&at| at == 0)
     }
 
-    /// One checkpoint of the whole tensors.
+    /// Joins the pieces into one checkpoint of whole tensors.
     pub fn assemble(self, parts: &[Checkpoint]) -> Result<Checkpoint> {
         let mut pieces = IndexMap::<_, Vec<_>>::new();
         for (part, corners) in parts.iter().zip(&self.0) {
@@ -99,13 +99,13 @@ fn whole_of(pieces: &[Fragment]) -> Result<Tensor, Defect> {
     assemble(Spec::new(first.dtype(), shape), pieces)
 }
 
-/// Whether two of them have a tensor of one name.
+/// Whether any tensor name occurs in more than one of `parts`.
 pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
     let mut seen = HashSet::new();
     !parts.iter().flat_map(Checkpoint::names).all(|name| seen.insert(name))
 }
 
-/// For a file that was given alone, though its metadata shows that it has only pieces.
+/// Adds a warning if the checkpoint is a single file that holds only one rank's pieces.
 pub(super) fn warn_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     let corners = Corners::of(std::slice::from_ref(&checkpoint));
     if let (StoredIn::File(file), Some(false)) =

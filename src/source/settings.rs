@@ -7,7 +7,7 @@ use crate::format::json::{self, NotString};
 use crate::storage::Location;
 use crate::tensor::content;
 
-/// `None` if there is no such file.
+/// Parses a JSON file, or returns `None` if it does not exist.
 pub(super) fn read<T: DeserializeOwned>(at: &Location) -> Result<Option<T>> {
     if at.is_missing() {
         return Ok(None);

@@ -1,6 +1,6 @@
 //! The `-0000N-of-0000M` files of a folder that has no index.
 //!
-//! The work here follows the files that there are, whatever total their names claim.
+//! The work done is proportional to the files that exist, whatever total their names claim.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,19 +12,19 @@ use crate::format::shard_index::ShardName;
 use crate::storage::Location;
 
 pub(super) struct ShardSet {
-    /// By number, those that can be found: a symlink whose target is missing is not among them.
+    /// The shards that exist, by number.
     present: BTreeMap<u32, Location>,
-    /// Those symlinks.
+    /// The shards that are dangling symlinks, by number.
     broken: BTreeMap<u32, Location>,
-    /// The numbers that it must have.
+    /// The shard numbers that a complete set has.
     numbers: Range<u32>,
-    /// The shard whose name the others are taken to follow.
+    /// The shard whose name is the template for the others.
     model: Location,
 }
 
 impl ShardSet {
-    /// Most sets count from 1. Of those that count from 0, some give the count as their total and
-    /// some the last number.
+    /// Makes a set of the `listed` shards. Most sets count from 1; of those that count from 0, some
+    /// give the count as their total and some the last number.
     pub fn new(listed: BTreeMap<u32, Location>, total: u32) -> Option<Self> {
         let numbers = 1..total + u32::from(!listed.contains_key(&0));
         let model = listed.values().next()?.clone();

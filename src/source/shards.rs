@@ -15,7 +15,8 @@ use crate::storage::{BlobRef, Location, map_overlapping};
 use crate::tensor::{Tensor, content};
 use crate::text::{NameList, counted, quoted};
 
-/// Fails if `owner` lacks `count` of its `total` shards. Only the first `missing` are looked at.
+/// Fails if `count` of `owner`'s `total` shards are missing. The error lists the first few
+/// `missing`.
 pub(super) fn check_complete(
     owner: &Location,
     missing: impl Iterator<Item = Location>,
@@ -52,7 +53,7 @@ pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
     map_overlapping(&files, first.is_remote(), open)
 }
 
-/// A checkpoint or an index, under any name.
+/// Opens a checkpoint file or a shard index, telling them apart by content and not by name.
 pub(super) fn open_file(at: &Location) -> Result<Checkpoint> {
     let file = at.open()?;
     let whole = content::stored(&file);
@@ -63,7 +64,7 @@ pub(super) fn open_file(at: &Location) -> Result<Checkpoint> {
     }
 }
 
-/// An index that has been read.
+/// A parsed shard index, with its file.
 pub(super) struct Listing {
     file: BlobRef,
     at: Location,
@@ -172,7 +173,7 @@ pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
     Ok(merged)
 }
 
-/// As [`merge`], with any warning that their metadata disagrees kept apart.
+/// Merges `parts` as [`merge`] does, but returns any warning about conflicting metadata separately.
 pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<String>)> {
     let mut merged = Checkpoint::empty();
     // The first part's table is taken over, so that one large file is never held twice.

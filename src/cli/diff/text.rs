@@ -1,4 +1,4 @@
-//! A report for people.
+//! The text report of `safetfs diff`.
 
 use std::collections::HashSet;
 use std::io::{self, Write};
@@ -10,9 +10,9 @@ use crate::compare::report::{Pair, Prefix, Report, Values};
 use crate::compare::summary::Group;
 use crate::text::{Printable, counted, quoted, some_of};
 
-/// Up to this many changed tensors are their own summary.
+/// The summary is printed only if more tensors than this have changed.
 const FEW: usize = 10;
-/// Two tables of this many rows fit in 24 lines with the rest of the summary.
+/// The most rows in a summary table. Two tables then fit in 24 lines with the rest of the summary.
 const ROWS: usize = 7;
 
 pub(super) fn write(

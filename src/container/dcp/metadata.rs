@@ -14,9 +14,9 @@ use crate::format::shard_index::inside_folder;
 use crate::tensor::content::ContentRef;
 use crate::text::quoted;
 
-/// A bound on the bytes of names that are gone through, since a pickle can use one many times.
+/// The limit on the total bytes of names processed, since a pickle can reuse one name many times.
 const MAX_WORK: usize = 400_000_000;
-/// What each name counts for besides its bytes.
+/// The fixed cost of each name, added to its length.
 const WORK_OF_NAME: usize = 100;
 
 pub(super) enum SavedItem {
@@ -24,9 +24,9 @@ pub(super) enum SavedItem {
         spec: Spec,
         chunks: Vec<Chunk>,
     },
-    /// Anything else, as `torch.save` writes it.
+    /// A value that is not a tensor, serialized by `torch.save`.
     Value(StorageInfo),
-    /// With what it is that keeps it from being served.
+    /// An item that cannot be read, with the reason.
     Unsupported(String),
 }
 
@@ -38,14 +38,14 @@ pub(super) struct Chunk {
 
 #[derive(Clone)]
 pub(super) struct StorageInfo {
-    /// Inside the folder.
+    /// The data file's path, relative to the checkpoint's folder.
     pub file: Arc<str>,
     pub offset: u64,
-    /// Zero for a piece in a safetensors file that starts at `offset`. Only for those does torch
-    /// give the length of the bare values.
+    /// The length in bytes, or zero for a piece in a safetensors file that starts at `offset`. Such
+    /// pieces are recognised because torch records the length of their bare values.
     pub length: u64,
     pub is_transformed: bool,
-    /// Where other ranks saved the same piece, if they did not talk to each other.
+    /// Other ranks' copies of the same piece, if the ranks saved without coordinating.
     pub copies: Vec<Self>,
 }
 
@@ -64,7 +64,7 @@ fn malformed() -> Defect {
         .with_hint("copy it again, or give the checkpoint's own folder")
 }
 
-/// Adds what one plan has to `items`.
+/// Parses one `.metadata` file, and merges its entries into `items`.
 pub(super) fn read(
     file: &ContentRef,
     items: &mut IndexMap<String, SavedItem>,
@@ -111,7 +111,7 @@ pub(super) fn read(
 
 struct MetadataReader<'a> {
     pickle: &'a Pickle,
-    /// By the name and, for a piece, its corner.
+    /// Where each item is stored, keyed by its name and, for a piece of a tensor, its offsets.
     places: HashMap<(&'a str, Option<Vec<u64>>), StorageInfo>,
     work: usize,
 }
@@ -162,7 +162,7 @@ impl MetadataReader<'_> {
             return place(self, None)
                 .map(|at| if at.is_transformed { transformed() } else { SavedItem::Value(at) });
         };
-        // It was once a dict of attributes, and is now a tuple.
+        // Older versions of torch pickle the properties as a dict, and newer ones as a tuple.
         let first = pickle.sequence(pickle.state(properties)).and_then(|all| all.first().copied());
         let dtype = first
             .or_else(|| pickle.attribute(properties, "dtype"))

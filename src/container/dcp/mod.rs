@@ -26,17 +26,18 @@ use crate::text::{NameList, quoted};
 const DATA: &str = ".distcp";
 const PLAN: &str = ".metadata";
 
-/// Whether a file is a part of such a folder, and means nothing by itself.
+/// Whether a file name is that of a distributed checkpoint's part, which cannot be opened alone.
 pub(super) fn is_part(name: &str) -> bool {
     name.ends_with(DATA) || is_plan(name)
 }
 
-/// Ranks that save without talking to each other write one each, as `__0.metadata`.
+/// Whether a file name is that of a metadata file. Ranks that save without coordinating write one
+/// each, such as `__0.metadata`.
 fn is_plan(name: &str) -> bool {
     name == PLAN || (name.starts_with("__") && name.ends_with(PLAN))
 }
 
-/// `None` if the folder is not one.
+/// Opens `folder` as a distributed checkpoint, or returns `None` if it is not one.
 pub(crate) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut plans = folder.list()?;
     let has_data = plans.iter().any(|file| file.name().ends_with(DATA));
@@ -110,7 +111,8 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-/// An archive ends in its directory, which has the checksum of each of its parts.
+/// Whether the ranks' copies of an item may differ. Comparing the archives' ends is enough, since
+/// the zip directory there has every entry's checksum.
 fn copies_differ(item: &SavedItem, files: &BTreeMap<&str, Arc<DataFile>>) -> Result<bool> {
     let end_of = |place: &StorageInfo| {
         let length = place.length.min(2048);
@@ -126,7 +128,7 @@ fn copies_differ(item: &SavedItem, files: &BTreeMap<&str, Arc<DataFile>>) -> Res
     Ok(false)
 }
 
-/// By their names. Fails if one is missing or short, and names a piece that it should hold.
+/// Opens the data files that `items` refer to, keyed by name. Fails if one is missing or truncated.
 fn open_files<'a>(
     folder: &Location,
     items: &'a IndexMap<String, SavedItem>,
@@ -163,8 +165,8 @@ fn open_files<'a>(
     needed.into_iter().map(open).collect()
 }
 
-/// One rank's file. It has a whole archive of `torch.save` for each piece and value, or else after
-/// the values one safetensors file with all the pieces.
+/// One rank's `.distcp` file. It holds a `torch.save` archive for each piece and value, or else
+/// archives for the values followed by one safetensors file with all the pieces.
 struct DataFile {
     blob: BlobRef,
     as_safetensors: OnceBox<Result<Checkpoint>>,

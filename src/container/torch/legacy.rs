@@ -14,10 +14,10 @@ use crate::tensor::content::{self, ContentRef};
 use crate::tensor::deferred::deferred;
 use crate::text::quoted;
 
-/// The number that the first pickle holds, with its opcode and length.
+/// The magic number in the first pickle, with its opcode and length.
 const MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 const VERSION: u64 = 1001;
-/// The bytes of the count before each storage.
+/// The size in bytes of the element count before each storage.
 const COUNT: u64 = 8;
 
 pub(in crate::container) struct Legacy;
@@ -33,7 +33,7 @@ impl Container for Legacy {
     }
 }
 
-/// `name` is for a tensor that has none.
+/// Collects the tensors of a legacy file. `name` is used if the file holds one unnamed tensor.
 pub(in crate::container) fn read(
     whole: &ContentRef,
     name: &str,
@@ -45,7 +45,7 @@ pub(in crate::container) fn read(
     if pickle::parse(&mut cursor).map(|version| version.count(version.root))? != Some(VERSION) {
         return Err(damaged("its version is not known").into());
     }
-    // This one describes the machine that saved it. The data is little-endian on any.
+    // This pickle describes the saving machine. The data is little-endian regardless.
     pickle::parse(&mut cursor)?;
     let (pickle, keys) = (pickle::parse(&mut cursor)?, pickle::parse(&mut cursor)?);
     let storages = storages(whole, cursor.position(), (&pickle, &keys), label)?;
@@ -57,7 +57,7 @@ pub(in crate::container) fn read(
     walk(&Tensors::new(&pickle, &find, false), &mut found, "", name).map(|()| found)
 }
 
-/// They follow one another from `offset`, in the order of `keys`.
+/// Locates each storage's bytes. Storages are consecutive from `offset`, in the order of `keys`.
 fn storages<'a>(
     whole: &ContentRef,
     mut offset: u64,

@@ -23,7 +23,7 @@ use crate::text::quoted;
 
 const PICKLE: &str = "data.pkl";
 
-/// The folder that everything is in, with its slash. It is named after the file as it was saved.
+/// The archive's top-level folder, with its slash. torch names it after the file as it was saved.
 fn root_of(archive: &Archive) -> Option<&str> {
     let mut roots = archive.names().filter_map(|name| name.strip_suffix(PICKLE));
     roots.find(|root| root.find('/').map_or(root.is_empty(), |slash| slash + 1 == root.len()))
@@ -33,7 +33,8 @@ pub(super) fn is_in(archive: &Archive) -> bool {
     root_of(archive).is_some()
 }
 
-/// Adds what it holds under a path, which may be empty. `name` is for a tensor that has none.
+/// Adds an archive's tensors and values to `found` under the prefix `path`, which may be empty.
+/// `name` is used for a lone unnamed tensor.
 pub(super) fn read_archive(
     archive: &Archive,
     (found, path): (&mut Collection, &str),

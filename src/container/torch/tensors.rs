@@ -32,12 +32,12 @@ const STORAGES: &[(&str, Option<Dtype>, u64)] = &[
     ("Short", Some(Dtype::I16), 2),
     ("Untyped", Some(Dtype::U8), 1),
 ];
-/// Two values to a byte. Its sizes count the bytes.
+/// torch's packed FP4 dtype, with two values in a byte. Its shapes count bytes, not values.
 const F4_PAIRS: &str = "torch.float4_e2m1fn_x2";
-/// How deep a tensor can be in parameters and subclasses.
+/// The limit on nested parameter and subclass wrappers around a tensor.
 const MAX_WRAPPERS: usize = 8;
 
-/// A tensor, or what it is that keeps it from being served.
+/// A tensor, or the reason why it is unsupported.
 pub(super) type Served = Result<Tensor, String>;
 /// Gives all the bytes of a storage.
 pub(super) type Find<'a> = &'a dyn Fn(&Storage<'_>) -> Result<ContentRef, Unusable>;
@@ -47,7 +47,7 @@ pub(super) fn damaged(what: impl std::fmt::Display) -> Defect {
         .with_hint("download or copy it again")
 }
 
-/// From a name such as `torch.bfloat16`. `Err` says what such tensors are.
+/// Parses a dtype name such as `torch.bfloat16`. `Err` is the reason why it is unsupported.
 pub(in crate::container) fn dtype_named(name: &str) -> Result<Dtype, String> {
     let alias = name.strip_prefix("torch.");
     let known = Dtype::ALL.iter().find(|dtype| dtype.bits() >= 8 && Some(dtype.alias()) == alias);
@@ -60,12 +60,12 @@ pub(super) struct Storage<'a> {
     pub width: u64,
     kind: &'static str,
     dtype: Option<Dtype>,
-    /// The first element and the count, if it is only a part of what is stored under its key.
+    /// For a view of part of the storage under `key`: its first element and element count.
     part: Option<(u64, u64)>,
 }
 
 impl<'a> Storage<'a> {
-    /// From its persistent id.
+    /// Parses a storage's persistent id.
     pub fn of(pickle: &'a Pickle, id: Id) -> Option<Self> {
         let &[tag, class, key, _, count, ref rest @ ..] = pickle.sequence(id)? else { return None };
         let class = pickle.global(class).filter(|_| pickle.text(tag) == Some("storage"))?;
@@ -91,7 +91,7 @@ pub(super) struct Tensors<'a> {
     pub pickle: &'a Pickle,
     find: Find<'a>,
     is_big_endian: bool,
-    /// The bytes of NumPy's arrays, so that each is copied only once.
+    /// A cache of the bytes of NumPy arrays, so that each is copied only once.
     arrays: RefCell<HashMap<Id, ContentRef>>,
     copied: Cell<u64>,
 }
@@ -101,7 +101,7 @@ impl<'a> Tensors<'a> {
         Self { pickle, find, is_big_endian, arrays: RefCell::default(), copied: Cell::new(0) }
     }
 
-    /// `None` if it is not a tensor.
+    /// Rebuilds the tensor that object `id` describes. `None` if it is not a tensor.
     pub fn rebuild(&self, id: Id) -> Result<Option<Rebuilt>, Unusable> {
         self.rebuild_within(id, 0)
     }
@@ -151,7 +151,7 @@ impl<'a> Tensors<'a> {
                 let (name, arguments) = call.ok_or_else(malformed)?;
                 return Ok(Rebuilt { state, ..self.call(name, arguments, deeper)? });
             }
-            // Some devices save a copy on the processor, which may be of a wider dtype.
+            // Some devices save a CPU copy, which may be of a wider dtype.
             (
                 "device_tensor_from_cpu_tensor" | "device_tensor_from_numpy" | "xla_tensor",
                 &[data, dtype, ..],
@@ -176,7 +176,7 @@ impl<'a> Tensors<'a> {
         Ok(Rebuilt { served, state: Pickle::NONE })
     }
 
-    /// With exactly its own bytes.
+    /// Resolves a storage reference to its description and exactly the bytes that it covers.
     fn storage(&self, id: Id) -> Result<(Storage<'a>, ContentRef), Unusable> {
         let Object::Persistent(id) = *self.pickle.get(id) else {
             return Err(damaged("a tensor has no storage").into());
@@ -192,7 +192,7 @@ impl<'a> Tensors<'a> {
         Ok((storage, bytes))
     }
 
-    /// `dtype` is the name of one that is to be used in place of the storage's.
+    /// Builds a strided view of a storage. `dtype`, if given, overrides the storage's dtype.
     fn view(&self, storage: Id, dtype: Option<&str>, layout: [Id; 3]) -> Result<Served, Unusable> {
         let (storage, bytes) = self.storage(storage)?;
         let pickle = self.pickle;
@@ -225,7 +225,8 @@ impl<'a> Tensors<'a> {
         Ok(Ok(view))
     }
 
-    /// `x.conj()` only sets a flag on a view of `x`, and so can a negation.
+    /// Applies torch's lazy `conj` and `neg` flags: `x.conj()` only sets a flag on a view of `x`,
+    /// and so can a negation.
     fn with_flags(&self, view: Tensor, flags: Option<&Id>) -> Served {
         let is_set = |key| {
             let flag = flags.and_then(|&flags| self.pickle.entry(flags, key));
@@ -256,7 +257,8 @@ impl<'a> Tensors<'a> {
             return Ok(Some(known.clone()));
         }
         let Some(bytes) = self.pickle.bytes(data).map(content::bytes) else { return Ok(None) };
-        // Only by using one text many times could they add up to more than a pickle can have.
+        // The arrays can exceed a pickle's size limit only if the pickle reuses one string many
+        // times.
         self.copied.set(self.copied.get() + bytes.len());
         if self.copied.get() > crate::format::MAX_JSON_BYTES {
             return Err(damaged("its NumPy arrays are larger than its pickle"));

@@ -10,17 +10,19 @@ use crate::format::pickle::{Call, Id, Object, Pickle, plain};
 use crate::text::quoted;
 
 const MAX_DEPTH: usize = 256;
-/// A step is a visit to an object, or a byte of a path or a value. Most objects are visited once.
+/// The work budget for each object in the pickle. A step is one byte of a path or a value, and a
+/// visit costs `VISIT` steps. Most objects are visited once.
 const STEPS_PER_OBJECT: usize = 64;
 const SPARE_STEPS: usize = 200_000_000;
-/// What a visit counts for. It takes far longer than a byte does.
+/// The cost of visiting an object, in steps.
 const VISIT: usize = 32;
-/// In a module's own name for a parameter, a buffer or a submodule, these are left out.
+/// The attributes of `nn.Module` that are left out of paths, as they are in `state_dict()`.
 const OF_MODULES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
 type WalkResult = Result<(), Unusable>;
 
-/// Adds everything under `path`, which may be empty. `name` is for a tensor that has none.
+/// Adds a pickle's tensors and values to `found` under the prefix `path`, which may be empty.
+/// `name` is used for a lone unnamed tensor.
 pub(super) fn walk(
     tensors: &Tensors<'_>,
     found: &mut Collection,
@@ -53,16 +55,17 @@ struct Walk<'a> {
     tensors: &'a Tensors<'a>,
     found: &'a mut Collection,
     name: &'a str,
-    /// `None` at the root. A key can be empty.
+    /// The current dotted path. The root is `None`, since an empty string is a valid key.
     path: Option<String>,
-    /// What the walk is inside of, each with how many instances of classes it was inside of then.
+    /// The ancestors of the current object, each with the value of `instances_above` on entering
+    /// it.
     above: HashMap<Id, usize>,
     instances_above: usize,
     /// The instances that have been visited, and led to no tensor.
     barren: HashSet<Id>,
-    /// How many are left.
+    /// The remaining work budget.
     steps: usize,
-    /// Whether plain values are passed over, as those of modules and private attributes are.
+    /// Whether plain values are skipped, as they are in modules and private attributes.
     is_quiet: bool,
 }
 
@@ -84,7 +87,8 @@ impl Walk<'_> {
 
     fn visit(&mut self, id: Id) -> WalkResult {
         self.spend(VISIT)?;
-        // An object may well refer to its owner. Lists and dicts alone never need to.
+        // A cycle through an instance is a normal back-reference, and is skipped. A cycle of only
+        // lists and dicts is refused.
         match self.above.get(&id) {
             Some(&instances) if instances < self.instances_above => return Ok(()),
             Some(_) => {
@@ -186,7 +190,8 @@ impl Walk<'_> {
             .try_for_each(|(number, &[key, value])| self.entry(number, key, value))
     }
 
-    /// A key that is not plain is known by its place. It may itself hold tensors.
+    /// Visits one dict entry. A key that is not a plain value is named by its position, and is
+    /// itself searched for tensors.
     fn entry(&mut self, number: usize, key: Id, value: Id) -> WalkResult {
         let member =
             |(_, arguments): (_, &[Id])| Some(*arguments.first().filter(|_| arguments.len() == 1)?);
@@ -198,7 +203,7 @@ impl Walk<'_> {
         self.under(&number.to_string(), value)
     }
 
-    /// Everything that was used to make it, and that it was given afterwards.
+    /// Visits a class instance: its constructor's arguments, its items and its state.
     fn instance(&mut self, id: Id, call: Call) -> WalkResult {
         let pickle = self.pickle;
         let class = pickle.global(call.callee);
@@ -209,7 +214,7 @@ impl Walk<'_> {
             (_, _, Some(_)) | ("_codecs.encode", ..) => Ok(()),
             // A state dict has the versions of its modules as an attribute.
             ("collections.OrderedDict" | "collections.defaultdict", arguments, _) => {
-                // Python 2 gives it a list of pairs.
+                // Python 2 passes the entries to the constructor as a list of pairs.
                 let pairs = arguments.iter().filter_map(|&all| pickle.sequence(all)).flatten();
                 for (number, &pair) in pairs.enumerate() {
                     match pickle.sequence(pair) {
@@ -252,7 +257,8 @@ impl Walk<'_> {
         if id == Pickle::NONE { Ok(()) } else { self.visit(id) }
     }
 
-    /// Usually a dict of attributes. With `__slots__` it is a pair of those.
+    /// Visits an object's pickled state: usually a dict of attributes, or with `__slots__` two
+    /// dicts.
     fn state(&mut self, state: Id) -> WalkResult {
         let pickle = self.pickle;
         let is_dict = |id: Id| {

@@ -23,15 +23,15 @@ pub(super) struct AdapterTarget<'a> {
 
 pub(super) enum Delta {
     Product(Factors),
-    /// Add this, times the number.
+    /// A tensor to add, and its scale.
     Sum(Tensor, f64),
     Whole(Tensor),
 }
 
 pub(super) struct Factors {
-    /// [outputs, rank]
+    /// The B matrix, of shape `[outputs, rank]`.
     up: Tensor,
-    /// [rank, inputs], and for a convolution the sizes of its kernel.
+    /// The A matrix, of shape `[rank, inputs]` followed for a convolution by its kernel's sizes.
     down: Tensor,
     scale: f64,
     magnitudes: Option<Tensor>,
@@ -40,7 +40,8 @@ pub(super) struct Factors {
 
 type Module<'a> = IndexMap<KeyRole, (&'a str, &'a Tensor)>;
 
-/// `strength` multiplies each scale.
+/// Groups an adapter's tensors into changes to the base's tensors. `strength` multiplies each
+/// scale.
 pub(super) fn targets<'a>(
     adapter: &'a Checkpoint,
     settings: &'a IndexMap<String, Settings>,
@@ -135,7 +136,7 @@ impl Factors {
                 return Err(misshapen(alpha, "one number"));
             }
             (Some((_, alpha)), _) => match alpha.read_f64(0, 1)?[0] {
-                // That is how kohya says that it is the rank.
+                // In kohya's files, an alpha of zero means that alpha equals the rank.
                 0.0 => 1.0,
                 alpha => alpha / rank as f64,
             },
@@ -151,12 +152,12 @@ impl Factors {
         })
     }
 
-    /// That of the weight, as [outputs, inputs] and any kernel.
+    /// The shape of the weight that the factors update: `[outputs, inputs]`, then any kernel sizes.
     pub fn shape(&self) -> Vec<u64> {
         [&self.up.shape()[..1], &self.down.shape()[1..]].concat()
     }
 
-    /// `None` unless they fit a weight of this shape.
+    /// The low-rank update for a weight of `shape`, or `None` if the factors do not fit it.
     pub fn update(&self, shape: &[u64], is_transposed: bool) -> Option<Update> {
         let mut own = self.shape();
         let scale = self.scale;

@@ -2,19 +2,19 @@
 
 use crate::checkpoint::Checkpoint;
 
-/// What a tensor is to its module.
+/// The role of an adapter's tensor in its module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum KeyRole {
     /// A, which is [rank, inputs].
     Down,
     /// B, which is [outputs, rank].
     Up,
-    /// A bias of B's own.
+    /// The bias of the B layer.
     UpBias,
     Alpha,
-    /// Of DoRA.
+    /// DoRA's magnitude vector.
     Magnitudes,
-    /// It takes the place of a tensor of the base.
+    /// A full tensor that replaces one of the base's.
     Whole,
 }
 
@@ -71,12 +71,13 @@ pub(super) fn is_of_peft(name: &str) -> bool {
     name.starts_with(PEFT_PREFIX)
 }
 
-/// Whether it has underscores where its module's path has dots.
+/// Whether a name is in kohya's style, with underscores for the dots of the module's path.
 pub(super) fn is_of_kohya(name: &str) -> bool {
     COMPONENTS.iter().any(|(prefix, _)| prefix.ends_with('_') && name.starts_with(prefix))
 }
 
-/// PEFT can save a module that was trained whole two more times: as a copy, and as it was before.
+/// Whether a tensor is a redundant extra. PEFT can save a fully trained module two more times: as a
+/// copy, and as it was before training.
 pub(super) fn is_spare(name: &str, adapter: &Checkpoint) -> bool {
     name.contains(".original_module.")
         || (name.contains(".modules_to_save.")
@@ -92,9 +93,9 @@ pub(super) fn other_kind(name: &str) -> Option<&'static str> {
 }
 
 pub(super) struct Key {
-    /// Empty if it names none.
+    /// The pipeline component, or empty if the name has none.
     pub component: &'static str,
-    /// Of the module within that component, or for a whole tensor of the tensor itself.
+    /// The module's path within the component, or for a whole tensor the tensor's own path.
     pub path: String,
     pub role: KeyRole,
     pub is_embedding: bool,
@@ -117,7 +118,7 @@ impl Key {
     }
 }
 
-/// Early versions of diffusers kept an attention layer's adapters in its processor.
+/// Converts a path from early diffusers, which kept an attention layer's adapters in its processor.
 fn modernised(path: &str) -> String {
     let path = path.strip_suffix(".down.weight").unwrap_or(path);
     let path = path.strip_suffix("_lora").unwrap_or(path).replace(".processor.to_", ".to_");

@@ -20,7 +20,8 @@ use crate::text::quoted;
 struct PrefixRule<'a> {
     /// The prefix of the component in the base. Empty if that is the whole base.
     root: &'a str,
-    /// A first part that only the base's names have, or only the adapter's. Never both.
+    /// The leading name segment that only the base has (`added`) or only the adapter (`removed`).
+    /// At most one is set.
     added: &'a str,
     removed: &'a str,
 }
@@ -31,7 +32,7 @@ pub(super) struct Matches<'a> {
     pub names: Vec<Option<&'a str>>,
     /// The prefix in the base of each component that was found there.
     pub roots: IndexMap<&'static str, String>,
-    /// The components that a base which is just one of them does not have.
+    /// The adapter's components that are skipped because the base is just one other component.
     pub left_out: IndexSet<&'static str>,
 }
 
@@ -131,7 +132,7 @@ impl<'a> Index<'a> {
         unet_names::to_diffusers(&path, layers).unwrap_or(path)
     }
 
-    /// The tensors that `path` could mean, each with the rule in which it would.
+    /// The tensors that `path` could mean, each with the prefix rule that leads to it.
     fn candidates<'b>(&'b self, path: &'b str) -> Vec<(PrefixRule<'b>, &'a str)> {
         let named = |path| self.names.get(&self.spelling(path)).into_iter().flatten().copied();
         let mut found: Vec<_> = named(path).collect();

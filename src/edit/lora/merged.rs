@@ -1,4 +1,4 @@
-//! The checkpoint that a plan gives, with its config and what there is to say of it.
+//! Building the merged checkpoint from a plan, with its updated config and warnings.
 
 use std::sync::Arc;
 
@@ -69,7 +69,8 @@ fn warnings(base: &Checkpoint, plan: &MergePlan<'_>, merged: &Checkpoint) -> Vec
     found.map(|(text, names)| format!("{text}: {names}")).collect()
 }
 
-/// A loader that found the adapter beside the merged weights would apply it a second time.
+/// Removes the adapter's own files from the companions. A loader that found them beside the merged
+/// weights would apply the adapter a second time.
 fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
     let real = |folder: Location| folder.resolved().ok().map(|at| at.path);
     let Some(home) = adapter.folder_of_weights().and_then(real) else { return };

@@ -82,13 +82,13 @@ impl OpenOperand<'_> {
         Ok(plan)
     }
 
-    /// `names` are those that it has in the base.
+    /// Whether the filter includes a target, by its key in the adapter or its `names` in the base.
     fn includes(&self, target: &AdapterTarget<'_>, names: &[impl AsRef<str>]) -> bool {
         let all: Vec<_> = names.iter().map(AsRef::as_ref).chain([target.key]).collect();
         self.filter.includes_any(&all)
     }
 
-    /// For an adapter that has no settings.
+    /// Fails or warns if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
     fn check_scale_is_known(&self, adapter: &Checkpoint, findings: &mut Findings) -> Result<()> {
         if adapter.names().any(|name| Key::parse(name).role == KeyRole::Alpha) {
             return Ok(());

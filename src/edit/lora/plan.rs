@@ -33,15 +33,15 @@ pub(super) struct MergePlan<'a> {
     scales: Scales<'a>,
     /// Whether the model has `Conv1D` layers, if its config tells.
     has_transposing: Option<bool>,
-    /// The first parts of the names of the layers that the base has or the adapter adds to.
+    /// The first name segments of the layers that the base has or the adapter updates.
     trunks: HashSet<String>,
-    /// `None` once the adapter has given the head a weight of its own.
+    /// The tie between head and embedding, if any. `None` if the adapter unties them.
     pub tie: Option<Tie<'a>>,
     pub is_untied: bool,
-    /// Some may be new to the base.
+    /// The changes by tensor name. Some names may be new to the base.
     pub tensors: IndexMap<String, TensorChanges>,
     pub quantized: NameList,
-    /// Each says what does not fit.
+    /// A message for each shape mismatch.
     pub misfits: Vec<String>,
 }
 
@@ -79,7 +79,7 @@ impl<'a> MergePlan<'a> {
         }
     }
 
-    /// All that the base's config has decided in it.
+    /// Everything in the plan that depends on the base's config, as text.
     pub fn settings_text(&self) -> String {
         let names: Vec<_> = self.tensors.keys().collect();
         serde_json::json!([self.has_transposing, self.tie.is_some(), self.is_untied, names])
@@ -115,11 +115,12 @@ impl<'a> MergePlan<'a> {
         }
     }
 
-    /// Whole tensors have to come first, since they can change a shape.
+    /// Records a target's change to the tensor `name`. Whole tensors must be added first, since
+    /// they can change a shape.
     pub fn add(&mut self, target: &AdapterTarget<'_>, name: String) {
         let old = self.base.tensors.get(&name);
         let is_tied = self.tie.as_ref().is_some_and(|tie| tie.has(&name));
-        // Such a head's adapter is the embedding's own, under a second name.
+        // With `ensure_weight_tying`, the head's adapter is the embedding's under a second name.
         if is_tied && head::is_head(&target.path) && target.settings.is_some_and(|it| it.keeps_ties)
         {
             return;
@@ -183,7 +184,8 @@ impl<'a> MergePlan<'a> {
     }
 }
 
-/// A vocabulary can grow, and a head that was trained anew can have other labels.
+/// Whether `new` may replace `old`. The first axis may differ where a vocabulary can grow, or a
+/// retrained head can have other labels.
 fn can_replace(target: &AdapterTarget<'_>, new: &Tensor, old: &Tensor) -> bool {
     let path = target.path.replace(".bias", ".weight");
     let can_grow = head::is_head(&path)
@@ -199,7 +201,8 @@ fn trunk(name: &str) -> &str {
 }
 
 impl TensorChanges {
-    /// It keeps the dtype of `old`. A tensor that is new has its own.
+    /// The tensor with the changes applied. It keeps the dtype of `old`; a new tensor keeps its
+    /// own.
     pub fn result(&self, old: Option<&Tensor>, overflow: Arc<AtomicBool>) -> Option<Tensor> {
         let start = self.whole.as_ref().or(old)?;
         let dtype = old.filter(|old| old.dtype().is_castable()).unwrap_or(start).dtype();

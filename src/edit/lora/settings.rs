@@ -15,7 +15,7 @@ use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
 use crate::text::quoted;
 
 const METADATA_KEY: &str = "lora_adapter_metadata";
-/// Each makes an adapter mean something else than a product that is added to a weight.
+/// The PEFT options that make an adapter something other than a product added to a weight.
 const VARIANTS: [&str; 8] = [
     "alora_invocation_tokens",
     "arrow_config",
@@ -34,20 +34,20 @@ pub(super) struct Settings {
     pub is_transposing: bool,
     pub keeps_ties: bool,
     is_rank_stabilised: bool,
-    /// The first whose pattern matches a module counts.
+    /// Ranks by module pattern. The first match wins.
     ranks: Vec<(Regex, f64)>,
     alphas: Vec<(Regex, f64)>,
     modules_to_save: Vec<String>,
 }
 
-/// For a kind of adapter or an option that safetfs does not have.
+/// The error for a kind of adapter or an option that safetfs does not support.
 pub(super) fn unknown(what: &str) -> Error {
     Error::invalid(format!("it uses {what}, which safetfs cannot merge"))
         .with_hint("merge it with the library that made it")
 }
 
 impl Settings {
-    /// Those of each component, or all under the empty name.
+    /// Reads the adapter's settings by component. The empty name holds those for all components.
     pub fn of(adapter: &Checkpoint) -> Result<IndexMap<String, Self>> {
         // A config in a folder of many adapters is not about all of them.
         if is_of_peft(adapter)
@@ -105,7 +105,7 @@ impl Settings {
     }
 }
 
-/// Whether its scale should be in a config beside it.
+/// Whether an adapter is in PEFT's format, and so should have its scale in a config beside it.
 pub(super) fn is_of_peft(adapter: &Checkpoint) -> bool {
     adapter.names().any(keys::is_of_peft)
         || adapter.origin.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM)
@@ -135,7 +135,8 @@ fn check_is_plain(config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// The numbers under the key `patterns`, and then the one that all other modules have.
+/// Compiles the per-module overrides under the key `patterns`, then a catch-all for the key
+/// `usual`.
 fn by_pattern(config: &Config, patterns: &str, usual: &str) -> Result<Vec<(Regex, f64)>, Defect> {
     let special: IndexMap<String, f64> = config.get(patterns)?.unwrap_or_default();
     let all = special.into_iter().chain(config.get(usual)?.map(|number| (".*".into(), number)));

@@ -1,4 +1,5 @@
-//! Requests. This only translates: the behaviour is in [`Volume`](crate::fs::Volume).
+//! The FUSE request handlers. They only translate: the behaviour is in
+//! [`Volume`](crate::fs::Volume).
 
 use std::ffi::OsStr;
 use std::io;
@@ -23,10 +24,10 @@ use crate::fs::reader::Latency;
 use crate::fs::volume::InodeAttributes;
 use crate::staging::NewAttributes;
 
-/// Read-ahead, write-back and releases share this many places in the kernel. With the usual 16,
-/// reads of a stalled source would fill them, and hold up those of every other file.
+/// The kernel's `max_background`, shared by read-ahead, write-back and releases. With the usual 16,
+/// reads of a stalled source would fill it, and hold up those of every other file.
 const BACKGROUND_REQUESTS: u16 = u16::MAX;
-/// With this many in use, the kernel leaves out the read-ahead that nobody waits for.
+/// The kernel's `congestion_threshold`: above it, read-ahead that nobody waits for is skipped.
 const CONGESTED: u16 = 12;
 
 impl Filesystem for Adapter {
@@ -35,7 +36,8 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_ABORT_ERROR
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
-        // The kernel allows only one of the two, and small writes need the first.
+        // The kernel allows the write-back cache or passthrough, not both. Small writes need the
+        // cache.
         if self.volume.tree.staging.is_some() {
             wanted |= InitFlags::FUSE_WRITEBACK_CACHE;
         } else if self.backings.is_some() && config.set_max_stack_depth(1).is_ok() {
@@ -354,7 +356,7 @@ impl Filesystem for Adapter {
             TimeOrNow::SpecificTime(time) => time,
             TimeOrNow::Now => SystemTime::now(),
         });
-        // With the write-back cache, the kernel gives a present mtime as a copy of the ctime.
+        // With the write-back cache, the kernel sends an mtime of "now" as a copy of the ctime.
         let is_present =
             matches!(mtime, Some(TimeOrNow::Now)) || (modified.is_some() && modified == ctime);
         let is_touch = is_present && matches!(atime, Some(TimeOrNow::Now));

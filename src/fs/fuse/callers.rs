@@ -1,5 +1,5 @@
-//! The processes that wait for a slow request. The kernel lets none of them go, even for SIGKILL,
-//! until its request is answered, so a reply is kept where an interrupt can get to it first.
+//! Interrupting slow requests. The kernel holds a caller until its request is answered, even after
+//! SIGKILL, so each reply is kept where an interrupt can answer it first.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,8 @@ const UNSEEN_GRACE: Duration = Duration::from_secs(1);
 /// What ends a wait with `EINTR`.
 #[derive(Clone, Copy)]
 pub(super) enum Until {
-    /// As on NFS: few programs expect `EINTR` from a file, and in a page fault it is a SIGBUS.
+    /// Only a fatal signal, as on NFS: few programs expect `EINTR` from a file, and in a page fault
+    /// it becomes a SIGBUS.
     Killed,
     Signalled,
 }
@@ -57,7 +58,8 @@ impl Callers {
         Slot { reply, request: request.request_id(), callers: self.clone() }
     }
 
-    /// Returns false if the request is not held, or its caller is to go on waiting for now.
+    /// Handles an interrupt by answering `EINTR`. Returns false if the request is not held, or its
+    /// caller should keep waiting for now.
     pub fn interrupt(&self, request: RequestId) -> bool {
         let found = self.0.lock().get_mut(&request).map(|caller| {
             (caller.thread, caller.until, *caller.interrupted.get_or_insert_with(Instant::now))
@@ -76,7 +78,7 @@ impl<R> Slot<R> {
         self.reply.lock().is_some()
     }
 
-    /// `None` if the caller has left. Otherwise it now stays until it is answered.
+    /// Claims the reply, after which the request cannot be interrupted. `None` if it already was.
     pub fn take(self) -> Option<R> {
         self.reply.lock().take()
     }

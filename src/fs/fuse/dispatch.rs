@@ -17,13 +17,13 @@ use crate::fs::errno::answer;
 
 pub(super) struct Adapter {
     pub volume: Arc<Volume>,
-    /// `None` without passthrough.
+    /// The backing files for FUSE passthrough. `None` if that is off.
     pub backings: Option<Arc<Backings>>,
     pub lanes: Arc<Lanes>,
     pub callers: Arc<Callers>,
     pub scans: Arc<Scans>,
     pub truncations: Truncations,
-    /// Asks for the kernel to be told to forget its slices.
+    /// Signals the eviction thread to have the kernel forget slice inodes.
     pub crowded: SyncSender<()>,
 }
 
@@ -39,8 +39,8 @@ impl Adapter {
         Self { volume, backings, lanes, callers, scans, truncations, crowded }
     }
 
-    /// Its caller can leave only until it begins: the kernel would never learn of a change that
-    /// was made after it had been told `EINTR`.
+    /// Runs a modifying request in the `changes` lane. It can be interrupted only until it begins,
+    /// or the kernel would never learn of a change made after `EINTR`.
     pub fn change<R: Send + 'static>(
         &self,
         request: &Request,
@@ -51,7 +51,7 @@ impl Adapter {
         self.change_later(request, reply, fail, job)();
     }
 
-    /// The same, once the result is called.
+    /// Like `change`, but returns a closure that queues the job.
     pub fn change_later<R: Send + 'static, Job: FnOnce(&Volume, R) + Send + 'static>(
         &self,
         request: &Request,
@@ -72,7 +72,7 @@ impl Adapter {
         }
     }
 
-    /// Looks into a folder. That takes I/O only for `preview/`, whose entries may not be cached.
+    /// Runs a look-up or a listing. Only `preview/` needs I/O, and its entries must not be cached.
     pub fn look<R: Send + 'static>(
         &self,
         request: &Request,
@@ -87,7 +87,8 @@ impl Adapter {
         let slot = self.callers.hold(request, Until::Killed, reply, fail);
         let volume = self.volume.clone();
         self.lanes.previews.run(move || {
-            // The part that can be stuck, while its caller may still leave.
+            // Build the preview before claiming the reply: this can block, and must stay
+            // interruptible.
             let _ = answer(|| volume.enter(folder.0).map(drop));
             if let Some(reply) = slot.take() {
                 job(&volume, reply, Duration::ZERO);
@@ -95,7 +96,8 @@ impl Adapter {
         });
     }
 
-    /// Saves what has already been written, which does no harm once its caller has left.
+    /// Runs a flush or sync in the `spool` lane. It stays interruptible, since finishing it is
+    /// harmless.
     pub fn save(
         &self,
         request: &Request,

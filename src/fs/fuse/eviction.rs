@@ -7,12 +7,14 @@ use fuser::{INodeNo, Notifier};
 
 use crate::fs::inodes::Inodes;
 
-/// Not for a request's thread: the kernel holds the folder's lock during a look-up.
+/// Asks the kernel to forget unused slice inodes. It must not run on a request's thread, since the
+/// kernel holds the folder's lock during a look-up.
 pub(super) fn evict(inodes: &Inodes, device: &OwnedFd, notifier: &Notifier) {
     if inodes.numbers().chunks(4096).try_for_each(|numbers| prune(device, numbers)).is_ok() {
         return;
     }
-    // Before Linux 6.18. Each of these waits for that lock, so steady look-ups can outrun them.
+    // The fallback before Linux 6.18. Each call waits for the folder's lock, so steady look-ups can
+    // outrun it.
     for (folder, name) in inodes.names() {
         let _ = notifier.inval_entry(INodeNo(folder), OsStr::new(&*name));
     }

@@ -5,14 +5,15 @@ use parking_lot::RwLock;
 use crate::fs::lane::Lane;
 
 const OPENS: usize = 2;
-/// Enough to keep a disk's queue busy while some wait for it.
+/// The threads for reads: enough to keep a disk's queue busy while some wait for it.
 const READS: usize = 6;
-/// Each uses every core, and holds a few MiB.
+/// The number of concurrent scans. Each uses every core, and holds a few MiB.
 const SCANS: usize = 4;
 const CHANGES: usize = 2;
 const SPOOL: usize = 4;
 const PREVIEWS: usize = 2;
-/// Two are always free for look-ups, listings, what is in memory, and interrupts.
+/// The total of threads. Two are always free for look-ups, listings, in-memory reads and
+/// interrupts.
 pub(super) const THREADS: usize = OPENS + READS + SCANS + CHANGES + SPOOL + PREVIEWS + 2;
 
 pub(crate) struct Lanes {
@@ -20,15 +21,15 @@ pub(crate) struct Lanes {
     pub(super) opens: Lane,
     /// Reads that may need the source.
     pub(super) reads: Lane,
-    /// Passes through a whole tensor.
+    /// Scans, which read a whole tensor.
     pub(super) scans: Lane,
     /// Changes to `staging/` that wait for as long as a commit takes.
     pub(super) changes: Lane,
-    /// What needs the spool's disk and nothing else.
+    /// Requests that need the spool's disk and nothing else.
     pub(super) spool: Lane,
-    /// Looks into `preview/`, which read the staged sidecars.
+    /// Look-ups and listings in `preview/`, which read the staged sidecars.
     pub(super) previews: Lane,
-    /// Shared by each change from before it begins.
+    /// Held shared by each change from before it begins, and exclusively by a commit.
     pub(super) turn: RwLock<()>,
 }
 

@@ -24,7 +24,7 @@ use self::lanes::THREADS;
 use super::Volume;
 use super::buffer::REQUEST_BYTES;
 
-/// How often a session looks whether it has ended. Waiting in `poll` would wake for every request.
+/// How often a session checks for disconnection. Waiting in `poll` would wake for every request.
 const TICK: Duration = Duration::from_millis(200);
 
 /// Whom the kernel lets into a mount.
@@ -116,7 +116,8 @@ impl Session {
                 result => break result.map_err(io::Error::other)??,
             }
         }
-        // fuser ends in the same way for both. The device still tells them apart.
+        // fuser returns the same for an unmount and an abort. A read of the device tells them
+        // apart.
         Ok(match rustix::io::read(device, &mut vec![0; 2 * REQUEST_BYTES as usize]) {
             Err(rustix::io::Errno::NODEV) => Disconnection::Unmounted,
             _ => Disconnection::Aborted,

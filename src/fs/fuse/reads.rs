@@ -39,7 +39,7 @@ impl Read {
 pub(super) struct Scans(Mutex<HashMap<FileHandle, Vec<Read>>>);
 
 impl Scans {
-    /// Returns true if the scan has yet to be started, with [`Scans::run`].
+    /// Queues a read behind its file's scan. Returns true if the caller must start [`Scans::run`].
     pub fn join(&self, file: FileHandle, read: Read) -> bool {
         let mut scans = self.0.lock();
         let is_first = !scans.contains_key(&file);

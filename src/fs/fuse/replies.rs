@@ -14,10 +14,12 @@ use crate::fs::buffer::REQUEST_BYTES;
 use crate::fs::errno::answer;
 use crate::fs::volume::{Caching, InodeAttributes, Opened};
 
-/// Outside `preview/`, nothing changes except through the kernel, so it may keep what it has learnt.
+/// How long the kernel may cache entries and attributes. Outside `preview/`, every change goes
+/// through the kernel, so they never go stale.
 pub(super) const TTL: Duration = Duration::from_hours(24 * 365);
 
-/// Every open of an inode must be served in the same way, so the first one's answer is kept.
+/// Each inode's passthrough backing file. All opens of an inode must be served in the same way, so
+/// the first one's answer is kept.
 pub(super) type Backings = Mutex<HashMap<INodeNo, Option<BackingId>>>;
 
 /// Replies to a request with its result, or with its errno.

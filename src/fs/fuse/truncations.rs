@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use fuser::INodeNo;
 use parking_lot::Mutex;
 
-/// Shared by the reads of one file. When the last has ended, it runs the truncation that waits.
+/// A guard shared by one file's reads in flight. Dropping the last runs the waiting truncation.
 #[derive(Default)]
 pub(super) struct UnderWay(Mutex<Option<Box<dyn FnOnce() + Send>>>);
 
@@ -25,7 +25,7 @@ impl Drop for UnderWay {
 pub(super) struct Truncations(Mutex<HashMap<INodeNo, Weak<UnderWay>>>);
 
 impl Truncations {
-    /// The result is to be dropped once the read has been answered.
+    /// Registers a read. Drop the returned guard once the read has been answered.
     pub fn begin_read(&self, file: INodeNo) -> Arc<UnderWay> {
         let mut files = self.0.lock();
         files.get(&file).and_then(Weak::upgrade).unwrap_or_else(|| {
@@ -44,7 +44,7 @@ impl Truncations {
         let earlier = files.insert(file, Arc::downgrade(&later));
         drop(files);
         let earlier = earlier.and_then(|reads| reads.upgrade()).unwrap_or_default();
-        // Should its caller leave, the next truncation has to wait for the earlier reads too.
+        // If this truncation is interrupted, the next one still has to wait for the earlier reads.
         *earlier.0.lock() = Some(Box::new(move || {
             truncate();
             drop(later);

@@ -12,17 +12,18 @@ use crate::storage::{Location, folder_of};
 pub(crate) struct Access {
     pub uid: u32,
     pub gid: u32,
-    /// Read bits only, until [`Access::showing`] adds others.
+    /// The permission bits: only read bits, until [`Access::showing`] adds others.
     pub mode: u16,
 }
 
 impl Access {
-    /// Ours alone.
+    /// Access for the current user alone.
     pub fn private() -> Self {
         Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), mode: 0o400 }
     }
 
-    /// Anyone could fetch what takes no credentials.
+    /// The access to a remote file: public if fetching it takes no credentials, and otherwise
+    /// private.
     pub fn of_remote(at: &Location) -> Self {
         Self { mode: if at.store.is_public() { 0o444 } else { 0o400 }, ..Self::private() }
     }
@@ -46,12 +47,13 @@ impl Access {
         Some(Self { uid, gid: status.gid(), mode: if has_acl { 0o400 } else { mode | 0o400 } })
     }
 
-    /// With the permission bits of a source. That is safe only below a folder that has `self`.
+    /// Adds a source's permission `bits`. That is safe only below a folder whose access is `self`.
     pub fn showing(self, bits: u16) -> Self {
         Self { mode: self.mode | bits, ..self }
     }
 
-    /// For a companion that has `own` and `bits`, in a tree whose root has `self`.
+    /// The access to show for a companion with access `own` and mode `bits`, under a root with
+    /// `self`.
     pub fn of_companion(self, own: Self, bits: u16) -> Self {
         let both = self.and(own);
         let is_guarded_by_root = both.mode == self.mode
@@ -84,7 +86,7 @@ pub(super) fn bits_of(at: &Location) -> u16 {
     path.metadata().map_or(0, |status| status.mode() as u16 & 0o666)
 }
 
-/// Judges many paths, and each folder only once.
+/// Computes the access to many paths, caching it for each folder.
 #[derive(Default)]
 pub(super) struct Paths(HashMap<PathBuf, Access>);
 

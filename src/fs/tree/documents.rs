@@ -33,7 +33,7 @@ impl Document {
         Box::new(Self { view, make: View::metadata, made: Arc::default() })
     }
 
-    /// A file that someone else puts into `made`. It is absent if they have not.
+    /// A file whose content is supplied through `made`. It does not exist if none was supplied.
     pub fn given(view: Arc<View>, made: Arc<OnceLock<Result<ContentRef>>>) -> Box<dyn Subtree> {
         Box::new(Self { view, make: |_| Err(Error::not_found("only a mount has this file")), made })
     }

@@ -13,7 +13,7 @@ pub(super) struct Folder {
     pub view: Arc<View>,
     /// Whether it is the root of that view.
     pub is_root: bool,
-    /// Each a name and the number of a subtree. A name that begins with a dot is not listed.
+    /// Each child's name and subtree number. A name that begins with a dot is not listed.
     pub children: Vec<(&'static str, u8)>,
 }
 

@@ -50,9 +50,9 @@ const CASTS: [(&str, Dtype); 3] = [("f32", Dtype::F32), ("f16", Dtype::F16), ("b
 /// Numbers the subtrees of a tree as they are made. The root is made last, and is number 0.
 #[derive(Default)]
 struct Builder {
-    /// From number 1 on.
+    /// The subtrees, starting at number 1.
     subtrees: Vec<Box<dyn Subtree>>,
-    /// The folder that holds each, unless that is the root.
+    /// Each subtree's parent folder, unless that is the root.
     parents: HashMap<u8, u8>,
 }
 
@@ -85,7 +85,7 @@ impl Builder {
 }
 
 pub(crate) struct Tree {
-    /// What its nodes have as their [`Node::tree`].
+    /// The tree's number, which its nodes have as [`Node::tree`].
     pub(super) number: u32,
     subtrees: Vec<Box<dyn Subtree>>,
     parents: HashMap<u8, u8>,
@@ -125,7 +125,7 @@ impl Tree {
         Self { staging, preview, daemon_info, ..builder.finish(root, view) }
     }
 
-    /// The tree of a checkpoint that was staged over this one's, or of the text of its problems.
+    /// Builds a preview tree: of the staged checkpoint, or of a file that lists its problems.
     pub(super) fn previewing(&self, number: u32, staged: Result<Checkpoint, String>) -> Self {
         let mut builder = Builder::default();
         let (view, root) = match staged {
@@ -157,7 +157,7 @@ impl Tree {
         self.daemon_info.get_or_init(|| Ok(content));
     }
 
-    /// Whether it is that file, whose bytes change unseen by the kernel.
+    /// Whether `content` is the daemon's info file, whose bytes change unseen by the kernel.
     pub(super) fn is_daemon_info(&self, content: &ContentRef) -> bool {
         matches!(self.daemon_info.get(), Some(Ok(info)) if Arc::ptr_eq(info, content))
     }
@@ -183,7 +183,7 @@ impl Tree {
         self.subtree(node).content(node)
     }
 
-    /// `None` for a name that is simply absent; an error for a slice that cannot be.
+    /// Looks up `name` in a folder. `None` if it is absent, and an error for an invalid slice.
     pub fn lookup(&self, folder: &Node, name: &OsStr) -> Result<Option<Node>> {
         Ok(self.subtree(folder).lookup(folder, name)?.map(|node| self.own(node)))
     }

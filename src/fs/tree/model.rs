@@ -15,16 +15,17 @@ use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Model {
     view: Arc<View>,
-    /// By the numbers of their nodes. As many numbers follow for their lists of runs.
+    /// The entries, by node number. Entry `n` has its run list at node `n + len`.
     members: OnceLock<Result<Vec<ModelEntry>>>,
 }
 
 struct ModelEntry {
     name: OsString,
     parent: usize,
-    /// Sorted by name.
+    /// The numbers of a folder's entries, sorted by name.
     children: Vec<usize>,
-    /// `None` for a folder. A file that cannot be made is still listed; opening it says why.
+    /// A file's bytes; `None` for a folder. A file that cannot be made is listed, and fails to
+    /// open.
     content: Option<Result<ContentRef>>,
     attributes: Attributes,
     runs: OnceLock<ContentRef>,
@@ -94,7 +95,7 @@ fn members(view: &View) -> Result<Vec<ModelEntry>> {
 
 impl Subtree for Model {
     fn attributes(&self, node: &Node) -> Result<Attributes> {
-        // Listing the root must not make a header.
+        // Listing the mount's root must not trigger building a safetensors header.
         if node.number == 0 {
             return Ok(self.view.folder());
         }

@@ -8,17 +8,18 @@ pub(crate) struct Node {
     pub tree: u32,
     /// The number of the subtree that it belongs to.
     pub subtree: u8,
-    /// Which node of that subtree, which numbers them as it likes. Its top is 0.
+    /// The node's number, which its subtree assigns. The subtree's top is 0.
     pub number: usize,
-    /// For a file that is not listed and cannot be numbered, as a slice: its name in folder `number`.
+    /// The name in folder `number` of an unlisted file that cannot be numbered, such as a slice.
     pub name: Option<Box<str>>,
 }
 
 /// Marks the inode numbers that are hashes, and so cannot be decoded.
 const HASHED: u64 = 1 << 62;
-/// The others have the subtree in their lowest byte, then the number, and from here the tree.
+/// The bit at which an unhashed inode number has its tree. The lowest byte is the subtree, and the
+/// node's number lies between.
 const TREE_SHIFT: u32 = 38;
-/// How many trees that leaves room for.
+/// How many trees fit in an inode number.
 pub(crate) const MAX_TREES: u32 = (HASHED >> TREE_SHIFT) as u32 - 1;
 
 impl Node {
@@ -33,7 +34,8 @@ impl Node {
         Self { tree: self.tree, subtree: self.subtree, number, name: None }
     }
 
-    /// Everything that a folder lists is numbered by arithmetic, and so costs no memory.
+    /// The node's inode number. It is computed for listed nodes and hashed for named ones, so
+    /// listings cost no memory.
     pub fn inode(&self) -> u64 {
         if self.name.is_some() {
             let mut hasher = DefaultHasher::new();

@@ -13,7 +13,7 @@ use crate::text::quoted;
 
 /// The files that a tensor's folder lists. The second needs a dtype that has values.
 const LISTED: [&str; 2] = ["all.json", "all.npy"];
-/// Each tensor has this many node numbers: one for its folder, then one for each of those.
+/// The node numbers for each tensor: one for its folder, then one for each listed file.
 const NUMBERS: usize = 1 + LISTED.len();
 
 pub(super) struct Slices(Arc<View>);

@@ -12,10 +12,10 @@ use crate::error::{Error, Result};
 use crate::staging::{COMPANIONS, Staging};
 use crate::tensor::content::ContentRef;
 
-/// A file's node has one more than its number in the staging.
+/// A writable subtree. A file's node number is its number in the staging plus one.
 pub(super) struct WritableFolder {
     staging: Arc<Staging>,
-    /// What the staging's names for the files at its top begin with.
+    /// The prefix of this subtree's file names in the staging.
     top: &'static str,
     source: Arc<View>,
 }

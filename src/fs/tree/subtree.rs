@@ -1,4 +1,4 @@
-//! What each part of the tree has to answer. None of it reads tensor data.
+//! The interface of each part of the tree. No method reads tensor data.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -16,7 +16,7 @@ use crate::tensor::content::ContentRef;
 pub(crate) struct Attributes {
     pub is_folder: bool,
     pub size: u64,
-    /// Of 512 bytes.
+    /// The number of 512-byte blocks.
     pub blocks: u64,
     pub modified: SystemTime,
     pub mode: u16,
@@ -25,8 +25,8 @@ pub(crate) struct Attributes {
 }
 
 impl Attributes {
-    /// Only tensors count in full, so that `du` gives the checkpoint's size. Other files report one
-    /// block and not none, which `tar -S` would take for a file of zeros.
+    /// A file's attributes, with one block, so that only tensors add up in `du`. With no blocks,
+    /// `tar -S` would take it for a file of zeros.
     pub(super) fn file(size: u64, access: Access, modified: SystemTime) -> Self {
         let Access { uid, gid, mode } = access;
         Self { is_folder: false, size, blocks: size.min(1), modified, mode, uid, gid }
@@ -58,7 +58,7 @@ impl DirEntry<'_> {
 
 /// What a node is in the staging.
 pub(crate) enum Writable<'a> {
-    /// With what the names of its files begin with.
+    /// A folder, with the prefix of its files' names.
     Folder(&'a Staging, String),
     File(&'a Arc<Staging>, u64),
 }
@@ -70,7 +70,8 @@ pub(super) trait Subtree: Send + Sync {
         Err(Error::errno(libc::EISDIR))
     }
 
-    /// `None` for a name that is simply absent; an error for one that has a reason to be.
+    /// Looks up `name` in a folder. `None` if it is absent, and an error if there is a reason to
+    /// report.
     fn lookup(&self, _folder: &Node, _name: &OsStr) -> Result<Option<Node>> {
         Ok(None)
     }
@@ -80,7 +81,7 @@ pub(super) trait Subtree: Send + Sync {
         Ok(None)
     }
 
-    /// Asked only of a folder below the top.
+    /// A folder's parent. It is never called for the subtree's top.
     fn parent(&self, folder: &Node) -> Result<Node> {
         Ok(folder.to(0))
     }

@@ -13,7 +13,7 @@ use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct Tensors(Arc<View>);
 
-/// A file of the folder. Tensors go by their places in the checkpoint.
+/// A file of the folder. Tensors are identified by their index in the checkpoint.
 enum File {
     Metadata,
     Raw(usize),
@@ -21,7 +21,7 @@ enum File {
 }
 
 impl File {
-    /// By its position in the listing, which is one less than its node's number.
+    /// The file at `position` in the listing, which is one less than its node's number.
     fn at(position: usize) -> Self {
         match position {
             0 => Self::Metadata,

@@ -17,20 +17,21 @@ use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
 pub(super) struct View {
-    /// The view that it is a cast of. The cast is made when it is first looked into.
+    /// For a cast, the source view and the target dtype. The cast is made on first use.
     made_from: Option<(Arc<View>, Dtype)>,
     checkpoint: OnceLock<Result<Arc<Checkpoint>>>,
-    /// The tensors whose file names were cut, by those file names.
+    /// The indexes of the tensors whose file names were truncated, by file name.
     cut_names: OnceLock<HashMap<Box<str>, usize>>,
     metadata: OnceLock<ContentRef>,
-    /// Of its folders, which keep out whoever cannot reach the source.
+    /// The access to its folders, which keep out whoever cannot reach the source.
     pub access: Access,
-    /// Of the files in them.
+    /// The access to its files.
     pub file_access: Access,
-    /// By relative path. They were judged when mounting, since a listing may not wait for a disk.
+    /// The access to each companion, by relative path. It is computed when mounting, since a
+    /// listing must not wait for a disk.
     pub companion_access: Arc<HashMap<PathBuf, Access>>,
     pub modified: SystemTime,
-    /// How much older than the source's its files seem.
+    /// How far its files' mtimes are set back from the source's.
     pub age: Duration,
     pub is_source: bool,
 }
@@ -65,7 +66,7 @@ impl View {
         }
     }
 
-    /// Its files seem `older` than this view's.
+    /// A view of this one cast to the dtype `to`, with mtimes set back by `older`.
     pub fn cast(self: &Arc<Self>, to: Dtype, older: Duration) -> Self {
         Self {
             made_from: Some((self.clone(), to)),
@@ -81,7 +82,7 @@ impl View {
         }
     }
 
-    /// Of a checkpoint that was staged over this view's. Its time tells it from every other.
+    /// A view of a checkpoint staged over this one's. Its fresh mtime tells it from other previews.
     pub fn previewing(&self, staged: Checkpoint) -> Self {
         Self {
             made_from: None,
@@ -109,7 +110,7 @@ impl View {
         self.checkpoint.get_or_init(apply).as_ref().map_err(Error::clone)
     }
 
-    /// By its place in the checkpoint.
+    /// The name and tensor at index `number` of the checkpoint.
     pub fn tensor(&self, number: usize) -> Result<(&str, &Tensor)> {
         let found = self.checkpoint()?.tensors.get_index(number);
         found.map(|(name, tensor)| (&**name, tensor)).ok_or_else(|| Error::errno(libc::ESTALE))

@@ -41,17 +41,21 @@ def opening(scratch: Path, file: Path) -> None:
 
 
 def torch_files(scratch: Path) -> None:
-    tensors, plain, turned = load_file(harness.model()), scratch / "m.bin", scratch / "turned.bin"
+    tensors, plain, transposed = (
+        load_file(harness.model()),
+        scratch / "m.bin",
+        scratch / "transposed.bin",
+    )
     torch.save({name: each.clone() for name, each in tensors.items()}, plain)
     by_columns = {name: each.t().contiguous().t() for name, each in tensors.items()}
-    torch.save({name: each.clone() for name, each in by_columns.items()}, turned)
+    torch.save({name: each.clone() for name, each in by_columns.items()}, transposed)
     del tensors, by_columns
     opening(scratch, plain)
     writers = Writers(scratch, plain.stat().st_size)
     columns = ["`cp` and `sync`", "`torch.load` and `save_file`", "`convert`"]
     heading("1.6 GB from .bin to safetensors", "Its matrices are", *columns, "over the script")
     ours = []
-    for label, source in [("contiguous", plain), ("all transposed", turned)]:
+    for label, source in [("contiguous", plain), ("all transposed", transposed)]:
         jobs = [partial(writers.copy, source), partial(writers.script, SCRIPT, source)]
         jobs += [partial(writers.convert, source)]
         times = race(dict(zip(columns, jobs, strict=True)))

@@ -30,7 +30,7 @@ pub(crate) const HEARTBEAT: u8 = b' ';
 /// How far each heartbeat extends a command's deadline.
 const HEARTBEAT_LASTS: Duration = Duration::from_millis(1250);
 /// How long the commands that must not hang wait for a daemon that shows no sign of life.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(2400);
+pub(crate) const TIMEOUT: Duration = Duration::from_millis(2400);
 
 /// The contents of a daemon's info file. Paths held as strings are only for display.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -64,9 +64,9 @@ impl NameList {
 
 impl<S: AsRef<str>> FromIterator<S> for NameList {
     fn from_iter<I: IntoIterator<Item = S>>(names: I) -> Self {
-        let mut examples = Self::default();
-        names.into_iter().for_each(|name| examples.push(name.as_ref()));
-        examples
+        let mut list = Self::default();
+        names.into_iter().for_each(|name| list.push(name.as_ref()));
+        list
     }
 }
 

@@ -22,7 +22,9 @@ def _run(*words: StrPath, passed: Sequence[int] = ()) -> dict[str, Any]:
     # -P keeps a folder called safetfs in the working directory from being taken for the package.
     command = [sys.executable, "-P", "-m", "safetfs._child"]
     given = json.dumps([os.fspath(word) for word in words] + ["--json"])
-    done = subprocess.run(command, input=given, capture_output=True, encoding="utf-8", pass_fds=passed)
+    done = subprocess.run(
+        command, input=given, capture_output=True, encoding="utf-8", pass_fds=passed
+    )
     if done.returncode:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
     report: dict[str, Any] = json.loads(done.stdout)

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::edits::EditOptions;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, SUCCESS};
 use crate::error::{Context, Result};
 use crate::progress::Bar;
@@ -18,7 +18,7 @@ pub(super) struct Arguments {
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }

@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 use serde_json::json;
 
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -28,7 +28,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
 }
 
 impl Arguments {

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::edits::EditOptions;
 use super::mount::Writing;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, SUCCESS, changes, outcome, output};
 use crate::error::Result;
 use crate::output::changes::Changes;
@@ -34,7 +34,7 @@ pub(super) struct Arguments {
     #[command(flatten)]
     format: outcome::Format,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }

@@ -4,7 +4,7 @@ use super::Exit;
 use super::edits::EditOptions;
 use super::mount::Serving;
 use crate::error::Result;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 
 /// Mount an empty staging, which becomes OUT on unmount
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ impl Arguments {
     pub fn run(self) -> Result<Exit> {
         self.serving.mount(
             Vec::new(),
-            Opening::default(),
+            OpenSettings::default(),
             &EditOptions::default(),
             self.mount_point,
             Some(self.output),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::output;
 use crate::edit::options::{self, Flag, Given, OPTIONS};
 use crate::edit::{Edit, Edits};
@@ -53,7 +53,7 @@ impl EditOptions {
     }
 
     /// The tree of the edited source, with no mount.
-    pub fn tree(&self, source: &Path, opening: &OpeningOptions) -> Result<Tree> {
+    pub fn tree(&self, source: &Path, opening: &OpenArguments) -> Result<Tree> {
         let edits = self.parse()?;
         let source = opening.open(&[source])?.with_companions(&[])?;
         Ok(Tree::new(&Edits::open(&edits, &opening.parse()).apply(source, &output::warn)?, None))

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::edits::EditOptions;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, SUCCESS, output};
 use crate::error::{Error, Result};
 use crate::format::size::parse_size;
@@ -35,7 +35,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::edits::EditOptions;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, SUCCESS, output};
 use crate::edit::Edits;
 use crate::error::Result;
@@ -36,7 +36,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -196,14 +196,14 @@ impl Arguments {
             None => Box::new(std::iter::once(value)),
         };
         write!(out, "{}: ", Printable(key))?;
-        let mut is_cut = false;
+        let mut is_truncated = false;
         for (number, line) in lines.by_ref().take(most_lines).enumerate() {
             let end = line.char_indices().nth(widest).map_or(line.len(), |(at, _)| at);
-            is_cut |= end < line.len();
+            is_truncated |= end < line.len();
             write!(out, "{}{}", if number == 0 { "" } else { "\n" }, Printable(&line[..end]))?;
         }
-        let is_cut = is_cut || lines.next().is_some();
-        writeln!(out, "{}", if is_cut { " … (--all shows the rest)" } else { "" })
+        let is_truncated = is_truncated || lines.next().is_some();
+        writeln!(out, "{}", if is_truncated { " … (--all shows the rest)" } else { "" })
     }
 
     /// One row for each set of tensors that differ only in the numbers in their names.

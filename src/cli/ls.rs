@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::edits::EditOptions;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, SUCCESS, output};
 use crate::error::Result;
 use crate::storage;
@@ -27,7 +27,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }

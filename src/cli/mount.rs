@@ -2,11 +2,11 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::edits::EditOptions;
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use crate::error::Result;
 use crate::format::size::parse_size;
 use crate::output::SaveOptions;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 
 /// Mount a checkpoint, and return once the mount answers
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
     #[command(flatten)]
     edits: EditOptions,
 }
@@ -88,7 +88,7 @@ impl Serving {
     pub fn mount(
         self,
         sources: Vec<PathBuf>,
-        opening: Opening,
+        opening: OpenSettings,
         edits: &EditOptions,
         mount_point: PathBuf,
         output: Option<PathBuf>,
@@ -149,7 +149,7 @@ impl Serving {
     pub fn mount(
         self,
         _: Vec<PathBuf>,
-        _: Opening,
+        _: OpenSettings,
         _: &EditOptions,
         _: PathBuf,
         _: Option<PathBuf>,

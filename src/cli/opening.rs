@@ -6,11 +6,11 @@ use super::output;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::format::size::parse_cache_size;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage::RemoteOptions;
 
 #[derive(clap::Args)]
-pub(super) struct OpeningOptions {
+pub(super) struct OpenArguments {
     /// Of a folder's weights, take this variant, such as fp16
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
@@ -37,10 +37,10 @@ impl CacheOptions {
     }
 }
 
-impl OpeningOptions {
-    pub fn parse(&self) -> Opening {
+impl OpenArguments {
+    pub fn parse(&self) -> OpenSettings {
         let remote = RemoteOptions { anonymous: self.anonymous, ..self.cache.remote() };
-        Opening { variant: self.variant.clone(), remote }
+        OpenSettings { variant: self.variant.clone(), remote }
     }
 
     /// Opens a SOURCE and shows its warnings.

@@ -53,7 +53,7 @@ struct Report {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let deadline = Instant::now() + control::PATIENCE;
+        let deadline = Instant::now() + control::TIMEOUT;
         let mounts = match &self.mount_point {
             Some(path) => vec![control::find_mount(path, deadline)?],
             None => mount_table::all().into_iter().filter(Mount::is_ours).collect(),

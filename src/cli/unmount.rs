@@ -38,7 +38,7 @@ impl Arguments {
     }
 
     fn unmount(&self) -> Result<Outcome> {
-        let deadline = Instant::now() + control::PATIENCE;
+        let deadline = Instant::now() + control::TIMEOUT;
         let limit = self.keep.then_some(deadline);
         let mount = match limit {
             Some(deadline) => control::find_mount(&self.mount_point, deadline)?,

@@ -116,7 +116,7 @@ impl Difference {
     }
 
     /// The fast path for `f32` values. `None` if a value is not finite, or a difference overflows.
-    fn of_singles(old: &[f32], new: &[f32], tolerance: Option<Tolerance>) -> Option<Self> {
+    fn from_f32s(old: &[f32], new: &[f32], tolerance: Option<Tolerance>) -> Option<Self> {
         let largest = Some(largest_gap(old, new)).filter(|gap| gap.is_finite())?;
         let [squares @ .., dot] = sums_of_products(old, new);
         let [old_norm, new_norm, gap] = squares.map(f64::sqrt);
@@ -132,7 +132,7 @@ impl Difference {
         if both(Dtype::fits_f32) {
             let old = old.read_f32(first, count)?;
             let new = new.read_f32(first, count)?;
-            if let Some(difference) = Self::of_singles(&old, &new, tolerance) {
+            if let Some(difference) = Self::from_f32s(&old, &new, tolerance) {
                 return Ok(difference);
             }
         } else if both(Dtype::is_integer) {
@@ -191,7 +191,7 @@ impl Difference {
         }
         // F32 needs no decoding, so no second copy.
         if let (Dtype::F32, Ok(old), Ok(new)) = (dtype, try_cast_slice(&old), try_cast_slice(&new))
-            && let Some(difference) = Self::of_singles(old, new, tolerance)
+            && let Some(difference) = Self::from_f32s(old, new, tolerance)
         {
             return Ok(Self { exists, ..difference });
         }

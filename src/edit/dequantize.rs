@@ -45,7 +45,7 @@ pub(super) fn apply(
     }
     let mut builder = Builder::new(base);
     for (name, tensor) in base.tensors() {
-        if survey.spent.contains(name) {
+        if survey.consumed.contains(name) {
             builder.remove(name);
         } else if let Some(plain) = survey.weights.get(name) {
             let overflow = builder.overflow_flag(&plain.name);

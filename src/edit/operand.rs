@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::filter::NameFilter;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage;
 use crate::tensor::Tensor;
 use crate::text::shown;
@@ -59,7 +59,7 @@ impl Operand {
         Self { source: source.into(), weight: None, filter: NameFilter::default() }
     }
 
-    pub(super) fn open(&self, role: Role, opening: &Opening) -> Result<Input> {
+    pub(super) fn open(&self, role: Role, opening: &OpenSettings) -> Result<Input> {
         role.open(&[&self.source], opening).map(|opened| Input::Checkpoint(opened.into()))
     }
 
@@ -79,7 +79,7 @@ impl Operand {
 }
 
 impl Role {
-    pub fn open(self, sources: &[impl AsRef<Path>], opening: &Opening) -> Result<Checkpoint> {
+    pub fn open(self, sources: &[impl AsRef<Path>], opening: &OpenSettings) -> Result<Checkpoint> {
         match (self, sources) {
             (Self::Adapter, [source]) => Checkpoint::open_adapter(source.as_ref(), &opening.remote),
             (Self::Blend, [source]) => Checkpoint::open_to_blend(source.as_ref(), opening),

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::{Edit, Findings, Input};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::source::Opening;
+use crate::source::OpenSettings;
 
 /// Edits whose operands have been opened, or have failed to open.
 pub(crate) struct Edits<'a>(Vec<(&'a Edit, Vec<Result<Input>>)>);
 
 impl<'a> Edits<'a> {
-    pub fn open(edits: &'a [Edit], opening: &Opening) -> Self {
+    pub fn open(edits: &'a [Edit], opening: &OpenSettings) -> Self {
         let with_inputs = |edit: &'a Edit| {
             let operands = edit.operands().into_iter();
             (edit, operands.map(|(operand, role)| operand.open(role, opening)).collect())
@@ -58,7 +58,8 @@ impl Checkpoint {
     pub fn edit(&self, edits: &[Edit]) -> Result<Self> {
         let mut findings = Findings::default();
         let source = self.clone().with_companions(&[])?;
-        let edited = Edits::open(edits, &Opening::default()).apply_noting(source, &mut findings);
+        let edited =
+            Edits::open(edits, &OpenSettings::default()).apply_noting(source, &mut findings);
         let mut edited = Arc::unwrap_or_clone(edited);
         edited.warnings.extend(findings.into_result()?);
         Ok(edited)

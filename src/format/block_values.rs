@@ -19,14 +19,14 @@ const NON_LINEAR: [i8; 16] =
 
 /// Fills `out` with the F32 values of whole `blocks`.
 pub(crate) fn decode(dtype: Dtype, blocks: &[u8], out: &mut [u8]) -> Result<()> {
-    let singles = out.as_chunks_mut().0;
+    let f32s = out.as_chunks_mut().0;
     match dtype {
-        Dtype::Q4_0 => q4_0(blocks, singles),
-        Dtype::Q8_0 => q8_0(blocks, singles),
-        Dtype::Q4K => q4_k(blocks, singles),
-        Dtype::Q5K => q5_k(blocks, singles),
-        Dtype::Q6K => q6_k(blocks, singles),
-        Dtype::IQ4XS => iq4_xs(blocks, singles),
+        Dtype::Q4_0 => q4_0(blocks, f32s),
+        Dtype::Q8_0 => q8_0(blocks, f32s),
+        Dtype::Q4K => q4_k(blocks, f32s),
+        Dtype::Q5K => q5_k(blocks, f32s),
+        Dtype::Q6K => q6_k(blocks, f32s),
+        Dtype::IQ4XS => iq4_xs(blocks, f32s),
         _ => return any_other(dtype, blocks, out),
     }
     Ok(())

@@ -55,7 +55,7 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
 }
 
 /// Whether a file name was cut, so that the tensor's name cannot be recovered from it.
-pub(crate) fn is_cut(file_name: &str) -> bool {
+pub(crate) fn is_truncated(file_name: &str) -> bool {
     file_name.rsplit_once(CUT_MARK).is_some_and(|(_, digits)| digits.len() == DIGEST_DIGITS)
 }
 
@@ -75,7 +75,7 @@ pub(crate) fn decode<const N: usize>(
 ) -> Result<String, Defect> {
     let known = known.into_iter().flatten().find(|name| escape(name) == file_name);
     known.map(str::to_owned).or_else(|| Some(unescape(file_name)?.into_owned())).ok_or_else(|| {
-        Defect::new("is not how a tensor's name is escaped").with_hint(if is_cut(file_name) {
+        Defect::new("is not how a tensor's name is escaped").with_hint(if is_truncated(file_name) {
             "give the tensor's whole name as \"name\" in its sidecar".to_owned()
         } else {
             format!(
@@ -132,7 +132,7 @@ mod tests {
             prop_assert!((1..=MAX_BYTES).contains(&file.len()));
             prop_assert!(!file.contains(['/', '\0']) && !file.starts_with('.'));
             prop_assert!(!file.ends_with('~') && !SUFFIXES.iter().any(|s| file.ends_with(s)));
-            if is_cut(&file) {
+            if is_truncated(&file) {
                 let longer = format!("{name}x");
                 prop_assert_ne!(&file, &escape(&longer));
                 prop_assert_eq!(unescape(&file), None);

@@ -14,7 +14,7 @@ fn members(spec: &Spec) -> String {
 
 /// The text of a sidecar. It has the tensor's `name` only if the file name cannot give it.
 pub(crate) fn to_file(spec: &Spec, name: Option<&str>) -> String {
-    match name.filter(|name| names::is_cut(&names::escape(name))) {
+    match name.filter(|name| names::is_truncated(&names::escape(name))) {
         Some(name) => format!("{{{}, \"name\": {}}}\n", members(spec), json::string(name)),
         None => format!("{{{}}}\n", members(spec)),
     }

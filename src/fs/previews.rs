@@ -34,10 +34,10 @@ pub(super) struct PreviewGuard {
 impl Previews {
     /// The preview of all that has been staged over `mounted` up to this call.
     pub fn current(&self, mounted: &Tree, staging: &Staging) -> Result<Arc<Tree>> {
-        let edition = staging.edition();
+        let generation = staging.generation();
         let _making = self.making.lock();
         let number = match &self.state.lock().latest {
-            Some((tree, claim)) if claim.edition >= edition => return Ok(tree.clone()),
+            Some((tree, claim)) if claim.generation >= generation => return Ok(tree.clone()),
             latest => latest.as_ref().map_or(1, |(tree, _)| tree.number + 1),
         };
         if number >= MAX_TREES {

@@ -47,7 +47,7 @@ impl Latency {
 
 pub(super) struct Reader {
     pub content: ContentRef,
-    pub place: Latency,
+    pub latency: Latency,
     ahead: Option<Mutex<Ahead>>,
     /// The read-ahead predictor, for content that comes over a network.
     pattern: Option<Arc<Pattern>>,
@@ -65,11 +65,12 @@ struct Ahead {
 }
 
 impl Reader {
-    pub fn new(content: ContentRef, place: Latency, reads_ahead: bool, is_weights: bool) -> Self {
+    pub fn new(content: ContentRef, latency: Latency, reads_ahead: bool, is_weights: bool) -> Self {
         let pattern =
             || if is_weights { Pattern::of_weights(&content) } else { Pattern::default() };
-        let pattern = (place == Latency::Source && content.is_fetched()).then(|| pattern().into());
-        Self { content, place, ahead: reads_ahead.then(Mutex::default), pattern, staged: None }
+        let pattern =
+            (latency == Latency::Source && content.is_fetched()).then(|| pattern().into());
+        Self { content, latency, ahead: reads_ahead.then(Mutex::default), pattern, staged: None }
     }
 
     pub fn of_staged(
@@ -78,8 +79,8 @@ impl Reader {
         pattern: Option<Arc<Pattern>>,
     ) -> Result<Self> {
         let content = staging.content(number)?;
-        let place = if content.inputs().is_empty() { Latency::Spool } else { Latency::Source };
-        Ok(Self { content, place, ahead: None, pattern, staged: Some((staging.clone(), number)) })
+        let latency = if content.inputs().is_empty() { Latency::Spool } else { Latency::Source };
+        Ok(Self { content, latency, ahead: None, pattern, staged: Some((staging.clone(), number)) })
     }
 
     pub fn is_staged(&self) -> bool {

@@ -193,12 +193,12 @@ impl Volume {
             let preview =
                 staging.map(|staging| self.previews.keep(node.tree, staging)).transpose()?;
             let content = tree.content(&node)?;
-            let place = match Latency::of(&content) {
+            let latency = match Latency::of(&content) {
                 Latency::Memory if preview.is_some() => Latency::Spool,
-                place => place,
+                latency => latency,
             };
             // A read through the page cache cannot be interrupted.
-            if self.direct_io || place == Latency::Scan || tree.is_daemon_info(&content) {
+            if self.direct_io || latency == Latency::Scan || tree.is_daemon_info(&content) {
                 caching = Caching::Direct;
             } else if content.check_unchanged().is_err() {
                 caching = Caching::Drop;
@@ -207,7 +207,7 @@ impl Volume {
             whole = all.map(|all| all.blob);
             let reads_ahead = self.direct_io || asks_for_direct_io(flags);
             let reader =
-                Arc::new(Reader::new(content, place, reads_ahead, tree.is_in_model(&node)));
+                Arc::new(Reader::new(content, latency, reads_ahead, tree.is_in_model(&node)));
             Handle::Fixed { reader, _preview: preview }
         };
         let number = self.next_handle.fetch_add(1, Ordering::Relaxed);

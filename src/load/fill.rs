@@ -1,6 +1,6 @@
 //! Reading contents directly into preallocated memory.
 
-use super::handle::OwnHandle;
+use super::handle::ThreadFile;
 use super::parallel::{CHUNK, Piece, RUN, batches, cores, each, each_in_runs, workers};
 use crate::error::Result;
 use crate::tensor::checked::{Slices, verify};
@@ -42,7 +42,7 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
         }
     }
     let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);
-    let fill = |own: &mut Option<OwnHandle>, batch: &[Piece]| {
+    let fill = |own: &mut Option<ThreadFile>, batch: &[Piece]| {
         batch.iter().try_for_each(|piece| {
             let &(content, address) = jobs[piece.content];
             let start = (address + piece.offset as usize) as *mut u8;
@@ -59,7 +59,7 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
         // Give each thread a long run: the kernel's read-ahead keeps the disk busy, but restarts
         // small at the start of each run.
         let count = cores().clamp(2, 16);
-        let mut handles: Vec<_> = (0..count).map(|_| Some(OwnHandle::default())).collect();
+        let mut handles: Vec<_> = (0..count).map(|_| Some(ThreadFile::default())).collect();
         return each_in_runs(&batches, &mut handles, |left| left.div_ceil(count), fill, progress);
     }
     let count = if batches.all.len() > 1 { workers() } else { 1 };

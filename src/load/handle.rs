@@ -15,9 +15,9 @@ use crate::tensor::content::ContentRef;
 
 /// The blob that a thread read last, and its own `File` for it, if it could be reopened.
 #[derive(Default)]
-pub(super) struct OwnHandle(Option<(BlobRef, Option<File>)>);
+pub(super) struct ThreadFile(Option<(BlobRef, Option<File>)>);
 
-impl OwnHandle {
+impl ThreadFile {
     /// Reads like `content.read_at`, through this thread's own file where possible.
     pub fn read_at(&mut self, content: &ContentRef, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let Some(run) = content.plain() else { return content.read_at(offset, buffer) };

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::tensor::ahead::ReadAhead;
-use crate::tensor::content::{self, ContentRef, EFFORT, Progress};
+use crate::tensor::content::{self, ContentRef, Progress, STEP_COST};
 
 /// The most that one thread reads at a time.
 pub(crate) const CHUNK: u64 = 8 << 20;
@@ -77,10 +77,10 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
         let mut offset = 0;
         while offset < contents[content].len() {
             let length = contents[content].step(offset, size);
-            let cost = contents[content].cost(offset, length).min(EFFORT);
+            let cost = contents[content].cost(offset, length).min(STEP_COST);
             let piece = Piece { content, offset, length };
             match batches.last_mut() {
-                Some(batch) if bytes + length <= size && effort + cost <= EFFORT => {
+                Some(batch) if bytes + length <= size && effort + cost <= STEP_COST => {
                     batch.push(piece);
                 }
                 _ => {
@@ -222,7 +222,7 @@ mod tests {
     fn no_step_of_a_strided_read_touches_much_of_the_source() {
         let source = Arc::new(Counting::default());
         let whole = Tensor { spec: Spec::new(Dtype::F32, [1 << 14; 2]), content: source.clone() };
-        let check = || assert!(source.0.swap(0, Relaxed) <= 2 * EFFORT);
+        let check = || assert!(source.0.swap(0, Relaxed) <= 2 * STEP_COST);
         for index in [":,::2047", ":,::4000", "::-1,::-300", ":,5", "::2,:3000"] {
             let slice = whole.slice(index).unwrap();
             let plain = slice.content.clone();

@@ -171,7 +171,7 @@ impl Caller for Command {
         Ok(())
     }
 
-    fn share_fate(&self, is_shared: bool) -> Result<()> {
+    fn die_with_caller(&self, is_shared: bool) -> Result<()> {
         // If this fails, an orphaned daemon only ends later, when it cannot announce its mount.
         let _ = process::set_parent_process_death_signal(is_shared.then_some(Signal::KILL));
         // `getppid` gives nothing in a PID namespace that the command is not in.

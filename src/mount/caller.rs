@@ -13,7 +13,7 @@ pub(crate) trait Caller {
 
     /// Sets whether this process is killed when the caller dies. Fails if the caller is already
     /// gone.
-    fn share_fate(&self, _is_shared: bool) -> Result<()> {
+    fn die_with_caller(&self, _is_shared: bool) -> Result<()> {
         Ok(())
     }
 }

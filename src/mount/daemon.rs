@@ -50,7 +50,7 @@ pub(crate) fn run(options: &Options, caller: &dyn Caller) -> Result<()> {
 /// The one place where a daemon opens its source.
 fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     if let Some(plan) = &options.plan {
-        return Ok(Checkpoint::clone(plan.follow()?.0.checkpoint()?));
+        return Ok(Checkpoint::clone(plan.replay()?.0.checkpoint()?));
     }
     if options.sources.is_empty() {
         return Ok(Checkpoint::empty());
@@ -66,7 +66,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     let warn = &|message: &str| caller.warn(message);
     // The source comes first, so that one that is refused leaves nothing behind. Opening it can
     // take long, and until then there is nothing to undo.
-    caller.share_fate(true)?;
+    caller.die_with_caller(true)?;
     // An output that is refused is reported once the source is open.
     if let Some(Ok(target)) = target_of(options) {
         recovery::finish_interrupted(&target, warn)?;
@@ -74,7 +74,7 @@ fn start(options: &Options, caller: &dyn Caller) -> Result<Started> {
     let checkpoint = open_source(options, warn)?;
     let edits = Edits::open(&options.edits, &options.opening);
     edits.check()?;
-    caller.share_fate(false)?;
+    caller.die_with_caller(false)?;
 
     options.check()?;
     let point = Point::prepare(&options.mount_point, warn)?;

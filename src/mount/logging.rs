@@ -16,7 +16,7 @@ use crate::error::{Context, Result};
 /// At this size a log becomes `NAME.old`, so that a failing loop cannot fill the disk.
 const MAX_BYTES: u64 = 4 << 20;
 /// How long a logging call waits for its line to be written. The log's disk may have stalled.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 /// How many lines can queue behind a stalled disk. Further ones are dropped.
 const MAX_QUEUED: usize = 256;
 
@@ -89,7 +89,7 @@ impl Log for Logger {
         let (written, done) = mpsc::channel();
         if self.lines.try_send(Line { text, written }).is_ok()
             && !self.is_late.load(Relaxed)
-            && done.recv_timeout(PATIENCE).is_err()
+            && done.recv_timeout(TIMEOUT).is_err()
         {
             self.is_late.store(true, Relaxed);
         }

@@ -9,13 +9,15 @@ mod daemon;
 #[cfg(target_os = "linux")]
 mod descriptors;
 #[cfg(target_os = "linux")]
-mod intents;
+mod end_requests;
 #[cfg(target_os = "linux")]
 mod logging;
-pub(crate) mod options;
-pub(crate) mod point;
 #[cfg(target_os = "linux")]
-mod pulse;
+mod monitor;
+pub(crate) mod options;
+#[cfg(target_os = "linux")]
+mod pending_worker;
+pub(crate) mod point;
 #[cfg(target_os = "linux")]
 mod server;
 #[cfg(target_os = "linux")]
@@ -23,8 +25,6 @@ mod signals;
 mod state;
 #[cfg(target_os = "linux")]
 mod supervisor;
-#[cfg(target_os = "linux")]
-mod survey;
 
 pub(crate) use state::{last_outcome, left_log};
 #[cfg(target_os = "linux")]

@@ -9,7 +9,7 @@ use crate::format::size::{parse_cache_size, parse_size};
 #[cfg(target_os = "linux")]
 use crate::fs::fuse::{Audience, SessionOptions};
 use crate::plan::SavedPlan;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::staging::LeftChanges;
 use crate::text::quoted;
 
@@ -57,7 +57,7 @@ const IGNORED: &[&str] = &[
 pub(crate) struct Options {
     /// The paths or URLs to mount. Empty for `create`.
     pub sources: Vec<PathBuf>,
-    pub opening: Opening,
+    pub opening: OpenSettings,
     /// What to serve in place of `sources`, which then only name it.
     pub plan: Option<SavedPlan>,
     pub edits: Vec<Edit>,

@@ -7,10 +7,10 @@ use std::thread::spawn;
 
 use parking_lot::Mutex;
 
-use super::intents::{Connection, EndRequests};
-use super::pulse::{ProgressMonitor, TICK};
+use super::end_requests::{Connection, EndRequests};
+use super::monitor::{ProgressMonitor, TICK};
+use super::pending_worker::PendingWorker;
 use super::state;
-use super::survey::PendingWorker;
 use crate::control::{self, Contact, Request};
 use crate::error::{Context, Result};
 use crate::output::outcome::Outcome;
@@ -26,11 +26,11 @@ pub(super) struct CommandServer {
     pub staging: Arc<Staging>,
     listener: UnixListener,
     pub contact: Contact,
-    pub intents: EndRequests,
+    pub end_requests: EndRequests,
     /// The connections that wait for the final outcome. Each is alive for as long as it is open.
     followers: Mutex<Vec<Weak<UnixStream>>>,
     /// Monitors the threads that are syncing or ending the staging.
-    pub pulse: ProgressMonitor,
+    pub monitor: ProgressMonitor,
 }
 
 impl CommandServer {
@@ -43,26 +43,27 @@ impl CommandServer {
         let output = staging.target.path.clone().into();
         let owner = rustix::process::geteuid().as_raw();
         let contact = Contact { output, owner, socket };
-        let (intents, followers, pulse) = Default::default();
-        Ok(Arc::new(Self { staging, listener, contact, intents, followers, pulse }))
+        let (end_requests, followers, monitor) = Default::default();
+        Ok(Arc::new(Self { staging, listener, contact, end_requests, followers, monitor }))
     }
 
     pub fn serve(self: Arc<Self>, daemon: Arc<impl Daemon>) {
-        let survey = Arc::new(PendingWorker::start(self.staging.clone()));
+        let pending_worker = Arc::new(PendingWorker::start(self.staging.clone()));
         spawn(move || {
             for (connection, stream) in self.listener.incoming().flatten().enumerate() {
                 let peer = rustix::net::sockopt::socket_peercred(&stream);
                 if peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid()) {
                     let server = self.clone();
-                    let survey = survey.clone();
+                    let pending_worker = pending_worker.clone();
                     let daemon = daemon.clone();
                     spawn(move || {
-                        let _ = server.converse(connection, &stream.into(), &survey, &*daemon);
+                        let _ =
+                            server.converse(connection, &stream.into(), &pending_worker, &*daemon);
                         // The command may have been killed between its unmount and confirming it.
-                        if server.intents.is_to_keep(connection) && !daemon.is_mounted() {
-                            server.intents.confirm(connection);
+                        if server.end_requests.is_to_keep(connection) && !daemon.is_mounted() {
+                            server.end_requests.confirm(connection);
                         } else {
-                            server.intents.withdraw(connection);
+                            server.end_requests.withdraw(connection);
                         }
                     });
                 }
@@ -74,20 +75,20 @@ impl CommandServer {
         &self,
         connection: Connection,
         stream: &Arc<UnixStream>,
-        survey: &PendingWorker,
+        pending_worker: &PendingWorker,
         daemon: &impl Daemon,
     ) -> io::Result<()> {
         let mut lines = BufReader::new(&**stream);
         loop {
             match control::receive(&mut lines)? {
-                Request::Status => survey.answer(stream)?,
+                Request::Status => pending_worker.answer(stream)?,
                 Request::Commit => control::answer(stream, daemon.commit()?)?,
                 Request::Confirm => {
-                    self.intents.confirm(connection);
+                    self.end_requests.confirm(connection);
                     control::answer(stream, Ok(()))?;
                 }
                 Request::Intend(ending) => {
-                    self.intents.declare(connection, ending);
+                    self.end_requests.declare(connection, ending);
                     control::answer(stream, Ok(()))?;
                 }
                 Request::Follow => {
@@ -97,20 +98,20 @@ impl CommandServer {
                     followers.push(Arc::downgrade(stream));
                     control::answer(stream, Ok(()))?;
                     drop(followers);
-                    return self.reassure(stream);
+                    return self.send_heartbeats(stream);
                 }
             }
         }
     }
 
     /// Sends a follower heartbeats, so that it waits for a slow disk but not for a stalled one.
-    fn reassure(&self, stream: &UnixStream) -> io::Result<()> {
-        let mut before = self.pulse.read();
+    fn send_heartbeats(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut before = self.monitor.read();
         loop {
             std::thread::sleep(TICK);
             // Hold the lock, so that no heartbeat lands inside the outcome.
             let _followers = self.followers.lock();
-            self.pulse.beat(stream, &mut before)?;
+            self.monitor.beat(stream, &mut before)?;
         }
     }
 

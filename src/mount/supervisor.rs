@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use signal_hook::iterator::Signals;
 
-use super::pulse::Watch;
+use super::monitor::Watch;
 use super::server::{CommandServer, Daemon};
 use super::{descriptors, point, signals, state};
-use crate::control::{Ending, PATIENCE};
+use crate::control::{Ending, TIMEOUT};
 use crate::error::{Context, Error, Failure, Result, catching_panics};
 use crate::fs::fuse::{Disconnection, Lanes, Session};
 use crate::output::outcome::{Effect, Outcome, RESUME};
@@ -112,7 +112,7 @@ impl Supervisor {
 
     /// Counts this thread's CPU time as progress, which keeps `unmount --keep` waiting.
     fn watch_this_thread(&self) -> Option<Watch<'_>> {
-        self.server.as_ref()?.pulse.watch_this_thread()
+        self.server.as_ref()?.monitor.watch_this_thread()
     }
 
     fn is_stopping(&self) -> bool {
@@ -139,7 +139,7 @@ impl Supervisor {
         let mut left = Ok(());
         if before == Phase::Serving {
             let unmount =
-                |own: Mount| point::unmount_by(Instant::now() + PATIENCE, &own.point, true);
+                |own: Mount| point::unmount_by(Instant::now() + TIMEOUT, &own.point, true);
             left = self.own_mount().map_or(Ok(()), unmount);
             log::info!("unmounting on signal {signal}");
             let _ = self.events.send(Event::End(Ending::Keep, left.clone()));
@@ -158,7 +158,7 @@ impl Supervisor {
         let is_unmounted = matches!(how, Ok(Disconnection::Unmounted)) && dead.is_none();
         let ending = match &self.server {
             _ if !is_unmounted => Ending::Keep,
-            Some(server) => server.intents.ending(),
+            Some(server) => server.end_requests.ending(),
             None => Ending::Commit,
         };
         if ending == Ending::Keep {

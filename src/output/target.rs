@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use super::disk::stamp::Stamp;
+use super::disk::fingerprints::Fingerprints;
 use super::disk::{Disk, RealDisk};
 use super::format::{self, Format};
 use crate::checkpoint::{Checkpoint, Companions};
@@ -191,13 +191,13 @@ impl Target {
 
     /// Fails unless OUT may be replaced. `ours` is the stamp of an existing OUT that is ours to
     /// replace.
-    pub(crate) fn check(&self, ours: Option<&Stamp>) -> Result<Occupant> {
+    pub(crate) fn check(&self, ours: Option<&Fingerprints>) -> Result<Occupant> {
         let path = &self.path;
         let status = match path.symlink_metadata() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Occupant::Nothing),
             result => result.context("inspect", path)?,
         };
-        let is_ours = || ours.map_or(Ok(false), |stamp| stamp.matches(path));
+        let is_ours = || ours.map_or(Ok(false), |fingerprints| fingerprints.matches(path));
         let is_mount_point =
             || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
         let (what, hint) = match self.is_folder {

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 
-use super::disk::stamp::Stamp;
+use super::disk::fingerprints::Fingerprints;
 use super::files::Output;
 use super::format::safetensors::revision::Revision;
 use super::format::safetensors::stale_index;
@@ -33,7 +33,7 @@ pub(crate) struct Destination<'a> {
     /// Whether the target is the checkpoint's own source.
     pub is_in_place: bool,
     /// The stamp of an existing OUT that is ours to replace.
-    pub ours: Option<Stamp>,
+    pub ours: Option<Fingerprints>,
 }
 
 pub(crate) struct Transaction<'a> {
@@ -98,9 +98,11 @@ impl<'a> Transaction<'a> {
     /// `head` as it will be once this is committed.
     pub fn next_head(&self, mut head: Head) -> Result<Head> {
         (head.committed, head.replacement) = match &self.method {
-            Method::Rename(sink) => (Some(Stamp::of(sink.new_path())?), None),
+            Method::Rename(sink) => (Some(Fingerprints::of(sink.new_path())?), None),
             // The new source tells what was committed, and a stamp would walk the whole folder.
-            Method::Steps(replacement) => (Some(Stamp::default()), Some(replacement.clone())),
+            Method::Steps(replacement) => {
+                (Some(Fingerprints::default()), Some(replacement.clone()))
+            }
         };
         if let Some(result) = &self.result {
             head.sources = lasting_versions(result)?;

@@ -147,7 +147,7 @@ impl Writer {
                 disk.sync_data(&file).context("write", out)?;
                 *done = end;
                 stretch.visit_inputs(0, stretch.len(), &mut |run: Extent| {
-                    give_back(&self.waiting, run.offset, run.length);
+                    punch_hole(&self.waiting, run.offset, run.length);
                 });
             }
         }
@@ -174,7 +174,7 @@ impl Writer {
         let output = Output::of(&checkpoint, target)?;
         let files = output.files();
         target.check(None)?;
-        if !give_back(&self.waiting, self.length, 1) {
+        if !punch_hole(&self.waiting, self.length, 1) {
             room::check(&files.iter().map(|(_, file)| *file).collect::<Vec<_>>(), &target.path)?;
         }
         if target.is_folder() {
@@ -233,12 +233,12 @@ impl Blob for Waiting {
 
 /// Frees a range's disk space by punching a hole. False on a file system that cannot.
 #[cfg(target_os = "linux")]
-fn give_back(file: &File, offset: u64, length: u64) -> bool {
+fn punch_hole(file: &File, offset: u64, length: u64) -> bool {
     use rustix::fs::{FallocateFlags, fallocate};
     fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, length).is_ok()
 }
 
 #[cfg(not(target_os = "linux"))]
-fn give_back(_: &File, _: u64, _: u64) -> bool {
+fn punch_hole(_: &File, _: u64, _: u64) -> bool {
     false
 }

@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings, Input, Role};
 use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage::RemoteOptions;
 use crate::tensor::index::Item;
 use crate::tensor::strided::Axis;
@@ -55,7 +55,8 @@ impl Operation {
             Self::Empty => Input::Checkpoint(Checkpoint::empty().into()),
             Self::Open { sources, role, variant, anonymous } => {
                 let remote = RemoteOptions { anonymous: *anonymous, ..RemoteOptions::default() };
-                let opened = role.open(sources, &Opening { variant: variant.clone(), remote })?;
+                let opened =
+                    role.open(sources, &OpenSettings { variant: variant.clone(), remote })?;
                 let whole = if *role == Role::Base { opened.with_companions(&[])? } else { opened };
                 Input::Checkpoint(whole.into())
             }

@@ -112,7 +112,7 @@ impl SavedPlan {
     }
 
     /// Replays the plan, and fails if any file or config has changed since it was made.
-    pub fn follow(&self) -> Result<(Input, Plan)> {
+    pub fn replay(&self) -> Result<(Input, Plan)> {
         let steps = &self.outline.steps;
         let uses = steps
             .iter()

@@ -42,7 +42,7 @@ impl Planned {
 
     pub fn restore(py: Python<'_>, saved: &[u8]) -> PyResult<Self> {
         let saved = saved.to_vec();
-        let (value, plan) = abandonably(py, move || SavedPlan::parse(saved)?.follow())?;
+        let (value, plan) = abandonably(py, move || SavedPlan::parse(saved)?.replay())?;
         Ok(Self { value, plan })
     }
 

@@ -19,7 +19,7 @@ use crate::gpu_export::Buffer;
 use crate::load::host::Held;
 use crate::plan::{Operation, Plan, Secrets};
 use crate::quantized::Scales;
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
 use crate::text::{counted, in_units, nearest, quoted, shown};
@@ -51,7 +51,7 @@ impl Source {
         let open = move || {
             let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
             let opened =
-                Arc::new(role.open(&paths, &Opening { variant: variant.clone(), remote })?);
+                Arc::new(role.open(&paths, &OpenSettings { variant: variant.clone(), remote })?);
             let lasting = |path: PathBuf| match storage::scheme_of(&path) {
                 Some(_) => Ok(path.into()),
                 None => std::path::absolute(&path).map(Into::into).context("find", &path),

@@ -14,9 +14,9 @@ pub(super) const WHOLE: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
 pub(super) enum Arithmetic {
-    Times,
-    Over,
-    Minus,
+    Multiply,
+    Divide,
+    Subtract,
     Plus,
 }
 
@@ -159,9 +159,9 @@ impl ColumnOrder {
 #[multiversion(targets("x86_64+avx2"))]
 fn combine(operation: Arithmetic, values: &mut [f32], skip: usize, width: usize, numbers: &[f32]) {
     match operation {
-        Arithmetic::Times => each(values, skip, width, numbers, |value, number| value * number),
-        Arithmetic::Over => each(values, skip, width, numbers, |value, number| value / number),
-        Arithmetic::Minus => each(values, skip, width, numbers, |value, number| value - number),
+        Arithmetic::Multiply => each(values, skip, width, numbers, |value, number| value * number),
+        Arithmetic::Divide => each(values, skip, width, numbers, |value, number| value / number),
+        Arithmetic::Subtract => each(values, skip, width, numbers, |value, number| value - number),
         Arithmetic::Plus => each(values, skip, width, numbers, |value, number| value + number),
     }
 }

@@ -38,7 +38,7 @@ impl<'a> ComponentView<'a> {
         let mut part = Self { checkpoint, prefix, method: None, settings, has_transposing: false };
         let path = component.path("config.json".into());
         if let Some(config) = checkpoint.config(&path)? {
-            part.has_transposing = layers::has_transposing(&config) == Some(true);
+            part.has_transposing = layers::has_conv1d(&config) == Some(true);
             for config in
                 INNER_CONFIGS.iter().filter_map(|key| config.inner(key)).chain([config.clone()])
             {
@@ -100,7 +100,7 @@ impl<'a> ComponentView<'a> {
     /// Whether the unquantized model stores this weight as `[inputs, outputs]`, as `Conv1D` does.
     /// Quantizers that replace such a layer store its transpose.
     pub fn is_transposing(&self, name: &'a str) -> bool {
-        self.has_transposing && layers::is_named_as_transposing(self.module_in_config(name))
+        self.has_transposing && layers::is_named_as_conv1d(self.module_in_config(name))
     }
 
     /// Fails unless a setting is unset or is one of `known`, in any letter case.

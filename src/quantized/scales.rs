@@ -10,7 +10,7 @@ use crate::format::dtype::Dtype;
 /// In the last part of a name, these mark a scale, a zero point or the like.
 const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
 /// The names of the scales of a quantized KV cache, which belong to no weight.
-pub(super) const OF_CACHE: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
+pub(super) const KV_CACHE_SCALES: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
 pub(crate) struct Scales<'a> {
     /// The names of the quantized tensors.
@@ -51,7 +51,7 @@ impl<'a> Scales<'a> {
     /// Whether a tensor is a quantized weight or a scale, which rounding would corrupt.
     pub fn include(&self, name: &str) -> bool {
         let is_of_cache =
-            || !self.weights.is_empty() && OF_CACHE.contains(&module_and_leaf(name).1);
+            || !self.weights.is_empty() && KV_CACHE_SCALES.contains(&module_and_leaf(name).1);
         self.weights.contains(name) || self.is_scale(name) || is_of_cache()
     }
 

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use super::part::{ComponentView, unknown};
-use super::scales::{OF_CACHE, Scales, module_and_leaf};
+use super::scales::{KV_CACHE_SCALES, Scales, module_and_leaf};
 use super::schemes;
-use super::weight::{Pieces, Plain, Scheme, leaf_of};
+use super::weight::{Dequantized, Pieces, Scheme, leaf_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
@@ -37,9 +37,9 @@ const OF_WEIGHTS: [&str; 4] = ["scales", "weight_scale", "weight_scale_inv", "pr
 #[derive(Default)]
 pub(crate) struct Survey {
     /// The dequantized weights, keyed by the name of the tensor that holds the codes.
-    pub weights: IndexMap<String, Plain>,
+    pub weights: IndexMap<String, Dequantized>,
     /// The other tensors that only the quantized model has, such as scales.
-    pub spent: HashSet<String>,
+    pub consumed: HashSet<String>,
     /// The schemes that configs name.
     pub methods: IndexSet<String>,
     /// The quantization settings of each component, as canonical JSON.
@@ -83,7 +83,7 @@ impl Survey {
 
     /// The parameter count of the dequantized model.
     pub fn parameters(&self, checkpoint: &Checkpoint) -> u64 {
-        let kept = checkpoint.tensors().filter(|(name, _)| !self.spent.contains(*name));
+        let kept = checkpoint.tensors().filter(|(name, _)| !self.consumed.contains(*name));
         let counts = kept.map(|(name, tensor)| {
             self.weights.get(name).map_or(tensor.elements(), |weight| weight.values.count())
         });
@@ -120,7 +120,7 @@ impl Survey {
         for (&(name, ..), found) in coded.iter().zip(found) {
             match found {
                 Ok((plain, taken)) => {
-                    self.spent.extend(taken.into_iter().filter(|other| other != name));
+                    self.consumed.extend(taken.into_iter().filter(|other| other != name));
                     self.weights.insert(name.to_owned(), plain);
                 }
                 Err(error) if causes.len() < EXPLAINED && causes.insert(error.to_string()) => {
@@ -148,15 +148,15 @@ impl Survey {
             let leaf = leaf_of(name);
             // Some plain models have a learnt vector called `k_scale`.
             let is_of_cache = if has_cache_scheme {
-                OF_CACHE.contains(&&*leaf.replace("zero_point", "scale"))
+                KV_CACHE_SCALES.contains(&&*leaf.replace("zero_point", "scale"))
             } else {
-                OF_CACHE.contains(&leaf) && part.method.is_some() && tensor.elements() == 1
+                KV_CACHE_SCALES.contains(&leaf) && part.method.is_some() && tensor.elements() == 1
             };
             let is_of_activations = OF_ACTIVATIONS.iter().any(|ending| leaf.ends_with(ending));
             // `scaled_fp8` is ComfyUI's marker tensor.
             is_of_cache || (is_of_activations && scales.is_scale(name)) || leaf == "scaled_fp8"
         };
-        self.spent.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
+        self.consumed.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
     }
 
     /// Adds the FP8 tensors that were cast with no scale, but not those whose scale an edit
@@ -168,7 +168,7 @@ impl Survey {
         for (name, tensor) in part.tensors().filter(|(_, tensor)| tensor.dtype().is_small_float()) {
             let (module, _) = module_and_leaf(checkpoint.name_when_opened(name));
             if !self.accounts_for(name) && !scaled.contains(module) && tensor.dtype() != Dtype::F4 {
-                let plain = Plain::new(name, Formula::of(tensor), "FP8 with no scale");
+                let plain = Dequantized::new(name, Formula::of(tensor), "FP8 with no scale");
                 self.weights.insert(name.to_owned(), plain);
                 self.unscaled.push(name);
             }
@@ -176,7 +176,7 @@ impl Survey {
     }
 
     fn accounts_for(&self, name: &str) -> bool {
-        self.weights.contains_key(name) || self.spent.contains(name)
+        self.weights.contains_key(name) || self.consumed.contains(name)
     }
 
     /// Reports codes or scales that an edit separated from the rest of their weight. Alone, they
@@ -189,7 +189,7 @@ impl Survey {
             let is_as_it_was = |old: &Tensor| old.is_same_as(tensor);
             before.accounts_for(old_name)
                 && !self.accounts_for(name)
-                && (before.spent.contains(old_name) || is_as_it_was(&opened.tensors[old_name]))
+                && (before.consumed.contains(old_name) || is_as_it_was(&opened.tensors[old_name]))
         });
         let parted: NameList = parted.map(|(name, _)| name).collect();
         if !parted.is_empty() {
@@ -236,7 +236,7 @@ fn lacks_shards(checkpoint: &Checkpoint) -> bool {
         && files.iter().filter_map(total).any(|total| total > files.len())
 }
 
-fn with_free_name(plain: Plain, pieces: &Pieces<'_>) -> Result<Plain> {
+fn with_free_name(plain: Dequantized, pieces: &Pieces<'_>) -> Result<Dequantized> {
     if plain.name != pieces.name && pieces.part.has(&plain.name) {
         return Err(Error::invalid(format!("there already is a {}", quoted(&plain.name)))
             .with_hint("drop one of the two"));

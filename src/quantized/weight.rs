@@ -16,11 +16,11 @@ pub(super) struct Scheme {
     pub needs_config: bool,
     /// Whether a tensor holds the codes of a weight in this scheme.
     pub has_codes: fn(&ComponentView<'_>, &str, &Tensor) -> bool,
-    pub plain: fn(&mut Pieces<'_>) -> Result<Plain>,
+    pub plain: fn(&mut Pieces<'_>) -> Result<Dequantized>,
 }
 
 /// A dequantized weight.
-pub(crate) struct Plain {
+pub(crate) struct Dequantized {
     /// The weight's name in the unquantized model.
     pub name: String,
     pub values: Formula,
@@ -30,7 +30,7 @@ pub(crate) struct Plain {
     pub scheme: String,
 }
 
-impl Plain {
+impl Dequantized {
     pub(super) fn new(name: impl Into<String>, values: Formula, scheme: impl Into<String>) -> Self {
         Self { name: name.into(), values, is_transposed: false, scheme: scheme.into() }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::candidates::{Candidates, is_passed_over};
-use super::rank_files::{self, Corners};
+use super::rank_files::{self, SavedOffsets};
 use super::{gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::container;
@@ -86,7 +86,7 @@ fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
     let parts = shards::open_all(&files)?;
     // The files of a job that had one rank are ordinary shards.
     let has_others = ranks.iter().any(|&rank| rank != ranks[0]);
-    let corners = Corners::of(&parts).filter(|corners| has_others || !corners.are_all_zero());
+    let corners = SavedOffsets::of(&parts).filter(|corners| has_others || !corners.are_all_zero());
     corners.map(|corners| corners.assemble(&parts)).transpose()
 }
 

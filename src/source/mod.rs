@@ -26,7 +26,7 @@ use crate::storage::{self, RemoteOptions};
 
 /// The options for opening a SOURCE.
 #[derive(Clone, Default)]
-pub(crate) struct Opening {
+pub(crate) struct OpenSettings {
     /// The variant of the weights to take from each model's folder, such as `fp16`.
     pub variant: Option<String>,
     pub remote: RemoteOptions,
@@ -47,15 +47,15 @@ impl Checkpoint {
     /// # Errors
     /// As [`Checkpoint::open`], if there are none, and if two have a tensor of the same name.
     pub fn open_all(sources: &[impl AsRef<Path>]) -> Result<Self> {
-        Self::open_with(sources, &Opening::default())
+        Self::open_with(sources, &OpenSettings::default())
     }
 
-    pub(crate) fn open_with(sources: &[impl AsRef<Path>], opening: &Opening) -> Result<Self> {
+    pub(crate) fn open_with(sources: &[impl AsRef<Path>], opening: &OpenSettings) -> Result<Self> {
         let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
         one_version::open(&sources, || Self::open_once(&sources, opening))
     }
 
-    fn open_once(sources: &[&Path], opening: &Opening) -> Result<Self> {
+    fn open_once(sources: &[&Path], opening: &OpenSettings) -> Result<Self> {
         let open = |source: &&Path| {
             discover::open(&storage::locate(source, &opening.remote)?, opening.variant.as_deref())
         };
@@ -70,8 +70,9 @@ impl Checkpoint {
 
     /// Opens a checkpoint to blend with. If it lacks the requested variant, as a fine-tune usually
     /// does, its plain weights are used.
-    pub(crate) fn open_to_blend(source: &Path, opening: &Opening) -> Result<Self> {
-        let open = |variant| Self::open_with(&[source], &Opening { variant, ..opening.clone() });
+    pub(crate) fn open_to_blend(source: &Path, opening: &OpenSettings) -> Result<Self> {
+        let open =
+            |variant| Self::open_with(&[source], &OpenSettings { variant, ..opening.clone() });
         match open(opening.variant.clone()) {
             Err(error) if opening.variant.is_some() && error.kind == Kind::NotFound => open(None),
             opened => opened,

@@ -16,13 +16,13 @@ use crate::text::shown;
 
 const ATTEMPTS: usize = 10;
 /// How long a reader waits for a running commit, whose steps are only renames and syncs.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// How many parent folders are searched for a marker. A component's is in its pipeline's folder.
 const LEVELS: usize = 2;
 
 /// Calls `open` on `sources`, and retries if a concurrent commit changed the files meanwhile.
 pub(super) fn open(sources: &[&Path], open: impl Fn() -> Result<Checkpoint>) -> Result<Checkpoint> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let local = sources.iter().filter(|source| storage::scheme_of(source).is_none());
     let given: IndexSet<_> = local.map(|it| if it.is_dir() { it } else { folder_of(it) }).collect();
     let given: IndexSet<_> = given.iter().filter_map(|it| it.canonicalize().ok()).collect();

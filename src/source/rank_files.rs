@@ -29,9 +29,9 @@ pub(super) fn rank_in(file_name: &str) -> Option<u32> {
 }
 
 /// For each file, the index of the first element of each of its pieces.
-pub(super) struct Corners(Vec<HashMap<String, Sharding>>);
+pub(super) struct SavedOffsets(Vec<HashMap<String, Sharding>>);
 
-impl Corners {
+impl SavedOffsets {
     /// Reads the offsets from each file's metadata. `None` unless every tensor has them.
     pub fn of(parts: &[Checkpoint]) -> Option<Self> {
         let of_part = |part: &Checkpoint| {
@@ -107,7 +107,7 @@ pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
 
 /// Adds a warning if the checkpoint is a single file that holds only one rank's pieces.
 pub(super) fn warn_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
-    let corners = Corners::of(std::slice::from_ref(&checkpoint));
+    let corners = SavedOffsets::of(std::slice::from_ref(&checkpoint));
     if let (StoredIn::File(file), Some(false)) =
         (&checkpoint.origin.stored_in, corners.map(|it| it.are_all_zero()))
     {

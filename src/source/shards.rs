@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write as _;
 use std::sync::Arc;
 
-use super::rank_files::{self, Corners};
+use super::rank_files::{self, SavedOffsets};
 use super::{gguf_set, merged_metadata};
 use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn};
 use crate::container;
@@ -164,7 +164,7 @@ impl Finding {
 }
 
 pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
-    if let Some(corners) = Corners::of(&parts).filter(|_| rank_files::share_names(&parts)) {
+    if let Some(corners) = SavedOffsets::of(&parts).filter(|_| rank_files::share_names(&parts)) {
         return corners.assemble(&parts);
     }
     gguf_set::forget_numbers(&mut parts);

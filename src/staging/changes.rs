@@ -39,7 +39,7 @@ impl Interpretation {
     pub fn lineage<'a>(
         &'a self,
         source: &'a Checkpoint,
-    ) -> impl Iterator<Item = (&'a str, Option<&'a str>, &'a interpret::Planned)> {
+    ) -> impl Iterator<Item = (&'a str, Option<&'a str>, &'a interpret::InterpretedTensor)> {
         let claimed: HashSet<_> =
             self.tensors.values().filter_map(|each| each.was.as_deref()).collect();
         let mut taken = HashSet::new();

@@ -34,7 +34,7 @@ pub(super) struct Snapshot {
     is_dirty: bool,
     /// Whether the last commit to a folder in place has steps left, which the next one takes first.
     is_unfinished: bool,
-    pub edition: u64,
+    pub generation: u64,
     /// The data files that it reads.
     pub data: HashSet<u64>,
 }
@@ -63,7 +63,7 @@ impl Staging {
         let head = journal.head.clone();
         let is_dirty = directory.is_dirty;
         let is_unfinished = head.replacement.is_some() && journal.path == self.spool.next_journal();
-        let edition = directory.edition;
+        let generation = directory.generation;
         let companions = directory.companion_edits(&self.spool)?;
         let data = directory.files().filter_map(|(_, entry)| entry.file.data).collect();
         drop((directory, journal));
@@ -78,21 +78,31 @@ impl Staging {
             plan.note(".", error);
         }
         let changes = Changes::between(&source, &plan);
-        Ok(Snapshot { source, items, plan, changes, head, is_dirty, is_unfinished, edition, data })
+        Ok(Snapshot {
+            source,
+            items,
+            plan,
+            changes,
+            head,
+            is_dirty,
+            is_unfinished,
+            generation,
+            data,
+        })
     }
 
     /// Whether OUT holds all that is staged. Later edits to OUT's companions are ignored.
     fn is_current(&self, snapshot: &Snapshot) -> Result<bool> {
         let is_untouched = snapshot.changes == Changes::default();
         Ok(match &snapshot.head.committed {
-            Some(stamp) => {
+            Some(fingerprints) => {
                 let is_same = !snapshot.is_dirty || (is_untouched && self.is_in_place);
                 is_same
                     && snapshot.head.recipe == self.recipe(&snapshot.source)
                     && if self.is_folder_in_place() {
                         in_place::first_replaced(&snapshot.source)?.is_none()
                     } else {
-                        stamp.has_same_weights(&self.target.path)?
+                        fingerprints.has_same_weights(&self.target.path)?
                     }
             }
             None => {
@@ -249,7 +259,7 @@ impl Staging {
         kind: CommitKind,
         progress: Progress<'_>,
     ) -> Result<Outcome> {
-        let _gate = self.gate.write();
+        let _commit_lock = self.commit_lock.write();
         self.settle()?;
         // Only a sync tells whether the kernel has failed to store some edits, and dropped them.
         let synced = self.sync();

@@ -102,7 +102,7 @@ fn new_folder(now: u64) -> StagedFile {
 
 impl Staging {
     pub fn create_folder(&self, name: &str) -> Result<()> {
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         let mut recorder = self.begin_change()?;
         if self.find(name).is_some() {
             return Err(Error::errno(libc::EEXIST));

@@ -30,7 +30,7 @@ pub(super) struct Directory {
     next_number: u64,
     /// A logical clock that orders writes and renames, and numbers the data files.
     clock: u64,
-    /// The id of the page cache that holds unsynced writes, from `Disk::cache_name`.
+    /// The id of the page cache that holds unsynced writes, from `Disk::page_cache_id`.
     cache: String,
     /// Whether anything was written, renamed or removed since the last commit.
     pub is_dirty: bool,
@@ -41,7 +41,7 @@ pub(super) struct Directory {
     /// The data files that are no longer used, but not yet removed from the spool.
     pub orphans: Vec<u64>,
     /// A generation counter, which rises whenever the files' interpretation may have changed.
-    pub edition: u64,
+    pub generation: u64,
     /// The holds that open previews have on data files.
     pub holds: Holds,
     pub companions: CompanionIndex,
@@ -138,7 +138,7 @@ impl Directory {
             writing: BTreeSet::new(),
             unsynced: BTreeSet::new(),
             orphans: Vec::new(),
-            edition: 0,
+            generation: 0,
             holds: Holds::default(),
             companions: CompanionIndex::of(&source.companions),
         };
@@ -233,7 +233,7 @@ impl Directory {
                     let earlier = entry.file.advance(*file);
                     let is_changed = earlier != entry.file.history;
                     self.is_dirty |= (earlier.written, earlier.moved) != (written, moved);
-                    self.edition += u64::from(is_changed);
+                    self.generation += u64::from(is_changed);
                 } else {
                     self.insert(name.clone(), *file);
                     self.note_change();
@@ -252,7 +252,7 @@ impl Directory {
 
     pub fn note_change(&mut self) {
         self.is_dirty = true;
-        self.edition += 1;
+        self.generation += 1;
     }
 
     fn start(&mut self, cache: String) {
@@ -355,7 +355,7 @@ impl Directory {
     pub fn rebase(&mut self, source: Arc<Checkpoint>, files: HashMap<Arc<str>, StagedFile>) {
         self.rebase_companions(&source.companions, &files);
         self.source = source;
-        self.edition += 1;
+        self.generation += 1;
         for (name, file) in files {
             let Ok(number) = self.find(&name) else { continue };
             let Ok(entry) = self.entry(number) else { continue };

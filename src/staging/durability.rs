@@ -73,7 +73,7 @@ impl Staging {
     fn note_lost_writes(&self, number: u64, error: &Error) {
         let mut recorder = self.recorder();
         let mut directory = self.directory.lock();
-        directory.edition += 1;
+        directory.generation += 1;
         if let Ok(entry) = directory.entry(number) {
             entry.fail(error);
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 #[derive(Clone)]
 pub(crate) struct Claim {
     /// The edition of the directory that it was made of.
-    pub edition: u64,
+    pub generation: u64,
     pub(super) data: Arc<HashSet<u64>>,
 }
 

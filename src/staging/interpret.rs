@@ -35,7 +35,7 @@ pub(crate) struct Problem {
 }
 
 /// A tensor of the result.
-pub(super) struct Planned {
+pub(super) struct InterpretedTensor {
     pub tensor: Tensor,
     /// The file that gives it.
     pub file: Arc<str>,
@@ -46,7 +46,7 @@ pub(super) struct Planned {
 
 #[derive(Default)]
 pub(super) struct Interpretation {
-    pub tensors: BTreeMap<String, Planned>,
+    pub tensors: BTreeMap<String, InterpretedTensor>,
     pub metadata: Metadata,
     /// The edited companions, or `None` if the source's are unchanged.
     pub companions: Option<Arc<Companions>>,
@@ -129,7 +129,7 @@ impl Interpretation {
     }
 
     /// Adds a tensor, unless another file has given it already.
-    fn add(&mut self, name: String, planned: Planned) -> Result<(), Unusable> {
+    fn add(&mut self, name: String, planned: InterpretedTensor) -> Result<(), Unusable> {
         layout::check_storable(&name, &planned.tensor.spec)?;
         if let Some(earlier) = self.tensors.get(&name) {
             return Err(twice(&name, &earlier.file));
@@ -154,8 +154,12 @@ impl Interpretation {
             metadata
                 .extend(checkpoint.metadata.map(|metadata| (item, Arc::unwrap_or_clone(metadata))));
             for (name, tensor) in checkpoint.tensors {
-                let planned =
-                    Planned { tensor, file: item.name.clone(), is_import: true, was: None };
+                let planned = InterpretedTensor {
+                    tensor,
+                    file: item.name.clone(),
+                    is_import: true,
+                    was: None,
+                };
                 if let Err(error) = self.add(name, planned) {
                     self.note(&item.name, error);
                 }
@@ -233,8 +237,8 @@ impl Interpretation {
         };
         let file = main.name.clone();
         let is_import = group.npy.is_some();
-        let added =
-            tensor.and_then(|tensor| self.add(name, Planned { tensor, file, is_import, was }));
+        let added = tensor
+            .and_then(|tensor| self.add(name, InterpretedTensor { tensor, file, is_import, was }));
         added.map_err(|error| (main, error))
     }
 }

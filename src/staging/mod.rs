@@ -45,7 +45,7 @@ pub(crate) struct Staging {
     is_in_place: bool,
     pub spool: Spool,
     /// Locked for reading by calls that begin a change, and for writing by a commit.
-    gate: RwLock<()>,
+    commit_lock: RwLock<()>,
     /// Locked for reading by writes, and for writing by a truncation, which would otherwise cut off
     /// a write in progress.
     resizing: RwLock<()>,

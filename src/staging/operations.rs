@@ -75,7 +75,7 @@ impl Staging {
 
     /// Makes an empty file.
     pub fn create(&self, name: &str, mode: u16) -> Result<u64> {
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         let mut recorder = self.begin_change()?;
         if self.find(name).is_some() {
             return Err(Error::errno(libc::EEXIST));
@@ -88,7 +88,7 @@ impl Staging {
     }
 
     pub fn rename(&self, from: &str, to: &str, may_replace: bool) -> Result<()> {
-        let (_gate, number) = (self.gate.read(), self.directory.lock().find(from)?);
+        let (_commit_lock, number) = (self.commit_lock.read(), self.directory.lock().find(from)?);
         // `EXDEV` makes `mv` fall back to copying, as between two file systems.
         if is_companion(from) != is_companion(to) || self.status(number)?.is_folder {
             return Err(Error::errno(libc::EXDEV));
@@ -107,7 +107,7 @@ impl Staging {
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         let mut recorder = self.begin_change()?;
         self.directory.lock().find(name)?;
         if is_companion(name) && self.next_from(&format!("{name}/"), 0).is_some() {

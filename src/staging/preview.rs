@@ -30,7 +30,7 @@ pub(crate) struct Preview {
 
 impl Staging {
     /// The directory's generation counter, which changes whenever the preview may have changed.
-    pub fn edition(&self) -> u64 {
+    pub fn generation(&self) -> u64 {
         // The kernel reports a `close` only after it has returned, and a `munmap` with no flush
         // first. So wait briefly for pending releases.
         let mut directory = self.directory.lock();
@@ -38,10 +38,10 @@ impl Staging {
             let flushed = directory.entries[number].open.as_ref().and_then(|open| open.flushed);
             flushed.is_some_and(|at| at.elapsed().as_secs() < 1)
         });
-        let patience = Duration::from_millis(if is_closing { 1000 } else { 50 });
+        let timeout = Duration::from_millis(if is_closing { 1000 } else { 50 });
         let is_writing = |directory: &mut Directory| !directory.writing.is_empty();
-        self.released.wait_while_for(&mut directory, is_writing, patience);
-        directory.edition
+        self.released.wait_while_for(&mut directory, is_writing, timeout);
+        directory.generation
     }
 
     pub fn preview(&self) -> Result<Preview> {
@@ -65,14 +65,14 @@ impl Staging {
             [] => (Ok(checkpoint), snapshot.data),
             problems => (Err(as_text(problems)), HashSet::new()),
         };
-        Ok(Preview { claim: Claim { edition: snapshot.edition, data: data.into() }, result })
+        Ok(Preview { claim: Claim { generation: snapshot.generation, data: data.into() }, result })
     }
 
     /// Pins a preview's data files. Fails with `ESTALE` if the data may have changed since the
     /// preview was made.
     pub fn hold(&self, claim: &Claim) -> Result<Arc<Hold>> {
         let mut directory = self.directory.lock();
-        if directory.edition != claim.edition && !claim.data.is_empty() {
+        if directory.generation != claim.generation && !claim.data.is_empty() {
             return Err(Error::errno(libc::ESTALE));
         }
         Ok(directory.holds.take(claim))
@@ -88,7 +88,7 @@ impl Staging {
         let Some((old, edits)) = self.held_edits(number)? else { return Ok(()) };
         let mut directory = self.directory.lock();
         let new = directory.tick();
-        let claim = Claim { edition: directory.edition, data: Arc::new([new].into()) };
+        let claim = Claim { generation: directory.generation, data: Arc::new([new].into()) };
         // Hold the new data file, or a commit would remove it as unused before the journal has it.
         let _hold = directory.holds.take(&claim);
         drop(directory);

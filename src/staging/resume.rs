@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::edit::{Edit, options};
 use crate::error::{Context, Error, Kind, Result};
 use crate::format::names;
-use crate::output::disk::stamp::Stamp;
+use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::in_place;
 use crate::output::spool::head::{Head, lasting_versions};
 use crate::output::spool::journal::{Journal, LeftJournal};
@@ -154,12 +154,12 @@ impl Staging {
         spool.report(&Report::Mounted);
         let journal = Mutex::new(journal);
         let directory = Mutex::new(directory);
-        let (gate, resizing, syncing, released, has_ended) = Default::default();
+        let (commit_lock, resizing, syncing, released, has_ended) = Default::default();
         let staging = Self {
             target,
             is_in_place,
             spool,
-            gate,
+            commit_lock,
             resizing,
             syncing,
             journal,
@@ -167,7 +167,7 @@ impl Staging {
             released,
             has_ended,
         };
-        let cache = staging.disk().cache_name(&staging.spool.path);
+        let cache = staging.disk().page_cache_id(&staging.spool.path);
         staging.recorder().record(Record::Start { cache })?;
         staging.settle()?;
         staging.fill_out_lost_data()?;
@@ -249,7 +249,7 @@ fn other_edits(spool: &Spool, edits: &[Edit]) -> Error {
 /// Fails if OUT is no longer the source that was opened. The daemon that had the spool until now
 /// may have committed after we opened the source.
 fn check_not_replaced(head: &Head, target: &Target) -> Result<()> {
-    let now = Stamp::of(&target.path)?;
+    let now = Fingerprints::of(&target.path)?;
     if now.is_absent() || head.our_output(true) == Some(now) {
         return Ok(());
     }

@@ -27,7 +27,7 @@ impl Staging {
         if !for_writing {
             return Ok(self.directory.lock().entry(number)?.add_handle());
         }
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         self.copy_companion(number)?;
         let mut recorder = self.begin_change()?;
         let mut earlier = None;
@@ -98,7 +98,7 @@ impl Staging {
 
     /// Makes a file at least `size` long.
     pub fn extend(&self, number: u64, size: u64) -> Result<()> {
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         let mut recorder = self.begin_change()?;
         if size <= self.status(number)?.size {
             return Ok(());
@@ -111,7 +111,7 @@ impl Staging {
     }
 
     pub fn edit(&self, number: u64, edit: NewAttributes) -> Result<()> {
-        let _gate = self.gate.read();
+        let _commit_lock = self.commit_lock.read();
         self.copy_companion(number)?;
         let _resizing = edit.size.map(|_| self.resizing.write());
         let mut recorder = self.begin_change()?;
@@ -215,7 +215,7 @@ impl Staging {
             directory.entry(number)?.file.history.doubt = Some(Doubt::WriteFailed);
         }
         directory.writing.remove(&number);
-        directory.edition += 1;
+        directory.generation += 1;
         self.released.notify_all();
         recorded
     }
@@ -244,7 +244,7 @@ impl Staging {
     /// after `close` has returned.
     pub fn await_releases(&self) {
         let is_writing = |directory: &mut Directory| !directory.writing.is_empty();
-        let patience = Duration::from_secs(1);
-        self.released.wait_while_for(&mut self.directory.lock(), is_writing, patience);
+        let timeout = Duration::from_secs(1);
+        self.released.wait_while_for(&mut self.directory.lock(), is_writing, timeout);
     }
 }

@@ -31,7 +31,7 @@ pub(crate) use self::paths::{absolute, folder_of, hops, list, name_of};
 pub(crate) use self::state_folder::{existing_state_folders, state_folder};
 #[cfg(feature = "python")]
 pub(crate) use self::store::Blob;
-pub(crate) use self::store::{Arrival, BlobRef, FileKind, Location, Status, Store};
+pub(crate) use self::store::{BlobRef, FileKind, Location, Prefetch, Status, Store};
 pub(crate) use self::url::{scheme_of, without_secrets};
 pub(crate) use self::version::Version;
 use crate::error::{Error, Result};

@@ -43,7 +43,7 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
     }
 
     /// Starts prefetching `range`, as part of a job of `total` bytes. It never blocks.
-    fn expect(&self, _range: Range<u64>, _total: u64) -> Vec<Arc<dyn Arrival>> {
+    fn expect(&self, _range: Range<u64>, _total: u64) -> Vec<Arc<dyn Prefetch>> {
         Vec::new()
     }
 
@@ -79,7 +79,7 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
 }
 
 /// A handle to a prefetch in progress. Dropping the last handle cancels it.
-pub(crate) trait Arrival: Send + Sync {
+pub(crate) trait Prefetch: Send + Sync {
     /// Makes the prefetch urgent and waits for it. Returns false if it has not finished within
     /// `limit`. A failure is left for the read to report.
     fn wait(self: Arc<Self>, limit: Duration) -> bool;

@@ -14,7 +14,7 @@ use rangemap::RangeSet;
 use super::content::{Content, Extent, Visitor};
 use crate::error::Result;
 use crate::storage::per_process::lock;
-use crate::storage::{Arrival, BlobRef};
+use crate::storage::{BlobRef, Prefetch};
 
 /// The most stored bytes that are announced ahead of one reader.
 pub(crate) const WINDOW: u64 = 96 << 20;
@@ -34,16 +34,16 @@ pub(crate) type Pulse<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 /// The read-ahead state of one content. Every method must be given that same content.
 #[derive(Default)]
-pub(crate) struct ReadAhead(Mutex<Stretches>);
+pub(crate) struct ReadAhead(Mutex<PrefetchSteps>);
 
 #[derive(Default)]
-struct Stretches {
+struct PrefetchSteps {
     /// The announced steps, keyed by start offset. They never overlap.
-    all: BTreeMap<u64, Stretch>,
+    all: BTreeMap<u64, PrefetchStep>,
     reads: u64,
 }
 
-struct Stretch {
+struct PrefetchStep {
     end: u64,
     /// The ranges that have not been read yet. The step is removed when none is left.
     unread: RangeSet<u64>,
@@ -51,7 +51,7 @@ struct Stretch {
     weight: u64,
     /// The sequence number and time of the last read whose window included this step.
     wanted: (u64, Instant),
-    arrivals: Vec<Arc<dyn Arrival>>,
+    arrivals: Vec<Arc<dyn Prefetch>>,
 }
 
 impl ReadAhead {
@@ -84,7 +84,7 @@ impl ReadAhead {
             steps.add(content, offset..next.unwrap_or(until), until - now.start);
         }
         let is_crowded = steps.all.len() > MAX_STEPS;
-        steps.all.retain(|_, Stretch { wanted: (read, time), .. }| {
+        steps.all.retain(|_, PrefetchStep { wanted: (read, time), .. }| {
             wanted.0 - *read <= STALE.0 || (!is_crowded && wanted.1 - *time <= STALE.1)
         });
     }
@@ -143,8 +143,8 @@ impl ReadAhead {
     }
 }
 
-impl Stretches {
-    fn within(&self, range: &Range<u64>) -> impl Iterator<Item = (&u64, &Stretch)> {
+impl PrefetchSteps {
+    fn within(&self, range: &Range<u64>) -> impl Iterator<Item = (&u64, &PrefetchStep)> {
         let first = self.all.range(..=range.start).next_back().map_or(0, |(&start, _)| start);
         let near = self.all.range(first..range.end.max(first));
         near.filter(|(_, step)| step.end > range.start && !range.is_empty())
@@ -167,7 +167,7 @@ impl Stretches {
         let bytes = runs.bytes;
         let length = end - free.start;
         let total = total.saturating_mul((bytes / length).max(1));
-        let step = Stretch {
+        let step = PrefetchStep {
             end,
             unread: std::iter::once(free.start..end).collect(),
             weight: bytes.max(length).max(STEP / 4),
@@ -203,7 +203,7 @@ impl Visitor for Runs {
 }
 
 impl Runs {
-    fn announce(self, total: u64) -> Vec<Arc<dyn Arrival>> {
+    fn announce(self, total: u64) -> Vec<Arc<dyn Prefetch>> {
         let mut arrivals = Vec::new();
         for (blob, ranges) in self.by_blob.into_values() {
             for range in ranges {

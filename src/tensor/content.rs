@@ -18,7 +18,7 @@ pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
 /// The fixed cost of one read from memory. Costs are counted in bytes read and copied.
 pub(crate) const MEMORY_REQUEST: u64 = 128;
 /// The target cost of one step of a long job, which bounds how long an interruption takes.
-pub(crate) const EFFORT: u64 = 16 << 20;
+pub(crate) const STEP_COST: u64 = 16 << 20;
 
 /// A visitor over the inputs of a content. `visit` is called with each stored run.
 pub(crate) trait Visitor {
@@ -160,11 +160,11 @@ impl dyn Content + '_ {
         const GRAIN: u64 = 96;
         let mut length = most.min(self.len() - offset);
         let mut cost = self.cost(offset, length);
-        while cost > EFFORT && length > GRAIN {
+        while cost > STEP_COST && length > GRAIN {
             let half = (length / 2).next_multiple_of(GRAIN);
             let half_cost = self.cost(offset, half);
             // A few rows of a transpose cost as much as many, so cutting them only adds work.
-            if half_cost > cost / 4 * 3 && cost <= 8 * EFFORT {
+            if half_cost > cost / 4 * 3 && cost <= 8 * STEP_COST {
                 break;
             }
             (length, cost) = (half, half_cost);
@@ -360,7 +360,7 @@ impl Content for Concat {
     // steps does not sum them all each time.
     fn cost(&self, offset: u64, length: u64) -> u64 {
         let parts = self.within(offset, length);
-        if parts.len() as u64 > EFFORT / FILE_REQUEST {
+        if parts.len() as u64 > STEP_COST / FILE_REQUEST {
             return u64::MAX;
         }
         parts.map(|(part, offset, length)| part.cost(offset, length)).fold(0, u64::saturating_add)

@@ -66,24 +66,24 @@ impl Real for f32 {
     }
 
     fn store(
-        singles: &[Self],
+        f32s: &[Self],
         to: Dtype,
         out: &mut [u8],
         overflow: Option<&AtomicBool>,
     ) -> Result<()> {
         match to {
             BF16 => {
-                watch(overflow, || has_finite_from(singles, LEAST_OVER_BF16));
-                to_bf16(singles, out);
+                watch(overflow, || has_finite_from(f32s, LEAST_OVER_BF16));
+                to_bf16(f32s, out);
             }
             F16 => {
-                watch(overflow, || has_finite_from(singles, LEAST_OVER_F16));
-                let mut halves = vec![f16::ZERO; singles.len()];
-                halves.convert_from_f32_slice(singles);
+                watch(overflow, || has_finite_from(f32s, LEAST_OVER_F16));
+                let mut halves = vec![f16::ZERO; f32s.len()];
+                halves.convert_from_f32_slice(f32s);
                 out.copy_from_slice(cast_slice(&halves));
             }
-            F32 => out.copy_from_slice(cast_slice(singles)),
-            F64 => to_doubles(singles, out),
+            F32 => out.copy_from_slice(cast_slice(f32s)),
+            F64 => to_f64s(f32s, out),
             _ => return Err(Error::invalid(format!("floats cannot be cast to {to}"))),
         }
         Ok(())
@@ -106,20 +106,20 @@ impl Real for f64 {
     }
 
     fn store(
-        doubles: &[Self],
+        f64s: &[Self],
         to: Dtype,
         out: &mut [u8],
         overflow: Option<&AtomicBool>,
     ) -> Result<()> {
         match to {
-            F64 => out.copy_from_slice(cast_slice(doubles)),
+            F64 => out.copy_from_slice(cast_slice(f64s)),
             F32 => {
                 let overflows = |&double: &f64| double.is_finite() && (double as f32).is_infinite();
-                watch(overflow, || doubles.iter().fold(false, |any, it| any | overflows(it)));
-                nearest_singles(doubles, out);
+                watch(overflow, || f64s.iter().fold(false, |any, it| any | overflows(it)));
+                nearest_f32s(f64s, out);
             }
             _ => {
-                f32::store(&rounded_to_odd(doubles), to, out, overflow)?;
+                f32::store(&rounded_to_odd(f64s), to, out, overflow)?;
             }
         }
         Ok(())
@@ -135,45 +135,45 @@ fn watch(flag: Option<&AtomicBool>, has_overflowed: impl Fn() -> bool) {
 /// Converts `f64` to `f32` with round-to-odd: the last bit records that the result is inexact.
 /// Rounding that to a narrower float gives the same result as rounding the `f64` directly.
 #[multiversion(targets("x86_64+avx2"))]
-fn rounded_to_odd(doubles: &[f64]) -> Vec<f32> {
-    let mut singles = vec![0.0; doubles.len()];
-    for (single, &double) in singles.iter_mut().zip(doubles) {
+fn rounded_to_odd(f64s: &[f64]) -> Vec<f32> {
+    let mut f32s = vec![0.0; f64s.len()];
+    for (single, &double) in f32s.iter_mut().zip(f64s) {
         let nearest = double as f32;
         let above = f64::from(nearest).abs() > double.abs();
         let below = f64::from(nearest).abs() < double.abs();
         *single = f32::from_bits((nearest.to_bits() - u32::from(above)) | u32::from(above | below));
     }
-    singles
+    f32s
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn has_finite_from(singles: &[f32], least: f32) -> bool {
+fn has_finite_from(f32s: &[f32], least: f32) -> bool {
     // Magnitudes sort as their bits do, and those below `least` wrap round to the top.
     let mut nearest = u32::MAX;
-    for single in singles {
+    for single in f32s {
         nearest = nearest.min(single.abs().to_bits().wrapping_sub(least.to_bits()));
     }
     nearest < f32::INFINITY.to_bits() - least.to_bits()
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn nearest_singles(doubles: &[f64], out: &mut [u8]) {
-    for (out, &double) in out.as_chunks_mut().0.iter_mut().zip(doubles) {
+fn nearest_f32s(f64s: &[f64], out: &mut [u8]) {
+    for (out, &double) in out.as_chunks_mut().0.iter_mut().zip(f64s) {
         *out = (double as f32).to_le_bytes();
     }
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn to_doubles(singles: &[f32], out: &mut [u8]) {
-    for (out, &single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+fn to_f64s(f32s: &[f32], out: &mut [u8]) {
+    for (out, &single) in out.as_chunks_mut().0.iter_mut().zip(f32s) {
         *out = f64::from(single).to_le_bytes();
     }
 }
 
 // `half` has this conversion too, but with branches that keep its loop from being vectorised.
 #[multiversion(targets("x86_64+avx2"))]
-fn to_bf16(singles: &[f32], out: &mut [u8]) {
-    for (out, single) in out.as_chunks_mut().0.iter_mut().zip(singles) {
+fn to_bf16(f32s: &[f32], out: &mut [u8]) {
+    for (out, single) in out.as_chunks_mut().0.iter_mut().zip(f32s) {
         let bits = single.to_bits();
         let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
         let bits = if single.is_nan() { bits & 0x8000_0000 | 0x7FC0_0000 } else { rounded };

@@ -144,9 +144,9 @@ impl Tensor {
 
 #[multiversion(targets("x86_64+avx2"))]
 fn from_bf16(halves: &[u16]) -> Vec<f32> {
-    let mut singles = vec![0.0; halves.len()];
-    for (single, &half) in singles.iter_mut().zip(halves) {
+    let mut f32s = vec![0.0; halves.len()];
+    for (single, &half) in f32s.iter_mut().zip(halves) {
         *single = f32::from_bits(u32::from(half) << 16);
     }
-    singles
+    f32s
 }

@@ -139,6 +139,10 @@ def test_metadata_and_plain_types(tmp, alignment):
         **{"general.architecture": "test", "general.alignment": str(alignment), "low": "-3"},
         **{"nested": "[[1,2],[3]]", "high": str(2**64 - 1), "yes": "true", "template": '{"a"}\n'},
     }
+    edited = run("info", path, "--rename", "f2", "half", "--unset-metadata", "low", "--json")
+    types = {"general.architecture": "string", "general.alignment": "uint32", "high": "uint64"}
+    types |= {"tokens": "string[]", "nested": "array[]", "epsilon": "float32", "yes": "bool"}
+    assert json.loads(edited.stdout)["metadata_types"] == types | {"template": "string"}
     shown = run("info", path).stdout
     assert ("(5,000 items;" in shown, len(shown) < 2000) == (True, True)
 

@@ -115,9 +115,12 @@ def test_while_a_writer_is_in_use(tmp):
 
 def test_what_python_keeps_has_no_cell_that_waits():
     """Locks belong in a `PerProcess`, and values that are set once in a `OnceBox`."""
-    folders = ["format", "tensor", "container", "quantized", "edit", "load", "render"]
-    folders += ["gpu_export", "python"]
-    files = [file for folder in folders for file in (ROOT / "src" / folder).rglob("*.rs")]
+    others = ["cli", "fs", "mount", "staging", "storage"]
+    files = [
+        file
+        for file in (ROOT / "src").rglob("*.rs")
+        if not {*file.relative_to(ROOT).parts} & {*others}
+    ]
     waiting = re.compile(r"\b(OnceLock|LazyLock|Once|parking_lot)\b(::|<|[,;}])")
-    # A partner is made and opened within one call.
-    assert [file.name for file in files if waiting.search(file.read_text())] == ["partner.rs"]
+    assert len(files) > 100
+    assert [file.name for file in files if waiting.search(file.read_text())] == []

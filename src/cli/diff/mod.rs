@@ -4,7 +4,7 @@ mod text;
 
 use std::path::PathBuf;
 
-use super::opening::OpeningOptions;
+use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
 use crate::compare::companions;
@@ -52,7 +52,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    opening: OpeningOptions,
+    opening: OpenArguments,
 }
 
 fn parse_tolerance(text: &str) -> Result<f64> {
@@ -63,7 +63,7 @@ fn parse_tolerance(text: &str) -> Result<f64> {
 fn quantization_warning(sides: [(&str, &Checkpoint); 2]) -> Option<String> {
     sides.into_iter().find_map(|(side, checkpoint)| {
         let survey = Survey::of(checkpoint);
-        let scheme = *survey.schemes().first().filter(|_| !survey.spent.is_empty())?;
+        let scheme = *survey.schemes().first().filter(|_| !survey.consumed.is_empty())?;
         Some(format!(
             "{side} is quantized ({scheme}), and its codes were compared as they are stored: give \
              --dequantize f32 to compare the weights that they stand for"

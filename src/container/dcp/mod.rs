@@ -24,33 +24,35 @@ use crate::tensor::deferred::deferred;
 use crate::text::{NameList, quoted};
 
 const DATA: &str = ".distcp";
-const PLAN: &str = ".metadata";
+const METADATA_FILE: &str = ".metadata";
 
 /// Whether a file name is that of a distributed checkpoint's part, which cannot be opened alone.
 pub(super) fn is_part(name: &str) -> bool {
-    name.ends_with(DATA) || is_plan(name)
+    name.ends_with(DATA) || is_metadata_file(name)
 }
 
 /// Whether a file name is that of a metadata file. Ranks that save without coordinating write one
 /// each, such as `__0.metadata`.
-fn is_plan(name: &str) -> bool {
-    name == PLAN || (name.starts_with("__") && name.ends_with(PLAN))
+fn is_metadata_file(name: &str) -> bool {
+    name == METADATA_FILE || (name.starts_with("__") && name.ends_with(METADATA_FILE))
 }
 
 /// Opens `folder` as a distributed checkpoint, or returns `None` if it is not one.
 pub(crate) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut plans = folder.list()?;
     let has_data = plans.iter().any(|file| file.name().ends_with(DATA));
-    plans.retain(|file| is_plan(&file.name()) && !file.is_folder());
-    if plans.iter().any(|file| file.name() == PLAN) {
-        plans.retain(|file| file.name() == PLAN);
+    plans.retain(|file| is_metadata_file(&file.name()) && !file.is_folder());
+    if plans.iter().any(|file| file.name() == METADATA_FILE) {
+        plans.retain(|file| file.name() == METADATA_FILE);
     }
     match (plans.is_empty(), has_data) {
         (true, false) => Ok(None),
-        (true, true) => Err(Error::invalid(format!("{folder} has {DATA} files, but no {PLAN}"))
-            .with_hint(
-                "a save writes that hidden file last: let it finish, or copy that file too",
-            )),
+        (true, true) => {
+            Err(Error::invalid(format!("{folder} has {DATA} files, but no {METADATA_FILE}"))
+                .with_hint(
+                    "a save writes that hidden file last: let it finish, or copy that file too",
+                ))
+        }
         _ => read(folder, &plans).map(Some),
     }
 }
@@ -194,7 +196,7 @@ impl DataFile {
         let expected = spec.clone();
         let find = move || match this.tensor(&name, &place)? {
             Some(tensor) if tensor.spec == expected => Ok(tensor.content),
-            _ => Err(Defect::new(format!("is not the {expected} that {PLAN} describes"))
+            _ => Err(Defect::new(format!("is not the {expected} that {METADATA_FILE} describes"))
                 .with_hint("the files may be from different saves: copy the folder again")
                 .about(this.label(&name))),
         };

@@ -38,7 +38,7 @@ const F4_PAIRS: &str = "torch.float4_e2m1fn_x2";
 const MAX_WRAPPERS: usize = 8;
 
 /// A tensor, or the reason why it is unsupported.
-pub(super) type Served = Result<Tensor, String>;
+pub(super) type TensorOrReason = Result<Tensor, String>;
 /// Gives all the bytes of a storage.
 pub(super) type Find<'a> = &'a dyn Fn(&Storage<'_>) -> Result<ContentRef, Unusable>;
 
@@ -83,7 +83,7 @@ impl<'a> Storage<'a> {
 /// A tensor, and the attributes that it was given.
 #[derive(Clone)]
 pub(super) struct Rebuilt {
-    pub served: Served,
+    pub tensor_or_reason: TensorOrReason,
     pub state: Id,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Tensors<'a> {
     }
 
     fn rebuild_within(&self, id: Id, depth: usize) -> Result<Option<Rebuilt>, Unusable> {
-        let bare = |served| Rebuilt { served, state: Pickle::NONE };
+        let bare = |tensor_or_reason| Rebuilt { tensor_or_reason, state: Pickle::NONE };
         if let Some((name, arguments)) = self.pickle.call(id)
             && name.starts_with("torch._")
             && name.contains("._rebuild_")
@@ -132,7 +132,7 @@ impl<'a> Tensors<'a> {
         let deeper =
             Some(depth + 1).filter(|&deeper| deeper < MAX_WRAPPERS).ok_or_else(malformed)?;
         let inner = |id| self.rebuild_within(id, deeper)?.ok_or(Unusable::from(malformed()));
-        let served = match (function, arguments) {
+        let tensor_or_reason = match (function, arguments) {
             ("tensor" | "tensor_v2", &[storage, offset, shape, strides, ref rest @ ..]) => {
                 let view = self.view(storage, None, [offset, shape, strides])?;
                 view.and_then(|view| self.with_flags(view, rest.get(2)))
@@ -157,7 +157,7 @@ impl<'a> Tensors<'a> {
                 &[data, dtype, ..],
             ) => {
                 let dtype = dtype_named(pickle.global(dtype).ok_or_else(malformed)?);
-                inner(data)?.served.and_then(|copy| {
+                inner(data)?.tensor_or_reason.and_then(|copy| {
                     let dtype = dtype?;
                     let own = if dtype.is_castable() { copy.cast(dtype) } else { copy };
                     (own.dtype() == dtype).then_some(own).ok_or("saved in another dtype".into())
@@ -173,7 +173,7 @@ impl<'a> Tensors<'a> {
             ("wrapper_subclass", _) => Err("of a subclass that computes its values".into()),
             _ => Err(format!("built by {}", printable(&shortened(name, 100)))),
         };
-        Ok(Rebuilt { served, state: Pickle::NONE })
+        Ok(Rebuilt { tensor_or_reason, state: Pickle::NONE })
     }
 
     /// Resolves a storage reference to its description and exactly the bytes that it covers.
@@ -193,7 +193,12 @@ impl<'a> Tensors<'a> {
     }
 
     /// Builds a strided view of a storage. `dtype`, if given, overrides the storage's dtype.
-    fn view(&self, storage: Id, dtype: Option<&str>, layout: [Id; 3]) -> Result<Served, Unusable> {
+    fn view(
+        &self,
+        storage: Id,
+        dtype: Option<&str>,
+        layout: [Id; 3],
+    ) -> Result<TensorOrReason, Unusable> {
         let (storage, bytes) = self.storage(storage)?;
         let pickle = self.pickle;
         let named = |name| if name == F4_PAIRS { Ok(Dtype::U8) } else { dtype_named(name) };
@@ -227,7 +232,7 @@ impl<'a> Tensors<'a> {
 
     /// Applies torch's lazy `conj` and `neg` flags: `x.conj()` only sets a flag on a view of `x`,
     /// and so can a negation.
-    fn with_flags(&self, view: Tensor, flags: Option<&Id>) -> Served {
+    fn with_flags(&self, view: Tensor, flags: Option<&Id>) -> TensorOrReason {
         let is_set = |key| {
             let flag = flags.and_then(|&flags| self.pickle.entry(flags, key));
             flag.is_some_and(|flag| self.pickle.is_true(flag))
@@ -240,7 +245,7 @@ impl<'a> Tensors<'a> {
         }
     }
 
-    fn numpy_array(&self, id: Id) -> Result<Option<Served>, Unusable> {
+    fn numpy_array(&self, id: Id) -> Result<Option<TensorOrReason>, Unusable> {
         match numpy::array(self.pickle, id) {
             Some(Array::Numbers { spec, is_big_endian, is_fortran_order, data }) => {
                 let bytes = self.array_bytes(data)?.filter(|it| spec.nbytes() == Some(it.len()));

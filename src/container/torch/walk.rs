@@ -125,7 +125,7 @@ impl Walk<'_> {
 
     fn enter(&mut self, id: Id) -> WalkResult {
         if let Some(rebuilt) = self.tensors.rebuild(id)? {
-            self.found.add(self.path.as_deref().unwrap_or(self.name), rebuilt.served)?;
+            self.found.add(self.path.as_deref().unwrap_or(self.name), rebuilt.tensor_or_reason)?;
             return self
                 .within_instance(|walk| walk.quietly(true, |walk| walk.state(rebuilt.state)));
         }

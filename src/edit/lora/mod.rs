@@ -139,7 +139,7 @@ fn mistakes(
         mistakes.push(error.with_hint("give the base that it was trained on"));
     }
     if mistakes.is_empty() && plan.tensors.is_empty() {
-        mistakes.push(Error::invalid("the limits leave nothing for it to change"));
+        mistakes.push(Error::invalid("--only and --except leave nothing for it to change"));
     }
     mistakes
 }

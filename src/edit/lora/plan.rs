@@ -32,7 +32,7 @@ pub(super) struct MergePlan<'a> {
     base: &'a Checkpoint,
     scales: Scales<'a>,
     /// Whether the model has `Conv1D` layers, if its config tells.
-    has_transposing: Option<bool>,
+    has_conv1d: Option<bool>,
     /// The first name segments of the layers that the base has or the adapter updates.
     trunks: HashSet<String>,
     /// The tie between head and embedding, if any. `None` if the adapter unties them.
@@ -69,7 +69,7 @@ impl<'a> MergePlan<'a> {
         Self {
             base,
             scales: Scales::of(base),
-            has_transposing: config.and_then(layers::has_transposing),
+            has_conv1d: config.and_then(layers::has_conv1d),
             trunks: base.names().chain(adapted).map(|name| trunk(name).to_owned()).collect(),
             tie: tie.filter(|_| !is_untied),
             is_untied,
@@ -82,8 +82,7 @@ impl<'a> MergePlan<'a> {
     /// Everything in the plan that depends on the base's config, as text.
     pub fn settings_text(&self) -> String {
         let names: Vec<_> = self.tensors.keys().collect();
-        serde_json::json!([self.has_transposing, self.tie.is_some(), self.is_untied, names])
-            .to_string()
+        serde_json::json!([self.has_conv1d, self.tie.is_some(), self.is_untied, names]).to_string()
     }
 
     /// The tensors that a target changes. `found` is the base's tensor of its name, and `root` the
@@ -173,7 +172,7 @@ impl<'a> MergePlan<'a> {
         // `fan_in_fan_out` is one setting for the whole adapter, which PEFT ignores for ordinary
         // layers. So the model and the layer's name count for more.
         let is_said = target.settings.is_some_and(|it| it.is_transposing);
-        match (self.has_transposing, layers::is_named_as_transposing(module)) {
+        match (self.has_conv1d, layers::is_named_as_conv1d(module)) {
             _ if factors.is_embedding => transposed,
             (Some(true), true) => transposed,
             (Some(true), false) => straight,

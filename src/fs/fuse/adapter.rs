@@ -165,7 +165,7 @@ impl Filesystem for Adapter {
         let until = if needs_scan && owner.is_some() { Until::Signalled } else { Until::Killed };
         let reply = self.callers.hold(request, until, reply, ReplyData::error);
         let read = Read { offset, size: size as usize, reply };
-        match reader.place {
+        match reader.latency {
             Latency::Scan if needs_scan => {
                 if self.scans.join(handle, read) {
                     let scans = self.scans.clone();

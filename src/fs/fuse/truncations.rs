@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 
 /// A guard shared by one file's reads in flight. Dropping the last runs the waiting truncation.
 #[derive(Default)]
-pub(super) struct UnderWay(Mutex<Option<Box<dyn FnOnce() + Send>>>);
+pub(super) struct ReadsInFlight(Mutex<Option<Box<dyn FnOnce() + Send>>>);
 
-impl Drop for UnderWay {
+impl Drop for ReadsInFlight {
     fn drop(&mut self) {
         if let Some(truncate) = self.0.get_mut().take() {
             truncate();
@@ -22,11 +22,11 @@ impl Drop for UnderWay {
 }
 
 #[derive(Default)]
-pub(super) struct Truncations(Mutex<HashMap<INodeNo, Weak<UnderWay>>>);
+pub(super) struct Truncations(Mutex<HashMap<INodeNo, Weak<ReadsInFlight>>>);
 
 impl Truncations {
     /// Registers a read. Drop the returned guard once the read has been answered.
-    pub fn begin_read(&self, file: INodeNo) -> Arc<UnderWay> {
+    pub fn begin_read(&self, file: INodeNo) -> Arc<ReadsInFlight> {
         let mut files = self.0.lock();
         files.get(&file).and_then(Weak::upgrade).unwrap_or_else(|| {
             files.retain(|_, reads| reads.strong_count() > 0);
@@ -38,7 +38,7 @@ impl Truncations {
 
     /// Runs `truncate` now, or after the reads that have begun. Later ones do not delay it.
     pub fn after_reads(&self, file: INodeNo, truncate: impl FnOnce() + Send + 'static) {
-        let later = Arc::<UnderWay>::default();
+        let later = Arc::<ReadsInFlight>::default();
         let mut files = self.0.lock();
         files.retain(|_, reads| reads.strong_count() > 0);
         let earlier = files.insert(file, Arc::downgrade(&later));

@@ -21,7 +21,7 @@ pub(super) struct View {
     made_from: Option<(Arc<View>, Dtype)>,
     checkpoint: OnceLock<Result<Arc<Checkpoint>>>,
     /// The indexes of the tensors whose file names were truncated, by file name.
-    cut_names: OnceLock<HashMap<Box<str>, usize>>,
+    truncated_names: OnceLock<HashMap<Box<str>, usize>>,
     metadata: OnceLock<ContentRef>,
     /// The access to its folders, which keep out whoever cannot reach the source.
     pub access: Access,
@@ -55,7 +55,7 @@ impl View {
         Self {
             made_from: None,
             checkpoint: Ok(checkpoint.clone()).into(),
-            cut_names: OnceLock::new(),
+            truncated_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access,
             file_access: access.showing(bits.unwrap_or(0)),
@@ -71,7 +71,7 @@ impl View {
         Self {
             made_from: Some((self.clone(), to)),
             checkpoint: OnceLock::new(),
-            cut_names: OnceLock::new(),
+            truncated_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access: self.access,
             file_access: self.file_access,
@@ -88,7 +88,7 @@ impl View {
             made_from: None,
             checkpoint: Ok(staged.into()).into(),
             file_access: self.file_access,
-            cut_names: OnceLock::new(),
+            truncated_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access: self.access,
             companion_access: self.companion_access.clone(),
@@ -122,16 +122,16 @@ impl View {
 
     pub fn number_of(&self, file_name: &str) -> Result<Option<usize>> {
         let tensors = &self.checkpoint()?.tensors;
-        if !names::is_cut(file_name) {
+        if !names::is_truncated(file_name) {
             return Ok(names::unescape(file_name).and_then(|name| tensors.get_index_of(&*name)));
         }
-        let cut_names = self.cut_names.get_or_init(|| {
+        let truncated_names = self.truncated_names.get_or_init(|| {
             let all = tensors.keys().map(|name| names::escape(name)).zip(0..);
-            all.filter(|(name, _)| names::is_cut(name))
+            all.filter(|(name, _)| names::is_truncated(name))
                 .map(|(name, n)| ((*name).into(), n))
                 .collect()
         });
-        Ok(cut_names.get(file_name).copied())
+        Ok(truncated_names.get(file_name).copied())
     }
 
     /// The text of `metadata.json`. It can be 100 MB, so an edit that keeps it shares it.

@@ -6,7 +6,7 @@ use super::Conversion;
 use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
 use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::ShardName;
-use crate::output::disk::stamp::Stamp;
+use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::in_place;
 use crate::output::spool::conversion_record::ConversionRecord;
 use crate::output::spool::head::lasting_versions;
@@ -50,11 +50,11 @@ impl Conversion {
 
     /// Checks that OUT may be replaced. If OUT is the source, returns the stamp that it must still
     /// match when it is replaced.
-    pub(super) fn check_output(&self, source: &Checkpoint) -> Result<Option<Stamp>> {
+    pub(super) fn check_output(&self, source: &Checkpoint) -> Result<Option<Fingerprints>> {
         let mut ours = None;
         if self.target.is_in_place(source)? {
             check_not_replaced(source)?;
-            ours = lasting_versions(source)?.pop().map(Stamp::of_file);
+            ours = lasting_versions(source)?.pop().map(Fingerprints::of_file);
         } else {
             self.check_not_a_sibling(source)?;
         }

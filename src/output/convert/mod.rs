@@ -23,7 +23,7 @@ use super::transaction::{Destination, Transaction};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Edits, Findings, options};
 use crate::error::{Error, Result};
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage::folder_of;
 use crate::tensor::content::Progress;
 use crate::text::shown;
@@ -103,7 +103,7 @@ impl Conversion {
     pub fn open(
         &mut self,
         sources: &[impl AsRef<Path>],
-        opening: &Opening,
+        opening: &OpenSettings,
         edits: &[Edit],
         is_dry_run: bool,
         warn: &dyn Fn(&str),

@@ -79,7 +79,7 @@ pub(crate) fn copy(
         }
         offset += length;
         if offset - started >= STRETCH {
-            start_writing(file, started..offset);
+            start_writeback(file, started..offset);
             started = offset;
         }
     }
@@ -139,7 +139,7 @@ pub(crate) fn shareable_runs(content: &ContentRef) -> Vec<Extent> {
 /// Starts write-back of `range`, so that it overlaps with our work. A failure shows in the final
 /// fsync.
 #[cfg(target_os = "linux")]
-fn start_writing(file: &File, range: Range<u64>) {
+fn start_writeback(file: &File, range: Range<u64>) {
     let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
     let start = range.start as i64;
     let length = (range.end - range.start) as i64;
@@ -148,4 +148,4 @@ fn start_writing(file: &File, range: Range<u64>) {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn start_writing(_: &File, _: Range<u64>) {}
+fn start_writeback(_: &File, _: Range<u64>) {}

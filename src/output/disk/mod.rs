@@ -3,10 +3,10 @@
 //! Tests put a simulated disk here, which loses whatever was not synced.
 
 pub(crate) mod copy;
+pub(crate) mod fingerprints;
 pub(crate) mod headroom;
 pub(crate) mod modes;
 pub(crate) mod room;
-pub(crate) mod stamp;
 
 use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
@@ -38,7 +38,7 @@ pub(crate) trait Disk: Send + Sync {
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// An id for the page cache that holds unsynced writes under `folder`. While it stays the same,
     /// none of them was lost. It is empty where that cannot be known.
-    fn cache_name(&self, folder: &Path) -> String;
+    fn page_cache_id(&self, folder: &Path) -> String;
 }
 
 impl dyn Disk + '_ {
@@ -127,7 +127,7 @@ impl Disk for RealDisk {
 
     // A reboot empties the cache, and so does a disk that drops out and is mounted again.
     #[cfg(target_os = "linux")]
-    fn cache_name(&self, folder: &Path) -> String {
+    fn page_cache_id(&self, folder: &Path) -> String {
         use rustix::fs::{AtFlags, StatxFlags};
         // Unique mount ids need Linux 6.8. The older kind is reused by the next mount.
         let unique = StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE);
@@ -141,7 +141,7 @@ impl Disk for RealDisk {
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn cache_name(&self, _: &Path) -> String {
+    fn page_cache_id(&self, _: &Path) -> String {
         String::new()
     }
 }

@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use super::{OutputEntry, Sink};
 use crate::error::{Context, Error, Result};
+use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::disk::modes::{ModeLimit, pass_on_permissions};
-use crate::output::disk::stamp::Stamp;
 use crate::output::disk::{copy, room};
 use crate::output::target::{Occupant, Target};
 use crate::storage::folder_of;
@@ -22,14 +22,14 @@ pub(crate) struct LocalSink {
     /// Where the output is built, on the same file system.
     new: PathBuf,
     /// The stamp of an existing OUT that is ours to replace.
-    ours: Option<Stamp>,
+    ours: Option<Fingerprints>,
     /// The new folders that are not synced yet, each after its parent.
     folders: Vec<PathBuf>,
     is_renamed: bool,
 }
 
 impl LocalSink {
-    pub fn new(target: Target, new: PathBuf, ours: Option<Stamp>) -> Self {
+    pub fn new(target: Target, new: PathBuf, ours: Option<Fingerprints>) -> Self {
         Self { target, new, ours, folders: Vec::new(), is_renamed: false }
     }
 

@@ -9,7 +9,7 @@ use super::record::{Time, to_time};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, options};
 use crate::error::Result;
-use crate::output::disk::stamp::Stamp;
+use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::in_place::replacement::Replacement;
 use crate::storage::Version;
 
@@ -22,7 +22,7 @@ pub(crate) struct Head {
     /// The files that the records are changes to.
     pub sources: Vec<Version>,
     /// The stamp of OUT after this staging's last commit.
-    pub committed: Option<Stamp>,
+    pub committed: Option<Fingerprints>,
     /// For a folder output, a digest of that commit's other inputs: the shard size and companions.
     pub recipe: Option<String>,
     /// The steps of that commit, if it was to a folder in place. All have been taken by the time
@@ -74,9 +74,9 @@ impl Head {
     }
 
     /// The stamp that an existing OUT must match for this staging to replace it.
-    pub fn our_output(&self, is_in_place: bool) -> Option<Stamp> {
+    pub fn our_output(&self, is_in_place: bool) -> Option<Fingerprints> {
         let source = self.sources.first().filter(|_| is_in_place).cloned();
-        source.map(Stamp::of_file).or_else(|| self.committed.clone())
+        source.map(Fingerprints::of_file).or_else(|| self.committed.clone())
     }
 }
 

@@ -13,9 +13,9 @@ pub(crate) fn journal(spool: &Spool, target: &Target) -> Result<Option<LeftJourn
     // For a folder in place, recovery has already promoted `journal.next` if it took effect.
     let next = LeftJournal::read_next(&spool.next_journal())?;
     let next = next.filter(|next| next.head.replacement.is_none());
-    if let Some(stamp) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
-        && stamp.matches(&target.path)?
-        && !stamp.matches(&spool.output())?
+    if let Some(fingerprints) = next.as_ref().and_then(|journal| journal.head.committed.as_ref())
+        && fingerprints.matches(&target.path)?
+        && !fingerprints.matches(&spool.output())?
     {
         return Ok(next);
     }
@@ -25,7 +25,7 @@ pub(crate) fn journal(spool: &Spool, target: &Target) -> Result<Option<LeftJourn
 /// Whether OUT has all that a journal holds. Its companions may have been edited since.
 pub(crate) fn is_all_committed(left: &LeftJournal, out: &Path) -> Result<bool> {
     match (left.records.iter().rfind(|record| record.is_change()), &left.head.committed) {
-        (Some(Record::Committed), Some(stamp)) => stamp.has_same_weights(out),
+        (Some(Record::Committed), Some(fingerprints)) => fingerprints.has_same_weights(out),
         _ => Ok(false),
     }
 }

@@ -11,7 +11,7 @@ use crate::format::dtype::Spec;
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Record {
-    /// A daemon took the spool. Its writes wait in this page cache, as `Disk::cache_name` names it.
+    /// A daemon took the spool. Its writes wait in this page cache, as `Disk::page_cache_id` names it.
     Start {
         #[serde(rename = "boot")]
         cache: String,

@@ -2,11 +2,11 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype::I32;
-use crate::quantized::blocks::Arithmetic::{Minus, Times};
+use crate::quantized::blocks::Arithmetic::{Multiply, Subtract};
 use crate::quantized::blocks::Blocks;
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
-use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, leaf_of};
 use crate::tensor::formula::Formula;
 
 pub(super) const SCHEME: Scheme = Scheme {
@@ -19,7 +19,7 @@ pub(super) const SCHEME: Scheme = Scheme {
 /// AWQ's packing order: the nibble of a word that holds each of its eight outputs.
 const ORDER: [u32; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let part = pieces.part;
     for key in ["version", "format", "checkpoint_format"] {
         part.require(key, &["gemm"])?;
@@ -40,7 +40,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let [codes, zeros] =
         [packed, zeros].map(|it| codes::down_columns(it, ORDER, Codebook::Plus(0)));
     let blocks = Blocks::new(1, inputs / groups);
-    let values = blocks.apply(codes, Minus, zeros)?;
-    let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;
-    Ok(Plain::new(pieces.beside("weight"), values, "AWQ, 4 bits"))
+    let values = blocks.apply(codes, Subtract, zeros)?;
+    let values = blocks.apply(values, Multiply, Formula::of(&scales.matrix_transposed()))?;
+    Ok(Dequantized::new(pieces.beside("weight"), values, "AWQ, 4 bits"))
 }

@@ -6,10 +6,10 @@ use serde::Deserialize;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::json::Shape;
-use crate::quantized::blocks::{Arithmetic::Times, Blocks, WHOLE};
+use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE};
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::{ComponentView, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::text::quoted;
@@ -37,13 +37,16 @@ fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     state_of(part, name).is_some() || (is_bytes && part.has(&beside(name, "SCB")))
 }
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let (values, kind) = match state_of(pieces.part, pieces.name) {
         Some((kind, state)) => (four_bits(pieces, &state)?, kind.to_ascii_uppercase()),
         None => (eight_bits(pieces)?, "8 bits".to_owned()),
     };
     let is_transposed = values.shape.len() == 2 && pieces.part.is_transposing(pieces.name);
-    Ok(Plain { is_transposed, ..Plain::new(pieces.name, values, format!("bitsandbytes {kind}")) })
+    Ok(Dequantized {
+        is_transposed,
+        ..Dequantized::new(pieces.name, values, format!("bitsandbytes {kind}"))
+    })
 }
 
 fn four_bits(pieces: &mut Pieces<'_>, state: &str) -> Result<Formula> {
@@ -60,7 +63,9 @@ fn four_bits(pieces: &mut Pieces<'_>, state: &str) -> Result<Formula> {
         (Dtype::F32, None, _) => Formula::of(absmax),
         _ => return Err(absmax.misshapen(&format!("{name}.absmax"), "F32, or U8 if nested")),
     };
-    Ok(Blocks::new(1, state.blocksize.get()).apply(codes, Times, scales)?.reshaped(state.shape.0))
+    Ok(Blocks::new(1, state.blocksize.get())
+        .apply(codes, Multiply, scales)?
+        .reshaped(state.shape.0))
 }
 
 /// Dequantizes double-quantized scales, which are 8-bit indices into a codebook.
@@ -76,7 +81,7 @@ fn nested(pieces: &mut Pieces<'_>, codes: &Tensor, size: u64, offset: f32) -> Re
         }
         Ok(())
     });
-    Ok(Blocks::new(1, size).apply(looked_up, Times, scales)?.map(move |_, values| {
+    Ok(Blocks::new(1, size).apply(looked_up, Multiply, scales)?.map(move |_, values| {
         for value in values {
             *value += offset;
         }
@@ -105,7 +110,7 @@ fn eight_bits(pieces: &mut Pieces<'_>) -> Result<Formula> {
         }
     }
     let scales = Formula::of(&pieces.take_scales(&pieces.beside("SCB"))?);
-    let scaled = Blocks::new(1, WHOLE).apply(Formula::of(pieces.codes), Times, scales)?;
+    let scaled = Blocks::new(1, WHOLE).apply(Formula::of(pieces.codes), Multiply, scales)?;
     Ok(scaled.map(|_, values| {
         for value in values {
             *value *= 1.0 / 127.0;

@@ -4,9 +4,9 @@ use serde::Deserialize;
 
 use super::fp8::is_fp8;
 use crate::error::Result;
-use crate::quantized::blocks::{Arithmetic::Times, apply_one};
+use crate::quantized::blocks::{Arithmetic::Multiply, apply_one};
 use crate::quantized::part::{ComponentView, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::text::quoted;
@@ -30,7 +30,7 @@ fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
             || (is_fp8(tensor) && has("weight_scale") && is_listed()))
 }
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let description = pieces.beside("comfy_quant");
     if pieces.part.has(&description) {
         let Layer { format } = pieces.take_json(&description)?;
@@ -47,6 +47,6 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     if scale.elements() != 1 {
         return Err(scale.misshapen(&name, "one number"));
     }
-    let values = apply_one(Formula::of(pieces.codes), Times, Formula::of(&scale))?;
-    Ok(Plain::new(pieces.name, values, "ComfyUI FP8"))
+    let values = apply_one(Formula::of(pieces.codes), Multiply, Formula::of(&scale))?;
+    Ok(Dequantized::new(pieces.name, values, "ComfyUI FP8"))
 }

@@ -7,11 +7,11 @@ use serde_json::Value;
 use super::fp8::is_fp8;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype::{F32, I8, I32, U8};
-use crate::quantized::blocks::Arithmetic::{self, Minus, Times};
+use crate::quantized::blocks::Arithmetic::{self, Multiply, Subtract};
 use crate::quantized::blocks::{Blocks, WHOLE, apply_one};
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::{ComponentView, unknown};
-use crate::quantized::weight::{Pieces, Plain, Scheme, beside, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::text::quoted;
@@ -48,7 +48,7 @@ fn has_codes(part: &ComponentView<'_>, name: &str, _: &Tensor) -> bool {
     }
 }
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let part = pieces.part;
     part.require("transform_config", &[])?;
     part.require("quantization_status", &["compressed", "frozen"])?;
@@ -95,7 +95,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     }
     let Settings { kind, num_bits, strategy, .. } = settings;
     let scheme = format!("compressed-tensors, {kind}{num_bits} by {}", strategy.replace('_', " "));
-    Ok(Plain::new(pieces.beside("weight"), values, scheme))
+    Ok(Dequantized::new(pieces.beside("weight"), values, scheme))
 }
 
 fn names(targets: &Value, module: &str) -> bool {
@@ -128,7 +128,7 @@ fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
     let zeros = pieces.beside("weight_zero_point");
     if settings.symmetric == Some(false) || pieces.part.has(&zeros) {
         let zeros = zero_points(pieces.take(&zeros)?, settings.num_bits, &values.shape)?;
-        values = apply(values, Minus, zeros)?;
+        values = apply(values, Subtract, zeros)?;
     }
     let mut scales = Formula::of(&pieces.take_scales(&pieces.beside("weight_scale"))?);
     if settings.strategy == "tensor_group" {
@@ -137,9 +137,9 @@ fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {
         if global.elements() != 1 {
             return Err(global.misshapen(&name, "one number"));
         }
-        scales = apply_one(scales, Arithmetic::Over, Formula::of(&global))?;
+        scales = apply_one(scales, Arithmetic::Divide, Formula::of(&global))?;
     }
-    apply(values, Times, scales)
+    apply(values, Multiply, scales)
 }
 
 fn unpacked(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {

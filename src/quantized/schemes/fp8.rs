@@ -1,9 +1,9 @@
 //! FP8 with a scale for each block or for the whole tensor, as DeepSeek, Qwen and vLLM store it.
 
 use crate::error::{Error, Result};
-use crate::quantized::blocks::{Arithmetic::Times, Blocks, WHOLE, apply_one};
+use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
 use crate::quantized::part::ComponentView;
-use crate::quantized::weight::{Pieces, Plain, Scheme};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -28,7 +28,7 @@ fn scale_of(part: &ComponentView<'_>, name: &str) -> Option<String> {
     ENDINGS.iter().map(|ending| format!("{name}{ending}")).find(|scale| part.has(scale))
 }
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let part = pieces.part;
     let name = pieces.name;
     let codes = Formula::of(pieces.codes);
@@ -46,14 +46,14 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let is_blocked = !part.settings["weight_block_size"].is_null() || scales.elements() > 1;
     let (values, scheme) = if is_blocked && blocks.fit(&codes.shape, scales.shape()) {
         let scheme = format!("FP8 in blocks of {height} by {width}");
-        (blocks.apply(codes, Times, Formula::of(&scales))?, scheme)
+        (blocks.apply(codes, Multiply, Formula::of(&scales))?, scheme)
     } else if scales.elements() == 1 {
-        (apply_one(codes, Times, Formula::of(&scales))?, "FP8 per tensor".into())
+        (apply_one(codes, Multiply, Formula::of(&scales))?, "FP8 per tensor".into())
     } else if matrices.fit(&codes.shape, scales.shape()) {
-        (matrices.apply(codes, Times, Formula::of(&scales))?, "FP8 per tensor".into())
+        (matrices.apply(codes, Multiply, Formula::of(&scales))?, "FP8 per tensor".into())
     } else {
         let expected = format!("one number, or one for each block of {height} by {width}");
         return Err(scales.misshapen(&scale, &expected));
     };
-    Ok(Plain::new(name, values, scheme))
+    Ok(Dequantized::new(name, values, scheme))
 }

@@ -2,11 +2,11 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype::{F32, I32};
-use crate::quantized::blocks::Arithmetic::{Minus, Times};
+use crate::quantized::blocks::Arithmetic::{Multiply, Subtract};
 use crate::quantized::blocks::Blocks;
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
-use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::tensor::records::records;
@@ -20,7 +20,7 @@ pub(super) const SCHEME: Scheme = Scheme {
 
 const FORMAT_KEYS: [&str; 2] = ["checkpoint_format", "format"];
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let part = pieces.part;
     FORMAT_KEYS.iter().try_for_each(|key| part.require(key, &["gptq", "gptq_v2"]))?;
     part.require("pack_dtype", &["int32"])?;
@@ -61,11 +61,14 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
         _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Codebook::Plus(0)),
     };
     let codes = codes::along_rows(&packed.matrix_transposed(), bits, inputs, Codebook::Plus(0))?;
-    let values =
-        blocks.apply(codes, Minus, Formula::of(&zeros?.rounded(F32, None).matrix_transposed()))?;
-    let values = blocks.apply(values, Times, Formula::of(&scales.matrix_transposed()))?;
-    let plain = Plain::new(pieces.beside("weight"), values, format!("GPTQ, {bits} bits"));
-    Ok(Plain { is_transposed: part.is_transposing(pieces.name), ..plain })
+    let values = blocks.apply(
+        codes,
+        Subtract,
+        Formula::of(&zeros?.rounded(F32, None).matrix_transposed()),
+    )?;
+    let values = blocks.apply(values, Multiply, Formula::of(&scales.matrix_transposed()))?;
+    let plain = Dequantized::new(pieces.beside("weight"), values, format!("GPTQ, {bits} bits"));
+    Ok(Dequantized { is_transposed: part.is_transposing(pieces.name), ..plain })
 }
 
 /// Adds one to each packed code. GPTQ subtracted the ones from whole words, so a zero point of 0

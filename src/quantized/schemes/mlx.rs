@@ -4,11 +4,11 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
-use crate::quantized::blocks::Arithmetic::{Plus, Times};
+use crate::quantized::blocks::Arithmetic::{Multiply, Plus};
 use crate::quantized::blocks::Blocks;
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::unknown;
-use crate::quantized::weight::{Pieces, Plain, Scheme, leaf_of};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, leaf_of};
 use crate::tensor::formula::Formula;
 use crate::text::quoted;
 
@@ -19,7 +19,7 @@ pub(super) const SCHEME: Scheme = Scheme {
     plain,
 };
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let all = &pieces.part.settings;
     let own = Some(&all[pieces.part.module_in_config(pieces.name)]).filter(|own| own.is_object());
     // A layer that has settings of its own takes none from the model's.
@@ -39,7 +39,7 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let columns = scales.shape().last().map_or(0, |groups| groups.saturating_mul(size));
     let codes = codes::along_rows(pieces.codes, bits, columns, Codebook::Plus(0))?;
     let blocks = Blocks::new(1, size);
-    let values = blocks.apply(codes, Times, Formula::of(&scales))?;
+    let values = blocks.apply(codes, Multiply, Formula::of(&scales))?;
     let values = blocks.apply(values, Plus, Formula::of(&biases))?;
-    Ok(Plain::new(pieces.name, values, format!("MLX affine, {bits} bits")))
+    Ok(Dequantized::new(pieces.name, values, format!("MLX affine, {bits} bits")))
 }

@@ -2,10 +2,10 @@
 
 use crate::error::Result;
 use crate::format::dtype::Dtype;
-use crate::quantized::blocks::{Arithmetic::Times, Blocks};
+use crate::quantized::blocks::{Arithmetic::Multiply, Blocks};
 use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::ComponentView;
-use crate::quantized::weight::{Pieces, Plain, Scheme};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -17,7 +17,7 @@ fn has_codes(_: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
     name.ends_with(ENDING) && tensor.dtype() == Dtype::U8 && tensor.shape().len() > 2
 }
 
-fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
+fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let &[experts, outputs, groups, 16] = pieces.codes.shape() else {
         return Err(pieces.codes.misshapen(pieces.name, "[experts, outputs, groups, 16]"));
     };
@@ -31,6 +31,6 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Plain> {
     let words = pieces.codes.viewed(Dtype::U32, &[experts, outputs, 4 * groups]);
     let codes = codes::down_columns(&words, [0, 1, 2, 3, 4, 5, 6, 7], Codebook::E2M1);
     let values =
-        Blocks::new(32, 1).apply(codes, Times, Formula::of(&scales.matrix_transposed()))?;
-    Ok(Plain::new(name, values, "MXFP4"))
+        Blocks::new(32, 1).apply(codes, Multiply, Formula::of(&scales.matrix_transposed()))?;
+    Ok(Dequantized::new(name, values, "MXFP4"))
 }

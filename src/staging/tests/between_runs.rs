@@ -38,7 +38,7 @@ enum UserAction {
     Replace,
 }
 
-const DEEDS: [UserAction; 11] = [
+const ACTIONS: [UserAction; 11] = [
     UserAction::Nothing,
     UserAction::Tidy(false),
     UserAction::Tidy(true),
@@ -166,14 +166,14 @@ fn power_cuts_and_then_tidying_or_restoring() {
     for (seed, (has_index, size)) in (0..seeds).flat_map(|seed| CASES.map(|case| (seed, case))) {
         let random = &mut Rng::with_seed(seed);
         let (backup, cuts) = interrupted(has_index, size, random);
-        for (remains, deed) in cuts.iter().flat_map(|it| DEEDS.map(|deed| (it, deed))) {
+        for (remains, action) in cuts.iter().flat_map(|it| ACTIONS.map(|action| (it, action))) {
             let scratch = scratch();
             let folder = &scratch.path().canonicalize().unwrap();
             remains.restore(folder);
-            deed.apply(folder, backup.path(), random);
-            let case = format!("{has_index} {size:?} {deed:?} {:?}", files_under(folder));
+            action.apply(folder, backup.path(), random);
+            let case = format!("{has_index} {size:?} {action:?} {:?}", files_under(folder));
             let had_a_copy = has_a_whole_copy(folder);
-            let before = if deed == UserAction::Replace { other_model() } else { old() };
+            let before = if action == UserAction::Replace { other_model() } else { old() };
             let after = prefixed(before.clone());
             assert!(was_interrupted(folder), "{case}");
             assert!(
@@ -185,7 +185,7 @@ fn power_cuts_and_then_tidying_or_restoring() {
                 refusals += 1;
                 assert!(
                     !matches!(
-                        deed,
+                        action,
                         UserAction::Nothing | UserAction::Restore(true) | UserAction::Replace
                     ),
                     "{case}"
@@ -196,7 +196,7 @@ fn power_cuts_and_then_tidying_or_restoring() {
                 // A model that the user has removed files of may stay broken, but never wrong.
                 let Ok(found) = read(folder) else {
                     assert!(
-                        matches!(deed, UserAction::RemoveChanged | UserAction::RemoveStore),
+                        matches!(action, UserAction::RemoveChanged | UserAction::RemoveStore),
                         "{case}"
                     );
                     continue;

@@ -53,7 +53,7 @@ fn no_other_call_costs_a_writer_its_bytes() {
         }
         staging.flush(number).and_then(|()| staging.release(number, true)).unwrap();
         // A read that a commit in place overtakes would find its data file gone.
-        let _gate = staging.gate.read();
+        let _commit_lock = staging.commit_lock.read();
         read(staging, number) == vec![value; BLOCK * BLOCKS]
     };
     scope(|scope| {

@@ -12,7 +12,7 @@ use crate::edit::{Edit, Renaming};
 use crate::error::Result;
 use crate::output::disk::{Disk, RealDisk};
 use crate::output::{Conversion, Opened, SaveOptions};
-use crate::source::Opening;
+use crate::source::OpenSettings;
 use crate::storage;
 
 /// Converts in place as the command does, with an edit that would be visible if applied twice.
@@ -21,7 +21,7 @@ pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Dis
     let mut conversion = Conversion::new(out, &options)?;
     conversion.target.disk = disk;
     let edits = [Edit::Rename(Renaming::new("^", "x")?)];
-    let done = match conversion.open(&[out], &Opening::default(), &edits, false, &|_| {})? {
+    let done = match conversion.open(&[out], &OpenSettings::default(), &edits, false, &|_| {})? {
         Opened::AlreadyDone(done) => *done,
         Opened::Ready { checkpoint, .. } => conversion.run(&checkpoint, &mut |_, _| Ok(()))?,
     };

@@ -109,7 +109,7 @@ pub(super) struct State {
 }
 
 pub(super) struct SimulatedDisk {
-    cache_name: String,
+    page_cache_id: String,
     state: Mutex<State>,
 }
 
@@ -199,7 +199,7 @@ impl State {
 impl SimulatedDisk {
     /// A disk on which everything now in `folder` counts as durable.
     pub fn new(folder: &Path, mut random: Rng) -> Self {
-        let cache_name = random.u64(..).to_string();
+        let page_cache_id = random.u64(..).to_string();
         let (nodes, name_changes, cuts, fault, has_failed_sync) = Default::default();
         let root = inode(folder).unwrap();
         let mut state = State {
@@ -216,7 +216,7 @@ impl SimulatedDisk {
         state.add_node(folder);
         state.add_existing(folder);
         state.name_changes.iter_mut().for_each(|change| change.is_durable = true);
-        Self { cache_name, state: Mutex::new(state) }
+        Self { page_cache_id, state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -315,7 +315,7 @@ impl Disk for SimulatedDisk {
         RealDisk.remove(path).map(|()| state.note_names(&[path]))
     }
 
-    fn cache_name(&self, _: &Path) -> String {
-        self.cache_name.clone()
+    fn page_cache_id(&self, _: &Path) -> String {
+        self.page_cache_id.clone()
     }
 }

@@ -29,7 +29,7 @@ use crate::error::{Context, Error, Result};
 /// The unit of fetching and caching. Only a file's last block may be shorter.
 pub(super) const BLOCK: u64 = 128 << 10;
 /// How long to wait for a process that has claimed a range and stores none of it.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Hashes `parts` into a cache key that is usable as a file name and reveals none of them.
 pub(super) fn key_of(parts: &[&str]) -> String {
@@ -86,7 +86,7 @@ impl Cache {
     pub fn claim(&self, item: &CacheItem, range: &Range<u64>) -> Option<Claim> {
         let mut missing = RangeSet::new();
         let mut since = Instant::now();
-        while since.elapsed() < CLAIM_PATIENCE {
+        while since.elapsed() < CLAIM_TIMEOUT {
             let now = self.missing(item, range.clone());
             if now.is_empty() {
                 break;

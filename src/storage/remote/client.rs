@@ -24,7 +24,7 @@ use crate::text::shown;
 const MAX_REDIRECTS: usize = 10;
 const IDLE_CONNECTIONS: usize = 64;
 /// The connect timeout for a cloud's metadata service, which does not answer outside that cloud.
-const METADATA_PATIENCE: Duration = Duration::from_secs(1);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Adds a service's credentials to a request.
 pub(super) type Authorize<'a> = &'a dyn Fn(&mut Parts) -> Attempt<()>;
@@ -101,7 +101,7 @@ impl Client {
             return self.send_once(request);
         }
         let agent = self.agent(&address, None)?;
-        let request = agent.configure_request(request).timeout_connect(Some(METADATA_PATIENCE));
+        let request = agent.configure_request(request).timeout_connect(Some(METADATA_TIMEOUT));
         let response = agent.run(request.build());
         let response = response.map_err(|why| broken(&address::origin(&address), why))?;
         Ok(Reply { address, response })

@@ -100,8 +100,8 @@ impl Download {
     /// Frees a finished download's blocks. A forced download keeps them, as a reader's last resort.
     pub fn spend(&self) {
         let mut state = lock(&self.state);
-        let has_landed = state.arrived == self.range.end || state.failure.is_some();
-        if has_landed && !self.is_forced {
+        let has_finished = state.arrived == self.range.end || state.failure.is_some();
+        if has_finished && !self.is_forced {
             (state.is_spent, state.kept) = (true, BTreeMap::new());
             self.charge(&mut state, 0);
         }
@@ -205,7 +205,7 @@ impl Receiver for DownloadSink<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::Arrival;
+    use crate::storage::Prefetch;
     use crate::storage::per_process::holds_in_a_child;
     use crate::storage::remote::service::{ObjectInfo, Validator};
     use crate::storage::remote::testing::Server;

@@ -14,7 +14,7 @@ use super::file::RemoteFile;
 use super::reply::failure;
 use crate::storage::cache::BLOCK;
 use crate::storage::per_process::{PerProcess, lock};
-use crate::storage::store::Arrival;
+use crate::storage::store::Prefetch;
 
 /// Read-ahead uses up to this many connections, and urgent downloads as many again.
 const CONNECTIONS: usize = 32;
@@ -100,7 +100,7 @@ impl Fetcher {
         Arc::new(Download::new(file.clone(), whole_blocks(file, range), true, &self.memory))
     }
 
-    pub fn hurry(&'static self, download: &Arc<Download>) {
+    pub fn prioritize(&'static self, download: &Arc<Download>) {
         if !download.has_started.load(Relaxed) && !download.is_urgent.swap(true, Relaxed) {
             let mut state = lock(&self.state);
             state.urgent.push_back(Arc::downgrade(download));
@@ -209,13 +209,13 @@ fn whole_blocks(file: &RemoteFile, range: &Range<u64>) -> Range<u64> {
     range.start / BLOCK * BLOCK..range.end.next_multiple_of(BLOCK).min(file.item.size)
 }
 
-impl Arrival for Download {
+impl Prefetch for Download {
     fn wait(self: Arc<Self>, limit: Duration) -> bool {
         if self.is_inherited() {
             // The read itself starts a download of this process.
             return true;
         }
-        Fetcher::of_this_process().hurry(&self);
+        Fetcher::of_this_process().prioritize(&self);
         self.await_arrival(self.range.end, limit).unwrap_or(true)
     }
 }

@@ -12,7 +12,7 @@ use super::file::RemoteFile;
 use super::reply::failure;
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::BLOCK;
-use crate::storage::store::{Arrival, Blob, BlobRef, Location};
+use crate::storage::store::{Blob, BlobRef, Location, Prefetch};
 use crate::storage::version::Version;
 
 /// A request takes about as long as receiving this many bytes.
@@ -79,7 +79,7 @@ impl Blob for Object {
         self.fetched().is_some()
     }
 
-    fn expect(&self, range: Range<u64>, total: u64) -> Vec<Arc<dyn Arrival>> {
+    fn expect(&self, range: Range<u64>, total: u64) -> Vec<Arc<dyn Prefetch>> {
         let cover = |file| Fetcher::of_this_process().cover(file, &range, total);
         self.fetched().into_iter().flat_map(cover).map(|download| download as _).collect()
     }
@@ -126,7 +126,7 @@ fn read(file: &Arc<RemoteFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
     let fetcher = Fetcher::of_this_process();
     let downloads = fetcher.cover(file, &range, buffer.len() as u64);
     for download in &downloads {
-        fetcher.hurry(download);
+        fetcher.prioritize(download);
     }
     for download in downloads {
         let start = download.range.start.max(offset);
@@ -136,7 +136,7 @@ fn read(file: &Arc<RemoteFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
             // The cache has lost what the download left there, or memory ran short.
             download.spend();
             let forced = fetcher.force(file, &(start..end));
-            fetcher.hurry(&forced);
+            fetcher.prioritize(&forced);
             if !read_arrived(&forced, start, part)? {
                 return Err(file.named(Error::new(Kind::OutOfMemory, "there is no memory for it")));
             }

@@ -66,7 +66,7 @@ fn wrong_range(reply: &Reply) -> AttemptError {
 /// Finds a file's present version by asking for its first byte. An address that is signed for
 /// `GET` would refuse a `HEAD`.
 pub(super) fn probe(service: &dyn Service, key: &str) -> Result<ObjectInfo> {
-    service.client().retry_policy.persist(|| {
+    service.client().retry_policy.retry(|| {
         let reply = service.get(key, &(0..1))?;
         // Do not retry for range support on a server that has never shown any.
         let ContentRange { size, .. } = carried(&reply).map_err(|attempt| match attempt {
@@ -159,7 +159,7 @@ pub(super) fn fetch(
     let block = vec![0; BLOCK.min(range.end - range.start) as usize];
     let mut transfer = Transfer { left: range, block, receiver };
     while !transfer.left.is_empty() && transfer.receiver.is_waiting() {
-        service.client().retry_policy.persist(|| {
+        service.client().retry_policy.retry(|| {
             if !transfer.receiver.is_waiting() {
                 return Ok(());
             }

@@ -8,7 +8,7 @@ use crate::storage::options::variable;
 use crate::storage::traffic;
 use crate::text::{counted, quoted};
 
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How one attempt failed.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ impl RetryPolicy {
                 Error::usage(format!("SAFETFS_PATIENCE is {text}, not 0.1 to 86400 seconds"))
             })
         };
-        let limit = variable("SAFETFS_PATIENCE").map_or(Ok(DEFAULT_PATIENCE), parse)?;
+        let limit = variable("SAFETFS_PATIENCE").map_or(Ok(DEFAULT_TIMEOUT), parse)?;
         let (has_answered, has_given_up, told_until) = Default::default();
         Ok(Self { limit, has_answered, has_given_up, started: Instant::now(), told_until })
     }
@@ -89,7 +89,7 @@ impl RetryPolicy {
         if is_healthy { self.limit } else { self.limit / 10 }
     }
 
-    pub fn persist<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
         let started = Instant::now();
         let mut postponed = Duration::ZERO;
         let mut attempts = 0;

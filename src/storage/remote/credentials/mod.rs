@@ -64,7 +64,7 @@ impl<K: SigningCredential> Credentials<K> {
         source: impl Source<K>,
     ) -> Result<Self> {
         let this = Self::new(client, name.into(), cure, source);
-        let credential = client.retry_policy.persist(|| this.load(&this.environment.lookup()))?;
+        let credential = client.retry_policy.retry(|| this.load(&this.environment.lookup()))?;
         Ok(this.holding(credential))
     }
 
@@ -73,7 +73,7 @@ impl<K: SigningCredential> Credentials<K> {
     pub fn of_machine(client: &Arc<Client>, source: impl Source<K>) -> Result<Option<Self>> {
         let this = Self::new(client, "this machine's identity".into(), "try again later", source);
         let mut has_answered = false;
-        let found = client.retry_policy.persist(|| {
+        let found = client.retry_policy.retry(|| {
             let lookup = this.environment.lookup();
             let loaded = this.load(&lookup);
             has_answered |= lookup.has_answer();

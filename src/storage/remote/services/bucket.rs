@@ -98,8 +98,8 @@ impl<C: Cloud> Bucket<C> {
         let status = reply.status();
         let named = reply.header("x-amz-bucket-region").map(str::to_owned);
         let AttemptError::Permanent(error) = reply.refusal() else { return reply.refusal() };
-        let complaint = reply.into_bytes().ok().and_then(|xml| parse_xml::<ErrorBody>(&xml));
-        let ErrorBody { code, region } = complaint.unwrap_or_default();
+        let error_body = reply.into_bytes().ok().and_then(|xml| parse_xml::<ErrorBody>(&xml));
+        let ErrorBody { code, region } = error_body.unwrap_or_default();
         let is_word = |text: &String| {
             text.len() < 60 && text.chars().all(|each| each.is_ascii_alphanumeric() || each == '-')
         };
@@ -185,7 +185,7 @@ impl<C: Cloud> Service for Bucket<C> {
         let mut files = Vec::new();
         let mut next = None;
         for pages in 1.. {
-            let page = self.client().retry_policy.persist(|| self.page(prefix, next.as_deref()))?;
+            let page = self.client().retry_policy.retry(|| self.page(prefix, next.as_deref()))?;
             files.extend(page.files);
             check_listed(files.len(), pages)?;
             next = page.next.filter(|next| !next.is_empty());

@@ -51,7 +51,7 @@ impl Api {
 
     /// Fetches a JSON document, and returns it with the URL of its next page.
     pub fn document<T: DeserializeOwned>(&self, address: &Uri) -> Result<(T, Option<Uri>)> {
-        self.client.retry_policy.persist(|| {
+        self.client.retry_policy.retry(|| {
             let reply = self.send(client::request(Method::GET, address.clone(), None))?;
             if !reply.status().is_success() {
                 return Err(self.refusal(reply));

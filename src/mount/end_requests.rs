@@ -20,9 +20,9 @@ pub(super) struct EndRequests(Mutex<Vec<(Ending, Lifetime)>>);
 
 impl EndRequests {
     pub fn declare(&self, connection: Connection, ending: Ending) {
-        let mut intents = self.0.lock();
-        intents.retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
-        intents.push((ending, Lifetime::While(connection)));
+        let mut end_requests = self.0.lock();
+        end_requests.retain(|&(_, lifetime)| lifetime != Lifetime::While(connection));
+        end_requests.push((ending, Lifetime::While(connection)));
     }
 
     pub fn confirm(&self, connection: Connection) {
@@ -39,16 +39,16 @@ impl EndRequests {
 
     /// Whether `connection` has asked for an ending that leaves something in the spool.
     pub fn is_to_keep(&self, connection: Connection) -> bool {
-        let intents = self.0.lock();
+        let end_requests = self.0.lock();
         let endings = [Ending::Keep, Ending::CommitAndRecord];
-        endings.iter().any(|&ending| intents.contains(&(ending, Lifetime::While(connection))))
+        endings.iter().any(|&ending| end_requests.contains(&(ending, Lifetime::While(connection))))
     }
 
     /// The ending for an unmount that happens now. If commands race, we cannot tell which one
     /// unmounted, so keeping wins: it can be undone, and a commit or a discard cannot.
     pub fn ending(&self) -> Ending {
-        let intents = self.0.lock();
-        let keep = intents.iter().find(|(ending, _)| *ending == Ending::Keep);
-        keep.or(intents.last()).map_or(Ending::Commit, |&(ending, _)| ending)
+        let end_requests = self.0.lock();
+        let keep = end_requests.iter().find(|(ending, _)| *ending == Ending::Keep);
+        keep.or(end_requests.last()).map_or(Ending::Commit, |&(ending, _)| ending)
     }
 }

@@ -14,17 +14,17 @@ use crate::storage::{self, Version, local};
 /// The fingerprint of a file or a folder tree: each entry's version, by relative path. Folders have
 /// `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Stamp(BTreeMap<String, Option<Version>>);
+pub(crate) struct Fingerprints(BTreeMap<String, Option<Version>>);
 
-impl Stamp {
+impl Fingerprints {
     pub fn of_file(version: Version) -> Self {
         Self([(String::new(), Some(version))].into())
     }
 
     pub fn of(path: &Path) -> Result<Self> {
-        let mut stamp = Self::default();
-        stamp.add(path, "")?;
-        Ok(stamp)
+        let mut fingerprints = Self::default();
+        fingerprints.add(path, "")?;
+        Ok(fingerprints)
     }
 
     /// Adds `path` and all that is below it. Any failure but absence is an error, since a guess
@@ -55,7 +55,7 @@ impl Stamp {
         Ok(*self == Self::of(path)?)
     }
 
-    /// Like [`Stamp::matches`], but compares only the weights files and indexes.
+    /// Like [`Fingerprints::matches`], but compares only the weights files and indexes.
     pub fn has_same_weights(&self, path: &Path) -> Result<bool> {
         let now = Self::of(path)?;
         let is_weights = |relative: &str| {

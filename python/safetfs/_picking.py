@@ -168,4 +168,5 @@ def _index_in_memory(tensor: Lazy, terms: list[_Term]) -> Lazy:
     width = box.nbytes // math.prod(box.shape) if box.nbytes else 1
     whole = np.frombuffer(memoryview(_native.read([box])[0]), f"u{width}").reshape(box.shape)
     result = whole[tuple(rest)]
-    return Lazy.borrow(result, result.ctypes.data, box.dtype, result.shape, result.strides)
+    picked = Lazy.borrow(result, result.ctypes.data, box.dtype, result.shape, result.strides)
+    return picked.as_literal()

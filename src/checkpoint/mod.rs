@@ -63,13 +63,19 @@ impl Checkpoint {
     /// A copy of this checkpoint with its tensors replaced by `derived`. Those must be in the order
     /// of their inputs and have distinct names, which an edit's builder ensures.
     pub(crate) fn derive(self: &Arc<Self>, derived: impl IntoIterator<Item = Derived>) -> Self {
-        let (homes, tensors): (Vec<_>, IndexMap<_, _>) = derived
-            .into_iter()
-            .map(|each| {
-                (each.input.and_then(|input| self.home_of(input)), (each.name, each.tensor))
-            })
-            .unzip();
-        assert_eq!(homes.len(), tensors.len(), "two tensors have one name");
+        let (inputs, tensors) =
+            derived.into_iter().map(|each| (each.input, (each.name, each.tensor))).unzip();
+        self.with_tensors(tensors, inputs)
+    }
+
+    /// As [`Checkpoint::derive`], with the input of each tensor in `inputs`.
+    pub(crate) fn with_tensors(
+        self: &Arc<Self>,
+        tensors: IndexMap<String, Tensor>,
+        inputs: Vec<Option<usize>>,
+    ) -> Self {
+        assert_eq!(inputs.len(), tensors.len(), "two tensors have one name");
+        let homes = inputs.into_iter().map(|input| self.home_of(input?)).collect();
         let opened = self.history.lineage.as_ref().map_or(self, |lineage| &lineage.opened).clone();
         let lineage = Some(Lineage { opened, homes }.into());
         Self {

@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use indexmap::IndexMap;
+use indexmap::map::{Entry, IndexMap};
 
 use super::findings::Findings;
-use crate::checkpoint::{Checkpoint, Derived, History};
+use crate::checkpoint::{Checkpoint, History};
 use crate::error::Error;
 use crate::format::layout;
 use crate::format::metadata::Metadata;
@@ -20,19 +20,27 @@ use crate::text::{NameList, quoted};
 /// tensors or tied names.
 pub(super) struct Builder<'a> {
     base: &'a Arc<Checkpoint>,
-    /// What takes the place of a tensor, by its position in the base. It is empty for a removal.
-    replaced: HashMap<usize, Vec<(String, Tensor)>>,
+    /// What becomes of each of the base's tensors, in their order.
+    fates: Vec<Fate>,
     added: IndexMap<String, Tensor>,
     /// The new names of unsupported tensors and tied names. `None` removes one.
     other_names: HashMap<String, Option<String>>,
     history: History,
 }
 
+/// `Replaced` could say it all. The others spare most edits a list for each tensor.
+enum Fate {
+    Kept,
+    Renamed(String),
+    Changed(Tensor),
+    Replaced(Vec<(String, Tensor)>),
+}
+
 impl<'a> Builder<'a> {
     pub fn new(base: &'a Arc<Checkpoint>) -> Self {
         Self {
             base,
-            replaced: HashMap::new(),
+            fates: base.tensors.values().map(|_| Fate::Kept).collect(),
             added: IndexMap::new(),
             other_names: HashMap::new(),
             history: base.history.clone(),
@@ -43,29 +51,32 @@ impl<'a> Builder<'a> {
     pub fn replace(&mut self, inputs: &[&str], outputs: Vec<(String, Tensor)>) {
         let mut outputs = Some(outputs);
         for position in inputs.iter().filter_map(|&name| self.base.tensors.get_index_of(name)) {
-            self.replaced.insert(position, outputs.take().unwrap_or_default());
+            self.fates[position] = Fate::Replaced(outputs.take().unwrap_or_default());
         }
         self.added.extend(outputs.into_iter().flatten());
     }
 
     /// Adds or replaces the tensor called `name`.
     pub fn set(&mut self, name: &str, tensor: Tensor) {
-        self.remove(name);
-        self.replace(&[name], vec![(name.to_owned(), tensor)]);
+        if let Some(position) = self.base.tensors.get_index_of(name) {
+            self.fates[position] = Fate::Changed(tensor);
+        } else {
+            self.other_names.insert(name.to_owned(), None);
+            self.added.insert(name.to_owned(), tensor);
+        }
     }
 
     pub fn rename(&mut self, name: &str, new: String) {
-        match self.base.tensors.get(name) {
-            Some(tensor) => self.replace(&[name], vec![(new, tensor.clone())]),
+        match self.base.tensors.get_index_of(name) {
+            Some(position) => self.fates[position] = Fate::Renamed(new),
             None => drop(self.other_names.insert(name.to_owned(), Some(new))),
         }
     }
 
     pub fn remove(&mut self, name: &str) {
-        if self.base.tensors.contains_key(name) {
-            self.replace(&[name], Vec::new());
-        } else {
-            self.other_names.insert(name.to_owned(), None);
+        match self.base.tensors.get_index_of(name) {
+            Some(position) => self.fates[position] = Fate::Replaced(Vec::new()),
+            None => drop(self.other_names.insert(name.to_owned(), None)),
         }
     }
 
@@ -95,59 +106,73 @@ impl<'a> Builder<'a> {
     /// reported.
     pub fn finish(self, findings: &mut Findings) -> Checkpoint {
         let mut names = Names::default();
-        let mut built = self.base.derive(self.tensors(&mut names, findings));
         let unsupported = self.base.unsupported.iter().filter_map(|(name, what)| {
             let new = self.new_name(name).filter(|new| names.give(new, name))?;
             Some((new.to_owned(), what.clone()))
         });
-        built.unsupported = Arc::new(unsupported.collect());
-        if let Some(metadata) = self.metadata_with_ties(&mut names, findings) {
-            built.metadata = (!metadata.is_empty()).then(|| metadata.into());
+        let unsupported = Arc::new(unsupported.collect());
+        let metadata = self.metadata_with_ties(&mut names, findings);
+
+        let Self { base, fates, added, history, .. } = self;
+        let mut tensors = IndexMap::with_capacity(base.tensors.len());
+        let mut inputs = Vec::with_capacity(base.tensors.len());
+        let mut add = |name: String, tensor: Tensor, input: Option<usize>| {
+            findings.mistakes.extend(layout::check_storable(&name, &tensor.spec).err());
+            let old_name = |input: Option<usize>| Some(base.tensors.get_index(input?)?.0);
+            let holder = names.holders.get(&name);
+            let entry = tensors.entry(name);
+            let holder = match (&entry, holder) {
+                (Entry::Occupied(taken), _) => {
+                    old_name(inputs[taken.index()]).unwrap_or(taken.key())
+                }
+                (Entry::Vacant(_), Some(holder)) => holder,
+                (Entry::Vacant(_), None) => {
+                    entry.or_insert(tensor);
+                    return inputs.push(input);
+                }
+            };
+            let clash = [entry.key(), holder, old_name(input).unwrap_or(entry.key())];
+            names.clashes.push(clash.map(String::clone));
+        };
+        for (position, (fate, (name, tensor))) in fates.into_iter().zip(&base.tensors).enumerate() {
+            match fate {
+                Fate::Kept => add(name.clone(), tensor.clone(), Some(position)),
+                Fate::Renamed(name) => add(name, tensor.clone(), Some(position)),
+                Fate::Changed(tensor) => add(name.clone(), tensor, Some(position)),
+                Fate::Replaced(outputs) => {
+                    for (name, tensor) in outputs {
+                        add(name, tensor, Some(position));
+                    }
+                }
+            }
+        }
+        for (name, tensor) in added {
+            add(name, tensor, None);
         }
         findings.mistakes.extend(names.clash_error());
-        built.history = self.history.with_lineage_of(built.history);
-        built
-    }
 
-    fn tensors<'s>(&'s self, names: &mut Names<'s>, findings: &mut Findings) -> Vec<Derived> {
-        let mut derived = Vec::with_capacity(self.base.tensors.len());
-        let mut add = |name: &'s str, tensor: &Tensor, old_name: &'s str, input| {
-            findings.mistakes.extend(layout::check_storable(name, &tensor.spec).err());
-            if names.give(name, old_name) {
-                derived.push(Derived { name: name.to_owned(), tensor: tensor.clone(), input });
-            }
-        };
-        for (position, (old_name, old)) in self.base.tensors().enumerate() {
-            let Some(outputs) = self.replaced.get(&position) else {
-                add(old_name, old, old_name, Some(position));
-                continue;
-            };
-            for (name, tensor) in outputs {
-                add(name, tensor, old_name, Some(position));
-            }
+        let mut built = base.with_tensors(tensors, inputs);
+        built.unsupported = unsupported;
+        if let Some(metadata) = metadata {
+            built.metadata = (!metadata.is_empty()).then(|| metadata.into());
         }
-        for (name, tensor) in &self.added {
-            add(name, tensor, name, None);
-        }
-        derived
+        built.history = history.with_lineage_of(built.history);
+        built
     }
 
     /// The name that `name` has after the edit, or `None` if it is removed.
     fn new_name<'s>(&'s self, name: &'s str) -> Option<&'s str> {
-        let position = self.base.tensors.get_index_of(name);
-        match position.and_then(|position| self.replaced.get(&position)) {
-            Some(outputs) => outputs.first().map(|(new, _)| &**new),
+        match self.base.tensors.get_index_of(name).map(|position| &self.fates[position]) {
+            Some(Fate::Kept | Fate::Changed(_)) => Some(name),
+            Some(Fate::Renamed(new)) => Some(new),
+            Some(Fate::Replaced(outputs)) => outputs.first().map(|(new, _)| &**new),
             None => self.other_names.get(name).map_or(Some(name), Option::as_deref),
         }
     }
 
     /// The metadata with its ties renamed along with their tensors; `None` if that changes nothing.
     /// A removed tensor's ties go too, or they would attach to the next tensor of that name.
-    fn metadata_with_ties<'s>(
-        &'s self,
-        names: &mut Names<'s>,
-        findings: &mut Findings,
-    ) -> Option<Metadata> {
+    fn metadata_with_ties(&self, names: &mut Names, findings: &mut Findings) -> Option<Metadata> {
         ties::of(self.base).next()?;
         let mut metadata = Metadata::default();
         let mut keys = Names::default();
@@ -176,26 +201,26 @@ impl<'a> Builder<'a> {
 }
 
 #[derive(Default)]
-struct Names<'a> {
-    /// The old name of each new one.
-    holders: HashMap<&'a str, &'a str>,
+struct Names {
+    /// The old name of each new one, for those that are no tensors.
+    holders: HashMap<String, String>,
     /// Each is a new name, and two old ones that would both get it.
-    clashes: Vec<[&'a str; 3]>,
+    clashes: Vec<[String; 3]>,
 }
 
-impl<'a> Names<'a> {
+impl Names {
     /// Assigns the name `new` to `old`. If it is taken, records the clash and returns false.
-    fn give(&mut self, new: &'a str, old: &'a str) -> bool {
-        let Some(&holder) = self.holders.get(new) else {
-            self.holders.insert(new, old);
+    fn give(&mut self, new: &str, old: &str) -> bool {
+        let Some(holder) = self.holders.get(new) else {
+            self.holders.insert(new.to_owned(), old.to_owned());
             return true;
         };
-        self.clashes.push([new, holder, old]);
+        self.clashes.push([new, holder, old].map(str::to_owned));
         false
     }
 
     fn clash_error(&self) -> Option<Error> {
-        let [new, first, second] = self.clashes.first()?.map(quoted);
+        let [new, first, second] = self.clashes.first()?.each_ref().map(|name| quoted(name));
         let more = match self.clashes.len() - 1 {
             0 => String::new(),
             more => format!(", and {more} more would lose their names in the same way"),

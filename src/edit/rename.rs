@@ -1,6 +1,5 @@
 //! Renaming tensors by a regular expression.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use fancy_regex::{Captures, Regex};
@@ -119,8 +118,8 @@ impl Renaming {
     }
 
     /// Maps each matching tensor name or tied name to its new name.
-    fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<HashMap<&'a str, String>> {
-        let mut new_names = HashMap::new();
+    fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Vec<(&'a str, String)>> {
+        let mut new_names = Vec::new();
         let names = checkpoint.names().chain(checkpoint.unsupported.keys().map(String::as_str));
         for name in names.chain(ties::of(checkpoint).map(|(tied, _)| tied)) {
             new_names.extend(self.renamed(name)?.map(|new| (name, new)));

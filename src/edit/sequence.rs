@@ -33,6 +33,11 @@ impl<'a> Edits<'a> {
             findings.mistakes.extend(inputs.iter().filter_map(|input| input.clone().err()));
             if opened.len() == inputs.len() {
                 edited = edit.apply(&edited, &opened, findings);
+            } else if let Edit::Blend(others) = edit {
+                // Those that did open may have mistakes of their own.
+                let others = others.iter().zip(inputs).filter(|(_, input)| input.is_ok());
+                let rest = Edit::Blend(others.map(|(other, _)| other.clone()).collect());
+                edited = rest.apply(&edited, &opened, findings);
             }
         }
         edited

@@ -21,7 +21,7 @@ use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::{Context, Result};
-use crate::storage::{folder_of, local};
+use crate::storage::local;
 use crate::tensor::content::Progress;
 use crate::text::shown;
 
@@ -115,7 +115,6 @@ impl<'a> Transaction<'a> {
         let disk = &self.target.disk;
         let journal = Journal::create(disk, self.spool.next_journal(), head, records)?;
         disk.sync_folder(&self.spool.path)?;
-        disk.sync_folder(folder_of(&self.spool.path))?;
         Ok(journal)
     }
 

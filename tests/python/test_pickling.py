@@ -81,7 +81,7 @@ def test_it_mounts(edited, tmp):
 )
 def test_a_pickle_is_pinned_to_its_files(edited, tmp, name, keeps_time):
     saved, before = pickle.dumps(edited[0]), (tmp / name).stat()
-    write(tmp / "new", (tmp / name).read_bytes()[:-4] + b"\0\0\0\1").replace(tmp / name)
+    write(tmp / "new", (tmp / name).read_bytes()[:-24] + bytes(24)).replace(tmp / name)
     if keeps_time:
         os.utime(tmp / name, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(safetfs.SafetensorError, match="has changed since the checkpoint was"):

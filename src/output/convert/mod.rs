@@ -147,6 +147,9 @@ impl Conversion {
     /// Runs the checks and returns the forecast. Fails with `mistakes` and any further errors,
     /// including a lack of space.
     fn review(&self, checkpoint: &Checkpoint, mut mistakes: Vec<Error>) -> Result<Forecast> {
+        if self.target.is_folder_of(checkpoint) {
+            check_not_replaced(checkpoint.opened()).map_err(|error| self.if_overtaken(error))?;
+        }
         self.check(checkpoint, &mut mistakes);
         let forecast = self.forecast(checkpoint);
         match &forecast {
@@ -251,6 +254,8 @@ impl Conversion {
         if is_in_place {
             self.check_no_overflow(checkpoint)?;
             transaction.record(transaction.next_head(self.head())?, &[])?;
+            // The spool itself is new, and the record would be lost with it.
+            target.disk.sync_folder(folder_of(&spool.path))?;
         }
         let committed = transaction.commit();
         if committed.is_err() && is_in_place && !is_folder_in_place {

@@ -14,6 +14,7 @@ from ._errors import MissingTensorError
 from ._lazy_tensor import LazyTensor
 from ._mount import mount_plan
 from ._native import Lazy, Source
+from ._pickling import Picklable
 from ._sources import AnySource, StrPath, metadata_of, open_source, size_text, warn
 from ._state_dict import StateDict, state_dict_of
 
@@ -22,8 +23,9 @@ Globs = str | Iterable[str]
 
 def _listed(*given: Globs) -> list[str]:
     globs = [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"patterns are strings, not {globs!r}")
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"names and patterns are strings, not {glob!r}")
     return globs
 
 
@@ -67,9 +69,13 @@ class Checkpoint(Mapping[str, LazyTensor]):
         anonymous: bool = False,
     ) -> None:
         opened = Source.empty() if source is None else open_source(source, variant, anonymous)
-        self._source = opened.with_companions()
+        self._picklable = Picklable(opened.with_companions())
         self._variant = variant
         self._anonymous = anonymous
+
+    @property
+    def _source(self) -> Source:
+        return self._picklable.get()
 
     def __len__(self) -> int:
         return len(self._source)
@@ -83,7 +89,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def __getitem__(self, name: str) -> LazyTensor:
         if name not in self:
             raise MissingTensorError(self._source.explain_missing(str(name)))
-        return LazyTensor(self._source.tensor(name))
+        return LazyTensor(self._source.tensor(name), self._picklable)
 
     def get(self, name: str, default: Any = None) -> Any:
         # Mapping's own would look for similar names first.
@@ -104,9 +110,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def _edited(self, edit: dict[str, Any], inputs: Sequence[Source | Lazy] = ()) -> "Checkpoint":
         """`edit` is the JSON form of the Rust type `Edit`, and `inputs` are its operands."""
+        source, warnings = _native.edit(self._source, json.dumps(edit, ensure_ascii=False), inputs)
         result = copy.copy(self)
-        text = json.dumps(edit, ensure_ascii=False)
-        result._source, warnings = _native.edit(self._source, text, inputs)
+        result._picklable = Picklable(source)
         for message in warnings:
             warn(message)
         return result
@@ -181,8 +187,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
-        values = [_fixed(name, tensors[name]) for name in tensors]
-        return self._edited({"assign": list(tensors)}, values)
+        names = _listed(list(tensors))
+        return self._edited({"assign": names}, [_fixed(name, tensors[name]) for name in names])
 
     def with_metadata(self, metadata: Mapping[str, str | None]) -> "Checkpoint":
         """Sets these keys and keeps the others. The value None removes a key."""

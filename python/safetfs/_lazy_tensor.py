@@ -4,14 +4,19 @@ from typing import Any
 
 from . import _frameworks, _native
 from ._indexing import select
-from ._native import Lazy
+from ._native import Lazy, Source
+from ._pickling import Picklable
 
 
 class LazyTensor:
     """A tensor of a `Checkpoint`. Indexing it gives another, and only converting one reads it."""
 
-    def __init__(self, tensor: Lazy) -> None:
-        self._lazy = tensor
+    def __init__(self, tensor: Lazy, checkpoint: Picklable[Source] | None = None) -> None:
+        self._picklable = Picklable(tensor, checkpoint)
+
+    @property
+    def _lazy(self) -> Lazy:
+        return self._picklable.get()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,7 +44,7 @@ class LazyTensor:
         return True
 
     def __getitem__(self, index: Any) -> "LazyTensor":
-        return LazyTensor(select(self._lazy, index))
+        return LazyTensor(select(self._lazy, index), self._picklable.base)
 
     def numpy(self) -> Any:
         """Reads it into a new NumPy array. BF16 and fp8 come as the types of ml_dtypes."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ._errors import SafetensorError
-from ._native import Source, accept_commit
+from ._native import Source, accept_commit, save_plan
 from ._sources import StrPath, paths_of, warn
 
 
@@ -113,7 +113,7 @@ def mount_plan(
         if sys.platform != "linux":
             raise SafetensorError("mounting needs Linux")
         with open(os.memfd_create("safetfs-plan"), "wb") as plan:
-            plan.write(source.plan())
+            plan.write(save_plan(source, None, keeps_secrets=True))
             plan.flush()
             words = ["--plan", f"/dev/fd/{plan.fileno()}", *(["--direct-io"] if direct_io else [])]
             return _run("mount", *words, root, passed=[plan.fileno()])

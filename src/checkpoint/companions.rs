@@ -1,7 +1,7 @@
 //! The files that come with a model: its config, its tokenizer, and so on.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::error::Result;
@@ -34,6 +34,11 @@ pub(crate) struct Companions {
 }
 
 impl Companions {
+    /// Whether the user or an edit has taken this file out of the model.
+    pub fn is_left_out(&self, relative: &Path) -> bool {
+        self.removed.contains(relative) || self.superseded.iter().any(|path| path == relative)
+    }
+
     /// Warnings about the source folder's files that an output folder will lack.
     pub fn omissions(&self) -> impl Iterator<Item = String> {
         let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));

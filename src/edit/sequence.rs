@@ -43,10 +43,8 @@ impl<'a> Edits<'a> {
         edited
     }
 
-    /// Applies the edits, or fails with all their mistakes. Companions are listed first, since
-    /// edits change those too.
+    /// Passes on the warnings, and fails with all the mistakes.
     pub fn apply(&self, source: Checkpoint, warn: &dyn Fn(&str)) -> Result<Arc<Checkpoint>> {
-        let source = if self.0.is_empty() { source } else { source.with_companions(&[])? };
         let mut findings = Findings::default();
         let edited = self.apply_noting(source, &mut findings);
         findings.warnings.iter().for_each(|warning| warn(warning));

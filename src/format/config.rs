@@ -133,15 +133,19 @@ impl Config {
 
     fn change_to_depth(&mut self, depth: usize, change: &impl Fn(&mut Self)) {
         change(self);
-        let members = self.members().filter(|_| depth > 0).unwrap_or_default();
         let mut text = String::with_capacity(self.0.len());
+        let mut braces = 0_usize;
         let mut end = 0;
-        for Member { value, .. } in members {
-            if self.0[value.clone()].starts_with('{') {
-                let mut inner = Self(self.0[value.clone()].to_owned());
+        for (at, byte) in json::structure(&self.0).filter(|_| depth > 0) {
+            braces = (braces + usize::from(byte == b'{')).saturating_sub((byte == b'}').into());
+            if (byte, braces) == (b'{', 2) {
+                text += &self.0[end..at];
+                end = at;
+            } else if (byte, braces) == (b'}', 1) {
+                let mut inner = Self(self.0[end..=at].to_owned());
                 inner.change_to_depth(depth - 1, change);
-                text.extend([&self.0[end..value.start], &inner.0]);
-                end = value.end;
+                text += &inner.0;
+                end = at + 1;
             }
         }
         self.0 = text + &self.0[end..];
@@ -171,6 +175,17 @@ mod tests {
         assert_eq!(changed(text, |config| config.set("c", "3")), text.replace('2', "3"));
         let added = changed(text, |config| config.set("d", "true"));
         assert_eq!(added, text.replacen('{', "{\n  \"d\": true,", 1));
+    }
+
+    #[test]
+    fn objects_are_found_within_objects_and_lists() {
+        let text = r#"{"a": 1, "b": [{"a": 1}, {"c": {"a": 1}}], "d": "{\"a\": 2}", "e": {}}"#;
+        let set = |config: &mut Config| {
+            if config.get::<u8>("a").unwrap().is_some() {
+                config.set("a", "30");
+            }
+        };
+        assert_eq!(changed(text, |config| config.change_all(&set)), text.replace('1', "30"));
     }
 
     #[test]

@@ -19,6 +19,9 @@ use crate::tensor::strided::Axis;
 pub(crate) enum Operation {
     /// Gives a checkpoint with nothing in it.
     Empty,
+    /// Stands for the checkpoint that a tensor is from, which is saved apart from it.
+    Base,
+    ListCompanions,
     /// Opens a checkpoint. The sources are absolute paths or URLs.
     Open {
         sources: Vec<OsString>,
@@ -57,13 +60,16 @@ impl Operation {
                 let remote = RemoteOptions { anonymous: *anonymous, ..RemoteOptions::default() };
                 let opened =
                     role.open(sources, &OpenSettings { variant: variant.clone(), remote })?;
-                let whole = if *role == Role::Base { opened.with_companions(&[])? } else { opened };
-                Input::Checkpoint(whole.into())
+                Input::Checkpoint(opened.into())
+            }
+            Self::ListCompanions => {
+                let unlisted = Checkpoint::clone(first()?.checkpoint()?);
+                Input::Checkpoint(unlisted.with_companions(&[])?.into())
             }
             Self::Edit(edit) => {
                 Input::Checkpoint(edit.apply(first()?.checkpoint()?, &inputs[1..], &mut findings))
             }
-            Self::Literal(_) => first()?.clone(),
+            Self::Literal(_) | Self::Base => first()?.clone(),
             Self::Tensor(name) => Input::Tensor(first()?.checkpoint()?.tensor(name)?.decoded()),
             Self::Slice(items) => Input::Tensor(tensor()?.select(items)?.sliced_from(tensor()?)?),
             Self::Gather { shape, before, picks, after } => {

@@ -1,10 +1,12 @@
 //! Digests that tie a plan to the files that it was made from.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde_json::json;
 
+use crate::checkpoint::Checkpoint;
 use crate::edit::Input;
 use crate::error::Result;
 use crate::format::names;
@@ -14,11 +16,23 @@ fn digest(value: &serde_json::Value) -> String {
     names::digest(value.to_string().as_bytes())
 }
 
-/// A digest of a checkpoint's file versions, and of the config values that its last edit used. It
-/// does no I/O.
+/// Whether a loader may read this companion. Logs and the like can change without harm.
+fn describes_the_model(checkpoint: &Checkpoint, relative: &Path) -> bool {
+    let is_settings = |extension| relative.extension().is_some_and(|it| it == extension);
+    let folders = checkpoint.origin.layout.components.iter().map(|each| &*each.name).chain([""]);
+    ["jinja", "json", "model"].into_iter().any(is_settings)
+        && folders.map(Path::new).any(|folder| relative.parent() == Some(folder))
+}
+
+/// A digest of the versions of a checkpoint's weights, configs and tokenizer, and of the config
+/// values that its last edit used. It does no I/O.
 pub(super) fn of_step(result: &Input) -> Option<String> {
     let checkpoint = result.checkpoint().ok()?;
-    let versions = checkpoint.files_used().map(|file| {
+    let companions = checkpoint.companions.entries.iter();
+    let companions = companions.filter(|each| describes_the_model(checkpoint, &each.relative));
+    let contents = companions.filter_map(|each| each.content.clone()?.ok());
+    let companions: Vec<_> = contents.flat_map(|it| it.inputs()).map(|run| run.blob).collect();
+    let versions = checkpoint.files_used().chain(&companions).map(|file| {
         let version = file.version();
         // A file with a tag may report its repository's mtime, which changes with any other file.
         (version.size, &version.sample, version.sample.is_none().then_some(version.mtime))

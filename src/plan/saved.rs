@@ -45,8 +45,9 @@ struct SavedStep {
 }
 
 impl Plan {
-    /// The bytes from which [`SavedPlan`] makes `result` again.
-    pub fn save(&self, result: &Input, secrets: Secrets) -> Result<ContentRef> {
+    /// The bytes from which [`SavedPlan`] makes `result` again. They leave out the steps of `base`,
+    /// whose result a replay is given.
+    pub fn save(&self, result: &Input, base: &Self, secrets: Secrets) -> Result<ContentRef> {
         let last = self.0.as_ref().ok_or_else(|| {
             Error::invalid("it comes from an open file, which no other process can open")
                 .with_hint("open the checkpoint by its path, or save it first")
@@ -55,6 +56,15 @@ impl Plan {
         let mut steps = Vec::new();
         let mut literals = Vec::new();
         let mut length = 0;
+        if let Some(base) = &base.0 {
+            steps.push(SavedStep {
+                operation: Operation::Base,
+                inputs: Vec::new(),
+                pin: None,
+                offset: None,
+            });
+            numbers.insert(Arc::as_ptr(base), 0);
+        }
         let mut waiting = vec![last];
         while let Some(&node) = waiting.last() {
             let is_new = |node: &&Arc<Node>| !numbers.contains_key(&Arc::as_ptr(node));
@@ -112,7 +122,7 @@ impl SavedPlan {
     }
 
     /// Replays the plan, and fails if any file or config has changed since it was made.
-    pub fn replay(&self) -> Result<(Input, Plan)> {
+    pub fn replay(&self, base: Option<&(Input, Plan)>) -> Result<(Input, Plan)> {
         let steps = &self.outline.steps;
         let uses = steps
             .iter()
@@ -124,7 +134,11 @@ impl SavedPlan {
             let inputs = step.inputs.iter().map(|input| results.get(input).cloned());
             let inputs: Option<(Vec<_>, Vec<_>)> = inputs.collect();
             let (values, plans) = inputs.ok_or_else(damaged)?;
-            results.insert(number, self.take(step, &values, &plans)?);
+            let result = match step.operation {
+                Operation::Base => base.ok_or_else(damaged)?.clone(),
+                _ => self.take(step, &values, &plans)?,
+            };
+            results.insert(number, result);
             for input in step.inputs.iter().filter(|input| last_users[input] == number) {
                 results.remove(input);
             }

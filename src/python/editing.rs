@@ -16,9 +16,18 @@ use crate::output::{Conversion, SaveOptions};
 use crate::plan::Operation;
 
 #[derive(FromPyObject)]
-pub(super) enum EditInput<'py> {
+pub(super) enum SourceOrLazy<'py> {
     Checkpoint(PyRef<'py, Source>),
     Tensor(PyRef<'py, Lazy>),
+}
+
+impl SourceOrLazy<'_> {
+    pub fn planned(&self) -> Planned {
+        match self {
+            Self::Checkpoint(source) => source.planned(),
+            Self::Tensor(tensor) => tensor.planned(),
+        }
+    }
 }
 
 /// Applies the edit that `json` describes. Gives the result, and the warnings.
@@ -27,15 +36,12 @@ pub(super) fn edit(
     py: Python<'_>,
     source: &Source,
     json: &str,
-    inputs: Vec<EditInput<'_>>,
+    inputs: Vec<SourceOrLazy<'_>>,
 ) -> PyResult<(Source, Vec<String>)> {
     // Parse through a `Value`, so that an error has no line and column.
     let edit = serde_json::from_str(json).and_then(serde_json::from_value);
     let edit = edit.map_err(|cause| Error::usage(cause.to_string()))?;
-    let inputs = inputs.into_iter().map(|input| match input {
-        EditInput::Checkpoint(source) => source.planned(),
-        EditInput::Tensor(tensor) => tensor.planned(),
-    });
+    let inputs = inputs.into_iter().map(|input| input.planned());
     let inputs: Vec<_> = [source.planned()].into_iter().chain(inputs).collect();
     let (edited, warnings) = py.detach(|| Planned::by(Operation::Edit(edit), &inputs))?;
     Ok((Source::of(edited)?, warnings))

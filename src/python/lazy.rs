@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
-use pyo3::types::{PySlice, PyTuple, PyType};
+use pyo3::types::{PySlice, PyTuple};
 
 use super::foreign::foreign;
-use super::planned::{Planned, Reduced};
+use super::planned::Planned;
 use super::{call, dlpack};
 use crate::error::Error;
 use crate::format::dtype::Spec;
@@ -32,7 +32,7 @@ impl Lazy {
         Planned::of_tensor(&self.0, &self.1)
     }
 
-    fn of(planned: Planned) -> PyResult<Self> {
+    pub fn of(planned: Planned) -> PyResult<Self> {
         Ok(Self(planned.value.tensor()?.clone(), planned.plan))
     }
 
@@ -107,15 +107,6 @@ impl Lazy {
     /// never change.
     fn as_literal(&self) -> Self {
         Self(self.0.clone(), Plan::of_literal(&self.0))
-    }
-
-    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Reduced<'py>> {
-        this.get().planned().reduce(this)
-    }
-
-    #[classmethod]
-    fn _restore(class: &Bound<'_, PyType>, saved: &[u8]) -> PyResult<Self> {
-        Self::of(Planned::restore(class.py(), saved)?)
     }
 
     #[getter]

@@ -6,6 +6,7 @@ mod editing;
 mod exclusive;
 mod foreign;
 mod lazy;
+mod pickling;
 mod planned;
 mod saving;
 mod source;
@@ -19,6 +20,7 @@ mod _native {
     use super::{
         editing::{accept_commit, edit, save},
         lazy::Lazy,
+        pickling::{replay_plan, save_plan},
         saving::{Writer, serialize, serialize_file},
         source::Source,
         tensor::{Exporter, Tensor, read},

@@ -6,18 +6,17 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyType};
 
 use super::call::abandonably;
 use super::lazy::Lazy;
-use super::planned::{Planned, Reduced};
+use super::planned::Planned;
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::edit::{Input, Role};
 use crate::error::{Context, Error, Result};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
-use crate::plan::{Operation, Plan, Secrets};
+use crate::plan::{Operation, Plan};
 use crate::quantized::Scales;
 use crate::source::OpenSettings;
 use crate::storage::{self, RemoteOptions, local};
@@ -101,22 +100,9 @@ impl Source {
 
     /// The same checkpoint with its companions listed, which edits and outputs need.
     fn with_companions(&self, py: Python<'_>) -> PyResult<Self> {
-        let whole = py.detach(|| Checkpoint::clone(&self.0).with_companions(&[]))?;
-        Ok(Self(whole.into(), self.1.clone()))
-    }
-
-    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Reduced<'py>> {
-        this.get().planned().reduce(this)
-    }
-
-    #[classmethod]
-    fn _restore(class: &Bound<'_, PyType>, saved: &[u8]) -> PyResult<Self> {
-        Ok(Self::of(Planned::restore(class.py(), saved)?)?)
-    }
-
-    /// The serialized plan, for a mount. Unlike a pickle, it keeps the secrets in URLs.
-    fn plan<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        self.planned().save(py, Secrets::Kept)
+        let (listed, _) =
+            py.detach(|| Planned::by(Operation::ListCompanions, &[self.planned()]))?;
+        Ok(Self::of(listed)?)
     }
 
     /// Opens a checkpoint from a file descriptor. It duplicates it, and never moves its position.

@@ -16,7 +16,7 @@ impl Checkpoint {
         let entries = &self.companions.entries;
         let content = match entries.iter().find(|each| each.relative == relative) {
             Some(companion) => self.companion_content(companion)?,
-            None if entries.is_empty() => {
+            None if !self.companions.is_left_out(relative) => {
                 let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
                 if blob.is_some() {
                     self.check_current()?;

@@ -191,3 +191,16 @@ def test_only_a_missing_variant_falls_back(tmp, base):
     run("info", base, "--variant", "fp16", "--blend", other)
     write(other / "model.fp16.safetensors", b"cut short")
     assert "model.fp16" in run("info", base, "--variant", "fp16", "--blend", other, code=1).stderr
+
+
+@pytest.mark.parametrize("out", ["out", "out.safetensors"])
+def test_a_config_that_cannot_be_read_is_not_taken_to_be_absent(tmp, out):
+    """Only the config tells that this square weight is stored transposed."""
+    write(tmp / "base/model.safetensors", save({"h.0.attn.c_proj.weight": torch.zeros(2, 2)}))
+    write(tmp / "base/README.md", b"A companion that can be read.")
+    (tmp / "base/config.json").symlink_to("config.json")
+    factors = {f"h.0.attn.c_proj.lora_{each}.weight": torch.eye(2) for each in "AB"}
+    write(tmp / "adapter.safetensors", save(factors))
+    edit = ["--lora", tmp / "adapter.safetensors", "--weight", "1"]
+    assert "config.json" in run("convert", tmp / "base", tmp / out, *edit, code=1).stderr
+    assert not (tmp / out).exists()

@@ -85,14 +85,30 @@ def test_a_pickle_is_pinned_to_its_files(edited, tmp, name, keeps_time):
     if keeps_time:
         os.utime(tmp / name, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(safetfs.SafetensorError, match="has changed since the checkpoint was"):
-        pickle.loads(saved)
+        len(pickle.loads(saved))
 
 
-def test_a_pickle_is_pinned_to_an_adapters_config(edited, tmp):
-    saved, config = pickle.dumps(edited[0]), tmp / "adapter/adapter_config.json"
-    config.write_text(config.read_text().replace("4", "16"))
+@pytest.mark.parametrize("name", ["adapter/adapter_config.json", "base/config.json"])
+def test_a_pickle_is_pinned_to_configs_and_not_to_logs(edited, tmp, name):
+    saved = pickle.dumps(edited[0])
+    write(tmp / "base/train.log", b"step 1")
+    assert len(pickle.loads(saved)) == len(edited[1])
+    write(tmp / "new", (tmp / name).read_bytes() + b" ").replace(tmp / name)
+    # An error in unpickling itself would make a process pool hang.
+    unpickled = pickle.loads(saved)
     with pytest.raises(safetfs.SafetensorError, match="has changed since the checkpoint was"):
-        pickle.loads(saved)
+        unpickled.save(tmp / "out")
+
+
+@pytest.mark.linux
+def test_many_tensors_share_their_checkpoint(tmp):
+    source = save(tmp / "m.safetensors", **{str(number): GRID + number for number in range(100)})
+    model = safetfs.Checkpoint(source).assign({"large": LARGE})
+    saved = pickle.dumps({name: tensor[1] for name, tensor in model.items()})
+    assert len(saved) < 1.5 * LARGE.nbytes
+    before, rows = len(os.listdir("/proc/self/fd")), pickle.loads(saved)
+    np.testing.assert_equal(values(rows), {name: each[1] for name, each in values(model).items()})
+    assert len(os.listdir("/proc/self/fd")) <= before + 1
 
 
 def test_a_pickle_has_no_weights_and_no_secrets(web):
@@ -133,6 +149,8 @@ def test_packed_values_are_picked_again(tmp):
 def test_one_from_an_open_file_can_be_copied_and_not_pickled():
     with open(EXAMPLE, "rb") as file:
         model = safetfs.Checkpoint(file).drop("step")
-    assert list(copy.copy(model)) == list(model)
+    assert list(copy.copy(model)) == list(copy.deepcopy(model)) == list(model)
+    with pytest.raises(TypeError, match="names and patterns are strings"):
+        model.assign({1: GRID})
     with pytest.raises(safetfs.SafetensorError, match="open the checkpoint by its path"):
         pickle.dumps(model)

@@ -57,9 +57,7 @@ impl Conversion {
     /// stays in the folder, so it is not listed.
     pub fn changes(&self, checkpoint: &Checkpoint) -> Changes {
         let mut changes = Changes::of(checkpoint);
-        if !self.target.is_folder() {
-            changes.companions.clear();
-        } else if self.target.is_folder_of(checkpoint) {
+        if self.target.is_folder_of(checkpoint) {
             let companions = &checkpoint.companions;
             let kept = companions.entries.iter().map(|each| &each.relative);
             let affected: HashSet<_> = kept.chain(&companions.superseded).collect();

@@ -125,7 +125,7 @@ impl Conversion {
         if !is_dry_run && let Some(done) = self.already_done(&source)? {
             return Ok(Opened::AlreadyDone(done.into()));
         }
-        if self.target.is_folder() || !edits.is_empty() {
+        if self.target.is_folder() {
             source = source.with_companions(&[out])?;
         }
         let mut findings = Findings::default();
@@ -269,7 +269,8 @@ impl Conversion {
         Head {
             max_shard_size: self.edits.as_ref().and(self.target.max_shard_size),
             is_conversion: true,
-            ..Head::new(Vec::new(), self.edits.as_deref().unwrap_or_default())
+            edits: self.edits.clone().unwrap_or_default(),
+            ..Head::new(Vec::new(), &[])
         }
     }
 }

@@ -31,7 +31,7 @@ def save_adapter(folder: Path, tensors: dict[str, torch.Tensor], **config: int) 
 
 def transposes(scratch: Path) -> None:
     heading("Processor time on one F32 matrix", "Edit", "Contiguous", "Transposed")
-    for side in [4096, 16384]:
+    for side in [4096, 8192]:
         weight = torch.randn(side, side)
         torch.save({"c_fc.weight": weight}, scratch / "plain.pt")
         torch.save({"c_fc.weight": weight.t()}, scratch / "transposed.pt")

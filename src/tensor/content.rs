@@ -102,6 +102,11 @@ pub(crate) trait Content: Send + Sync {
         Vec::new()
     }
 
+    /// Itself, if its type matters to what is computed from it.
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        None
+    }
+
     /// Whether reading needs no pass first. False only for a small file, such as statistics, whose
     /// pass has not run yet.
     fn is_ready(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::Tensor;
-use super::content::ContentRef;
+use super::content::{self, ContentRef, Progress};
 use super::pass::Pass;
 use super::real::Real;
 use super::records::{BATCH, alongside, in_batches};
@@ -66,7 +66,24 @@ impl<T: Real> Formula<T> {
 
     /// Declares that the values depend on `pass`, which must be over this formula's inputs.
     pub fn after<V: Send + Sync + 'static>(self, pass: &Arc<Pass<V>>) -> Self {
-        Self { inputs: pass.as_input(), ..self }
+        let inputs = pass.as_input();
+        let pass = pass.clone();
+        let before = self.compute;
+        // The pass comes first, since it may make those of the edits under it.
+        let compute = Arc::new(move |first, count| pass.get().and_then(|_| before(first, count)));
+        Self { inputs, compute, ..self }
+    }
+
+    /// Computes all the values now, and keeps them.
+    pub fn in_memory(self, progress: Progress<'_>) -> Result<Self> {
+        let count = self.count();
+        let mut all = Vec::with_capacity(count as usize);
+        for first in (0..count).step_by(self.batch) {
+            progress(first, count)?;
+            all.extend(self.read(first, self.batch.min((count - first) as usize))?);
+        }
+        let read = move |first, count| Ok(all[first as usize..][..count].to_vec());
+        Ok(Self::new(self.shape, &content::bytes([]), read))
     }
 
     pub fn in_batches_of(mut self, batch: usize) -> Self {

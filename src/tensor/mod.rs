@@ -1,5 +1,6 @@
 //! Tensors: a dtype, a shape and content; and the slices, casts and transposes of one.
 
+mod adapted;
 pub(crate) mod ahead;
 pub(crate) mod array;
 pub(crate) mod assembled;
@@ -10,6 +11,7 @@ pub(crate) mod checked;
 pub(crate) mod checksum;
 pub(crate) mod content;
 pub(crate) mod deferred;
+mod dora;
 pub(crate) mod formula;
 mod gather;
 pub(crate) mod index;

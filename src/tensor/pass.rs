@@ -24,6 +24,7 @@ pub(crate) struct Pass<T> {
 }
 
 impl<T: Send + Sync + 'static> Pass<T> {
+    /// `compute` has to prepare any passes that `source` needs.
     pub fn new(
         source: ContentRef,
         compute: impl Fn(Progress<'_>) -> Result<T> + Send + Sync + 'static,
@@ -38,6 +39,12 @@ impl<T: Send + Sync + 'static> Pass<T> {
 
     pub fn is_done(&self) -> bool {
         self.value.get().is_some()
+    }
+
+    /// Gives it a value that another pass has found on the way.
+    pub fn set(&self, value: T) {
+        // A value that is there already is the same.
+        let _ = self.value.set(Box::new(value));
     }
 
     pub fn get(&self) -> Result<&T> {
@@ -87,7 +94,6 @@ impl<T: Send + Sync + 'static> Content for Pass<T> {
     fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         if visitor.wants_passes() {
             if !self.is_done() {
-                self.source.visit_inputs(0, self.source.len(), visitor);
                 visitor.visit_pass(self);
             }
         } else if visitor.wants_each_read() {

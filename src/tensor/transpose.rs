@@ -17,7 +17,7 @@ use crate::format::dtype::Spec;
 /// The bounds on a band's size in bytes.
 const BAND: Range<u64> = 4 << 20..16 << 20;
 /// Within those bounds, a band is sized so that its stored runs are this many bytes long.
-const RUN: u64 = 512;
+const RUN: u64 = 4096;
 /// A partial row of fewer bytes than this is read directly, without making a band.
 const SHORT: u64 = 256;
 

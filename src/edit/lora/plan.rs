@@ -14,9 +14,7 @@ use crate::model::head::{self, Tie};
 use crate::model::layers;
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
-use crate::tensor::formula::Formula;
 use crate::tensor::low_rank::Update;
-use crate::tensor::real::Real;
 use crate::tensor::sum::WeightedSum;
 use crate::text::{NameList, quoted};
 
@@ -212,14 +210,8 @@ impl TensorChanges {
                     .rounded(dtype, overflow)
             }
             _ if self.updates.is_empty() => start.cast_watched(dtype, Some(overflow)).edited(),
-            (_, Dtype::F64) => self.updated::<f64>(start, dtype, overflow),
-            _ => self.updated::<f32>(start, dtype, overflow),
+            (_, Dtype::F64) => start.adapted::<f64>(&self.updates, dtype, &overflow),
+            _ => start.adapted::<f32>(&self.updates, dtype, &overflow),
         })
-    }
-
-    fn updated<T: Real>(&self, start: &Tensor, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
-        let add = |values, update: &Update| update.added_to::<T>(values, &overflow);
-        let values = self.updates.iter().fold(Formula::of(start), add);
-        values.rounded(to, Some(overflow)).edited()
     }
 }

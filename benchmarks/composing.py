@@ -51,11 +51,11 @@ def dora(scratch: Path) -> None:
     tensors["lora_magnitude_vector"] = torch.ones(COLUMNS)
     config = {"r": 256, "lora_alpha": 8, "use_dora": True, "fan_in_fan_out": True}
     adapter = save_adapter(scratch / "dora", tensors, **config)
+    edit: list[str | Path] = ["--lora", adapter]
     counts = [1, 2, 3, 6]
     heading("Processor time of rank-256 DoRA by columns", "Adapters", *map(str, counts))
     jobs = {
-        str(count): partial(convert, scratch, "base.safetensors", *count * ["--lora", adapter])
-        for count in counts
+        str(count): partial(convert, scratch, "base.safetensors", *count * edit) for count in counts
     }
     ratios(f"On {ROWS} by {COLUMNS}", race(jobs))
 

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::edit::Edit;
+#[cfg(target_os = "linux")]
 use crate::error::{Error, Result};
 #[cfg(target_os = "linux")]
 use crate::format::size::{parse_cache_size, parse_size};
@@ -11,6 +12,7 @@ use crate::fs::fuse::{Audience, SessionOptions};
 use crate::plan::SavedPlan;
 use crate::source::OpenSettings;
 use crate::staging::LeftChanges;
+#[cfg(target_os = "linux")]
 use crate::text::quoted;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \

@@ -1,10 +1,11 @@
 //! The files that come with a model: its config, its tokenizer, and so on.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::error::Result;
+use crate::format::config::Config;
 use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::Location;
 use crate::tensor::content::{self, ContentRef};
@@ -29,6 +30,8 @@ pub(crate) struct Companions {
     pub outdated: Vec<PathBuf>,
     /// Files beside the weights that have to change or go, or a loader would get a wrong model.
     pub must_change: Vec<PathBuf>,
+    /// What edits have made of the configs that they could not change. Later edits read these.
+    pub unwritten: HashMap<PathBuf, Config>,
     /// Warnings about files that could not be listed.
     pub warnings: Vec<String>,
 }

@@ -26,18 +26,16 @@ pub(super) fn change(
     let is_shared =
         !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some();
     let place = entries.iter().position(|each| each.relative == path).filter(|_| !is_shared);
-    let is_remote = checkpoint.origin.files().iter().any(|file| file.location().is_remote());
-    if place.is_none() && is_remote {
-        return Ok(());
-    }
     let changed = checkpoint.config(&path).map(|old| {
         let mut new = old.clone()?;
         change(&mut new);
         Some(new).filter(|new| Some(new) != old.as_ref())
     });
     let Some(place) = place else {
-        if let Ok(Some(_)) = changed {
-            Arc::make_mut(&mut checkpoint.companions).outdated.push(path);
+        if let Ok(Some(new)) = changed {
+            let companions = Arc::make_mut(&mut checkpoint.companions);
+            companions.outdated.push(path.clone());
+            companions.unwritten.insert(path, new);
         }
         return Ok(());
     };
@@ -95,6 +93,11 @@ pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) {
 
 /// Sets `dtype` in the config of each component in which most float values now have it.
 pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mut Vec<String>) {
+    // No output would have a remote config that is not listed, and no edit reads its dtype.
+    let is_remote = checkpoint.origin.files().iter().any(|file| file.location().is_remote());
+    if is_remote && !checkpoint.companions.are_listed {
+        return;
+    }
     for component in &checkpoint.origin.layout.clone().components {
         if is_mostly(checkpoint, component, dtype)
             && let Err(error) = change(checkpoint, component, |config| replace_dtype(config, dtype))

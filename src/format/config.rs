@@ -13,7 +13,7 @@ use crate::text::quoted;
 const MAX_DEPTH: usize = 8;
 
 /// The text of a JSON object.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config(String);
 
 struct Member {

@@ -1,6 +1,6 @@
 //! Digests that tie a plan to the files that it was made from.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -10,18 +10,35 @@ use crate::checkpoint::Checkpoint;
 use crate::edit::Input;
 use crate::error::Result;
 use crate::format::names;
-use crate::storage::BlobRef;
+use crate::storage::{self, BlobRef};
 
 fn digest(value: &serde_json::Value) -> String {
     names::digest(value.to_string().as_bytes())
 }
 
-/// Whether a loader may read this companion. Logs and the like can change without harm.
+/// How the names of a tokenizer's files begin, and those of the lists of a model's parts.
+const MODEL_FILES: [&str; 10] = [
+    "added_tokens",
+    "chat_template",
+    "merges.",
+    "model_index.",
+    "modules.",
+    "sentencepiece",
+    "special_tokens",
+    "spiece",
+    "tokenizer",
+    "vocab",
+];
+
+/// Whether a loader reads this companion. Logs, results and the like can change without harm.
 fn describes_the_model(checkpoint: &Checkpoint, relative: &Path) -> bool {
-    let is_settings = |extension| relative.extension().is_some_and(|it| it == extension);
-    let folders = checkpoint.origin.layout.components.iter().map(|each| &*each.name).chain([""]);
-    ["jinja", "json", "model"].into_iter().any(is_settings)
-        && folders.map(Path::new).any(|folder| relative.parent() == Some(folder))
+    let name = storage::name_of(relative);
+    let layout = &checkpoint.origin.layout;
+    let components = layout.components.iter().map(|each| Path::new(&each.name));
+    let mut parts = components.chain(layout.companion_folders.iter().map(PathBuf::as_path));
+    let folder = relative.parent().unwrap_or(relative);
+    (name.ends_with("config.json") || MODEL_FILES.iter().any(|start| name.starts_with(start)))
+        && (folder == Path::new("") || parts.any(|part| part == folder))
 }
 
 /// A digest of the versions of a checkpoint's weights, configs and tokenizer, and of the config

@@ -13,6 +13,9 @@ impl Checkpoint {
     /// Parses the companion at `relative`, with any edits applied. It is found even if companions
     /// have not been listed, or the source is a lone file.
     pub(crate) fn config(&self, relative: &Path) -> Result<Option<Config>> {
+        if let Some(edited) = self.companions.unwritten.get(relative) {
+            return Ok(Some(edited.clone()));
+        }
         let entries = &self.companions.entries;
         let content = match entries.iter().find(|each| each.relative == relative) {
             Some(companion) => self.companion_content(companion)?,

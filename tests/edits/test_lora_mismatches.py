@@ -204,3 +204,27 @@ def test_a_config_that_cannot_be_read_is_not_taken_to_be_absent(tmp, out):
     edit = ["--lora", tmp / "adapter.safetensors", "--weight", "1"]
     assert "config.json" in run("convert", tmp / "base", tmp / out, *edit, code=1).stderr
     assert not (tmp / out).exists()
+
+
+@pytest.mark.parametrize("source", ["base", "base/model.safetensors"])
+@pytest.mark.parametrize("out", ["out", "out.safetensors"])
+def test_a_head_that_one_adapter_unties_stays_untied_for_the_next(tmp, source, out):
+    ones = torch.ones(4, 2)
+    write(
+        tmp / "base/model.safetensors",
+        save({"embed_tokens.weight": ones, "lm_head.weight": ones.clone()}),
+    )
+    write(tmp / "base/config.json", b'{"tie_word_embeddings": true}')
+    on_embedding = {
+        "base_model.model.embed_tokens.lora_embedding_A": torch.ones(1, 4),
+        "base_model.model.embed_tokens.lora_embedding_B": torch.ones(2, 1),
+    }
+    with_head = on_embedding | {"base_model.model.lm_head.weight": 7 * ones}
+    for name, tensors, saved in [("first", with_head, ["lm_head"]), ("second", on_embedding, [])]:
+        write(tmp / name / "adapter_model.safetensors", save(tensors))
+        config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "modules_to_save": saved}
+        write(tmp / name / "adapter_config.json", json.dumps(config).encode())
+    run("convert", source, out, "--lora", "first", "--lora", "second", cwd=tmp)
+    merged = load_file(tmp / "out/model.safetensors" if out == "out" else tmp / out)
+    assert torch.equal(merged["lm_head.weight"], 7 * ones)
+    assert torch.equal(merged["embed_tokens.weight"], 3 * ones)

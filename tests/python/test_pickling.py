@@ -31,6 +31,7 @@ def edited(tmp, monkeypatch):
     """A checkpoint that every kind of step has gone into, and the values that it should have."""
     save(tmp / "base/model.safetensors", **{"a.weight": GRID, "b": -GRID, "gone": GRID})
     write(tmp / "base/config.json", b'{"dtype": "float32"}')
+    write(tmp / "base/vocab.txt", b"a")
     save(tmp / "other.safetensors", **{"a.weight": 3 * GRID, "b": GRID})
     factors = {"base_model.model.a.lora_A.weight": DOWN, "base_model.model.a.lora_B.weight": UP}
     save(tmp / "adapter/adapter_model.safetensors", **factors)
@@ -88,10 +89,12 @@ def test_a_pickle_is_pinned_to_its_files(edited, tmp, name, keeps_time):
         len(pickle.loads(saved))
 
 
-@pytest.mark.parametrize("name", ["adapter/adapter_config.json", "base/config.json"])
+@pytest.mark.parametrize(
+    "name", ["adapter/adapter_config.json", "base/config.json", "base/vocab.txt"]
+)
 def test_a_pickle_is_pinned_to_configs_and_not_to_logs(edited, tmp, name):
     saved = pickle.dumps(edited[0])
-    write(tmp / "base/train.log", b"step 1")
+    write(tmp / "base/eval_results.json", b"{}")
     assert len(pickle.loads(saved)) == len(edited[1])
     write(tmp / "new", (tmp / name).read_bytes() + b" ").replace(tmp / name)
     # An error in unpickling itself would make a process pool hang.

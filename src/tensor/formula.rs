@@ -12,7 +12,8 @@ use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 
 /// Rows of up to this many values are never split across batches.
-const LONGEST_ROW: u64 = 1 << 20;
+/// DoRA does not read longer ones whole, and their batches would each take fresh memory.
+const LONGEST_ROW: u64 = 1 << 16;
 
 /// A lazily computed row-major array. A value must not depend on which others are read with it.
 #[derive(Clone)]

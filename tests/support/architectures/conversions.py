@@ -1,0 +1,64 @@
+"""How transformers changes stored names and tensors as it loads them."""
+
+import re
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
+
+#: The operations after which the loaded tensors, end to end, have the bytes of the stored ones.
+KEEPS_BYTES = [
+    ["MergeModulelist0"],
+    ["MergeModulelist0", "Concatenate1"],
+    ["Concatenate0"],
+    ["Chunk0"],
+    ["Split0"],
+]
+
+
+def pattern(regex: str) -> list[str]:
+    """A regular expression, after some text that every match of it has."""
+    parts = _parser.parse(regex)
+    text = "".join(chr(value) if kind is _parser.LITERAL else "\n" for kind, value in parts)
+    # Classes of all Unicode take long to compile.
+    narrow = regex.replace(r"[\w", "[0-9A-Za-z_").replace(r"\w", "[0-9A-Za-z_]")
+    return [max(text.split("\n"), key=len), narrow.replace(r"\d", "[0-9]")]
+
+
+def _source(text: str, any_part: str = r".*\.") -> list[str]:
+    ending = r"(?!\w)" if re.search("[a-zA-Z0-9]$", text) else ""
+    return pattern(text.replace("*.", any_part) + ending)
+
+
+def _keeps_bytes(converter: Any) -> bool:
+    steps = [f"{type(it).__name__}{getattr(it, 'dim', '')}" for it in converter.operations]
+    is_numbered = all("*" in it for it in converter.source_patterns)
+    is_plain = not any("(" in it for it in converter.source_patterns)
+    is_split = any("*" in it for it in converter.source_patterns)
+    return steps in KEEPS_BYTES and is_plain and is_numbered == is_split == ("Merge" in steps[0])
+
+
+def name_for(model: Any) -> str | None:
+    """The name of the entry that has the conversions of this model itself."""
+    for key in type(model).__name__, model.config.model_type:
+        if key and conversion_mapping.get_checkpoint_conversion_mapping(key) is not None:
+            return f"@{key}"
+    return None
+
+
+def entry(name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {"renames": [], "joins": [], "converted": []}
+    for each in conversion_mapping.get_checkpoint_conversion_mapping(name.removeprefix("@")):
+        sources, targets = each.source_patterns, each.target_patterns
+        if type(each) in (loading.WeightRenaming, loading.PrefixChange):
+            longest_first = sorted(sources, key=len, reverse=True)
+            found["renames"].append([[_source(it) for it in longest_first], targets[0]])
+        elif isinstance(each, loading.WeightRenaming):
+            found["has_unknown_renames"] = True
+        elif _keeps_bytes(each):
+            stored = [_source(it, r"(\d+)\.") for it in sources]
+            found["joins"].append({"stored": stored, "loaded": [it.rstrip("$") for it in targets]})
+        else:
+            found["converted"] += [_source(it) for it in sources]
+    return found

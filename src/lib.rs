@@ -57,6 +57,8 @@ mod model;
 
 mod quantized;
 
+mod check;
+
 mod edit;
 
 mod plan;
@@ -92,10 +94,11 @@ pub mod oracles;
 #[cfg(test)]
 mod testing;
 
+pub use check::Allow;
 pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use cli::run as run_command_line;
-pub use edit::{Edit, NameFilter, Operand, Renaming};
+pub use edit::{Edit, LayerList, NameFilter, Operand, Renaming, Setting};
 pub use error::{Error, Result};
 pub use format::dtype::Dtype;
 pub use output::SaveOptions;

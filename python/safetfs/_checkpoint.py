@@ -3,8 +3,9 @@
 import copy
 import json
 import math
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from ._lazy_tensor import LazyTensor
 from ._mount import mount_plan
 from ._native import Lazy, Source
 from ._pickling import Picklable
-from ._sources import AnySource, StrPath, metadata_of, open_source, size_text, warn
+from ._sources import Allow, AnySource, StrPath, allowed, metadata_of, open_source, size_text, warn
 from ._state_dict import StateDict, state_dict_of
 
 Globs = str | Iterable[str]
+_Opener = Callable[[str, str | None, bool], Source]
 
 
 def _listed(*given: Globs) -> list[str]:
@@ -105,6 +107,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return metadata_of(self._source) or {}
 
     @property
+    def config(self) -> dict[str, Any]:
+        """A copy of `config.json`, or {} if it has none. A pipeline has one by component."""
+        configs = {name: json.loads(text) for name, text in self._source.configs()}
+        return dict(configs.get("", configs))
+
+    @property
     def nbytes(self) -> int:
         return self._source.nbytes
 
@@ -116,6 +124,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         for message in warnings:
             warn(message)
         return result
+
+    def _opened(self, other: "StrPath | Checkpoint", opener: _Opener = Source.to_blend) -> Source:
+        if isinstance(other, Checkpoint):
+            return other._source
+        return opener(os.fsdecode(other), self._variant, self._anonymous)
 
     def select(self, glob: Globs, *more: Globs) -> "Checkpoint":
         """Keeps the tensors that match any of the patterns, such as "layers.*.bias"."""
@@ -134,7 +147,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def cast(
         self, dtype: object, *, only: Globs | None = None, exclude: Globs = ()
     ) -> "Checkpoint":
-        """Casts the floats, except the scales of quantized weights, and updates `config.json`."""
+        """Casts the floats, and updates `config.json`. It leaves alone the scales of quantized
+        weights, and what the architecture keeps in F32 unless `only` matches that."""
         if (names := _name_filter(only, exclude)) is None:
             return self
         return self._edited({"cast": {"dtype": _frameworks.spelling(dtype), "filter": names}})
@@ -177,13 +191,40 @@ class Checkpoint(Mapping[str, LazyTensor]):
             raise ValueError(f"blend() has {len(several)} checkpoints and {len(given)} weights")
         if (names := _name_filter(only, exclude)) is None:
             return self
-        opened = [
-            each._source
-            if isinstance(each, Checkpoint)
-            else Source.to_blend(os.fsdecode(each), self._variant, self._anonymous)
-            for each in several
-        ]
+        opened = [self._opened(each) for each in several]
         return self._edited({"blend": [_operand(weight, names) for weight in given]}, opened)
+
+    def like(self, model: "StrPath | Checkpoint") -> "Checkpoint":
+        """Finds `model`'s tensors here, gives them its names and layout, and takes its config and
+        tokenizer."""
+        return self._edited({"like": _operand(None, {})}, [self._opened(model, Source.to_be_like)])
+
+    def take(
+        self, other: "StrPath | Checkpoint", *, only: Globs | None = None, exclude: Globs = ()
+    ) -> "Checkpoint":
+        """Adds the tensors that only `other` has. With `only`, it takes those that match instead,
+        in place of any that are here."""
+        if (names := _name_filter(only, exclude)) is None:
+            return self
+        return self._edited({"take": _operand(None, names)}, [self._opened(other)])
+
+    def layers(self, layers: str | Iterable[int], *, only: Globs | None = None) -> "Checkpoint":
+        """Keeps these layers in this order, as in "0-7,12-29", renumbers them, and updates the
+        config. `only` picks the stack, where a model has several."""
+        if not isinstance(layers, str):
+            layers = ",".join(str(operator.index(number)) for number in layers)
+        if (names := _name_filter(only, ())) is None:
+            return self
+        return self._edited({"layers": {"list": layers, "filter": names}})
+
+    def with_config(self, config: Mapping[str, Any]) -> "Checkpoint":
+        """Sets these keys of `config.json`, which can be dotted paths, and keeps the others. None
+        removes a key, or makes it null where a loader would otherwise take a default."""
+        settings = [
+            (key, "nothing" if value is None else {"json": json.dumps(value, allow_nan=False)})
+            for key, value in zip(_listed(list(config)), config.values(), strict=True)
+        ]
+        return self._edited({"set_config": settings})
 
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
@@ -198,30 +239,37 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return self._edited({"set_metadata": list(metadata.items())})
 
     def save(
-        self, out: StrPath, max_shard_size: int | str | None = None, *, force: bool = False
+        self,
+        out: StrPath,
+        max_shard_size: int | str | None = None,
+        *,
+        force: bool = False,
+        allow: Allow = (),
     ) -> None:
         """Writes it as `safetfs convert` does, in constant memory.
 
         Args:
             out: a .safetensors file, or a folder. It can be the source.
             max_shard_size: splits a folder into shards of at most this size, such as "5GB".
-            force: allows another file than the source to be replaced, and a cast that overflows
-                to replace the source.
+            force: allows another file than the source to be replaced.
+            allow: "mismatch" or "non-finite", to write such a result all the same.
         """
         size = size_text(max_shard_size)
-        for message in _native.save(self._source, os.fsdecode(out), size, force):
+        for message in _native.save(self._source, os.fsdecode(out), size, force, allowed(allow)):
             warn(message)
 
     def mount(
-        self, mount_point: StrPath | None = None, *, direct_io: bool = False
+        self, mount_point: StrPath | None = None, *, direct_io: bool = False, allow: Allow = ()
     ) -> AbstractContextManager[Path]:
         """Mounts it, read-only, for the length of a `with` block, and gives the mount's path."""
-        return mount_plan(self._source, mount_point, direct_io)
+        return mount_plan(self._source, mount_point, direct_io, allow)
 
-    def load(self, framework: str = "pt", device: object = "cpu") -> StateDict:
+    def load(
+        self, framework: str = "pt", device: object = "cpu", *, allow: Allow = ()
+    ) -> StateDict:
         """Reads every tensor into memory of its own."""
         adapter = _frameworks.get(framework, device)
-        return state_dict_of(adapter.load_all(self._source), adapter, self._source)
+        return state_dict_of(adapter.load_all(self._source, allowed(allow)), adapter, self._source)
 
     def __repr__(self) -> str:
         return f"<safetfs.Checkpoint: {self._source.describe()}>"

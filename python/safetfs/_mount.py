@@ -12,7 +12,7 @@ from typing import Any
 
 from ._errors import SafetensorError
 from ._native import Source, accept_commit, save_plan
-from ._sources import StrPath, paths_of, warn
+from ._sources import Allow, StrPath, allowed, paths_of, warn
 
 
 def _run(*words: StrPath, passed: Sequence[int] = ()) -> dict[str, Any]:
@@ -29,6 +29,10 @@ def _run(*words: StrPath, passed: Sequence[int] = ()) -> dict[str, Any]:
         raise SafetensorError(done.stderr.strip().removeprefix("error: "))
     report: dict[str, Any] = json.loads(done.stdout)
     return report
+
+
+def _allow_options(allow: Allow) -> list[str]:
+    return [f"--allow={word}" for word in allowed(allow)]
 
 
 def _has_exited(pid: int) -> bool:
@@ -66,6 +70,7 @@ def mount(
     direct_io: bool = False,
     variant: str | None = None,
     anonymous: bool = False,
+    allow: Allow = (),
 ) -> Iterator[Path]:
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
 
@@ -80,6 +85,7 @@ def mount(
     switches["--no-resume"] = output is not None and not resume
     options = [switch for switch, is_on in switches.items() if is_on]
     options += [] if max_shard_size is None else [f"--max-shard-size={max_shard_size}"]
+    options += _allow_options(allow)
     if source is not None:
         options += ["--anonymous"] if anonymous else []
         options += [] if variant is None else [f"--variant={variant}"]
@@ -105,7 +111,7 @@ def mount(
 
 
 def mount_plan(
-    source: Source, mount_point: StrPath | None, direct_io: bool
+    source: Source, mount_point: StrPath | None, direct_io: bool, allow: Allow
 ) -> AbstractContextManager[Path]:
     """Mounts an edited checkpoint. Its plan can hold secrets, so it is handed over in memory."""
 
@@ -116,7 +122,7 @@ def mount_plan(
             plan.write(save_plan(source, None, keeps_secrets=True))
             plan.flush()
             words = ["--plan", f"/dev/fd/{plan.fileno()}", *(["--direct-io"] if direct_io else [])]
-            return _run("mount", *words, root, passed=[plan.fileno()])
+            return _run("mount", *words, *_allow_options(allow), root, passed=[plan.fileno()])
 
     return _mounted(start, mount_point, None)
 

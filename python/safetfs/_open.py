@@ -6,7 +6,6 @@ from typing import IO, Any, Self
 from . import _frameworks
 from ._errors import SafetensorError
 from ._frameworks.base import Framework
-from ._indexing import select
 from ._native import Lazy, Source
 from ._sources import AnySource, metadata_of, open_source
 
@@ -26,7 +25,7 @@ class Slice:
         return self._tensor.dtype
 
     def __getitem__(self, index: Any) -> Any:
-        return self._framework.load([select(self._tensor, index)])[0]
+        return self._framework.load([self._framework.select(self._tensor, index)])[0]
 
     def __repr__(self) -> str:
         return f"<safetfs.Slice {self.get_dtype()} {self.get_shape()}>"

@@ -5,13 +5,15 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, Any, TypeAlias
 
 from ._errors import CheckpointWarning
 from ._native import Source
 
 StrPath: TypeAlias = str | os.PathLike[str]
+#: "mismatch", "non-finite", or both.
+Allow: TypeAlias = str | Iterable[str]
 AnySource: TypeAlias = StrPath | Sequence[StrPath] | IO[bytes] | IO[str]
 
 
@@ -50,6 +52,10 @@ def from_bytes(data: bytes) -> Source:
 def metadata_of(source: Source) -> dict[str, str] | None:
     pairs = source.metadata()
     return None if pairs is None else dict(pairs)
+
+
+def allowed(allow: Allow) -> list[str]:
+    return [allow] if isinstance(allow, str) else list(allow)
 
 
 def size_text(size: int | str | None) -> str | None:

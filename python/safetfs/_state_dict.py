@@ -3,6 +3,7 @@
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from itertools import islice, starmap
 from math import inf
 from typing import Any
@@ -10,9 +11,8 @@ from typing import Any
 from . import _frameworks
 from ._errors import SafetensorError
 from ._frameworks.base import Framework
-from ._indexing import select
 from ._native import Lazy, Source
-from ._sources import AnySource, metadata_of, open_source, warn
+from ._sources import Allow, AnySource, allowed, metadata_of, open_source
 
 #: How much is read ahead of a transform, which may well drop or shrink what it is given.
 _BATCH_BYTES = 256 << 20
@@ -72,10 +72,6 @@ def _put(tensors: dict[str, Any], name: str, tensor: Any, giver: str) -> None:
     tensors[name] = tensor
 
 
-def _is_changed(tensor: Lazy, dtype: object) -> bool:
-    return tensor.cast(_frameworks.spelling(dtype)).dtype != tensor.dtype
-
-
 def load_state_dict(
     paths: AnySource,
     framework: str = "pt",
@@ -87,6 +83,7 @@ def load_state_dict(
     *,
     variant: str | None = None,
     anonymous: bool = False,
+    allow: Allow = (),
 ) -> StateDict:
     """Reads a checkpoint, or a list of shards, into memory of its own.
 
@@ -95,31 +92,33 @@ def load_state_dict(
     Args:
         rename: gives a tensor's new name, or None to skip it unread.
         slices: gives an index from a name and a shape, or None for the whole. Only that is read.
-        dtype: casts F64, F32, F16 and BF16 tensors to one of those, as they are read.
+        dtype: casts the floats as `Checkpoint.cast` does, as they are read.
         transform: gives any number of (name, tensor) pairs for each tensor.
         variant: which of a folder's weights to take, such as "fp16".
         anonymous: for a remote source, send no credentials and look for none.
+        allow: "mismatch" or "non-finite", to load such a result all the same.
     """
     adapter = _frameworks.get(framework, device, "pread")
     source = open_source(paths, variant, anonymous).past_mounts()
-    wanted: dict[str, Lazy] = {}
-    scales, rounded = set(() if dtype is None else source.names_of_scales()), []
+    skipped = [name for name in source.unreadable() if rename and rename(name) is None]
+    # Nothing here has been edited, so only the casts below can overflow.
+    with closing(source.check_load(allowed(allow), skipped)) as permit:
+        may_overflow = permit.non_finite
+    spelling = "" if dtype is None else _frameworks.spelling(dtype)
+    to_cast = set(source.cast_targets(spelling) if spelling else ())
+    wanted: dict[str, str] = {}
     for stored_name in source.names():
         name = rename(stored_name) if rename else stored_name
         if name is not None:
-            _put(wanted, name, source.tensor(stored_name), "rename")
-            if stored_name in scales:
-                rounded.append(stored_name)
-    if rounded and any(_is_changed(source.tensor(name), dtype) for name in rounded):
-        warn(
-            f"dtype= also casts the scales of quantized weights, such as {rounded[0]!r}; "
-            "Checkpoint.cast() leaves them alone, and Checkpoint.dequantize() applies them"
-        )
+            _put(wanted, name, stored_name, "rename")
 
-    def narrowed(name: str, tensor: Lazy) -> tuple[str, Lazy]:
+    def narrowed(name: str, stored_name: str) -> tuple[str, Lazy]:
+        tensor = source.tensor(stored_name)
         if slices and (index := slices(name, tuple(tensor.shape))) is not None:
-            tensor = select(tensor, index)
-        return name, tensor if dtype is None else tensor.cast(_frameworks.spelling(dtype))
+            tensor = adapter.select(tensor, index)
+        if stored_name in to_cast:
+            tensor = tensor.cast(spelling, None if may_overflow else stored_name)
+        return name, tensor
 
     result: dict[str, Any] = {}
     # A batch at a time, since a large mask reads its tensor as soon as it is applied.

@@ -4,12 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::Location;
 use crate::tensor::content::{self, ContentRef};
-use crate::text::{NameList, some_of};
+use crate::text::some_of;
+
+/// The file name of a model's config.
+pub(crate) const CONFIG: &str = "config.json";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Companions {
@@ -17,23 +20,27 @@ pub(crate) struct Companions {
     pub are_listed: bool,
     /// The files and folders, each folder before its contents.
     pub entries: Vec<Companion>,
-    /// Weights other than the checkpoint's own, which are not companions.
+    /// Other copies of the model and a trainer's state, which are not companions.
     pub other_weights: Vec<String>,
     /// What else in the folder is no part of the model: a trainer's logs and checkpoints, and links
     /// to folders outside.
     pub unrelated: Vec<String>,
+    /// The files that have checksums of the weights as the source stores them.
+    pub checksums: Vec<String>,
+    /// The source's companions, if `--like` has put those of another model in their place.
+    pub replaced: Option<Vec<String>>,
     /// The companions that the user has removed. A change in place removes no others.
     pub removed: HashSet<PathBuf>,
     /// The companions that an edit has left out because they would mislead a loader.
     pub superseded: Vec<PathBuf>,
-    /// Files beside the weights that edits have made outdated, and could not update.
-    pub outdated: Vec<PathBuf>,
     /// Files beside the weights that have to change or go, or a loader would get a wrong model.
     pub must_change: Vec<PathBuf>,
     /// What edits have made of the configs that they could not change. Later edits read these.
     pub unwritten: HashMap<PathBuf, Config>,
-    /// Warnings about files that could not be listed.
-    pub warnings: Vec<String>,
+    /// Whether the last edit has only changed a config.
+    pub is_config_the_last_edit: bool,
+    /// Why some files could not be listed.
+    pub unlisted: Vec<Error>,
 }
 
 impl Companions {
@@ -44,25 +51,18 @@ impl Companions {
 
     /// Warnings about the source folder's files that an output folder will lack.
     pub fn omissions(&self) -> impl Iterator<Item = String> {
-        let names = Some(&self.other_weights).filter(|names| !names.is_empty()).map(|n| some_of(n));
-        let weights = names
-            .map(|names| format!("other weights in the source's folder are left out: {names}"));
-        let unrelated = (!self.unrelated.is_empty()).then(|| {
-            let names = some_of(&self.unrelated);
-            format!("training logs, checkpoints and links to folders outside are left out: {names}")
-        });
-        self.warnings.iter().cloned().chain(weights).chain(unrelated)
+        let all = [
+            ("other weights in the source's folder are", &self.other_weights[..]),
+            ("training logs, checkpoints and links to folders outside are", &self.unrelated),
+            ("checksums of the source's weights are", &self.checksums),
+            ("the source's own companions are", self.replaced.as_deref().unwrap_or_default()),
+        ];
+        let found = all.into_iter().filter(|(_, names)| !names.is_empty());
+        found.map(|(what, names)| format!("{what} left out: {}", some_of(names)))
     }
 
-    /// A warning about companions that no longer describe the output's weights. A single-file
-    /// output cannot hold edited companions, so those count too.
-    pub fn outdated_warning(&self, is_one_file: bool) -> Option<String> {
-        let changed = self.entries.iter().filter(|it| it.location.is_none()).map(|it| &it.relative);
-        let paths = self.outdated.iter().chain(changed.filter(|_| is_one_file));
-        let names: NameList = paths.map(|path| path.to_string_lossy()).collect();
-        (!names.is_empty()).then(|| {
-            format!("{names} beside the weights was left as it is, and no longer describes them")
-        })
+    pub fn get(&self, relative: &Path) -> Option<&Companion> {
+        self.entries.iter().find(|each| each.relative == relative)
     }
 }
 
@@ -80,6 +80,12 @@ pub(crate) struct Companion {
 }
 
 impl Companion {
+    /// A file that an edit has made.
+    pub fn made(relative: PathBuf, content: ContentRef) -> Self {
+        let modified = SystemTime::now();
+        Self { relative, location: None, content: Some(Ok(content)), modified, mode: None }
+    }
+
     pub fn is_adapter_config(&self) -> bool {
         self.relative.ends_with(ADAPTER_CONFIG)
     }

@@ -1,14 +1,11 @@
 //! What edits have done to a checkpoint since it was opened.
 
+use crate::tensor::overflow::{Overflow, Permit};
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Checkpoint;
 use crate::storage::BlobRef;
-use crate::text::NameList;
-
-pub(crate) const AVOID_OVERFLOW: &str = "choose a dtype with more range, such as bf16, or leave those tensors out of the edit; \
-     `safetfs check --values` finds infinity and NaN in what you mix in";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct History {
@@ -39,32 +36,25 @@ pub(super) struct Lineage {
     pub homes: Vec<Option<usize>>,
 }
 
-/// The names of the tensors that edits round, each with a flag that is set once a finite value that
-/// was read has become infinite. Each edit has a list of its own, which later edits share.
+/// The tensors that edits round. Each edit has a list of its own, which later edits share.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Overflows(Vec<Arc<Vec<Watched>>>);
-
-type Watched = (String, Arc<AtomicBool>);
+pub(crate) struct Overflows(Vec<Arc<Vec<Arc<Overflow>>>>);
 
 impl Overflows {
-    /// A new flag for the tensor of this name.
-    pub fn watch(&mut self, name: &str) -> Arc<AtomicBool> {
+    /// Adds the tensor of this name.
+    pub fn watch(&mut self, name: &str) -> Arc<Overflow> {
         let mut own = self.0.pop_if(|list| Arc::strong_count(list) == 1).unwrap_or_default();
-        let flag = Arc::make_mut(&mut own).push_mut((name.to_owned(), Arc::default())).1.clone();
+        let overflow = Arc::make_mut(&mut own).push_mut(Overflow::of(name)).clone();
         self.0.push(own);
-        flag
+        overflow
     }
 
-    /// The tensors in which an edit has so far turned a finite value into an infinity.
-    pub fn so_far(&self) -> Option<NameList> {
-        let all = self.0.iter().flat_map(|list| &**list);
-        let names: NameList =
-            all.filter(|(_, flag)| flag.load(Relaxed)).map(|(name, _)| name).collect();
-        (!names.is_empty()).then_some(names)
+    pub fn add(&mut self, other: &Self) {
+        let known: HashSet<_> = self.0.iter().map(Arc::as_ptr).collect();
+        self.0.extend(other.0.iter().filter(|list| !known.contains(&Arc::as_ptr(list))).cloned());
     }
 
-    pub fn warning(&self) -> Option<String> {
-        let names = self.so_far()?;
-        Some(format!("finite values became infinite in {names}: {AVOID_OVERFLOW}"))
+    pub fn permit(&self) -> Permit {
+        self.0.iter().flat_map(|list| &**list).cloned().collect()
     }
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::companions::CONFIG;
 use crate::format::family::safetensors_name;
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
@@ -56,6 +57,8 @@ pub(crate) struct Component {
     /// In the order of their tensors.
     pub files: Vec<WeightsFile>,
     pub index: Option<Index>,
+    /// What its files are called in a new folder, if not as in the source.
+    pub new_name: Option<WeightsName>,
     /// The metadata of its files, merged.
     pub metadata: Option<Arc<Metadata>>,
 }
@@ -106,14 +109,22 @@ impl Component {
         [self.name.clone(), file_name].iter().collect()
     }
 
+    pub fn config_path(&self) -> PathBuf {
+        self.path(CONFIG.into())
+    }
+
     /// The file name of the index, if the model's config requires it.
     pub fn required_index(&self) -> Option<String> {
-        let index = self.index.as_ref().filter(|index| index.is_required)?;
+        let index =
+            self.index.as_ref().filter(|index| index.is_required && self.new_name.is_none())?;
         Some(index.blob.location().name().into_owned())
     }
 
     /// The stem and variant that the component's files are named with.
     pub fn naming(&self) -> WeightsName {
+        if let Some(name) = &self.new_name {
+            return name.clone();
+        }
         let of_files = || {
             let mut names = self.files.iter().map(|file| {
                 let name = file.blob.location().name();

@@ -5,15 +5,15 @@ mod history;
 mod layout;
 mod origin;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-pub(crate) use self::companions::{Companion, Companions};
+pub(crate) use self::companions::{CONFIG, Companion, Companions};
 use self::history::Lineage;
-pub(crate) use self::history::{AVOID_OVERFLOW, History};
+pub(crate) use self::history::{History, Overflows};
 pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
 pub(crate) use self::origin::{Origin, PickledValues, StoredIn};
 use crate::error::{Error, Result};
@@ -36,7 +36,8 @@ pub struct Checkpoint {
     pub(crate) history: History,
 }
 
-/// The tensors that cannot be read, each with the reason, such as "sparse".
+/// The tensors that cannot be read, each with the reason, such as "sparse". An index that lists a
+/// tensor that no shard has puts it here too.
 pub(crate) type Unsupported = IndexMap<String, String>;
 
 /// A tensor of a checkpoint that is made from another.
@@ -123,6 +124,13 @@ impl Checkpoint {
     pub(crate) fn name_when_opened<'a>(&'a self, name: &'a str) -> &'a str {
         let position = self.tensors.get_index_of(name).and_then(|now| self.predecessor_of(now));
         position.and_then(|old| self.opened().tensors.get_index(old)).map_or(name, |(old, _)| old)
+    }
+
+    /// The tensors that stand in for those that were opened, by their old names.
+    pub(crate) fn successors(&self) -> HashMap<&str, (&str, &Tensor)> {
+        let old_name = |position| self.opened().tensors.get_index(self.predecessor_of(position)?);
+        let all = self.tensors().enumerate();
+        all.filter_map(|(position, new)| Some((old_name(position)?.0.as_str(), new))).collect()
     }
 
     /// The files that its tensors come from: its own, then those that edits have mixed in.

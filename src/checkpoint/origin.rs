@@ -1,6 +1,11 @@
 //! Where a checkpoint came from. Edits leave this as it is.
 
+use crate::error::{Error, Result};
+use crate::format::config::Config;
+use crate::format::shard_index::ShardName;
+use parking_lot::Mutex;
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::layout::{Component, Layout};
@@ -20,7 +25,14 @@ pub(crate) struct Origin {
     pub pickled: Vec<PickledValues>,
     /// The types of its metadata values, from a format that has more than strings.
     pub value_types: Arc<HashMap<String, ValueType>>,
+    /// Why its files are only a part of a model, though they open.
+    pub incomplete: Option<Error>,
+    pub known_configs: Arc<KnownConfigs>,
 }
+
+/// The configs that are not read again, by their paths: remote ones, and those that a mount has
+/// pinned.
+pub(crate) type KnownConfigs = Mutex<HashMap<PathBuf, Result<Option<Config>>>>;
 
 /// What holds a checkpoint's tensors.
 #[derive(Clone, Debug)]
@@ -56,6 +68,8 @@ impl Origin {
             as_safetensors: None,
             pickled: Vec::new(),
             value_types: Arc::default(),
+            incomplete: None,
+            known_configs: Arc::default(),
         }
     }
 
@@ -77,6 +91,14 @@ impl Origin {
             StoredIn::Shards { index, .. } => index.as_ref(),
             StoredIn::Nowhere | StoredIn::File(_) | StoredIn::RawFiles { .. } => None,
         }
+    }
+
+    /// Whether only some shards of a set were given.
+    pub fn lacks_shards(&self) -> bool {
+        let files = self.files();
+        let total =
+            |file: &BlobRef| Some(ShardName::parse(&file.location().name())?.total as usize);
+        self.folder.is_none() && files.iter().filter_map(total).any(|total| total > files.len())
     }
 
     pub fn is_sharded(&self) -> bool {

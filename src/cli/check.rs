@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
+use crate::check;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::format::names;
@@ -16,7 +17,7 @@ use crate::storage::{Location, folder_of};
 use crate::tensor::checked::{Slices, verify};
 use crate::text::{Printable, counted, in_units, shown};
 
-/// Check that a checkpoint conforms to the format; exit 1 if it does not
+/// Check that a checkpoint conforms to the format and agrees with its config; exit 1 if not
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(required = true, value_name = "SOURCE")]
@@ -36,6 +37,9 @@ impl Arguments {
         let opened = Checkpoint::open_with(&self.sources, &self.opening.parse());
         let mut warnings = opened.as_ref().map_or(&[][..], Checkpoint::warnings).to_vec();
         let conforms = warnings.is_empty();
+        let disagreements = opened.as_ref().map_or(Ok(Vec::new()), check::disagreements);
+        let disagreements = disagreements.unwrap_or_else(|error| vec![error]);
+        warnings.extend(disagreements.iter().map(ToString::to_string));
         warnings.extend(opened.as_ref().ok().and_then(interruption));
         for warning in warnings.iter().filter(|_| !self.json) {
             output::warn(warning);
@@ -59,6 +63,9 @@ impl Arguments {
             let (checkpoint, found) = checked?;
             let verdict = match found.len() {
                 0 if ok => "ok".to_owned(),
+                0 if !disagreements.is_empty() => {
+                    "readable, but its config does not fit it".to_owned()
+                }
                 0 if conforms => "readable, but a commit was interrupted".to_owned(),
                 0 => "readable, but other loaders may refuse it".to_owned(),
                 count => format!("NaN or infinity in {count} of"),

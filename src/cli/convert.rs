@@ -88,7 +88,8 @@ impl Arguments {
 
     fn convert(&self) -> Result<(Report, Option<Done>)> {
         let edits = self.edits.parse()?;
-        let mut conversion = Conversion::new(&self.output, &self.writing.options())?;
+        let mut conversion =
+            Conversion::new(&self.output, &self.writing.options(self.edits.allow()?))?;
         let opening = self.opening.parse();
         let opened =
             conversion.open(&self.sources, &opening, &edits, self.dry_run, &output::warn)?;

@@ -6,23 +6,34 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::opening::OpenArguments;
 use super::output;
+use crate::check::Allow;
 use crate::edit::options::{self, Flag, Given, OPTIONS};
 use crate::edit::{Edit, Edits};
 use crate::error::Result;
 use crate::fs::Tree;
 
-/// Each option that was given, with its values. clap's derive would lose their order.
 #[derive(Default)]
-pub(super) struct EditOptions(Vec<Given>);
+pub(super) struct EditOptions {
+    /// Each option that was given, with its values. clap's derive would lose their order.
+    given: Vec<Given>,
+    allowed: Vec<String>,
+}
+
+const ALLOW: &str = "allow";
+const HEADING: &str = "Edits, applied in the order written";
 
 impl Args for EditOptions {
     fn augment_args(command: Command) -> Command {
-        command.args(OPTIONS.iter().map(|&(flag, name, values, help)| {
-            let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
-            let option = option.value_names(values).num_args(values.len());
-            let option = option.allow_hyphen_values(flag == Flag::Weight);
-            option.help_heading("Edits, applied in the order written")
-        }))
+        let allow = Arg::new(ALLOW).long(ALLOW).value_name("WHAT").action(ArgAction::Append);
+        let help = "Go on despite a `mismatch` that would load wrongly, or values that become `non-finite`";
+        command.arg(allow.value_delimiter(',').help(help)).args(OPTIONS.iter().map(
+            |&(flag, name, values, help)| {
+                let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
+                let option = option.value_names(values).num_args(values.len());
+                let option = option.allow_hyphen_values(flag == Flag::Weight);
+                option.help_heading(HEADING)
+            },
+        ))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -39,7 +50,8 @@ impl FromArgMatches for EditOptions {
             given.extend(places.zip(occurrences.map(|values| (flag, values.cloned().collect()))));
         }
         given.sort_by_key(|(place, _)| *place);
-        Ok(Self(given.into_iter().map(|(_, option)| option).collect()))
+        let allowed = matches.get_many(ALLOW).into_iter().flatten().cloned().collect();
+        Ok(Self { given: given.into_iter().map(|(_, option)| option).collect(), allowed })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -49,13 +61,29 @@ impl FromArgMatches for EditOptions {
 
 impl EditOptions {
     pub fn parse(&self) -> Result<Vec<Edit>> {
-        options::parse(&self.0)
+        options::parse(&self.given)
+    }
+
+    pub fn allow(&self) -> Result<Allow> {
+        Allow::parse(&self.allowed)
+    }
+
+    /// Removes the options of one kind, and gives their values.
+    pub fn take(&mut self, wanted: Flag) -> Vec<String> {
+        self.given
+            .extract_if(.., |(flag, _)| *flag == wanted)
+            .flat_map(|(_, values)| values)
+            .collect()
     }
 
     /// The tree of the edited source, with no mount.
     pub fn tree(&self, source: &Path, opening: &OpenArguments) -> Result<Tree> {
         let edits = self.parse()?;
         let source = opening.open(&[source])?.with_companions(&[])?;
-        Ok(Tree::new(&Edits::open(&edits, &opening.parse()).apply(source, &output::warn)?, None))
+        Ok(Tree::new(
+            &Edits::open(&edits, &opening.parse()).apply(source, &output::warn)?,
+            None,
+            self.allow()?,
+        ))
     }
 }

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use super::Exit;
 use super::edits::EditOptions;
 use super::opening::OpenArguments;
+use crate::check::Allow;
 use crate::error::Result;
 use crate::format::size::parse_size;
 use crate::output::SaveOptions;
@@ -71,8 +72,8 @@ pub(super) struct Writing {
 }
 
 impl Writing {
-    pub fn options(&self) -> SaveOptions {
-        SaveOptions { max_shard_size: self.max_shard_size, force: self.force }
+    pub fn options(&self, allow: Allow) -> SaveOptions {
+        SaveOptions { max_shard_size: self.max_shard_size, force: self.force, allow }
     }
 }
 
@@ -129,6 +130,7 @@ impl Serving {
             output,
             max_shard_size,
             force,
+            allow: edits.allow()?,
             left_changes: LeftChanges { discard, no_resume },
             ..Options::default()
         };

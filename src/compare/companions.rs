@@ -1,35 +1,164 @@
-//! Warnings about what a tensor comparison does not cover: companion files and other weights.
+//! How the companions of two folders differ.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use crate::checkpoint::{Checkpoint, Companion};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::checkpoint::{CONFIG, Checkpoint, Companion};
 use crate::error::Result;
+use crate::format::json;
+use crate::source::is_weights;
+use crate::storage::name_of;
 use crate::text::{NameList, some_of};
 
-pub(crate) fn warnings(old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
-    let mut warnings = Vec::new();
-    if old.origin.folder.is_some() && new.origin.folder.is_some() {
-        let old = files_of(old);
-        let new = files_of(new);
-        let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-        let differ = paths.into_iter().filter(|&path| {
-            let both = old.get(path).zip(new.get(path));
-            !both.is_some_and(|(old, new)| have_same_bytes(old, new).unwrap_or(false))
-        });
-        let differ: NameList = differ.map(|path| path.to_string_lossy()).collect();
-        if !differ.is_empty() {
-            warnings.push(format!("companion files differ, or cannot be read: {differ}"));
+/// The configs that decide what a model computes. They are compared by key.
+const CONFIGS: [&str; 3] = [CONFIG, "generation_config.json", "adapter_config.json"];
+/// The keys that only say how a config came to be.
+const BOOKKEEPING: &[&str] = &[
+    "_attn_implementation_autoset",
+    "_commit_hash",
+    "_diffusers_version",
+    "_from_model_config",
+    "_name_or_path",
+    "base_model_name_or_path",
+    "peft_version",
+    "transformers_version",
+    "unsloth_version",
+];
+const TEMPLATE: &str = "chat_template";
+
+/// A key's two values. `None` if a side lacks it.
+#[derive(Serialize)]
+pub(crate) struct Setting {
+    pub old: Option<Value>,
+    pub new: Option<Value>,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct Differences {
+    /// By file, and then by dotted key. The chat templates are under `chat_template`, by name.
+    pub configs: BTreeMap<String, BTreeMap<String, Setting>>,
+    /// The companions with weights that differ, or that only one side has.
+    pub companion_weights: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Differences {
+    /// Only two folders have companions to compare.
+    pub fn of(old: &Checkpoint, new: &Checkpoint) -> Result<Self> {
+        let mut found = Self::default();
+        if old.companions.are_listed && new.companions.are_listed {
+            found.add_files(old, new)?;
+            found.add_settings(TEMPLATE, [templates(old)?, templates(new)?]);
+        }
+        for side in [old, new].into_iter().filter(|side| !side.companions.other_weights.is_empty())
+        {
+            let names = some_of(&side.companions.other_weights);
+            let folder = side.origin.folder.iter();
+            found.warnings.extend(
+                folder.map(|at| format!("other weights in {at} were not compared: {names}")),
+            );
+        }
+        found.warnings.dedup();
+        Ok(found)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.configs.is_empty() && self.companion_weights.is_empty()
+    }
+
+    fn add_files(&mut self, old: &Checkpoint, new: &Checkpoint) -> Result<()> {
+        let files = [old, new].map(files_of);
+        let mut others = NameList::default();
+        for &path in files[0].keys().chain(files[1].keys()).collect::<BTreeSet<_>>() {
+            let both = files[0].get(path).zip(files[1].get(path));
+            let is_same = both.map_or(Ok(false), |(old, new)| have_same_bytes(old, new));
+            let name = name_of(path);
+            let label = path.to_string_lossy();
+            match is_same {
+                Ok(true) => {}
+                _ if is_weights(&name) => {
+                    is_same.map(|_| self.companion_weights.push(label.into()))?;
+                }
+                _ if CONFIGS.contains(&&*name)
+                    && let (Ok(old), Ok(new)) = (keys_of(old, path), keys_of(new, path)) =>
+                {
+                    self.add_settings(&label, [old, new]);
+                }
+                _ if name.starts_with(TEMPLATE) => {}
+                _ => others.push(&label),
+            }
+        }
+        if !others.is_empty() {
+            self.warnings.push(format!("companion files differ, or cannot be read: {others}"));
+        }
+        Ok(())
+    }
+
+    fn add_settings(&mut self, file: &str, [old, new]: [Map<String, Value>; 2]) {
+        let is_same = |key: &&String| match (old.get(*key), new.get(*key)) {
+            (Some(Value::Number(old)), Some(Value::Number(new))) => old.as_f64() == new.as_f64(),
+            (old, new) => old == new,
+        };
+        for key in old.keys().chain(new.keys()).filter(|key| !is_same(key)) {
+            let setting = Setting { old: old.get(key).cloned(), new: new.get(key).cloned() };
+            self.configs.entry(file.to_owned()).or_default().insert(key.clone(), setting);
         }
     }
-    for side in [old, new].into_iter().filter(|side| !side.companions.other_weights.is_empty()) {
-        let names = some_of(&side.companions.other_weights);
-        let folder = side.origin.folder.iter();
-        warnings
-            .extend(folder.map(|at| format!("other weights in {at} were not compared: {names}")));
+}
+
+/// A config's values by their dotted keys.
+fn keys_of(checkpoint: &Checkpoint, path: &Path) -> Result<Map<String, Value>> {
+    let config =
+        checkpoint.companions.get(path).map(|_| checkpoint.config(path)).transpose()?.flatten();
+    let mut waiting = Vec::from_iter(config.map(|it| (String::new(), it.to_value())));
+    let mut values = Map::new();
+    while let Some((prefix, Value::Object(members))) = waiting.pop() {
+        for (key, mut value) in
+            members.into_iter().filter(|(key, _)| !BOOKKEEPING.contains(&&**key))
+        {
+            let key = prefix.clone() + if key == "torch_dtype" { "dtype" } else { &key };
+            // PEFT saves a set, in any order.
+            if let Some(modules) = value.as_array_mut().filter(|_| key == "target_modules") {
+                modules.sort_by_key(Value::to_string);
+            }
+            if value.is_object() {
+                waiting.push((key + ".", value));
+            } else {
+                values.insert(key, value);
+            }
+        }
     }
-    warnings.dedup();
-    warnings
+    Ok(values)
+}
+
+/// The chat templates by name, from whichever files a tokenizer would take them.
+fn templates(checkpoint: &Checkpoint) -> Result<Map<String, Value>> {
+    let mut found = Map::new();
+    for (path, file) in files_of(checkpoint) {
+        let name = match path.to_str().and_then(|path| path.strip_suffix(".jinja")) {
+            Some(TEMPLATE) => Some("default"),
+            stem => stem.and_then(|stem| stem.strip_prefix("additional_chat_templates/")),
+        };
+        if let (Some(name), Ok(Some(content))) = (name, file.reopen()) {
+            let text = content.read_json(|bytes| Ok(json::decode(bytes)?.replace("\r\n", "\n")));
+            found.insert(name.to_owned(), text.map_err(|it| it.about(path.display()))?.into());
+        }
+    }
+    for file in ["chat_template.json", "tokenizer_config.json"] {
+        let config = checkpoint.config(Path::new(file)).ok().flatten().filter(|_| found.is_empty());
+        match config.and_then(|config| config.get(TEMPLATE).ok()?) {
+            Some(Value::Array(named)) => {
+                let pair =
+                    |it: &Value| Some((it["name"].as_str()?.to_owned(), it["template"].clone()));
+                found.extend(named.iter().filter_map(pair));
+            }
+            template => found.extend(template.map(|it| ("default".to_owned(), it))),
+        }
+    }
+    Ok(found)
 }
 
 fn files_of(checkpoint: &Checkpoint) -> BTreeMap<&Path, &Companion> {

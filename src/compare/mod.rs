@@ -1,6 +1,7 @@
 //! Comparing two checkpoints: which tensors pair up, and how their values differ.
 
 pub(crate) mod companions;
+mod matching;
 pub(crate) mod renames;
 pub(crate) mod report;
 pub(crate) mod summary;

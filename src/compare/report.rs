@@ -1,11 +1,13 @@
-//! Pairing the tensors of two checkpoints, and saying how each pair differs.
+//! Saying how two checkpoints differ.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::renames::{self, Unpaired};
+use super::companions::Differences;
+use super::matching::{self, Match, Matches};
+use super::renames::{self};
 use super::summary::{Measured, Summary};
 use super::values::{self, Difference, Tolerance};
 use crate::checkpoint::Checkpoint;
@@ -21,8 +23,8 @@ pub(crate) struct Pair<'a> {
     /// The name in the old checkpoint, if the tensor was renamed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub old_name: Option<&'a str>,
-    pub old: &'a Spec,
-    pub new: &'a Spec,
+    pub old: Spec,
+    pub new: Spec,
     /// The largest absolute difference. This and the next two fields are `None` if the values
     /// cannot be compared.
     pub max_abs_diff: Option<f64>,
@@ -66,7 +68,8 @@ pub(crate) struct Report<'a> {
     pub summary: Summary<'a>,
     /// How many pairs `--top` has left out.
     pub omitted: usize,
-    pub warnings: Vec<String>,
+    #[serde(flatten)]
+    pub companions: Differences,
     /// Every renamed tensor, changed or not, from old name to new.
     #[serde(skip)]
     pub new_names: IndexMap<&'a str, &'a str>,
@@ -82,30 +85,6 @@ pub(crate) enum Order {
     Cosine,
 }
 
-/// A tensor's old and new names.
-struct Match<'a> {
-    old: &'a str,
-    new: &'a str,
-    /// Whether it is a match only if their bytes turn out to be the same.
-    is_guess: bool,
-}
-
-fn only_in<'a>(one: &'a Checkpoint, other: &Checkpoint) -> Unpaired<'a> {
-    let all = one.in_natural_order().into_iter();
-    all.filter(|(name, _)| !other.tensors.contains_key(*name)).collect()
-}
-
-/// Maps old names to new, if one prefix change accounts for most tensors. `kept` counts the tensors
-/// that have the same name on both sides.
-fn moved_by_prefix<'a>(
-    removed: &Unpaired<'a>,
-    added: &Unpaired<'a>,
-    kept: usize,
-) -> IndexMap<&'a str, &'a str> {
-    let half = kept.midpoint(removed.len().min(added.len()));
-    renames::by_prefix(removed, added, half.max(1)).into_iter().collect()
-}
-
 impl<'a> Report<'a> {
     pub fn of(
         old: &'a Checkpoint,
@@ -114,15 +93,19 @@ impl<'a> Report<'a> {
         tolerance: Option<Tolerance>,
         progress: Progress<'_>,
     ) -> Result<Self> {
-        let mut report = Self::default();
-        let matches = report.match_names(old, new, filter, progress)?;
-        let tensors = |each: &Match<'_>| (&old.tensors[each.old], &new.tensors[each.new]);
-        let comparable = matches.iter().map(tensors).filter(|(a, b)| values::are_comparable(a, b));
+        let mut report = Self { companions: Differences::of(old, new)?, ..Self::default() };
+        let Matches { all: matches, only_old, only_new } =
+            matching::of(old, new, filter, progress)?;
+        (report.removed, report.added) = (only_old, only_new);
+        let comparable = matches
+            .iter()
+            .map(|it| (&it.before, &it.after))
+            .filter(|(a, b)| values::are_comparable(a, b));
         let mut differences =
             values::all(&comparable.collect::<Vec<_>>(), tolerance, progress)?.into_iter();
         let mut measured = Vec::new();
         for each in &matches {
-            let (a, b) = tensors(each);
+            let (a, b) = (&each.before, &each.after);
             let difference = values::are_comparable(a, b).then(|| differences.next()).flatten();
             if each.is_guess && difference.is_some_and(|difference| difference.exists) {
                 continue;
@@ -134,10 +117,7 @@ impl<'a> Report<'a> {
                 });
             let values = difference.filter(|_| a.dtype().has_values());
             measured.push(Measured { name: each.new, is_changed, values });
-            report.add(
-                each,
-                is_changed.then(|| Pair::new(each, [&a.spec, &b.spec], values, tolerance)),
-            );
+            report.add(each, is_changed.then(|| Pair::new(each, values, tolerance)));
         }
         report.summary = Summary::of(&measured);
         report.fold_prefixes();
@@ -150,45 +130,9 @@ impl<'a> Report<'a> {
         report.same = report.unchanged == matches.len()
             && report.added.is_empty()
             && report.removed.is_empty()
-            && report.metadata.is_empty();
+            && report.metadata.is_empty()
+            && report.companions.is_empty();
         Ok(report)
-    }
-
-    /// Pairs the tensors by name, then by prefix change, then by content, and lists them in that
-    /// order.
-    fn match_names(
-        &mut self,
-        old: &'a Checkpoint,
-        new: &'a Checkpoint,
-        filter: &NameFilter,
-        progress: Progress<'_>,
-    ) -> Result<Vec<Match<'a>>> {
-        let mut removed = only_in(old, new);
-        let mut added = only_in(new, old);
-        let both = old.in_natural_order().into_iter().map(|(name, _)| name);
-        let mut both: Vec<_> = both.filter(|name| !removed.contains_key(name)).collect();
-        // A filter may match either name of a renamed tensor, so pair by prefix before filtering.
-        let mut moved = moved_by_prefix(&removed, &added, both.len());
-        let old_names: HashMap<_, _> = moved.iter().map(|(&old, &new)| (new, old)).collect();
-        removed.retain(|old, _| filter.includes_any(&[old, moved.get(old).unwrap_or(old)]));
-        added.retain(|new, _| filter.includes_any(&[old_names.get(new).unwrap_or(new), new]));
-        both.retain(|name| filter.includes(name));
-        moved.retain(|old, _| removed.contains_key(old));
-        if moved.is_empty() {
-            moved = moved_by_prefix(&removed, &added, both.len());
-        }
-        (self.removed, self.added) =
-            (removed.keys().copied().collect(), added.keys().copied().collect());
-        let sure = both.into_iter().map(|name| (name, name)).chain(moved.clone());
-        let mut matches: Vec<_> =
-            sure.map(|(old, new)| Match { old, new, is_guess: false }).collect();
-        removed.retain(|name, _| !moved.contains_key(name));
-        let taken: HashSet<_> = moved.into_values().collect();
-        added.retain(|name, _| !taken.contains(name));
-        let mut guesses = renames::by_content(&removed, &added, progress)?;
-        guesses.sort_by_key(|(old, _)| removed.get_index_of(old));
-        matches.extend(guesses.into_iter().map(|(old, new)| Match { old, new, is_guess: true }));
-        Ok(matches)
     }
 
     /// Records one match. `pair` is `None` if the two tensors are equal.
@@ -241,17 +185,12 @@ impl<'a> Report<'a> {
 }
 
 impl<'a> Pair<'a> {
-    fn new(
-        names: &Match<'a>,
-        [old, new]: [&'a Spec; 2],
-        values: Option<Difference>,
-        tolerance: Option<Tolerance>,
-    ) -> Self {
+    fn new(names: &Match<'a>, values: Option<Difference>, tolerance: Option<Tolerance>) -> Self {
         Self {
             name: names.new,
             old_name: Some(names.old).filter(|&old| old != names.new),
-            old,
-            new,
+            old: names.before.spec.clone(),
+            new: names.after.spec.clone(),
             max_abs_diff: values.map(|found| found.largest),
             relative_l2: values.map(|found| found.norms.relative_l2()),
             cosine: values.map(|found| found.norms.cosine()),

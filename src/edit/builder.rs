@@ -1,9 +1,9 @@
 //! Making the result of an edit. The edit says which tensors replace which, and the builder sees to
 //! the rest: names that clash, lineage, ties, tensors that cannot be read, and overflow.
 
+use crate::tensor::overflow::Overflow;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use indexmap::map::{Entry, IndexMap};
 
@@ -11,10 +11,10 @@ use super::findings::Findings;
 use crate::checkpoint::{Checkpoint, History};
 use crate::error::Error;
 use crate::format::layout;
-use crate::format::metadata::Metadata;
-use crate::model::ties;
+use crate::format::metadata::{BY_TENSOR, Metadata};
+use crate::model::{Ties, ties};
 use crate::tensor::Tensor;
-use crate::text::{NameList, quoted};
+use crate::text::quoted;
 
 /// Builds an edited checkpoint from its base. Input names refer to the base's tensors, unsupported
 /// tensors or tied names.
@@ -66,6 +66,25 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Replaces the tensor called `name` by what `make` gives. If a tied copy of it has been
+    /// replaced, it takes that result instead, so that the two are still known to be one.
+    pub fn compute(
+        &mut self,
+        name: &str,
+        ties: &Ties<'_>,
+        make: impl FnOnce(Arc<Overflow>) -> Tensor,
+    ) {
+        let old = &self.base.tensors[name];
+        let mut copies = ties.get(name).into_iter().flat_map(|tie| &tie.stored);
+        let made = copies.find_map(|copy| {
+            let (position, _, tensor) = self.base.tensors.get_full(copy)?;
+            let Fate::Changed(new) = &self.fates[position] else { return None };
+            tensor.is_same_as(old).then(|| new.clone())
+        });
+        let tensor = made.unwrap_or_else(|| make(self.overflow(name)));
+        self.set(name, tensor);
+    }
+
     pub fn rename(&mut self, name: &str, new: String) {
         match self.base.tensors.get_index_of(name) {
             Some(position) => self.fates[position] = Fate::Renamed(new),
@@ -80,14 +99,15 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The flag to set when computing the tensor of this new name makes a finite value infinite.
-    pub fn overflow_flag(&mut self, name: &str) -> Arc<AtomicBool> {
+    /// What to tell if computing the tensor of this new name makes a finite value infinite.
+    pub fn overflow(&mut self, name: &str) -> Arc<Overflow> {
         self.history.overflows.watch(name)
     }
 
     /// Notes that the result depends on the files of `operand`, and passes on its warnings.
     pub fn mix_in(&mut self, operand: &Checkpoint, findings: &mut Findings) {
         findings.warnings.extend(operand.warnings.iter().cloned());
+        self.history.overflows.add(&operand.history.overflows);
         let config = operand.companions.entries.iter().filter(|each| each.is_adapter_config());
         let config = config.filter_map(|each| each.content.clone()?.ok());
         let contents = operand.tensors.values().map(|tensor| tensor.content.clone()).chain(config);
@@ -111,7 +131,7 @@ impl<'a> Builder<'a> {
             Some((new.to_owned(), what.clone()))
         });
         let unsupported = Arc::new(unsupported.collect());
-        let metadata = self.metadata_with_ties(&mut names, findings);
+        let metadata = self.metadata_with_ties(&mut names);
 
         let Self { base, fates, added, history, .. } = self;
         let mut tensors = IndexMap::with_capacity(base.tensors.len());
@@ -157,6 +177,10 @@ impl<'a> Builder<'a> {
             built.metadata = (!metadata.is_empty()).then(|| metadata.into());
         }
         built.history = history.with_lineage_of(built.history);
+        if built.companions.is_config_the_last_edit {
+            Arc::make_mut(&mut built.companions).is_config_the_last_edit = false;
+        }
+        forget_stale_list(&mut built);
         built
     }
 
@@ -172,31 +196,34 @@ impl<'a> Builder<'a> {
 
     /// The metadata with its ties renamed along with their tensors; `None` if that changes nothing.
     /// A removed tensor's ties go too, or they would attach to the next tensor of that name.
-    fn metadata_with_ties(&self, names: &mut Names, findings: &mut Findings) -> Option<Metadata> {
-        ties::of(self.base).next()?;
+    fn metadata_with_ties(&self, names: &mut Names) -> Option<Metadata> {
+        ties::in_metadata(self.base).next()?;
         let mut metadata = Metadata::default();
         let mut keys = Names::default();
-        let mut orphans = NameList::default();
         for (key, value) in self.base.metadata() {
-            let is_tie = ties::is_tie(self.base, (key, value));
+            let is_tie = ties::is_in_metadata(self.base, (key, value));
             match [key, value].map(|text| if is_tie { self.new_name(text) } else { Some(text) }) {
-                [Some(new_key), Some(value)] => {
+                // A tied name that has taken over the values is a tie no longer.
+                [Some(new_key), Some(value)] if !is_tie || new_key != value => {
                     if !is_tie || names.give(new_key, key) {
                         keys.give(new_key, key);
                     }
                     metadata.insert(new_key, value);
                 }
-                [Some(tied), None] => orphans.push(tied),
-                [None, _] => {}
+                _ => {}
             }
         }
         names.clashes.append(&mut keys.clashes);
-        if !orphans.is_empty() {
-            findings.warnings.push(format!(
-                "the metadata ties {orphans} to tensors that are left out, so their values go too"
-            ));
-        }
         (self.base.metadata.as_deref() != Some(&metadata)).then_some(metadata)
+    }
+}
+
+/// Removes the list of tensors that `torch.distributed.checkpoint` keeps in the metadata, once it
+/// lacks some. Without it, torch takes each tensor to be whole.
+fn forget_stale_list(built: &mut Checkpoint) {
+    if built.origin.incomplete.is_none() && !built.names_missing_from_list().is_empty() {
+        let kept = built.metadata.as_ref().map(|all| all.filtered(|key| key != BY_TENSOR));
+        built.metadata = kept.map(Arc::new);
     }
 }
 

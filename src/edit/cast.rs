@@ -11,7 +11,8 @@ use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
-use crate::quantized::Scales;
+use crate::model::{Model, Part, Ties};
+use crate::quantized::{Scales, unscaled_fp8};
 use crate::text::quoted;
 
 /// Parses a dtype that floats can be cast to. It can also be spelt as in a file's variant, `fp16`.
@@ -27,6 +28,32 @@ pub(super) fn deserialize_dtype<'de, D: Deserializer<'de>>(from: D) -> Result<Dt
     float_dtype(&String::deserialize(from)?).map_err(|error| de::Error::custom(error.report()))
 }
 
+/// The names of the tensors that a cast changes. It leaves alone the parts of quantized weights,
+/// and the tensors that the architecture keeps in F32 unless the filter asks for them.
+pub(crate) fn targets<'a>(
+    model: &Model<'a>,
+    dtype: Dtype,
+    filter: &NameFilter,
+) -> Result<Vec<&'a str>> {
+    let base = model.checkpoint;
+    let scales = Scales::of(base);
+    let unscaled = unscaled_fp8(base, &scales);
+    let ties = Ties::of(model);
+    let stays_f32 = |name| {
+        let keeps = |(part, own): (&Part<'_>, _)| part.architecture.keeps_f32(own, dtype);
+        filter.only.is_empty() && model.part_of(name).is_some_and(keeps)
+    };
+    let mut found = Vec::new();
+    for (name, tensor) in base.tensors() {
+        let is_plain = tensor.is_changed_by_cast(dtype) && !scales.include(name);
+        let is_kept = tensor.dtype().is_castable() && stays_f32(name);
+        if (is_plain || unscaled.contains(name)) && !is_kept && filter.includes_tied(name, &ties)? {
+            found.push(name);
+        }
+    }
+    Ok(found)
+}
+
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
     dtype: Dtype,
@@ -34,16 +61,42 @@ pub(super) fn apply(
     findings: &mut Findings,
 ) -> Result<Arc<Checkpoint>> {
     float_dtype(dtype.name())?;
-    findings.mistakes.extend(filter.mistakes(&base.names()));
-    let scales = Scales::of(base);
+    let model = Model::of(base)?;
+    let ties = Ties::of(&model);
+    let mistakes = filter.mistakes(&base.names().chain(ties.aliases()));
+    let targets = targets(&model, dtype, filter)?;
+    if targets.is_empty() && mistakes.is_empty() {
+        findings.warnings.push(why_nothing_changes(base, dtype, filter));
+    }
+    findings.mistakes.extend(mistakes);
     let mut builder = Builder::new(base);
-    for (name, tensor) in base.tensors() {
-        if tensor.is_changed_by_cast(dtype) && filter.includes(name) && !scales.include(name) {
-            let overflow = builder.overflow_flag(name);
-            builder.set(name, tensor.cast_watched(dtype, Some(overflow)).edited());
-        }
+    for name in targets {
+        builder.compute(name, &ties, |overflow| {
+            base.tensors[name].cast(dtype, Some(overflow)).edited()
+        });
     }
     let mut cast = builder.finish(findings);
-    config::set_dtype(&mut cast, dtype, &mut findings.warnings);
+    config::set_dtype(&mut cast, dtype)?;
     Ok(cast.into())
+}
+
+fn why_nothing_changes(base: &Checkpoint, dtype: Dtype, filter: &NameFilter) -> String {
+    let scales = Scales::of(base);
+    let picked: Vec<_> = base.tensors().filter(|(name, _)| filter.includes(name)).collect();
+    let other_floats = picked.iter().filter(|(_, it)| it.is_changed_by_cast(dtype));
+    let reason = if picked.iter().any(|(name, it)| scales.is_quantized(name, it.dtype())) {
+        "its other tensors are quantized weights and their scales, which --dequantize converts"
+            .into()
+    } else if other_floats.count() > 0 {
+        "the architecture keeps its other floats in F32; name them with --only to cast them".into()
+    } else if !picked.iter().any(|(_, it)| it.dtype() == dtype) {
+        "it has no floats to cast".into()
+    } else if filter.except.is_empty() {
+        format!("its floats are {dtype} already")
+    } else {
+        format!(
+            "its floats are {dtype} already, and --except leaves the others as they are; to widen those, add --cast f32 --only GLOB"
+        )
+    };
+    format!("the cast to {dtype} changes nothing: {reason}")
 }

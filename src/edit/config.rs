@@ -1,7 +1,9 @@
 //! Keeping `config.json` true to the weights.
 
+use crate::checkpoint::Companion;
+use crate::model::{Part, is_described_by_config};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::Result;
@@ -13,58 +15,40 @@ use crate::tensor::content;
 /// The key of a model's dtype, and its older name.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
 
-/// Applies `change` to a component's `config.json`. A config that is not among the companions, or
-/// is shared with other weights, is only marked as outdated.
-pub(super) fn change(
-    checkpoint: &mut Checkpoint,
-    component: &Component,
-    change: impl FnOnce(&mut Config),
-) -> Result<()> {
-    let path = component.path("config.json".into());
-    let entries = &checkpoint.companions.entries;
-    // A config describes the plain weights, and not a variant that stands beside them.
-    let is_shared =
-        !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some();
-    let place = entries.iter().position(|each| each.relative == path).filter(|_| !is_shared);
-    let changed = checkpoint.config(&path).map(|old| {
-        let mut new = old.clone()?;
-        change(&mut new);
-        Some(new).filter(|new| Some(new) != old.as_ref())
-    });
-    let Some(place) = place else {
-        if let Ok(Some(new)) = changed {
-            let companions = Arc::make_mut(&mut checkpoint.companions);
-            companions.outdated.push(path.clone());
-            companions.unwritten.insert(path, new);
-        }
-        return Ok(());
-    };
-    if let Some(new) = changed? {
-        let companion = &mut Arc::make_mut(&mut checkpoint.companions).entries[place];
-        (companion.location, companion.modified) = (None, SystemTime::now());
-        companion.content = Some(Ok(content::bytes(new.text())));
-    }
-    Ok(())
+/// Whether the config describes other weights too: the plain ones that stand beside a variant.
+fn is_shared(checkpoint: &Checkpoint, component: &Component) -> bool {
+    !checkpoint.companions.other_weights.is_empty() && component.naming().variant.is_some()
 }
 
-/// Applies a config change without which a loader would get a wrong model, and marks the file as
-/// one that must change.
-pub(super) fn require(
+/// Applies `update` to a component's `config.json`, if it has one. The file is then one that must
+/// change. A config that is not among the companions, or is shared, changes only for later edits.
+pub(super) fn change(
     checkpoint: &mut Checkpoint,
     component: &Component,
     update: impl FnOnce(&mut Config),
 ) -> Result<()> {
-    let mut is_changed = false;
-    change(checkpoint, component, |config| {
-        let before = config.clone();
-        update(config);
-        is_changed = *config != before;
-    })?;
-    if is_changed {
-        let path = component.path("config.json".into());
-        Arc::make_mut(&mut checkpoint.companions).must_change.push(path);
+    let Some(old) = checkpoint.config(&component.config_path())? else { return Ok(()) };
+    let mut new = old.clone();
+    update(&mut new);
+    if new != old {
+        store(checkpoint, component, new);
     }
     Ok(())
+}
+
+/// Makes `config` the component's, whether or not it had one.
+pub(super) fn store(checkpoint: &mut Checkpoint, component: &Component, config: Config) {
+    let path = component.config_path();
+    let is_shared = is_shared(checkpoint, component);
+    let companions = Arc::make_mut(&mut checkpoint.companions);
+    companions.must_change.push(path.clone());
+    match companions.entries.iter_mut().find(|each| each.relative == path).filter(|_| !is_shared) {
+        Some(old) => {
+            *old =
+                Companion { mode: old.mode, ..Companion::made(path, content::bytes(config.text())) }
+        }
+        None => drop(companions.unwritten.insert(path, config)),
+    }
 }
 
 /// Changes the dtype wherever `config`, or one inside it, names a float type.
@@ -92,30 +76,32 @@ pub(super) fn put_dtype(config: &mut Config, dtype: Dtype) {
 }
 
 /// Sets `dtype` in the config of each component in which most float values now have it.
-pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype, warnings: &mut Vec<String>) {
-    // No output would have a remote config that is not listed, and no edit reads its dtype.
-    let is_remote = checkpoint.origin.files().iter().any(|file| file.location().is_remote());
-    if is_remote && !checkpoint.companions.are_listed {
-        return;
-    }
-    for component in &checkpoint.origin.layout.clone().components {
-        if is_mostly(checkpoint, component, dtype)
-            && let Err(error) = change(checkpoint, component, |config| replace_dtype(config, dtype))
+pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype) -> Result<()> {
+    let layout = checkpoint.origin.layout.clone();
+    for component in &layout.components {
+        let has_own_config = checkpoint.companions.get(&component.config_path()).is_some()
+            || (is_described_by_config(checkpoint, component)
+                && component.naming().variant.is_none());
+        if has_own_config
+            && !is_shared(checkpoint, component)
+            && !Part::of(checkpoint, component)?.config.is_null()
+            && main_dtype(checkpoint, component) == Some(dtype)
         {
-            warnings.push(format!("the config keeps its old dtype: {error}"));
+            change(checkpoint, component, |config| replace_dtype(config, dtype))?;
         }
     }
+    Ok(())
 }
 
-fn is_mostly(checkpoint: &Checkpoint, component: &Component, dtype: Dtype) -> bool {
+/// The dtype that most of a component's float values have.
+pub(super) fn main_dtype(checkpoint: &Checkpoint, component: &Component) -> Option<Dtype> {
     let prefix = component.prefix();
-    let mut same = 0_u128;
-    let mut other = 0;
+    let mut counts = BTreeMap::<_, u128>::new();
     for (name, tensor) in checkpoint.tensors() {
         if tensor.dtype().is_castable() && name.starts_with(&prefix) {
-            let count = if tensor.dtype() == dtype { &mut same } else { &mut other };
-            *count += u128::from(tensor.elements());
+            *counts.entry(tensor.dtype()).or_default() += u128::from(tensor.elements());
         }
     }
-    same > other
+    let total: u128 = counts.values().sum();
+    counts.into_iter().find(|(_, count)| 2 * count > total).map(|(dtype, _)| dtype)
 }

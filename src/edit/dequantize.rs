@@ -10,7 +10,7 @@ use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
-use crate::model::layers::INNER_CONFIGS;
+use crate::model::conv1d::INNER_CONFIGS;
 use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
 
 /// Whether a checkpoint has anything to dequantize, or something that looks quantized and is
@@ -48,13 +48,13 @@ pub(super) fn apply(
         if survey.consumed.contains(name) {
             builder.remove(name);
         } else if let Some(plain) = survey.weights.get(name) {
-            let overflow = builder.overflow_flag(&plain.name);
+            let overflow = builder.overflow(&plain.name);
             let values = plain.values.clone().rounded(dtype, Some(overflow));
             let values = if plain.is_transposed { values.matrix_transposed() } else { values };
             builder.replace(&[name], vec![(plain.name.clone(), values.edited())]);
         } else if tensor.dtype().is_block() {
-            let overflow = builder.overflow_flag(name);
-            builder.set(name, tensor.cast_watched(dtype, Some(overflow)).edited());
+            let overflow = builder.overflow(name);
+            builder.set(name, tensor.cast(dtype, Some(overflow)).edited());
         }
     }
     builder.used_settings(survey.settings);
@@ -66,7 +66,7 @@ pub(super) fn apply(
         }
     }
     if !base.block_tensors().is_empty() {
-        config::set_dtype(&mut plain, dtype, &mut findings.warnings);
+        config::set_dtype(&mut plain, dtype)?;
     }
     metadata::remove_keys(&mut plain, |key| key == METADATA_KEY);
     Ok(plain.into())
@@ -81,7 +81,7 @@ fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dty
             }
         }
     };
-    config::require(plain, component, |config| {
+    config::change(plain, component, |config| {
         remove(config);
         for key in INNER_CONFIGS {
             config.change_inner(key, remove);

@@ -6,24 +6,26 @@ use indexmap::IndexSet;
 
 use super::builder::Builder;
 use super::findings::Findings;
+use super::glob::Glob;
 use crate::checkpoint::Checkpoint;
-use crate::error::Error;
-use crate::text::{nearest, quoted};
+use crate::error::Result;
 
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
     values: &[(String, Option<String>)],
     findings: &mut Findings,
-) -> Arc<Checkpoint> {
+) -> Result<Arc<Checkpoint>> {
     let mut metadata = base.metadata.as_deref().cloned().unwrap_or_default();
     for (key, value) in values {
         match value {
             Some(value) => drop(metadata.insert(key, value)),
             None if metadata.get(key).is_some() => metadata = metadata.filtered(|it| it != key),
-            None => findings.mistakes.push(
-                Error::not_found(format!("the metadata has no key {}", quoted(key)))
-                    .with_nearest(&nearest(key, metadata.iter().map(|(key, _)| key))),
-            ),
+            None => {
+                let glob = Glob::new(key)?;
+                let keys: Vec<_> = metadata.iter().map(|(key, _)| key).collect();
+                findings.mistakes.extend(glob.check("metadata key", keys.into_iter()).err());
+                metadata = metadata.filtered(|it| !glob.matches(it));
+            }
         }
     }
     let mut edited = Builder::new(base).finish(findings);
@@ -31,7 +33,7 @@ pub(super) fn apply(
     let keys = base.history.keys_set.iter().chain(values.iter().map(|(key, _)| key));
     edited.history.keys_set =
         Arc::new(keys.collect::<IndexSet<_>>().into_iter().cloned().collect());
-    edited.into()
+    Ok(edited.into())
 }
 
 /// Removes the keys that `is_removed` picks, if there are any.

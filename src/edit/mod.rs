@@ -1,6 +1,7 @@
 //! Edits. Each is a plain value that maps a checkpoint, companions included, to another, and reads
 //! no weights.
 
+mod assign;
 mod blend;
 mod builder;
 mod cast;
@@ -8,27 +9,35 @@ mod config;
 mod dequantize;
 mod filter;
 mod findings;
+mod glob;
+mod layers;
+mod like;
 mod lora;
 mod metadata;
 mod operand;
 pub(crate) mod options;
+mod paired;
 mod rename;
 mod select;
 mod sequence;
+mod set_config;
+mod take;
+mod untie;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::builder::Builder;
-pub(crate) use self::cast::float_dtype;
+pub(crate) use self::cast::{float_dtype, targets as cast_targets};
 pub(crate) use self::dequantize::is_quantized;
 pub use self::filter::NameFilter;
 pub(crate) use self::findings::Findings;
+pub use self::layers::LayerList;
 pub use self::operand::Operand;
 pub(crate) use self::operand::{Input, Role};
 pub use self::rename::Renaming;
 pub(crate) use self::sequence::Edits;
+pub use self::set_config::Setting;
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::format::dtype::Dtype;
@@ -46,7 +55,8 @@ pub enum Edit {
     Select(NameFilter),
     /// Replaces every match of a regular expression in each name.
     Rename(Renaming),
-    /// Casts the floats, except the scales of quantized weights, and updates the config.
+    /// Casts the floats, except the scales of quantized weights and the tensors that the
+    /// architecture keeps in F32, and updates the config.
     Cast {
         /// BF16, F16, F32 or F64.
         #[serde(deserialize_with = "cast::deserialize_dtype")]
@@ -58,9 +68,24 @@ pub enum Edit {
     Dequantize(#[serde(deserialize_with = "cast::deserialize_dtype")] Dtype),
     /// Merges a LoRA adapter into the weights that it names.
     Lora(Operand),
-    /// Gives (1 − Σw) · this + Σ w · other, by name. With no weights, that is the plain mean.
+    /// Gives (1 − Σw) · this + Σ w · other. With no weights, that is the plain mean.
     Blend(Vec<Operand>),
-    /// Sets metadata keys. The value `None` removes one.
+    /// Gives the tensors the names and layout that they have in another model, and takes its
+    /// companions. The operand's weight and filter are not used.
+    Like(Operand),
+    /// Adds the tensors that only the operand has. If its filter has patterns to include, it takes
+    /// those that match, in place of any that are here.
+    Take(Operand),
+    /// Keeps these layers in this order, renumbers them, and updates the config.
+    Layers {
+        /// The layers to keep.
+        list: LayerList,
+        /// Picks the stack, where a model has several.
+        filter: NameFilter,
+    },
+    /// Changes keys of `config.json`, each of which can be a dotted path.
+    SetConfig(Vec<(String, Setting)>),
+    /// Sets metadata keys. The value `None` removes the keys that match a pattern.
     SetMetadata(Vec<(String, Option<String>)>),
     /// Adds or replaces the tensors of these names, which are its inputs. Only Python has any.
     #[doc(hidden)]
@@ -72,6 +97,8 @@ impl Edit {
     fn operands(&self) -> Vec<(&Operand, Role)> {
         match self {
             Self::Lora(adapter) => vec![(adapter, Role::Adapter)],
+            Self::Like(model) => vec![(model, Role::Model)],
+            Self::Take(other) => vec![(other, Role::Blend)],
             Self::Blend(others) => others.iter().map(|other| (other, Role::Blend)).collect(),
             _ => Vec::new(),
         }
@@ -99,7 +126,7 @@ impl Edit {
             inputs.get(number).ok_or_else(|| Error::invalid("an edit lacks one of its inputs"))
         };
         Ok(match self {
-            Self::Select(filter) => select::apply(base, filter, findings),
+            Self::Select(filter) => select::apply(base, filter, findings)?,
             Self::Rename(renaming) => renaming.apply(base, findings)?,
             Self::Cast { dtype, filter } => cast::apply(base, *dtype, filter, findings)?,
             Self::Dequantize(dtype) => dequantize::apply(base, *dtype, findings)?,
@@ -108,13 +135,15 @@ impl Edit {
                 let opened = others.iter().zip(0..).map(|(other, n)| other.opened_as(input(n)?));
                 blend::apply(base, &opened.collect::<Result<Vec<_>, _>>()?, findings)?
             }
-            Self::SetMetadata(values) => metadata::apply(base, values, findings),
+            Self::SetMetadata(values) => metadata::apply(base, values, findings)?,
+            Self::Like(model) => like::apply(base, &model.opened_as(input(0)?)?, findings)?,
+            Self::Take(other) => take::apply(base, &other.opened_as(input(0)?)?, findings)?,
+            Self::Layers { list, filter } => layers::apply(base, list, filter, findings)?,
+            Self::SetConfig(settings) => set_config::apply(base, settings, findings)?,
             Self::Assign(names) => {
-                let mut builder = Builder::new(base);
-                for (number, name) in names.iter().enumerate() {
-                    builder.set(name, input(number)?.tensor()?.clone());
-                }
-                builder.finish(findings).into()
+                let tensors =
+                    names.iter().zip(0..).map(|(name, n)| Ok((&**name, input(n)?.tensor()?)));
+                assign::apply(base, &tensors.collect::<Result<_, Error>>()?, findings)?
             }
         })
     }

@@ -34,8 +34,10 @@ pub(crate) enum Role {
     /// A checkpoint to read or edit.
     Base,
     Adapter,
-    /// A checkpoint to blend with.
+    /// A checkpoint to blend with, or to take tensors from.
     Blend,
+    /// A model to be like, with its companions.
+    Model,
 }
 
 /// An operand once it is open, or a tensor to assign.
@@ -83,6 +85,9 @@ impl Role {
         match (self, sources) {
             (Self::Adapter, [source]) => Checkpoint::open_adapter(source.as_ref(), &opening.remote),
             (Self::Blend, [source]) => Checkpoint::open_to_blend(source.as_ref(), opening),
+            (Self::Model, [source]) => {
+                Checkpoint::open_to_blend(source.as_ref(), opening)?.with_companions(&[])
+            }
             _ => Checkpoint::open_with(sources, opening),
         }
     }

@@ -1,7 +1,9 @@
 //! Converting between edits and command-line options.
 
 use super::blend::check_weights;
-use super::filter::Glob;
+use super::glob::Glob;
+use super::layers::LayerList;
+use super::set_config::{Setting, check_json};
 use super::{Edit, NameFilter, Operand, Renaming, float_dtype};
 use crate::error::{Error, Result};
 use crate::storage;
@@ -16,9 +18,14 @@ pub(crate) enum Flag {
     Dequantize,
     Lora,
     Blend,
+    Like,
+    Take,
+    Layers,
     Weight,
     Only,
     Except,
+    SetConfig,
+    UnsetConfig,
     SetMetadata,
     UnsetMetadata,
 }
@@ -33,11 +40,16 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Dequantize, "dequantize", &["DTYPE"], "Replace quantized weights by plain ones in bf16, f16, f32 or f64"),
     (Flag::Lora, "lora", &["ADAPTER"], "Merge a LoRA adapter into the weights that it names"),
     (Flag::Blend, "blend", &["OTHER"], "Average with another checkpoint; several in a row make one blend"),
+    (Flag::Like, "like", &["MODEL"], "Give the tensors MODEL's names and layout, and take its config and tokenizer"),
+    (Flag::Take, "take", &["OTHER"], "Add the tensors that only OTHER has; with --only, take those that match"),
+    (Flag::Layers, "layers", &["LIST"], "Keep these layers in this order, as in 0-7,12-29, and update the config"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
-    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora or --blend before it to the tensors that match"),
-    (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of the --cast, --lora or --blend before it"),
+    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora, --blend, --take or --layers before it to the tensors that match"),
+    (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of that edit"),
+    (Flag::SetConfig, "set-config", &["KEY=JSON"], "Add or change a value of config.json; KEY can be a dotted path"),
+    (Flag::UnsetConfig, "unset-config", &["KEY"], "Remove a key of config.json"),
     (Flag::SetMetadata, "set-metadata", &["KEY=VALUE"], "Add or change a metadata value"),
-    (Flag::UnsetMetadata, "unset-metadata", &["KEY"], "Remove a metadata key"),
+    (Flag::UnsetMetadata, "unset-metadata", &["GLOB"], "Remove the metadata keys that match"),
 ];
 
 /// An option that was given, with as many values as it takes.
@@ -91,25 +103,43 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
             Edit::Blend(others)
         }
         Flag::SetMetadata => {
-            let (key, value) = values[0].split_once('=').ok_or_else(|| {
-                Error::usage(format!("{} has no equals sign", quoted(&values[0])))
-                    .with_hint("write --set-metadata KEY=VALUE")
-            })?;
-            Edit::SetMetadata(vec![(key.to_owned(), Some(value.to_owned()))])
+            let (key, value) = assignment(&values[0], "--set-metadata KEY=VALUE")?;
+            Edit::SetMetadata(vec![(key, Some(value))])
         }
+        Flag::Like => Edit::Like(operand_of(first)?),
+        Flag::Take => Edit::Take(operand_of(first)?),
+        Flag::Layers => Edit::Layers {
+            list: LayerList::new(&values[0])?,
+            filter: filter_of(first, Flag::Only, Flag::Except)?,
+        },
+        Flag::SetConfig => {
+            let (key, value) = assignment(&values[0], "--set-config KEY=JSON")?;
+            check_json(&value)?;
+            Edit::SetConfig(vec![(key, Setting::Json(value))])
+        }
+        Flag::UnsetConfig => Edit::SetConfig(vec![(values[0].clone(), Setting::Unset)]),
         Flag::UnsetMetadata => Edit::SetMetadata(vec![(values[0].clone(), None)]),
         Flag::Weight | Flag::Only | Flag::Except => return Err(misplaced(*flag)),
     })
 }
 
+fn assignment(text: &str, usage: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').ok_or_else(|| {
+        Error::usage(format!("{} has no equals sign", quoted(text)))
+            .with_hint(format!("write {usage}"))
+    })?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
 fn check_qualifiers(qualified: &[Given]) -> Result<()> {
     let edit = qualified[0].0;
-    let has_operand = matches!(edit, Flag::Lora | Flag::Blend);
+    let has_weight = matches!(edit, Flag::Lora | Flag::Blend);
+    let has_filter = has_weight || matches!(edit, Flag::Cast | Flag::Take | Flag::Layers);
     let count = |flag| values_of(qualified, flag).len();
-    if count(Flag::Weight) > usize::from(has_operand) {
+    if count(Flag::Weight) > usize::from(has_weight) {
         return Err(misplaced(Flag::Weight));
     }
-    if count(Flag::Only) + count(Flag::Except) > 0 && !has_operand && edit != Flag::Cast {
+    if count(Flag::Only) + count(Flag::Except) > 0 && !has_filter {
         return Err(misplaced(Flag::Only));
     }
     Ok(())
@@ -120,7 +150,7 @@ fn misplaced(qualifier: Flag) -> Error {
         return Error::usage("each --weight must come after a --lora or --blend of its own")
             .with_hint("write --lora ADAPTER --weight 0.5");
     }
-    Error::usage("--only and --except must come straight after a --cast, --lora or --blend")
+    Error::usage("--only and --except must come straight after a --cast, --lora, --blend, --take or --layers")
         .with_hint("to keep or remove tensors, use --select or --drop")
 }
 
@@ -180,6 +210,20 @@ fn options_of(edit: &Edit) -> Vec<Given> {
         Edit::Dequantize(dtype) => vec![(Flag::Dequantize, vec![dtype.name().to_lowercase()])],
         Edit::Lora(adapter) => of_operand(Flag::Lora, adapter),
         Edit::Blend(others) => others.iter().flat_map(|it| of_operand(Flag::Blend, it)).collect(),
+        Edit::Like(model) => of_operand(Flag::Like, model),
+        Edit::Take(other) => of_operand(Flag::Take, other),
+        Edit::Layers { list, filter } => [
+            vec![(Flag::Layers, vec![list.clone().into()])],
+            of_filter(filter, Flag::Only, Flag::Except),
+        ]
+        .concat(),
+        Edit::SetConfig(settings) => {
+            let option = |(key, setting): &(String, Setting)| match setting {
+                Setting::Json(value) => (Flag::SetConfig, vec![format!("{key}={value}")]),
+                Setting::Unset | Setting::Nothing => (Flag::UnsetConfig, vec![key.clone()]),
+            };
+            settings.iter().map(option).collect()
+        }
         Edit::SetMetadata(values) => {
             let option = |(key, value): &(String, Option<String>)| match value {
                 Some(value) => (Flag::SetMetadata, vec![format!("{key}={value}")]),
@@ -196,7 +240,7 @@ pub(crate) fn to_store(edits: &[Edit]) -> Vec<Edit> {
     let mut edits = edits.to_vec();
     for edit in &mut edits {
         let operands = match edit {
-            Edit::Lora(adapter) => std::slice::from_mut(adapter),
+            Edit::Lora(only) | Edit::Like(only) | Edit::Take(only) => std::slice::from_mut(only),
             Edit::Blend(others) => others,
             _ => continue,
         };

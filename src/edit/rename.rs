@@ -95,7 +95,12 @@ impl Renaming {
             builder.rename(name, new);
         }
         let is_renamed = |name: &str| matches!(self.renamed(name), Ok(Some(new)) if new != name);
-        findings.warnings.extend(ties::pipeline_warning(base, is_renamed));
+        for (tied, stored) in ties::in_components(base) {
+            // The check of the result sees a tie whose tensor has gone, and cannot see this.
+            if is_renamed(&tied) && !is_renamed(&stored) && base.tensors.contains_key(&stored) {
+                return Err(ties::cannot_update(&tied));
+            }
+        }
         Ok(builder.finish(findings).into())
     }
 
@@ -121,7 +126,7 @@ impl Renaming {
     fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Vec<(&'a str, String)>> {
         let mut new_names = Vec::new();
         let names = checkpoint.names().chain(checkpoint.unsupported.keys().map(String::as_str));
-        for name in names.chain(ties::of(checkpoint).map(|(tied, _)| tied)) {
+        for name in names.chain(ties::in_metadata(checkpoint).map(|(tied, _)| tied)) {
             new_names.extend(self.renamed(name)?.map(|new| (name, new)));
         }
         if new_names.is_empty() {

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::json;
 use crate::error::{Defect, Result};
@@ -21,6 +22,20 @@ struct Member {
     /// The member's range in the text, from after the preceding brace or comma to its value's end.
     whole: Range<usize>,
     value: Range<usize>,
+}
+
+/// The value at a dotted `path`, unless it is missing. A key may itself have dots.
+pub(crate) fn value_at<'a>(config: &'a Value, path: &str) -> Option<&'a Value> {
+    config.get(path).or_else(|| {
+        let (key, rest) = path.split_once('.')?;
+        value_at(config.get(key)?, rest)
+    })
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self("{}".into())
+    }
 }
 
 impl Config {
@@ -83,6 +98,36 @@ impl Config {
 
     pub fn whole<T: DeserializeOwned>(&self) -> Result<T, Defect> {
         json::parse(&self.0)
+    }
+
+    /// The whole config. What JSON lacks, such as `Infinity`, becomes null.
+    pub fn to_value(&self) -> Value {
+        self.value_to_depth(MAX_DEPTH)
+    }
+
+    fn value_to_depth(&self, depth: usize) -> Value {
+        json::parse(&self.0).unwrap_or_else(|_| {
+            let value = |member: Member| {
+                (member.key, Self(self.0[member.value].to_owned()).value_to_depth(depth - 1))
+            };
+            let members = self.members().filter(|_| depth > 0);
+            members.map_or(Value::Null, |all| all.into_iter().map(value).collect())
+        })
+    }
+
+    /// Sets the key at a dotted `path` to the JSON text `value`, or removes it. Missing objects on
+    /// the way are added.
+    pub fn set_at(&mut self, path: &str, value: Option<&str>) {
+        match (path.split_once('.').filter(|_| self.value_of(path).is_none()), value) {
+            (None, Some(value)) => self.set(path, value),
+            (None, None) => self.remove(path),
+            (Some((key, rest)), _) => {
+                if value.is_some() && self.inner(key).is_none() {
+                    self.set(key, "{}");
+                }
+                self.change_inner(key, |inner| inner.set_at(rest, value));
+            }
+        }
     }
 
     /// The object that a key holds.

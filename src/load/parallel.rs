@@ -226,7 +226,7 @@ mod tests {
         for index in [":,::2047", ":,::4000", "::-1,::-300", ":,5", "::2,:3000"] {
             let slice = whole.slice(index).unwrap();
             let plain = slice.content.clone();
-            let cast = slice.cast(Dtype::F16).content;
+            let cast = slice.cast(Dtype::F16, None).content;
             let range = content::range(&plain, 1, plain.len() - 1);
             let joined = content::concat([content::bytes(*b"header"), cast.clone(), range.clone()]);
             let contents = [&plain, &cast, &range, &joined];

@@ -1,4 +1,4 @@
-//! What transformers assumes of a model's layers, and no checkpoint records.
+//! The layers that keep their weights transposed, which no checkpoint records.
 
 use crate::format::config::Config;
 

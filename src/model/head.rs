@@ -1,11 +1,6 @@
-//! A language model's head that shares its embedding's weight. Most files then store only the
-//! embedding, while an adapter names either or both.
+//! The usual names of a language model's embedding and head, for where no architecture gives them.
 
-use crate::checkpoint::Checkpoint;
-use crate::format::config::Config;
-
-pub(crate) const CONFIG_KEY: &str = "tie_word_embeddings";
-/// The module names of input embeddings. A model's head is tied to the first that it has.
+/// The module names of input embeddings, the likeliest first.
 const EMBEDDINGS: [&str; 7] = [
     "shared",
     "embed_tokens",
@@ -24,12 +19,6 @@ const HEADS: [&str; 6] = [
     "proj_out",
 ];
 
-pub(crate) struct Tie<'a> {
-    pub embedding: &'a str,
-    /// The head's name, if the base stores the same values under it too.
-    pub head: Option<&'a str>,
-}
-
 fn is_weight_of(name: &str, module: &str) -> bool {
     let outer = name.strip_suffix(".weight").and_then(|name| name.strip_suffix(module));
     outer.is_some_and(|outer| outer.is_empty() || outer.ends_with('.'))
@@ -43,29 +32,9 @@ pub(crate) fn is_embedding(name: &str) -> bool {
     EMBEDDINGS.iter().any(|module| is_weight_of(name, module))
 }
 
-impl<'a> Tie<'a> {
-    pub fn of(base: &'a Checkpoint, config: Option<&Config>) -> Option<Self> {
-        let said = |config: &Config| config.get::<bool>(CONFIG_KEY).ok().flatten();
-        let said = config.and_then(|it| said(it).or_else(|| said(&it.inner("text_config")?)));
-        let named = |module| base.names().filter(|name| is_weight_of(name, module)).collect();
-        let embeddings: Vec<_> =
-            EMBEDDINGS.into_iter().map(named).find(|all: &Vec<_>| !all.is_empty())?;
-        let [embedding] = embeddings[..] else { return None };
-        let stored = &base.tensors[embedding];
-        let head = base.tensors().find(|(name, head)| is_head(name) && head.spec == stored.spec);
-        let is_tied = match head {
-            Some((_, head)) => said.unwrap_or_else(|| head.is_same_as(stored)),
-            None => said != Some(false) && !base.opened().names().any(is_head),
-        };
-        (is_tied && !base.origin.layout.has_prefixes())
-            .then(|| Self { embedding, head: head.map(|(name, _)| name) })
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.names().any(|own| own == name)
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        std::iter::once(self.embedding).chain(self.head)
-    }
+/// The input embedding among `names`, unless several could be it.
+pub(super) fn embedding_among<'a>(names: &[&'a str]) -> Option<&'a str> {
+    let named = |module| names.iter().filter(|name| is_weight_of(name, module)).collect();
+    let found: Vec<_> = EMBEDDINGS.into_iter().map(named).find(|all: &Vec<_>| !all.is_empty())?;
+    if let [only] = found[..] { Some(only) } else { None }
 }

@@ -1,37 +1,124 @@
-//! The other names under which libraries store and load the same weights.
+//! Going from a tensor's stored name to the one that it has in the loaded model.
 
-use crate::checkpoint::Checkpoint;
+use super::{Model, Ties};
+use std::borrow::Cow;
+use std::collections::HashMap;
 
-/// The prefixes, besides its own name, under which a file can have a pipeline's component.
-const ELSEWHERE: &[(&str, &str)] = &[
-    ("unet", "transformer."),
-    ("unet", "model.diffusion_model."),
-    ("transformer", "model.diffusion_model."),
-    ("text_encoder", "cond_stage_model.transformer."),
-    ("text_encoder", "conditioner.embedders.0.transformer."),
-];
+use super::architecture::Architecture;
+use super::table::Conversions;
 
-/// Pairs of name prefixes, as loaded and as stored. transformers loads some models under other
-/// names than their files have, and adapters use the loaded names.
-const RENAMED: &[(&str, &str)] = &[
-    ("model.language_model.", "language_model.model."),
-    ("model.language_model.", "model."),
-    ("model.vision_tower.", "vision_tower."),
-    ("model.vision_tower.", "vision_tower.vision_model."),
-    ("model.multi_modal_projector.", "multi_modal_projector."),
-    ("model.visual.", "visual."),
-    ("lm_head.", "language_model.lm_head."),
-    ("lm_head.", "embed_out."),
-];
+/// The parts that torch's wrappers put in the middle of names.
+const WRAPPERS: [&str; 3] = ["_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."];
 
-pub(crate) fn other_prefixes(component: &str) -> impl Iterator<Item = &'static str> {
-    ELSEWHERE.iter().filter(move |(name, _)| *name == component).map(|&(_, prefix)| prefix)
+/// A tensor's place among those that a loader joins or splits, which keeps their bytes in order.
+#[derive(Clone)]
+pub(crate) struct Piece {
+    /// The key of the first of the loaded tensors.
+    pub whole: String,
+    /// The expert that it is of, if each has tensors of its own.
+    pub expert: Option<u64>,
+    /// Its position among the tensors of that expert, or else among all.
+    pub position: usize,
 }
 
-/// The name in `base` of the tensor that transformers loads as `path`, if that is another name.
-pub(crate) fn as_stored<'a>(base: &'a Checkpoint, path: &str) -> Option<&'a str> {
-    RENAMED.iter().find_map(|(loaded, stored)| {
-        let name = format!("{stored}{}", path.strip_prefix(loaded)?);
-        base.tensors.get_key_value(&name).map(|(name, _)| &**name)
-    })
+/// Whether a name is that of a buffer that older libraries saved, and that models make themselves.
+pub(crate) fn is_generated(name: &str) -> bool {
+    const ENDINGS: [&str; 4] = ["inv_freq", "position_ids", ".attn.bias", ".masked_bias"];
+    ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+pub(super) fn without_wrappers(name: &str) -> Cow<'_, str> {
+    let present = WRAPPERS.iter().filter(|wrapper| name.contains(*wrapper));
+    present.fold(name.into(), |name, wrapper| name.replace(wrapper, "").into())
+}
+
+/// A checkpoint's tensors and aliases, by the names that they have once it is loaded.
+pub(crate) struct LoadedNames<'a> {
+    architecture: Option<&'a Architecture>,
+    by_key: HashMap<String, &'a str>,
+}
+
+impl<'a> LoadedNames<'a> {
+    pub fn of(model: &'a Model<'_>, ties: &'a Ties<'_>) -> Self {
+        let architecture =
+            model.parts.iter().find(|it| it.prefix.is_empty()).map(|it| &it.architecture);
+        let key = |name: &str| architecture.map_or(name.to_owned(), |it| it.key(name));
+        let names = ties.aliases().chain(model.checkpoint.names());
+        Self { architecture, by_key: names.map(|name| (key(name), name)).collect() }
+    }
+
+    pub fn find(&self, loaded: &str) -> Option<&'a str> {
+        self.by_key.get(self.architecture?.without_prefix(loaded)).copied()
+    }
+}
+
+impl Architecture {
+    /// The part of `name` that conversions with this `scope` apply to, after the part before it.
+    fn split_at_scope<'a>(&self, name: &'a str, scope: Option<&str>) -> Option<(&'a str, &'a str)> {
+        let Some(scope) = scope else { return Some(("", name)) };
+        let rest = self.without_prefix(name).strip_prefix(scope).or(name.strip_prefix(scope))?;
+        Some(name.split_at(name.len() - rest.len()))
+    }
+
+    fn conversions_of<'a>(
+        &self,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'static Conversions, &'a str, &'a str)> {
+        self.conversions.iter().filter_map(move |(scope, conversions)| {
+            let (before, rest) = self.split_at_scope(name, scope.as_deref())?;
+            Some((*conversions, before, rest))
+        })
+    }
+
+    /// The name after the renames of a loader. Pieces that it joins still have their own.
+    pub fn loaded_name<'a>(&self, stored: &'a str) -> Cow<'a, str> {
+        let mut name = Cow::Borrowed(stored);
+        for (scope, conversions) in &self.conversions {
+            for (patterns, new) in &conversions.renames {
+                if let Some((before, rest)) = self.split_at_scope(&name, scope.as_deref())
+                    && let Some((rest, _)) = patterns.iter().find_map(|it| it.replace(rest, new))
+                {
+                    name = format!("{before}{rest}").into();
+                }
+            }
+        }
+        name
+    }
+
+    pub fn key(&self, stored: &str) -> String {
+        self.without_prefix(&self.loaded_name(stored)).to_owned()
+    }
+
+    /// What a tensor is a piece of, in its stored or its loaded form. `name` is a loaded name.
+    pub fn piece(&self, name: &str) -> Option<Piece> {
+        self.conversions_of(name).find_map(|(conversions, before, rest)| {
+            let piece = |whole: String, expert: &str, position| Piece {
+                whole: self.without_prefix(&format!("{before}{whole}")).to_owned(),
+                expert: expert.parse().ok(),
+                position,
+            };
+            conversions.joins.iter().find_map(|join| {
+                let first = &join.loaded[0];
+                let stored = join.stored.iter().enumerate().find_map(|(position, pattern)| {
+                    let (whole, expert) = pattern.replace(rest, first)?;
+                    Some(piece(whole, expert, position))
+                });
+                stored.or_else(|| {
+                    join.loaded.iter().enumerate().find_map(|(position, own)| {
+                        let (start, end) = rest.split_once(own)?;
+                        let is_whole_word =
+                            end.is_empty() || end.starts_with('.') || own.ends_with('.');
+                        is_whole_word.then(|| piece(format!("{start}{first}{end}"), "", position))
+                    })
+                })
+            })
+        })
+    }
+
+    /// Whether a loader rearranges this tensor in a way that the table does not describe. `name` is
+    /// a loaded name.
+    pub fn is_converted(&self, name: &str) -> bool {
+        self.conversions_of(name)
+            .any(|(conversions, _, rest)| conversions.converted.iter().any(|it| it.matches(rest)))
+    }
 }

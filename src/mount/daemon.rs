@@ -11,10 +11,12 @@ use super::point::{self, Point};
 use super::server::CommandServer;
 use super::supervisor::Supervisor;
 use super::{logging, signals, state};
+use crate::check;
 use crate::checkpoint::Checkpoint;
 use crate::control::{self, CachedFiles, DaemonInfo};
 use crate::edit::Edits;
 use crate::error::{Context, Error, Result};
+use crate::format::PROBLEMS;
 use crate::fs::fuse::{Audience, Session};
 use crate::fs::{Tree, Volume};
 use crate::output::spool::recovery;
@@ -160,7 +162,9 @@ fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFile
 }
 
 fn target_of(options: &Options) -> Option<Result<Target>> {
-    options.output.as_ref().map(|out| Target::new(out, options.max_shard_size, options.force))
+    options.output.as_ref().map(|out| {
+        Ok(Target::new(out, options.max_shard_size, options.force)?.allowing(options.allow))
+    })
 }
 
 fn build_tree(
@@ -185,7 +189,11 @@ fn build_tree(
     if let Some(Err(error)) = staging.as_deref().map(Staging::register) {
         warn(&format!("other runs cannot see that this mount needs its source: {error}"));
     }
-    let tree = Tree::new(checkpoint, staging.clone());
+    check::pin_configs(checkpoint);
+    let tree = Tree::new(checkpoint, staging.clone(), options.allow);
+    if let Some(error) = tree.model_problem() {
+        warn(&format!("model/ holds only {PROBLEMS}: {}", error.report()));
+    }
     if options.session.audience == Audience::Everyone && !tree.is_public() {
         warn("not everyone can read the source, so not everyone can read the mount");
     }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::check::Allow;
 use crate::edit::Edit;
 #[cfg(target_os = "linux")]
 use crate::error::{Error, Result};
@@ -17,7 +18,7 @@ use crate::text::quoted;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
     no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, anonymous, \
-    cache=DIR, cache_size=SIZE, output=OUT and max_shard_size=SIZE";
+    cache=DIR, cache_size=SIZE, allow=WHAT, output=OUT and max_shard_size=SIZE";
 /// The options that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
 const IGNORED: &[&str] = &[
     "",
@@ -74,6 +75,7 @@ pub(crate) struct Options {
     pub output: Option<PathBuf>,
     pub max_shard_size: Option<u64>,
     pub force: bool,
+    pub allow: Allow,
     pub left_changes: LeftChanges,
 }
 
@@ -94,6 +96,7 @@ impl Options {
             ("output", Some(path)) => self.output = Some(path.into()),
             ("max_shard_size", Some(size)) => self.max_shard_size = Some(parse_size(size)?),
             ("force", None) => self.force = true,
+            ("allow", Some(word)) => self.allow = self.allow.and(word)?,
             ("user" | "comment", Some(_)) => {}
             _ if key.starts_with("x-") || IGNORED.contains(&option) => {}
             _ => match option {

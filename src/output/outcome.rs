@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::text::some_of;
 
 /// How to get back to the changes in a spool.
 pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
@@ -68,9 +69,15 @@ impl From<EffectKeys> for Effect {
 
 impl Outcome {
     pub fn written(checkpoint: &Checkpoint, target: &Target) -> Self {
-        let mut warnings = target.format.warnings(checkpoint, target.max_shard_size);
-        if target.is_folder() && !target.is_folder_of(checkpoint) {
-            warnings.extend(checkpoint.companions.omissions());
+        let companions = &checkpoint.companions;
+        let mut warnings = Vec::new();
+        if target.is_folder_of(checkpoint) {
+            let stale = Some(&companions.checksums).filter(|names| !names.is_empty());
+            warnings.extend(stale.map(|names| {
+                format!("the checksums in {} are of the files as they were", some_of(names))
+            }));
+        } else if target.is_folder() {
+            warnings.extend(companions.omissions());
         }
         Self {
             effect: Effect::Written,

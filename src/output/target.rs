@@ -12,7 +12,8 @@ use rustix::io::Errno;
 use super::disk::fingerprints::Fingerprints;
 use super::disk::{Disk, RealDisk};
 use super::format::{self, Format};
-use crate::checkpoint::{Checkpoint, Companions};
+use crate::check::{self, Allow, Form};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::format::family::FOREIGN;
 use crate::storage::{self, BlobRef, Location, folder_of};
@@ -26,6 +27,7 @@ pub(crate) struct Target {
     pub max_shard_size: Option<u64>,
     /// Whether a file that was there before may be replaced.
     force: bool,
+    pub allow: Allow,
     is_folder: bool,
     /// Holds OUT, and the spool beside it.
     pub(crate) disk: Arc<dyn Disk>,
@@ -63,9 +65,14 @@ impl Target {
             format: of_file.unwrap_or(format::DEFAULT),
             max_shard_size,
             force,
+            allow: Allow::default(),
             is_folder,
             disk: Arc::new(RealDisk),
         })
+    }
+
+    pub fn allowing(self, allow: Allow) -> Self {
+        Self { allow, ..self }
     }
 
     /// One file under any name, which replaces what is there.
@@ -90,22 +97,29 @@ impl Target {
         }
     }
 
-    /// Fails if the new weights would stand beside a config that makes them load wrongly.
-    pub(crate) fn check_configs(&self, edited: &Checkpoint) -> Result<()> {
-        let Companions { must_change, outdated, .. } = &*edited.companions;
-        let is_file_in_place =
-            !self.is_folder && self.is_in_place(edited.opened()).unwrap_or(false);
-        let has_companions = self.is_folder && edited.opened().origin.folder.is_some();
-        let stays =
-            |path: &&PathBuf| is_file_in_place || (has_companions && outdated.contains(path));
-        let Some(path) = must_change.iter().find(stays) else { return Ok(()) };
-        let cure = if is_file_in_place {
-            "give the file's folder as the source, and that or a new folder as the output"
-        } else {
-            "other variants share it: copy this one and the config to a folder of their own"
+    /// All the reasons why OUT would not be the model that `edited` stands for.
+    pub(crate) fn problems(&self, edited: &Checkpoint) -> Vec<Error> {
+        let source = edited.opened();
+        let form = match (self.is_folder, self.is_in_place(source).unwrap_or(false)) {
+            (true, true) => Form::FolderInPlace,
+            (true, false) => Form::Folder,
+            (false, true) => Form::FileInPlace,
+            (false, false) => Form::File,
         };
-        let message = format!("{} would stay, and make the new weights load wrongly", shown(path));
-        Err(Error::invalid(message).with_hint(cure))
+        let mut found = Vec::new();
+        if form == Form::FolderInPlace && edited.companions.replaced.is_some() {
+            let message = "--like would replace the config and tokenizer of the source's folder";
+            found.push(Error::invalid(message).with_hint("give a new folder as the output"));
+        }
+        if !self.allow.mismatch {
+            found.extend(self.format.unloadable(
+                edited,
+                self.max_shard_size,
+                (form == Form::FileInPlace).then_some(&self.path),
+            ));
+        }
+        found.extend(check::problems(edited, form, self.allow));
+        found
     }
 
     /// Whether OUT is the model's folder that `source` came from, and can be changed in place.

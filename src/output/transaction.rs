@@ -8,7 +8,6 @@ use std::fs::File;
 use super::disk::fingerprints::Fingerprints;
 use super::files::Output;
 use super::format::safetensors::revision::Revision;
-use super::format::safetensors::stale_index;
 use super::in_place::replacement::Replacement;
 use super::in_place::{self, FolderEdit};
 use super::sink::{LocalSink, Sink};
@@ -43,7 +42,6 @@ pub(crate) struct Transaction<'a> {
     method: Method,
     /// In place, the checkpoint that OUT will be.
     pub result: Option<Checkpoint>,
-    pub warnings: Vec<String>,
     has_begun: bool,
 }
 
@@ -62,32 +60,25 @@ impl<'a> Transaction<'a> {
         progress: Progress<'_>,
     ) -> Result<Self> {
         let source = revision.source;
-        let prepared = |method, result, warnings| Self {
-            target,
-            spool,
-            source,
-            method,
-            result,
-            warnings,
-            has_begun: false,
-        };
+        let _permit = target.allow.permit(revision.checkpoint);
+        let prepared =
+            |method, result| Self { target, spool, source, method, result, has_begun: false };
         if is_in_place && target.is_folder() {
             let edit = FolderEdit::of(revision, target)?;
             let (steps, result) = edit.write(&site(spool, target), progress)?;
-            return Ok(prepared(Method::Steps(steps), Some(result), Vec::new()));
+            return Ok(prepared(Method::Steps(steps), Some(result)));
         }
         let new = spool.output();
         let mut sink = LocalSink::new(target.clone(), new.clone(), ours);
         Output::of(revision.checkpoint, target)?.put_in(&mut sink, progress)?;
         sink.sync_folders()?;
         if !is_in_place {
-            return Ok(prepared(Method::Rename(sink), None, Vec::new()));
+            return Ok(prepared(Method::Rename(sink), None));
         }
         let file = local::adopt(File::open(&new).context("open", &new)?, &target.path)?;
         let result = container::open_file(&file, &shown(&target.path))?;
-        let warnings = stale_index::warnings(&target.path, source, &result);
         let result = Checkpoint { companions: source.companions.clone(), ..result };
-        Ok(prepared(Method::Rename(sink), Some(result), warnings))
+        Ok(prepared(Method::Rename(sink), Some(result)))
     }
 
     /// Whether OUT is already as it should be.

@@ -8,6 +8,7 @@ use super::call::interruptibly;
 use super::lazy::Lazy;
 use super::planned::Planned;
 use super::source::Source;
+use crate::check::Allow;
 use crate::error::Error;
 use crate::format::size::parse_size;
 use crate::output::spool::recovery;
@@ -49,15 +50,20 @@ pub(super) fn edit(
 
 /// Saves `source` to `out`, and returns the warnings.
 #[pyfunction]
+#[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
 pub(super) fn save(
     py: Python<'_>,
     source: &Source,
     out: PathBuf,
     max_shard_size: Option<&str>,
     force: bool,
+    allow: Vec<String>,
 ) -> PyResult<Vec<String>> {
-    let options =
-        SaveOptions { max_shard_size: max_shard_size.map(parse_size).transpose()?, force };
+    let options = SaveOptions {
+        max_shard_size: max_shard_size.map(parse_size).transpose()?,
+        force,
+        allow: Allow::parse(&allow)?,
+    };
     let done = interruptibly(py, move |progress| {
         Conversion::new(&out, &options)?.save(&source.0, progress)
     })?;

@@ -16,6 +16,7 @@ use crate::load::host::Held;
 use crate::plan::{Operation, Plan};
 use crate::tensor::Tensor;
 use crate::tensor::index::Item;
+use crate::tensor::overflow::Overflow;
 use crate::tensor::strided::Axis;
 
 #[pyclass(frozen, module = "safetfs._native")]
@@ -160,7 +161,8 @@ impl Lazy {
         Self::by(Operation::Pack, self.planned())
     }
 
-    fn cast(&self, dtype: &str) -> PyResult<Self> {
+    /// With a `name`, a value that overflows is an error about that tensor.
+    fn cast(&self, dtype: &str, name: Option<&str>) -> PyResult<Self> {
         let dtype = call::dtype(dtype)?;
         if !dtype.is_castable() {
             return Err(Error::invalid(format!(
@@ -168,6 +170,6 @@ impl Lazy {
             ))
             .into());
         }
-        Ok(self.0.cast(dtype).into())
+        Ok(self.0.cast(dtype, name.map(Overflow::of)).into())
     }
 }

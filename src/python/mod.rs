@@ -22,7 +22,7 @@ mod _native {
         lazy::Lazy,
         pickling::{replay_plan, save_plan},
         saving::{Writer, serialize, serialize_file},
-        source::Source,
+        source::{LoadPermit, Source},
         tensor::{Exporter, Tensor, read},
     };
 

@@ -7,24 +7,43 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
+use super::call;
 use super::call::abandonably;
 use super::lazy::Lazy;
 use super::planned::Planned;
+use crate::check::{self, Allow, Form};
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::edit::{Input, Role};
+use crate::edit::{NameFilter, cast_targets};
 use crate::error::{Context, Error, Result};
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
+use crate::model::Model;
 use crate::plan::{Operation, Plan};
-use crate::quantized::Scales;
 use crate::source::OpenSettings;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
+use crate::tensor::overflow::Permit;
 use crate::text::{counted, in_units, nearest, quoted, shown};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Source(pub Arc<Checkpoint>, Plan);
+
+/// Lets a load go on despite what the caller allows, until it is closed.
+#[pyclass(module = "safetfs._native")]
+pub(super) struct LoadPermit {
+    permit: Option<Permit>,
+    #[pyo3(get)]
+    non_finite: bool,
+}
+
+#[pymethods]
+impl LoadPermit {
+    fn close(&mut self) {
+        self.permit = None;
+    }
+}
 
 impl Source {
     fn unplanned(checkpoint: impl Into<Arc<Checkpoint>>) -> Self {
@@ -98,6 +117,17 @@ impl Source {
         Self::open(py, vec![path], Role::Blend, variant, anonymous)
     }
 
+    /// Opens a model to be like, with its companions.
+    #[staticmethod]
+    fn to_be_like(
+        py: Python<'_>,
+        path: PathBuf,
+        variant: Option<String>,
+        anonymous: bool,
+    ) -> PyResult<Self> {
+        Self::open(py, vec![path], Role::Model, variant, anonymous)
+    }
+
     /// The same checkpoint with its companions listed, which edits and outputs need.
     fn with_companions(&self, py: Python<'_>) -> PyResult<Self> {
         let (listed, _) =
@@ -145,11 +175,43 @@ impl Source {
         self.0.warnings()
     }
 
-    /// The names of the float tensors that are scales of quantized weights.
-    fn names_of_scales(&self) -> Vec<&str> {
-        let scales = Scales::of(&self.0);
-        let floats = self.0.tensors().filter(|(_, tensor)| tensor.dtype().is_castable());
-        floats.map(|(name, _)| name).filter(|name| scales.include(name)).collect()
+    /// The names of the tensors that a cast to `dtype` changes.
+    fn cast_targets(&self, py: Python<'_>, dtype: &str) -> PyResult<Vec<&str>> {
+        let dtype = call::dtype(dtype)?;
+        Ok(py.detach(|| cast_targets(&Model::of(&self.0)?, dtype, &NameFilter::default()))?)
+    }
+
+    /// The text of each component's config, by the component's name.
+    fn configs(&self, py: Python<'_>) -> PyResult<Vec<(String, String)>> {
+        let mut found = Vec::new();
+        for component in &self.0.origin.layout.components {
+            let config = py.detach(|| self.0.config(&component.config_path()))?;
+            found.extend(config.map(|it| (component.name.clone(), it.text().to_owned())));
+        }
+        Ok(found)
+    }
+
+    /// Fails unless loading all of it gives the model, leaving aside the tensors called `skipped`.
+    /// What it returns has to be held during the load.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+    fn check_load(
+        &self,
+        py: Python<'_>,
+        allow: Vec<String>,
+        skipped: Vec<String>,
+    ) -> PyResult<LoadPermit> {
+        let allow = Allow::parse(&allow)?;
+        let mut checkpoint = self.0.clone();
+        for name in &skipped {
+            Arc::make_mut(&mut Arc::make_mut(&mut checkpoint).unsupported).shift_remove(name);
+        }
+        py.detach(|| Error::all(check::problems(&checkpoint, Form::Loaded, allow)))?;
+        Ok(LoadPermit { permit: allow.permit(&checkpoint), non_finite: allow.non_finite })
+    }
+
+    /// The names of the tensors that cannot be read.
+    fn unreadable(&self) -> Vec<&str> {
+        self.0.unsupported.keys().map(String::as_str).collect()
     }
 
     fn __len__(&self) -> usize {

@@ -1,7 +1,10 @@
 //! A tensor that has been read, and the calls that read them.
 
-use std::ffi::c_int;
+use super::call::bytes_of;
+use pyo3::types::{IntoPyDict, PyBytes};
+use std::ffi::{CStr, c_int};
 use std::sync::Arc;
+use std::sync::OnceLock;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
@@ -18,19 +21,20 @@ use crate::gpu_export::{self, Buffer, Device};
 use crate::load::buffer::Address;
 use crate::load::host;
 
-/// A tensor in memory, for any DLPack consumer. On the host it is also a buffer of bytes.
+/// A tensor in memory, for any DLPack consumer. On the host it is also a buffer.
 #[pyclass(frozen, module = "safetfs")]
 pub(super) struct Tensor {
     spec: Spec,
     buffer: Buffer,
     writable: bool,
+    strides: OnceLock<Box<[isize]>>,
 }
 
 fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Vec<Tensor> {
     tensors
         .into_iter()
         .zip(buffers)
-        .map(|(tensor, buffer)| Tensor { spec: tensor.spec, buffer, writable })
+        .map(|(tensor, buffer)| Tensor::new(tensor.spec, buffer, writable))
         .collect()
 }
 
@@ -95,6 +99,10 @@ impl Exporter {
 }
 
 impl Tensor {
+    fn new(spec: Spec, buffer: Buffer, writable: bool) -> Self {
+        Self { spec, buffer, writable, strides: OnceLock::new() }
+    }
+
     fn gpu(&self) -> Option<Device> {
         match self.buffer.memory.place() {
             Address::Host(_) => None,
@@ -143,11 +151,7 @@ impl Tensor {
 
     /// The same memory as a vector of bytes.
     fn _bytes(&self) -> Self {
-        Self {
-            spec: Spec::new(Dtype::U8, [self.nbytes()]),
-            buffer: self.buffer.clone(),
-            writable: self.writable,
-        }
+        Self::new(Spec::new(Dtype::U8, [self.nbytes()]), self.buffer.clone(), self.writable)
     }
 
     /// The same memory as a `Lazy`, which can be saved.
@@ -164,7 +168,7 @@ impl Tensor {
             _ => (tensor.buffer.clone(), tensor.writable),
         };
         let adapter = py.import("safetfs._frameworks")?.call_method1("get", ("np",))?;
-        adapter.call_method1("wrap", (Self { spec: tensor.spec.clone(), buffer, writable },))
+        adapter.call_method1("wrap", (Self::new(tensor.spec.clone(), buffer, writable),))
     }
 
     fn __repr__(&self) -> String {
@@ -236,10 +240,21 @@ impl Tensor {
         else {
             return Err(PyBufferError::new_err(format!("the tensor is on {}", tensor.device())));
         };
+        // Whoever asks for a format gets the values, as NumPy does. Anyone else gets the bytes.
+        let typed = pyo3::ffi::PyBUF_FORMAT | pyo3::ffi::PyBUF_ND;
+        let format = (flags & typed == typed).then(|| {
+            buffer_format(tensor.spec.dtype).ok_or_else(|| {
+                let dtype = tensor.dtype();
+                PyBufferError::new_err(format!(
+                    "a buffer cannot hold {dtype}: use bytes(), or numpy.frombuffer"
+                ))
+            })
+        });
+        let format = format.transpose()?;
         let length = tensor.nbytes() as isize;
         let read_only = c_int::from(!tensor.writable);
         // SAFETY: Python gives a view to fill, which then holds `this` and so the memory.
-        match unsafe {
+        let status = unsafe {
             pyo3::ffi::PyBuffer_FillInfo(
                 view,
                 this.as_ptr(),
@@ -248,9 +263,66 @@ impl Tensor {
                 read_only,
                 flags,
             )
-        } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
+        };
+        if status != 0 {
+            return Err(PyErr::fetch(this.py()));
         }
+        if let Some(format) = format {
+            // SAFETY: the view has been filled, and holds the tensor that these point into.
+            let view = unsafe { &mut *view };
+            view.format = format.as_ptr().cast_mut();
+            view.itemsize = tensor.spec.dtype.width() as isize;
+            view.ndim = tensor.spec.shape.len() as c_int;
+            view.shape = tensor.spec.shape.as_ptr().cast::<isize>().cast_mut();
+            view.strides =
+                tensor.strides.get_or_init(|| strides_of(&tensor.spec)).as_ptr().cast_mut();
+        }
+        Ok(())
     }
+
+    /// For a dtype or a device that a buffer cannot describe.
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let options = [("copy", copy)].into_py_dict(this.py())?;
+        this.py().import("numpy")?.call_method(
+            "asarray",
+            (Self::numpy(this)?, dtype),
+            Some(&options),
+        )
+    }
+
+    fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        bytes_of(py, &self.as_content().content)
+    }
+}
+
+/// The dtype as the `struct` module spells it.
+fn buffer_format(dtype: Dtype) -> Option<&'static CStr> {
+    Some(match dtype {
+        Dtype::Bool => c"?",
+        Dtype::U8 => c"B",
+        Dtype::I8 => c"b",
+        Dtype::U16 => c"H",
+        Dtype::I16 => c"h",
+        Dtype::U32 => c"I",
+        Dtype::I32 => c"i",
+        Dtype::U64 => c"L",
+        Dtype::I64 => c"l",
+        Dtype::F16 => c"e",
+        Dtype::F32 => c"f",
+        Dtype::F64 => c"d",
+        Dtype::C64 => c"Zf",
+        _ => return None,
+    })
+}
+
+fn strides_of(spec: &Spec) -> Box<[isize]> {
+    let stride = |axis: usize| {
+        spec.shape[axis + 1..].iter().fold(spec.dtype.width(), |it, &size| it.saturating_mul(size))
+    };
+    (0..spec.shape.len()).map(|axis| stride(axis) as isize).collect()
 }

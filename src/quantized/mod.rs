@@ -9,9 +9,12 @@ mod part;
 mod scales;
 mod schemes;
 mod survey;
+mod unscaled;
 mod weight;
 
+pub(crate) use self::part::method_of;
 pub(crate) use self::part::{CONFIG_KEYS, SETTINGS_FILES};
-pub(crate) use self::scales::Scales;
+pub(crate) use self::scales::{Scales, module_of_weight};
 pub(crate) use self::schemes::METADATA_KEY;
 pub(crate) use self::survey::Survey;
+pub(crate) use self::unscaled::unscaled_fp8;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
-use crate::model::layers::{self, INNER_CONFIGS};
+use crate::model::conv1d::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
 use crate::text::{quoted, shown};
 
@@ -31,6 +31,11 @@ pub(super) struct ComponentView<'a> {
     has_transposing: bool,
 }
 
+/// The scheme that a component's configs name.
+pub(crate) fn method_of(checkpoint: &Checkpoint, component: &Component) -> Result<Option<String>> {
+    Ok(ComponentView::of(checkpoint, component)?.method)
+}
+
 impl<'a> ComponentView<'a> {
     pub fn of(checkpoint: &'a Checkpoint, component: &Component) -> Result<Self> {
         let prefix = component.prefix();
@@ -38,7 +43,7 @@ impl<'a> ComponentView<'a> {
         let mut part = Self { checkpoint, prefix, method: None, settings, has_transposing: false };
         let path = component.path("config.json".into());
         if let Some(config) = checkpoint.config(&path)? {
-            part.has_transposing = layers::has_conv1d(&config) == Some(true);
+            part.has_transposing = conv1d::has_conv1d(&config) == Some(true);
             for config in
                 INNER_CONFIGS.iter().filter_map(|key| config.inner(key)).chain([config.clone()])
             {
@@ -100,7 +105,7 @@ impl<'a> ComponentView<'a> {
     /// Whether the unquantized model stores this weight as `[inputs, outputs]`, as `Conv1D` does.
     /// Quantizers that replace such a layer store its transpose.
     pub fn is_transposing(&self, name: &'a str) -> bool {
-        self.has_transposing && layers::is_named_as_conv1d(self.module_in_config(name))
+        self.has_transposing && conv1d::is_named_as_conv1d(self.module_in_config(name))
     }
 
     /// Fails unless a setting is unset or is one of `known`, in any letter case.

@@ -2,6 +2,7 @@
 //!
 //! Every scheme names its scales after the weight, or puts them in the same module.
 
+use indexmap::IndexMap;
 use std::collections::HashSet;
 
 use crate::checkpoint::Checkpoint;
@@ -12,6 +13,17 @@ const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
 /// The names of the scales of a quantized KV cache, which belong to no weight.
 pub(super) const KV_CACHE_SCALES: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
+/// The name suffixes of the tensors that quantize a layer's activations.
+pub(super) const OF_ACTIVATIONS: [&str; 7] = [
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+    "activation_scale",
+    "scale_input",
+];
+
 pub(crate) struct Scales<'a> {
     /// The names of the quantized tensors.
     weights: HashSet<&'a str>,
@@ -21,6 +33,11 @@ pub(crate) struct Scales<'a> {
 
 pub(super) fn module_and_leaf(name: &str) -> (&str, &str) {
     name.rsplit_once('.').unwrap_or(("", name))
+}
+
+/// The module of a weight or of one of its parts, which can be kept under the weight's own name.
+pub(crate) fn module_of_weight(name: &str) -> &str {
+    name.split_once(".weight.").map_or(module_and_leaf(name).0, |(module, _)| module)
 }
 
 impl<'a> Scales<'a> {
@@ -48,6 +65,10 @@ impl<'a> Scales<'a> {
         Self { modules: modules.collect(), weights }
     }
 
+    pub fn has_weights(&self) -> bool {
+        !self.weights.is_empty()
+    }
+
     /// Whether a tensor is a quantized weight or a scale, which rounding would corrupt.
     pub fn include(&self, name: &str) -> bool {
         let is_of_cache =
@@ -70,12 +91,34 @@ impl<'a> Scales<'a> {
         }
         let (module, leaf) = module_and_leaf(name);
         let is_marked = MARKS.iter().any(|mark| leaf.contains(mark));
-        let module_of_weight = module.strip_suffix(".weight").unwrap_or(module);
-        let is_beside_weight = [module, module_of_weight].iter().any(|m| self.modules.contains(m));
+        let outer = module.strip_suffix(".weight").unwrap_or(module);
+        let is_beside_weight = [module, outer].iter().any(|m| self.modules.contains(m));
         let is_named_after_weight =
             || name.match_indices('_').any(|(end, _)| self.weights.contains(&name[..end]));
+        // Whatever is called `X.weight_sf`, or the like, is of no use without the weight.
+        let is_of_weight = is_marked || leaf.starts_with("weight_");
         self.weights.contains(module)
-            || (is_marked && (is_beside_weight || is_named_after_weight()))
+            || (is_marked && is_beside_weight)
+            || (is_of_weight && is_named_after_weight())
+    }
+
+    /// The tensors that make up each quantized weight that has scales, by module. The scales of
+    /// activations are not among them.
+    pub fn groups(&self, checkpoint: &'a Checkpoint) -> IndexMap<&'a str, Vec<&'a str>> {
+        let mut groups = IndexMap::<_, Vec<_>>::new();
+        let is_of_weight = |name: &&str| {
+            let (_, leaf) = module_and_leaf(name);
+            self.include(name)
+                && !KV_CACHE_SCALES.contains(&leaf)
+                && !OF_ACTIVATIONS.iter().any(|it| leaf.ends_with(it))
+        };
+        for name in checkpoint.names().filter(is_of_weight) {
+            groups.entry(module_of_weight(name)).or_default().push(name);
+        }
+        groups.retain(|_, names| {
+            names.iter().any(|it| self.is_scale(it)) && !names.iter().all(|it| self.is_scale(it))
+        });
+        groups
     }
 
     /// The modules that have a scale.

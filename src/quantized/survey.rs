@@ -5,31 +5,21 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use super::part::{ComponentView, unknown};
-use super::scales::{KV_CACHE_SCALES, Scales, module_and_leaf};
+use super::scales::OF_ACTIVATIONS;
+use super::scales::{KV_CACHE_SCALES, Scales};
 use super::schemes;
+use super::unscaled::unscaled_fp8;
 use super::weight::{Dequantized, Pieces, Scheme, leaf_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
-use crate::format::shard_index::ShardName;
-use crate::storage::{BlobRef, map_overlapping};
+use crate::storage::map_overlapping;
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 use crate::text::{NameList, counted, quoted};
 
 /// The most distinct dequantization errors that are reported. A model's are usually all alike.
 const EXPLAINED: usize = 3;
-/// The name suffixes of the tensors that quantize a layer's activations.
-const OF_ACTIVATIONS: [&str; 7] = [
-    "input_scale",
-    "input_global_scale",
-    "input_zero_point",
-    "output_scale",
-    "output_zero_point",
-    "activation_scale",
-    "scale_input",
-];
-
 /// Tensor names that affect a weight in a quantized model, even with no codes beside them. AWQ
 /// stores `scales` with an activation function, and divides by it.
 const OF_WEIGHTS: [&str; 4] = ["scales", "weight_scale", "weight_scale_inv", "pre_quant_scale"];
@@ -63,6 +53,7 @@ impl Survey {
                     survey.mistakes.push(error);
                 }
             }
+            survey.add_unscaled(checkpoint, &scales);
         }
         if survey.mistakes.is_empty() && checkpoint.is_edited() {
             survey.check_nothing_is_parted(checkpoint);
@@ -134,9 +125,6 @@ impl Survey {
             self.mistakes.push(Error::invalid(format!("{more} cannot be dequantized")));
         }
         self.add_unused(part, scales);
-        if part.method.is_none() && !lacks_shards(part.checkpoint) {
-            self.add_unscaled(part);
-        }
         Ok(())
     }
 
@@ -159,15 +147,10 @@ impl Survey {
         self.consumed.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
     }
 
-    /// Adds the FP8 tensors that were cast with no scale, but not those whose scale an edit
-    /// dropped.
-    fn add_unscaled(&mut self, part: &ComponentView<'_>) {
-        let checkpoint = part.checkpoint;
-        let opened = part.checkpoint.opened();
-        let scaled = Scales::of(opened).scaled_modules(opened);
-        for (name, tensor) in part.tensors().filter(|(_, tensor)| tensor.dtype().is_small_float()) {
-            let (module, _) = module_and_leaf(checkpoint.name_when_opened(name));
-            if !self.accounts_for(name) && !scaled.contains(module) && tensor.dtype() != Dtype::F4 {
+    fn add_unscaled(&mut self, checkpoint: &Checkpoint, scales: &Scales<'_>) {
+        let unscaled = unscaled_fp8(checkpoint, scales);
+        for (name, tensor) in checkpoint.tensors().filter(|(name, _)| unscaled.contains(name)) {
+            if !self.accounts_for(name) {
                 let plain = Dequantized::new(name, Formula::of(tensor), "FP8 with no scale");
                 self.weights.insert(name.to_owned(), plain);
                 self.unscaled.push(name);
@@ -226,14 +209,6 @@ fn is_suspect(scales: &Scales<'_>, name: &str, tensor: &Tensor) -> bool {
     let is_named_as_weight = || ["weight", "qweight", "weight_packed"].contains(&leaf_of(name));
     let is_coded = dtype.is_integer() && dtype != Dtype::Bool && is_matrix && is_named_as_weight();
     !dtype.is_block() && (is_coded || scales.is_quantized(name, dtype))
-}
-
-/// Whether only some shards of a set were given, so that a weight's scale may be in a missing one.
-fn lacks_shards(checkpoint: &Checkpoint) -> bool {
-    let files = checkpoint.origin.files();
-    let total = |file: &BlobRef| Some(ShardName::parse(&file.location().name())?.total as usize);
-    checkpoint.origin.folder.is_none()
-        && files.iter().filter_map(total).any(|total| total > files.len())
 }
 
 fn with_free_name(plain: Dequantized, pieces: &Pieces<'_>) -> Result<Dequantized> {

@@ -19,7 +19,7 @@ use crate::text::{NameList, quoted};
 /// The weights in a folder that could be its checkpoint.
 pub(super) struct Candidates {
     folder: Location,
-    pub family: Family,
+    family: Family,
     all: Vec<Candidate>,
     subfolders: Vec<Location>,
 }
@@ -112,9 +112,16 @@ impl Candidates {
                         left.retain(|&each| !std::ptr::eq(each, chosen));
                         continue;
                     }
-                    let mut checkpoint = index.open()?;
-                    checkpoint.warnings.extend(rival(&left, chosen, at, &checkpoint));
-                    checkpoint
+                    match rival(&left, chosen).filter(|file| !index.has_shard(file)) {
+                        Some(file) => {
+                            let mut checkpoint = open_file(file)?;
+                            let warning =
+                                format!("{at} is ignored, since transformers takes {file}");
+                            checkpoint.warnings.push(warning);
+                            checkpoint
+                        }
+                        None => index.open()?,
+                    }
                 }
             };
         };
@@ -285,18 +292,8 @@ fn by_convention<'a>(all: &[&'a Candidate]) -> Option<&'a Candidate> {
     }
 }
 
-/// The warning for a `model.safetensors` that is not among the shards of the index beside it.
-fn rival(
-    all: &[&Candidate],
-    index: &Candidate,
-    at: &Location,
-    opened: &Checkpoint,
-) -> Option<String> {
+/// The `model.safetensors` beside an index, which transformers looks for first.
+fn rival<'a>(all: &[&'a Candidate], index: &Candidate) -> Option<&'a Location> {
     let name = WeightsName { variant: index.name.variant.clone(), ..WeightsName::plain("model") };
-    let name = name.file();
-    let other = all.iter().filter_map(|each| each.path()).find(|path| path.name() == name)?;
-    let is_shard = opened.origin.files().iter().any(|file| file.location().name() == name);
-    (!is_shard).then(|| {
-        format!("{at} is used, but transformers takes {other}: give that file if you mean it")
-    })
+    all.iter().filter(|each| each.is_file_named(&name)).find_map(|each| each.path())
 }

@@ -3,38 +3,12 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use super::other_weights::{is_needed, is_weights};
 use crate::checkpoint::{Checkpoint, Companion, Companions, Layout};
 use crate::error::Result;
-use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM, WeightsName};
+use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
 use crate::storage::{FileKind, Location, Status};
 use crate::tensor::content;
-
-/// The extensions of weights in any format.
-const WEIGHTS: &[&str] = &[
-    "bin",
-    "ckpt",
-    "distcp",
-    "ggml",
-    "gguf",
-    "h5",
-    "hdf5",
-    "keras",
-    "mlmodel",
-    "mlpackage",
-    "msgpack",
-    "nemo",
-    "npz",
-    "onnx",
-    "onnx_data",
-    "ot",
-    "pb",
-    "pdparams",
-    "pt",
-    "pth",
-    "safetensors",
-    "sft",
-    "tflite",
-];
 
 /// The folders in which trainers log. They can hold command lines and environments, with tokens.
 const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
@@ -52,6 +26,7 @@ impl Checkpoint {
         let excluded = own.chain(excluded.iter().copied()).collect();
         let needed = Needed::by(&self.origin.layout);
         let mut walk = Walk {
+            model: &self,
             excluded,
             homes: needed.homes(folder),
             needed,
@@ -60,7 +35,7 @@ impl Checkpoint {
         };
         let walked = folder.status().and_then(|status| walk.enter(folder, &status, Path::new("")));
         if let Err(error) = walked {
-            walk.found.warnings.push(format!("companion files are left out: {error}"));
+            walk.found.unlisted.push(error);
         }
         let companions = walk.found.into();
         // A commit replaces the weights first, so unchanged weights mean that these companions
@@ -119,6 +94,7 @@ impl<'a> Needed<'a> {
 }
 
 struct Walk<'a> {
+    model: &'a Checkpoint,
     excluded: HashSet<&'a Path>,
     needed: Needed<'a>,
     homes: Vec<PathBuf>,
@@ -134,7 +110,10 @@ impl Walk<'_> {
         self.above.push(status.place);
         for child in children {
             let name = child.name();
-            if name.starts_with('.') || self.excluded.contains(child.path.as_path()) {
+            if name.starts_with('.')
+                || name == "lost+found"
+                || self.excluded.contains(child.path.as_path())
+            {
                 continue;
             }
             let relative = relative.join(child.path.file_name().unwrap_or_default());
@@ -143,10 +122,15 @@ impl Walk<'_> {
             }
             if self.is_unrelated(&child, &relative) {
                 self.found.unrelated.push(relative.to_string_lossy().into_owned());
-            } else if is_weights(&name) && !self.needed.has(&relative, &name, has_adapter) {
+            } else if is_checksums(&name) {
+                self.found.checksums.push(relative.to_string_lossy().into_owned());
+            } else if is_weights(&name)
+                && !self.needed.has(&relative, &name, has_adapter)
+                && !is_needed(self.model, &child, &relative)
+            {
                 self.found.other_weights.push(relative.to_string_lossy().into_owned());
             } else if let Err(error) = self.add(&child, status, &relative) {
-                self.found.warnings.push(format!("a companion file is left out: {error}"));
+                self.found.unlisted.push(error);
             }
         }
         self.above.pop();
@@ -195,14 +179,27 @@ fn is_of_trainer(name: &str) -> bool {
     LOG_FOLDERS.contains(&name) || name.starts_with("checkpoint-")
 }
 
-/// Whether a file name is that of weights, or of an index such as `pytorch_model.bin.index.json`.
-fn is_weights(name: &str) -> bool {
+/// Whether a file lists the checksums or the signature of the model's files.
+fn is_checksums(name: &str) -> bool {
+    const WORDS: &[&str] = &[
+        "b3sums",
+        "checklist",
+        "checksum",
+        "checksums",
+        "md5",
+        "md5sum",
+        "md5sums",
+        "sha1",
+        "sha1sums",
+        "sha256",
+        "sha256sum",
+        "sha256sums",
+        "sha512",
+        "sha512sums",
+        "sig",
+    ];
     let name = name.to_ascii_lowercase();
-    if WeightsName::of_index(&name).is_some() {
-        return true;
-    }
-    let name = name.split(".index.").next().unwrap_or_default();
-    // TensorFlow writes `x.ckpt.index` and `x.ckpt.data-00000-of-00001`; ONNX, `x.onnx.data`.
-    name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHTS.contains(&extension))
-        || [".ckpt.", ".onnx.", ".data-0"].iter().any(|part| name.contains(part))
+    let is_code =
+        name.rsplit_once('.').is_some_and(|(_, extension)| ["md", "py", "sh"].contains(&extension));
+    !is_code && name.split('.').any(|part| WORDS.contains(&part))
 }

@@ -16,17 +16,39 @@ impl Checkpoint {
         if let Some(edited) = self.companions.unwritten.get(relative) {
             return Ok(Some(edited.clone()));
         }
-        let entries = &self.companions.entries;
-        let content = match entries.iter().find(|each| each.relative == relative) {
-            Some(companion) => self.companion_content(companion)?,
-            None if !self.companions.is_left_out(relative) => {
-                let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
-                if blob.is_some() {
-                    self.check_current()?;
-                }
-                blob.map(|blob| content::stored(&blob))
+        let listed = self.companions.get(relative);
+        match listed {
+            Some(edited) if edited.location.is_none() => return self.read_config(relative, listed),
+            None if self.companions.is_left_out(relative) => return Ok(None),
+            _ => {}
+        }
+        let known = &self.origin.known_configs;
+        if let Some(config) = known.lock().get(relative) {
+            return config.clone();
+        }
+        let config = self.read_config(relative, listed)?;
+        if self.folder_of_weights().is_some_and(|folder| folder.is_remote()) {
+            known.lock().insert(relative.to_owned(), Ok(config.clone()));
+        }
+        Ok(config)
+    }
+
+    /// Reads a config, and keeps it until this is called again, so that getting it waits for no disk.
+    pub(crate) fn pin_config(&self, relative: &Path) {
+        let opened = self.opened();
+        let config = opened.read_config(relative, opened.companions.get(relative));
+        self.origin.known_configs.lock().insert(relative.to_owned(), config);
+    }
+
+    fn read_config(&self, relative: &Path, listed: Option<&Companion>) -> Result<Option<Config>> {
+        let content = if let Some(companion) = listed {
+            self.companion_content(companion)?
+        } else {
+            let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
+            if blob.is_some() {
+                self.check_current()?;
             }
-            None => None,
+            blob.map(|blob| content::stored(&blob))
         };
         let config = content.map(|content| content.read_json(Config::parse));
         config.transpose().map_err(|unusable| unusable.about(shown(relative)))

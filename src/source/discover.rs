@@ -7,10 +7,11 @@ use super::rank_files::{self, SavedOffsets};
 use super::{gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::{Checkpoint, Origin};
 use crate::container;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::shard_index::ShardName;
 use crate::storage::Location;
+use crate::text::NameList;
 
 /// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise
 /// ignored.
@@ -43,6 +44,12 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     if let Some(checkpoint) = open_ranks(folder)? {
         return Ok(checkpoint);
     }
+    // A pipeline's loader never looks at the weights beside its index.
+    if let Some(checkpoint) =
+        pipeline::open(folder, pipeline::Parts::of_diffusers(folder)?, variant)?
+    {
+        return Ok(checkpoint);
+    }
     let open = |found: &Candidates| match open_family(folder, found, variant)? {
         None if !found.is_empty() => Err(found.refusal(variant)),
         opened => Ok(opened),
@@ -53,13 +60,7 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     }
     let torch = Candidates::of(folder, Family::Torch)?;
     let gguf = Candidates::of(folder, Family::Gguf)?;
-    let opened = if torch.has_usual_name() {
-        open(&torch)?
-    } else if let Some(distributed) = container::dcp::open(folder)? {
-        Some(distributed)
-    } else {
-        pipeline::open(folder, pipeline::Parts::of(folder)?, Family::Torch, variant)?
-    };
+    let opened = if torch.has_usual_name() { open(&torch)? } else { container::dcp::open(folder)? };
     if let Some(checkpoint) = opened {
         return Ok(checkpoint);
     }
@@ -67,6 +68,11 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     match open(&torch) {
         Ok(Some(found)) if found.tensors.len() + found.unsupported.len() > 0 => Ok(found),
         Err(error) if gguf.is_empty() => Err(error),
+        _ if gguf.is_empty()
+            && let Some(found) = open_distributed_below(folder)? =>
+        {
+            Ok(found)
+        }
         _ => open(&gguf)?.ok_or_else(|| {
             let mut all = [&safetensors, &torch, &gguf].into_iter().filter(|it| it.is_empty());
             all.find(|it| it.has_any_below()).unwrap_or(&safetensors).refusal(variant)
@@ -90,7 +96,7 @@ fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
     corners.map(|corners| corners.assemble(&parts)).transpose()
 }
 
-/// Opens the top-level weights, or failing those the subfolders that the folder lists as its parts.
+/// Opens the top-level weights, or failing those the modules that the folder lists as its parts.
 fn open_family(
     folder: &Location,
     found: &Candidates,
@@ -98,15 +104,30 @@ fn open_family(
 ) -> Result<Option<Checkpoint>> {
     let parts = pipeline::Parts::of(folder);
     let Some(mut checkpoint) = found.open(variant)? else {
-        return pipeline::open(folder, parts?, found.family, variant);
+        return pipeline::open(folder, parts?, variant);
     };
     match parts {
         Ok(parts) => {
             Arc::make_mut(&mut checkpoint.origin.layout).companion_folders.extend(parts.folders);
         }
-        Err(error) => checkpoint.warnings.push(format!(
-            "the weights in subfolders are left out until this is repaired: {error}"
-        )),
+        Err(error) => checkpoint.warnings.push(format!("its modules are unknown: {error}")),
     }
     Ok(Some(checkpoint))
+}
+
+/// The distributed checkpoint in a subfolder, if there is just one.
+fn open_distributed_below(folder: &Location) -> Result<Option<Checkpoint>> {
+    const MOST_FOLDERS: usize = 64;
+    let folders =
+        folder.list()?.into_iter().filter(|it| !it.name().starts_with('.') && it.is_folder());
+    let found: Vec<_> = folders.take(MOST_FOLDERS).filter(container::dcp::is_one).collect();
+    match &found[..] {
+        [] => Ok(None),
+        [only] => container::dcp::open(only),
+        _ => {
+            let names: NameList = found.iter().map(Location::name).collect();
+            Err(Error::invalid(format!("{folder} has several distributed checkpoints: {names}"))
+                .with_hint("give the subfolder that you mean"))
+        }
+    }
 }

@@ -11,6 +11,7 @@ mod hub_cache;
 mod locate;
 mod merged_metadata;
 mod one_version;
+mod other_weights;
 mod pipeline;
 mod rank_files;
 mod settings;
@@ -20,9 +21,11 @@ mod shards;
 use std::path::Path;
 
 pub(crate) use self::commit_marker::{CommitMarker, HIDDEN_PREFIX, MarkedFile};
+pub(crate) use self::other_weights::is_weights;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::storage::{self, RemoteOptions};
+use crate::text::shown;
 
 /// The options for opening a SOURCE.
 #[derive(Clone, Default)]
@@ -30,6 +33,23 @@ pub(crate) struct OpenSettings {
     /// The variant of the weights to take from each model's folder, such as `fp16`.
     pub variant: Option<String>,
     pub remote: RemoteOptions,
+}
+
+/// Adds a hint if a missing path is written as the name of a model on the Hub is.
+fn suggest_hub(source: &Path, error: Error) -> Error {
+    let name = source.to_string_lossy();
+    let is_word =
+        |part: &str| part.starts_with(char::is_alphanumeric) && !part.contains([':', ' ']);
+    let is_name = name.split_once('/').is_some_and(|(owner, model)| {
+        is_word(owner) && is_word(model) && !model.contains('/') && !Path::new(owner).exists()
+    });
+    if is_name && error.kind == Kind::Os(libc::ENOENT) {
+        return error.with_hint(format!(
+            "check the path; for the model on the Hub, write hf://{}",
+            shown(source)
+        ));
+    }
+    error
 }
 
 impl Checkpoint {
@@ -57,12 +77,16 @@ impl Checkpoint {
 
     fn open_once(sources: &[&Path], opening: &OpenSettings) -> Result<Self> {
         let open = |source: &&Path| {
-            discover::open(&storage::locate(source, &opening.remote)?, opening.variant.as_deref())
+            let opened = discover::open(
+                &storage::locate(source, &opening.remote)?,
+                opening.variant.as_deref(),
+            );
+            opened.map_err(|error| suggest_hub(source, error))
         };
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
         let checkpoint = match sources {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => rank_files::warn_if_one_piece(discover::with_rest_of_set(open(source)?)?),
+            [source] => rank_files::note_if_one_piece(discover::with_rest_of_set(open(source)?)?),
             _ => shards::merge(storage::map_overlapping(sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint).map(|()| checkpoint)

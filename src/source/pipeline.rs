@@ -17,6 +17,8 @@ use crate::format::shard_index::{Members, inside_folder};
 use crate::storage::Location;
 use crate::text::quoted;
 
+const REPAIR: &str = "repair that file, or give one subfolder or weights file";
+
 #[derive(Deserialize)]
 #[serde(expecting = "a module such as {\"path\": \"1_Pooling\"}")]
 struct Module {
@@ -40,9 +42,14 @@ pub(super) struct Parts {
 
 impl Parts {
     pub fn of(folder: &Location) -> Result<Self> {
+        let mut parts = Self::of_diffusers(folder)?;
+        parts.add_modules(folder).map_err(|error| error.and_hint(REPAIR))?;
+        Ok(parts)
+    }
+
+    pub fn of_diffusers(folder: &Location) -> Result<Self> {
         let mut parts = Self::default();
-        let listed = parts.add_components(folder).and_then(|()| parts.add_modules(folder));
-        listed.map_err(|error| error.and_hint("repair that file, or give one subfolder"))?;
+        parts.add_components(folder).map_err(|error| error.and_hint(REPAIR))?;
         Ok(parts)
     }
 
@@ -89,13 +96,12 @@ impl Parts {
     }
 }
 
-/// One checkpoint of all the parts that have weights of that `family`. As in diffusers, a part that
+/// One checkpoint of all the parts that have weights. As in diffusers, a part that
 /// lacks `variant` gives its plain weights. `None` if the parts are not the whole model, or
 /// none has weights or that variant.
 pub(super) fn open(
     folder: &Location,
     parts: Parts,
-    family: Family,
     variant: Option<&str>,
 ) -> Result<Option<Checkpoint>> {
     if parts.has_top {
@@ -104,7 +110,14 @@ pub(super) fn open(
     let mut found = Vec::new();
     let mut companion_folders = Vec::new();
     for part in parts.folders {
-        let candidates = Candidates::of(&folder.join(&part), family)?;
+        let at = folder.join(&part);
+        let mut candidates = Candidates::of(&at, Family::Safetensors)?;
+        if candidates.is_empty() {
+            // Any other PyTorch file may be no weights at all.
+            candidates = Some(Candidates::of(&at, Family::Torch)?)
+                .filter(Candidates::has_usual_name)
+                .unwrap_or(candidates);
+        }
         // A dot ends the prefix of a tensor's name.
         match part.to_str().filter(|name| !name.contains('.') && !candidates.is_empty()) {
             Some(name) => found.push((name.to_owned(), candidates)),

@@ -6,8 +6,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::error::Error;
+use crate::text::NameList;
 use indexmap::IndexMap;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn};
 use crate::error::{Defect, Result};
@@ -73,16 +76,20 @@ impl SavedOffsets {
             files.iter().filter_map(|it| rank_in(&it.location().name())).collect();
         let absent = (1..ranks.last().copied().unwrap_or(0)).find(|rank| !ranks.contains(rank));
         let warnings = parts.iter().flat_map(|part| part.warnings.clone());
-        let absent = absent
-            .map(|rank| format!("no file begins with shard-{rank:05}, so tensors may be missing"));
+        let absent = absent.map(|rank| {
+            Error::invalid(format!(
+                "no file begins with shard-{rank:05}, so tensors may be missing"
+            ))
+            .with_hint("give the files of all the ranks")
+        });
+        let layout =
+            Layout::foreign(Component { metadata: metadata.clone(), ..Component::default() });
+        let origin = Origin::new(StoredIn::Shards { files, index: None }, layout);
         Ok(Checkpoint {
             tensors: tensors.collect::<Result<_>>()?,
-            origin: Origin::new(
-                StoredIn::Shards { files, index: None },
-                Layout::foreign(Component { metadata: metadata.clone(), ..Component::default() }),
-            ),
             metadata,
-            warnings: warnings.chain(absent).collect(),
+            warnings: warnings.chain(absent.iter().map(Error::to_string)).collect(),
+            origin: Origin { incomplete: absent, ..origin },
             ..Checkpoint::empty()
         })
     }
@@ -99,20 +106,34 @@ fn whole_of(pieces: &[Fragment]) -> Result<Tensor, Defect> {
     assemble(Spec::new(first.dtype(), shape), pieces)
 }
 
+impl Checkpoint {
+    /// The new names that the metadata's list for `torch.distributed.checkpoint` lacks.
+    pub(crate) fn names_missing_from_list(&self) -> NameList {
+        let list = self.metadata.as_ref().and_then(|metadata| metadata.get(BY_TENSOR));
+        let Some(Ok(listed)) = list.map(json::parse::<IndexMap<String, IgnoredAny>>) else {
+            return NameList::default();
+        };
+        let is_new = |name: &&str| !self.opened().tensors.contains_key(*name);
+        self.names().filter(is_new).filter(|name| !listed.contains_key(*name)).collect()
+    }
+}
+
 /// Whether any tensor name occurs in more than one of `parts`.
 pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
     let mut seen = HashSet::new();
     !parts.iter().flat_map(Checkpoint::names).all(|name| seen.insert(name))
 }
 
-/// Adds a warning if the checkpoint is a single file that holds only one rank's pieces.
-pub(super) fn warn_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
+/// Notes it if the checkpoint is a single file that holds only one rank's pieces.
+pub(super) fn note_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     let corners = SavedOffsets::of(std::slice::from_ref(&checkpoint));
     if let (StoredIn::File(file), Some(false)) =
         (&checkpoint.origin.stored_in, corners.map(|it| it.are_all_zero()))
     {
         let file = file.location();
-        checkpoint.warnings.push(format!("{file} has only one rank's pieces: give its folder"));
+        let message = format!("{file} has only one rank's pieces");
+        checkpoint.warnings.push(format!("{message}: give its folder"));
+        checkpoint.origin.incomplete = Some(Error::invalid(message).with_hint("give its folder"));
     }
     checkpoint
 }

@@ -1,6 +1,7 @@
 //! Several files as one namespace.
 
-use std::collections::BTreeSet;
+use crate::checkpoint::Unsupported;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 use std::sync::Arc;
 
@@ -81,13 +82,17 @@ impl Listing {
         self.index.shards.iter().map(|shard| self.at.beside(shard))
     }
 
+    pub fn has_shard(&self, file: &Location) -> bool {
+        self.shards().any(|shard| shard.path == file.path)
+    }
+
     /// Whether it names shards, none of which exists.
     pub fn is_stale(&self) -> bool {
         !self.index.shards.is_empty() && self.shards().all(|shard| shard.is_missing())
     }
 
-    /// Opens its shards. Their headers are the truth: the index only decides between two copies
-    /// of a tensor.
+    /// Opens its shards. Their headers are the truth: of two copies of a tensor, the one in the
+    /// shard whose name sorts last counts, as in transformers.
     pub fn open(self) -> Result<Checkpoint> {
         let shards: Vec<_> = self.shards().collect();
         check_present(&self.at, &shards)?;
@@ -95,39 +100,59 @@ impl Listing {
         let Self { file, at, index } = self;
 
         let [mut omitted, mut copies, mut misfiled, mut absent] = <[Finding; 4]>::default();
-        for number in 0..parts.len() {
-            let mut tensors = std::mem::take(&mut parts[number].tensors);
+        let order = |number: usize| &index.shards[number];
+        let mut winners = HashMap::new();
+        for (number, part) in parts.iter().enumerate() {
+            let is_in_other = |name: &&str| {
+                index
+                    .shard_of(name)
+                    .is_some_and(|it| it != number && parts[it].tensors.contains_key(*name))
+            };
+            for name in part.names().filter(is_in_other) {
+                let winner = winners
+                    .entry(name.to_owned())
+                    .or_insert(index.shard_of(name).unwrap_or(number));
+                *winner = std::cmp::max_by_key(*winner, number, |&it| order(it));
+            }
+        }
+        for (number, part) in parts.iter_mut().enumerate() {
+            let mut tensors = std::mem::take(&mut part.tensors);
             let before = tensors.len();
             tensors.retain(|name, _| {
+                if let Some(&winner) = winners.get(name) {
+                    if winner != number {
+                        copies.note(name, &[number, winner]);
+                    }
+                    return winner == number;
+                }
                 match index.shard_of(name) {
                     None => omitted.note(name, &[number]),
                     Some(chosen) if chosen == number => {}
-                    Some(chosen) if parts[chosen].tensors.contains_key(name) => {
-                        copies.note(name, &[number, chosen]);
-                        return false;
-                    }
                     Some(_) => misfiled.note(name, &[number]),
                 }
                 true
             });
-            let components = &mut Arc::make_mut(&mut parts[number].origin.layout).components;
+            let components = &mut Arc::make_mut(&mut part.origin.layout).components;
             for shard in components.iter_mut().flat_map(|component| &mut component.files) {
                 (shard.tensors, shard.has_unused_copies) = (tensors.len(), tensors.len() < before);
             }
-            parts[number].tensors = tensors;
+            part.tensors = tensors;
         }
         let mut merged = merge(parts)?;
+        let mut unsupported = Unsupported::clone(&merged.unsupported);
         let has =
             |name: &str| merged.tensors.contains_key(name) || merged.unsupported.contains_key(name);
         for (name, _) in index.tensors.iter().filter(|(name, _)| !has(name)) {
             absent.note(name, index.shard_of(name).as_slice());
+            unsupported.insert(name.to_owned(), "listed by the index and in no shard".to_owned());
         }
+        merged.unsupported = unsupported.into();
         let conforms =
             [&omitted, &absent, &copies, &misfiled].iter().all(|each| each.names.is_empty());
         for (Finding { names, files }, what, place) in [
             (omitted, "omits tensors that its shards have, which are served", "in"),
             (absent, "lists tensors that no shard has", "said to be in"),
-            (copies, "picks between two copies of tensors", "in"),
+            (copies, "has shards with two copies of tensors, of which the last counts", "in"),
             (misfiled, "names the wrong shard for tensors, which are served", "found in"),
         ] {
             if !names.is_empty() {
@@ -204,6 +229,7 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
         let types = part.origin.value_types.iter().map(|(key, kind)| (key.clone(), *kind));
         Arc::make_mut(&mut merged.origin.value_types).extend(types);
         merged.warnings.extend(part.warnings);
+        merged.origin.incomplete = merged.origin.incomplete.or(part.origin.incomplete);
     }
     Ok((merged, disagreement))
 }

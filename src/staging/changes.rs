@@ -66,7 +66,9 @@ impl Interpretation {
             !self.metadata.is_empty() || source.metadata.as_deref() == Some(&self.metadata);
         let metadata = has_metadata.then(|| self.metadata.clone().into());
         let companions = self.companions.as_ref().unwrap_or(&source.companions).clone();
-        Checkpoint { metadata, companions, ..source.derive(derived) }
+        let mut staged = Checkpoint { metadata, companions, ..source.derive(derived) };
+        staged.history.overflows.add(&self.overflows);
+        staged
     }
 
     /// The outcome to report once the checkpoint has been written to `target`.

@@ -8,6 +8,7 @@ use super::Staging;
 use super::changes::Pending;
 use super::directory::Directory;
 use super::interpret::{self, InputFile, Interpretation};
+use crate::check;
 use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::error::{Error, Result};
 use crate::format::names;
@@ -91,6 +92,17 @@ impl Staging {
         })
     }
 
+    /// Adds the reasons why OUT would not be the right model, unless the files have problems.
+    pub(super) fn check_model(&self, snapshot: &mut Snapshot) {
+        if snapshot.plan.problems.is_empty() {
+            // A config may have been changed in the source's folder since it was mounted.
+            check::pin_configs(&snapshot.source);
+            for error in self.target.problems(&snapshot.checkpoint()) {
+                snapshot.plan.note(&storage::name_of(&self.target.path), error);
+            }
+        }
+    }
+
     /// Whether OUT holds all that is staged. Later edits to OUT's companions are ignored.
     fn is_current(&self, snapshot: &Snapshot) -> Result<bool> {
         let is_untouched = snapshot.changes == Changes::default();
@@ -147,6 +159,9 @@ impl Staging {
                 self.target.check(snapshot.head.our_output(self.is_in_place).as_ref())
         {
             snapshot.plan.note(&storage::name_of(&self.target.path), error);
+        }
+        if !committed {
+            self.check_model(&mut snapshot);
         }
         if !committed
             && !snapshot.is_unfinished
@@ -263,12 +278,14 @@ impl Staging {
         self.settle()?;
         // Only a sync tells whether the kernel has failed to store some edits, and dropped them.
         let synced = self.sync();
-        let snapshot = self.snapshot()?;
+        let mut snapshot = self.snapshot()?;
         interpret::refuse(&snapshot.plan.problems)?;
         synced?;
         if self.is_current(&snapshot)? {
             return Ok(Outcome::nothing_written(&self.target.path));
         }
+        self.check_model(&mut snapshot);
+        interpret::refuse(&snapshot.plan.problems)?;
         let written = self.replace_output(&snapshot, kind, progress);
         // After a failure this gives back the space that the attempt took.
         let settled = self.settle();
@@ -282,7 +299,7 @@ impl Staging {
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         self.check_no_dependents(&snapshot.source)?;
-        let mut outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
+        let outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
         let checkpoint = snapshot.checkpoint();
         let recipe = self.recipe(&snapshot.source);
         let destination = Destination {
@@ -293,8 +310,6 @@ impl Staging {
         };
         let mut transaction =
             Transaction::prepare(&Revision::of(&checkpoint), destination, progress)?;
-        outcome.warnings.extend(snapshot.source.history.overflows.warning());
-        outcome.warnings.append(&mut transaction.warnings);
         let is_conversion = self.is_in_place && kind == CommitKind::LastWithRecord;
         let head =
             transaction.next_head(Head { recipe, is_conversion, ..snapshot.head.clone() })?;

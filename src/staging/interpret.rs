@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Companions;
+use crate::checkpoint::{Companions, Overflows};
 use crate::container::raw_folder::FileRole;
 use crate::container::{npy, safetensors};
 use crate::error::{Defect, Error, Result, Unusable};
@@ -17,6 +17,7 @@ use crate::format::{layout, names};
 use crate::output::spool::record::{Doubt, FileHistory};
 use crate::tensor::Tensor;
 use crate::tensor::content::ContentRef;
+use crate::tensor::overflow::Overflow;
 use crate::text::{counted, printable, quoted};
 
 /// A file of the directory.
@@ -50,6 +51,8 @@ pub(super) struct Interpretation {
     pub metadata: Metadata,
     /// The edited companions, or `None` if the source's are unchanged.
     pub companions: Option<Arc<Companions>>,
+    /// The tensors that are cast to the dtypes of their sidecars.
+    pub overflows: Overflows,
     pub ignored: Vec<String>,
     pub warnings: Vec<String>,
     pub problems: Vec<Problem>,
@@ -232,7 +235,7 @@ impl Interpretation {
         let sidecar = group.sidecar.zip(sidecar.as_ref());
         let tensor = match (group.npy, edited) {
             (Some(_), Some(raw)) => Err(twice(&name, &raw.name)),
-            (Some(npy), None) => from_npy(npy, group.raw, sidecar),
+            (Some(npy), None) => from_npy(npy, group.raw, sidecar, self.overflows.watch(&name)),
             (None, _) => from_raw(main, sidecar),
         };
         let file = main.name.clone();
@@ -290,6 +293,7 @@ fn from_npy(
     item: &InputFile,
     replaced: Option<&InputFile>,
     sidecar: Beside<'_>,
+    overflow: Arc<Overflow>,
 ) -> Result<Tensor, Unusable> {
     let tensor = npy::read(&item.content)?;
     let has = tensor.dtype();
@@ -318,7 +322,7 @@ fn from_npy(
             "only F64, F32, F16 and BF16 are cast: convert the array before saving it",
         ));
     }
-    Ok(tensor.cast(*dtype))
+    Ok(tensor.cast(*dtype, Some(overflow)))
 }
 
 /// Formats a problem and its hint as two lines, each prefixed with `indent`.

@@ -46,6 +46,7 @@ impl Staging {
 
     pub fn preview(&self) -> Result<Preview> {
         let mut snapshot = self.snapshot()?;
+        self.check_model(&mut snapshot);
         let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
         // Check only what depends on the staged files, since nothing else changes the edition.
         let lay_out = || {

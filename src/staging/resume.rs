@@ -20,6 +20,7 @@ use crate::output::spool::record::Record;
 use crate::output::spool::{Report, Spool, recovery, unsaved};
 use crate::output::target::Target;
 use crate::storage::folder_of;
+use crate::tensor::Tensor;
 use crate::text::shown;
 
 /// What to do with the changes that an earlier mount has left. By default they are resumed.
@@ -145,6 +146,7 @@ impl Staging {
             }
         })?;
 
+        let source = &with_staged_dtypes(source, &records);
         let mut directory = Directory::new(source, journal.head.created);
         records.into_iter().try_for_each(|record| directory.apply(record)).map_err(|_| {
             Error::invalid(format!("{} names a file that it does not have", shown(&journal.path)))
@@ -214,7 +216,6 @@ fn check_can_stage(
     }
     target.format.check(source)?;
     target.check_spares_operands(source)?;
-    target.check_configs(source)?;
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",
@@ -223,6 +224,29 @@ fn check_can_stage(
     };
     Err(Error::usage(format!("{} cannot be {refused}", shown(&target.path)))
         .with_hint("`safetfs convert` does that in place; or give a new output"))
+}
+
+/// `source`, with each tensor in the dtype that its staged bytes are in. Those can differ in a spool
+/// of version 2, whose casts passed over FP8 and rounded what an architecture keeps in F32.
+fn with_staged_dtypes(source: &Arc<Checkpoint>, records: &[Record]) -> Arc<Checkpoint> {
+    let mut staged = source.clone();
+    for record in records {
+        let Record::Put { file, .. } = record else { continue };
+        let Some((name, spec)) = &file.history.was else { continue };
+        let is_recast = |now: &&Tensor| now.shape() == &*spec.shape && now.dtype() != spec.dtype;
+        let Some(now) =
+            staged.tensors.get(&**name).filter(is_recast).filter(|_| source.is_edited())
+        else {
+            continue;
+        };
+        let opened = source.opened().tensors.get(source.name_when_opened(name));
+        let old = match opened.filter(|it| it.spec == *spec) {
+            Some(opened) => opened.clone(),
+            None => now.cast(spec.dtype, None),
+        };
+        Arc::make_mut(&mut staged).tensors[&**name] = old;
+    }
+    staged
 }
 
 fn settings_digest(source: &Checkpoint) -> Option<String> {

@@ -4,9 +4,9 @@
 //! those again every time. So the last one goes through the whole chain, a strip of columns at a
 //! time, and finds the norms of all of them.
 
+use super::overflow::Overflow;
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::content::{Content, ContentRef, Progress, Visitor};
 use super::formula::Formula;
@@ -41,12 +41,12 @@ enum Action<T> {
 
 impl Tensor {
     /// This tensor with `updates` added, computed in `T` and rounded to `to`. Reading a value that
-    /// was finite and no longer is sets `overflow`.
+    /// was finite and no longer is is reported to `overflow`.
     pub(crate) fn adapted<T: Real>(
         &self,
         updates: &[Update],
         to: Dtype,
-        overflow: &Arc<AtomicBool>,
+        overflow: &Arc<Overflow>,
     ) -> Self {
         let mut chain = (self.shape().len() == 2).then(|| Chain::<T>::of(self));
         let mut values = Formula::<T>::of(self);
@@ -155,13 +155,13 @@ fn update_strip<T: Real>(
     factors: &mut Vec<T>,
     progress: Progress<'_>,
 ) -> Result<Formula<T>> {
-    let sum = update.added_to(values, &Arc::default());
+    let sum = update.added_to(values, &Overflow::ignored());
     let Some(magnitudes) = &update.magnitudes else { return Ok(sum) };
     let sum = sum.in_memory(progress)?;
     let own = dora::factors(&sum, magnitudes, progress)?;
     factors.extend(&own);
     let pass = Pass::new(sum.inputs.clone(), move |_| Ok(own.clone()));
-    Ok(dora::with_factors(sum, magnitudes, pass, Arc::default()))
+    Ok(dora::with_factors(sum, magnitudes, pass, Overflow::ignored()))
 }
 
 /// Content from which the next adapter can learn the chain that made it.
@@ -207,7 +207,7 @@ mod tests {
             let content = content::bytes(bytemuck::cast_slice(&values).to_vec());
             Tensor { spec: Spec::new(Dtype::F32, [rows, columns]), content }
         };
-        let start = matrix(37, 50).cast(Dtype::BF16);
+        let start = matrix(37, 50).cast(Dtype::BF16, None);
         let updates = [true, false, true, true].map(|is_dora| Update {
             left: matrix(3, 37).transposed(),
             right: matrix(50, 3).transposed(),
@@ -215,7 +215,7 @@ mod tests {
             magnitudes: is_dora.then(|| Magnitudes { values: matrix(1, 50), are_of_columns: true }),
         });
         let merge = |tensor: Tensor, update: &Update| {
-            tensor.adapted::<f32>(std::slice::from_ref(update), Dtype::BF16, &Arc::default())
+            tensor.adapted::<f32>(std::slice::from_ref(update), Dtype::BF16, &Overflow::ignored())
         };
         let bytes = |tensor: &Tensor| tensor.content.read_vec(0, tensor.nbytes()).unwrap();
         let stored = |tensor: Tensor| Tensor { content: content::bytes(bytes(&tensor)), ..tensor };

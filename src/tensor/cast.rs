@@ -1,7 +1,7 @@
 //! Casts between float dtypes.
 
+use super::overflow::Overflow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::Tensor;
 use super::formula::Formula;
@@ -14,28 +14,24 @@ impl Dtype {
 }
 
 impl Tensor {
-    /// This tensor in another float dtype, decoded if need be. Other tensors pass unchanged.
-    pub(crate) fn cast(&self, to: Dtype) -> Self {
-        self.cast_watched(to, None)
-    }
-
     pub(crate) fn is_changed_by_cast(&self, to: Dtype) -> bool {
         (self.dtype().is_castable() || self.dtype().is_block()) && self.dtype() != to
     }
 
-    /// As [`Tensor::cast`]. Reading a finite value that becomes infinite sets `overflow`.
-    pub(crate) fn cast_watched(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
+    /// This tensor in another float dtype, decoded if need be. One that has no floats passes
+    /// unchanged. A finite value that becomes infinite is reported to `overflow`.
+    pub(crate) fn cast(&self, to: Dtype, overflow: Option<Arc<Overflow>>) -> Self {
         if self.dtype().is_block() {
-            return self.decoded().cast_watched(to, overflow);
+            return self.decoded().cast(to, overflow);
         }
-        if self.dtype() == to || !self.dtype().is_castable() {
+        if self.dtype() == to || !(self.dtype().is_castable() || self.dtype().is_small_float()) {
             return self.clone();
         }
         Self::elementwise(vec![self.clone()], |inputs| inputs[0].converted(to, overflow))
     }
 
     /// Converts the values to `to`, which must be castable. This tensor must hold floats.
-    pub(crate) fn converted(&self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Self {
+    pub(crate) fn converted(&self, to: Dtype, overflow: Option<Arc<Overflow>>) -> Self {
         if self.dtype() == F64 {
             Formula::<f64>::of(self).rounded(to, overflow)
         } else {

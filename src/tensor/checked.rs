@@ -184,8 +184,8 @@ mod tests {
         let tensors: [fn(&ContentRef) -> Tensor; 4] = [
             |storage| view(storage, SIDE, [SIDE, 1]).slice("...").unwrap(),
             |storage| view(storage, 1, [SIDE, 1]),
-            |storage| view(storage, SIDE - 1, [SIDE, 1]).cast(Dtype::BF16),
-            |storage| view(storage, SIDE, [1, SIDE]).cast(Dtype::F16),
+            |storage| view(storage, SIDE - 1, [SIDE, 1]).cast(Dtype::BF16, None),
+            |storage| view(storage, SIDE, [1, SIDE]).cast(Dtype::F16, None),
         ];
         for tensor in tensors {
             let (whole, count) = storage(0);
@@ -209,7 +209,7 @@ mod tests {
     fn a_slice_is_verified_only_for_an_output() {
         let (whole, count) = storage(1);
         let row = view(&whole, SIDE, [SIDE, 1]).slice("7").unwrap();
-        load(&row.cast(Dtype::F16)).unwrap();
+        load(&row.cast(Dtype::F16, None)).unwrap();
         assert_eq!(count.load(Relaxed), row.nbytes());
         verify([&row.content], Slices::Verified, &mut |_, _| Ok(())).unwrap_err();
     }

@@ -1,7 +1,7 @@
 //! DoRA: rescaling each row or each column of a matrix to a given norm.
 
+use super::overflow::Overflow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use multiversion::multiversion;
 
@@ -32,7 +32,7 @@ pub(super) fn needs_a_pass<T: Real>(values: &Formula<T>, magnitudes: &Magnitudes
 pub(super) fn with_row_norms<T: Real>(
     values: Formula<T>,
     magnitudes: &Tensor,
-    overflow: Arc<AtomicBool>,
+    overflow: Arc<Overflow>,
 ) -> Formula<T> {
     let columns = columns_of(&values);
     let batch = values.batch;
@@ -47,7 +47,8 @@ pub(super) fn with_row_norms<T: Real>(
             for (row, wanted) in rows.chunks_mut(columns as usize).zip(magnitudes) {
                 scale(row, T::nearest(wanted / sum_of_squares(row).sqrt()));
             }
-        });
+            Ok(())
+        })?;
         rows.drain(..(first % columns) as usize);
         rows.truncate(count);
         Ok(rows)
@@ -91,7 +92,7 @@ pub(super) fn with_factors<T: Real>(
     values: Formula<T>,
     magnitudes: &Magnitudes,
     pass: Arc<Pass<Vec<T>>>,
-    overflow: Arc<AtomicBool>,
+    overflow: Arc<Overflow>,
 ) -> Formula<T> {
     let columns = columns_of(&values);
     let are_of_columns = magnitudes.are_of_columns;
@@ -107,8 +108,8 @@ pub(super) fn with_factors<T: Real>(
                     scale(part, factors[row as usize]);
                 }
             }
-        });
-        Ok(())
+            Ok(())
+        })
     })
 }
 

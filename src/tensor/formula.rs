@@ -1,7 +1,7 @@
 //! Values that are computed as they are read, and are not rounded until the last step.
 
+use super::overflow::Overflow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::Tensor;
 use super::content::{self, ContentRef, Progress};
@@ -106,8 +106,8 @@ impl<T: Real> Formula<T> {
     }
 
     /// Rounds the values to a tensor of dtype `to`, which must be castable. Reading a finite value
-    /// that becomes infinite sets `overflow`.
-    pub fn rounded(self, to: Dtype, overflow: Option<Arc<AtomicBool>>) -> Tensor {
+    /// that becomes infinite is reported to `overflow`.
+    pub fn rounded(self, to: Dtype, overflow: Option<Arc<Overflow>>) -> Tensor {
         let count = self.count();
         let width = to.width() as usize;
         let batch = self.batch_of_whole_rows();

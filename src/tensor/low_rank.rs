@@ -1,8 +1,8 @@
 //! Low-rank updates (LoRA and DoRA): adding the product of two thin matrices to a tensor.
 
+use super::overflow::Overflow;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use multiversion::multiversion;
 
@@ -58,12 +58,12 @@ impl Update {
         })
     }
 
-    /// Adds the product to `values`, with no magnitudes. Reading a value that was finite and no longer is sets
+    /// Adds the product to `values`, with no magnitudes. Reading a value that was finite and no longer is is reported to
     /// `overflow`.
     pub(super) fn added_to<T: Real>(
         &self,
         values: Formula<T>,
-        overflow: &Arc<AtomicBool>,
+        overflow: &Arc<Overflow>,
     ) -> Formula<T> {
         let flag = overflow.clone();
         let update = self.clone();

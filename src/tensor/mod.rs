@@ -19,7 +19,7 @@ pub(crate) mod inflated;
 pub(crate) mod low_rank;
 pub(crate) mod lru;
 mod nibbles;
-mod overflow;
+pub(crate) mod overflow;
 pub(crate) mod pass;
 pub(crate) mod real;
 pub(crate) mod records;
@@ -84,6 +84,12 @@ impl Tensor {
         };
         self.spec == other.spec
             && (Arc::ptr_eq(&self.content, &other.content) || self.nbytes() == 0 || is_same_run())
+    }
+
+    /// Whether the two have the same dtype, shape and bytes. It reads them only if it has to.
+    pub(crate) fn equals(&self, other: &Self) -> Result<bool> {
+        Ok(self.is_same_as(other)
+            || (self.spec == other.spec && self.content.has_same_bytes(&*other.content)?))
     }
 
     /// Reinterprets the bytes as `dtype` and `shape`, which must need exactly as many.

@@ -1,35 +1,86 @@
-//! Detecting that arithmetic has changed a finite value into an infinity or NaN.
+//! Failing where arithmetic has changed a finite value into an infinity or NaN.
 //!
 //! The check uses the old values while they are in memory. Reading them again would double the cost
 //! with each edit in a chain.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use multiversion::multiversion;
 
 use super::real::Real;
+use crate::error::{Error, Result};
+use crate::text::quoted;
 
-/// Lets `change` work on `values`, and sets `overflow` if one that was finite no longer is.
-pub(super) fn watching<T: Real, R>(
-    overflow: &AtomicBool,
-    values: &mut [T],
-    change: impl FnOnce(&mut [T]) -> R,
-) -> R {
-    let before = (!are_finite(values)).then(|| values.to_vec());
-    let result = change(values);
-    match before {
-        Some(before) => compare(overflow, &before, values),
-        None if are_finite(values) => {}
-        None => overflow.store(true, Relaxed),
-    }
-    result
+/// Decides what an overflow in one tensor leads to: an error, unless a [`Permit`] is held.
+#[derive(Debug)]
+pub(crate) struct Overflow {
+    tensor: String,
+    permits: AtomicUsize,
 }
 
-/// Sets `overflow` if a value is finite `before` and not `after`.
-pub(super) fn compare<T: Real, U: Real>(overflow: &AtomicBool, before: &[T], after: &[U]) {
-    if before.iter().zip(after).any(|(old, new)| old.is_finite() && !new.is_finite()) {
-        overflow.store(true, Relaxed);
+/// Lets some tensors have infinities and NaNs for as long as it lives.
+pub(crate) struct Permit(Vec<Arc<Overflow>>);
+
+impl Overflow {
+    pub fn of(tensor: &str) -> Arc<Self> {
+        Arc::new(Self { tensor: tensor.to_owned(), permits: AtomicUsize::new(0) })
     }
+
+    /// For a computation whose values are checked elsewhere.
+    pub(super) fn ignored() -> Arc<Self> {
+        Arc::new(Self { tensor: String::new(), permits: AtomicUsize::new(1) })
+    }
+
+    /// Fails if `has_happened`, which is not called while that is permitted.
+    pub(super) fn check(&self, has_happened: impl FnOnce() -> bool) -> Result<()> {
+        if self.permits.load(Relaxed) > 0 || !has_happened() {
+            return Ok(());
+        }
+        let name = quoted(&self.tensor);
+        Err(Error::invalid(format!("a finite value of {name} would become infinite or NaN"))
+            .with_hint(
+                "choose a dtype with more range, such as bf16, or leave that tensor out of the \
+                 edit; `safetfs check --values` finds infinity and NaN in what you mix in",
+            )
+            .and_hint("--allow non-finite (`allow=` in Python) keeps such values all the same"))
+    }
+}
+
+impl FromIterator<Arc<Overflow>> for Permit {
+    fn from_iter<I: IntoIterator<Item = Arc<Overflow>>>(tensors: I) -> Self {
+        let tensors = Vec::from_iter(tensors);
+        for each in &tensors {
+            each.permits.fetch_add(1, Relaxed);
+        }
+        Self(tensors)
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        for each in &self.0 {
+            each.permits.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// Lets `change` work on `values`, and fails if one that was finite no longer is. It is not inlined,
+/// which keeps the locals of `change` out of the frames that a chain of edits piles up.
+#[inline(never)]
+pub(super) fn watching<T: Real>(
+    overflow: &Overflow,
+    values: &mut [T],
+    change: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<()> {
+    let before = (!are_finite(values)).then(|| values.to_vec());
+    change(values)?;
+    overflow.check(|| before.map_or_else(|| !are_finite(values), |old| any_lost(&old, values)))
+}
+
+/// Whether a value is finite `before` and not `after`.
+pub(super) fn any_lost<T: Real, U: Real>(before: &[T], after: &[U]) -> bool {
+    before.iter().zip(after).any(|(old, new)| old.is_finite() && !new.is_finite())
 }
 
 #[multiversion(targets("x86_64+avx2"))]

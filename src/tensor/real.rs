@@ -1,7 +1,7 @@
 //! Arithmetic in `f32` or `f64`, and rounding the result once to a dtype, to nearest even.
 
+use super::overflow::Overflow;
 use std::ops::{Add, Mul};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::cast_slice;
 use half::f16;
@@ -38,13 +38,9 @@ pub(crate) trait Real:
     /// Reads `count` of a tensor's values from index `first`.
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>>;
 
-    /// Stores `values` as `to`. A finite value that becomes infinite sets `overflow`.
-    fn store(
-        values: &[Self],
-        to: Dtype,
-        out: &mut [u8],
-        overflow: Option<&AtomicBool>,
-    ) -> Result<()>;
+    /// Stores `values` as `to`. A finite value that becomes infinite is reported to `overflow`.
+    fn store(values: &[Self], to: Dtype, out: &mut [u8], overflow: Option<&Overflow>)
+    -> Result<()>;
 }
 
 impl Real for f32 {
@@ -65,19 +61,15 @@ impl Real for f32 {
         Ok(tensor.read_f64(first, count)?.into_iter().map(Self::nearest).collect())
     }
 
-    fn store(
-        f32s: &[Self],
-        to: Dtype,
-        out: &mut [u8],
-        overflow: Option<&AtomicBool>,
-    ) -> Result<()> {
+    #[inline(never)]
+    fn store(f32s: &[Self], to: Dtype, out: &mut [u8], overflow: Option<&Overflow>) -> Result<()> {
         match to {
             BF16 => {
-                watch(overflow, || has_finite_from(f32s, LEAST_OVER_BF16));
+                watch(overflow, || has_finite_from(f32s, LEAST_OVER_BF16))?;
                 to_bf16(f32s, out);
             }
             F16 => {
-                watch(overflow, || has_finite_from(f32s, LEAST_OVER_F16));
+                watch(overflow, || has_finite_from(f32s, LEAST_OVER_F16))?;
                 let mut halves = vec![f16::ZERO; f32s.len()];
                 halves.convert_from_f32_slice(f32s);
                 out.copy_from_slice(cast_slice(&halves));
@@ -105,17 +97,13 @@ impl Real for f64 {
         tensor.read_f64(first, count)
     }
 
-    fn store(
-        f64s: &[Self],
-        to: Dtype,
-        out: &mut [u8],
-        overflow: Option<&AtomicBool>,
-    ) -> Result<()> {
+    #[inline(never)]
+    fn store(f64s: &[Self], to: Dtype, out: &mut [u8], overflow: Option<&Overflow>) -> Result<()> {
         match to {
             F64 => out.copy_from_slice(cast_slice(f64s)),
             F32 => {
                 let overflows = |&double: &f64| double.is_finite() && (double as f32).is_infinite();
-                watch(overflow, || f64s.iter().fold(false, |any, it| any | overflows(it)));
+                watch(overflow, || f64s.iter().fold(false, |any, it| any | overflows(it)))?;
                 nearest_f32s(f64s, out);
             }
             _ => {
@@ -126,10 +114,8 @@ impl Real for f64 {
     }
 }
 
-fn watch(flag: Option<&AtomicBool>, has_overflowed: impl Fn() -> bool) {
-    if let Some(flag) = flag.filter(|_| has_overflowed()) {
-        flag.store(true, Relaxed);
-    }
+fn watch(overflow: Option<&Overflow>, has_happened: impl FnOnce() -> bool) -> Result<()> {
+    overflow.map_or(Ok(()), |overflow| overflow.check(has_happened))
 }
 
 /// Converts `f64` to `f32` with round-to-odd: the last bit records that the result is inexact.

@@ -3,15 +3,15 @@
 //! They are computed in F64 whatever the dtypes. In F32, the mean of identical tensors would differ
 //! from them, and the mean of masks near the largest float would overflow.
 
+use super::overflow::Overflow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use multiversion::multiversion;
 
 use super::Tensor;
 use super::content::ContentRef;
 use super::formula::Formula;
-use super::overflow::{are_finite, compare};
+use super::overflow::{any_lost, are_finite};
 use super::real::Real;
 use super::records::alongside;
 use crate::error::Result;
@@ -34,8 +34,8 @@ pub(crate) struct WeightedSum {
 
 impl WeightedSum {
     /// The sum as a tensor of dtype `to`. Reading a value that is finite in `own` and not in the
-    /// result sets `overflow`.
-    pub fn rounded(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+    /// result is reported to `overflow`.
+    pub fn rounded(self, to: Dtype, overflow: Arc<Overflow>) -> Tensor {
         let (tensors, factors): (Vec<_>, Vec<_>) =
             [self.own].into_iter().chain(self.others).unzip();
         Tensor::elementwise(tensors, |tensors| {
@@ -45,7 +45,7 @@ impl WeightedSum {
         })
     }
 
-    fn in_order(self, to: Dtype, overflow: Arc<AtomicBool>) -> Tensor {
+    fn in_order(self, to: Dtype, overflow: Arc<Overflow>) -> Tensor {
         let (own, factor) = &self.own;
         let steps = own.steps() + self.others.iter().map(|(other, _)| other.steps()).sum::<u64>();
         let terms = (*factor != 0.0).then_some(&self.own).into_iter().chain(&self.others);
@@ -59,7 +59,7 @@ impl WeightedSum {
     }
 
     /// Computes `count` sums from index `first`. `T` must hold the values of `own` exactly.
-    fn read<T: Real>(&self, first: u64, count: usize, overflow: &AtomicBool) -> Result<Vec<f64>> {
+    fn read<T: Real>(&self, first: u64, count: usize, overflow: &Overflow) -> Result<Vec<f64>> {
         let (own, factor) = &self.own;
         let read_own = || T::read(own, first, count);
         let old = (*factor != 0.0).then(read_own).transpose()?;
@@ -73,7 +73,8 @@ impl WeightedSum {
             divide(&mut sums, self.divisor);
         }
         if !are_finite(&sums) {
-            compare(overflow, &old.map_or_else(read_own, Ok)?, &sums);
+            let old = old.map_or_else(read_own, Ok)?;
+            overflow.check(|| any_lost(&old, &sums))?;
         }
         Ok(sums)
     }

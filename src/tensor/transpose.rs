@@ -255,7 +255,7 @@ mod tests {
                         slice.read_f64(0, slice.elements() as usize).unwrap()
                     }
                     1 => {
-                        tensor = tensor.cast([Dtype::F32, Dtype::F64, Dtype::F16][random.usize(..3)]);
+                        tensor = tensor.cast([Dtype::F32, Dtype::F64, Dtype::F16][random.usize(..3)], None);
                         plain.read_f64(0, plain.elements() as usize).unwrap()
                     }
                     _ => {

@@ -1,11 +1,14 @@
 """What the adapters share: reading on the CPU, and leaving each only its own conversions."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, ClassVar
 
 from .. import _native
 from .._devices import CPU, Device
 from .._errors import SafetensorError
+from .._indexing import select
 from .._native import Lazy, Source, Tensor
 
 #: What NumPy, ml_dtypes and most frameworks call each dtype of a header.
@@ -47,9 +50,14 @@ class Framework(ABC):
         read = _native.read(tensors, self.mapped, self.writable, self.unaligned)[::-1]
         return [self.wrap(read.pop()) for _ in tensors]
 
-    def load_all(self, source: Source) -> dict[str, Any]:
+    def load_all(self, source: Source, allow: Sequence[str] = ()) -> dict[str, Any]:
         names = source.names()
-        return dict(zip(names, self.load([source.tensor(name) for name in names]), strict=True))
+        with closing(source.check_load(allow, [])):
+            return dict(zip(names, self.load([source.tensor(it) for it in names]), strict=True))
+
+    def select(self, tensor: Lazy, index: Any) -> Lazy:
+        """`tensor[index]`, by this framework's rules."""
+        return select(tensor, index)
 
     def dtype_in(self, namespace: object, dtype: str) -> Any:
         """The attribute of `namespace` that stands for a header's dtype."""

@@ -19,7 +19,7 @@ class Adapter(Framework):
                 import ml_dtypes
 
             dtype = self.dtype_in(ml_dtypes, tensor.dtype)
-        raw = np.frombuffer(memoryview(tensor), np.uint8)
+        raw = np.frombuffer(memoryview(tensor._bytes()), np.uint8)
         if tensor.dtype == "F4":
             # ml_dtypes gives each its own byte. In a file, the first of a pair is the low half.
             raw = np.stack([raw & 15, raw >> 4], axis=1)

@@ -8,6 +8,7 @@ from .. import _devices
 from .._errors import MetaTensorError, SafetensorError
 from .._native import Lazy, Tensor
 from .._tied import reach
+from .._torch_indexing import numpy_steps
 from . import spelling
 from .base import Framework
 
@@ -57,6 +58,11 @@ class Adapter(Framework):
                 flat = torch.frombuffer(tensor, dtype=dtype)
         # Detached, it is no view, and so can be given to anything that a new tensor can.
         return flat.view(shape).detach().to(str(self.device))
+
+    def select(self, tensor: Lazy, index: Any) -> Lazy:
+        for step in numpy_steps(index):
+            tensor = super().select(tensor, step)
+        return tensor
 
     def nbytes(self, value: Any) -> int:
         return int(value.numel() * value.element_size())

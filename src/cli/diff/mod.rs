@@ -4,12 +4,13 @@ mod text;
 
 use std::path::PathBuf;
 
+use super::edits::EditOptions;
 use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
 use crate::checkpoint::Checkpoint;
-use crate::compare::companions;
 use crate::compare::report::{Order, Report};
 use crate::compare::values::Tolerance;
+use crate::edit::options::Flag;
 use crate::edit::{Edit, Edits, NameFilter, float_dtype, is_quantized};
 use crate::error::{Error, Result};
 use crate::progress::Bar;
@@ -19,20 +20,14 @@ use crate::text::NameList;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
 #[derive(clap::Args)]
+#[command(
+    after_help = "--select, --drop and --dequantize apply to both sides, and the other edits to A."
+)]
 pub(super) struct Arguments {
     #[arg(value_name = "A")]
     old: PathBuf,
     #[arg(value_name = "B")]
     new: PathBuf,
-    /// Compare only the tensors that match, on both sides
-    #[arg(long, value_name = "GLOB")]
-    select: Vec<String>,
-    /// Leave out the tensors that match, on both sides
-    #[arg(long, value_name = "GLOB")]
-    drop: Vec<String>,
-    /// Compare the values that quantized weights stand for, in this dtype, on both sides
-    #[arg(long, value_name = "DTYPE")]
-    dequantize: Option<String>,
     /// Order the tensors by this; any but `name` puts NaN and infinity first, then the worst
     #[arg(long, value_name = "KEY")]
     sort: Option<Order>,
@@ -53,6 +48,8 @@ pub(super) struct Arguments {
     json: bool,
     #[command(flatten)]
     opening: OpenArguments,
+    #[command(flatten)]
+    edits: EditOptions,
 }
 
 fn parse_tolerance(text: &str) -> Result<f64> {
@@ -72,16 +69,19 @@ fn quantization_warning(sides: [(&str, &Checkpoint); 2]) -> Option<String> {
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<Exit> {
-        let filter = NameFilter::new(&self.select, &self.drop)?;
-        let dtype = self.dequantize.as_deref().map(float_dtype).transpose()?;
-        let open = |path| {
+    pub fn run(mut self) -> Result<Exit> {
+        let filter = NameFilter::new(&self.edits.take(Flag::Select), &self.edits.take(Flag::Drop))?;
+        let dtype =
+            self.edits.take(Flag::Dequantize).last().map(|it| float_dtype(it)).transpose()?;
+        let open = |path, own: Vec<Edit>| {
             let opened = self.opening.open(&[path])?.with_companions(&[])?;
             let edit = dtype.filter(|_| is_quantized(&opened)).map(Edit::Dequantize);
-            Edits::open(edit.as_slice(), &self.opening.parse()).apply(opened, &output::warn)
+            let edits: Vec<_> = edit.into_iter().chain(own).collect();
+            Edits::open(&edits, &self.opening.parse()).apply(opened, &output::warn)
         };
-        let old = open(&self.old)?;
-        let new = open(&self.new)?;
+        let old = open(&self.old, self.edits.parse()?)?;
+        let _permit = self.edits.allow()?.permit(&old);
+        let new = open(&self.new, Vec::new())?;
         let unsupported = old.unsupported.keys().chain(new.unsupported.keys()).map(String::as_str);
         Error::all(filter.mistakes(&old.names().chain(new.names()).chain(unsupported.clone())))?;
         let unsupported: NameList = unsupported.filter(|name| filter.includes(name)).collect();
@@ -104,9 +104,8 @@ impl Arguments {
         let compared = pairs.filter(|[old, new]| old.shape() == new.shape()).flatten();
         verify(compared.map(|tensor| &tensor.content), Slices::Verified, progress)?;
         drop(bar);
-        report.warnings = companions::warnings(&old, &new);
         if !report.same && dtype.is_none() {
-            report.warnings.extend(quantization_warning([("A", &old), ("B", &new)]));
+            report.companions.warnings.extend(quantization_warning([("A", &old), ("B", &new)]));
         }
         report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);
         let printed = if self.json {
@@ -114,7 +113,7 @@ impl Arguments {
         } else {
             output::print(|out| text::write(out, &report, [&old, &new], self.summary))
         };
-        report.warnings.iter().for_each(|warning| output::warn(warning));
+        report.companions.warnings.iter().for_each(|warning| output::warn(warning));
         output::despite_closed_pipe(printed)?;
         Ok(if report.same { SUCCESS } else { FAILURE })
     }

@@ -5,15 +5,20 @@ use std::io::{self, Write};
 
 use crate::checkpoint::Checkpoint;
 use crate::cli::output;
+use crate::compare::companions::{Differences, Setting};
 use crate::compare::renames;
 use crate::compare::report::{Pair, Prefix, Report, Values};
 use crate::compare::summary::Group;
+use crate::text::shortened;
 use crate::text::{Printable, counted, quoted, some_of};
+use serde_json::Value;
 
 /// The summary is printed only if more tensors than this have changed.
 const FEW: usize = 10;
 /// The most rows in a summary table. Two tables then fit in 24 lines with the rest of the summary.
 const ROWS: usize = 7;
+/// About how many characters of a long setting are shown.
+const SHOWN: usize = 40;
 
 pub(super) fn write(
     out: &mut dyn Write,
@@ -43,11 +48,34 @@ pub(super) fn write(
         let [old, new] = [old, new].map(|value| value.map_or("nothing".to_owned(), quoted));
         writeln!(out, "metadata {}: {old} -> {new}", Printable(key))?;
     }
+    write_companions(out, &report.companions)?;
     if report.summary.all.changed > FEW {
         writeln!(out)?;
         write_summary(out, report)?;
     }
     Ok(())
+}
+
+fn write_companions(out: &mut dyn Write, companions: &Differences) -> io::Result<()> {
+    for (file, settings) in &companions.configs {
+        for (key, Setting { old, new }) in settings {
+            let texts = [old, new]
+                .map(|value| value.as_ref().map_or("nothing".to_owned(), Value::to_string));
+            // Long values, such as templates, are shown from just before where they part.
+            let same =
+                texts[0].chars().zip(texts[1].chars()).take_while(|(old, new)| old == new).count();
+            let skipped = if same > SHOWN { same - SHOWN / 4 } else { 0 };
+            let [old, new] = texts.map(|text| {
+                let rest: String = text.chars().skip(skipped).collect();
+                format!("{}{}", if skipped > 0 { "…" } else { "" }, shortened(&rest, 2 * SHOWN))
+            });
+            writeln!(out, "{}", Printable(&format!("config   {file} {key}: {old} -> {new}")))?;
+        }
+    }
+    companions
+        .companion_weights
+        .iter()
+        .try_for_each(|path| writeln!(out, "weights  {}: differs", Printable(path)))
 }
 
 fn write_names(
@@ -79,7 +107,7 @@ fn scientific(number: f64) -> String {
 }
 
 fn facts(pair: &Pair<'_>) -> Vec<String> {
-    let Pair { old, new, max_abs_diff, relative_l2, cosine, non_finite, .. } = *pair;
+    let Pair { ref old, ref new, max_abs_diff, relative_l2, cosine, non_finite, .. } = *pair;
     let mut facts = vec![if old == new { old.to_string() } else { format!("{old} -> {new}") }];
     facts.extend(max_abs_diff.map(|gap| format!("largest difference {}", scientific(gap))));
     if max_abs_diff.is_some_and(|gap| gap > 0.0) {
@@ -109,6 +137,9 @@ fn write_summary(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
         if count > 0 {
             write!(out, "; {count} {what}")?;
         }
+    }
+    if !report.companions.is_empty() {
+        write!(out, "; configs or companion weights differ")?;
     }
     writeln!(out, "{}", if report.metadata.is_empty() { "" } else { "; the metadata differs" })?;
     for (title, groups) in [("layer", &summary.layers), ("module", &summary.modules)] {

@@ -37,6 +37,11 @@ fn is_metadata_file(name: &str) -> bool {
     name == METADATA_FILE || (name.starts_with("__") && name.ends_with(METADATA_FILE))
 }
 
+/// Whether a folder has the data files of a distributed checkpoint.
+pub(crate) fn is_one(folder: &Location) -> bool {
+    folder.list().is_ok_and(|files| files.iter().any(|file| file.name().ends_with(DATA)))
+}
+
 /// Opens `folder` as a distributed checkpoint, or returns `None` if it is not one.
 pub(crate) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut plans = folder.list()?;

@@ -159,7 +159,7 @@ impl<'a> Tensors<'a> {
                 let dtype = dtype_named(pickle.global(dtype).ok_or_else(malformed)?);
                 inner(data)?.tensor_or_reason.and_then(|copy| {
                     let dtype = dtype?;
-                    let own = if dtype.is_castable() { copy.cast(dtype) } else { copy };
+                    let own = if dtype.is_castable() { copy.cast(dtype, None) } else { copy };
                     (own.dtype() == dtype).then_some(own).ok_or("saved in another dtype".into())
                 })
             }

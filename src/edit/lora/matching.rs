@@ -13,7 +13,7 @@ use super::adapter::{AdapterTarget, Delta};
 use super::keys;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
-use crate::model::{names, unet_names};
+use crate::model::{LoadedNames, Model, Ties, components, unet_names};
 use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,9 +27,9 @@ struct PrefixRule<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Matches<'a> {
-    /// For each target, the base's tensor.
-    pub names: Vec<Option<&'a str>>,
+pub(super) struct Matches {
+    /// For each target, the base's tensor or an alias of one.
+    pub names: Vec<Option<String>>,
     /// The prefix in the base of each component that was found there.
     pub roots: IndexMap<&'static str, String>,
     /// The adapter's components that are skipped because the base is just one other component.
@@ -43,7 +43,12 @@ struct Index<'a> {
     underscored: Option<u64>,
 }
 
-pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[AdapterTarget<'_>]) -> Result<Matches<'a>> {
+pub(super) fn of(
+    model: &Model<'_>,
+    ties: &Ties<'_>,
+    targets: &[AdapterTarget<'_>],
+) -> Result<Matches> {
+    let base = model.checkpoint;
     let mut matches = Matches { names: vec![None; targets.len()], ..Matches::default() };
     let components: IndexSet<_> = targets.iter().map(|target| target.component).collect();
     let is_kohya = targets.iter().any(|target| keys::is_of_kohya(target.key));
@@ -57,15 +62,17 @@ pub(super) fn of<'a>(base: &'a Checkpoint, targets: &[AdapterTarget<'_>]) -> Res
             let found = index.candidates(&target.path);
             matches.names[place] = [best, plain].iter().find_map(|wanted| {
                 let mut names = found.iter().filter(|(rule, _)| rule == wanted);
-                names.next().filter(|_| names.next().is_none()).map(|(_, name)| *name)
+                names.next().filter(|_| names.next().is_none()).map(|(_, name)| (*name).to_owned())
             });
         }
         matches.roots.insert(component, best.root.to_owned());
     }
-    for (name, target) in matches.names.iter_mut().zip(targets) {
-        *name = name.or_else(|| {
-            names::as_stored(base, &target.path).filter(|_| target.component.is_empty())
-        });
+    let loaded = LoadedNames::of(model, ties);
+    // An adapter has the names of the loaded model, which its architecture knows better.
+    for (name, target) in
+        matches.names.iter_mut().zip(targets).filter(|(_, it)| it.component.is_empty())
+    {
+        *name = loaded.find(&target.path).map(str::to_owned).or(name.take());
     }
     let is_all = |root: &String| base.names().all(|name| name.starts_with(root));
     let owners: Vec<_> = matches.roots.iter().filter(|(_, root)| is_all(root)).collect();
@@ -100,7 +107,7 @@ fn roots(base: &Checkpoint, component: &str) -> Vec<String> {
     }
     let named = std::iter::once(format!("{component}."));
     let mut roots: Vec<_> =
-        named.chain(names::other_prefixes(component).map(str::to_owned)).collect();
+        named.chain(components::other_prefixes(component).map(str::to_owned)).collect();
     // Two text encoders can have the same names and shapes, and only their folders tell them apart.
     let folder = base.origin.files().first().map(|file| file.location().folder());
     let folder = folder.map(|at| at.name().into_owned()).filter(|name| keys::is_component(name));

@@ -7,111 +7,115 @@ use crate::checkpoint::{Checkpoint, Companion};
 use crate::edit::builder::Builder;
 use crate::edit::config;
 use crate::edit::findings::Findings;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::model::conv1d::INNER_CONFIGS;
 use crate::model::head;
-use crate::model::layers::INNER_CONFIGS;
 use crate::storage::Location;
 use crate::tensor::Tensor;
+use crate::tensor::content::Extent;
 use crate::text::NameList;
 
 pub(super) fn of(
-    mut builder: Builder<'_>,
-    base: &Checkpoint,
+    base: &Arc<Checkpoint>,
     adapter: &Checkpoint,
     plan: &MergePlan<'_>,
     findings: &mut Findings,
-) -> Arc<Checkpoint> {
+) -> Result<Arc<Checkpoint>> {
+    let mut builder = Builder::new(base);
+    builder.mix_in(adapter, findings);
     for (name, steps) in &plan.tensors {
-        if let Some(tensor) = steps.result(base.tensors.get(name), builder.overflow_flag(name)) {
+        if let Some(tensor) = steps.result(base.tensors.get(name), builder.overflow(name)) {
             builder.set(name, tensor);
         }
     }
     builder.used_settings([plan.settings_text()]);
     let mut merged = builder.finish(findings);
-    leave_out_own_files(&mut merged, adapter);
-    findings.mistakes.extend(update_config(base, plan, &mut merged).err());
-    findings.warnings.extend(warnings(base, plan, &merged));
-    merged.into()
-}
-
-fn warnings(base: &Checkpoint, plan: &MergePlan<'_>, merged: &Checkpoint) -> Vec<String> {
-    let is_mixed = |old: &Tensor| {
-        let inputs = old.content.inputs();
-        inputs
-            .iter()
-            .any(|run| base.history.operand_files.iter().any(|file| Arc::ptr_eq(file, &run.blob)))
-    };
-    let [mut added, mut reshaped, mut undone]: [NameList; 3] = Default::default();
-    for (name, new) in plan.tensors.iter().filter_map(|(name, it)| Some((name, it.whole.as_ref()?)))
-    {
-        match base.tensors.get(name) {
-            None => added.push(name),
-            Some(old) if is_mixed(old) => undone.push(name),
-            Some(old) if old.shape() != new.shape() => reshaped.push(name),
-            Some(_) => {}
-        }
+    check_nothing_is_undone(base, plan)?;
+    leave_out_own_files(&mut merged, adapter)?;
+    update_vocabulary(base, &mut merged)?;
+    let whole = plan.tensors.iter().filter(|(_, it)| it.whole.is_some()).map(|(name, _)| name);
+    let added: NameList = whole.filter(|name| !base.tensors.contains_key(*name)).collect();
+    if !added.is_empty() {
+        findings.warnings.push(format!("the adapter adds tensors that the base lacks: {added}"));
     }
-    let tied = plan.tie.iter().map(|tie| tie.embedding).filter(|it| plan.tensors.contains_key(*it));
-    let configs = merged.companions.entries.iter().filter(|each| each.is_adapter_config());
-    let all = [
-        ("the adapter adds tensors that the base lacks", added),
-        ("the adapter changes the shapes of tensors", reshaped),
-        ("the adapter has whole tensors, which undo what earlier edits merged into them", undone),
-        ("the head is tied to the embedding, so an update of either changes both", tied.collect()),
-        (
-            "the base has an adapter beside it, which loaders add to the merged weights",
-            configs.map(|each| each.relative.to_string_lossy()).collect(),
-        ),
-    ];
-    let found = all.into_iter().filter(|(_, names)| !names.is_empty());
-    found.map(|(text, names)| format!("{text}: {names}")).collect()
+    Ok(merged.into())
 }
 
-/// Removes the adapter's own files from the companions. A loader that found them beside the merged
-/// weights would apply the adapter a second time.
-fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) {
+/// Fails if a whole tensor of the adapter would replace what an earlier merge has changed.
+fn check_nothing_is_undone(base: &Checkpoint, plan: &MergePlan<'_>) -> Result<()> {
+    let is_mixed = |old: &Tensor| {
+        let operands = &base.history.operand_files;
+        let is_operand = |run: &Extent| operands.iter().any(|file| Arc::ptr_eq(file, &run.blob));
+        old.steps() > 0 && old.content.inputs().iter().any(is_operand)
+    };
+    let whole = plan.tensors.iter().filter(|(_, it)| it.whole.is_some()).map(|(name, _)| name);
+    let undone: NameList =
+        whole.filter(|name| base.tensors.get(*name).is_some_and(is_mixed)).collect();
+    if undone.is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "its whole tensors would undo what earlier edits have merged into {undone}"
+    ))
+    .with_hint("merge it first, or keep those tensors out of one of the merges with --except"))
+}
+
+/// Removes the adapter's own files, and any copy of them, from the companions. A loader that found
+/// them beside the merged weights would apply the adapter a second time.
+fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()> {
     let real = |folder: Location| folder.resolved().ok().map(|at| at.path);
-    let Some(home) = adapter.folder_of_weights().and_then(real) else { return };
-    let is_home = |folder: Option<Location>| folder.and_then(real).as_ref() == Some(&home);
+    let mut homes = Vec::from_iter(adapter.folder_of_weights().and_then(real));
+    let top = merged.folder_of_weights();
+    if let Some(top) = top
+        .as_ref()
+        .filter(|_| merged.beside_weights(ADAPTER_CONFIG.as_ref()).is_ok_and(|it| it.is_some()))
+        && is_copy_in(top, adapter)?
+    {
+        homes.extend(real(top.clone()));
+        let companions = Arc::make_mut(&mut merged.companions);
+        companions.must_change.push(ADAPTER_CONFIG.into());
+        companions.superseded.push(ADAPTER_CONFIG.into());
+    }
     let is_own = |each: &Companion| {
         let name = each.relative.file_name().unwrap_or_default().to_string_lossy();
+        let folder = || real(each.location.as_ref()?.folder());
         (each.is_adapter_config() || name.starts_with(ADAPTER_STEM))
-            && is_home(each.location.as_ref().map(Location::folder))
+            && folder().is_some_and(|it| homes.contains(&it))
     };
-    let is_beside = is_home(merged.folder_of_weights());
-    let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
-    let companions = Arc::make_mut(&mut merged.companions);
-    companions.entries.retain(|each| !is_own(each));
-    companions.must_change.extend((is_beside && has_config).then(|| ADAPTER_CONFIG.into()));
+    Arc::make_mut(&mut merged.companions).entries.retain(|each| !is_own(each));
+    Ok(())
 }
 
-fn update_config(base: &Checkpoint, plan: &MergePlan<'_>, merged: &mut Checkpoint) -> Result<()> {
+/// Whether the adapter in `folder` has the tensors of `adapter`.
+fn is_copy_in(folder: &Location, adapter: &Checkpoint) -> Result<bool> {
+    let Some(beside) = Checkpoint::open_adapter_in(folder)? else { return Ok(false) };
+    for (name, tensor) in adapter.opened().tensors() {
+        if !beside.tensors.get(name).map_or(Ok(false), |other| other.equals(tensor))? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn update_vocabulary(base: &Checkpoint, merged: &mut Checkpoint) -> Result<()> {
     let [component] = &base.origin.layout.components[..] else { return Ok(()) };
     let embeddings = base.tensors().filter(|(name, _)| head::is_embedding(name));
     let sizes = embeddings.filter_map(|(name, old)| {
         Some([*old.shape().first()?, *merged.tensors[name].shape().first()?])
     });
     let resized = sizes.collect::<Vec<_>>().into_iter().find(|[old, new]| old != new);
-    if resized.is_none() && !plan.is_untied {
-        return Ok(());
-    }
-    let update = |config: &mut Config, is_inner: bool| {
-        if let Some([old, new]) = resized
-            && config.get("vocab_size").is_ok_and(|size| size == Some(old))
-        {
+    let Some([old, new]) = resized else { return Ok(()) };
+    let update = |config: &mut Config| {
+        if config.get("vocab_size").is_ok_and(|size| size == Some(old)) {
             config.set("vocab_size", &new.to_string());
         }
-        let says = config.get::<bool>(head::CONFIG_KEY).is_ok_and(|said| said.is_some());
-        if plan.is_untied && (says || !is_inner) {
-            config.set(head::CONFIG_KEY, "false");
-        }
     };
-    config::require(merged, component, |config| {
-        update(config, false);
+    config::change(merged, component, |config| {
+        update(config);
         for key in INNER_CONFIGS {
-            config.change_inner(key, |inner| update(inner, true));
+            config.change_inner(key, update);
         }
     })
 }

@@ -6,6 +6,7 @@ mod matching;
 mod merged;
 mod plan;
 mod settings;
+mod tied;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,12 +15,14 @@ use self::adapter::{AdapterTarget, Delta};
 use self::keys::{Key, KeyRole};
 use self::plan::MergePlan;
 use self::settings::Settings;
-use super::builder::Builder;
 use super::findings::Findings;
 use super::operand::OpenOperand;
+use super::untie;
+use crate::checkpoint::CONFIG;
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
 use crate::format::weights_name::ADAPTER_CONFIG;
+use crate::model::{Model, Ties};
 use crate::quantized::Survey;
 use crate::text::{NameList, counted, nearest};
 
@@ -29,46 +32,51 @@ pub(super) fn apply(
     findings: &mut Findings,
 ) -> Arc<Checkpoint> {
     let mut own = Findings::default();
-    let mut builder = Builder::new(base);
-    builder.mix_in(adapter.checkpoint, &mut own);
-    let plan = adapter.plan(base, &mut own).map_err(|error| own.mistakes.push(error));
-    let plan = plan.ok().filter(|_| own.mistakes.is_empty());
-    let merged = plan.map(|plan| merged::of(builder, base, adapter.checkpoint, &plan, &mut own));
+    let merged = adapter.merge(base, &mut own).map_err(|error| own.mistakes.push(error)).ok();
     let attempt = format!("cannot merge {}", adapter.name);
     findings.mistakes.extend(own.mistakes.into_iter().map(|error| error.during(&attempt)));
     findings.warnings.append(&mut own.warnings);
-    merged.unwrap_or_else(|| base.clone())
+    merged.flatten().unwrap_or_else(|| base.clone())
 }
 
 impl OpenOperand<'_> {
-    fn plan<'a>(&self, base: &'a Checkpoint, findings: &mut Findings) -> Result<MergePlan<'a>> {
+    /// The merged checkpoint, or `None` after a mistake.
+    fn merge(
+        &self,
+        base: &Arc<Checkpoint>,
+        findings: &mut Findings,
+    ) -> Result<Option<Arc<Checkpoint>>> {
         let adapter = self.checkpoint;
         let settings = Settings::of(adapter)?;
         let targets = adapter::targets(adapter, &settings, self.weight.unwrap_or(1.0))?;
         if settings.is_empty() {
-            self.check_scale_is_known(adapter, findings)?;
+            self.check_scale_is_known(adapter)?;
         }
-        findings.mistakes.extend(self.filter.mistakes(&base.names().chain(adapter.names())));
-        let matches = matching::of(base, &targets)?;
-        let config = base.config(Path::new("config.json"))?;
+        let model = Model::of(base)?;
+        let ties = Ties::of(&model);
+        let names = base.names().chain(ties.aliases()).chain(adapter.names());
+        findings.mistakes.extend(self.filter.mistakes(&names));
+        let matches = matching::of(&model, &ties, &targets)?;
         let mut matched: Vec<_> = targets.iter().zip(matches.names).collect();
-        matched.retain(|(target, _)| !matches.left_out.contains(target.component));
+        matched.retain(|(it, name)| {
+            !matches.left_out.contains(it.component) && self.includes(it, name.as_slice())
+        });
         matched.sort_by_key(|(target, _)| !matches!(target.change, Delta::Whole(_)));
-        let included = matched.iter().filter(|(it, name)| self.includes(it, name.as_slice()));
-        let included: Vec<_> = included.map(|(target, _)| *target).collect();
-        let mut plan = MergePlan::new(base, config.as_ref(), &included);
+        let matched = tied::spread(&matched, &ties)?;
+        let are_alike = |first: &str, second: &str| tied::are_alike(&matched, first, second);
+        let untied = untie::where_parted(base, &model, &ties, are_alike, findings)?;
+
+        let config = base.config(Path::new(CONFIG))?;
+        let mut plan = MergePlan::new(&untied, config.as_ref(), &matched);
         let mut unmatched = Vec::new();
         for (target, found) in matched {
             let root = matches.roots.get(target.component).map_or("", String::as_str);
-            let names = plan.names_for(target, found, root);
-            if !self.includes(target, &names) {
-                continue;
-            }
-            if names.is_empty() {
-                unmatched.push(target);
-            }
-            for name in names {
-                plan.add(target, name);
+            match found {
+                Some(name) if untied.tensors.contains_key(&name) => plan.add(target, name),
+                // It is still tied, and the tensor that it stands for gets the same change.
+                Some(_) => {}
+                None if plan.is_new(target) => plan.add(target, format!("{root}{}", target.path)),
+                None => unmatched.push(target),
             }
         }
         findings.mistakes.extend(mistakes(base, &plan, &unmatched));
@@ -79,7 +87,11 @@ impl OpenOperand<'_> {
                 "the base is one component of a pipeline, so what {adapter} has for {names} is left out"
             ));
         }
-        Ok(plan)
+        findings
+            .mistakes
+            .is_empty()
+            .then(|| merged::of(&untied, adapter, &plan, findings))
+            .transpose()
     }
 
     /// Whether the filter includes a target, by its key in the adapter or its `names` in the base.
@@ -88,23 +100,15 @@ impl OpenOperand<'_> {
         self.filter.includes_any(&all)
     }
 
-    /// Fails or warns if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
-    fn check_scale_is_known(&self, adapter: &Checkpoint, findings: &mut Findings) -> Result<()> {
-        if adapter.names().any(|name| Key::parse(name).role == KeyRole::Alpha) {
+    /// Fails if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
+    fn check_scale_is_known(&self, adapter: &Checkpoint) -> Result<()> {
+        let has_alpha = adapter.names().any(|name| Key::parse(name).role == KeyRole::Alpha);
+        let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
+        if has_alpha || self.weight.is_some() || !(has_config || settings::is_of_peft(adapter)) {
             return Ok(());
         }
-        if self.weight.is_none() && adapter.names().any(keys::is_of_peft) {
-            return Err(Error::invalid(format!("it has no {ADAPTER_CONFIG} to give its strength"))
-                .with_hint("put that file beside it, or give lora_alpha / r as its --weight"));
-        }
-        let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
-        if has_config || settings::is_of_peft(adapter) {
-            findings.warnings.push(format!(
-                "{} has no {ADAPTER_CONFIG} of its own, so its weight stands for lora_alpha / r",
-                self.name
-            ));
-        }
-        Ok(())
+        Err(Error::invalid(format!("it has no {ADAPTER_CONFIG} of its own to give its strength"))
+            .with_hint("put that file beside it, or give lora_alpha / r as its --weight"))
     }
 }
 

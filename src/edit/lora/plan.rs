@@ -1,17 +1,18 @@
 //! What becomes of each tensor of the base.
 
+use crate::tensor::overflow::Overflow;
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use indexmap::IndexMap;
 
 use super::adapter::{AdapterTarget, Delta, Factors};
+use super::tied::Matched;
 use crate::checkpoint::Checkpoint;
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
-use crate::model::head::{self, Tie};
-use crate::model::layers;
+use crate::model::conv1d;
+use crate::model::head;
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::Update;
@@ -33,9 +34,6 @@ pub(super) struct MergePlan<'a> {
     has_conv1d: Option<bool>,
     /// The first name segments of the layers that the base has or the adapter updates.
     trunks: HashSet<String>,
-    /// The tie between head and embedding, if any. `None` if the adapter unties them.
-    pub tie: Option<Tie<'a>>,
-    pub is_untied: bool,
     /// The changes by tensor name. Some names may be new to the base.
     pub tensors: IndexMap<String, TensorChanges>,
     pub quantized: NameList,
@@ -44,34 +42,15 @@ pub(super) struct MergePlan<'a> {
 }
 
 impl<'a> MergePlan<'a> {
-    pub fn new(
-        base: &'a Checkpoint,
-        config: Option<&Config>,
-        targets: &[&AdapterTarget<'_>],
-    ) -> Self {
-        let tie = Tie::of(base, config);
-        let unties = |target: &&AdapterTarget<'_>| {
-            (head::is_head(&target.path) || head::is_embedding(&target.path))
-                && target.settings.is_some_and(|it| it.saves(&target.path) && !it.keeps_ties)
-        };
-        let is_untied = tie.is_some() && targets.iter().any(unties);
-        let mut tensors = IndexMap::new();
-        if let Some(Tie { embedding, head: None }) = tie.as_ref().filter(|_| is_untied) {
-            let named = targets.iter().find(|target| head::is_head(&target.path));
-            let head = named.map_or("lm_head.weight", |target| &target.path);
-            let whole = Some(base.tensors[*embedding].clone());
-            tensors.insert(head.to_owned(), TensorChanges { whole, ..TensorChanges::default() });
-        }
-        let adapted = targets.iter().filter(|it| matches!(it.change, Delta::Product(_)));
-        let adapted = adapted.map(|target| &*target.path);
+    pub fn new(base: &'a Checkpoint, config: Option<&Config>, matched: &Matched<'_, '_>) -> Self {
+        let adapted = matched.iter().filter(|(it, _)| matches!(it.change, Delta::Product(_)));
+        let adapted = adapted.map(|(target, _)| &*target.path);
         Self {
             base,
             scales: Scales::of(base),
-            has_conv1d: config.and_then(layers::has_conv1d),
+            has_conv1d: config.and_then(conv1d::has_conv1d),
             trunks: base.names().chain(adapted).map(|name| trunk(name).to_owned()).collect(),
-            tie: tie.filter(|_| !is_untied),
-            is_untied,
-            tensors,
+            tensors: IndexMap::new(),
             quantized: NameList::default(),
             misfits: Vec::new(),
         }
@@ -80,48 +59,24 @@ impl<'a> MergePlan<'a> {
     /// Everything in the plan that depends on the base's config, as text.
     pub fn settings_text(&self) -> String {
         let names: Vec<_> = self.tensors.keys().collect();
-        serde_json::json!([self.has_conv1d, self.tie.is_some(), self.is_untied, names]).to_string()
+        serde_json::json!([self.has_conv1d, names]).to_string()
     }
 
-    /// The tensors that a target changes. `found` is the base's tensor of its name, and `root` the
-    /// prefix of its component.
-    pub fn names_for(
-        &self,
-        target: &AdapterTarget<'_>,
-        found: Option<&str>,
-        root: &str,
-    ) -> Vec<String> {
+    /// Whether a target that the base lacks is a new module. Anything but a head is more likely
+    /// there under another name.
+    pub fn is_new(&self, target: &AdapterTarget<'_>) -> bool {
         let path = &target.path;
-        let could_be_tied = head::is_head(path) || head::is_embedding(path);
-        // Anything but a head that the base lacks is more likely there under another name.
-        let is_new = || {
-            matches!(target.change, Delta::Whole(_))
-                && !self.trunks.contains(trunk(path))
-                && !(head::is_head(path) && self.base.names().any(head::is_head))
-                && target.settings.is_some_and(|settings| settings.saves(path))
-        };
-        match (&self.tie, found) {
-            (Some(tie), _) if found.map_or(could_be_tied, |name| tie.has(name)) => {
-                tie.names().map(str::to_owned).collect()
-            }
-            (_, Some(name)) => vec![name.to_owned()],
-            (_, None) if self.tensors.contains_key(path) || is_new() => {
-                vec![format!("{root}{path}")]
-            }
-            (_, None) => Vec::new(),
-        }
+        let is_saved_head = matches!(target.change, Delta::Whole(_))
+            && !self.trunks.contains(trunk(path))
+            && !(head::is_head(path) && self.base.names().any(head::is_head))
+            && target.settings.is_some_and(|settings| settings.saves(path));
+        is_saved_head || self.tensors.contains_key(path)
     }
 
     /// Records a target's change to the tensor `name`. Whole tensors must be added first, since
     /// they can change a shape.
     pub fn add(&mut self, target: &AdapterTarget<'_>, name: String) {
         let old = self.base.tensors.get(&name);
-        let is_tied = self.tie.as_ref().is_some_and(|tie| tie.has(&name));
-        // With `ensure_weight_tying`, the head's adapter is the embedding's under a second name.
-        if is_tied && head::is_head(&target.path) && target.settings.is_some_and(|it| it.keeps_ties)
-        {
-            return;
-        }
         let is_whole = matches!(target.change, Delta::Whole(_));
         if old.is_some_and(|old| {
             self.scales.is_quantized(&name, old.dtype())
@@ -170,7 +125,7 @@ impl<'a> MergePlan<'a> {
         // `fan_in_fan_out` is one setting for the whole adapter, which PEFT ignores for ordinary
         // layers. So the model and the layer's name count for more.
         let is_said = target.settings.is_some_and(|it| it.is_transposing);
-        match (self.has_conv1d, layers::is_named_as_conv1d(module)) {
+        match (self.has_conv1d, conv1d::is_named_as_conv1d(module)) {
             _ if factors.is_embedding => transposed,
             (Some(true), true) => transposed,
             (Some(true), false) => straight,
@@ -200,7 +155,7 @@ fn trunk(name: &str) -> &str {
 impl TensorChanges {
     /// The tensor with the changes applied. It keeps the dtype of `old`; a new tensor keeps its
     /// own.
-    pub fn result(&self, old: Option<&Tensor>, overflow: Arc<AtomicBool>) -> Option<Tensor> {
+    pub fn result(&self, old: Option<&Tensor>, overflow: Arc<Overflow>) -> Option<Tensor> {
         let start = self.whole.as_ref().or(old)?;
         let dtype = old.filter(|old| old.dtype().is_castable()).unwrap_or(start).dtype();
         Some(match (&self.sum, dtype) {
@@ -209,7 +164,7 @@ impl TensorChanges {
                 WeightedSum { own: (start.clone(), 1.0), others, divisor: 1.0 }
                     .rounded(dtype, overflow)
             }
-            _ if self.updates.is_empty() => start.cast_watched(dtype, Some(overflow)).edited(),
+            _ if self.updates.is_empty() => start.cast(dtype, Some(overflow)).edited(),
             (_, Dtype::F64) => start.adapted::<f64>(&self.updates, dtype, &overflow),
             _ => start.adapted::<f32>(&self.updates, dtype, &overflow),
         })

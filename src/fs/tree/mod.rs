@@ -24,6 +24,7 @@ use self::staged::WritableFolder;
 pub(super) use self::subtree::{Attributes, Writable};
 use self::subtree::{DirEntry, Subtree};
 use self::view::View;
+use crate::check::Allow;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
@@ -98,8 +99,8 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    pub fn new(source: &Arc<Checkpoint>, staging: Option<Arc<Staging>>) -> Self {
-        let view = Arc::new(View::of_source(source));
+    pub fn new(source: &Arc<Checkpoint>, staging: Option<Arc<Staging>>, allow: Allow) -> Self {
+        let view = Arc::new(View::of_source(source, allow));
         let daemon_info = Arc::<OnceLock<_>>::default();
         let mut builder = Builder::default();
         let mut root = builder.root_of(&view);
@@ -145,6 +146,11 @@ impl Tree {
 
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.source
+    }
+
+    /// Why `model/` holds only its list of problems, if it does.
+    pub fn model_problem(&self) -> Option<Error> {
+        model::problem_of(&self.view)
     }
 
     /// Whether `allow_other` lets everyone read it.
@@ -216,8 +222,10 @@ impl Tree {
                     return Err(Error::not_found(format!("{} goes through a file", shown(path))));
                 }
                 Component::Normal(name) => self.lookup(&node, name)?.ok_or_else(|| {
-                    Error::not_found(format!("the tree has no {}", shown(path)))
-                        .with_hint("`safetfs ls SOURCE tensors` lists the tensors' file names")
+                    let error = Error::not_found(format!("the tree has no {}", shown(path)));
+                    self.subtree(&node).problem().unwrap_or_else(|| {
+                        error.with_hint("`safetfs ls SOURCE tensors` lists the tensors' file names")
+                    })
                 })?,
                 Component::ParentDir => self.parent(&node)?,
                 _ => node,

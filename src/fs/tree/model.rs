@@ -8,8 +8,10 @@ use std::sync::{Arc, OnceLock};
 use super::node::Node;
 use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
+use crate::check::{self, Form};
 use crate::container::stored_runs::{RUNS_PREFIX, list_runs};
 use crate::error::{Error, Result};
+use crate::format::PROBLEMS;
 use crate::output::format::safetensors::merged_weights;
 use crate::tensor::content::{self, ContentRef};
 
@@ -60,8 +62,20 @@ impl Model {
     }
 }
 
+/// Why the view's folder would not be the right model.
+pub(super) fn problem_of(view: &View) -> Option<Error> {
+    Error::all(check::problems(view.checkpoint().ok()?, Form::Folder, view.allow)).err()
+}
+
 fn members(view: &View) -> Result<Vec<ModelEntry>> {
     let checkpoint = view.checkpoint()?;
+    let mut members = vec![ModelEntry::new(OsString::new(), 0, None, view.folder())];
+    if let Some(error) = problem_of(view) {
+        let text = content::bytes(error.report() + "\n");
+        members[0].children.push(1);
+        members.push(ModelEntry::new(PROBLEMS.into(), 0, Some(Ok(text.clone())), view.file(&text)));
+        return Ok(members);
+    }
     let weights = merged_weights(checkpoint);
     let above = checkpoint.unlisted_folders().map(|path| (path, None, view.modified));
     let weights = weights.iter().map(|(path, file)| (&**path, Some(file.clone()), view.modified));
@@ -70,7 +84,6 @@ fn members(view: &View) -> Result<Vec<ModelEntry>> {
         (&*companion.relative, companion.content.clone(), companion.modified - view.age)
     });
 
-    let mut members = vec![ModelEntry::new(OsString::new(), 0, None, view.folder())];
     let mut folders = HashMap::from([(Path::new(""), 0)]);
     for ((path, content, modified), number) in companions.chain(weights).zip(1..) {
         let parent = path.parent().and_then(|parent| folders.get(parent)).copied().unwrap_or(0);
@@ -137,6 +150,10 @@ impl Subtree for Model {
             node: folder.to(child),
             next: position + 1,
         }))
+    }
+
+    fn problem(&self) -> Option<Error> {
+        problem_of(&self.view)
     }
 
     fn is_for_loaders(&self) -> bool {

@@ -91,6 +91,11 @@ pub(super) trait Subtree: Send + Sync {
         None
     }
 
+    /// Why it lacks the files that it usually has.
+    fn problem(&self) -> Option<Error> {
+        None
+    }
+
     /// Whether its files are those that stock loaders map.
     fn is_for_loaders(&self) -> bool {
         false

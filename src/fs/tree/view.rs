@@ -8,18 +8,24 @@ use std::time::{Duration, SystemTime};
 
 use super::access::{Access, Paths, bits_of};
 use super::subtree::Attributes;
+use crate::check::Allow;
 use crate::checkpoint::Checkpoint;
+use crate::edit::{Edit, Findings, NameFilter};
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::format::{metadata, names};
 use crate::storage::Location;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
+use crate::tensor::overflow::Permit;
 
 pub(super) struct View {
     /// For a cast, the source view and the target dtype. The cast is made on first use.
     made_from: Option<(Arc<View>, Dtype)>,
     checkpoint: OnceLock<Result<Arc<Checkpoint>>>,
+    pub allow: Allow,
+    /// Held if `allow` lets its tensors overflow.
+    permit: OnceLock<Option<Permit>>,
     /// The indexes of the tensors whose file names were truncated, by file name.
     truncated_names: OnceLock<HashMap<Box<str>, usize>>,
     metadata: OnceLock<ContentRef>,
@@ -37,7 +43,7 @@ pub(super) struct View {
 }
 
 impl View {
-    pub fn of_source(checkpoint: &Arc<Checkpoint>) -> Self {
+    pub fn of_source(checkpoint: &Arc<Checkpoint>, allow: Allow) -> Self {
         let (files, mut paths): (Vec<_>, _) = (checkpoint.files_used().collect(), Paths::default());
         let mut judge = |at: &Location| {
             at.local_path().map_or_else(|| Access::of_remote(at), |path| paths.access(path))
@@ -55,6 +61,8 @@ impl View {
         Self {
             made_from: None,
             checkpoint: Ok(checkpoint.clone()).into(),
+            allow,
+            permit: allow.permit(checkpoint).into(),
             truncated_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access,
@@ -71,6 +79,8 @@ impl View {
         Self {
             made_from: Some((self.clone(), to)),
             checkpoint: OnceLock::new(),
+            allow: self.allow,
+            permit: OnceLock::new(),
             truncated_names: OnceLock::new(),
             metadata: OnceLock::new(),
             access: self.access,
@@ -86,6 +96,9 @@ impl View {
     pub fn previewing(&self, staged: Checkpoint) -> Self {
         Self {
             made_from: None,
+            // The staging has checked it, as the output that it will be.
+            allow: Allow { mismatch: true, ..self.allow },
+            permit: self.allow.permit(&staged).into(),
             checkpoint: Ok(staged.into()).into(),
             file_access: self.file_access,
             truncated_names: OnceLock::new(),
@@ -102,10 +115,17 @@ impl View {
         let apply = || {
             let (base, to) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
             let base = base.checkpoint()?;
-            if !base.tensors.values().any(|tensor| tensor.is_changed_by_cast(*to)) {
+            if base.tensors.values().all(|tensor| tensor.dtype() == *to) {
                 return Ok(base.clone());
             }
-            Ok(base.map_tensors(|tensor| tensor.cast(*to)).into())
+            let mut findings = Findings::default();
+            let cast = Edit::Cast { dtype: *to, filter: NameFilter::default() }.apply(
+                base,
+                &[],
+                &mut findings,
+            );
+            self.permit.get_or_init(|| self.allow.permit(&cast));
+            findings.into_result().map(|_| cast)
         };
         self.checkpoint.get_or_init(apply).as_ref().map_err(Error::clone)
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Conversion;
-use crate::checkpoint::{AVOID_OVERFLOW, Checkpoint};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::ShardName;
 use crate::output::disk::fingerprints::Fingerprints;
@@ -24,7 +24,6 @@ impl Conversion {
         }
         mistakes.extend(self.target.format.check(checkpoint).err());
         mistakes.extend(self.target.check_spares_operands(checkpoint).err());
-        mistakes.extend(self.target.check_configs(checkpoint).err());
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());
         }
@@ -79,19 +78,6 @@ impl Conversion {
         }
         Err(Error::invalid(format!("the output {} is a shard of the source's model", shown(out)))
             .with_hint("the last path is the output: add one, and give the folder as the source"))
-    }
-
-    /// Refuses an overflow in place without `--force`, since it would destroy the only copy of a
-    /// value.
-    pub(super) fn check_no_overflow(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let Some(names) = checkpoint.history.overflows.so_far().filter(|_| !self.force) else {
-            return Ok(());
-        };
-        let out = shown(&self.target.path);
-        Err(Error::invalid(format!(
-            "{out} was not changed: values that overflow or become NaN would be lost in {names}"
-        ))
-        .with_hint(format!("{AVOID_OVERFLOW}; --force stores them as infinity")))
     }
 }
 

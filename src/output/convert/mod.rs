@@ -20,6 +20,7 @@ use super::spool::recovery::{finish_interrupted, undo, unfinished, was_interrupt
 use super::spool::{Report, Spool, leftover, unsaved};
 use super::target::Target;
 use super::transaction::{Destination, Transaction};
+use crate::check::Allow;
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Edits, Findings, options};
 use crate::error::{Error, Result};
@@ -34,9 +35,10 @@ use crate::text::shown;
 pub struct SaveOptions {
     /// Splits a folder into shards of at most this many bytes.
     pub max_shard_size: Option<u64>,
-    /// Allows another file than the source to be replaced, and a cast that overflows to replace
-    /// the source.
+    /// Allows another file than the source to be replaced.
     pub force: bool,
+    /// The faults that are written all the same.
+    pub allow: Allow,
 }
 
 impl Checkpoint {
@@ -59,7 +61,6 @@ pub(crate) struct Conversion {
     /// The edits, as a journal stores them. With `None`, a rerun of the same job cannot be
     /// recognised.
     edits: Option<Vec<Edit>>,
-    force: bool,
 }
 
 /// What a conversion finds when it opens its source.
@@ -93,9 +94,10 @@ impl Done {
 
 impl Conversion {
     pub fn new(out: &Path, options: &SaveOptions) -> Result<Self> {
-        let target = Target::new(out, options.max_shard_size, options.force)?;
+        let target =
+            Target::new(out, options.max_shard_size, options.force)?.allowing(options.allow);
         target.check_name()?;
-        Ok(Self { target, edits: None, force: options.force })
+        Ok(Self { target, edits: None })
     }
 
     /// Opens and edits a source, and reports together all errors that would stop
@@ -150,6 +152,10 @@ impl Conversion {
         if self.target.is_folder_of(checkpoint) {
             check_not_replaced(checkpoint.opened()).map_err(|error| self.if_overtaken(error))?;
         }
+        // After a mistake, the edits have not made what was asked for.
+        if mistakes.is_empty() {
+            mistakes = self.target.problems(checkpoint);
+        }
         self.check(checkpoint, &mut mistakes);
         let forecast = self.forecast(checkpoint);
         match &forecast {
@@ -201,8 +207,7 @@ impl Conversion {
         undo(&spool, target)?;
         spool.clear()?;
         let error = match self.write(checkpoint, &spool, is_in_place, progress) {
-            Ok(mut outcome) => {
-                outcome.warnings.extend(checkpoint.history.overflows.warning());
+            Ok(outcome) => {
                 let is_in_place = is_in_place && outcome.effect == Effect::Written;
                 return Ok(Done { outcome, spool, is_in_place });
             }
@@ -247,12 +252,8 @@ impl Conversion {
             outcome.warnings.extend(companions.superseded.iter().map(|path| {
                 format!("{0} no longer describes the weights, so it is now {0}.bak", shown(path))
             }));
-        } else if is_in_place || (target.is_folder() && source.origin.folder.is_some()) {
-            outcome.warnings.extend(companions.outdated_warning(!target.is_folder()));
         }
-        outcome.warnings.append(&mut transaction.warnings);
         if is_in_place {
-            self.check_no_overflow(checkpoint)?;
             transaction.record(transaction.next_head(self.head())?, &[])?;
             // The spool itself is new, and the record would be lost with it.
             target.disk.sync_folder(folder_of(&spool.path))?;

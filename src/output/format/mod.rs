@@ -3,11 +3,11 @@
 
 pub(crate) mod safetensors;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use self::safetensors::Safetensors;
 use crate::checkpoint::Checkpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::content::ContentRef;
 
 pub(crate) trait Format: Sync {
@@ -17,8 +17,14 @@ pub(crate) trait Format: Sync {
     /// Fails if it cannot hold all of the checkpoint.
     fn check(&self, checkpoint: &Checkpoint) -> Result<()>;
 
-    /// Warnings about an output that is correct, but that a standard loader will not fully load.
-    fn warnings(&self, checkpoint: &Checkpoint, max_shard_size: Option<u64>) -> Vec<String>;
+    /// Why a loader would not find the weights in such files. `replaced` is a file of the source
+    /// that the output replaces alone.
+    fn unloadable(
+        &self,
+        checkpoint: &Checkpoint,
+        max_shard_size: Option<u64>,
+        replaced: Option<&Path>,
+    ) -> Option<Error>;
 
     /// The checkpoint as one file.
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef>;

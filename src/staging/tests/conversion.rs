@@ -17,7 +17,7 @@ use crate::storage;
 
 /// Converts in place as the command does, with an edit that would be visible if applied twice.
 pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) -> Result<()> {
-    let options = SaveOptions { max_shard_size, force: false };
+    let options = SaveOptions { max_shard_size, ..SaveOptions::default() };
     let mut conversion = Conversion::new(out, &options)?;
     conversion.target.disk = disk;
     let edits = [Edit::Rename(Renaming::new("^", "x")?)];

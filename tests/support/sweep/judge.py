@@ -112,6 +112,9 @@ def compare_outputs(found, expected, tolerance):
 def check(subject, oracle):
     """Raises unless the folder `out` loads as the oracle."""
     model = subject.load("out")
+    checked = subprocess.run([BINARY, "check", subject.folder / "out"], capture_output=True)
+    if checked.returncode:
+        raise Mismatch(f"`safetfs check` finds fault with it: {checked.stderr.decode()[:240]}")
     if isinstance(oracle, Unusable):
         raise oracle
     dtype = torch.bfloat16 if oracle.config.dtype == torch.bfloat16 else torch.float32

@@ -1,48 +1,72 @@
-//! Outputs that hold what was asked for, but that a stock loader will not open.
+//! Giving a folder's weights the file names that loaders look for.
 
-use super::revision::Revision;
-use crate::format::metadata::BY_TENSOR;
-use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
-use crate::text::NameList;
+use std::sync::Arc;
 
-pub(crate) fn warnings(revision: &Revision<'_>, max_shard_size: Option<u64>) -> Vec<String> {
-    let mut warnings = Vec::from_iter(unlisted_tensors(revision));
-    warnings.extend(max_shard_size.and_then(|limit| unwanted_shards(revision, limit)));
-    warnings
+use crate::checkpoint::{Checkpoint, Component};
+use crate::error::{Error, Result};
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
+use crate::model::Part;
+
+/// The extensions of what trainers save. No loader of a folder looks for the stem of such a file.
+const OF_TRAINERS: [&str; 3] = [".ckpt", ".pt", ".pth"];
+
+/// The checkpoint with other names for its files, if loaders would not find them. In a new folder,
+/// that goes for a trainer's file even with no config to say which loader is meant.
+pub(super) fn for_loaders(checkpoint: &Checkpoint, is_output: bool) -> Result<Option<Checkpoint>> {
+    let mut renamed = None;
+    for (position, component) in checkpoint.origin.layout.components.iter().enumerate() {
+        if let Some(stem) = better_stem(checkpoint, component, is_output)? {
+            let renamed: &mut Checkpoint = renamed.get_or_insert_with(|| checkpoint.clone());
+            let name =
+                WeightsName { variant: component.naming().variant, ..WeightsName::plain(stem) };
+            Arc::make_mut(&mut renamed.origin.layout).components[position].new_name = Some(name);
+        }
+    }
+    Ok(renamed)
 }
 
-/// Warns of sharding a file that loaders expect whole. They look for an index only under the usual
-/// file stems.
-fn unwanted_shards(revision: &Revision<'_>, limit: u64) -> Option<String> {
-    let source = revision.source;
-    let new = revision.checkpoint;
-    let [component] = &source.origin.layout.components[..] else { return None };
+fn better_stem(
+    checkpoint: &Checkpoint,
+    component: &Component,
+    is_output: bool,
+) -> Result<Option<&'static str>> {
     let naming = component.naming();
-    let needs_one_file = naming.stem == ADAPTER_STEM
-        || (source.origin.folder.is_some() && !MODEL_STEMS.contains(&&*naming.stem));
-    let is_split = !component.is_sharded() && new.tensors.len() > 1 && new.nbytes() > limit;
-    (needs_one_file && is_split).then(|| {
-        let file = naming.file();
-        let index = naming.index();
-        format!(
-            "a loader that opens {file} will not look for {index}: leave out --max-shard-size to \
-             keep one file"
-        )
-    })
+    let is_usual = MODEL_STEMS.contains(&&*naming.stem)
+        && naming.extension == WeightsName::plain("").extension;
+    if is_usual || naming.stem == ADAPTER_STEM {
+        return Ok(None);
+    }
+    let [of_transformers, of_diffusers] = MODEL_STEMS;
+    if checkpoint.companions.get(&component.config_path()).is_some() {
+        let part = Part::of(checkpoint, component)?;
+        let has = |key| part.setting(key).is_some();
+        match (has("transformers_weights"), has("model_type"), has("_class_name")) {
+            (true, _, _) => return Ok(None),
+            (_, true, false) => return Ok(Some(of_transformers)),
+            (_, _, true) => return Ok(Some(of_diffusers)),
+            _ => {}
+        }
+    }
+    let mut names = component.files.iter().map(|file| file.blob.location().name());
+    let is_of_trainer = names.any(|name| OF_TRAINERS.iter().any(|ending| name.ends_with(ending)));
+    Ok((is_output && is_of_trainer && component.new_name.is_none()).then_some(of_transformers))
 }
 
-/// Warns of new tensors missing from the metadata list that `torch.distributed.checkpoint` reads.
-fn unlisted_tensors(revision: &Revision<'_>) -> Option<String> {
-    let source = revision.source;
-    let new = revision.checkpoint;
-    let list = new.metadata.as_ref()?.get(BY_TENSOR)?;
-    let is_unedited = source.metadata.as_ref()?.get(BY_TENSOR)? == list;
-    let unlisted: NameList =
-        new.tensors.keys().filter(|name| !source.tensors.contains_key(*name)).collect();
-    (is_unedited && !unlisted.is_empty()).then(|| {
-        format!(
-            "the metadata {BY_TENSOR} does not list {unlisted}: edit or remove that key, or \
-             torch.distributed.checkpoint cannot read them"
-        )
+/// The error for sharding a file that loaders expect whole. They look for an index only under the
+/// usual stems.
+pub(super) fn unwanted_shards(checkpoint: &Checkpoint, limit: u64) -> Option<Error> {
+    let [component] = &checkpoint.origin.layout.components[..] else { return None };
+    let naming = component.naming();
+    let is_configured = || {
+        let part = Part::of(checkpoint, component);
+        checkpoint.origin.folder.is_some()
+            && part.is_ok_and(|it| it.setting("transformers_weights").is_some())
+    };
+    let is_split =
+        !component.is_sharded() && checkpoint.tensors.len() > 1 && checkpoint.nbytes() > limit;
+    (is_split && (naming.stem == ADAPTER_STEM || is_configured())).then(|| {
+        let [file, index] = [naming.file(), naming.index()];
+        Error::invalid(format!("a loader that opens {file} will not look for {index}"))
+            .with_hint("leave out --max-shard-size to keep one file")
     })
 }

@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::serialize;
 use super::weights::{Member, Shard, by_component, by_file, metadata_change, named};
+use super::{file_names, serialize};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::metadata::MetadataChange;
@@ -17,6 +17,9 @@ use crate::tensor::content::{self, ContentRef};
 pub(crate) fn merged_weights(checkpoint: &Arc<Checkpoint>) -> Vec<(PathBuf, Result<ContentRef>)> {
     if !checkpoint.block_tensors().is_empty() {
         return merged_weights(&checkpoint.map_tensors(Tensor::decoded).into());
+    }
+    if let Ok(Some(renamed)) = file_names::for_loaders(checkpoint, false) {
+        return merged_weights(&renamed.into());
     }
     let parts = by_component(checkpoint);
     let change = metadata_change(checkpoint);

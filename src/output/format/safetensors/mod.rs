@@ -1,13 +1,13 @@
 //! Safetensors files, their shards and their indexes.
 
+mod file_names;
 mod merged;
 pub(crate) mod revision;
 pub(crate) mod serialize;
-pub(crate) mod stale_index;
-mod unloadable;
+mod stale_index;
 pub(crate) mod weights;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub(crate) use self::merged::merged_weights;
 use self::revision::Revision;
@@ -17,7 +17,6 @@ use crate::error::{Error, Result};
 use crate::format::layout;
 use crate::format::shard_index::extension_of;
 use crate::tensor::content::ContentRef;
-use crate::text::NameList;
 
 pub(super) struct Safetensors;
 
@@ -27,18 +26,19 @@ impl Format for Safetensors {
     }
 
     fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let names: NameList = checkpoint.unsupported.keys().collect();
-        let left_out = (!names.is_empty()).then(|| {
-            Error::invalid(format!("an output would lack tensors that cannot be read: {names}"))
-                .with_hint("leave them out with --drop, or make them plain tensors and save again")
-        });
         let blocks = checkpoint.block_tensors();
-        let blocks = (!blocks.is_empty()).then(|| layout::holds_no_blocks(blocks));
-        Error::all(left_out.into_iter().chain(blocks).collect())
+        if blocks.is_empty() { Ok(()) } else { Err(layout::holds_no_blocks(blocks)) }
     }
 
-    fn warnings(&self, checkpoint: &Checkpoint, max_shard_size: Option<u64>) -> Vec<String> {
-        unloadable::warnings(&Revision::of(checkpoint), max_shard_size)
+    fn unloadable(
+        &self,
+        checkpoint: &Checkpoint,
+        max_shard_size: Option<u64>,
+        replaced: Option<&Path>,
+    ) -> Option<Error> {
+        let shards =
+            max_shard_size.and_then(|limit| file_names::unwanted_shards(checkpoint, limit));
+        shards.or_else(|| stale_index::problem(replaced?, checkpoint))
     }
 
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef> {
@@ -50,6 +50,7 @@ impl Format for Safetensors {
         checkpoint: &Checkpoint,
         max_shard_size: Option<u64>,
     ) -> Result<Vec<(PathBuf, ContentRef)>> {
-        Revision::of(checkpoint).weights(max_shard_size)
+        let renamed = file_names::for_loaders(checkpoint, true)?;
+        Revision::of(renamed.as_ref().unwrap_or(checkpoint)).weights(max_shard_size)
     }
 }

@@ -141,7 +141,8 @@ impl<'r> Revision<'r> {
     /// Each component, with its current tensors and the source position of its first tensor.
     fn components(&self) -> Result<Vec<(&Component, Vec<Member<'_>>, usize)>> {
         let mut next = 0;
-        let pairs = self.source.origin.layout.components.iter().zip(by_component(self.checkpoint)?);
+        let pairs =
+            self.checkpoint.origin.layout.components.iter().zip(by_component(self.checkpoint)?);
         let placed = pairs.map(|(component, members)| {
             next += component.len();
             (component, members, next - component.len())

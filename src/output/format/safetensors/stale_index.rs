@@ -1,25 +1,26 @@
-//! Noticing that a shard which was committed alone no longer fits its folder's index.
+//! Noticing that a shard which is changed alone would no longer fit its folder's index.
 
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
+use crate::error::Error;
 use crate::format::shard_index;
 use crate::storage::{self, folder_of, local};
 use crate::tensor::content;
 use crate::text::{NameList, shown};
 
-/// A warning for each index beside `shard` that its change from `old` to `new` makes stale.
-pub(crate) fn warnings(shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Vec<String> {
+/// The error for an index beside `shard` that would be wrong once `new` has replaced that.
+pub(super) fn problem(shard: &Path, new: &Checkpoint) -> Option<Error> {
     let is_index = |path: &Path| {
         let name = storage::name_of(path);
         !name.starts_with('.') && name.contains(".safetensors.index.")
     };
     let paths = storage::list(folder_of(shard)).unwrap_or_default();
-    let indexes = paths.iter().filter(|path| is_index(path));
-    indexes.filter_map(|index| warning(index, shard, old, new)).collect()
+    let mut indexes = paths.iter().filter(|path| is_index(path));
+    indexes.find_map(|index| fault_of(index, shard, new.opened(), new))
 }
 
-fn warning(path: &Path, shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Option<String> {
+fn fault_of(path: &Path, shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Option<Error> {
     let index =
         content::stored(&local::at(path).open().ok()?).read_json(shard_index::parse).ok()?;
     let number = index.shards.get_index_of(Path::new(shard.file_name()?))?;
@@ -27,18 +28,18 @@ fn warning(path: &Path, shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Opt
         let names = one.tensors.keys().filter(|&name| !other.tensors.contains_key(name));
         names.filter(|name| (index.shard_of(name) == Some(number)) == is_listed).collect()
     };
-    let faults = [("still lists", only_in(old, new, true)), ("omits", only_in(new, old, false))];
+    let faults =
+        [("would still list", only_in(old, new, true)), ("would omit", only_in(new, old, false))];
     let faults = faults.iter().filter(|(_, names)| !names.is_empty());
     let faults: Vec<_> = faults.map(|(fault, names)| format!("{fault} {names}")).collect();
     let fault = match &faults[..] {
         [] if old.nbytes() == new.nbytes() => return None,
-        [] => "has the old total size".to_owned(),
+        [] => "would have the old total size".to_owned(),
         faults => faults.join(", and "),
     };
-    Some(format!(
-        "{} no longer fits {}: it {fault}. To keep an index up to date, give its folder as both \
-         the source and the output",
-        shown(path),
-        shown(shard)
-    ))
+    Some(
+        Error::invalid(format!("{} {fault}", shown(path))).with_hint(
+            "give the folder as both the source and the output, which keeps its index true",
+        ),
+    )
 }

@@ -1,0 +1,252 @@
+//! Finding another model's tensors in a checkpoint, and making the checkpoint into such a model.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::builder::Builder;
+use super::findings::Findings;
+use super::operand::OpenOperand;
+use super::paired::Paired;
+use super::{assign, config, select};
+use crate::checkpoint::{Checkpoint, Companion, Companions};
+use crate::error::{Error, Result};
+use crate::format::metadata::{BY_TENSOR, Metadata};
+use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
+use crate::model::{Model, Pairing, is_generated, ties};
+use crate::quantized::Scales;
+use crate::storage::name_of;
+use crate::tensor::Tensor;
+use crate::text::{NameList, quoted};
+
+/// Our tensors under the model's names.
+#[derive(Default)]
+struct Found {
+    /// Each has the name of the first of our tensors that it is made from.
+    tensors: Vec<(Option<String>, String, Tensor)>,
+    /// Our tensors for names that the model only ties, where those are tensors of their own.
+    untied: IndexMap<String, Tensor>,
+}
+
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    operand: &OpenOperand<'_>,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    check_components(base, operand)?;
+    base.check_no_adapter_beside("the source")?;
+    let ours = Model::of(base)?;
+    let theirs = Model::of(operand.checkpoint)?;
+    let wanted = Paired::of(&theirs, &ours, operand)?.pairing;
+    let found = find(&wanted, operand)?;
+    let outside = left_over(&wanted.flipped(), &ours, &theirs, operand)?;
+    if !outside.is_empty() {
+        findings.warnings.push(format!("what lies outside the model is left out: {outside}"));
+    }
+    let mut builder = Builder::new(base);
+    builder.mix_in(operand.checkpoint, findings);
+    let mut by_input = IndexMap::<_, Vec<_>>::new();
+    for (input, name, tensor) in found.tensors {
+        by_input.entry(input).or_default().push((name, tensor));
+    }
+    let listed = ties::in_metadata(base).map(|(tied, _)| tied);
+    for name in base.names().chain(base.unsupported.keys().map(String::as_str)).chain(listed) {
+        builder.remove(name);
+    }
+    for (input, outputs) in by_input {
+        builder.replace(input.as_deref().as_slice(), outputs);
+    }
+    let mut like = builder.finish(findings);
+    like.metadata = metadata_of(base, operand.checkpoint).map(Arc::new);
+    adopt_files(&mut like, operand.checkpoint)?;
+    let untied = found.untied.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    assign::apply(&like.into(), &untied, findings)
+}
+
+fn check_components(base: &Checkpoint, operand: &OpenOperand<'_>) -> Result<()> {
+    let [ours, theirs] = [base, operand.checkpoint].map(|it| {
+        it.origin.layout.components.iter().map(|each| &each.name).collect::<HashSet<_>>()
+    });
+    if ours == theirs {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("the source and {} do not have the same components", operand.name))
+        .with_hint("give the folder of one component of the pipeline"))
+}
+
+/// Fails unless we have a tensor that fits each of the model's.
+fn find(wanted: &Pairing<'_>, operand: &OpenOperand<'_>) -> Result<Found> {
+    let OpenOperand { name: source, checkpoint: model, .. } = operand;
+    let scales = Scales::of(model);
+    let stored = |name: &str| Some(wanted.their_ties().resolve(name)?.0.to_owned());
+    let mut found = Found::default();
+    let [mut lacking, mut misfits]: [NameList; 2] = Default::default();
+    let mut example = None;
+    let mut is_quantized = false;
+    for (name, theirs) in model.tensors() {
+        let partner = wanted.partner(name)?;
+        let fits = |ours: &Tensor| {
+            ours.shape() == theirs.shape()
+                && (ours.dtype() == theirs.dtype()
+                    || (ours.dtype().is_castable() && theirs.dtype().is_castable()))
+        };
+        match partner {
+            Some(ours) if fits(&ours.tensor) => {
+                found.tensors.push((
+                    ours.name.as_deref().and_then(stored),
+                    name.to_owned(),
+                    ours.tensor,
+                ));
+                continue;
+            }
+            _ if is_generated(name) => continue,
+            None => lacking.push(name),
+            Some(ours) => {
+                misfits.push(name);
+                example.get_or_insert(format!(
+                    "{} is {} there, and {} here",
+                    quoted(name),
+                    theirs.spec,
+                    ours.tensor.spec
+                ));
+            }
+        }
+        is_quantized |= scales.is_quantized(name, theirs.dtype());
+    }
+    if is_quantized {
+        return Err(Error::invalid(format!(
+            "{source} is quantized, and the source is not, or not alike"
+        ))
+        .with_hint("give the model that it was quantized from"));
+    }
+    let lacking = (!lacking.is_empty()).then(|| {
+        Error::not_found(format!("the source lacks tensors of {source}: {lacking}"))
+            .with_hint("if the source has them under other names, --rename those first; to use the model's own, give --take before --like")
+    });
+    let misfits = example.map(|example| {
+        Error::invalid(format!("{source} has other shapes or dtypes for {misfits}: {example}"))
+            .with_hint("give a model that has the same config and vocabulary, and --dequantize a quantized source first")
+    });
+    Error::all(lacking.into_iter().chain(misfits).collect())?;
+    for alias in wanted.our_ties().aliases() {
+        let origin = wanted.our_ties().resolve(alias).map_or(alias, |(name, _)| name);
+        if let Some((own, shared)) = wanted.partner(alias)?.zip(wanted.partner(origin)?)
+            && !own.tensor.equals(&shared.tensor)?
+        {
+            found.untied.insert(alias.to_owned(), own.tensor);
+        }
+    }
+    Ok(found)
+}
+
+/// Our tensors that lie outside the model. Fails if some lie inside, and have no place in it.
+fn left_over(
+    pairing: &Pairing<'_>,
+    ours: &Model<'_>,
+    theirs: &Model<'_>,
+    operand: &OpenOperand<'_>,
+) -> Result<NameList> {
+    let base = ours.checkpoint;
+    let first_part = |name: &'_ str| name.split('.').next().unwrap_or_default().to_owned();
+    let mut paired_parts = HashSet::new();
+    let mut unpaired = Vec::new();
+    for name in base.names() {
+        if pairing.is_in_model(name) && pairing.partner(name)?.is_some() {
+            paired_parts.insert(first_part(name));
+        } else {
+            unpaired.push(name);
+        }
+    }
+    unpaired.extend(base.unsupported.keys().map(String::as_str));
+    let [mut outside, mut inside]: [NameList; 2] = Default::default();
+    for name in unpaired {
+        let is_inside = pairing.is_in_model(name)
+            && (paired_parts.contains(&first_part(name)) || !is_of_trainer(name));
+        match (is_inside, theirs.ignores(pairing.name_in_model(name))) {
+            (true, false) => inside.push(name),
+            _ if is_generated(name) => {}
+            _ => outside.push(name),
+        }
+    }
+    if inside.is_empty() {
+        return Ok(outside);
+    }
+    Err(Error::invalid(format!(
+        "{} has no place for some tensors of the source: {inside}",
+        operand.name
+    ))
+    .with_hint("give a model of the class that was trained, or --drop them first"))
+}
+
+/// Whether a name that stands beside the model's own is of a trainer's state. Any other may be a
+/// head that was trained.
+fn is_of_trainer(name: &str) -> bool {
+    const STARTS: &[&str] = &[
+        "ema",
+        "epoch",
+        "global_step",
+        "lr_",
+        "optim",
+        "random",
+        "rng",
+        "scaler",
+        "sched",
+        "step",
+        "train",
+    ];
+    STARTS.iter().any(|start| name.starts_with(start))
+}
+
+/// Ours, without a pickle's plain values or ties under our names, and with the model's ties.
+fn metadata_of(base: &Checkpoint, model: &Checkpoint) -> Option<Metadata> {
+    let pickled = select::pickled_values(base).into_iter().map(|(key, _)| key);
+    let stale: HashSet<_> = pickled.chain(ties::in_metadata(base).map(|(tied, _)| tied)).collect();
+    let own = base.metadata().filter(|(key, _)| !stale.contains(key) && *key != BY_TENSOR);
+    let format = model.metadata().filter(|&(key, _)| key == "format");
+    let mut metadata = Metadata::default();
+    for (key, value) in own.chain(format).chain(ties::in_metadata(model)) {
+        metadata.insert(key, value);
+    }
+    Some(metadata).filter(|metadata| !metadata.is_empty())
+}
+
+/// Gives `like` the model's companions, and the names of its weights files.
+fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
+    let is_adapter = |each: &Companion| {
+        each.is_adapter_config() || name_of(&each.relative).starts_with(ADAPTER_STEM)
+    };
+    let is_an_adapter =
+        model.origin.layout.components.iter().any(|it| it.naming().stem == ADAPTER_STEM);
+    let borrowed =
+        model.companions.entries.iter().filter(|each| is_an_adapter || !is_adapter(each));
+    let entries = borrowed.map(|each| {
+        let status = each.location.as_ref().and_then(|at| at.local_path()?.metadata().ok());
+        let mode = status.map(|status| status.mode() as u16 & 0o777).or(each.mode);
+        Companion { location: None, mode, ..each.clone() }
+    });
+    let own = &like.companions;
+    let replaced =
+        own.entries.iter().filter(|each| each.content.is_some() && each.location.is_some());
+    like.companions = Arc::new(Companions {
+        are_listed: true,
+        entries: entries.collect(),
+        unlisted: model.companions.unlisted.clone(),
+        replaced: Some(replaced.map(|each| each.relative.to_string_lossy().into_owned()).collect()),
+        unwritten: model.companions.unwritten.clone(),
+        ..Companions::default()
+    });
+    for component in &mut Arc::make_mut(&mut like.origin.layout).components {
+        let theirs = model.origin.layout.components.iter().find(|it| it.name == component.name);
+        component.new_name = theirs.map(|it| WeightsName::plain(&it.naming().stem));
+    }
+    for component in &like.origin.layout.clone().components {
+        if like.companions.get(&component.config_path()).is_some() {
+            config::change(like, component, |config| config.remove("transformers_weights"))?;
+            config::main_dtype(like, component)
+                .map_or(Ok(()), |dtype| config::set_dtype(like, dtype))?;
+        }
+    }
+    Ok(())
+}

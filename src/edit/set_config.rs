@@ -1,0 +1,122 @@
+//! Setting and removing the keys of `config.json`.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::builder::Builder;
+use super::findings::Findings;
+use super::{config, untie};
+use crate::checkpoint::{Checkpoint, Companion};
+use crate::error::{Error, Result};
+use crate::format::config::value_at;
+use crate::format::json;
+use crate::model::{Model, TIE_SETTING};
+use crate::tensor::content;
+use crate::text::{NameList, nearest, quoted};
+
+/// What becomes of a key of the config.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Setting {
+    /// It gets this JSON text as its value.
+    Json(String),
+    /// It is removed, and has to be there.
+    Unset,
+    /// It has no value: it is removed, or made null where a loader would take a default instead.
+    Nothing,
+}
+
+/// Fails unless `text` is one JSON value.
+pub(super) fn check_json(text: &str) -> Result<()> {
+    let Err(defect) = json::parse::<serde::de::IgnoredAny>(text) else { return Ok(()) };
+    let hint = match text {
+        "True" | "False" => format!("write {}", text.to_lowercase()),
+        "None" => "write null".to_owned(),
+        _ if text.starts_with(['[', '{', '"']) => {
+            "put the whole of KEY=JSON in single quotes".to_owned()
+        }
+        _ => format!("a string needs its quotes, as in KEY='{}'", json::string(text)),
+    };
+    Err(Error::usage(format!("the value {} {defect}", quoted(text))).with_hint(hint))
+}
+
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    settings: &[(String, Setting)],
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    let mut edited = base.clone();
+    for (key, setting) in settings {
+        edited = set(&edited, key, setting, findings)?.into();
+    }
+    Ok(edited)
+}
+
+fn set(
+    base: &Arc<Checkpoint>,
+    key: &str,
+    setting: &Setting,
+    findings: &mut Findings,
+) -> Result<Checkpoint> {
+    let model = Model::of(base)?;
+    let Some((part, path)) = model.part_of(key) else {
+        let prefixes: NameList = model.parts.iter().map(|part| &part.prefix).collect();
+        return Err(Error::invalid(format!("{} is the key of no component", quoted(key)))
+            .with_hint(format!("begin it with one of {prefixes}")));
+    };
+    if let Some(error) = &part.config_error {
+        return Err(error.clone());
+    }
+    check_path(&part.config, path)?;
+    let is_nullable = part
+        .architecture
+        .owner_of(path)
+        .is_some_and(|(own, key)| own.nullable.iter().any(|it| it == key));
+    let value = match setting {
+        Setting::Json(text) => check_json(text).map(|()| Some(text.trim()))?,
+        Setting::Nothing => is_nullable.then_some("null"),
+        Setting::Unset if value_at(&part.config, path).is_some() => None,
+        Setting::Unset => {
+            let keys = part.config.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+            let error = Error::not_found(format!("the config has no key {}", quoted(key)));
+            return Err(error.with_nearest(&nearest(path, keys)));
+        }
+    };
+    let unties = path.rsplit('.').next() == Some(TIE_SETTING) && value != Some("true");
+    let mut edited = if unties {
+        untie::whole(base, part, findings)?
+    } else {
+        Builder::new(base).finish(findings)
+    };
+    let file = part.component.config_path();
+    let mut config = edited.config(&file)?.unwrap_or_default();
+    config.set_at(path, value);
+    let companions = Arc::make_mut(&mut edited.companions);
+    companions.is_config_the_last_edit = true;
+    if companions.get(&file).is_none() {
+        companions.unwritten.remove(&file);
+        companions.entries.push(Companion::made(file, content::bytes([])));
+    }
+    config::store(&mut edited, part.component, config);
+    Ok(edited)
+}
+
+/// Fails if `path` is malformed, or leads through a value that is no object.
+fn check_path(config: &serde_json::Value, path: &str) -> Result<()> {
+    const MOST_PARTS: usize = 16;
+    if path.split('.').any(|part| part.is_empty() || part.trim() != part)
+        || path.split('.').count() > MOST_PARTS
+    {
+        return Err(Error::usage(format!("{} is not a key or a dotted path", quoted(path)))
+            .with_hint("write it as in text_config.vocab_size=32000, with no spaces"));
+    }
+    let mut outer = path.match_indices('.').map(|(end, _)| &path[..end]);
+    let is_blocked =
+        |outer: &&str| value_at(config, outer).is_some_and(|it| !it.is_object() && !it.is_null());
+    outer.find(is_blocked).map_or(Ok(()), |outer| {
+        Err(Error::invalid(format!("{} in the config is not an object", quoted(outer)))
+            .with_hint("set the whole of it"))
+    })
+}

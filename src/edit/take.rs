@@ -1,0 +1,102 @@
+//! Taking tensors from another checkpoint.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::builder::Builder;
+use super::findings::Findings;
+use super::operand::OpenOperand;
+use super::paired::Paired;
+use super::untie;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::model::{Model, Ties, is_generated};
+use crate::quantized::Scales;
+use crate::text::{NameList, quoted};
+
+/// Adds the tensors that only `operand` has. If its filter has patterns to include, those that match
+/// also replace ours.
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    operand: &OpenOperand<'_>,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    let OpenOperand { name: source, checkpoint: other, filter, .. } = operand;
+    let model = Model::of(base)?;
+    let theirs = Model::of(other)?;
+    let ties = Ties::of(&model);
+    let paired = Paired::of(&model, &theirs, operand)?;
+    let only_theirs = paired.only_theirs(&theirs)?.into_iter();
+    let mut added: Vec<_> =
+        only_theirs.map(|name| (name, paired.pairing.our_name_for(name))).collect();
+    let names = base.names().chain(ties.aliases());
+    let mistakes = filter.mistakes(&names.chain(added.iter().flat_map(|(old, new)| [old, &**new])));
+    if !mistakes.is_empty() {
+        findings.mistakes.extend(mistakes);
+        return Ok(base.clone());
+    }
+    let replaces = !filter.only.is_empty();
+    added.retain(|(old, new)| filter.includes_any(&[old, new]) && (replaces || !is_generated(old)));
+    let are_alike =
+        |first: &str, second: &str| Ok(!replaces || paired.treats_alike(first, second)?);
+    let untied = untie::where_parted(base, &model, &ties, are_alike, findings)?;
+    let mut builder = Builder::new(&untied);
+    builder.mix_in(other, findings);
+    let mut taken: HashSet<_> = added.iter().map(|(old, _)| (*old).to_owned()).collect();
+    let mut is_changed = !added.is_empty();
+    let mut lacking = NameList::default();
+    for (name, old) in untied.tensors().filter(|_| replaces) {
+        match paired.partner(name)? {
+            // The first axis can count tokens or labels, which the check of the result compares.
+            Some(found) if found.tensor.shape().get(1..) != old.shape().get(1..) => {
+                let [ours, theirs] = [old.shape(), found.tensor.shape()];
+                return Err(Error::invalid(format!(
+                    "{} is {theirs:?} in {source}, and {ours:?} here",
+                    quoted(name)
+                ))
+                .with_hint("to take it all the same, --drop ours first"));
+            }
+            Some(found) => {
+                taken.extend(found.name);
+                builder.set(name, found.tensor);
+                is_changed = true;
+            }
+            None if paired.includes(name)? => lacking.push(name),
+            None => {}
+        }
+    }
+    if !lacking.is_empty() {
+        return Err(Error::not_found(format!("{source} lacks tensors to take: {lacking}"))
+            .with_hint("leave them out with --except"));
+    }
+    for (old, new) in &added {
+        if untied.tensors.contains_key(new) {
+            return Err(Error::invalid(format!(
+                "{} of {source} would take the name of another tensor",
+                quoted(old)
+            ))
+            .with_hint("leave it out with --except, or --rename ours first"));
+        }
+        builder.set(new, other.tensors[*old].clone());
+    }
+    check_whole_weights(operand, &taken)?;
+    if !is_changed {
+        findings.warnings.push(format!("nothing is taken from {source}: it has no tensor that the source lacks; --only replaces ours"));
+    }
+    Ok(builder.finish(findings).into())
+}
+
+/// Fails if only some of the tensors of a quantized weight are `taken`.
+fn check_whole_weights(operand: &OpenOperand<'_>, taken: &HashSet<String>) -> Result<()> {
+    let groups = Scales::of(operand.checkpoint).groups(operand.checkpoint);
+    let reached = groups.values().filter(|names| names.iter().any(|name| taken.contains(*name)));
+    let left: NameList = reached.flatten().filter(|name| !taken.contains(**name)).collect();
+    if left.is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{} is quantized, and these belong with what is taken: {left}",
+        operand.name
+    ))
+    .with_hint("take them too, or take from the model/ of a mount that dequantizes it"))
+}

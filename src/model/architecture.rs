@@ -1,0 +1,222 @@
+//! What the table says of one model: the entries of its class and of the models inside it, put
+//! together as its config directs.
+//!
+//! A tensor's *key* is its name in the loaded model, without the prefix of the base model.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::pattern::Pattern;
+use super::table::{self, Class, Conversions, Counted, InnerModel, ModelType, StackFacts};
+use crate::Dtype;
+use crate::format::config::value_at;
+
+pub(crate) const TIE_SETTING: &str = "tie_word_embeddings";
+/// The conversions that every model has.
+const LEGACY: &str = "@legacy";
+/// How deep models can be inside each other. A config could otherwise go on for long.
+const MAX_DEPTH: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Architecture {
+    /// The name of the class. `None` if the table lacks it, so that all this is inferred.
+    pub class: Option<String>,
+    /// Whether the config names that class. Otherwise its head is a guess.
+    pub is_declared: bool,
+    /// The prefix of the base model, with its dot.
+    pub(super) prefix: String,
+    /// Each has the prefix of the keys that it applies to, or `None` for whole names.
+    pub(super) conversions: Vec<(Option<String>, &'static Conversions)>,
+    /// The type of the config and of each inside it, by the prefix of their keys.
+    pub(super) types: HashMap<String, &'static ModelType>,
+    pub ties: Vec<TiedWeight>,
+    pub stacks: Vec<Stack>,
+    pub sizes: Vec<Size>,
+    classes: Vec<&'static Class>,
+}
+
+/// A weight that takes its values from another while its config says so.
+pub(crate) struct TiedWeight {
+    pub tied: Spellings,
+    pub origin: Spellings,
+    /// The prefix of the keys of the config that decides.
+    pub config: String,
+    pub can_untie: bool,
+}
+
+/// A tensor's whole names in the loaded model and in a saved one.
+pub(crate) struct Spellings {
+    pub loaded: String,
+    pub stored: String,
+}
+
+pub(crate) struct Stack {
+    /// The prefixes of its layers' keys, up to the number.
+    pub modules: Vec<String>,
+    /// The prefix of its config keys.
+    pub config: String,
+    /// The key that counts its layers and the other spellings of that, as whole paths.
+    pub keys: Vec<String>,
+    /// `None` for an unknown architecture.
+    pub facts: Option<&'static StackFacts>,
+}
+
+/// A config value that sizes an axis of some tensors.
+pub(crate) struct Size {
+    pub what: Counted,
+    /// The key, then others that may stand in for it, as whole paths.
+    pub keys: Vec<String>,
+    /// The axes by the tensors' keys, in which `*` is any number.
+    pub axes: HashMap<String, usize>,
+}
+
+/// Where a model is inside the outermost one.
+#[derive(Default)]
+struct Place<'a> {
+    /// The prefix of its tensors' names, and that of its config's keys.
+    module: String,
+    config: String,
+    /// The conversions of the models around it, which already cover it.
+    conversions: Vec<&'a str>,
+    depth: usize,
+}
+
+fn dotted(name: &str) -> String {
+    if name.is_empty() { String::new() } else { format!("{name}.") }
+}
+
+impl Architecture {
+    /// `None` if the table has neither the config's class nor its type.
+    pub(super) fn of(config: &Value) -> Option<Self> {
+        let own_type = config["model_type"].as_str().and_then(table::entry::<ModelType>);
+        let names = config["architectures"].as_array().into_iter().flatten();
+        let mut declared = names.filter_map(|name| class_named(name.as_str()?));
+        // Code that comes with a model has a type of its own, and may use one of our classes.
+        let declared = declared
+            .find(|(_, class)| own_type.is_none() || config["model_type"] == *class.model_type);
+        let (name, class) = declared.or_else(|| class_named(&own_type?.class))?;
+        let mut found = Self {
+            class: Some(name.to_owned()),
+            is_declared: declared.is_some(),
+            prefix: dotted(&class.prefix),
+            ..Self::default()
+        };
+        found.add_types(config, "", &class.model_type, 0);
+        found.add(config, class, &Place::default());
+        found.conversions.extend(table::entry(LEGACY).map(|legacy| (None, legacy)));
+        if found.conversions.iter().any(|(_, each)| each.has_unknown_renames) {
+            found.stacks.clear();
+        }
+        Some(found)
+    }
+
+    fn add_types(&mut self, config: &Value, path: &str, name: &str, depth: usize) {
+        let own = table::entry::<ModelType>(name).filter(|_| depth < MAX_DEPTH);
+        let Some(own) = own else { return };
+        self.types.insert(path.to_owned(), own);
+        for (key, default) in &own.inner_types {
+            let name = config[key]["model_type"].as_str().unwrap_or(default);
+            self.add_types(&config[key], &format!("{path}{key}."), name, depth + 1);
+        }
+    }
+
+    fn add(&mut self, config: &Value, class: &'static Class, place: &Place<'_>) {
+        let whole = |name: &str| format!("{}{name}", place.module);
+        let path = |key: &String| format!("{}{key}", place.config);
+        let mut covering = place.conversions.clone();
+        for (module, name) in &class.conversions {
+            let scope = whole(&dotted(module));
+            if !covering.contains(&&**name) {
+                let scope = (!scope.is_empty()).then(|| self.without_prefix(&scope).to_owned());
+                self.conversions.extend(table::entry(name).map(|found| (scope, found)));
+            }
+            covering.extend(module.is_empty().then_some(&**name));
+        }
+        let spellings = |name: &String| Spellings {
+            loaded: whole(name),
+            stored: whole(class.stored_names.get(name).unwrap_or(name)),
+        };
+        self.ties.extend(class.ties.iter().map(|(tied, origin)| TiedWeight {
+            tied: spellings(tied),
+            origin: spellings(origin),
+            config: place.config.clone(),
+            can_untie: !class.needs_ties,
+        }));
+        for facts in &class.stacks {
+            let key = |module: &String| self.without_prefix(&whole(&dotted(module))).to_owned();
+            let config = path(&facts.config);
+            let keys = facts.keys.iter().map(|key| format!("{config}{key}")).collect();
+            let modules = facts.modules.iter().map(key).collect();
+            self.stacks.push(Stack { modules, config, keys, facts: Some(facts) });
+        }
+        for size in &class.sizes {
+            let axes = size.axes.iter();
+            let axes = axes.map(|(name, &axis)| (self.without_prefix(&whole(name)).into(), axis));
+            let keys = size.keys.iter().map(path).collect();
+            self.sizes.push(Size { what: size.what, keys, axes: axes.collect() });
+        }
+        self.classes.push(class);
+        for part in class.parts.iter().filter(|_| place.depth < MAX_DEPTH) {
+            let inner = Place {
+                module: whole(&dotted(&part.module)),
+                config: path(&dotted(&part.config)),
+                conversions: covering.clone(),
+                depth: place.depth + 1,
+            };
+            let named = value_at(config, &format!("{}model_type", inner.config));
+            if let Some(class) = class_of(part, named.and_then(Value::as_str)) {
+                self.add(config, class, &inner);
+            }
+        }
+    }
+
+    pub fn without_prefix<'a>(&self, name: &'a str) -> &'a str {
+        name.strip_prefix(&self.prefix).unwrap_or(name)
+    }
+
+    /// The type of the config whose keys begin with `prefix`.
+    pub fn type_at(&self, prefix: &str) -> Option<&'static ModelType> {
+        self.types.get(prefix).copied()
+    }
+
+    /// The type of the config that has the key at `path`, and that key.
+    pub fn owner_of<'a>(&self, path: &'a str) -> Option<(&'static ModelType, &'a str)> {
+        let (prefix, key) = path.split_at(path.rfind('.').map_or(0, |dot| dot + 1));
+        Some((self.type_at(prefix)?, key))
+    }
+
+    /// Whether a loader keeps this tensor in F32 when the rest of the model is `dtype`.
+    pub fn keeps_f32(&self, name: &str, dtype: Dtype) -> bool {
+        let always = self.classes.iter().flat_map(|class| &class.f32);
+        let in_f16 = self.classes.iter().flat_map(|class| &class.not_f16);
+        dtype.bits() < 32
+            && self.matches(name, always.chain(in_f16.filter(|_| dtype == Dtype::F16)))
+    }
+
+    /// Whether a loader passes over this tensor.
+    pub fn ignores(&self, name: &str) -> bool {
+        self.matches(name, self.classes.iter().flat_map(|class| &class.unused))
+    }
+
+    fn matches<'a>(&self, name: &str, patterns: impl Iterator<Item = &'a Pattern>) -> bool {
+        let mut patterns = patterns.peekable();
+        let loaded = patterns.peek().map(|_| self.loaded_name(name));
+        loaded.is_some_and(|name| patterns.any(|pattern| pattern.matches(&name)))
+    }
+}
+
+fn class_named(name: &str) -> Option<(&str, &'static Class)> {
+    Some((name, table::entry(name)?))
+}
+
+/// The class of an inner model. Its config can name another type than the default one, as the
+/// language model of a multimodal one often does.
+fn class_of(part: &InnerModel, model_type: Option<&str>) -> Option<&'static Class> {
+    let default = table::entry::<Class>(&part.class)?;
+    let other = model_type.filter(|name| !part.config.is_empty() && *name != default.model_type);
+    let Some(other) = other else { return Some(default) };
+    let other = table::entry::<ModelType>(other)?;
+    let is_decoder = table::entry::<ModelType>(&default.model_type)?.causal_class == part.class;
+    table::entry(if is_decoder { &other.causal_class } else { &other.base_class })
+}

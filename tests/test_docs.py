@@ -59,7 +59,7 @@ def test_links(page):
 
 
 def test_a_user_of_convert_needs_no_words_of_ours():
-    pages = ["recipes", "edits", "outputs", "merging", "quantized", "sources", "formats"]
+    pages = ["recipes", "edits", "outputs", "merging", "quantized", "sources", "formats", "models"]
     texts = {page: (ROOT / f"docs/{page}.md").read_text() for page in pages}
     texts["README"] = (ROOT / "README.md").read_text()
     texts["commands"] = (ROOT / "docs/commands.md").read_text().split("## Mounting")[0]
@@ -109,7 +109,7 @@ IN_TORCH = {
         tensor,
     ),
     "Add or remove a prefix": lambda name, tensor: (name, tensor),
-    "Keep some layers": lambda name, tensor: (
+    "Keep some tensors": lambda name, tensor: (
         (name, tensor)
         if name.startswith(("h.0.", "h.1.", "h.2.", "wpe")) and not name.endswith(".attn.bias")
         else None
@@ -211,8 +211,21 @@ def broken_layer(model, tmp):
     base = save_as(model, tmp / "base", model.state_dict())
     layer = {name: tensor for name, tensor in base.items() if name.startswith("h.7.")}
     broken = {name: tensor * torch.nan for name, tensor in layer.items()}
-    save_as(model, tmp / "tuned", shifted(model, 1) | broken)
+    # With a head, transformers saves GPT-2 under a prefix that the published files lack.
+    tuned = {f"transformer.{name}": it for name, it in (shifted(model, 1) | broken).items()}
+    save_as(model, tmp / "tuned", tuned)
     return shifted(model, 1) | layer
+
+
+def with_losses(model, tmp):
+    base = save_as(model, tmp / "base", model.state_dict())
+    kept = {name: tensor for name, tensor in shifted(model, 1).items() if "ln_f" not in name}
+    return base | save_as(model, tmp / "tuned", kept)
+
+
+def in_bf16(model, tmp):
+    plain(model.bfloat16(), tmp)
+    return model.float().state_dict()
 
 
 def prefixed(model, tmp):
@@ -222,7 +235,7 @@ def prefixed(model, tmp):
 
 def to_prune(model, tmp):
     model.save_pretrained(tmp / "model")
-    del model.h[10:]
+    del model.h[4:6]
     return model.state_dict()
 
 
@@ -245,6 +258,8 @@ STARTS = {
     "I have a LoRA adapter": adapted,
     "I have several fine-tunes to average": fine_tunes,
     "I have a fine-tune with a broken layer": broken_layer,
+    "I have a fine-tune that has lost some tensors": with_losses,
+    "I have a BF16 model and want its norms in F32": in_bf16,
     "I have keys with a wrong prefix": prefixed,
     "I have an F32 model to publish in BF16": to_cast(torch.bfloat16, but=["ln_"]),
     "I have one file and want shards, or the reverse": plain,

@@ -77,7 +77,7 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     source = from_bytes(bytes)
     tensors = ((name, _native.read([source.tensor(name)])[0]) for name in source.names())
     return [
-        (name, {"dtype": each.dtype, "shape": list(each.shape), "data": bytearray(each)})
+        (name, {"dtype": each.dtype, "shape": list(each.shape), "data": bytearray(each._bytes())})
         for name, each in tensors
     ]
 

@@ -57,8 +57,10 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     }
     let model = Model::of(checkpoint)?;
     let source = Model::of(checkpoint.opened())?;
-    for (part, before) in model.parts.iter().zip(&source.parts).filter(|(part, _)| has_config(part))
-    {
+    for (part, before) in model.parts.iter().zip(&source.parts) {
+        if !has_config(part) || !(part.has_loader() || before.has_loader()) {
+            continue;
+        }
         let mut now = mismatches(part, before)?;
         if !now.is_empty() {
             let old: HashSet<_> =

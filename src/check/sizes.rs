@@ -48,12 +48,12 @@ pub(super) fn mismatches(part: &Part<'_>, architecture: &Architecture) -> Vec<Mi
                 .entry((piece.whole.clone(), piece.position))
                 .or_insert((name, BTreeSet::new()));
             numbers.1.insert(expert);
-        } else if tensor.dtype().is_castable()
-            && !architecture.is_converted(&loaded)
-            && !scales.include(&format!("{}{name}", part.prefix))
-        {
+        } else if architecture.converted_name(&loaded).is_none() {
+            // Codes are packed along the rows, unless they are all in one column.
+            let is_coded = scales.include(&format!("{}{name}", part.prefix));
+            let keeps = |axis| !is_coded || (axis == 0 && tensor.shape().last() != Some(&1));
             compare(name, architecture.without_prefix(&loaded), &|axis| {
-                tensor.shape().get(axis).copied()
+                tensor.shape().get(axis).copied().filter(|_| keeps(axis))
             });
         }
     }

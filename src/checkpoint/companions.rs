@@ -41,6 +41,8 @@ pub(crate) struct Companions {
     pub is_config_the_last_edit: bool,
     /// Why some files could not be listed.
     pub unlisted: Vec<Error>,
+    /// The warning for a store that has no listing of the folder to give.
+    pub unoffered: Option<String>,
 }
 
 impl Companions {
@@ -58,7 +60,8 @@ impl Companions {
             ("the source's own companions are", self.replaced.as_deref().unwrap_or_default()),
         ];
         let found = all.into_iter().filter(|(_, names)| !names.is_empty());
-        found.map(|(what, names)| format!("{what} left out: {}", some_of(names)))
+        let found = found.map(|(what, names)| format!("{what} left out: {}", some_of(names)));
+        self.unoffered.clone().into_iter().chain(found)
     }
 
     pub fn get(&self, relative: &Path) -> Option<&Companion> {

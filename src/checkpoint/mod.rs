@@ -2,6 +2,7 @@
 
 mod companions;
 mod history;
+mod known_configs;
 mod layout;
 mod origin;
 

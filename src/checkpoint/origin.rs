@@ -1,11 +1,9 @@
 //! Where a checkpoint came from. Edits leave this as it is.
 
-use crate::error::{Error, Result};
-use crate::format::config::Config;
+use super::known_configs::KnownConfigs;
+use crate::error::Error;
 use crate::format::shard_index::ShardName;
-use parking_lot::Mutex;
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::layout::{Component, Layout};
@@ -29,10 +27,6 @@ pub(crate) struct Origin {
     pub incomplete: Option<Error>,
     pub known_configs: Arc<KnownConfigs>,
 }
-
-/// The configs that are not read again, by their paths: remote ones, and those that a mount has
-/// pinned.
-pub(crate) type KnownConfigs = Mutex<HashMap<PathBuf, Result<Option<Config>>>>;
 
 /// What holds a checkpoint's tensors.
 #[derive(Clone, Debug)]

@@ -202,15 +202,13 @@ impl<'a> Builder<'a> {
         let mut keys = Names::default();
         for (key, value) in self.base.metadata() {
             let is_tie = ties::is_in_metadata(self.base, (key, value));
-            match [key, value].map(|text| if is_tie { self.new_name(text) } else { Some(text) }) {
-                // A tied name that has taken over the values is a tie no longer.
-                [Some(new_key), Some(value)] if !is_tie || new_key != value => {
-                    if !is_tie || names.give(new_key, key) {
-                        keys.give(new_key, key);
-                    }
-                    metadata.insert(new_key, value);
+            let new =
+                [key, value].map(|text| if is_tie { self.new_name(text) } else { Some(text) });
+            if let [Some(new_key), Some(value)] = new {
+                if !is_tie || names.give(new_key, key) {
+                    keys.give(new_key, key);
                 }
-                _ => {}
+                metadata.insert(new_key, value);
             }
         }
         names.clashes.append(&mut keys.clashes);

@@ -84,8 +84,9 @@ pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype) -> Result<()>
                 && component.naming().variant.is_none());
         if has_own_config
             && !is_shared(checkpoint, component)
-            && !Part::of(checkpoint, component)?.config.is_null()
-            && main_dtype(checkpoint, component) == Some(dtype)
+            && let part = Part::of(checkpoint, component)?
+            && !part.config.is_null()
+            && main_dtype(&part) == Some(dtype)
         {
             change(checkpoint, component, |config| replace_dtype(config, dtype))?;
         }
@@ -93,12 +94,13 @@ pub(super) fn set_dtype(checkpoint: &mut Checkpoint, dtype: Dtype) -> Result<()>
     Ok(())
 }
 
-/// The dtype that most of a component's float values have.
-pub(super) fn main_dtype(checkpoint: &Checkpoint, component: &Component) -> Option<Dtype> {
-    let prefix = component.prefix();
+/// The dtype that most float values have, leaving aside those that the architecture keeps in F32.
+pub(super) fn main_dtype(part: &Part<'_>) -> Option<Dtype> {
     let mut counts = BTreeMap::<_, u128>::new();
-    for (name, tensor) in checkpoint.tensors() {
-        if tensor.dtype().is_castable() && name.starts_with(&prefix) {
+    for (name, tensor) in part.tensors() {
+        if tensor.dtype().is_castable()
+            && !(tensor.dtype() == Dtype::F32 && part.architecture.keeps_f32(name, Dtype::F16))
+        {
             *counts.entry(tensor.dtype()).or_default() += u128::from(tensor.elements());
         }
     }

@@ -15,7 +15,7 @@ use crate::checkpoint::{Checkpoint, Companion, Companions};
 use crate::error::{Error, Result};
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
-use crate::model::{Model, Pairing, is_generated, ties};
+use crate::model::{Model, Pairing, Part, is_generated, ties};
 use crate::quantized::Scales;
 use crate::storage::name_of;
 use crate::tensor::Tensor;
@@ -244,8 +244,8 @@ fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
     for component in &like.origin.layout.clone().components {
         if like.companions.get(&component.config_path()).is_some() {
             config::change(like, component, |config| config.remove("transformers_weights"))?;
-            config::main_dtype(like, component)
-                .map_or(Ok(()), |dtype| config::set_dtype(like, dtype))?;
+            let dtype = config::main_dtype(&Part::of(like, component)?);
+            dtype.map_or(Ok(()), |dtype| config::set_dtype(like, dtype))?;
         }
     }
     Ok(())

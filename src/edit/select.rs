@@ -48,6 +48,7 @@ pub(super) fn apply(
             && !ties
                 .any_name(first, |name| base.tensors.contains_key(name) && filter.includes(name))?
         {
+            builder.remove(heir);
             builder.rename(first, heir.clone());
         }
     }

@@ -7,9 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::pattern::Pattern;
 use super::table::{self, Class, Conversions, Counted, InnerModel, ModelType, StackFacts};
-use crate::Dtype;
 use crate::format::config::value_at;
 
 pub(crate) const TIE_SETTING: &str = "tie_word_embeddings";
@@ -33,7 +31,7 @@ pub(crate) struct Architecture {
     pub ties: Vec<TiedWeight>,
     pub stacks: Vec<Stack>,
     pub sizes: Vec<Size>,
-    classes: Vec<&'static Class>,
+    pub(super) classes: Vec<&'static Class>,
 }
 
 /// A weight that takes its values from another while its config says so.
@@ -184,25 +182,6 @@ impl Architecture {
     pub fn owner_of<'a>(&self, path: &'a str) -> Option<(&'static ModelType, &'a str)> {
         let (prefix, key) = path.split_at(path.rfind('.').map_or(0, |dot| dot + 1));
         Some((self.type_at(prefix)?, key))
-    }
-
-    /// Whether a loader keeps this tensor in F32 when the rest of the model is `dtype`.
-    pub fn keeps_f32(&self, name: &str, dtype: Dtype) -> bool {
-        let always = self.classes.iter().flat_map(|class| &class.f32);
-        let in_f16 = self.classes.iter().flat_map(|class| &class.not_f16);
-        dtype.bits() < 32
-            && self.matches(name, always.chain(in_f16.filter(|_| dtype == Dtype::F16)))
-    }
-
-    /// Whether a loader passes over this tensor.
-    pub fn ignores(&self, name: &str) -> bool {
-        self.matches(name, self.classes.iter().flat_map(|class| &class.unused))
-    }
-
-    fn matches<'a>(&self, name: &str, patterns: impl Iterator<Item = &'a Pattern>) -> bool {
-        let mut patterns = patterns.peekable();
-        let loaded = patterns.peek().map(|_| self.loaded_name(name));
-        loaded.is_some_and(|name| patterns.any(|pattern| pattern.matches(&name)))
     }
 }
 

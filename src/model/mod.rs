@@ -89,6 +89,7 @@ impl<'a> Part<'a> {
         let (config, config_error) = match config.transpose() {
             Ok(config) => (config.flatten().map_or(Value::Null, |it| it.to_value()), None),
             Err(error) if error.kind == Kind::Invalid => (Value::Null, Some(error)),
+            Err(error) if error.kind == Kind::Os(libc::ENOENT) => (Value::Null, None),
             // A signed URL, for one, gives no right to the files beside it.
             Err(_) if checkpoint.origin.folder.is_none() => (Value::Null, None),
             Err(error) => return Err(error),
@@ -109,6 +110,11 @@ impl<'a> Part<'a> {
     pub fn tensors(&self) -> Vec<(&'a str, &'a Tensor)> {
         let all = self.checkpoint.tensors();
         all.filter_map(|(name, it)| Some((name.strip_prefix(&self.prefix)?, it))).collect()
+    }
+
+    /// Whether its config is one that transformers or diffusers reads.
+    pub fn has_loader(&self) -> bool {
+        ["model_type", "architectures", "_class_name"].iter().any(|key| self.setting(key).is_some())
     }
 
     /// The config's value at a dotted path, unless it is missing or null.

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::architecture::Architecture;
+use super::pattern::Pattern;
 use super::table::Conversions;
+use crate::Dtype;
 
 /// The parts that torch's wrappers put in the middle of names.
 const WRAPPERS: [&str; 3] = ["_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."];
@@ -115,10 +117,33 @@ impl Architecture {
         })
     }
 
-    /// Whether a loader rearranges this tensor in a way that the table does not describe. `name` is
-    /// a loaded name.
-    pub fn is_converted(&self, name: &str) -> bool {
-        self.conversions_of(name)
-            .any(|(conversions, _, rest)| conversions.converted.iter().any(|it| it.matches(rest)))
+    /// What a tensor is called once a loader has rearranged it in a way that the table does not
+    /// describe, if it does. `name` is a loaded name.
+    pub fn converted_name(&self, name: &str) -> Option<String> {
+        self.conversions_of(name).find_map(|(conversions, before, rest)| {
+            let (rest, _) =
+                conversions.converted.iter().find_map(|(it, new)| it.replace(rest, new))?;
+            Some(format!("{before}{rest}"))
+        })
+    }
+
+    /// Whether a loader keeps this tensor in F32 when the rest of the model is `dtype`.
+    pub fn keeps_f32(&self, name: &str, dtype: Dtype) -> bool {
+        let always = self.classes.iter().flat_map(|class| &class.f32);
+        let in_f16 = self.classes.iter().flat_map(|class| &class.not_f16);
+        dtype.bits() < 32
+            && self.matches(name, always.chain(in_f16.filter(|_| dtype == Dtype::F16)))
+    }
+
+    /// Whether a loader passes over this tensor.
+    pub fn ignores(&self, name: &str) -> bool {
+        self.matches(name, self.classes.iter().flat_map(|class| &class.unused))
+    }
+
+    fn matches<'a>(&self, name: &str, patterns: impl Iterator<Item = &'a Pattern>) -> bool {
+        let mut patterns = patterns.peekable();
+        let loaded = patterns.peek().map(|_| self.loaded_name(name));
+        let loaded = loaded.map(|name| self.converted_name(&name).map_or(name, Cow::Owned));
+        loaded.is_some_and(|name| patterns.any(|pattern| pattern.matches(&name)))
     }
 }

@@ -74,7 +74,7 @@ impl<'a> Side<'a> {
             key: format!("{prefix}{key}"),
             piece: piece.map(|it| Piece { whole: format!("{prefix}{}", it.whole), ..it }),
             is_renamed: loaded != own,
-            is_converted: architecture.is_converted(&loaded),
+            is_converted: architecture.converted_name(&loaded).is_some(),
             has_base_prefix: key.len() < loaded.len(),
         })
     }

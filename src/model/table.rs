@@ -84,8 +84,8 @@ pub(super) struct Conversions {
     /// Whether it also renames in ways that no pattern can say.
     pub has_unknown_renames: bool,
     pub joins: Vec<Join>,
-    /// The stored tensors whose values are rearranged in any other way.
-    pub converted: Vec<Pattern>,
+    /// The stored tensors that are changed in any other way, each with about what it is then called.
+    pub converted: Vec<(Pattern, String)>,
 }
 
 /// Stored tensors that have, end to end, the bytes of the loaded ones. If the patterns have a group,
@@ -213,7 +213,8 @@ mod tests {
                 let found = entry::<Conversions>(name).expect(name);
                 let renames = found.renames.iter().flat_map(|(patterns, _)| patterns);
                 let joins = found.joins.iter().flat_map(|join| &join.stored);
-                renames.chain(joins).chain(&found.converted).collect()
+                let converted = found.converted.iter().map(|(pattern, _)| pattern);
+                renames.chain(joins).chain(converted).collect()
             } else if json.starts_with(r#"{"model_type""#) {
                 let class = entry::<Class>(name).expect(name);
                 [&class.f32, &class.not_f16, &class.unused].into_iter().flatten().collect()

@@ -1,10 +1,10 @@
 //! A tensor that has been read, and the calls that read them.
 
 use super::call::bytes_of;
+use once_cell::race::OnceBox;
 use pyo3::types::{IntoPyDict, PyBytes};
 use std::ffi::{CStr, c_int};
 use std::sync::Arc;
-use std::sync::OnceLock;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
@@ -27,7 +27,7 @@ pub(super) struct Tensor {
     spec: Spec,
     buffer: Buffer,
     writable: bool,
-    strides: OnceLock<Box<[isize]>>,
+    strides: OnceBox<Vec<isize>>,
 }
 
 fn wrap(tensors: Vec<crate::Tensor>, buffers: Vec<Buffer>, writable: bool) -> Vec<Tensor> {
@@ -100,7 +100,7 @@ impl Exporter {
 
 impl Tensor {
     fn new(spec: Spec, buffer: Buffer, writable: bool) -> Self {
-        Self { spec, buffer, writable, strides: OnceLock::new() }
+        Self { spec, buffer, writable, strides: OnceBox::new() }
     }
 
     fn gpu(&self) -> Option<Device> {
@@ -275,7 +275,7 @@ impl Tensor {
             view.ndim = tensor.spec.shape.len() as c_int;
             view.shape = tensor.spec.shape.as_ptr().cast::<isize>().cast_mut();
             view.strides =
-                tensor.strides.get_or_init(|| strides_of(&tensor.spec)).as_ptr().cast_mut();
+                tensor.strides.get_or_init(|| strides_of(&tensor.spec).into()).as_ptr().cast_mut();
         }
         Ok(())
     }
@@ -320,7 +320,7 @@ fn buffer_format(dtype: Dtype) -> Option<&'static CStr> {
     })
 }
 
-fn strides_of(spec: &Spec) -> Box<[isize]> {
+fn strides_of(spec: &Spec) -> Vec<isize> {
     let stride = |axis: usize| {
         spec.shape[axis + 1..].iter().fold(spec.dtype.width(), |it, &size| it.saturating_mul(size))
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::other_weights::{is_needed, is_weights};
 use crate::checkpoint::{Checkpoint, Companion, Companions, Layout};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
 use crate::storage::{FileKind, Location, Status};
 use crate::tensor::content;
@@ -34,8 +34,12 @@ impl Checkpoint {
             found: Companions { are_listed: true, ..Companions::default() },
         };
         let walked = folder.status().and_then(|status| walk.enter(folder, &status, Path::new("")));
-        if let Err(error) = walked {
-            walk.found.unlisted.push(error);
+        match walked {
+            // A web server's index, for one, is a source of weights alone.
+            Err(error) if folder.is_remote() && is_not_offered(&error) => {
+                walk.found.unoffered = Some(format!("only the weights are taken: {error}"));
+            }
+            walked => walk.found.unlisted.extend(walked.err()),
         }
         let companions = walk.found.into();
         // A commit replaces the weights first, so unchanged weights mean that these companions
@@ -172,6 +176,11 @@ impl Walk<'_> {
         });
         if status.kind == FileKind::Folder { self.enter(at, &status, relative) } else { Ok(()) }
     }
+}
+
+/// Whether a store has said that it will not list a folder, as opposed to having failed to.
+fn is_not_offered(error: &Error) -> bool {
+    matches!(error.kind, Kind::Invalid | Kind::Os(libc::EACCES | libc::ENOTSUP))
 }
 
 /// Whether a folder of this name holds a trainer's logs, or one of its checkpoints.

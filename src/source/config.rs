@@ -23,12 +23,12 @@ impl Checkpoint {
             _ => {}
         }
         let known = &self.origin.known_configs;
-        if let Some(config) = known.lock().get(relative) {
-            return config.clone();
+        if let Some(config) = known.get(relative) {
+            return config;
         }
         let config = self.read_config(relative, listed)?;
         if self.folder_of_weights().is_some_and(|folder| folder.is_remote()) {
-            known.lock().insert(relative.to_owned(), Ok(config.clone()));
+            known.set(relative, Ok(config.clone()));
         }
         Ok(config)
     }
@@ -37,7 +37,7 @@ impl Checkpoint {
     pub(crate) fn pin_config(&self, relative: &Path) {
         let opened = self.opened();
         let config = opened.read_config(relative, opened.companions.get(relative));
-        self.origin.known_configs.lock().insert(relative.to_owned(), config);
+        self.origin.known_configs.set(relative, config);
     }
 
     fn read_config(&self, relative: &Path, listed: Option<&Companion>) -> Result<Option<Config>> {

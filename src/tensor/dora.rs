@@ -7,9 +7,9 @@ use multiversion::multiversion;
 
 use super::Tensor;
 use super::content::Progress;
+use super::finite::watching;
 use super::formula::{Formula, by_rows};
 use super::low_rank::Magnitudes;
-use super::overflow::watching;
 use super::pass::Pass;
 use super::real::Real;
 use crate::error::Result;

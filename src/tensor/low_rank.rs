@@ -7,10 +7,10 @@ use std::sync::Arc;
 use multiversion::multiversion;
 
 use super::Tensor;
+use super::finite::watching;
 use super::formula::{Formula, by_rows};
 use super::index::Item;
 use super::lru::LruCache;
-use super::overflow::watching;
 use super::real::Real;
 use crate::error::Result;
 

@@ -12,6 +12,7 @@ pub(crate) mod checksum;
 pub(crate) mod content;
 pub(crate) mod deferred;
 mod dora;
+mod finite;
 pub(crate) mod formula;
 mod gather;
 pub(crate) mod index;

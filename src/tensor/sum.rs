@@ -10,8 +10,8 @@ use multiversion::multiversion;
 
 use super::Tensor;
 use super::content::ContentRef;
+use super::finite::{any_lost, are_finite};
 use super::formula::Formula;
-use super::overflow::{any_lost, are_finite};
 use super::real::Real;
 use super::records::alongside;
 use crate::error::Result;

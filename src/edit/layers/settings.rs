@@ -29,8 +29,9 @@ pub(super) fn updates(moves: &Moves<'_>) -> Result<Updates> {
     };
     for (key, value) in own.and_then(Value::as_object).into_iter().flatten() {
         let path = format!("{}{key}", stack.config);
+        let mut stacks = part.architecture.stacks.iter().filter(|it| it.config == stack.config);
         if stack.keys.contains(&path)
-            || stack.facts.is_some_and(|facts| facts.rules.contains_key(key))
+            || stacks.any(|it| it.facts.is_some_and(|facts| facts.rules.contains_key(key)))
         {
             continue;
         }
@@ -120,10 +121,16 @@ fn by_rules(moves: &Moves<'_>, facts: &StackFacts) -> Result<Updates> {
             }
         }
     }
-    let has_lists = facts.rules.values().any(|it| it.is_derived);
+    let feeds_a_list = |key: &String| {
+        facts.rules.iter().any(|(list, it)| match it.rule {
+            Rule::Numbers => given(list).is_some(),
+            _ => it.is_derived && it.derived.as_ref().is_none_or(|it| it.given.contains_key(key)),
+        })
+    };
     for (key, facts_of_key) in facts.rules.iter().filter(|(_, it)| !it.is_derived) {
         let value = given(key).unwrap_or(&facts_of_key.default);
-        let is_overridden = facts_of_key.only_derives_lists && has_lists && are_lists_explicit;
+        let is_overridden =
+            facts_of_key.only_derives_lists && are_lists_explicit && feeds_a_list(key);
         match updated(moves, &path(key), facts_of_key.rule, value) {
             Ok(Some(new)) if new != *value => updates.push((path(key), new)),
             Err(error) if !is_overridden => return Err(error),

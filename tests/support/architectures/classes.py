@@ -1,6 +1,7 @@
 """The entry of a model class, from what instances of it look like."""
 
 import copy
+import functools
 import inspect
 import re
 from typing import Any
@@ -31,6 +32,15 @@ def _build_resized(
         return None
 
 
+@functools.cache
+def _can_stand_alone(kind: Any) -> bool:
+    try:
+        config = configs.default_of(kind.config_class)
+        return (_build_resized(kind, config, FEW_LAYERS) or build(kind, config)) is not None
+    except Exception:
+        return False
+
+
 def _is_under(name: str, modules: Any) -> bool:
     return any(name == it or name.startswith(f"{it}.") for it in modules)
 
@@ -45,7 +55,7 @@ def parts_of(model: Any) -> dict[str, tuple[Any, str]]:
             continue
         keys = [key for key, it in inner.items() if type(it) is type(module.config)]
         keys = [key for key in keys if len(keys) == 1 or key.removesuffix("_config") in name]
-        if _is_under(name, found):
+        if _is_under(name, found) or not _can_stand_alone(type(module)):
             continue
         if name == model.base_model_prefix and type(module.config) is type(model.config):
             found[name] = module, ""
@@ -232,7 +242,8 @@ def entry(kind: Any) -> dict[str, Any]:
         "needs_ties": bool(ties) and _scales_while_tied(model),
         "f32": _patterns(model, "_keep_in_fp32_modules_strict") + _made_in_f32(model),
         "not_f16": _patterns(model, "_keep_in_fp32_modules"),
-        "unused": _patterns(model, "_keys_to_ignore_on_load_unexpected"),
+        "unused": _patterns(model, "_keys_to_ignore_on_load_unexpected")
+        + _patterns(model, "_keys_to_ignore_on_save"),
         "stacks": stacks,
         "sizes": sizes,
     }

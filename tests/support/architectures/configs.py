@@ -99,7 +99,9 @@ def size_keys(config: Any) -> dict[str, str]:
 
 def spellings(config: Any, key: str) -> list[str]:
     """The key, and the others under which a config file may give it."""
-    return [key, *sorted(other for other, own in config.attribute_map.items() if own == key)]
+    own = config.attribute_map.get(key, key)
+    others = {own, *(other for other, it in config.attribute_map.items() if it == own)}
+    return [key, *sorted(others - {key})]
 
 
 def _resized(config: Any, counts: Iterator[int] | None, steps: Iterator[int]) -> dict[str, Any]:

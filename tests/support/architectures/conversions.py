@@ -56,9 +56,10 @@ def entry(name: str) -> dict[str, Any]:
             found["renames"].append([[_source(it) for it in longest_first], targets[0]])
         elif isinstance(each, loading.WeightRenaming):
             found["has_unknown_renames"] = True
+            found["converted"] += [[_source(it), targets[0]] for it in sources]
         elif _keeps_bytes(each):
             stored = [_source(it, r"(\d+)\.") for it in sources]
             found["joins"].append({"stored": stored, "loaded": [it.rstrip("$") for it in targets]})
         else:
-            found["converted"] += [_source(it) for it in sources]
+            found["converted"] += [[_source(it), targets[0]] for it in sources]
     return found

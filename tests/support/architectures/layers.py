@@ -142,7 +142,7 @@ def rules(model: Any, pair: list[Any], count_key: str) -> dict[str, Any]:
             found[key] = {"rule": "list", "is_derived": True}
             found[key]["derived"] = default_list(kind, key, count_key)
         elif key in suspect_keys(config) and _is_for(key, count_key, config):
-            if any(is_list_for(key, other) for other in configs.count_keys(config)):
+            if any(is_list_for(key, it) for it in configs.count_keys(config) if it != count_key):
                 continue
             rule = RULE_OF.get(key, "unknown")
             is_shared = len(configs.count_keys(config)) > 1 and rule != "period"

@@ -1,0 +1,118 @@
+"""`--layers`. The sweep has one list of layers for every architecture."""
+
+import pytest
+import safetfs
+import transformers
+from safetensors.torch import load_file
+from support import GPT2, build, real_model, run, write
+from support.models import (
+    assert_loads_as,
+    change_config,
+    config_of,
+    converted,
+    refused,
+    saved,
+    tiny,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def keep(model, stack, numbers):
+    """The same surgery in torch."""
+    stack._modules = {str(new): stack[old] for new, old in enumerate(numbers)}
+    model.config.num_hidden_layers = len(numbers)
+    if kinds := getattr(model.config, "layer_types", None):
+        model.config.layer_types = [kinds[old] for old in numbers]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"), [("0,3", [0, 3]), ("0-2,1-3", [0, 1, 2, 1, 2, 3]), ("3, 0", [3, 0])]
+)
+def test_layers_are_dropped_repeated_and_moved(tmp, text, numbers):
+    model = tiny()
+    source = saved(model, tmp / "model", max_shard_size="8kB")
+    safetfs.Checkpoint(source).layers(numbers).save(tmp / "python")
+    run("convert", source, source, "--layers", text)
+    keep(model, model.model.layers, numbers)
+    assert_loads_as(source, model)
+    assert_loads_as(tmp / "python", model)
+
+
+@pytest.mark.parametrize("kind", ["Gemma2ForCausalLM", "Gemma3ForCausalLM", "Qwen3ForCausalLM"])
+def test_a_published_config_gets_the_list_that_it_only_implied(tmp, kind):
+    model = tiny(kind, num_hidden_layers=12, sliding_window=4, head_dim=8)
+    source = saved(model, tmp / "model")
+    change_config(source, without=["layer_types", "_sliding_window_pattern"])
+    out = converted(source, "--layers", "0-2,5-6,9-11")
+    assert_loads_as(out, keep(model, model.model.layers, [0, 1, 2, 5, 6, 9, 10, 11]))
+
+
+def test_a_list_that_cannot_be_told_is_asked_for(tmp):
+    source = saved(tiny("Gemma3ForCausalLM", head_dim=8), tmp / "model")
+    change_config(source, without=["layer_types"], sliding_window_pattern=3)
+    assert "the config lacks" in refused(source, "--layers", "1-3")
+
+
+def test_a_real_model(tmp):
+    (tmp / "model").symlink_to(real_model(GPT2))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp / "model")
+    out = converted(tmp / "model", "--layers", "0-3,8-11")
+    assert_loads_as(out, keep(model, model.transformer.h, [0, 1, 2, 3, 8, 9, 10, 11]))
+
+
+def test_one_of_several_stacks(tmp):
+    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=24, num_layers=3, vocab_size=32)
+    model = transformers.T5ForConditionalGeneration(config)
+    source = change_config(saved(model, tmp / "model"), without=["num_decoder_layers"])
+    said = refused(source, "--layers", "0-1")
+    assert '"encoder.block.*", "decoder.block.*"' in said
+    assert "first layer differs" in refused(source, "--layers", "1-2", "--only", "encoder.*")
+    del model.encoder.block[1]
+    assert_loads_as(converted(source, "--layers", "0,2", "--only", "encoder.*"), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "layers", "cause"),
+    [
+        ("LlamaForCausalLM", {}, "0-4", "has no layer 4"),
+        ("DiffLlamaForCausalLM", {}, "0,2", "depends on its number"),
+        ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True}, "1", "scale_attn_by"),
+        ("LlamaForCausalLM", {"model_type": "own", "moe_every": 2}, "1-2", "moe_every"),
+    ],
+)
+def test_what_would_compute_something_else_is_refused(tmp, kind, settings, layers, cause):
+    source = change_config(saved(tiny(kind), tmp / "model"), ["architectures"], **settings)
+    assert cause in refused(source, "--layers", layers)
+
+
+@pytest.mark.parametrize("layers", ["", "3-1", "a", "0-99999", "-1", "1,,2"])
+def test_a_malformed_list(tmp, layers):
+    run("convert", tmp, tmp / "out", f"--layers={layers}", code=2)
+
+
+def test_with_no_config_the_names_decide(tmp):
+    source = write(tmp / "m.safetensors", build({f"h.{n}.w": bytes([n]) for n in range(11)}))
+    found = load_file(converted(source, "--layers", "10,1") / "m.safetensors")
+    assert {name: it.item() for name, it in found.items()} == {"h.0.w": 10, "h.1.w": 1}
+
+
+def test_quantization_settings_follow(tmp):
+    source = saved(tiny(), tmp / "model")
+    ignored = ["lm_head", "model.layers.1.mlp.up_proj", "model.layers.3.mlp.up_proj"]
+    settings = {"quant_method": "other", "ignore": ignored}
+    change_config(source, quantization_config=settings)
+    found = config_of(converted(source, "--layers", "0,3,3"))["quantization_config"]["ignore"]
+    assert found == ["lm_head", "model.layers.1.mlp.up_proj", "model.layers.2.mlp.up_proj"]
+    change_config(source, quantization_config=settings | {"ignore": [r"re:.*layers\.3\..*"]})
+    assert "pick layers by number" in refused(source, "--layers", "0,3")
+
+
+def test_whispers_alignment_heads_follow(tmp):
+    sizes = {"d_model": 8, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.WhisperConfig(**sizes, encoder_ffn_dim=8, decoder_ffn_dim=8)
+    source = saved(transformers.WhisperForConditionalGeneration(config), tmp / "model")
+    change_config(source, name="generation_config.json", alignment_heads=[[1, 0], [3, 1]])
+    out = converted(source, "--layers", "0,3", "--only", "*.decoder.*")
+    assert config_of(out, "generation_config.json")["alignment_heads"] == [[1, 1]]

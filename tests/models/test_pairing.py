@@ -1,0 +1,166 @@
+"""The edits that pair two checkpoints, and `diff`."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+import safetfs
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import GPT2, real_model, run
+from support.models import (
+    assert_loads_as,
+    change_config,
+    config_of,
+    converted,
+    refused,
+    saved,
+    tiny,
+)
+
+pytestmark = pytest.mark.slow
+
+EXPERTS = {"num_local_experts": 11, "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def base(tmp):
+    folder = saved(tiny(), tmp / "base")
+    (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+def ckpt(tmp, state, **others):
+    torch.save({"state_dict": state, **others}, tmp / "last.ckpt")
+    return tmp / "last.ckpt"
+
+
+def diff(*words, code=1):
+    return json.loads(run("diff", *words, "--json", code=code).stdout)
+
+
+@pytest.mark.parametrize("prefix", ["", "net.", "module._orig_mod.", "model.model."])
+def test_like_finds_the_model_under_any_prefix(tmp, base, prefix):
+    trained = tiny(seed=1)
+    others = {"optimizer": {"exp_avg": torch.ones(2)}, "hyper_parameters": {"token": "secret"}}
+    source = ckpt(tmp, trained.state_dict(prefix=prefix), **others)
+    said = run("convert", source, tmp / "out", "--like", base).stderr
+    assert 'left out: "optimizer.exp_avg"' in said
+    assert_loads_as(tmp / "out", trained)
+    assert (tmp / "out/tokenizer.json").exists()
+    assert b"secret" not in (tmp / "out/model.safetensors").read_bytes()
+
+
+def test_like_on_a_real_model_from_a_distributed_checkpoint(tmp, mount):
+    from torch.distributed import checkpoint
+
+    trained = transformers.AutoModelForCausalLM.from_pretrained(real_model(GPT2))
+    trained.transformer.ln_f.weight.data *= 2
+    with pytest.warns(UserWarning, match="single process"):
+        checkpoint.save({"app": {"model": trained.state_dict()}}, checkpoint_id=tmp / "run/step-5")
+    point = mount(tmp / "run", "--like", real_model(GPT2))
+    assert_loads_as(point / "model", trained)
+    assert transformers.AutoTokenizer.from_pretrained(point / "model")("a b").input_ids
+
+
+def test_like_sets_the_dtype_and_unties_a_head_that_was_trained_apart(tmp):
+    base = saved(tiny(tie_word_embeddings=True), tmp / "base")
+    trained = tiny(seed=1).bfloat16()
+    edited = safetfs.Checkpoint(ckpt(tmp, trained.state_dict())).like(base)
+    pickle.loads(pickle.dumps(edited)).save(tmp / "out")
+    assert (edited.config["dtype"], edited.config["tie_word_embeddings"]) == ("bfloat16", False)
+    found = transformers.AutoModelForCausalLM.from_pretrained(tmp / "out")
+    torch.testing.assert_close(found.state_dict(), trained.state_dict())
+
+
+def test_like_refuses_what_does_not_fit(tmp, base):
+    state = tiny(seed=1).state_dict()
+    ema = {f"ema.{name}": it + 1 for name, it in state.items()}
+    lacking = {name: it for name, it in state.items() if name != "model.norm.weight"}
+    for tensors, cause in [
+        (state | ema, '"state_dict.ema.'),
+        (lacking, "give --take before --like"),
+        (state | {"v_head.weight": torch.ones(2)}, "no place for"),
+        (state | {"lm_head.weight": torch.ones(33, 16)}, "other shapes"),
+    ]:
+        assert cause in refused(ckpt(tmp, tensors), "--like", base)
+    out = converted(ckpt(tmp, lacking), "--take", base, "--like", base)
+    assert_loads_as(out, tiny(seed=1))
+    assert "give a new folder" in refused(out, "--like", base, out="out")
+
+
+def test_take_puts_back_what_was_lost_and_replaces_only_what_is_asked_for(tmp, base):
+    extra = {"mtp.layers.0.input_layernorm.weight": torch.full([16], 7.0)}
+    original = load_file(base / "model.safetensors")
+    original = {name: it.clone() for name, it in original.items()}
+    save_file(original | extra, base / "model.safetensors")
+    tuned = tiny(seed=1)
+    source = saved(tuned, tmp / "tuned")
+    found = load_file(converted(source, "--take", base) / "model.safetensors")
+    torch.testing.assert_close(found, tuned.state_dict() | extra)
+    taken = safetfs.Checkpoint(source).take(base, only="model.layers.{1,3}.*").load()
+    layers = {k: v for k, v in original.items() if ".1." in k or ".3." in k}
+    torch.testing.assert_close(dict(taken), tuned.state_dict() | layers)
+    assert "nothing is taken" in run("info", base, "--take", source).stderr
+
+
+@pytest.mark.parametrize("edit", [["--take"], ["--blend", "--weight", "1"]], ids=str)
+def test_a_fine_tune_of_gpt2_is_repaired_from_the_published_base(tmp, edit):
+    base = real_model(GPT2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    weight = model.transformer.h[7].mlp.c_fc.weight.data
+    good = weight.clone()
+    weight.fill_(torch.nan)
+    source = saved(model, tmp / "tuned")
+    weight.copy_(good)
+    assert_loads_as(converted(source, edit[0], base, *edit[1:], "--only", "*h.7.*"), model)
+
+
+def test_fused_and_split_experts_are_the_same_tensors(tmp):
+    one, other = (tiny("MixtralForCausalLM", seed, **EXPERTS) for seed in (0, 1))
+    split = saved(one, tmp / "split")
+    fused = saved(one, tmp / "fused", save_original_format=False)
+    report = diff(split, fused)
+    assert (report["changed"], report["renamed_and_changed"]) == ([], [])
+    assert report["added"] == list(report["renamed"].values()) == ["model.layers.0.mlp.gate.weight"]
+    out = converted(fused, "--blend", saved(other, tmp / "other"), "--weight", "1")
+    assert_loads_as(out, other)
+
+
+def test_diff_sees_configs_templates_and_companion_weights(tmp, base):
+    other = shutil.copytree(base, tmp / "other")
+    change_config(
+        other, ["dtype"], torch_dtype="float32", transformers_version="4", _name_or_path="x"
+    )
+    (base / "chat_template.jinja").write_text("{{ a }}")
+    (other / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ a }}"}))
+    assert diff(base, other, code=0)["configs"] == {}
+
+    change_config(other, rope_parameters={"rope_theta": 5, "rope_type": "default"})
+    change_config(other, name="generation_config.json", top_k=3)
+    (base / "chat_template.jinja").write_text("{{ b }}")
+    torch.save({"w": torch.ones(1)}, other / "sparse_linear.pt")
+    report = diff(base, other)
+    assert report["configs"] == {
+        "chat_template": {"default": {"old": "{{ b }}", "new": "{{ a }}"}},
+        "config.json": {"rope_parameters.rope_theta": {"old": 10000, "new": 5}},
+        "generation_config.json": {"top_k": {"old": None, "new": 3}},
+    }
+    assert report["companion_weights"] == ["sparse_linear.pt"]
+    assert "top_k: nothing -> 3" in run("diff", base, other, code=1).stdout
+
+
+def test_diff_edits_its_first_side_and_sees_through_a_tie(tmp):
+    model = tiny(tie_word_embeddings=True)
+    source = saved(model, tmp / "model")
+    edits = "--cast", "bf16", "--layers", "1-2"
+    diff(source, converted(source, *edits), *edits, code=0)
+    both = shutil.copytree(source, tmp / "both")
+    state = {name: it.clone() for name, it in model.state_dict().items()}
+    save_file(state, both / "model.safetensors", {"format": "pt"})
+    diff(source, both, code=0)
+    save_file(state | {"lm_head.weight": torch.ones(32, 16)}, both / "model.safetensors")
+    assert [it["name"] for it in diff(source, both)["changed"]] == ["lm_head.weight"]
+    assert config_of(both)["tie_word_embeddings"]

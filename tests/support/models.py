@@ -1,0 +1,72 @@
+"""Tiny models of transformers, and judging a folder by loading it."""
+
+import json
+
+import torch
+import transformers
+
+from . import run
+
+TOKENS = torch.arange(3, 15)[None]
+SMALL = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+}
+
+
+def tiny(kind="LlamaForCausalLM", seed=0, **settings):
+    torch.manual_seed(seed)
+    kind = getattr(transformers, kind)
+    return kind(kind.config_class(**SMALL | settings)).eval()
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def config_of(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
+
+
+def change_config(folder, without=(), name="config.json", **settings):
+    config = {key: it for key, it in config_of(folder, name).items() if key not in without}
+    (folder / name).write_text(json.dumps(config | settings))
+    return folder
+
+
+def logits(model):
+    inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model.eval()(input_ids=TOKENS, use_cache=False, **inputs).logits
+
+
+def assert_loads_as(folder, oracle, kind=None):
+    model, report = (kind or type(oracle)).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    torch.testing.assert_close(logits(model), logits(oracle), rtol=1e-4, atol=1e-4)
+    run("check", folder)
+
+
+def converted(source, *edits):
+    out = source.with_name("out")
+    run("convert", source, out, *edits)
+    return out
+
+
+def refused(source, *edits, out="refused"):
+    """What `convert` says as it fails, having changed nothing."""
+    folder = source.parent
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before = files()
+    said = run("convert", source, folder / out, *edits, code=1).stderr
+    assert files() == before
+    return said.replace(str(folder), "")

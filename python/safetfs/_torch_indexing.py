@@ -33,11 +33,17 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Sequence) or getattr(item, "ndim", 0) > 0
 
 
-def numpy_steps(index: Any) -> list[tuple[Any, ...]]:
-    """The indexes that give in turn what `index` gives in torch. There, bytes are a mask, and an
-    integer takes its axis away before any list is looked at."""
+def numpy_steps(index: Any, rank: int) -> list[tuple[Any, ...]]:
+    """The indexes that give in turn what `index` gives in torch. There, bytes are a mask, an
+    integer takes its axis away before any list is looked at, and an ellipsis that stands for no
+    axis does not part the lists around it."""
     items = tuple(item != 0 if _is_mask(item) else item for item in _items(index))
-    if not any(map(_is_array, items)) or not any(map(_is_integer, items)):
+    if not any(map(_is_array, items)):
+        return [items]
+    others = tuple(item for item in items if item is not ...)
+    if len(others) == len(items) - 1 and sum(map(_axes_of, others)) == rank:
+        items = others
+    if not any(map(_is_integer, items)):
         return [items]
     first: list[Any] = []
     for item in items:
@@ -45,12 +51,17 @@ def numpy_steps(index: Any) -> list[tuple[Any, ...]]:
             first.append(operator.index(item))
         elif item is ...:
             first.append(item)
-        elif item is not None:
+        else:
             first += [slice(None)] * _axes_of(item)
     return [tuple(first), tuple(item for item in items if not _is_integer(item))]
 
 
 def _axes_of(item: Any) -> int:
-    if isinstance(item, Sequence):
-        item = torch.as_tensor(item)
-    return int(item.ndim) if _is_mask(item) else 1
+    """How many axes it takes. A list goes by its first value, and is checked when it is used."""
+    if item is None:
+        return 0
+    depth = 0
+    while isinstance(item, list | tuple) and item:
+        depth, item = depth + 1, item[0]
+    is_bool = "bool" in str(getattr(item, "dtype", type(item)))
+    return depth + int(getattr(item, "ndim", 0)) if is_bool else 1

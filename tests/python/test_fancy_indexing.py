@@ -1,5 +1,6 @@
-"""Lists and masks, against NumPy."""
+"""Lists and masks, against NumPy and torch."""
 
+import math
 import random
 import tracemalloc
 
@@ -128,6 +129,81 @@ def test_what_is_not_an_index(tmp_path):
     packed = write(tmp_path / "m", build({"w": ("F6_E2M3", [2, 4], bytes(6))}))
     with pytest.raises(safetfs.SafetensorError, match="F6_E2M3"):
         safetfs.safe_open(packed, "np").get_slice("w")[[0]]
+
+
+def random_torch_index(choose, shape):
+    """Some are wrong."""
+    numbers = np.random.default_rng(choose.getrandbits(32))
+    count, has_ellipsis = choose.choice([0, 1, 2, 2, 3]), choose.random() < 0.4
+
+    def integers(size, shape):
+        reach = max(1, size + (choose.random() < 0.03))
+        return numbers.integers(-reach, reach, shape)
+
+    items, axis = [], 0
+    while axis < len(shape):
+        size, taken = shape[axis], 1
+        kind = choose.choice(["list", "list", "mask", "slice", "slice", "integer", "integer"])
+        if kind == "mask":
+            taken = choose.randint(1, min(2, len(shape) - axis))
+            sizes = [each + (choose.random() < 0.02) for each in shape[axis : axis + taken]]
+            mask = numbers.random(sizes) < choose.choice([0, 0.3, 0.5, 1])
+            arrays = [mask, mask.astype("u1") * 3]
+            # Beside an ellipsis, torch miscounts the axes of a mask that is not its own tensor.
+            others = [] if taken > 1 and has_ellipsis else [mask.tolist(), *arrays]
+            items.append(choose.choice([*others, *map(torch.tensor, arrays)]))
+        elif kind == "list":
+            array = integers(size, choose.choice([count, count, 1, (3, 1), (2, count)]))
+            tensor = torch.tensor(array)
+            items.append(
+                choose.choice([array, array.tolist(), array.tolist(), tensor, tensor.int()])
+            )
+        elif kind == "slice":
+            ends = [choose.choice([None, None, choose.randint(-size - 2, size + 2)]) for _ in "ab"]
+            items.append(slice(*ends, choose.choice([None, 2])))
+        else:
+            form = choose.choice([int, int, np.int64, torch.tensor])
+            items.append(form(int(integers(size, ()))))
+        axis += taken
+    start = choose.randint(0, len(items))
+    end = choose.choice([start, start, min(start + 1, len(items))])
+    items[start:end] = [...] if has_ellipsis else []
+    for _ in range(choose.choice([0, 0, 1, 2])):
+        items.insert(choose.randint(0, len(items)), None)
+    if len(items) == 1 and choose.random() < 0.5:
+        return items[0]
+    # torch takes a short list for a tuple, unless it holds only numbers.
+    return items if choose.random() < 0.15 else tuple(items)
+
+
+def indexed(tensor, index):
+    try:
+        return tensor[index]
+    except IndexError:
+        return None
+
+
+# torch warns of uint8 masks, and of a list in place of a tuple.
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "shape", [(10,), (6, 4), (5, 4, 3, 6), (2, 1, 3), (2, 3, 2, 3, 2), (3, 0, 2)]
+)
+def test_any_index_for_torch_follows_torch(tmp_path, route, shape):
+    tensor, choose = torch.arange(math.prod(shape)).reshape(shape), random.Random(f"{shape}")
+    view = view_of(tmp_path, tensor.numpy(), "pt")
+    for _ in range(1000):
+        index = random_torch_index(choose, shape)
+        found, expected = (indexed(each, index) for each in (view, tensor))
+        if found is not None and expected is not None:
+            assert (found.shape, found.tolist()) == (expected.shape, expected.tolist()), index
+        elif expected is not None:
+            # torch does not check a list's bounds if the result is empty.
+            assert expected.numel() == 0, index
+            with pytest.raises(safetfs.SafetensorError, match="out of range"):
+                view[index]
+        elif found is not None:
+            # Like NumPy, safetfs lets an empty mask pass for an axis of any size.
+            assert tensor.numel() == 0, index
 
 
 def test_torch_masks_never_become_lists(tmp_path, monkeypatch):

@@ -150,9 +150,17 @@ def random_index(generator, shape):
     return tuple(items)
 
 
+def in_torch(array, index):
+    """torch has no negative steps, so NumPy takes the slices first."""
+    axes = [item for item in index if item is not None]
+    slices = tuple(it if it is ... or isinstance(it, slice) else slice(None) for it in axes)
+    rest = tuple(slice(None) if isinstance(item, slice) else item for item in index)
+    return torch.from_numpy(array[slices].copy())[rest].contiguous()
+
+
 @FRAMEWORKS
 @BACKENDS
-def test_slices_follow_numpy(tmp_path, framework, backend):
+def test_slices_follow_numpy_or_torch(tmp_path, framework, backend):
     array = np.arange(9 * 6 * 7 * 200, dtype=np.float32).reshape(9, 6, 7, 200)
     safetensors.numpy.save_file({"w": array}, tmp_path / "m")
     generator = random.Random(0)
@@ -162,7 +170,7 @@ def test_slices_follow_numpy(tmp_path, framework, backend):
     for _ in range(1500 if framework == "np" else 100):
         index = random_index(generator, array.shape)
         try:
-            expected = array[index]
+            expected = in_torch(array, index) if framework == "pt" else array[index]
         except IndexError:
             with pytest.raises(IndexError):
                 view[index]

@@ -60,7 +60,7 @@ class Adapter(Framework):
         return flat.view(shape).detach().to(str(self.device))
 
     def select(self, tensor: Lazy, index: Any) -> Lazy:
-        for step in numpy_steps(index):
+        for step in numpy_steps(index, len(tensor.shape)):
             tensor = super().select(tensor, step)
         return tensor
 

@@ -1,5 +1,6 @@
 """Checkpoints that torch.distributed saved from four ranks."""
 
+import re
 import shutil
 import sys
 
@@ -70,7 +71,7 @@ def test_other_torch_files_do_not_hide_it(saved, tmp):
 
 def test_ranks_that_saved_different_values_under_one_name(saved, tmp):
     said = refusal("convert", saved / "own", tmp / "out")
-    assert 'cannot be read: "own"\n' in said
+    assert re.search(r'lack tensors that cannot be read.*: "own"\n', said)
     assert 'the first counts: "rank"' in said
 
 

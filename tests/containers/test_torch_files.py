@@ -236,7 +236,11 @@ def test_what_cannot_be_served_blocks_an_output_until_it_is_dropped(tmp):
         warnings = run("check", path, code=1).stderr
         assert all(f'"odd.{name}"' in warnings for name in odd)
         assert "--drop" in refusal("convert", path, out)
-        assert "--drop" in refusal("mount", path, tmp / "mnt", "--output", out)
+        assert "--drop" in run("mount", path, tmp / "mnt", "--output", out).stderr
+        assert os.listdir(tmp / "mnt/model") == ["problems.txt"]
+        assert "--drop" in run("commit", tmp / "mnt", code=1).stderr
+        run("unmount", tmp / "mnt", "--discard")
+        assert not out.exists()
         assert '"x.qint"' in refusal(
             "convert", path, out, "--rename", "odd", "x", "--drop", "x.[!q]*"
         )

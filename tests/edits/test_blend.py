@@ -122,8 +122,10 @@ def test_mistakes_come_together(tmp, three):
         assert part in said
     assert not (tmp / "out").exists()
     edits = ["--blend", "d.safetensors", "--except", "f[13]*", "--except", "scalar"]
-    said = run("convert", "a.safetensors", "out", *edits, cwd=tmp).stderr
-    assert 'only d.safetensors has are left out: "new"' in said
+    said = run("convert", "a.safetensors", "out", *edits, cwd=tmp, code=1).stderr
+    assert 'd.safetensors has tensors that the source lacks: "new"' in said
+    assert not (tmp / "out").exists()
+    assert blended(tmp, *edits, "--except", "new").keys() == three[0].keys()
 
 
 @pytest.mark.parametrize(
@@ -166,7 +168,8 @@ def test_in_place_and_never_over_the_other(tmp, three):
 def test_an_overflow_in_place_changes_nothing(tmp):
     source = write(tmp / "a.safetensors", save({"w": torch.tensor([6e4], dtype=torch.float16)}))
     other, before = write(tmp / "b.safetensors", save({"w": torch.tensor([1e5])})), contents(source)
-    assert "would be lost" in run("convert", source, source, "--blend", other, code=1).stderr
+    said = run("convert", source, source, "--blend", other, code=1).stderr
+    assert '"w" would become infinite' in said
     assert contents(source) == before
 
 

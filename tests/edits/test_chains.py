@@ -66,7 +66,8 @@ def steps(kind, tmp, values):
     "kind", ["cast", "blend", "replacing blend", "lora", "dora", "dora of columns", "slice"]
 )
 def test_the_longest_chain_fits_half_a_stack_and_a_longer_is_refused(tmp, kind):
-    expected = weight(odd=-np.inf)
+    # DoRA would spread an infinity over its row or column, which is refused.
+    expected = weight(odd=0.0 if "dora" in kind else -np.inf)
     chain, edit, change = steps(kind, tmp, expected)
     for _ in range(LIMIT):
         chain, expected = edit(chain), change(expected)
@@ -93,7 +94,7 @@ def test_each_edit_reads_its_inputs_once(tmp, kind, odd):
     for _ in range(count):
         chain = edit(chain).cast("f64").cast("f32")
     before = bytes_read()
-    chain[NAME].numpy()
+    chain.load("np", allow="non-finite" if kind == "dora" else ())
     inputs = {"blend": count * values.nbytes}.get(kind, count * values[0].nbytes)
     assert bytes_read() - before < 1.1 * (values.nbytes + inputs)
 
@@ -101,13 +102,19 @@ def test_each_edit_reads_its_inputs_once(tmp, kind, odd):
 @pytest.mark.parametrize("kind", ["blend", "replacing blend", "lora", "dora", "dora of columns"])
 def test_only_new_infinities_are_overflows(tmp, kind):
     """DoRA spreads a NaN over its row or column. A blend takes one from the other checkpoint."""
-    chain, edit, _ = steps(kind, tmp, weight(odd=np.nan))
+    chain, edit, change = steps(kind, tmp, weight(odd=np.nan))
     if "dora" not in kind:
         edit(edit(chain)).save(tmp / "quiet.safetensors")
     if kind != "lora":
         start = chain.assign({NAME: weight()}) if "blend" in kind else chain
-        with pytest.warns(safetfs.CheckpointWarning, match="became infinite"):
-            edit(start).save(tmp / "out.safetensors")
+        out = tmp / "out.safetensors"
+        with pytest.raises(safetfs.SafetensorError, match="would become infinite or NaN"):
+            edit(start).save(out)
+        assert not out.exists()
+        edit(start).save(out, allow="non-finite")
+        np.testing.assert_allclose(
+            safetensors.numpy.load_file(out)[NAME], change(start[NAME].numpy()), rtol=1e-5
+        )
 
 
 def test_an_input_that_is_used_twice_counts_twice(tmp):
@@ -138,5 +145,11 @@ def test_in_a_mount(tmp, mount):
     source, pair = saved(tmp / "m", {"w": weight()}), ["--cast", "f64", "--cast", "f32"]
     assert "more than 500 edits" in refusal("mount", source, tmp / "refused", *pair * 1500)
     root = mount(source, *pair * (LIMIT // 2))
+    np.testing.assert_equal(np.load(root / "slices/w/::-1.npy"), weight()[::-1])
+    # The cast of as/ is an edit like the others.
+    with pytest.raises(OSError, match="Input/output error"):
+        np.load(root / "as/f16/slices/w/::-1.npy")
+    run("unmount", root)
+    root = mount(source, *(pair * (LIMIT // 2))[:-2])
     np.testing.assert_equal(np.load(root / "as/f16/slices/w/::-1.npy"), weight()[::-1].astype("f2"))
     run("unmount", root)

@@ -428,15 +428,17 @@ def test_weights_are_not_left_beside_a_config_that_calls_them_quantized(tmp):
     folder = shutil.copytree(FIXTURES / "gptq-4bit", tmp / "source")
     file, edit = folder / "model.safetensors", ["--dequantize", "f16"]
     before = file.read_bytes()
-    assert "load wrongly" in run("convert", file, file, *edit, code=1).stderr
+    assert "config.json would stay" in run("convert", file, file, *edit, code=1).stderr
     assert file.read_bytes() == before
     shutil.copy(file, folder / "model.int4.safetensors")
-    for words in [
-        ["convert", folder, folder],
-        ["convert", folder, tmp / "out"],
-        ["mount", folder, tmp / "mnt", "--output", tmp / "out"],
-    ]:
-        assert "other variants share it" in run(*words, "--variant=int4", *edit, code=1).stderr
+    variant = ["--variant=int4", *edit]
+    for out in (folder, tmp / "out"):
+        assert "other variants share it" in run("convert", folder, out, *variant, code=1).stderr
+    run("mount", folder, tmp / "mnt", "--output", tmp / "out", *variant)
+    assert os.listdir(tmp / "mnt/model") == ["problems.txt"]
+    assert "other variants share it" in run("commit", tmp / "mnt", code=1).stderr
+    run("unmount", tmp / "mnt", "--discard")
+    assert not (tmp / "out").exists()
     (folder / "model.int4.safetensors").unlink()
     run("convert", folder, folder, *edit)
     assert "quantization_config" not in (folder / "config.json").read_text()

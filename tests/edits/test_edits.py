@@ -144,21 +144,39 @@ def test_a_rename_follows_into_tied_names(tmp):
     assert torch.equal(loaded.new_head.weight, saved.head.weight)
     assert "lm.weight" in metadata_of(converted(source, "--rename", "head", "lm"))
     assert "would both be" in run("info", source, "--rename", "head", "embed", code=1).stderr
-    assert 'ties "head.weight"' in run("info", source, "--drop", "embed.*").stderr
+    out = converted(source, "--drop", "embed.*")
+    assert contents(out) == {"head.weight": contents(source)["embed.weight"]}
+    assert metadata_of(out) == {"note": "embed"}
 
 
 def test_a_tie_never_passes_to_another_tensor(tmp):
     tensors, metadata = {"embed": b"e", "x": b"x"}, {"head": "embed", "k": "v"}
     source = write(tmp / "in.safetensors", build(tensors, metadata))
     assert "would both be" in run("info", source, "--rename", "x", "head", code=1).stderr
-    for dropped in ("embed", "head"):
+    for dropped, kept in [("embed", "head"), ("head", "embed")]:
         out = converted(source, "--drop", dropped, "--rename", "x", dropped)
-        assert (metadata_of(out), contents(out)[dropped][2]) == ({"k": "v"}, b"x")
+        values = {name: each[2] for name, each in contents(out).items()}
+        assert (metadata_of(out), values) == ({"k": "v"}, {dropped: b"x", kept: b"e"})
     assert metadata_of(converted(source, "--select", "embed")) == metadata
     folder = folder_of(tmp / "in", {"model_index.json": PIPELINE, UNET: source.read_bytes()})
-    for edit in (["--rename", "embed", "e"], ["--drop", "unet.embed"]):
-        assert 'ties "unet.head"' in run("info", folder, *edit).stderr
-    assert run("info", folder, "--drop", "unet.x").stderr == ""
+    command = ("convert", folder, tmp / "out", "--rename", "embed", "e")
+    assert 'ties "unet.head"' in run(*command, code=1).stderr
+    assert not (tmp / "out").exists()
+    run(*command, "--allow", "mismatch")
+    assert "warning" not in run("convert", folder, tmp / "less", "--drop", "unet.x").stderr
+    assert metadata_of(tmp / "less" / UNET) == metadata
+
+
+def test_a_dropped_tensor_leaves_no_stale_tie_in_a_pipeline(tmp):
+    unet = build({"embed": b"e", "x": b"x"}, {"head": "embed"})
+    folder = folder_of(tmp / "in", {"model_index.json": PIPELINE, UNET: unet})
+    done = run("convert", folder, tmp / "out", "--drop", "unet.embed", code=None)
+    if done.returncode:
+        assert 'ties "unet.head"' in done.stderr
+        assert not (tmp / "out").exists()
+    else:
+        assert contents(tmp / "out" / UNET)["head"][2] == b"e"
+        assert not metadata_of(tmp / "out" / UNET)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +215,7 @@ def test_a_cast_leaves_what_belongs_to_a_quantized_weight(tmp, weight, dtype, sc
         (torch.float64, torch.bfloat16, 3.39e38, 1e300),
     ],
 )
-def test_overflow_is_reported(tmp, dtype, to, largest, too_large):
+def test_overflow_is_refused_unless_allowed(tmp, dtype, to, largest, too_large):
     values = {"fits": [largest, -torch.inf, torch.nan], "over": [0.0] * 40_000 + [-too_large]}
     tensors = {name: torch.tensor(each, dtype=dtype) for name, each in values.items()}
     assert (tensors["fits"].to(to)[0].isfinite(), tensors["over"].to(to)[-1].isinf()) == (
@@ -205,8 +223,15 @@ def test_overflow_is_reported(tmp, dtype, to, largest, too_large):
         True,
     )
     source = write(tmp / "in.safetensors", safetensors.torch.save(tensors))
-    said = run("convert", source, tmp / "out", "--cast", to).stderr
-    assert 'became infinite in "over":' in said
+    out = tmp / "out.safetensors"
+    assert (
+        '"over" would become infinite' in run("convert", source, out, "--cast", to, code=1).stderr
+    )
+    assert not out.exists()
+    converted(source, "--cast", to, "--select", "fits")
+    found = safetensors.torch.load_file(converted(source, "--cast", to, "--allow", "non-finite"))
+    expected = {name: each.to(to) for name, each in tensors.items()}
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_cast_updates_the_dtype_in_the_config_and_nothing_else(tmp):

@@ -1,4 +1,7 @@
-"""`--lora` with PEFT's adapters, against PEFT's own `merge_and_unload`."""
+"""`--lora` with PEFT's adapters, against PEFT's own `merge_and_unload`.
+
+That changes both names of a tied weight, so there the model with its adapter unmerged is the judge.
+"""
 
 import copy
 import json
@@ -100,6 +103,23 @@ def check(base, *targets, load=Causal.from_pretrained, **options):
     return out, said
 
 
+def check_untied(base, *targets, load=Causal.from_pretrained, **options):
+    """As `check`, for an adapter that targets a tied embedding or head."""
+    adapter, out = base.with_name("adapter"), base.with_name("out")
+    adapt(load(base), adapter, *targets, **options)
+    unmerged = PeftModel.from_pretrained(load(base), adapter).eval()
+    assert "warning" not in run("convert", base, out, "--lora", adapter).stderr
+    found = Causal.from_pretrained(out)(WORDS).logits
+    torch.testing.assert_close(found, unmerged(WORDS).logits, rtol=1e-4, atol=1e-4)
+    # With a head of its own, PEFT's merge gives each tensor too.
+    model = load(base)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    model.config.tie_word_embeddings = False
+    assert_loads_as(out, merge(model, adapter), base)
+    changes = {"vocab_size": model.config.vocab_size, "tie_word_embeddings": False}
+    assert config_of(out) == config_of(base) | changes
+
+
 @pytest.fixture
 def pair(tmp):
     """A base, and a plain adapter for it."""
@@ -164,7 +184,8 @@ def test_gpt2(tmp, has_prefix, use_dora):
 @pytest.mark.parametrize("other", ["wpe", "wte", "lm_head"])
 def test_fan_in_fan_out_is_only_for_conv1d_layers(tmp, other):
     # The config has one flag for them all, and attn.c_proj and wpe are square.
-    check(gpt2(tmp, has_prefix=False), ["c_attn", "c_proj", other], fan_in_fan_out=True)
+    judge = check if other == "wpe" else check_untied
+    judge(gpt2(tmp, has_prefix=False), ["c_attn", "c_proj", other], fan_in_fan_out=True)
 
 
 def test_saved_modules_and_biases_of_a_base_without_its_prefix(tmp):
@@ -208,16 +229,14 @@ def test_resized_embeddings(tmp, is_tied, targets, to_save):
         model.resize_token_embeddings(29, mean_resizing=False)
         return model
 
-    out, _ = check(llama(tmp, is_tied), targets, load=load, modules_to_save=to_save)
-    assert config_of(out)["vocab_size"] == 29
+    judge = check_untied if is_tied and "lm_head" in targets else check
+    judge(llama(tmp, is_tied), targets, load=load, modules_to_save=to_save)
+    assert config_of(tmp / "out")["vocab_size"] == 29
 
 
 @pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
-def test_an_update_to_a_tied_weight_changes_both_with_a_warning(tmp, targets):
-    out, said = check(llama(tmp, is_tied=True), targets)
-    assert config_of(out)["tie_word_embeddings"]
-    assert "warning" in said
-    assert "tie" in said
+def test_an_update_to_a_tied_weight_unties_it(tmp, targets):
+    check_untied(llama(tmp, is_tied=True), targets)
 
 
 @pytest.mark.parametrize("to_save", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])

@@ -125,10 +125,9 @@ def test_a_config_that_cannot_be_read_is_not_a_missing_one(tmp, base, web):
     address = f"{web.url}/adapter_model.safetensors"
     assert "400" in run("info", base, "--lora", address, "--weight", ".5", code=1).stderr
     (adapter / "adapter_config.json").unlink()
-    assert (
-        "stands for lora_alpha / r"
-        in run("info", base, "--lora", adapter, "--weight", "-.5").stderr
-    )
+    assert "give lora_alpha / r as its --weight" in refusal(tmp, base, "--lora", adapter)
+    run("convert", base, tmp / "out", "--lora", adapter, "--weight", "-.25")
+    assert value(tmp / "out") == 0.5
     (adapter / "adapter_config.json").symlink_to("gone")
     assert "adapter_config.json" in refusal(tmp, base, "--lora", adapter, "--weight", "1")
 
@@ -139,31 +138,37 @@ def test_settings_as_people_write_them(tmp, base):
     assert '"lora_alpha"' in refusal(tmp, base, "--lora", adapter_in(tmp / "a", lora_alpha="8"))
 
 
-def test_a_whole_tensor_that_undoes_an_earlier_merge_warns(tmp, base):
+def test_a_whole_tensor_that_undoes_an_earlier_merge_is_refused(tmp, base):
     first = adapter_in(tmp / "first")
     second = adapter_in(tmp / "second", {"model.q.base_layer.weight": torch.ones(4, 4)})
-    assert "undo" in run("info", base, "--lora", first, "--lora", second).stderr
+    assert "would undo" in refusal(tmp, base, "--lora", first, "--lora", second)
     assert run("info", base, "--cast", "f16", "--lora", second, "--lora", first).stderr == ""
 
 
 @pytest.mark.parametrize("up", [float("nan"), 3e38])
 def test_a_diverged_adapter_does_not_destroy_its_base(tmp, base, up):
     adapter = adapter_in(tmp / "adapter", up=up)
-    assert "would be lost" in run("convert", base, base, "--lora", adapter, code=1).stderr
+    said = run("convert", base, base, "--lora", adapter, code=1).stderr
+    assert '"model.q.weight" would become infinite or NaN' in said
     assert value(base) == 1
 
 
-def test_what_stays_beside_the_weights_is_named(tmp, base):
+def test_nothing_outdated_stays_beside_the_weights(tmp, base):
     adapter = adapter_in(tmp / "adapter", {"model.embed_tokens.weight": torch.ones(5, 4)})
     shutil.copytree(adapter, base, dirs_exist_ok=True)
-    assert "loaders add" in run("convert", base, tmp / "out", "--lora", adapter).stderr
+    # A copy of the merged adapter would be applied twice.
+    run("convert", base, tmp / "out", "--lora", adapter)
+    assert sorted(os.listdir(tmp / "out")) == ["config.json", "model.safetensors"]
+    assert value(tmp / "out") == 9
     file = base / "model.safetensors"
     before = file.read_bytes()
-    for given, stale in [(base, "adapter_config.json"), (adapter, "config.json")]:
-        assert (
-            f"error: {stale} would stay"
-            in run("convert", file, file, "--lora", given, code=1).stderr
-        )
+    for given in (base, adapter):
+        said = run("convert", file, file, "--lora", given, code=1).stderr
+        assert "error: adapter_config.json would stay" in said
+    for name in os.listdir(adapter):
+        (base / name).unlink()
+    said = run("convert", file, file, "--lora", adapter, code=1).stderr
+    assert "error: config.json would stay" in said
     assert file.read_bytes() == before
 
 

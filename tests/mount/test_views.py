@@ -87,12 +87,40 @@ def assert_identical(found, expected):
 def test_casts(tmp, source, target):
     values = patterns(source)
     file = write(tmp / "m", build({"w": stored(source, values)}))
-    found = np.frombuffer(view(file, f"as/{target.lower()}/tensors/w"), TYPES[target])
-    assert_identical(
-        found, (values if source == "F64" else values.astype("f4")).astype(TYPES[target])
-    )
+    path = f"as/{target.lower()}/tensors/w"
+    expected = (values if source == "F64" else values.astype("f4")).astype(TYPES[target])
+    overflows = bool((np.isfinite(values) & ~np.isfinite(expected)).any())
+    said = run("cat", file, path, text=False, code=int(overflows)).stderr
+    assert (b'"w" would become infinite' in said) == overflows
+    data = run("cat", file, path, "--allow=non-finite", text=False).stdout
+    found = np.frombuffer(data, TYPES[target])
+    assert_identical(found, expected)
     theirs = load_file(file)["w"].to(getattr(torch, TYPES[target].name))
     assert_identical(found, theirs.view(torch.uint8).numpy().view(TYPES[target]))
+
+
+@pytest.mark.parametrize("name", [*TYPES, "F4"])
+def test_a_tensor_gives_numpy_its_values_and_bytes_its_bytes(tmp, mount, name):
+    shapes = {"matrix": (2, 2), "scalar": (), "empty": (0,), "hollow": (2, 0, 4)}
+    if name == "F4":
+        # One value would be half a byte.
+        del shapes["scalar"]
+    values = np.array([1, 0.5, 4, 2]).astype(TYPES.get(name, ml_dtypes.float4_e2m1fn))
+    arrays = {key: np.resize(values, shape) for key, shape in shapes.items()}
+    tensors = {key: stored(name, array) for key, array in arrays.items()}
+    if name == "F4":
+        low, high = values.view("u1").reshape(2, 2).T
+        tensors["matrix"] = name, [2, 2], (low | high << 4).tobytes()
+    root = mount(write(tmp / "m", build(tensors)))
+    for key, array in arrays.items():
+        tensor = safetfs.read(root / "tensors" / key)
+        assert isinstance(tensor, safetfs.Tensor)
+        for found in (np.asarray(tensor), np.array(tensor), tensor.numpy()):
+            assert_identical(found, array)
+        assert_identical(np.asarray(tensor, "c16"), array.astype("c16"))
+        assert bytes(tensor) == tensors[key][2]
+        if name in NATIVE:
+            assert_identical(np.asarray(memoryview(tensor)), array)
 
 
 def expected_stats(values):

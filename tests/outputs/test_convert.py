@@ -66,7 +66,10 @@ def test_a_folder_is_repaired_in_place_and_a_sound_one_left_alone(tmp):
     assert identities(folder) == before
     write(folder / TWO, (folder / TWO).read_bytes() + b"trailing")
     write(folder / INDEX, index_of(**HOMES, absent=ONE))
-    run("convert", folder, folder)
+    damaged = identities(folder)
+    assert 'in no shard: "absent"' in run("convert", folder, folder, code=1).stderr
+    assert identities(folder) == damaged
+    run("convert", folder, folder, "--drop", "absent")
     run("check", folder)
     assert (loaded(folder), identities(folder)[ONE]) == (OLD, before[ONE])
 
@@ -97,10 +100,8 @@ def test_resharding_in_place(tmp, has_index):
 def test_resharding_replaces_no_other_file(tmp):
     folder = model(tmp / "in")
     other = write(folder / "model.safetensors", build({"other": b"o"}))
-    assert (
-        "not one of the source's"
-        in run("convert", folder, folder, "--max-shard-size=1GB", code=1).stderr
-    )
+    said = run("convert", folder / INDEX, folder, "--max-shard-size=1GB", code=1).stderr
+    assert "not one of the source's" in said
     assert (list(contents(other)), loaded(folder)) == (["other"], OLD)
 
 
@@ -173,12 +174,13 @@ def test_the_last_shard_is_not_taken_for_a_forgotten_output(tmp):
 
 
 @pytest.mark.parametrize("out", ["in", "in/model.safetensors"])
-def test_an_overflow_in_place_needs_force(tmp, out):
+def test_an_overflow_in_place_has_to_be_allowed(tmp, out):
     file = write(tmp / "in/model.safetensors", build({"w": ("F32", [1], struct.pack("<f", 1e5))}))
     command, before = ("convert", tmp / out, tmp / out, "--cast=f16"), file.read_bytes()
-    assert 'would be lost in "w"' in run(*command, code=1).stderr
-    assert (file.read_bytes(), os.listdir(file.parent)) == (before, [file.name])
-    assert "became infinite" in run(*command, "--force").stderr
+    for options in ([], ["--force"], ["--allow=mismatch"]):
+        assert '"w" would become infinite' in run(*command, *options, code=1).stderr
+        assert (file.read_bytes(), os.listdir(file.parent)) == (before, [file.name])
+    run(*command, "--allow=non-finite")
     assert contents(file) == {"w": ("F16", [1], struct.pack("<e", math.inf))}
 
 

@@ -318,13 +318,13 @@ def test_an_interrupted_commit_spares_someone_else_s_shard(tmp, root):
 @pytest.mark.parametrize(
     ("script", "fault"),
     [
-        ("mv a z", 'still lists "a", and omits "z"'),
-        ("printf X >a; sed -i s/4/1/g a.json", "has the old total size"),
+        ("mv a z", 'still list "a", and would omit "z"'),
+        ("printf X >a; sed -i s/4/1/g a.json", "have the old total size"),
         ("printf XXXX >a", None),
     ],
 )
-def test_one_shard_in_place_warns_of_a_stale_index(tmp, script, fault):
+def test_one_shard_in_place_may_not_leave_a_stale_index(tmp, script, fault):
     folder = model(tmp / "model")
-    said = run("unmount", edit(folder / ONE, script, tmp / "mnt")).stderr
-    warning = f"{folder / INDEX} no longer fits {folder / ONE}: it {fault}"
-    assert warning in said if fault else "warning" not in said
+    said = run("unmount", edit(folder / ONE, script, tmp / "mnt"), code=int(bool(fault))).stderr
+    assert f"{folder / INDEX} would {fault}" in said if fault else "warning" not in said
+    assert loaded(folder) == (OLD if fault else OLD | {"a": b"XXXX"})

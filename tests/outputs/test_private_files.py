@@ -114,7 +114,8 @@ def test_an_adapter_that_a_component_s_loader_would_find_is_not_merged_in_place(
 
 def test_a_file_is_not_merged_in_place_beside_its_adapter(tmp):
     file = write(adapter(tmp / "m") / "model.safetensors", build(FLOATS))
-    assert "load wrongly" in run("convert", file, file, "--lora", tmp / "m", code=1).stderr
+    said = run("convert", file, file, "--lora", tmp / "m", code=1).stderr
+    assert "adapter_config.json would stay" in said
     assert contents(file) == FLOATS
 
 

@@ -353,7 +353,7 @@ def test_changes_that_are_kept_in_place_are_not_stranded(tmp):
     run("unmount", edit(folder, EDITS), "--keep")
     write(tmp / "parts/p.safetensors", build({"p": b"p"}))
     assert "are staged over" in run("pack", tmp / "parts", folder / ONE, "--force", code=1).stderr
-    other = edit(folder / ONE, "rm b", tmp / "other")
+    other = edit(folder / ONE, "printf XXXX >b", tmp / "other")
     assert "are staged over" in run("unmount", other, code=1).stderr
     run("unmount", other, "--discard")
     run("unmount", edit(folder, "true"))

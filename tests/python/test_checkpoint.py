@@ -125,8 +125,12 @@ def test_saving_follows_the_rules_of_an_output(tmp):
     tiny.save(tmp / "shards", max_shard_size=500)
     assert contents(out) == contents(tmp / "shards") == contents(EXAMPLE)
     assert len(os.listdir(tmp / "shards")) > 2
-    with pytest.warns(safetfs.CheckpointWarning, match="became infinite"):
-        tiny.assign({"w": np.full(1, 1e9)}).cast("f16").save(out, force=True)
+    too_large = tiny.assign({"w": np.full(1, 1e9)}).cast("f16")
+    with pytest.raises(safetfs.SafetensorError, match='"w" would become infinite'):
+        too_large.save(out, force=True)
+    assert contents(out) == contents(EXAMPLE)
+    too_large.save(out, force=True, allow="non-finite")
+    assert safetensors.torch.load_file(out)["w"].tolist() == [np.inf]
 
 
 def test_saving_in_place(tmp):
@@ -166,18 +170,22 @@ def test_weights_are_never_saved_with_the_config_of_a_later_version(tmp):
     assert contents(tmp / "out") == contents(EXAMPLE)
 
 
-def test_a_config_that_one_file_leaves_outdated_is_named(tmp):
+def test_one_file_may_not_leave_its_config_outdated(tmp):
     write(tmp / "in/config.json", b'{"dtype": "float32"}')
     file = shutil.copy(EXAMPLE, tmp / "in/model.safetensors")
-    with pytest.warns(safetfs.CheckpointWarning, match="config.json.* no longer describes"):
-        safetfs.Checkpoint(tmp / "in").cast("bf16").save(file)
+    cast = safetfs.Checkpoint(tmp / "in").cast("bf16")
+    with pytest.raises(safetfs.SafetensorError, match=r"config\.json would stay"):
+        cast.save(file)
+    assert contents(file) == contents(EXAMPLE)
+    cast.save(file, allow="mismatch")
+    assert contents(file)["embed.weight"][0] == "BF16"
 
 
 def test_one_file_is_not_dequantized_under_its_old_config(tmp):
     folder = shutil.copytree(
         EXAMPLE.parent.parent / "tests/fixtures/quantized/gptq-4bit", tmp / "m"
     )
-    with pytest.raises(safetfs.SafetensorError, match="load wrongly"):
+    with pytest.raises(safetfs.SafetensorError, match=r"config\.json would stay"):
         safetfs.Checkpoint(folder).dequantize("f16").save(folder / "model.safetensors")
 
 
@@ -262,7 +270,11 @@ def test_a_tensor_as_an_array_and_as_bytes(mount):
     rows = safetfs.read(mount(EXAMPLE) / "as/bf16/slices/embed.weight/0:4")
     expected = TINY["embed.weight"][:4].numpy().astype(ml_dtypes.bfloat16)
     assert (rows.numpy().dtype, rows.numpy().tolist()) == (expected.dtype, expected.tolist())
-    assert np.asarray(rows).tolist() == list(expected.tobytes())
+    assert (np.asarray(rows).dtype, np.asarray(rows).tolist()) == (
+        expected.dtype,
+        expected.tolist(),
+    )
+    assert bytes(rows) == np.frombuffer(rows, "u1").tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -304,11 +316,15 @@ def test_lora_and_blend(tmp):
         model.blend(tmp / "other.safetensors").save(tmp / "other.safetensors", force=True)
 
 
-def test_a_cast_that_rounds_scales_warns():
+def test_a_cast_leaves_quantized_weights_and_their_scales():
     source = ROOT / "tests/fixtures/quantized/fp8-block-ragged"
-    with pytest.warns(safetfs.CheckpointWarning, match="scales of quantized weights"):
-        safetfs.load_state_dict(source, dtype="bf16")
+    stored = safetensors.torch.load_file(source / "model.safetensors")
+    scales = [name for name in stored if name.endswith("weight_scale_inv")]
+    assert {stored[name].dtype for name in scales} == {torch.float32}
     with warnings.catch_warnings(action="error"):
+        cast = safetfs.load_state_dict(source, dtype="bf16")
+        for name in [*scales, *(each.removesuffix("_scale_inv") for each in scales)]:
+            torch.testing.assert_close(cast[name], stored[name], rtol=0, atol=0)
         safetfs.load_state_dict(source, dtype="f32")
         plain = safetfs.Checkpoint(source).dequantize("f32").load()
     expected = safetensors.torch.load_file(f"{source}.expected.safetensors")

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import safetfs
+import torch
 from support import build, contents, index_of, metadata_of, run, shell, write
 from support.folders import PIPELINE, UNET, folder_of
 
@@ -31,7 +32,7 @@ def pipeline(tmp):
             f"text/{ONE}": build({"w": b"t"}, {"part": "text"}),
             f"text/{TWO}": "x",
             f"text/{INDEX}": index_of(w=ONE, x=TWO),
-            "checker/pytorch_model.bin": b"PK",
+            "checker/config.json": {},
         },
     )
 
@@ -116,13 +117,26 @@ def test_python_takes_a_variant(tmp):
             "mine.safetensors": "w",
             "config.json": {"transformers_weights": "mine.safetensors"},
         },
-        {"model.safetensors": "w", "config.json": b"{"},
-        {"model.safetensors": "w", "model_index.json": PIPELINE, UNET: "x"},
     ],
 )
 def test_the_weights_that_a_folder_means(tmp, files):
     assert tensors(folder_of(tmp / "in", files)) == ["w"]
     run("check", tmp / "in")
+
+
+def test_a_broken_config_opens_and_fails_the_check(tmp):
+    source = folder_of(tmp / "in", {"model.safetensors": "w", "config.json": b"{"})
+    assert tensors(source) == ["w"]
+    assert "config.json has invalid JSON" in run("check", source, code=1).stderr
+
+
+def test_a_pipeline_comes_before_the_weights_beside_it(tmp):
+    files = {"model.safetensors": "w", "model_index.json": PIPELINE, UNET: "x"}
+    source = folder_of(tmp / "in", files)
+    assert tensors(source) == ["unet.x"]
+    run("check", source)
+    assert 'left out: "model.safetensors"' in run("convert", source, tmp / "out").stderr
+    assert files_in(tmp / "out") == ["model_index.json", UNET]
 
 
 @pytest.mark.parametrize(
@@ -152,13 +166,13 @@ def test_refused_folders(tmp, files, words):
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        ({ONE: "w", INDEX: index_of(w=ONE)}, [INDEX, "transformers takes", "model.safetensors:"]),
+        ({ONE: "x", INDEX: index_of(x=ONE)}, [f"{INDEX} is ignored", "transformers takes"]),
         ({INDEX: index_of(x=ONE)}, [INDEX, "none of its shards"]),
-        ({"modules.json": [{"path": "../x"}]}, ["modules.json", "left out"]),
+        ({"modules.json": [{"path": "../x"}]}, ["modules.json", "modules are unknown"]),
     ],
 )
 def test_folders_that_open_with_a_warning(tmp, files, words):
-    source = folder_of(tmp / "in", {"model.safetensors": "x" if ONE in files else "w", **files})
+    source = folder_of(tmp / "in", {"model.safetensors": "w", **files})
     assert tensors(source) == ["w"]
     said = run("info", source).stderr
     assert all(word in said for word in words), said
@@ -186,7 +200,7 @@ def test_warnings_name_the_shards(tmp):
         {"model.safetensors": "w", "adapter_config.json": {}, "adapter_model.safetensors": "a"},
         {"model.safetensors": "w", "b/adapter_config.json": {}, "b/adapter_model.bin": b"PK"},
         {"adapter_model.safetensors": "w", "adapter_config.json": {}, "pytorch_model.bin": b"PK"},
-        {"all.safetensors": "w", "model_index.json": PIPELINE, UNET: "u"},
+        {"model_index.json": PIPELINE, UNET: "u"},
         {"modules.json": [{"path": "0_Model"}], "0_Model/model.safetensors": "w"},
     ],
 )
@@ -202,13 +216,25 @@ def test_weights_that_a_loader_needs_are_kept(tmp, files):
             assert read(folder / name) == read(source / name)
 
 
+def test_a_component_in_torchs_format_is_part_of_its_pipeline(tmp):
+    source = pipeline(tmp)
+    torch.save({"c": torch.tensor([7], dtype=torch.uint8)}, source / "checker/pytorch_model.bin")
+    assert tensors(source) == ["checker.c", "text.w", "text.x", "unet.w"]
+    run("convert", source, tmp / "out")
+    assert files_in(tmp / "out/checker") == ["config.json", "model.safetensors"]
+    assert contents(tmp / "out/checker") == {"c": ("U8", [1], b"\7")}
+    before = files_in(source)
+    run("convert", source, source, "--drop", "text.x", code=1)
+    assert (files_in(source), contents(source / "text").keys()) == (before, {"w", "x"})
+
+
 def test_a_pipeline_is_one_checkpoint_and_is_split_again(tmp, mount):
     source = pipeline(tmp)
     assert tensors(source, "--variant=fp16") == ["text.w", "text.x", "unet.half"]
     assert 'no variant "fp8"' in run("info", source, "--variant=fp8", code=1).stderr
     run("check", source)
     point = mount(source, "--output", tmp / "out")
-    others = ["checker/pytorch_model.bin", "model_index.json"]
+    others = ["checker/config.json", "model_index.json"]
     for model in (point / "model", point / "as/f16/model"):
         assert files_in(model) == [*others, "text/model.safetensors", UNET]
         assert contents(model / "text") == contents(source / "text")
@@ -307,16 +333,20 @@ def test_a_header_over_the_limit_gives_shards(tmp, mount):
 
 
 @pytest.mark.parametrize(
-    ("stem", "metadata", "warning"),
+    ("stem", "metadata", "fault"),
     [
         ("model", None, None),
         ("adapter_model", None, "will not look for adapter_model.safetensors.index.json"),
         ("model", {"DCP_SHARDING_INFO": '{"a": {}, "b": {}}'}, 'does not list "c"'),
     ],
 )
-def test_an_output_that_a_loader_cannot_open_gives_a_warning(tmp, mount, stem, metadata, warning):
+def test_an_output_that_a_loader_cannot_open_is_refused(tmp, mount, stem, metadata, fault):
     write(tmp / f"in/{stem}.safetensors", build({"a": b"aaaa", "b": b"bbbb"}, metadata))
     point = mount(tmp / "in", "--output", tmp / "out", "--max-shard-size", "4B")
     (point / "staging/a").rename(point / "staging/c")
-    said = run("unmount", point).stderr
-    assert warning in said if warning else "warning" not in said
+    said = run("unmount", point, code=int(bool(fault))).stderr
+    assert fault in said if fault else "warning" not in said
+    assert (tmp / "out").exists() == (not fault)
+    if metadata:
+        run("convert", tmp / "in", tmp / "allowed", "--rename", "a", "c", "--allow", "mismatch")
+        assert contents(tmp / "allowed").keys() == {"b", "c"}

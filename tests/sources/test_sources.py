@@ -12,7 +12,7 @@ import struct
 import zipfile
 
 import pytest
-from support import build, entry, frame, index_of, raw_files, run, write
+from support import build, contents, entry, frame, index_of, raw_files, run, write
 
 A, B = b"abcdefgh", b"ijkl"
 BOTH = {"a": A, "b": B}
@@ -147,8 +147,8 @@ def test_things_that_are_not_files(tmp):
 
 OTHER = build({"other": A})
 FOLDERS = {
-    "index first": {**SHARDS, INDEX: index_of(a=ONE, b=TWO), "model.safetensors": OTHER},
-    "then model.safetensors": {"model.safetensors": build(BOTH), "x.safetensors": OTHER},
+    "before an index": {ONE: OTHER, INDEX: index_of(other=ONE), "model.safetensors": build(BOTH)},
+    "model.safetensors": {"model.safetensors": build(BOTH), "x.safetensors": OTHER},
     "the only file": {"x.safetensors": build(BOTH), "._x.safetensors": b"\0\5", "a.bin": b""},
     "the only complete set": {**SHARDS, "n-00001-of-00003.safetensors": OTHER},
     "a set from zero": {ONE.replace("1", "0"): SHARDS[ONE], ONE: SHARDS[TWO]},
@@ -162,7 +162,7 @@ FOLDERS = {
 
 @pytest.mark.parametrize("case", FOLDERS)
 def test_a_folder_means(tmp, case):
-    warning = "transformers takes" if case == "index first" else None
+    warning = "transformers takes" if case == "before an index" else None
     assert_served(tmp, folder_of(tmp, FOLDERS[case]), BOTH, warning)
 
 
@@ -184,14 +184,25 @@ def test_an_index_in_utf_16_needs_a_bom(tmp, encoding, blank):
     ("warning", "first", "index"),
     [
         ('omits tensors that its shards have, which are served: "b"', BOTH, {"a": ONE}),
-        ('no shard has: "ghost"', {"a": A}, {"a": ONE, "b": TWO, "ghost": ONE}),
-        ('two copies of tensors: "b"', {"a": A, "b": b"stale"}, {"a": ONE, "b": TWO}),
+        ('the last counts: "b"', {"a": A, "b": b"stale"}, {"a": ONE, "b": TWO}),
         ("wrong shard", {"a": A}, {"a": TWO, "b": ONE}),
     ],
 )
 def test_an_index_that_disagrees_with_its_shards(tmp, warning, first, index):
     files = {**SHARDS, ONE: build(first), INDEX: index_of(**index)}
     assert_served(tmp, folder_of(tmp, files), BOTH, warning)
+
+
+def test_a_tensor_that_no_shard_has_blocks_only_the_model(tmp, mount):
+    source = folder_of(tmp, {**SHARDS, INDEX: index_of(a=ONE, b=TWO, ghost=ONE)})
+    assert 'no shard has: "ghost"' in run("check", source, code=1).stderr
+    said = run("mount", source, tmp / "mnt").stderr
+    assert all(part in said for part in ['no shard has: "ghost"', "holds only problems.txt"])
+    assert raw_files(tmp / "mnt/tensors") == BOTH
+    assert os.listdir(tmp / "mnt/model") == ["problems.txt"]
+    assert '"ghost"' in (tmp / "mnt/model/problems.txt").read_text()
+    for cure in (["--drop", "ghost"], ["--allow", "mismatch"]):
+        assert contents(mount(source, *cure) / "model").keys() == BOTH.keys()
 
 
 @pytest.mark.parametrize(

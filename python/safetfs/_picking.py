@@ -166,7 +166,8 @@ def _index_in_memory(tensor: Lazy, terms: list[_Term]) -> Lazy:
         rest.pop()
     box = tensor.select(tuple(to_read))
     width = box.nbytes // math.prod(box.shape) if box.nbytes else 1
-    whole = np.frombuffer(_native.read([box])[0]._bytes(), f"u{width}").reshape(box.shape)
+    whole = np.frombuffer(memoryview(_native.read([box])[0]._bytes()), f"u{width}")
+    whole = whole.reshape(box.shape)
     result = whole[tuple(rest)]
     picked = Lazy.borrow(result, result.ctypes.data, box.dtype, result.shape, result.strides)
     return picked.as_literal()

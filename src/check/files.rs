@@ -1,11 +1,16 @@
 //! Tensors and files that a result would lack, or leave stale.
 
 use super::form::Form;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{CONFIG, Checkpoint, Companion, Companions};
 use crate::error::{Error, Result};
+use crate::format::family::safetensors_name;
 use crate::format::metadata::BY_TENSOR;
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::model::{Model, Ties, is_generated};
-use crate::text::{NameList, shown};
+use crate::storage::name_of;
+use crate::tensor::{Tensor, content};
+use crate::text::{NameList, shown, some_of};
+use std::path::Path;
 
 pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = Vec::from_iter(unreadable(checkpoint)?);
@@ -23,6 +28,7 @@ pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>
         found.extend(checkpoint.check_no_adapter_beside("the source").err());
     }
     if form != Form::Loaded {
+        found.extend(applied_twice(checkpoint)?);
         found.extend(stale_companion(checkpoint, form));
         let unlisted = checkpoint.names_missing_from_list();
         found.extend((!unlisted.is_empty()).then(|| {
@@ -42,7 +48,7 @@ fn unreadable(checkpoint: &Checkpoint) -> Result<Option<Error>> {
     }
     let model = Model::of(checkpoint)?;
     let ties = Ties::of(&model);
-    let is_needed = |name: &str| ties.resolve(name).is_none() && !is_generated(name);
+    let is_needed = |name: &str| ties.resolve(name).is_none() && !is_generated(checkpoint, name);
     let needed = checkpoint.unsupported.iter().filter(|(name, _)| is_needed(name));
     let Some((_, reason)) = needed.clone().next() else { return Ok(None) };
     let names: NameList = needed.map(|(name, _)| name).collect();
@@ -58,27 +64,72 @@ fn unreadable(checkpoint: &Checkpoint) -> Result<Option<Error>> {
 /// A file that an edit has to change, and that this form leaves as it is.
 fn stale_companion(checkpoint: &Checkpoint, form: Form) -> Option<Error> {
     let companions = &checkpoint.companions;
-    let is_folder = checkpoint.origin.folder.is_some();
-    let (path, cure) = match form {
-        Form::File if companions.is_config_the_last_edit => {
-            return Some(
-                Error::invalid("one file has no config to change")
-                    .with_hint("give a folder as the output"),
-            );
+    let (message, cure) = match form {
+        Form::File if companions.has_unused_setting => {
+            ("one file has no config to change".to_owned(), "give a folder as the output")
         }
         Form::FileInPlace => (
-            companions.must_change.first()?,
+            format!(
+                "{} would stay as it is, and no longer describe the weights",
+                shown(companions.must_change.first()?)
+            ),
             "give the file's folder as the source, and that or a new folder as the output",
         ),
-        Form::Folder | Form::FolderInPlace if is_folder => (
-            companions.must_change.iter().find(|path| {
-                companions.unwritten.contains_key(*path) && companions.get(path).is_some()
-            })?,
-            "other variants share it: copy this one and the config to a folder of their own",
+        Form::FolderInPlace => (
+            format!(
+                "the new config would not describe the other weights beside it: {}",
+                left_behind(checkpoint)?
+            ),
+            "give a new folder as the output, or move those away",
+        ),
+        Form::Folder if !companions.borrowed_weights.is_empty() => (
+            format!(
+                "the source has none of its own for the model's other weights: {}",
+                some_of(&companions.borrowed_weights)
+            ),
+            "put the ones that were trained in the source's folder, under those paths",
         ),
         _ => return None,
     };
-    let message =
-        format!("{} would stay as it is, and no longer describe the weights", shown(path));
     Some(Error::invalid(message).with_hint(cure))
+}
+
+/// The other copies of the model that share a config which has changed along with its tensors.
+fn left_behind(checkpoint: &Checkpoint) -> Option<NameList> {
+    let Companions { other_weights, must_change, .. } = &*checkpoint.companions;
+    let shares_config = |name: &&String| {
+        let path = Path::new(name);
+        let stem = WeightsName::of_file(&safetensors_name(&name_of(path))).stem;
+        MODEL_STEMS.iter().any(|it| stem.starts_with(it))
+            && must_change.contains(&path.with_file_name(CONFIG))
+    };
+    let names: NameList = other_weights.iter().filter(shares_config).collect();
+    let opened = checkpoint.opened();
+    let is_as_it_was = |(name, new): (&str, &Tensor)| {
+        opened.tensors.get(name).is_some_and(|old| old.shape() == new.shape())
+    };
+    let fits = || {
+        opened.tensors.len() == checkpoint.tensors.len() && checkpoint.tensors().all(is_as_it_was)
+    };
+    (!names.is_empty() && !fits()).then_some(names)
+}
+
+/// An adapter that has been put among the companions, though it is merged already.
+fn applied_twice(checkpoint: &Checkpoint) -> Result<Option<Error>> {
+    let is_added = |each: &&Companion| {
+        each.location.is_none() && each.relative.to_string_lossy().starts_with(ADAPTER_STEM)
+    };
+    for each in checkpoint.companions.entries.iter().filter(is_added) {
+        let Some(content) = each.reopen()? else { continue };
+        for file in checkpoint.history.operand_files.iter() {
+            if content.has_same_bytes(&*content::stored(file))? {
+                let message = format!(
+                    "{} is merged already, and a loader would add it again",
+                    shown(&each.relative)
+                );
+                return Ok(Some(Error::invalid(message).with_hint("remove it and its config")));
+            }
+        }
+    }
+    Ok(None)
 }

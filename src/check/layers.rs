@@ -28,7 +28,8 @@ pub(super) fn mismatches(
             && stated.iter().any(|&(_, count)| fault(part, &layers, count).is_none());
         if let Some(&(key, count)) = stated.first().filter(|_| !is_any_right) {
             found.extend(fault(part, &layers, count).map(|fault| {
-                let message = format!("gives {key} as {count}, but the tensors {fault}");
+                let given = part.setting(key).map_or(count.to_string(), ToString::to_string);
+                let message = format!("gives {key} as {given}, but the tensors {fault}");
                 Mismatch::new(part, &message, &message, CURE)
             }));
             found.extend(short_list(part, &layers, count));
@@ -68,7 +69,8 @@ fn short_list(part: &Part<'_>, layers: &Layers<'_>, count: u64) -> Option<Mismat
         let path = format!("{}{key}", layers.stack.config);
         let length = part.setting(&path)?.as_array()?.len() as u64;
         let message = format!("has {length} entries in {path}, for {}", counted(count, "layer"));
-        let is_wrong = length < count || (length > count && key.ends_with("layer_types"));
+        let is_wrong =
+            (1..count).contains(&length) || (length > count && key.ends_with("layer_types"));
         is_wrong.then(|| Mismatch::new(part, &message, &message, CURE))
     })
 }

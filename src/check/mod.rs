@@ -9,6 +9,7 @@ mod form;
 mod layers;
 mod mismatch;
 mod quantization;
+mod settings;
 mod sizes;
 mod ties;
 
@@ -97,6 +98,7 @@ fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Result<Vec<Mismatch>> {
     found.extend(sizes::mismatches(part, architecture));
     found.extend(ties::mismatches(part, before)?);
     found.extend(quantization::mismatch(part, before));
+    found.extend(settings::mismatches(part, before));
     Ok(found)
 }
 

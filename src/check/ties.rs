@@ -29,8 +29,7 @@ pub(super) fn to_nothing(checkpoint: &Checkpoint, form: Form) -> Option<Error> {
         checkpoint.names().any(|other| other.starts_with(prefix))
     };
     let mut listed = ties::in_components(checkpoint).into_iter();
-    let (tied, _) =
-        listed.find(|(tied, stored)| !has(tied) && !has(stored) && has_component(tied))?;
+    let (tied, _) = listed.find(|(tied, stored)| !has(stored) && has_component(tied))?;
     Some(ties::cannot_update(&tied))
 }
 
@@ -49,6 +48,7 @@ pub(super) fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Result<Vec<Misma
             [Some(_), None]
                 if !is_on
                     && part.architecture.is_declared
+                    && !part.is_always_tied(weight)
                     && old.is_none_or(|it| !was_stored(&it.tied)) =>
             {
                 let message = format!("does not tie {second} to {first}, and it is not stored");

@@ -29,6 +29,8 @@ pub(crate) struct Companions {
     pub checksums: Vec<String>,
     /// The source's companions, if `--like` has put those of another model in their place.
     pub replaced: Option<Vec<String>>,
+    /// Those of the other model's that hold weights, which the source lacks.
+    pub borrowed_weights: Vec<String>,
     /// The companions that the user has removed. A change in place removes no others.
     pub removed: HashSet<PathBuf>,
     /// The companions that an edit has left out because they would mislead a loader.
@@ -37,8 +39,8 @@ pub(crate) struct Companions {
     pub must_change: Vec<PathBuf>,
     /// What edits have made of the configs that they could not change. Later edits read these.
     pub unwritten: HashMap<PathBuf, Config>,
-    /// Whether the last edit has only changed a config.
-    pub is_config_the_last_edit: bool,
+    /// Whether the user has changed a config, and no later edit has read it.
+    pub has_unused_setting: bool,
     /// Why some files could not be listed.
     pub unlisted: Vec<Error>,
     /// The warning for a store that has no listing of the folder to give.

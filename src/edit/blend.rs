@@ -50,6 +50,7 @@ pub(super) fn apply(
         if operand.weight != Some(0.0) {
             operand.checkpoint.check_no_adapter_beside(&operand.name)?;
             let other = others.push_mut(Paired::of(&model, theirs, operand)?);
+            other.check_labels(&model, theirs)?;
             other.compare(base, theirs, findings)?;
         }
     }
@@ -110,7 +111,7 @@ impl<'a> Paired<'a> {
                 dtype => dtype.is_block() || (dtype.is_castable() && !scales.include(their_name)),
             };
             match found.as_ref().map(|found| &found.tensor) {
-                None if !self.includes(name)? || is_generated(name) => {}
+                None if !self.includes(name)? || is_generated(own, name) => {}
                 Some(theirs) if !is_plain(theirs) => unreadable.push(name),
                 None if is_scaled => unreadable.push(name),
                 None => missing.push(name),
@@ -144,9 +145,12 @@ impl<'a> Paired<'a> {
             );
         }
         // What an earlier edit has removed from ours is left out on purpose.
+        let successors = own.successors();
+        let is_removed =
+            |name: &str| own.opened().tensors.contains_key(name) && !successors.contains_key(name);
         let is_wanted = |name: &&str| {
             let ours = self.pairing.our_name_for(name);
-            filter.includes_any(&[name, &ours]) && !own.opened().tensors.contains_key(&ours)
+            filter.includes_any(&[name, &ours]) && !is_removed(&ours)
         };
         let extra = self.only_theirs(theirs)?.into_iter().filter(is_wanted);
         let extra: NameList = extra

@@ -177,9 +177,6 @@ impl<'a> Builder<'a> {
             built.metadata = (!metadata.is_empty()).then(|| metadata.into());
         }
         built.history = history.with_lineage_of(built.history);
-        if built.companions.is_config_the_last_edit {
-            Arc::make_mut(&mut built.companions).is_config_the_last_edit = false;
-        }
         forget_stale_list(&mut built);
         built
     }

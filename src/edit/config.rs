@@ -21,7 +21,7 @@ fn is_shared(checkpoint: &Checkpoint, component: &Component) -> bool {
 }
 
 /// Applies `update` to a component's `config.json`, if it has one. The file is then one that must
-/// change. A config that is not among the companions, or is shared, changes only for later edits.
+/// change. A config that is not among the companions changes only for later edits.
 pub(super) fn change(
     checkpoint: &mut Checkpoint,
     component: &Component,
@@ -39,10 +39,10 @@ pub(super) fn change(
 /// Makes `config` the component's, whether or not it had one.
 pub(super) fn store(checkpoint: &mut Checkpoint, component: &Component, config: Config) {
     let path = component.config_path();
-    let is_shared = is_shared(checkpoint, component);
+
     let companions = Arc::make_mut(&mut checkpoint.companions);
     companions.must_change.push(path.clone());
-    match companions.entries.iter_mut().find(|each| each.relative == path).filter(|_| !is_shared) {
+    match companions.entries.iter_mut().find(|each| each.relative == path) {
         Some(old) => {
             *old =
                 Companion { mode: old.mode, ..Companion::made(path, content::bytes(config.text())) }

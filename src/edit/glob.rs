@@ -100,7 +100,7 @@ fn expand(text: &str) -> Option<Vec<String>> {
     let mut done = vec![String::new()];
     let mut rest = text;
     while let Some((before, (list, after))) =
-        rest.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+        opening_brace(rest).and_then(|at| Some((&rest[..at], rest[at + 1..].split_once('}')?)))
     {
         let mut items = Vec::new();
         for item in list.split(',') {
@@ -118,6 +118,20 @@ fn expand(text: &str) -> Option<Vec<String>> {
         rest = after;
     }
     Some(done.into_iter().map(|start| start + rest).collect())
+}
+
+/// The position of the first `{` that is not in a set such as `[{]`.
+fn opening_brace(text: &str) -> Option<usize> {
+    let mut set_start = None;
+    text.char_indices().find_map(|(at, character)| {
+        match (character, set_start) {
+            ('{', None) => return Some(at),
+            ('[', None) => set_start = Some(at),
+            (']', Some(start)) if at > start + 1 => set_start = None,
+            _ => {}
+        }
+        None
+    })
 }
 
 /// The numbers of a range such as `8..11`. With a leading zero, as in `08..11`, all have that width.
@@ -139,6 +153,7 @@ mod tests {
         assert_eq!(expanded("{a,b}{0..1,7}"), ["a0", "a1", "a7", "b0", "b1", "b7"]);
         assert_eq!(expanded("{09..10}{,x}"), ["09", "09x", "10", "10x"]);
         assert_eq!(expanded("{a}.{"), ["{a}.{"]);
+        assert_eq!(expanded("[{]a,b[}]{c,d}"), ["[{]a,b[}]c", "[{]a,b[}]d"]);
         assert_eq!(expand("{0..99}{0..100}"), None);
         assert_eq!(expand("{0..18446744073709551615}"), None);
     }

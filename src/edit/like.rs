@@ -17,6 +17,7 @@ use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::model::{Model, Pairing, Part, is_generated, ties};
 use crate::quantized::Scales;
+use crate::source::is_weights;
 use crate::storage::name_of;
 use crate::tensor::Tensor;
 use crate::text::{NameList, quoted};
@@ -37,6 +38,25 @@ pub(super) fn apply(
 ) -> Result<Arc<Checkpoint>> {
     check_components(base, operand)?;
     base.check_no_adapter_beside("the source")?;
+    if let Some(name) = base.names().find(|name| name.contains(".lora_A."))
+        && !operand.checkpoint.names().any(|it| it.contains(".lora_A."))
+    {
+        return Err(Error::invalid(format!(
+            "the source has an adapter that is not merged, as in {}",
+            quoted(name)
+        ))
+        .with_hint(
+            "save the adapter with PEFT's save_pretrained, and merge it into its base with --lora",
+        ));
+    }
+    if operand.checkpoint.origin.folder.is_none()
+        && operand.checkpoint.companions.entries.is_empty()
+    {
+        findings.warnings.push(format!(
+            "{} is no folder, so it gives only names, and no config or tokenizer",
+            operand.name
+        ));
+    }
     let ours = Model::of(base)?;
     let theirs = Model::of(operand.checkpoint)?;
     let wanted = Paired::of(&theirs, &ours, operand)?.pairing;
@@ -101,7 +121,7 @@ fn find(wanted: &Pairing<'_>, operand: &OpenOperand<'_>) -> Result<Found> {
                 ));
                 continue;
             }
-            _ if is_generated(name) => continue,
+            _ if is_generated(model, name) => continue,
             None => lacking.push(name),
             Some(ours) => {
                 misfits.push(name);
@@ -130,12 +150,20 @@ fn find(wanted: &Pairing<'_>, operand: &OpenOperand<'_>) -> Result<Found> {
             .with_hint("give a model that has the same config and vocabulary, and --dequantize a quantized source first")
     });
     Error::all(lacking.into_iter().chain(misfits).collect())?;
-    for alias in wanted.our_ties().aliases() {
-        let origin = wanted.our_ties().resolve(alias).map_or(alias, |(name, _)| name);
-        if let Some((own, shared)) = wanted.partner(alias)?.zip(wanted.partner(origin)?)
-            && !own.tensor.equals(&shared.tensor)?
-        {
-            found.untied.insert(alias.to_owned(), own.tensor);
+    // The result starts out tied as the model is, and assigning these then unties it.
+    let ties = wanted.our_ties();
+    for tie in ties.iter() {
+        let Some(shared) = wanted.partner(&tie.stored[0])? else { continue };
+        for name in tie.names().skip(1) {
+            if let Some(own) = wanted.partner(name)?
+                && !own.tensor.equals(&shared.tensor)?
+                && ties.are_tied(&tie.stored[0], name)?
+            {
+                for copy in found.tensors.iter_mut().filter(|copy| copy.1 == name) {
+                    copy.2 = shared.tensor.clone();
+                }
+                found.untied.insert(name.to_owned(), own.tensor);
+            }
         }
     }
     Ok(found)
@@ -153,7 +181,7 @@ fn left_over(
     let mut paired_parts = HashSet::new();
     let mut unpaired = Vec::new();
     for name in base.names() {
-        if pairing.is_in_model(name) && pairing.partner(name)?.is_some() {
+        if pairing.partner(name)?.is_some() {
             paired_parts.insert(first_part(name));
         } else {
             unpaired.push(name);
@@ -164,9 +192,10 @@ fn left_over(
     for name in unpaired {
         let is_inside = pairing.is_in_model(name)
             && (paired_parts.contains(&first_part(name)) || !is_of_trainer(name));
-        match (is_inside, theirs.ignores(pairing.name_in_model(name))) {
+        let is_ignored = is_generated(base, name) || theirs.ignores(pairing.name_in_model(name));
+        match (is_inside || is_second_copy(base, name, theirs), is_ignored) {
             (true, false) => inside.push(name),
-            _ if is_generated(name) => {}
+            _ if is_generated(base, name) => {}
             _ => outside.push(name),
         }
     }
@@ -178,6 +207,13 @@ fn left_over(
         operand.name
     ))
     .with_hint("give a model of the class that was trained, or --drop them first"))
+}
+
+/// Whether a tensor has, after some prefix, the name and the shape of one of the model's.
+fn is_second_copy(base: &Checkpoint, name: &str, model: &Model<'_>) -> bool {
+    let endings = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
+    let mut found = endings.filter_map(|ending| model.checkpoint.tensors.get(ending));
+    base.tensors.get(name).is_some_and(|own| found.any(|other| other.shape() == own.shape()))
 }
 
 /// Whether a name that stands beside the model's own is of a trainer's state. Any other may be a
@@ -212,7 +248,8 @@ fn metadata_of(base: &Checkpoint, model: &Checkpoint) -> Option<Metadata> {
     Some(metadata).filter(|metadata| !metadata.is_empty())
 }
 
-/// Gives `like` the model's companions, and the names of its weights files.
+/// Gives `like` the model's companions, and the names of its weights files. Of companions that hold
+/// weights, it keeps its own.
 fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
     let is_adapter = |each: &Companion| {
         each.is_adapter_config() || name_of(&each.relative).starts_with(ADAPTER_STEM)
@@ -221,19 +258,29 @@ fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
         model.origin.layout.components.iter().any(|it| it.naming().stem == ADAPTER_STEM);
     let borrowed =
         model.companions.entries.iter().filter(|each| is_an_adapter || !is_adapter(each));
+    let own = &like.companions;
+    let has_weights =
+        |each: &&Companion| each.content.is_some() && is_weights(&name_of(&each.relative));
+    let trained = |each: &Companion| own.get(&each.relative).filter(has_weights);
+    let untrained = borrowed.clone().filter(has_weights).filter(|each| trained(each).is_none());
+    let untrained = untrained.map(|each| each.relative.to_string_lossy().into_owned()).collect();
     let entries = borrowed.map(|each| {
+        let each = trained(each).unwrap_or(each);
         let status = each.location.as_ref().and_then(|at| at.local_path()?.metadata().ok());
         let mode = status.map(|status| status.mode() as u16 & 0o777).or(each.mode);
         Companion { location: None, mode, ..each.clone() }
     });
-    let own = &like.companions;
-    let replaced =
-        own.entries.iter().filter(|each| each.content.is_some() && each.location.is_some());
+    let replaced = own.entries.iter().filter(|each| {
+        each.content.is_some()
+            && each.location.is_some()
+            && !(has_weights(each) && model.companions.get(&each.relative).is_some())
+    });
     like.companions = Arc::new(Companions {
         are_listed: true,
         entries: entries.collect(),
         unlisted: model.companions.unlisted.clone(),
         replaced: Some(replaced.map(|each| each.relative.to_string_lossy().into_owned()).collect()),
+        borrowed_weights: untrained,
         unwritten: model.companions.unwritten.clone(),
         ..Companions::default()
     });

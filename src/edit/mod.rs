@@ -28,7 +28,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::cast::{float_dtype, targets as cast_targets};
+pub(crate) use self::cast::float_dtype;
+#[cfg(feature = "python")]
+pub(crate) use self::cast::targets as cast_targets;
 pub(crate) use self::dequantize::is_quantized;
 pub use self::filter::NameFilter;
 pub(crate) use self::findings::Findings;
@@ -112,7 +114,15 @@ impl Edit {
         inputs: &[Input],
         findings: &mut Findings,
     ) -> Arc<Checkpoint> {
-        let edited = self.compute(base, inputs, findings).and_then(check_depth);
+        let mut edited = self.compute(base, inputs, findings).and_then(check_depth);
+        let reads_config =
+            matches!(self, Self::Dequantize(_) | Self::Lora(_) | Self::Layers { .. });
+        if let Ok(edited) = &mut edited
+            && reads_config
+            && edited.companions.has_unused_setting
+        {
+            Arc::make_mut(&mut Arc::make_mut(edited).companions).has_unused_setting = false;
+        }
         edited.map_err(|error| findings.mistakes.push(error)).unwrap_or_else(|()| base.clone())
     }
 

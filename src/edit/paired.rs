@@ -3,7 +3,9 @@
 use super::filter::NameFilter;
 use super::operand::OpenOperand;
 use crate::error::{Error, Result};
+use crate::model::table::Counted;
 use crate::model::{Model, Pairing, Partner};
+use crate::text::quoted;
 
 pub(super) struct Paired<'a> {
     pub operand: &'a OpenOperand<'a>,
@@ -52,6 +54,25 @@ impl<'a> Paired<'a> {
     /// Whether it gives two of our names the same values, or gives neither any.
     pub fn treats_alike(&self, first: &str, second: &str) -> Result<bool> {
         are_equal(self.partner(first)?, self.partner(second)?)
+    }
+
+    /// Fails if it would mix two classifiers whose rows stand for other labels.
+    pub fn check_labels(&self, ours: &Model<'_>, theirs: &Model<'_>) -> Result<()> {
+        let ([ours], [theirs]) = (&ours.parts[..], &theirs.parts[..]) else { return Ok(()) };
+        let labels =
+            [ours, theirs].map(|part| part.setting("id2label").filter(|it| it["0"] != "LABEL_0"));
+        let [Some(own), Some(other)] = labels else { return Ok(()) };
+        let sizes =
+            ours.architecture.sizes.iter().filter(|it| it.what == Counted::Labels && own != other);
+        for (name, _) in ours.tensors() {
+            if sizes.clone().any(|it| it.axes.contains_key(&ours.architecture.key(name)))
+                && self.partner(name)?.is_some()
+            {
+                return Err(Error::invalid(format!("{} has other labels, or another order of them, for {}", self.operand.name, quoted(name)))
+                    .with_hint("leave the classifier out with --except, or first give its id2label with --set-config"));
+            }
+        }
+        Ok(())
     }
 
     /// The names that only they have.

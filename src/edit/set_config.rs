@@ -11,7 +11,8 @@ use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
 use crate::format::config::value_at;
 use crate::format::json;
-use crate::model::{Model, TIE_SETTING};
+use crate::format::weights_name::ADAPTER_STEM;
+use crate::model::{Model, Part, TEXT_CONFIG, TIE_SETTING};
 use crate::tensor::content;
 use crate::text::{NameList, nearest, quoted};
 
@@ -70,6 +71,7 @@ fn set(
         return Err(error.clone());
     }
     check_path(&part.config, path)?;
+    check_is_read(part, path)?;
     let is_nullable = part
         .architecture
         .owner_of(path)
@@ -94,13 +96,26 @@ fn set(
     let mut config = edited.config(&file)?.unwrap_or_default();
     config.set_at(path, value);
     let companions = Arc::make_mut(&mut edited.companions);
-    companions.is_config_the_last_edit = true;
+    companions.has_unused_setting = true;
     if companions.get(&file).is_none() {
         companions.unwritten.remove(&file);
         companions.entries.push(Companion::made(file, content::bytes([])));
     }
     config::store(&mut edited, part.component, config);
     Ok(edited)
+}
+
+/// Fails if a loader would not take the key at `path` as it is meant.
+fn check_is_read(part: &Part<'_>, path: &str) -> Result<()> {
+    if let Some(own) = path.strip_prefix(TEXT_CONFIG).filter(|_| part.architecture.is_flat) {
+        return Err(Error::invalid("this config has its language model's keys at the top, and a text_config would hide them")
+            .with_hint(format!("give the key as {}", quoted(own))));
+    }
+    if part.component.naming().stem == ADAPTER_STEM {
+        return Err(Error::invalid("an adapter has no config.json")
+            .with_hint("edit adapter_config.json itself"));
+    }
+    Ok(())
 }
 
 /// Fails if `path` is malformed, or leads through a value that is no object.

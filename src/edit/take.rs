@@ -10,8 +10,8 @@ use super::paired::Paired;
 use super::untie;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::model::{Model, Ties, is_generated};
-use crate::quantized::Scales;
+use crate::model::{Model, Part, Ties, is_generated, with_any_number};
+use crate::quantized::{Scales, module_of_weight};
 use crate::text::{NameList, quoted};
 
 /// Adds the tensors that only `operand` has. If its filter has patterns to include, those that match
@@ -26,9 +26,8 @@ pub(super) fn apply(
     let theirs = Model::of(other)?;
     let ties = Ties::of(&model);
     let paired = Paired::of(&model, &theirs, operand)?;
-    let only_theirs = paired.only_theirs(&theirs)?.into_iter();
-    let mut added: Vec<_> =
-        only_theirs.map(|name| (name, paired.pairing.our_name_for(name))).collect();
+    other.check_no_adapter_beside(source)?;
+    let mut added = additions(&paired, &model, &theirs)?;
     let names = base.names().chain(ties.aliases());
     let mistakes = filter.mistakes(&names.chain(added.iter().flat_map(|(old, new)| [old, &**new])));
     if !mistakes.is_empty() {
@@ -36,7 +35,13 @@ pub(super) fn apply(
         return Ok(base.clone());
     }
     let replaces = !filter.only.is_empty();
-    added.retain(|(old, new)| filter.includes_any(&[old, new]) && (replaces || !is_generated(old)));
+    added.retain(|(old, new)| {
+        filter.includes_any(&[old, new]) && (replaces || !is_generated(other, old))
+    });
+    if replaces {
+        paired.check_labels(&model, &theirs)?;
+    }
+    check_not_to_be_quantized(&model, other, &added)?;
     let are_alike =
         |first: &str, second: &str| Ok(!replaces || paired.treats_alike(first, second)?);
     let untied = untie::where_parted(base, &model, &ties, are_alike, findings)?;
@@ -84,6 +89,59 @@ pub(super) fn apply(
         findings.warnings.push(format!("nothing is taken from {source}: it has no tensor that the source lacks; --only replaces ours"));
     }
     Ok(builder.finish(findings).into())
+}
+
+/// The names of the tensors that we lack, each with the name that it would get.
+fn additions<'a>(
+    paired: &Paired<'a>,
+    ours: &Model<'_>,
+    theirs: &Model<'a>,
+) -> Result<Vec<(&'a str, String)>> {
+    let only_theirs = paired.only_theirs(theirs)?.into_iter();
+    let mut added: Vec<_> =
+        only_theirs.map(|name| (name, paired.pairing.our_name_for(name))).collect();
+    // Some schemes give the codes of a weight another name.
+    let quantized = Scales::of(ours.checkpoint).groups(ours.checkpoint);
+    added.retain(|(_, name)| {
+        !(name.ends_with(".weight") && quantized.contains_key(module_of_weight(name)))
+    });
+    // A head that they tie, and that we should store.
+    for link in ours.parts.iter().flat_map(Part::links).filter(|link| !link.is_on) {
+        let is_lacking = !ours.checkpoint.tensors.contains_key(&link.tied)
+            && added.iter().all(|(_, name)| *name != link.tied);
+        if is_lacking && let Some(name) = paired.pairing.partner(&link.tied)?.and_then(|it| it.name)
+        {
+            added.extend(
+                paired.pairing.their_ties().resolve(&name).map(|(stored, _)| (stored, link.tied)),
+            );
+        }
+    }
+    Ok(added)
+}
+
+/// Fails if a plain weight would be added where a loader expects a quantized one.
+fn check_not_to_be_quantized(
+    ours: &Model<'_>,
+    other: &Checkpoint,
+    added: &[(&str, String)],
+) -> Result<()> {
+    let groups = Scales::of(ours.checkpoint).groups(ours.checkpoint);
+    let kinds: HashSet<_> = groups.keys().map(|module| with_any_number(module)).collect();
+    let scales = Scales::of(other);
+    let plain = added.iter().filter(|(old, new)| {
+        new.ends_with(".weight")
+            && !scales.include(old)
+            && !ours.ignores(new)
+            && kinds.contains(&with_any_number(module_of_weight(new)))
+    });
+    let plain: NameList = plain.map(|(_, new)| new).collect();
+    if plain.is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the source has such weights quantized, and these are not: {plain}"
+    ))
+    .with_hint("give --dequantize before --take, or leave them out with --except"))
 }
 
 /// Fails if only some of the tensors of a quantized weight are `taken`.

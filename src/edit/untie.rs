@@ -9,9 +9,9 @@ use super::config;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::model::conv1d::INNER_CONFIGS;
+
 use crate::model::ties::{self, Link};
-use crate::model::{Model, Part, TIE_SETTING, Ties};
+use crate::model::{Model, Part, TEXT_CONFIG, TIE_SETTING, Ties};
 use crate::text::quoted;
 
 /// `base`, in which any two names of one tensor are untied unless the edit treats them alike.
@@ -116,9 +116,9 @@ fn update_config(
     for prefix in prefixes.iter().filter(|prefix| part.says_tied(prefix)) {
         config::change(untied, part.component, |config| {
             config.set_at(&format!("{prefix}{TIE_SETTING}"), Some("false"));
-            let inner = format!("{prefix}{}", INNER_CONFIGS[0]);
-            if part.setting(&inner).is_some() {
-                config.set_at(&format!("{inner}.{TIE_SETTING}"), Some("false"));
+            let inner = format!("{prefix}{TEXT_CONFIG}");
+            if part.setting(inner.trim_end_matches('.')).is_some() {
+                config.set_at(&format!("{inner}{TIE_SETTING}"), Some("false"));
             }
             let kept = part.architecture.type_at(prefix).into_iter().flat_map(|it| &it.when_untied);
             for (key, value) in kept.map(|(key, value)| (format!("{prefix}{key}"), value)) {

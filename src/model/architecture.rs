@@ -11,6 +11,8 @@ use super::table::{self, Class, Conversions, Counted, InnerModel, ModelType, Sta
 use crate::format::config::value_at;
 
 pub(crate) const TIE_SETTING: &str = "tie_word_embeddings";
+/// The prefix of the keys of a multimodal model's language model.
+pub(crate) const TEXT_CONFIG: &str = "text_config.";
 /// The conversions that every model has.
 const LEGACY: &str = "@legacy";
 /// How deep models can be inside each other. A config could otherwise go on for long.
@@ -32,6 +34,8 @@ pub(crate) struct Architecture {
     pub stacks: Vec<Stack>,
     pub sizes: Vec<Size>,
     pub(super) classes: Vec<&'static Class>,
+    /// Whether the config has its language model's keys at the top, and no config for that inside.
+    pub is_flat: bool,
 }
 
 /// A weight that takes its values from another while its config says so.
@@ -102,11 +106,26 @@ impl Architecture {
         };
         found.add_types(config, "", &class.model_type, 0);
         found.add(config, class, &Place::default());
+        if config["text_config"].is_null() && config["num_hidden_layers"].is_u64() {
+            found.flatten();
+        }
         found.conversions.extend(table::entry(LEGACY).map(|legacy| (None, legacy)));
         if found.conversions.iter().any(|(_, each)| each.has_unknown_renames) {
             found.stacks.clear();
         }
         Some(found)
+    }
+
+    fn flatten(&mut self) {
+        self.is_flat = self.types.contains_key(TEXT_CONFIG);
+        let of_stacks =
+            self.stacks.iter_mut().flat_map(|it| it.keys.iter_mut().chain([&mut it.config]));
+        let of_sizes = self.sizes.iter_mut().flat_map(|it| &mut it.keys);
+        for path in of_stacks.chain(of_sizes).chain(self.ties.iter_mut().map(|it| &mut it.config)) {
+            if let Some(rest) = path.strip_prefix(TEXT_CONFIG) {
+                *path = rest.to_owned();
+            }
+        }
     }
 
     fn add_types(&mut self, config: &Value, path: &str, name: &str, depth: usize) {
@@ -181,6 +200,7 @@ impl Architecture {
     /// The type of the config that has the key at `path`, and that key.
     pub fn owner_of<'a>(&self, path: &'a str) -> Option<(&'static ModelType, &'a str)> {
         let (prefix, key) = path.split_at(path.rfind('.').map_or(0, |dot| dot + 1));
+        let prefix = if self.is_flat && prefix.is_empty() { TEXT_CONFIG } else { prefix };
         Some((self.type_at(prefix)?, key))
     }
 }

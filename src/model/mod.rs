@@ -17,7 +17,9 @@ pub(crate) mod unet_names;
 
 use serde_json::Value;
 
-pub(crate) use self::architecture::{Architecture, Size, Stack, TIE_SETTING, TiedWeight};
+pub(crate) use self::architecture::{
+    Architecture, Size, Stack, TEXT_CONFIG, TIE_SETTING, TiedWeight,
+};
 pub(crate) use self::inferred::{first_number, with_any_number};
 pub(crate) use self::names::{LoadedNames, Piece, is_generated};
 pub(crate) use self::pairing::{Pairing, Partner};
@@ -63,7 +65,7 @@ impl<'a> Model<'a> {
 
     /// Whether a loader has no use for this tensor.
     pub fn ignores(&self, name: &str) -> bool {
-        is_generated(name)
+        is_generated(self.checkpoint, name)
             || self.part_of(name).is_some_and(|(part, own)| part.architecture.ignores(own))
     }
 }

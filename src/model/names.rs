@@ -8,6 +8,7 @@ use super::architecture::Architecture;
 use super::pattern::Pattern;
 use super::table::Conversions;
 use crate::Dtype;
+use crate::checkpoint::Checkpoint;
 
 /// The parts that torch's wrappers put in the middle of names.
 const WRAPPERS: [&str; 3] = ["_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."];
@@ -23,10 +24,13 @@ pub(crate) struct Piece {
     pub position: usize,
 }
 
-/// Whether a name is that of a buffer that older libraries saved, and that models make themselves.
-pub(crate) fn is_generated(name: &str) -> bool {
-    const ENDINGS: [&str; 4] = ["inv_freq", "position_ids", ".attn.bias", ".masked_bias"];
-    ENDINGS.iter().any(|ending| name.ends_with(ending))
+/// Whether a tensor is a buffer that older libraries saved, and that models make themselves.
+pub(crate) fn is_generated(checkpoint: &Checkpoint, name: &str) -> bool {
+    const ENDINGS: [&str; 3] = ["inv_freq", "position_ids", ".masked_bias"];
+    const MASKS: [&str; 2] = [".attn.bias", ".attention.bias"];
+    let is_mask = || checkpoint.tensors.get(name).is_some_and(|it| it.shape().len() == 4);
+    ENDINGS.iter().any(|it| name.ends_with(it))
+        || (MASKS.iter().any(|it| name.ends_with(it)) && is_mask())
 }
 
 pub(super) fn without_wrappers(name: &str) -> Cow<'_, str> {

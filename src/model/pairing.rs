@@ -66,7 +66,9 @@ impl<'a> Pairing<'a> {
         }
         // A file with no config does not say that it is tied, but a copy of ours shows it.
         let ties = &self.ours.ties;
-        for other in ties.names_with(name) {
+        let has_config =
+            self.theirs.model.parts.iter().any(|part| part.architecture.class.is_some());
+        for other in ties.names_with(name).filter(|_| !has_config) {
             if let Some(found) = self.direct_partner(other)?
                 && ties.are_tied(name, other)?
             {
@@ -87,11 +89,7 @@ impl<'a> Pairing<'a> {
             return Ok(Some(found));
         }
         let Some(meaning) = ours.meaning(name) else {
-            // A head, say, is outside the prefix that a base model's file lacks.
-            let is_taken = |key: &str| ours.index().names.contains_key(key);
-            return Ok(
-                named(name).filter(|_| theirs.meaning(name).is_none_or(|it| !is_taken(&it.key)))
-            );
+            return Ok(self.beside_roots(name).and_then(|name| named(&name)));
         };
         let found = match theirs.index().names.get(&meaning.key).map(Vec::as_slice) {
             Some([only]) => named(only),
@@ -99,13 +97,39 @@ impl<'a> Pairing<'a> {
             _ => None,
         };
         self.check_same_form(name, &meaning)?;
-        Ok(found.or_else(|| {
+        Ok(found.or_else(|| named(&self.beside_roots(name)?)).or_else(|| {
             let whole = meaning.piece?.whole;
             let mut cut = self.cut.borrow_mut();
             let pieces =
                 cut.entry(whole).or_insert_with_key(|whole| self.cut_up(whole).unwrap_or_default());
             Some(Partner { name: None, tensor: pieces.get(name)?.clone() })
         }))
+    }
+
+    /// Their name for one of ours, where either is beside its root and not under it. A head often is.
+    fn beside_roots(&self, name: &str) -> Option<String> {
+        let Self { ours, theirs, .. } = self;
+        let rest = ours.root_and_above().find_map(|prefix| name.strip_prefix(prefix))?;
+        let is_ours_under = name.starts_with(ours.root);
+        let is_taken = |side: &Side<'_>| {
+            let meaning = side.meaning(&format!("{}{rest}", side.root));
+            meaning.is_some_and(|it| {
+                side.index()
+                    .names
+                    .get(&it.key)
+                    .is_some_and(|names| side.model.checkpoint.tensors.contains_key(&names[0]))
+            })
+        };
+        if !is_ours_under && is_taken(ours) {
+            return None;
+        }
+        let mut names = theirs
+            .root_and_above()
+            .skip(usize::from(is_ours_under))
+            .map(|prefix| format!("{prefix}{rest}"));
+        names.find(|name| {
+            theirs.ties.resolve(name).is_some() && !(is_ours_under && name.starts_with(theirs.root))
+        })
     }
 
     /// Fails if a loader rearranges this tensor, and one side may have it as a loaded model does.

@@ -28,8 +28,8 @@ fn is_wrapper(root: &str) -> bool {
     root.split_terminator('.').all(|part| WRAPPERS.contains(&part))
 }
 
-/// The ways to read a side: under each prefix that at least `least` of its names have.
-fn readings<'a>(side: &Side<'a>, least: usize) -> Vec<Side<'a>> {
+/// The ways to read a side: under each of the prefixes that the most of its names have.
+fn readings<'a>(side: &Side<'a>) -> Vec<Side<'a>> {
     let mut counts = IndexMap::<_, usize>::new();
     for name in side.model.checkpoint.names() {
         let mut end = 0;
@@ -41,7 +41,7 @@ fn readings<'a>(side: &Side<'a>, least: usize) -> Vec<Side<'a>> {
             *counts.entry(&name[..end]).or_default() += 1;
         }
     }
-    counts.retain(|_, count| *count >= least);
+
     counts.sort_by_cached_key(|root, &count| (Reverse(count), root.len()));
     let roots = [""].into_iter().chain(counts.into_keys().take(MOST_ROOTS));
     let mut all = Vec::new();
@@ -73,6 +73,15 @@ fn size(side: &Side<'_>) -> usize {
     index.names.len().saturating_sub(pieces)
 }
 
+/// How many pairs are too few under a root that may mean something. They have to be most of the
+/// other side, which has `other_size` tensors, or all that is under the root, as in a checkpoint of
+/// only the tensors that were trained.
+fn too_few(side: &Side<'_>, other_size: usize) -> usize {
+    let is_of_prediction = side.root.ends_with("mtp.");
+    let all = if is_of_prediction { usize::MAX } else { size(side).max(2) - 1 };
+    all.min(other_size / 2)
+}
+
 /// The two sides, each under the root that pairs the most tensors. Fails if another root gives a
 /// second candidate for most of them.
 pub(super) fn choose<'a>(ours: Side<'a>, theirs: Side<'a>) -> Result<[Side<'a>; 2]> {
@@ -82,16 +91,16 @@ pub(super) fn choose<'a>(ours: Side<'a>, theirs: Side<'a>) -> Result<[Side<'a>; 
     if has_all_of(&ours, &theirs) || has_all_of(&theirs, &ours) {
         return Ok([ours, theirs]);
     }
-    let least = size(&ours).min(size(&theirs)).div_ceil(2);
-    let [mut our_readings, mut their_readings] = [&ours, &theirs].map(|side| readings(side, least));
+
+    let [mut our_readings, mut their_readings] = [&ours, &theirs].map(readings);
+    let sizes = [&ours, &theirs].map(size);
     let mut candidates = Vec::new();
     for (our_place, one) in our_readings.iter().enumerate() {
         for (their_place, other) in their_readings.iter().enumerate() {
-            // Under a root that may mean something, a few matches are chance.
             let needed = match (is_wrapper(one.root), is_wrapper(other.root)) {
                 (true, true) => 0,
-                (true, false) => size(&ours) / 2,
-                (false, true) => size(&theirs) / 2,
+                (true, false) => too_few(other, sizes[0]),
+                (false, true) => too_few(one, sizes[1]),
                 (false, false) => continue,
             };
             let pairs = shared(one, other);

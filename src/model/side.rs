@@ -50,6 +50,12 @@ impl<'a> Side<'a> {
         Self { ties: self.ties.clone(), root, renames, index: OnceCell::new(), ..*self }
     }
 
+    /// The root, and then each shorter prefix of it.
+    pub fn root_and_above(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let root = self.root;
+        root.rmatch_indices('.').map(move |(dot, _)| &root[..=dot]).chain([""])
+    }
+
     /// The known architecture for a name under the root, and the prefix of its component.
     pub fn architecture(&self, name: &str) -> Option<(&'a Architecture, &'a str)> {
         [self.model, self.other].into_iter().find_map(|model| {

@@ -6,8 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::conv1d::INNER_CONFIGS;
-use super::{Model, Part, TIE_SETTING, TiedWeight};
+use super::{Model, Part, TEXT_CONFIG, TIE_SETTING, TiedWeight, head};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
@@ -77,12 +76,25 @@ impl Part<'_> {
     pub fn says_tied(&self, prefix: &str) -> bool {
         let said = |prefix: &str| self.setting(&format!("{prefix}{TIE_SETTING}"))?.as_bool();
         let default = |prefix: &str| self.architecture.type_at(prefix).is_some_and(|it| it.is_tied);
-        let inner = format!("{prefix}{}.", INNER_CONFIGS[0]);
+        let inner = format!("{prefix}{TEXT_CONFIG}");
+        // T5's config is saved as tied in any case, with another key to say that it was not.
+        let mut kept = self.architecture.type_at(prefix).into_iter().flat_map(|it| &it.when_untied);
+        if kept
+            .any(|(key, tied)| self.setting(&format!("{prefix}{key}")).is_some_and(|it| it != tied))
+        {
+            return false;
+        }
         match (said(prefix), said(&inner)) {
             (Some(outer), inner) => outer || inner == Some(true),
             (None, Some(inner)) => inner || default(prefix),
             (None, None) => default(prefix) || default(&inner),
         }
+    }
+
+    /// Whether a loader ties this weight if it is not stored, whatever the config says. For a head
+    /// that was trained apart, that only hides its loss.
+    pub fn is_always_tied(&self, weight: &TiedWeight) -> bool {
+        self.architecture.type_at(&weight.config).is_some_and(|it| it.is_always_tied)
     }
 
     /// The architecture's ties.
@@ -107,8 +119,7 @@ impl Part<'_> {
                 let own = if is_loaded_form { &each.loaded } else { &each.stored };
                 found[&each.loaded].clone().unwrap_or_else(|| format!("{}{own}", self.prefix))
             });
-            let is_forced =
-                architecture.type_at(&weight.config).is_some_and(|it| it.is_always_tied);
+            let is_forced = self.is_always_tied(weight) && !head::is_head(&weight.tied.loaded);
             Link { weight, origin, tied, is_on: is_forced || self.says_tied(&weight.config) }
         });
         links.collect()

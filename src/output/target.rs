@@ -100,7 +100,8 @@ impl Target {
     /// All the reasons why OUT would not be the model that `edited` stands for.
     pub(crate) fn problems(&self, edited: &Checkpoint) -> Vec<Error> {
         let source = edited.opened();
-        let form = match (self.is_folder, self.is_in_place(source).unwrap_or(false)) {
+        let is_in_place = self.is_in_place(source).unwrap_or(false);
+        let form = match (self.is_folder, is_in_place) {
             (true, true) => Form::FolderInPlace,
             (true, false) => Form::Folder,
             (false, true) => Form::FileInPlace,
@@ -115,7 +116,7 @@ impl Target {
             found.extend(self.format.unloadable(
                 edited,
                 self.max_shard_size,
-                (form == Form::FileInPlace).then_some(&self.path),
+                is_in_place.then_some(&self.path),
             ));
         }
         found.extend(check::problems(edited, form, self.allow));

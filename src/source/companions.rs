@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::other_weights::{is_needed, is_weights};
+use super::other_weights::{Sorter, is_weights};
 use crate::checkpoint::{Checkpoint, Companion, Companions, Layout};
 use crate::error::{Error, Kind, Result};
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
@@ -26,7 +26,7 @@ impl Checkpoint {
         let excluded = own.chain(excluded.iter().copied()).collect();
         let needed = Needed::by(&self.origin.layout);
         let mut walk = Walk {
-            model: &self,
+            sorter: Sorter::new(&self),
             excluded,
             homes: needed.homes(folder),
             needed,
@@ -98,7 +98,7 @@ impl<'a> Needed<'a> {
 }
 
 struct Walk<'a> {
-    model: &'a Checkpoint,
+    sorter: Sorter<'a>,
     excluded: HashSet<&'a Path>,
     needed: Needed<'a>,
     homes: Vec<PathBuf>,
@@ -126,11 +126,11 @@ impl Walk<'_> {
             }
             if self.is_unrelated(&child, &relative) {
                 self.found.unrelated.push(relative.to_string_lossy().into_owned());
-            } else if is_checksums(&name) {
+            } else if is_checksums(&name) && !child.is_folder() {
                 self.found.checksums.push(relative.to_string_lossy().into_owned());
             } else if is_weights(&name)
                 && !self.needed.has(&relative, &name, has_adapter)
-                && !is_needed(self.model, &child, &relative)
+                && !self.sorter.is_needed(&child, &relative)
             {
                 self.found.other_weights.push(relative.to_string_lossy().into_owned());
             } else if let Err(error) = self.add(&child, status, &relative) {
@@ -192,7 +192,7 @@ fn is_of_trainer(name: &str) -> bool {
 fn is_checksums(name: &str) -> bool {
     const WORDS: &[&str] = &[
         "b3sums",
-        "checklist",
+        "chk",
         "checksum",
         "checksums",
         "md5",

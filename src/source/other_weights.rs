@@ -1,7 +1,7 @@
 //! Telling the weights that a loader may need from other copies of the model and a trainer's state.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::format::shard_index::ShardName;
@@ -36,38 +36,35 @@ const WEIGHTS: &[&str] = &[
     "tflite",
 ];
 
-/// Those in which a part of a model is kept. The others are exports of the whole, or checkpoints.
-const OF_PARTS: [&str; 5] = ["bin", "npz", "pt", "pth", "safetensors"];
-/// How the names of a whole model's files begin.
+/// Those that safetfs reads, so that their tensors tell what they are.
+const READABLE: [&str; 6] = ["bin", "ckpt", "npz", "pt", "pth", "safetensors"];
+/// The stems of a whole model's files, before any variant or shard number.
 const OF_WHOLE_MODELS: &[&str] = &[
     "adapter_model",
     "consolidated",
-    "diffusion_",
-    "flax_model",
-    "ggml",
+    "diffusion_pytorch_model",
     "model",
-    "open_clip_",
-    "openvino",
+    "open_clip_model",
+    "open_clip_pytorch_model",
     "pytorch_model",
-    "tf_model",
 ];
-/// How the names of a trainer's files and folders begin.
+/// How the names of a trainer's files begin, and those of its folders.
 const OF_TRAINERS: &[&str] = &[
     "bf16_zero",
-    "checkpoint",
-    "epoch",
-    "global_step",
-    "iter_",
+    "custom_checkpoint",
+    "dl_state",
+    "extra_state",
     "mp_rank",
     "optim",
     "random_states",
     "rng_state",
+    "sampler",
     "scaler",
     "scheduler",
-    "step",
-    "train",
+    "training_args",
     "zero_",
 ];
+const TRAINERS_FOLDERS: &[&str] = &["checkpoint", "epoch", "global_step", "iter_", "optim", "step"];
 /// The folders in which publishers keep a model's other formats.
 const OF_EXPORTS: [&str; 6] = ["coreml", "gguf", "metal", "onnx", "openvino", "original"];
 
@@ -83,32 +80,55 @@ pub(crate) fn is_weights(name: &str) -> bool {
         || [".ckpt.", ".onnx.", ".data-0"].iter().any(|part| name.contains(part))
 }
 
-/// Whether a weights file is a part that a loader of `model` may need, such as a second head.
-pub(super) fn is_needed(model: &Checkpoint, at: &Location, relative: &Path) -> bool {
-    let name = name_of(relative).to_ascii_lowercase();
-    let folder = relative.parent().unwrap_or(relative);
-    let begins_with = |name: &str, starts: &[&str]| starts.iter().any(|it| name.starts_with(it));
-    let is_set_aside = relative
-        .iter()
-        .map(|part| part.to_string_lossy())
-        .any(|part| begins_with(&part, OF_TRAINERS) || OF_EXPORTS.contains(&&*part));
-    let is_index = name.contains(".index.");
-    let is_of_a_part =
-        is_index || name.rsplit_once('.').is_some_and(|(_, it)| OF_PARTS.contains(&it));
-    let layout = &model.origin.layout;
-    let is_beside_weights = layout.components.iter().any(|it| Path::new(&it.name) == folder);
-    let is_above_pipeline = layout.has_prefixes() && folder == Path::new("");
-    if is_set_aside || !is_of_a_part || is_above_pipeline {
-        return false;
+/// Decides which of the other weights in a model's folder a loader may need, such as a second head.
+pub(super) struct Sorter<'a> {
+    model: &'a Checkpoint,
+    /// Whether the shards of each folder that has been asked about are a copy of the model.
+    sets: HashMap<PathBuf, bool>,
+}
+
+impl<'a> Sorter<'a> {
+    pub fn new(model: &'a Checkpoint) -> Self {
+        Self { model, sets: HashMap::new() }
     }
-    if is_beside_weights
-        && (is_index
-            || begins_with(&name, OF_WHOLE_MODELS)
-            || ShardName::parse_any(&name).is_some())
-    {
-        return false;
+
+    pub fn is_needed(&mut self, at: &Location, relative: &Path) -> bool {
+        let name = name_of(relative).to_ascii_lowercase();
+        let folder = relative.parent().unwrap_or(relative);
+        let begins_with =
+            |name: &str, starts: &[&str]| starts.iter().any(|it| name.starts_with(it));
+        let is_set_aside = folder
+            .iter()
+            .map(|part| part.to_string_lossy())
+            .any(|part| begins_with(&part, TRAINERS_FOLDERS) || OF_EXPORTS.contains(&&*part));
+        let layout = &self.model.origin.layout;
+        if is_set_aside
+            || begins_with(&name, OF_TRAINERS)
+            || (layout.has_prefixes() && folder == Path::new(""))
+        {
+            return false;
+        }
+        let extension = name.rsplit('.').next().unwrap_or_default();
+        let is_of_a_set = name.contains(".index.") || ShardName::parse_any(&name).is_some();
+        let is_beside_weights = layout.components.iter().any(|it| Path::new(&it.name) == folder);
+        let stem = name.split(['.', '-']).next().unwrap_or_default();
+        if is_beside_weights
+            && (is_of_a_set || extension == "ckpt" || OF_WHOLE_MODELS.contains(&stem))
+        {
+            return false;
+        }
+        let is_copy =
+            |at: &Location| Checkpoint::open_at(at).is_ok_and(|it| is_copy_of(&it, self.model));
+        match extension {
+            // An export of the whole is named after it, or after its encoder or decoder.
+            "onnx" => !(name.contains("model") || name.contains("coder")),
+            "gguf" => false,
+            _ if is_of_a_set => {
+                !*self.sets.entry(folder.to_owned()).or_insert_with(|| is_copy(&at.folder()))
+            }
+            _ => READABLE.contains(&extension) && !is_copy(at),
+        }
     }
-    !Checkpoint::open_at(at).is_ok_and(|other| is_copy_of(&other, model))
 }
 
 /// Whether the two have tensors of the same sizes, for the most part. Their names may differ.

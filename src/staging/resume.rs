@@ -11,11 +11,13 @@ use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::edit::{Edit, options};
 use crate::error::{Context, Error, Kind, Result};
 use crate::format::names;
+use crate::model::head;
 use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::in_place;
 use crate::output::spool::head::{Head, lasting_versions};
 use crate::output::spool::journal::{Journal, LeftJournal};
 use crate::output::spool::leftover::{self, is_all_committed};
+use crate::output::spool::record::Base;
 use crate::output::spool::record::Record;
 use crate::output::spool::{Report, Spool, recovery, unsaved};
 use crate::output::target::Target;
@@ -121,6 +123,9 @@ impl Staging {
             if head.edits != fresh.edits {
                 return Err(other_edits(&spool, &head.edits));
             }
+            if let Some(left) = left.as_ref().filter(|_| head.version < 3) {
+                check_no_patch_over_a_tie(source, edits, &left.records)?;
+            }
             if head.settings.is_some() && head.settings != fresh.settings {
                 return Err(other_settings(&spool));
             }
@@ -216,6 +221,10 @@ fn check_can_stage(
     }
     target.format.check(source)?;
     target.check_spares_operands(source)?;
+    if source.companions.has_unused_setting && !target.is_folder() {
+        return Err(Error::usage("one file has no config to change")
+            .with_hint("give a folder as the output"));
+    }
     let refused = match target.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",
@@ -247,6 +256,31 @@ fn with_staged_dtypes(source: &Arc<Checkpoint>, records: &[Record]) -> Arc<Check
         Arc::make_mut(&mut staged).tensors[&**name] = old;
     }
     staged
+}
+
+/// Fails if a spool of version 2 has changed only a part of a tied weight that a merge now unties.
+/// The rest of that tensor was computed while it was tied.
+fn check_no_patch_over_a_tie(
+    source: &Checkpoint,
+    edits: &[Edit],
+    records: &[Record],
+) -> Result<()> {
+    let is_untied = source.names().any(|name| {
+        head::is_head(name) && source.opened().tensors.get(source.name_when_opened(name)).is_none()
+    });
+    let is_patch = |record: &Record| {
+        let Record::Put { file, .. } = record else { return false };
+        let is_tied = matches!(&file.base, Some(Base::Tensor(name)) if head::is_embedding(name));
+        is_tied && file.data.is_some() && file.base_length > 0
+    };
+    if !(is_untied
+        && edits.iter().any(|it| matches!(it, Edit::Lora(_)))
+        && records.iter().any(is_patch))
+    {
+        return Ok(());
+    }
+    Err(Error::invalid("an older safetfs staged changes to a part of a tied embedding, which --lora now computes differently")
+        .with_hint("commit them with that safetfs, or give --discard to drop them"))
 }
 
 fn settings_digest(source: &Checkpoint) -> Option<String> {

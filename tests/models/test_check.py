@@ -57,6 +57,9 @@ def fp8(llama):
         (["--rename", r"layers\.3", "layers.7"], "no layer 3"),
         (["--set-config", "num_hidden_layers=3"], "have 4 layers"),
         (["--unset-config", "num_hidden_layers"], "num_hidden_layers as 32"),
+        (["--set-config", "hidden_size=64"], "a size that no tensor has"),
+        (["--set-config", 'model_type="gpt2"'], "whose layers have other names"),
+        (["--set-config", 'transformers_weights="x.safetensors"'], "names another file"),
         (["--set-config", "vocab_size=40"], "vocab_size as 40"),
         (["--set-config", "tie_word_embeddings=true"], "but they differ"),
         (["--set-config", 'quantization_config={"quant_method": "fp8"}'], "but no tensor is"),
@@ -144,7 +147,7 @@ def test_an_unknown_architecture_is_held_to_what_its_source_shows(llama, config)
     "edits",
     [
         ["--select", "*.weight"],
-        ["--rename", "_scale_inv", "_x"],
+        ["--rename", "weight_scale_inv", "gain"],
         ["--rename", r"up_proj(\.weight)$", "up$1"],
     ],
 )
@@ -171,7 +174,10 @@ def test_a_tensor_that_the_index_lists_has_to_be_there_unless_it_is_tied(tmp):
 
     assert_loads_as(converted(listing("lm_head.weight")), model)
     assert '"model.lost"' in refused(listing("model.lost"))
-    with pytest.warns(safetfs.CheckpointWarning), pytest.raises(ValueError, match="model.lost"):
+    with (
+        pytest.warns(safetfs.CheckpointWarning),
+        pytest.raises(safetfs.SafetensorError, match="lost"),
+    ):
         safetfs.load_state_dict(folder)
     run("convert", folder, tmp / "dropped", "--drop", "model.lost")
 
@@ -182,24 +188,30 @@ def test_companions_are_neither_lost_nor_stale(llama):
     torch.save({"state": torch.ones(2)}, llama / "optimizer.pt")
     (llama / "speech_tokenizer").mkdir()
     save_file({"w": torch.ones(2)}, llama / "speech_tokenizer/model.safetensors")
+    torch.save({"w": torch.ones(2)}, llama / "model_head.pt")
+    saved(tiny(), llama / "best", max_shard_size="8kB")
     (llama / "SHA256SUMS").write_text("0  model.safetensors\n")
     out = converted(llama, "--cast", "bf16")
     weights = {str(it.relative_to(out)) for it in out.rglob("*") if it.suffix != ".json"}
     needed = {"sparse_linear.pt", "speech_tokenizer", "speech_tokenizer/model.safetensors"}
-    assert weights == {"model.safetensors", *needed}
+    assert weights == {"model.safetensors", "model_head.pt", "best", *needed}
     file = llama / "model.safetensors"
     assert "config.json would stay" in refused(file, "--cast", "bf16", out=file.name)
     (llama / "tokenizer.json").symlink_to("gone")
     assert "tokenizer.json" in refused(llama)
 
 
-def test_an_adapter_is_not_lost_split_or_applied_twice(tmp, llama):
+def test_an_adapter_is_not_lost_split_or_applied_twice(tmp, llama, mount):
     import peft
 
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     trained = peft.get_peft_model(tiny(), config)
     adapter = saved(trained, tmp / "adapter")
     assert "will not look for" in refused(adapter, "--max-shard-size=64B")
+    point = mount(llama, "--lora", adapter, "--output", tmp / "staged")
+    shutil.copy(adapter / "adapter_model.safetensors", point / "companions")
+    assert "merged already" in run("unmount", point, code=1).stderr
+    run("unmount", point, "--discard")
     shutil.copytree(adapter, llama, dirs_exist_ok=True)
     assert "has an adapter" in refused(llama, out="one.safetensors")
     assert "has an adapter" in refused(saved(tiny(), tmp / "other"), "--blend", llama)
@@ -219,8 +231,8 @@ def test_a_folder_gets_the_file_name_that_its_loader_looks_for(tmp, mount):
 def test_a_distributed_checkpoint_reads_its_renamed_tensors(tmp):
     from torch.distributed import checkpoint
 
+    writer = checkpoint.HuggingFaceStorageWriter(str(tmp / "in"))
     with pytest.warns(UserWarning, match="single process"):
-        writer = checkpoint.HuggingFaceStorageWriter(str(tmp / "in"))
         checkpoint.save({"old": torch.ones(2)}, storage_writer=writer)
     out = converted(tmp / "in", "--rename", "old", "new")
     state = {"new": torch.zeros(2)}

@@ -4,7 +4,7 @@ import pytest
 import safetfs
 import transformers
 from safetensors.torch import load_file
-from support import GPT2, build, real_model, run, write
+from support import GPT2, build, real_model, run, tiny_models, write
 from support.models import (
     assert_loads_as,
     change_config,
@@ -21,9 +21,10 @@ pytestmark = pytest.mark.slow
 def keep(model, stack, numbers):
     """The same surgery in torch."""
     stack._modules = {str(new): stack[old] for new, old in enumerate(numbers)}
-    model.config.num_hidden_layers = len(numbers)
-    if kinds := getattr(model.config, "layer_types", None):
-        model.config.layer_types = [kinds[old] for old in numbers]
+    config = model.config.get_text_config()
+    config.num_hidden_layers = len(numbers)
+    if kinds := getattr(config, "layer_types", None):
+        config.layer_types = [kinds[old] for old in numbers]
     return model
 
 
@@ -50,8 +51,8 @@ def test_a_published_config_gets_the_list_that_it_only_implied(tmp, kind):
 
 
 def test_a_list_that_cannot_be_told_is_asked_for(tmp):
-    source = saved(tiny("Gemma3ForCausalLM", head_dim=8), tmp / "model")
-    change_config(source, without=["layer_types"], sliding_window_pattern=3)
+    source = saved(tiny("Qwen3ForCausalLM", head_dim=8), tmp / "model")
+    change_config(source, without=["layer_types"], use_sliding_window=True)
     assert "the config lacks" in refused(source, "--layers", "1-3")
 
 
@@ -116,3 +117,44 @@ def test_whispers_alignment_heads_follow(tmp):
     change_config(source, name="generation_config.json", alignment_heads=[[1, 0], [3, 1]])
     out = converted(source, "--layers", "0,3", "--only", "*.decoder.*")
     assert config_of(out, "generation_config.json")["alignment_heads"] == [[1, 1]]
+
+
+def test_a_flat_config_of_a_multimodal_model_stays_flat(tmp):
+    model = tiny_models.build(
+        next(it for it in tiny_models.NAMES if it.startswith("Qwen2") and "VL" in it)
+    )
+    source = saved(model, tmp / "model")
+    text = config_of(source)["text_config"]
+    change_config(source, ["text_config"], **{k: v for k, v in text.items() if k != "model_type"})
+    run("check", source)
+    assert "at the top" in refused(source, "--set-config", "text_config.rms_norm_eps=0.1")
+    out = converted(source, "--layers", "0,2", "--only", "model.layers.*")
+    assert "text_config" not in config_of(out)
+    assert_loads_as(out, keep(model, model.model.language_model.layers, [0, 2]))
+
+
+def test_a_list_for_something_else_is_left_alone(tmp):
+    sizes = {"conv_dim": [4] * 7, "num_conv_pos_embedding_groups": 2, "num_hidden_layers": 7}
+    source = saved(tiny("Wav2Vec2Model", **sizes), tmp / "model")
+    out = converted(source, "--layers", "0-3", "--only", "encoder.layers.*")
+    assert transformers.AutoConfig.from_pretrained(out).conv_dim == [4] * 7
+
+
+def test_a_threshold_that_has_no_effect_is_no_obstacle(tmp):
+    model = tiny("Qwen2ForCausalLM", max_window_layers=2)
+    source = change_config(saved(model, tmp / "model"), without=["layer_types"])
+    assert_loads_as(converted(source, "--layers", "3,0"), keep(model, model.model.layers, [3, 0]))
+
+
+def test_moved_layers_are_not_blended_with_those_that_had_their_numbers(tmp):
+    source, other = saved(tiny(), tmp / "model"), saved(tiny(seed=1), tmp / "other")
+    assert "that the source lacks" in refused(source, "--layers", "0,3", "--blend", other)
+    converted(source, "--layers", "0-1", "--blend", other)
+
+
+def test_other_copies_are_not_left_under_a_new_config(tmp):
+    source = saved(tiny(), tmp / "model")
+    saved(tiny().half(), source, variant="fp16")
+    saved(tiny(), source)
+    assert "model.fp16.safetensors" in refused(source, "--layers", "0-1", out="model")
+    run("check", converted(source, "--variant", "fp16", "--layers", "0-1"))

@@ -164,3 +164,63 @@ def test_diff_edits_its_first_side_and_sees_through_a_tie(tmp):
     save_file(state | {"lm_head.weight": torch.ones(32, 16)}, both / "model.safetensors")
     assert [it["name"] for it in diff(source, both)["changed"]] == ["lm_head.weight"]
     assert config_of(both)["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_like_finds_a_head_beside_the_prefix(tmp, is_tied):
+    trained = tiny(seed=1)
+    state = trained.model.state_dict(prefix="backbone.") | trained.lm_head.state_dict(
+        prefix="lm_head."
+    )
+    base = saved(tiny(tie_word_embeddings=is_tied), tmp / "base")
+    assert_loads_as(converted(ckpt(tmp, state), "--like", base), trained)
+
+
+@pytest.mark.parametrize("root", ["trainable_params", "state_dict.model", "state_dict.net"])
+def test_a_checkpoint_of_only_the_trained_tensors(tmp, base, root):
+    model = tiny()
+    model.model.layers[2] = tiny(seed=1).model.layers[2]
+    moments = {f"optimizer_states.{number}.exp_avg": torch.ones(2) for number in range(99)}
+    state = model.model.layers[2].state_dict(prefix=f"{root}.model.layers.2.")
+    torch.save(state | moments, tmp / "last.ckpt")
+    assert_loads_as(converted(tmp / "last.ckpt", "--take", base, "--like", base), model)
+
+
+def test_like_keeps_the_weights_that_were_trained_beside_the_model(tmp, base):
+    tuned = saved(tiny(seed=1), tmp / "tuned")
+    torch.save({"w": torch.zeros(1)}, base / "sparse_linear.pt")
+    assert "sparse_linear.pt" in refused(tuned, "--like", base)
+    torch.save({"w": torch.ones(1)}, tuned / "sparse_linear.pt")
+    assert torch.load(converted(tuned, "--like", base) / "sparse_linear.pt")["w"] == 1
+
+
+def test_take_puts_back_a_head_that_a_loader_would_tie_unasked(tmp):
+    config = transformers.T5Config(
+        d_model=16, d_kv=8, d_ff=24, num_layers=1, vocab_size=32, tie_word_embeddings=False
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(32, 16))
+    flan = saved(model, tmp / "flan")
+    run("convert", flan, tmp / "lost", "--drop", "lm_head.weight")
+    assert "lacks" in refused(tmp / "lost", "--like", flan)
+    assert_loads_as(converted(tmp / "lost", "--take", flan), model)
+
+
+def test_take_knows_a_quantized_weight_by_its_module(tmp):
+    codes = {"qweight": torch.ones(1, 8).int(), "scales": torch.ones(1, 8)}
+    save_file({f"h.0.up.{name}": it for name, it in codes.items()}, tmp / "gptq.safetensors")
+    save_file({"h.0.up.weight": torch.ones(8, 8), "lost": torch.ones(1)}, tmp / "plain.safetensors")
+    taken = safetfs.Checkpoint(tmp / "gptq.safetensors").take(tmp / "plain.safetensors")
+    assert set(taken) == {"h.0.up.qweight", "h.0.up.scales", "lost"}
+
+
+def test_classifiers_with_other_labels_are_not_mixed(tmp):
+    one, other = (
+        saved(
+            tiny("LlamaForSequenceClassification", id2label=dict(enumerate(labels))), tmp / labels
+        )
+        for labels in ("ab", "ba")
+    )
+    assert "other labels" in refused(one, "--blend", other)
+    assert "other labels" in refused(one, "--take", other, "--only", "score.*")
+    converted(one, "--blend", other, "--except", "score.*")

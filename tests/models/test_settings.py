@@ -60,7 +60,9 @@ def test_the_config_changes_only_where_it_is_told_to(tmp):
     assert (converted(source, *edits) / "config.json").read_text() == expected
     assert 'did you mean "gone"' in refused(source, "--unset-config", "gonee")
     assert "is not an object" in refused(source, "--set-config", "a.b=1")
-    assert "no config to change" in refused(source, "--set-config", "a=2", out="o.safetensors")
+    assert "no config to change" in refused(
+        source, "--set-config=a=2", "--rename", "w", "v", out="o.safetensors"
+    )
     for value, hint in ("gelu", """'"gelu"'"""), ("True", "write true"), ("{a: 1}", "quotes"):
         assert hint in run("info", source, "--set-config", f"a={value}", code=2).stderr
 

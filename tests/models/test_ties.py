@@ -52,8 +52,9 @@ def test_so_does_a_tie_in_the_metadata(tmp):
     model.b.weight = model.c.weight = model.a.weight
     save_model(model, tmp / "m.safetensors")
     out = converted(tmp / "m.safetensors", "--drop", "a.weight") / "m.safetensors"
-    assert torch.equal(load_file(out)["b.weight"], model.a.weight)
-    assert metadata_of(out) == {"c.weight": "b.weight"}
+    [(alias, stored)] = metadata_of(out).items()
+    assert {alias, stored} == {"b.weight", "c.weight"}
+    assert torch.equal(load_file(out)[stored], model.a.weight)
 
 
 def test_a_commit_leaves_no_tie_to_nothing(tmp, mount):

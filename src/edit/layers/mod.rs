@@ -19,7 +19,7 @@ use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::weights_name::ADAPTER_STEM;
-use crate::model::{Layers, Model, Part, Ties};
+use crate::model::{Layers, Model, Part, TEXT_CONFIG, Ties};
 use crate::text::{NameList, counted, quoted};
 
 /// How a stack changes.
@@ -102,6 +102,12 @@ pub(super) fn apply(
             updates.push((key.clone(), other.members.len().into()));
         }
     }
+    // Some configs repeat their language model's keys at the top.
+    let repeated = updates.iter().filter_map(|(path, value)| {
+        let key = path.strip_prefix(TEXT_CONFIG)?;
+        (part.setting(key)? == part.setting(path)?).then(|| (key.to_owned(), value.clone()))
+    });
+    updates.extend(repeated.collect::<Vec<_>>());
     let mut edited = renumbered(base, &moves, findings)?;
     config::change(&mut edited, part.component, |config| {
         for (path, value) in &updates {

@@ -36,10 +36,13 @@ pub(super) fn updates(moves: &Moves<'_>) -> Result<Updates> {
             continue;
         }
         let is_for_each = value.as_array().is_some_and(|it| it.len() as u64 == moves.count);
-        if is_for_each && (key.contains("layer") || moves.count > 4) {
+        let is_of_others = ["conv_", "tdnn_", "token"].iter().any(|word| key.contains(word));
+        if is_for_each && key.contains("layer") {
             check_one_stack(moves, &path)?;
             updates.push((path.clone(), permuted(moves, &path, value)?));
-        } else if stack.facts.is_none() && is_set(value) && is_suspect(moves, key) {
+        } else if (is_for_each && moves.count > 4 && !is_of_others)
+            || (stack.facts.is_none() && is_set(value) && is_suspect(moves, key))
+        {
             return Err(cannot_follow(&path));
         }
     }
@@ -105,7 +108,7 @@ fn by_rules(moves: &Moves<'_>, facts: &StackFacts) -> Result<Updates> {
     let mut are_lists_explicit = true;
     for (key, facts_of_key) in facts.rules.iter().filter(|(_, it)| it.is_derived) {
         let derived = || derive(moves, facts_of_key.derived.as_ref()?);
-        match given(key).cloned().or_else(derived) {
+        match given(key).filter(|it| is_set(it)).cloned().or_else(derived) {
             Some(list) => updates.push((path(key), permuted(moves, &path(key), &list)?)),
             None if follows_from_other_keys(moves, facts, facts_of_key) => {
                 are_lists_explicit = false;
@@ -121,11 +124,14 @@ fn by_rules(moves: &Moves<'_>, facts: &StackFacts) -> Result<Updates> {
             }
         }
     }
+    // A key that only makes lists has no effect once those are in the file.
+    let mut of_numbers = facts.rules.iter().filter(|(_, it)| it.rule == Rule::Numbers);
+    let has_lists =
+        of_numbers.clone().next().is_some() || facts.rules.values().any(|it| it.is_derived);
+    let are_all_given = has_lists && of_numbers.all(|(key, _)| given(key).is_some());
     let feeds_a_list = |key: &String| {
-        facts.rules.iter().any(|(list, it)| match it.rule {
-            Rule::Numbers => given(list).is_some(),
-            _ => it.is_derived && it.derived.as_ref().is_none_or(|it| it.given.contains_key(key)),
-        })
+        let mut lists = facts.rules.values().flat_map(|it| &it.derived);
+        are_all_given || lists.any(|list| list.given.contains_key(key))
     };
     for (key, facts_of_key) in facts.rules.iter().filter(|(_, it)| !it.is_derived) {
         let value = given(key).unwrap_or(&facts_of_key.default);
@@ -146,7 +152,11 @@ fn departures<'a>(moves: &'a Moves<'_>, list: &'a DerivedList) -> impl Iterator<
         |key: &str| value_at(&moves.part.config, &format!("{}{key}", moves.layers.stack.config));
     list.given
         .iter()
-        .filter(move |(key, usual)| value(key).is_some_and(|it| !usual.contains(it)))
+        .filter(move |(key, usual)| {
+            value(key).is_some_and(|it| {
+                !usual.contains(it) && it.as_array().is_none_or(|it| !it.is_empty())
+            })
+        })
         .map(|(key, _)| key)
 }
 

@@ -17,13 +17,13 @@ pub(crate) trait Format: Sync {
     /// Fails if it cannot hold all of the checkpoint.
     fn check(&self, checkpoint: &Checkpoint) -> Result<()>;
 
-    /// Why a loader would not find the weights in such files. `replaced` is a file of the source
-    /// that the output replaces alone.
+    /// Why a loader would not find the weights in such files. `in_place` is the output, if it
+    /// replaces the source.
     fn unloadable(
         &self,
         checkpoint: &Checkpoint,
         max_shard_size: Option<u64>,
-        replaced: Option<&Path>,
+        in_place: Option<&Path>,
     ) -> Option<Error>;
 
     /// The checkpoint as one file.

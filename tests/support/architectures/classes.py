@@ -55,7 +55,8 @@ def parts_of(model: Any) -> dict[str, tuple[Any, str]]:
             continue
         keys = [key for key, it in inner.items() if type(it) is type(module.config)]
         keys = [key for key in keys if len(keys) == 1 or key.removesuffix("_config") in name]
-        if _is_under(name, found) or not _can_stand_alone(type(module)):
+        kind: Any = type(module)
+        if _is_under(name, found) or not _can_stand_alone(kind):
             continue
         if name == model.base_model_prefix and type(module.config) is type(model.config):
             found[name] = module, ""
@@ -76,7 +77,7 @@ def _own_models(model: Any) -> dict[str, Any]:
 
 
 def _ties(model: Any) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for name, module in _own_models(model).items():
         before = getattr(module.config, "tie_word_embeddings", False)
         module.config.tie_word_embeddings = True

@@ -120,14 +120,14 @@ def _is_for(key: str, count_key: str, config: Any) -> bool:
 def suspect_keys(config: Any) -> list[str]:
     keys = {*configs.fields_of(type(config)), *configs.undeclared_keys(type(config))}
     keys -= {it for key in configs.count_keys(config) for it in configs.spellings(config, key)}
-    is_suspect = lambda key: SUSPECT.search(key) and not HARMLESS.search(key)  # noqa: E731
-    return sorted(key for key in keys if key in RULE_OF or is_suspect(key))
+    suspects = {key for key in keys if SUSPECT.search(key) and not HARMLESS.search(key)}
+    return sorted(suspects | (keys & set(RULE_OF)))
 
 
 def rules(model: Any, pair: list[Any], count_key: str) -> dict[str, Any]:
     """The keys that concern a stack. `pair` is its config with two different counts."""
     config = pair[0]
-    kind = type(config)
+    kind: Any = type(config)
     source = inspect.getsource(inspect.getmodule(type(model)))  # type: ignore[arg-type]
     fields = configs.fields_of(kind)
 

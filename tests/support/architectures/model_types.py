@@ -13,7 +13,9 @@ TIE = "tie_word_embeddings"
 
 
 def _class_in(mapping: str, model_type: str) -> str | None:
-    found = getattr(modeling_auto, f"MODEL_{mapping}MAPPING_NAMES").get(model_type)
+    found: str | tuple[str, ...] | None = getattr(
+        modeling_auto, f"MODEL_{mapping}MAPPING_NAMES"
+    ).get(model_type)
     return found[0] if isinstance(found, tuple) else found
 
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Component};
+use crate::checkpoint::{CONFIG, Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::model::Part;
@@ -54,7 +54,11 @@ fn better_stem(
 
 /// The error for sharding a file that loaders expect whole. They look for an index only under the
 /// usual stems.
-pub(super) fn unwanted_shards(checkpoint: &Checkpoint, limit: u64) -> Option<Error> {
+pub(super) fn unwanted_shards(
+    checkpoint: &Checkpoint,
+    limit: u64,
+    is_in_place: bool,
+) -> Option<Error> {
     let [component] = &checkpoint.origin.layout.components[..] else { return None };
     let naming = component.naming();
     let is_configured = || {
@@ -64,7 +68,17 @@ pub(super) fn unwanted_shards(checkpoint: &Checkpoint, limit: u64) -> Option<Err
     };
     let is_split =
         !component.is_sharded() && checkpoint.tensors.len() > 1 && checkpoint.nbytes() > limit;
-    (is_split && (naming.stem == ADAPTER_STEM || is_configured())).then(|| {
+    let has_own_loader = || {
+        let has_config = checkpoint
+            .companions
+            .entries
+            .iter()
+            .any(|it| it.relative.to_string_lossy().ends_with(CONFIG));
+        let keeps_name =
+            is_in_place || matches!(better_stem(checkpoint, component, true), Ok(None));
+        has_config && keeps_name && !MODEL_STEMS.contains(&&*naming.stem)
+    };
+    (is_split && (naming.stem == ADAPTER_STEM || is_configured() || has_own_loader())).then(|| {
         let [file, index] = [naming.file(), naming.index()];
         Error::invalid(format!("a loader that opens {file} will not look for {index}"))
             .with_hint("leave out --max-shard-size to keep one file")

@@ -16,6 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::layout;
 use crate::format::shard_index::extension_of;
+use crate::storage::Location;
 use crate::tensor::content::ContentRef;
 
 pub(super) struct Safetensors;
@@ -34,11 +35,17 @@ impl Format for Safetensors {
         &self,
         checkpoint: &Checkpoint,
         max_shard_size: Option<u64>,
-        replaced: Option<&Path>,
+        in_place: Option<&Path>,
     ) -> Option<Error> {
-        let shards =
-            max_shard_size.and_then(|limit| file_names::unwanted_shards(checkpoint, limit));
-        shards.or_else(|| stale_index::problem(replaced?, checkpoint))
+        match max_shard_size {
+            Some(limit) => file_names::unwanted_shards(checkpoint, limit, in_place.is_some()),
+            None => stale_index::problem(
+                in_place.filter(|_| {
+                    checkpoint.origin.folder.as_ref().and_then(Location::local_path) != in_place
+                })?,
+                checkpoint,
+            ),
+        }
     }
 
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef> {

@@ -106,7 +106,8 @@ fn left_behind(checkpoint: &Checkpoint) -> Option<NameList> {
     let names: NameList = other_weights.iter().filter(shares_config).collect();
     let opened = checkpoint.opened();
     let is_as_it_was = |(name, new): (&str, &Tensor)| {
-        opened.tensors.get(name).is_some_and(|old| old.shape() == new.shape())
+        checkpoint.name_when_opened(name) == name
+            && opened.tensors.get(name).is_some_and(|old| old.shape() == new.shape())
     };
     let fits = || {
         opened.tensors.len() == checkpoint.tensors.len() && checkpoint.tensors().all(is_as_it_was)

@@ -50,7 +50,7 @@ pub(super) fn apply(
         if operand.weight != Some(0.0) {
             operand.checkpoint.check_no_adapter_beside(&operand.name)?;
             let other = others.push_mut(Paired::of(&model, theirs, operand)?);
-            other.check_labels(&model, theirs)?;
+            other.check_labels(&model, theirs, |_| true)?;
             other.compare(base, theirs, findings)?;
         }
     }
@@ -134,7 +134,7 @@ impl<'a> Paired<'a> {
         if !missing.is_empty() {
             mistake(
                 format!("{source} lacks tensors to blend: {missing}"),
-                "rename them to match, or leave them out of the blend with --except",
+                "leave them out of the blend with --except, or rename them to match",
             );
         }
         if let Some((name, ours, theirs)) = example {

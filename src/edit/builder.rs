@@ -289,7 +289,7 @@ mod tests {
         assert!((0..5).map(|n| built.home_of(n)).eq([Some(0), Some(0), Some(1), Some(3), None]));
         assert_eq!([built.predecessor_of(0), built.predecessor_of(1)], [Some(0), None]);
         assert!(built.metadata().eq([("head", "kv")]));
-        assert!(findings.into_result().unwrap()[0].contains("twin"));
+        assert!(findings.into_result().unwrap().is_empty());
     }
 
     #[test]

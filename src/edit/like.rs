@@ -206,14 +206,15 @@ fn left_over(
         "{} has no place for some tensors of the source: {inside}",
         operand.name
     ))
-    .with_hint("give a model of the class that was trained, or --drop them first"))
+    .with_hint("give a model of the class that was trained; --drop them first if they are not wanted, or the others if they are"))
 }
 
 /// Whether a tensor has, after some prefix, the name and the shape of one of the model's.
 fn is_second_copy(base: &Checkpoint, name: &str, model: &Model<'_>) -> bool {
     let endings = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
     let mut found = endings.filter_map(|ending| model.checkpoint.tensors.get(ending));
-    base.tensors.get(name).is_some_and(|own| found.any(|other| other.shape() == own.shape()))
+    !name.contains("optim")
+        && base.tensors.get(name).is_some_and(|own| found.any(|other| other.shape() == own.shape()))
 }
 
 /// Whether a name that stands beside the model's own is of a trainer's state. Any other may be a

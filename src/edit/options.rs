@@ -260,7 +260,8 @@ mod tests {
     fn every_option_comes_back_from_json_and_from_words() {
         let line = r"--select a* --select b --drop c --rename (x) \1y --cast bf16 --only d --except e
             --dequantize f32 --lora f --weight 0.30000000000000004 --only g --blend h --weight -1
-            --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n";
+            --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n
+            --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u";
         let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
         assert!(OPTIONS.iter().all(|option| words.contains(&format!("--{}", option.1))));
         let json = serde_json::to_string(&parse_words(&words).unwrap()).unwrap();

@@ -56,23 +56,36 @@ impl<'a> Paired<'a> {
         are_equal(self.partner(first)?, self.partner(second)?)
     }
 
-    /// Fails if it would mix two classifiers whose rows stand for other labels.
-    pub fn check_labels(&self, ours: &Model<'_>, theirs: &Model<'_>) -> Result<()> {
+    /// Fails if their classifier stands for other labels than ours, and the edit `uses` it. That is
+    /// given the name that the classifier has among ours.
+    pub fn check_labels(
+        &self,
+        ours: &Model<'_>,
+        theirs: &Model<'_>,
+        uses: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let ([ours], [theirs]) = (&ours.parts[..], &theirs.parts[..]) else { return Ok(()) };
         let labels =
             [ours, theirs].map(|part| part.setting("id2label").filter(|it| it["0"] != "LABEL_0"));
         let [Some(own), Some(other)] = labels else { return Ok(()) };
+        let architecture = &theirs.architecture;
         let sizes =
-            ours.architecture.sizes.iter().filter(|it| it.what == Counted::Labels && own != other);
-        for (name, _) in ours.tensors() {
-            if sizes.clone().any(|it| it.axes.contains_key(&ours.architecture.key(name)))
-                && self.partner(name)?.is_some()
-            {
-                return Err(Error::invalid(format!("{} has other labels, or another order of them, for {}", self.operand.name, quoted(name)))
-                    .with_hint("leave the classifier out with --except, or first give its id2label with --set-config"));
-            }
-        }
-        Ok(())
+            architecture.sizes.iter().filter(|it| it.what == Counted::Labels && own != other);
+        let is_classifier =
+            |name: &&str| sizes.clone().any(|it| it.axes.contains_key(&architecture.key(name)));
+        let mut names =
+            theirs.checkpoint.names().filter(is_classifier).map(|it| self.pairing.our_name_for(it));
+        let Some(name) = names.find(|name| self.operand.filter.includes(name) && uses(name)) else {
+            return Ok(());
+        };
+        Err(Error::invalid(format!(
+            "{} has other labels, or another order of them, for {}",
+            self.operand.name,
+            quoted(&name)
+        ))
+        .with_hint(
+            "leave the classifier out with --except, or first give its id2label with --set-config",
+        ))
     }
 
     /// The names that only they have.

@@ -38,9 +38,7 @@ pub(super) fn apply(
     added.retain(|(old, new)| {
         filter.includes_any(&[old, new]) && (replaces || !is_generated(other, old))
     });
-    if replaces {
-        paired.check_labels(&model, &theirs)?;
-    }
+    paired.check_labels(&model, &theirs, |name| replaces || !base.tensors.contains_key(name))?;
     check_not_to_be_quantized(&model, other, &added)?;
     let are_alike =
         |first: &str, second: &str| Ok(!replaces || paired.treats_alike(first, second)?);

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use super::roots::{self, ambiguous};
 use super::side::{Meaning, Side};
-use super::{Model, Ties};
+use super::{Model, Ties, head};
 use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
 use crate::tensor::{Tensor, content};
@@ -68,7 +68,12 @@ impl<'a> Pairing<'a> {
         let ties = &self.ours.ties;
         let has_config =
             self.theirs.model.parts.iter().any(|part| part.architecture.class.is_some());
-        for other in ties.names_with(name).filter(|_| !has_config) {
+        // Only a whole model shows by lacking its embedding that its head stands for that.
+        let [own, other] =
+            [&self.ours, &self.theirs].map(|side| side.model.checkpoint.tensors.len());
+        let may_stand_in =
+            |other_name: &&str| !has_config && (other > own / 2 || !head::is_head(other_name));
+        for other in ties.names_with(name).filter(may_stand_in) {
             if let Some(found) = self.direct_partner(other)?
                 && ties.are_tied(name, other)?
             {
@@ -196,9 +201,12 @@ impl<'a> Pairing<'a> {
         } else {
             key
         };
-        let is_in_base = meaning.has_base_prefix || !other.has_base_prefix;
-        let is_as_theirs = own.is_stored_form && own.has_base_prefix == other.has_base_prefix;
-        let base = if own.has_base_prefix && is_in_base { &*architecture.prefix } else { "" };
+        // A base model's own file has no prefix. Nor has a file of heads, but that shares nothing.
+        let is_base_model =
+            other.in_base.is_empty() && other.names.keys().any(|key| own.in_base.contains(key));
+        let is_in_base = meaning.has_base_prefix || is_base_model;
+        let is_as_theirs = own.is_stored_form && own.in_base.is_empty() == other.in_base.is_empty();
+        let base = if !own.in_base.is_empty() && is_in_base { &*architecture.prefix } else { "" };
         let adapted = format!("{}{component}{base}{rest}", ours.root);
         let means_the_same = ours.meaning(&adapted).is_some_and(|it| it.key == meaning.key);
         if means_the_same && !is_as_theirs { adapted } else { plain }

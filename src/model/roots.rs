@@ -21,6 +21,8 @@ const WRAPPERS: [&str; 8] = [
     "transformer",
     "_forward_module",
 ];
+/// Words for the modules that have layers like a model's own, and are something else.
+const OTHER_MODULES: [&str; 7] = ["audio", "coder", "draft", "mtp", "tower", "vision", "visual"];
 const MOST_PARTS: usize = 6;
 const MOST_ROOTS: usize = 24;
 
@@ -74,16 +76,22 @@ fn size(side: &Side<'_>) -> usize {
 }
 
 /// How many pairs are too few under a root that may mean something. They have to be most of the
-/// other side, which has `other_size` tensors, or all that is under the root, as in a checkpoint of
-/// only the tensors that were trained.
+/// other side, which has `other_size` tensors. Or they are all that the module has, as in a
+/// checkpoint of only the tensors that were trained.
 fn too_few(side: &Side<'_>, other_size: usize) -> usize {
-    let is_of_prediction = side.root.ends_with("mtp.");
-    let all = if is_of_prediction { usize::MAX } else { size(side).max(2) - 1 };
-    all.min(other_size / 2)
+    let wrappers = side.root.split_inclusive('.').take_while(|part| is_wrapper(part)).count();
+    let module: String = side.root.split_inclusive('.').take(wrappers + 1).collect();
+    let mut in_module = side.model.checkpoint.names().filter(|name| name.starts_with(&module));
+    let is_all = in_module.all(|name| name.starts_with(side.root));
+    if is_all && !OTHER_MODULES.iter().any(|word| side.root.contains(word)) {
+        (size(side).max(2) - 1).min(other_size / 2)
+    } else {
+        other_size / 2
+    }
 }
 
 /// The two sides, each under the root that pairs the most tensors. Fails if another root gives a
-/// second candidate for most of them.
+/// second candidate for any of them.
 pub(super) fn choose<'a>(ours: Side<'a>, theirs: Side<'a>) -> Result<[Side<'a>; 2]> {
     let has_all_of = |one: &Side<'_>, other: &Side<'_>| {
         other.model.checkpoint.names().all(|name| one.ties.resolve(name).is_some())
@@ -121,9 +129,7 @@ pub(super) fn choose<'a>(ours: Side<'a>, theirs: Side<'a>) -> Result<[Side<'a>; 
         return Ok([ours, theirs]);
     };
     let roots = |[one, other]: [usize; 2]| (our_readings[one].root, their_readings[other].root);
-    let rivals = candidates
-        .iter()
-        .filter(|(_, at, pairs)| roots(*at) != roots(*places) && pairs.len() > best.len() / 2);
+    let rivals = candidates.iter().filter(|(_, at, _)| roots(*at) != roots(*places));
     for (_, _, rival) in rivals.filter(|_| *root_length > 0) {
         check_agree(best, rival, &theirs)?;
         let flipped = |pairs: &[(_, _)]| pairs.iter().map(|&(a, b)| (b, a)).collect::<Vec<_>>();

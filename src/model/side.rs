@@ -1,7 +1,7 @@
 //! One checkpoint's names as a pairing reads them.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use super::names::without_wrappers;
@@ -37,7 +37,8 @@ pub(super) struct Index {
     pub pieces: HashMap<String, Vec<(Piece, String)>>,
     /// Whether any name is one that a loader changes.
     pub is_stored_form: bool,
-    pub has_base_prefix: bool,
+    /// The keys whose names have the prefix of the base model.
+    pub in_base: HashSet<String>,
 }
 
 impl<'a> Side<'a> {
@@ -91,7 +92,7 @@ impl<'a> Side<'a> {
             for name in self.model.checkpoint.names() {
                 let Some(meaning) = self.meaning(name) else { continue };
                 index.is_stored_form |= meaning.is_renamed;
-                index.has_base_prefix |= meaning.has_base_prefix;
+                index.in_base.extend(meaning.has_base_prefix.then(|| meaning.key.clone()));
                 if let Some(piece) = meaning.piece {
                     index.pieces.entry(piece.whole.clone()).or_default().push((piece, name.into()));
                 }

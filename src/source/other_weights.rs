@@ -38,7 +38,7 @@ const WEIGHTS: &[&str] = &[
 
 /// Those that safetfs reads, so that their tensors tell what they are.
 const READABLE: [&str; 6] = ["bin", "ckpt", "npz", "pt", "pth", "safetensors"];
-/// The stems of a whole model's files, before any variant or shard number.
+/// The stems of a whole model's files, before any variant.
 const OF_WHOLE_MODELS: &[&str] = &[
     "adapter_model",
     "consolidated",
@@ -51,6 +51,7 @@ const OF_WHOLE_MODELS: &[&str] = &[
 /// How the names of a trainer's files begin, and those of its folders.
 const OF_TRAINERS: &[&str] = &[
     "bf16_zero",
+    "checkpoint-",
     "custom_checkpoint",
     "dl_state",
     "extra_state",
@@ -58,9 +59,11 @@ const OF_TRAINERS: &[&str] = &[
     "optim",
     "random_states",
     "rng_state",
-    "sampler",
+    "sampler.",
     "scaler",
     "scheduler",
+    "train_state",
+    "trainer_state",
     "training_args",
     "zero_",
 ];
@@ -111,7 +114,7 @@ impl<'a> Sorter<'a> {
         let extension = name.rsplit('.').next().unwrap_or_default();
         let is_of_a_set = name.contains(".index.") || ShardName::parse_any(&name).is_some();
         let is_beside_weights = layout.components.iter().any(|it| Path::new(&it.name) == folder);
-        let stem = name.split(['.', '-']).next().unwrap_or_default();
+        let stem = name.split('.').next().unwrap_or_default();
         if is_beside_weights
             && (is_of_a_set || extension == "ckpt" || OF_WHOLE_MODELS.contains(&stem))
         {

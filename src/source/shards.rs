@@ -1,13 +1,12 @@
 //! Several files as one namespace.
 
-use crate::checkpoint::Unsupported;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 use std::sync::Arc;
 
 use super::rank_files::{self, SavedOffsets};
 use super::{gguf_set, merged_metadata};
-use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn};
+use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn, Unsupported};
 use crate::container;
 use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::{self, ShardIndex};
@@ -15,6 +14,10 @@ use crate::format::sniff;
 use crate::storage::{BlobRef, Location, map_overlapping};
 use crate::tensor::{Tensor, content};
 use crate::text::{NameList, counted, quoted};
+
+/// How many of the tensors that an index lists in vain are kept by name. One is enough to refuse
+/// a write, and an index can list ten million.
+const MOST_ABSENT: usize = 100_000;
 
 /// Fails if `count` of `owner`'s `total` shards are missing. The error lists the first few
 /// `missing`.
@@ -144,7 +147,10 @@ impl Listing {
             |name: &str| merged.tensors.contains_key(name) || merged.unsupported.contains_key(name);
         for (name, _) in index.tensors.iter().filter(|(name, _)| !has(name)) {
             absent.note(name, index.shard_of(name).as_slice());
-            unsupported.insert(name.to_owned(), "listed by the index and in no shard".to_owned());
+            if unsupported.len() < MOST_ABSENT {
+                let reason = "listed by the index and in no shard";
+                unsupported.insert(name.to_owned(), reason.to_owned());
+            }
         }
         merged.unsupported = unsupported.into();
         let conforms =

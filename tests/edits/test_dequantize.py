@@ -432,12 +432,11 @@ def test_weights_are_not_left_beside_a_config_that_calls_them_quantized(tmp):
     assert file.read_bytes() == before
     shutil.copy(file, folder / "model.int4.safetensors")
     variant = ["--variant=int4", *edit]
-    for out in (folder, tmp / "out"):
-        assert "other variants share it" in run("convert", folder, out, *variant, code=1).stderr
-    run("mount", folder, tmp / "mnt", "--output", tmp / "out", *variant)
-    assert os.listdir(tmp / "mnt/model") == ["problems.txt"]
-    assert "other variants share it" in run("commit", tmp / "mnt", code=1).stderr
-    run("unmount", tmp / "mnt", "--discard")
+    shared = "would not describe the other weights beside it"
+    assert shared in run("convert", folder, folder, *variant, code=1).stderr
+    run("convert", folder, tmp / "out", *variant)
+    assert "quantization_config" not in (tmp / "out/config.json").read_text()
+    assert [it.name for it in (tmp / "out").glob("*.safetensors")] == ["model.int4.safetensors"]
     assert not (tmp / "out").exists()
     (folder / "model.int4.safetensors").unlink()
     run("convert", folder, folder, *edit)

@@ -157,4 +157,7 @@ def test_other_copies_are_not_left_under_a_new_config(tmp):
     saved(tiny().half(), source, variant="fp16")
     saved(tiny(), source)
     assert "model.fp16.safetensors" in refused(source, "--layers", "0-1", out="model")
+    mixed = saved(tiny("Gemma2ForCausalLM", head_dim=8), tmp / "mixed")
+    (mixed / "pytorch_model.bin").touch()
+    assert "pytorch_model.bin" in refused(mixed, "--layers", "0,2,1,3", out="mixed")
     run("check", converted(source, "--variant", "fp16", "--layers", "0-1"))

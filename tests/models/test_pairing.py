@@ -223,4 +223,31 @@ def test_classifiers_with_other_labels_are_not_mixed(tmp):
     )
     assert "other labels" in refused(one, "--blend", other)
     assert "other labels" in refused(one, "--take", other, "--only", "score.*")
+    assert "other labels" in refused(one, "--drop", "score.*", "--take", other)
     converted(one, "--blend", other, "--except", "score.*")
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_take_from_a_file_of_heads_alone(tmp, is_tied):
+    model = tiny(tie_word_embeddings=is_tied)
+    source = saved(model, tmp / "model")
+    heads = {"lm_head.weight": torch.randn(32, 16), "mtp.fc.weight": torch.ones(1)}
+    save_file(heads, tmp / "heads.safetensors")
+    edited = safetfs.Checkpoint(source) if is_tied else safetfs.Checkpoint(source).drop("lm_head.*")
+    found = edited.take(tmp / "heads.safetensors", only=list(heads)).load()
+    torch.testing.assert_close(dict(found), model.state_dict() | heads)
+
+
+def test_a_full_copy_does_not_win_over_the_few_tensors_that_were_trained(tmp, base):
+    trained = tiny(seed=1).model.layers[3].state_dict(prefix="model.model.layers.3.")
+    source = ckpt(tmp, trained | tiny(seed=2).state_dict(prefix="ref_model."))
+    assert "could be" in refused(base, "--take", source, "--only", "*layers.3.*")
+
+
+@pytest.mark.parametrize("root", ["draft.model.", "mtp.model.", "other.model."])
+def test_a_module_with_layers_of_its_own_is_not_the_model(tmp, base, root):
+    tensors = tiny(seed=1).model.layers[0].state_dict(prefix=f"{root}layers.0.")
+    tensors[root.replace("model.", "fc.weight")] = torch.ones(1)
+    save_file(tensors, tmp / "module.safetensors")
+    found = safetfs.Checkpoint(base).take(tmp / "module.safetensors").load()
+    torch.testing.assert_close(dict(found), tiny().state_dict() | tensors)

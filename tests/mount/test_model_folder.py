@@ -32,7 +32,7 @@ def test_a_file_that_does_not_conform_is_repaired(tmp):
 
 def test_companions(tmp):
     kept = ["config.json", "sub/deep/vocab.txt", "tokenizer.model", *(f"n/{n}" for n in range(300))]
-    left = [".git/HEAD", "pytorch_model.bin", "pytorch_model.bin.index.json", "sub/m.onnx"]
+    left = [".git/HEAD", "pytorch_model.bin", "pytorch_model.bin.index.json", "onnx/m.onnx"]
     for name in kept + left:
         write(tmp / "in" / name, name.encode())
     write(tmp / "in/model.safetensors", build({"a": b"x"}))

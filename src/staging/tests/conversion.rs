@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::folder_in_place::{load, model, old};
 use super::simulated_disk::SimulatedDisk;
 use super::{Tensors, scratch};
+use crate::check::Allow;
 use crate::edit::{Edit, Renaming};
 use crate::error::Result;
 use crate::output::disk::{Disk, RealDisk};
@@ -17,7 +18,9 @@ use crate::storage;
 
 /// Converts in place as the command does, with an edit that would be visible if applied twice.
 pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Disk>) -> Result<()> {
-    let options = SaveOptions { max_shard_size, ..SaveOptions::default() };
+    // Renaming within one shard leaves its index stale.
+    let allow = Allow { mismatch: out.is_file(), ..Allow::default() };
+    let options = SaveOptions { max_shard_size, allow, ..SaveOptions::default() };
     let mut conversion = Conversion::new(out, &options)?;
     conversion.target.disk = disk;
     let edits = [Edit::Rename(Renaming::new("^", "x")?)];

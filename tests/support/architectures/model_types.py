@@ -55,7 +55,8 @@ def entry(kind: Any) -> dict[str, Any]:
         "class": next(filter(None, classes), base),
         "base_class": base,
         "causal_class": classes[-1],
-        "defaults": {key: fields[key] for key in keys if fields[key] is not None},
+        # A negative number picks a layer from the end, and counts nothing.
+        "defaults": {k: fields[k] for k in keys if fields[k] is not None and fields[k] >= 0},
         "inner_types": {key: it.model_type for key, it in inner.items()},
         "layer_keys": layers.suspect_keys(config) if inner else [],
         "nullable": [it.name for it in dataclasses.fields(kind) if _is_nullable(it)],

@@ -437,7 +437,6 @@ def test_weights_are_not_left_beside_a_config_that_calls_them_quantized(tmp):
     run("convert", folder, tmp / "out", *variant)
     assert "quantization_config" not in (tmp / "out/config.json").read_text()
     assert [it.name for it in (tmp / "out").glob("*.safetensors")] == ["model.int4.safetensors"]
-    assert not (tmp / "out").exists()
     (folder / "model.int4.safetensors").unlink()
     run("convert", folder, folder, *edit)
     assert "quantization_config" not in (folder / "config.json").read_text()

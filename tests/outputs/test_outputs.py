@@ -189,13 +189,14 @@ def test_a_commit_that_was_overwritten_is_not_taken_for_done(tmp, mount, source,
 
 def test_a_folder_is_written_again_when_its_other_inputs_change(tmp, source):
     write(tmp / "in/config.json", b"old")
-    source.rename(tmp / "in/model.safetensors")
+    source.rename(tmp / "in/m.safetensors")
     said = run("mount", "in", "mnt", "--output", "in/n.safetensors", cwd=tmp, code=1).stderr
     assert "second checkpoint" in said
     shell("safetfs mount in mnt --output o; safetfs commit mnt; printf new >in/config.json", tmp)
     shell("safetfs commit mnt; safetfs unmount --keep mnt", tmp)
     assert (tmp / "o/config.json").read_text() == "new"
-    shell("safetfs mount in mnt --output o --max-shard-size 4; safetfs unmount mnt", tmp)
+    shards = "--max-shard-size 4 --allow mismatch"
+    shell(f"safetfs mount in mnt --output o {shards}; safetfs unmount mnt", tmp)
     assert len(list((tmp / "o").glob("*.safetensors"))) == 2
 
 

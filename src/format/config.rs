@@ -70,7 +70,11 @@ impl Config {
                         let value = end - text[colon + 1..end].trim_start().len()..end;
                         let key = serde_json::from_str(&text[start..colon]).ok()?;
                         members.push(Member { key, whole: start..end, value });
-                    } else if !text[start..at].trim().is_empty() {
+                    } else if byte == b','
+                        || !members.is_empty()
+                        || !text[start..at].trim().is_empty()
+                    {
+                        // Only an empty object has nothing between its delimiters.
                         return None;
                     }
                     if byte == b'}' {
@@ -235,7 +239,9 @@ mod tests {
 
     #[test]
     fn what_is_no_object_is_refused() {
-        for text in ["", "[1]", "{", r#"{"a": 1 "b": 2}"#, "{a: 1}", "{1}", "{]}"] {
+        for text in
+            ["", "[1]", "{", r#"{"a": 1 "b": 2}"#, "{a: 1}", "{1}", "{]}", r#"{"a": 1,}"#, "{,}"]
+        {
             assert!(Config::parse(text.as_bytes()).is_err(), "{text}");
         }
     }

@@ -47,6 +47,8 @@ pub(super) const CASES: &[Case] = &[
     Case { edit: add_three, expected: |matrix| each_value(matrix, |it| it + 3.0), ..UNCHANGED },
     Case { edit: doubled, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
     Case { edit: quadrupled, expected: |matrix| each_value(matrix, |it| 4.0 * it), ..UNCHANGED },
+    Case { edit: taken, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
+    Case { edit: named_back, ..UNCHANGED },
     Case { edit: transposed, expected: transpose, ..UNCHANGED },
     Case {
         edit: |source| quadrupled(&transposed(source)),
@@ -125,4 +127,16 @@ fn doubled(source: &Shared) -> Shared {
 fn quadrupled(source: &Shared) -> Shared {
     let other = Operand { weight: Some(3.0), ..Operand::new("it") };
     apply(source, &Edit::Blend(vec![other]), &[Input::Checkpoint(doubled(source))])
+}
+
+/// Replaces every tensor by that of the source's double.
+fn taken(source: &Shared) -> Shared {
+    let other = Operand { filter: NameFilter::new(&["*"], &[]).unwrap(), ..Operand::new("it") };
+    apply(source, &Edit::Take(other), &[Input::Checkpoint(doubled(source))])
+}
+
+/// Gives every name a trainer's prefix, and then makes the result like the source again.
+fn named_back(source: &Shared) -> Shared {
+    let prefixed = apply(source, &Edit::Rename(Renaming::new("^", "module.").unwrap()), &[]);
+    apply(&prefixed, &Edit::Like(Operand::new("it")), &[Input::Checkpoint(source.clone())])
 }

@@ -43,6 +43,12 @@ impl StringMap {
         Some(self.pair(start).1)
     }
 
+    /// As [`Self::get`], by going through the pairs. For a single lookup, that is faster than
+    /// building the index, and takes no memory.
+    pub fn find(&self, key: &str) -> Option<&str> {
+        self.iter().find_map(|(other, value)| (other == key).then_some(value))
+    }
+
     /// Inserts a pair, and returns the key's previous value. An existing key keeps its position.
     pub fn insert(&mut self, key: impl AsRef<str>, value: impl AsRef<str>) -> Option<String> {
         let mut table = self.table.take().unwrap_or_else(|| self.new_table());

@@ -52,7 +52,7 @@ pub(super) fn of(parts: &[Checkpoint]) -> (Option<Arc<Metadata>>, Option<String>
 /// Merges the JSON objects that the parts have under `BY_TENSOR`. `None` if no part has the key, a
 /// value is not an object, or two of them conflict.
 fn joined_by_tensor(parts: &[Checkpoint]) -> Option<String> {
-    let mut values = parts.iter().filter_map(|part| part.metadata.as_ref()?.get(BY_TENSOR));
+    let mut values = parts.iter().filter_map(|part| part.metadata.as_ref()?.find(BY_TENSOR));
     let mut joined = Members::parse(values.next()?)?;
     for value in values {
         for (name, member) in &Members::parse(value)? {

@@ -38,7 +38,7 @@ impl SavedOffsets {
     /// Reads the offsets from each file's metadata. `None` unless every tensor has them.
     pub fn of(parts: &[Checkpoint]) -> Option<Self> {
         let of_part = |part: &Checkpoint| {
-            let all: HashMap<_, _> = json::parse(part.metadata.as_ref()?.get(BY_TENSOR)?).ok()?;
+            let all: HashMap<_, _> = json::parse(part.metadata.as_ref()?.find(BY_TENSOR)?).ok()?;
             part.names().all(|name| all.contains_key(name)).then_some(all)
         };
         parts.iter().map(of_part).collect::<Option<_>>().map(Self)
@@ -109,7 +109,7 @@ fn whole_of(pieces: &[Fragment]) -> Result<Tensor, Defect> {
 impl Checkpoint {
     /// The new names that the metadata's list for `torch.distributed.checkpoint` lacks.
     pub(crate) fn names_missing_from_list(&self) -> NameList {
-        let list = self.metadata.as_ref().and_then(|metadata| metadata.get(BY_TENSOR));
+        let list = self.metadata.as_ref().and_then(|metadata| metadata.find(BY_TENSOR));
         let Some(Ok(listed)) = list.map(json::parse::<IndexMap<String, IgnoredAny>>) else {
             return NameList::default();
         };

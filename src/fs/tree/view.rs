@@ -115,7 +115,10 @@ impl View {
         let apply = || {
             let (base, to) = self.made_from.as_ref().ok_or_else(|| Error::errno(libc::ESTALE))?;
             let base = base.checkpoint()?;
-            if base.tensors.values().all(|tensor| tensor.dtype() == *to) {
+            // A cast has its own table of tensors, which is spared where it would change nothing.
+            let dtypes = || base.tensors.values().map(Tensor::dtype);
+            let is_float = |it: Dtype| it.is_castable() || it.is_block() || it.is_small_float();
+            if dtypes().all(|it| it == *to) || !dtypes().any(is_float) {
                 return Ok(base.clone());
             }
             let mut findings = Findings::default();

@@ -46,13 +46,14 @@ need_python() {
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
 }
 
-# Activates target/quantizers, with the libraries that tests/support/quantizers calls. They stay out
-# of .venv because transformers and PEFT import some of them on sight, which slows and changes both.
-need_quantizers() {
+# need_apart GROUP: activates target/GROUP, with that dependency group in it. The quantizers and
+# DeepSpeed stay out of .venv because transformers and PEFT import them on sight, which slows and
+# changes both.
+need_apart() {
   need_uv
-  [ -x target/quantizers/bin/python ] || .venv/bin/uv venv --quiet --python .venv/bin/python target/quantizers
-  export VIRTUAL_ENV=$PWD/target/quantizers PATH=$PWD/target/quantizers/bin:$PATH
-  UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group quantizers
+  [ -x "target/$1/bin/python" ] || .venv/bin/uv venv --quiet --python .venv/bin/python "target/$1"
+  export VIRTUAL_ENV=$PWD/target/$1 PATH=$PWD/target/$1/bin:$PATH
+  UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group "$1"
 }
 
 # Installs the servers that tests/support/servers/real.py starts, and sets s3_server to say which

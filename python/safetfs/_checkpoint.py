@@ -5,7 +5,7 @@ import json
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,20 @@ from ._lazy_tensor import LazyTensor
 from ._mount import mount_plan
 from ._native import Lazy, Source
 from ._pickling import Picklable
-from ._sources import Allow, AnySource, StrPath, allowed, metadata_of, open_source, size_text, warn
+from ._sources import (
+    Allow,
+    AnySource,
+    Opening,
+    StrPath,
+    allowed,
+    metadata_of,
+    open_source,
+    size_text,
+    warn,
+)
 from ._state_dict import StateDict, state_dict_of
 
 Globs = str | Iterable[str]
-_Opener = Callable[[str, str | None, bool], Source]
 
 
 def _listed(*given: Globs) -> list[str]:
@@ -61,6 +70,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
             none, the checkpoint is empty.
         variant: which of a folder's weights to take, such as "fp16".
         anonymous: for a remote source, send no credentials and look for none.
+        ranks: how many ranks saved it, if its files do not say.
     """
 
     def __init__(
@@ -69,11 +79,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         *,
         variant: str | None = None,
         anonymous: bool = False,
+        ranks: int | None = None,
     ) -> None:
-        opened = Source.empty() if source is None else open_source(source, variant, anonymous)
+        self._opening = Opening(variant, anonymous, ranks)
+        opened = Source.empty() if source is None else open_source(source, self._opening)
         self._picklable = Picklable(opened.with_companions())
-        self._variant = variant
-        self._anonymous = anonymous
 
     @property
     def _source(self) -> Source:
@@ -125,10 +135,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
             warn(message)
         return result
 
-    def _opened(self, other: "StrPath | Checkpoint", opener: _Opener = Source.to_blend) -> Source:
+    def _opened(self, other: "StrPath | Checkpoint", role: str = "blend") -> Source:
         if isinstance(other, Checkpoint):
             return other._source
-        return opener(os.fsdecode(other), self._variant, self._anonymous)
+        return Source.operand(os.fsdecode(other), role, self._opening)
 
     def select(self, glob: Globs, *more: Globs) -> "Checkpoint":
         """Keeps the tensors that match any of the patterns, such as "layers.*.bias"."""
@@ -168,11 +178,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names."""
         if (names := _name_filter(only, exclude)) is None:
             return self
-        if isinstance(adapter, Checkpoint):
-            source = adapter._source
-        else:
-            source = Source.from_adapter(os.fsdecode(adapter), self._anonymous)
-        return self._edited({"lora": _operand(weight, names)}, [source])
+        return self._edited({"lora": _operand(weight, names)}, [self._opened(adapter, "adapter")])
 
     def blend(
         self,
@@ -197,7 +203,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def like(self, model: "StrPath | Checkpoint") -> "Checkpoint":
         """Finds `model`'s tensors here, gives them its names and layout, and takes its config and
         tokenizer."""
-        return self._edited({"like": _operand(None, {})}, [self._opened(model, Source.to_be_like)])
+        return self._edited({"like": _operand(None, {})}, [self._opened(model, "model")])
 
     def take(
         self, other: "StrPath | Checkpoint", *, only: Globs | None = None, exclude: Globs = ()

@@ -12,7 +12,7 @@ from typing import Any
 
 from ._errors import SafetensorError
 from ._native import Source, accept_commit, save_plan
-from ._sources import Allow, StrPath, allowed, paths_of, warn
+from ._sources import Allow, Opening, StrPath, allowed, paths_of, warn
 
 
 def _run(*words: StrPath, passed: Sequence[int] = ()) -> dict[str, Any]:
@@ -70,6 +70,7 @@ def mount(
     direct_io: bool = False,
     variant: str | None = None,
     anonymous: bool = False,
+    ranks: int | None = None,
     allow: Allow = (),
 ) -> Iterator[Path]:
     """Mounts a checkpoint for the length of a `with` block, and gives the mount's path.
@@ -89,6 +90,7 @@ def mount(
     if source is not None:
         options += ["--anonymous"] if anonymous else []
         options += [] if variant is None else [f"--variant={variant}"]
+        options += [] if ranks is None else [f"--ranks={ranks}"]
         # With a leading dash, a path would be taken for an option.
         words = ["mount", *(f"./{it}" if it.startswith("-") else it for it in paths_of(source))]
         options += [] if output is None else [f"--output={os.fspath(output)}"]
@@ -103,7 +105,7 @@ def mount(
         except SafetensorError:
             # If the source is at fault, this raises Python's own error for it.
             if source is not None:
-                Source(paths_of(source), variant, anonymous)
+                Source(paths_of(source), Opening(variant, anonymous, ranks))
             raise
 
     with _mounted(start, mount_point, output) as root:

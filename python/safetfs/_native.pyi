@@ -2,6 +2,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias, final
 
+from ._sources import Opening
+
 __all__ = [
     "Exporter",
     "Lazy",
@@ -67,15 +69,9 @@ class LoadPermit:
 
 @final
 class Source:
-    def __new__(
-        cls, paths: Sequence[_Path], variant: str | None = None, anonymous: bool = False
-    ) -> Self: ...
+    def __new__(cls, paths: Sequence[_Path], opening: Opening) -> Self: ...
     @staticmethod
-    def from_adapter(path: _Path, anonymous: bool) -> Source: ...
-    @staticmethod
-    def to_blend(path: _Path, variant: str | None, anonymous: bool) -> Source: ...
-    @staticmethod
-    def to_be_like(path: _Path, variant: str | None, anonymous: bool) -> Source: ...
+    def operand(path: _Path, role: str, opening: Opening) -> Source: ...
     @staticmethod
     def from_descriptor(descriptor: int, name: _Path) -> Source: ...
     @staticmethod

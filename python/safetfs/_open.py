@@ -7,7 +7,7 @@ from . import _frameworks
 from ._errors import SafetensorError
 from ._frameworks.base import Framework
 from ._native import Lazy, Source
-from ._sources import AnySource, metadata_of, open_source
+from ._sources import AnySource, Opening, metadata_of, open_source
 
 
 class Slice:
@@ -57,7 +57,7 @@ class safe_open:
         anonymous: bool = False,
     ) -> None:
         adapter = _frameworks.get(framework, device, backend, writable_tensors)
-        source = open_source(filename, variant, anonymous).past_mounts()
+        source = open_source(filename, Opening(variant, anonymous)).past_mounts()
         self._state: tuple[Source, Framework] | None = (source, adapter)
 
     def __enter__(self) -> Self:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from ._errors import CheckpointWarning
 from ._native import Source
@@ -17,6 +17,14 @@ Allow: TypeAlias = str | Iterable[str]
 AnySource: TypeAlias = StrPath | Sequence[StrPath] | IO[bytes] | IO[str]
 
 
+class Opening(NamedTuple):
+    """How a source is to be opened."""
+
+    variant: str | None = None
+    anonymous: bool = False
+    ranks: int | None = None
+
+
 def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
     several = [given] if isinstance(given, (str, bytes, os.PathLike)) else given
     if not several:
@@ -24,9 +32,9 @@ def paths_of(given: StrPath | Sequence[StrPath]) -> list[str]:
     return [os.fsdecode(path) for path in several]
 
 
-def open_source(given: AnySource, variant: str | None = None, anonymous: bool = False) -> Source:
+def open_source(given: AnySource, opening: Opening) -> Source:
     if isinstance(given, (str, bytes, os.PathLike, Sequence)):
-        return _warned(Source(paths_of(given), variant, anonymous))
+        return _warned(Source(paths_of(given), opening))
     if not hasattr(given, "read"):
         raise TypeError(f"expected a path, a list of paths or an open file, not {type(given)}")
     # A temporary file wraps a real one, and a file in text mode wraps a binary one.

@@ -12,7 +12,7 @@ from . import _frameworks
 from ._errors import SafetensorError
 from ._frameworks.base import Framework
 from ._native import Lazy, Source
-from ._sources import Allow, AnySource, allowed, metadata_of, open_source
+from ._sources import Allow, AnySource, Opening, allowed, metadata_of, open_source
 
 #: How much is read ahead of a transform, which may well drop or shrink what it is given.
 _BATCH_BYTES = 256 << 20
@@ -83,6 +83,7 @@ def load_state_dict(
     *,
     variant: str | None = None,
     anonymous: bool = False,
+    ranks: int | None = None,
     allow: Allow = (),
 ) -> StateDict:
     """Reads a checkpoint, or a list of shards, into memory of its own.
@@ -96,10 +97,11 @@ def load_state_dict(
         transform: gives any number of (name, tensor) pairs for each tensor.
         variant: which of a folder's weights to take, such as "fp16".
         anonymous: for a remote source, send no credentials and look for none.
+        ranks: how many ranks saved it, if its files do not say.
         allow: "mismatch" or "non-finite", to load such a result all the same.
     """
     adapter = _frameworks.get(framework, device, "pread")
-    source = open_source(paths, variant, anonymous).past_mounts()
+    source = open_source(paths, Opening(variant, anonymous, ranks)).past_mounts()
     skipped = [name for name in source.unreadable() if rename and rename(name) is None]
     # Nothing here has been edited, so only the casts below can overflow.
     with closing(source.check_load(allowed(allow), skipped)) as permit:

@@ -1,6 +1,7 @@
 //! Tensors and files that a result would lack, or leave stale.
 
 use super::form::Form;
+use super::ranks::incompleteness;
 use crate::checkpoint::{CONFIG, Checkpoint, Companion, Companions};
 use crate::error::{Error, Result};
 use crate::format::family::safetensors_name;
@@ -15,8 +16,9 @@ use std::path::Path;
 pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = Vec::from_iter(unreadable(checkpoint)?);
     // safetensors loads any one file, and torch reads each rank's that way.
-    let is_one_file = form == Form::Loaded && !checkpoint.origin.is_sharded();
-    found.extend(checkpoint.origin.incomplete.clone().filter(|_| !is_one_file));
+    let origin = &checkpoint.origin;
+    let is_one_file = form == Form::Loaded && !origin.is_sharded() && !origin.layout.is_foreign;
+    found.extend(incompleteness(checkpoint)?.filter(|_| !is_one_file));
     if form == Form::Folder {
         let cure = "repair that file or remove it";
         let unlisted = checkpoint.companions.unlisted.iter().cloned();

@@ -66,6 +66,13 @@ pub(super) fn mismatches(part: &Part<'_>, architecture: &Architecture) -> Vec<Mi
     found.into_values().collect()
 }
 
+/// Whether the config says how long this axis of a tensor is.
+pub(super) fn is_stated(part: &Part<'_>, name: &str, axis: usize) -> bool {
+    let pattern = with_any_number(&part.architecture.key(name));
+    let mut sizes = part.architecture.sizes.iter();
+    sizes.any(|size| size.axes.get(&pattern) == Some(&axis) && !stated(part, size).is_empty())
+}
+
 fn stated<'a>(part: &Part<'_>, size: &'a Size) -> Vec<(&'a str, u64)> {
     let mut numbers = part.numbers(&size.keys);
     if size.what == Counted::Labels {

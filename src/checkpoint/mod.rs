@@ -16,7 +16,7 @@ pub(crate) use self::companions::{CONFIG, Companion, Companions};
 use self::history::Lineage;
 pub(crate) use self::history::{History, Overflows};
 pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
-pub(crate) use self::origin::{Origin, PickledValues, StoredIn};
+pub(crate) use self::origin::{Origin, PickledValues, StoredIn, UncountedRanks};
 use crate::error::{Error, Result};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
@@ -98,6 +98,13 @@ impl Checkpoint {
             tensor: change(tensor),
             input: Some(position),
         }))
+    }
+
+    /// Records why its files are not a whole model. It still opens, with a warning.
+    pub(crate) fn note_incomplete(&mut self, reason: Error) {
+        let cure = reason.hint().and_then(|hint| hint.lines().next()).unwrap_or_default();
+        self.warnings.push(format!("{reason}: {cure}"));
+        self.origin.incomplete = Some(reason);
     }
 
     pub(crate) fn is_edited(&self) -> bool {

@@ -6,10 +6,13 @@ use crate::format::shard_index::ShardName;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
 use super::layout::{Component, Layout};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
 use crate::storage::{BlobRef, Location};
+use crate::tensor::assembled::Pieces;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
@@ -25,7 +28,18 @@ pub(crate) struct Origin {
     pub value_types: Arc<HashMap<String, ValueType>>,
     /// Why its files are only a part of a model, though they open.
     pub incomplete: Option<Error>,
+    /// Set if it was joined from ranks of which the last may be missing.
+    pub uncounted: Option<Arc<UncountedRanks>>,
+    /// What one rank's file has of each sharded tensor. `Err` says why that cannot be placed.
+    pub pieces: Arc<IndexMap<String, Result<Pieces, String>>>,
     pub known_configs: Arc<KnownConfigs>,
+}
+
+#[derive(Debug)]
+pub(crate) struct UncountedRanks {
+    pub found: u32,
+    /// The tensors and axes along which each of those ranks has a piece.
+    pub split_axes: Vec<(String, usize)>,
 }
 
 /// What holds a checkpoint's tensors.
@@ -63,6 +77,8 @@ impl Origin {
             pickled: Vec::new(),
             value_types: Arc::default(),
             incomplete: None,
+            uncounted: None,
+            pieces: Arc::default(),
             known_configs: Arc::default(),
         }
     }

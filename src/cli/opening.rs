@@ -14,6 +14,9 @@ pub(super) struct OpenArguments {
     /// Of a folder's weights, take this variant, such as fp16
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
+    /// How many ranks saved the source, if its files do not say
+    #[arg(long, value_name = "N")]
+    ranks: Option<u32>,
     /// Send no credentials, and look for none
     #[arg(long, help_heading = "Remote sources")]
     anonymous: bool,
@@ -40,7 +43,7 @@ impl CacheOptions {
 impl OpenArguments {
     pub fn parse(&self) -> OpenSettings {
         let remote = RemoteOptions { anonymous: self.anonymous, ..self.cache.remote() };
-        OpenSettings { variant: self.variant.clone(), remote }
+        OpenSettings { variant: self.variant.clone(), ranks: self.ranks, remote }
     }
 
     /// Opens a SOURCE and shows its warnings.

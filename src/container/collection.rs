@@ -14,6 +14,7 @@ use crate::format::metadata::Metadata;
 use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
 use crate::storage::BlobRef;
 use crate::tensor::Tensor;
+use crate::tensor::assembled::Pieces;
 use crate::text::NameList;
 
 /// How many bytes of text each dimension of a tensor counts for, since it too takes memory.
@@ -27,6 +28,7 @@ const MAX_GROWTH: (u64, u64) = (2000, 16 << 30);
 pub(super) struct Collection {
     tensors: IndexMap<String, Tensor>,
     unsupported: Unsupported,
+    pieces: IndexMap<String, Result<Pieces, String>>,
     metadata: Metadata,
     pub value_types: HashMap<String, ValueType>,
     is_pickle: bool,
@@ -47,6 +49,7 @@ impl Collection {
         Self {
             tensors: IndexMap::new(),
             unsupported: Unsupported::new(),
+            pieces: IndexMap::new(),
             metadata: Metadata::default(),
             value_types: HashMap::new(),
             is_pickle: false,
@@ -88,13 +91,31 @@ impl Collection {
         match found {
             Ok(tensor) => {
                 self.take_room(DIMENSION * tensor.shape().len())?;
-                self.data_room = self.data_room.checked_sub(tensor.nbytes()).ok_or_else(|| {
-                    beyond_limit("has tensors that are over 2,000 times its own size, plus 16 GiB")
-                })?;
+                self.take_data_room(tensor.nbytes())?;
                 self.tensors.insert(own, tensor);
             }
             Err(reason) => drop(self.unsupported.insert(own, reason)),
         }
+        Ok(())
+    }
+
+    /// Adds one rank's pieces of a tensor, which cannot be read until the ranks are joined.
+    pub fn add_pieces(&mut self, name: &str, found: Result<Pieces, String>) -> Result<(), Defect> {
+        let fragments = found.iter().flat_map(|it| &it.fragments);
+        let (count, bytes) = fragments.fold((0, 0_u64), |(count, bytes), it| {
+            (count + 1 + it.corner.len(), bytes.saturating_add(it.tensor.nbytes()))
+        });
+        self.take_room(DIMENSION * count)?;
+        self.take_data_room(bytes)?;
+        self.add(name, Err("only one rank's pieces".into()))?;
+        self.pieces.extend(self.unsupported.last().map(|(own, _)| (own.clone(), found)));
+        Ok(())
+    }
+
+    fn take_data_room(&mut self, bytes: u64) -> Result<(), Defect> {
+        self.data_room = self.data_room.checked_sub(bytes).ok_or_else(|| {
+            beyond_limit("has tensors that are over 2,000 times its own size, plus 16 GiB")
+        })?;
         Ok(())
     }
 
@@ -154,6 +175,7 @@ impl Collection {
         let origin = Origin {
             pickled: Vec::from_iter(pickled),
             value_types: self.value_types.into(),
+            pieces: self.pieces.into(),
             ..Origin::new(StoredIn::Nowhere, Layout::foreign(component))
         };
         Checkpoint {

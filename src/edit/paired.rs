@@ -18,8 +18,8 @@ impl<'a> Paired<'a> {
         theirs: &'a Model<'a>,
         operand: &'a OpenOperand<'a>,
     ) -> Result<Self> {
-        if let Some(error) = &operand.checkpoint.origin.incomplete {
-            return Err(error.clone());
+        if let Some(error) = crate::check::incompleteness(operand.checkpoint)? {
+            return Err(error);
         }
         let pairing = Pairing::of(ours, theirs);
         let pairing =

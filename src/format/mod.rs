@@ -21,6 +21,7 @@ pub(crate) mod sniff;
 pub(crate) mod string_map;
 pub(crate) mod tree_index;
 pub(crate) mod weights_name;
+pub(crate) mod wrappers;
 
 /// The most bytes that a header, an index or any other JSON input may have.
 pub(crate) const MAX_JSON_BYTES: u64 = 100_000_000;

@@ -10,9 +10,6 @@ use super::table::Conversions;
 use crate::Dtype;
 use crate::checkpoint::Checkpoint;
 
-/// The parts that torch's wrappers put in the middle of names.
-const WRAPPERS: [&str; 3] = ["_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."];
-
 /// A tensor's place among those that a loader joins or splits, which keeps their bytes in order.
 #[derive(Clone)]
 pub(crate) struct Piece {
@@ -31,11 +28,6 @@ pub(crate) fn is_generated(checkpoint: &Checkpoint, name: &str) -> bool {
     let is_mask = || checkpoint.tensors.get(name).is_some_and(|it| it.shape().len() == 4);
     ENDINGS.iter().any(|it| name.ends_with(it))
         || (MASKS.iter().any(|it| name.ends_with(it)) && is_mask())
-}
-
-pub(super) fn without_wrappers(name: &str) -> Cow<'_, str> {
-    let present = WRAPPERS.iter().filter(|wrapper| name.contains(*wrapper));
-    present.fold(name.into(), |name, wrapper| name.replace(wrapper, "").into())
 }
 
 /// A checkpoint's tensors and aliases, by the names that they have once it is loaded.

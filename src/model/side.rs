@@ -4,8 +4,8 @@ use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use super::names::without_wrappers;
 use super::{Architecture, Model, Piece, Ties};
+use crate::format::wrappers::without_wrappers;
 
 /// A model, and the one that it is paired with. That lends its architecture if this has none.
 pub(super) struct Side<'a> {

@@ -17,8 +17,8 @@ use crate::staging::LeftChanges;
 use crate::text::quoted;
 
 const KNOWN: &str = "the options are allow_other, allow_root, auto_unmount, default_permissions, \
-    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, anonymous, \
-    cache=DIR, cache_size=SIZE, allow=WHAT, output=OUT and max_shard_size=SIZE";
+    no_passthrough, noatime, noexec, ro, direct_io, force, log=FILE, variant=NAME, ranks=N, \
+    anonymous, cache=DIR, cache_size=SIZE, allow=WHAT, output=OUT and max_shard_size=SIZE";
 /// The options that mount(8) and fstab add, which mean nothing here. A mount is always `nodev,nosuid`.
 const IGNORED: &[&str] = &[
     "",
@@ -88,6 +88,9 @@ impl Options {
             ("direct_io", None) => self.direct_io = true,
             ("log", Some(path)) => self.log = Some(path.into()),
             ("variant", Some(name)) => self.opening.variant = Some(name.into()),
+            ("ranks", Some(count)) if let Ok(count) = count.parse() => {
+                self.opening.ranks = Some(count);
+            }
             ("anonymous", None) => self.opening.remote.anonymous = true,
             ("cache", Some(path)) => self.opening.remote.cache = Some(path.into()),
             ("cache_size", Some(size)) => {

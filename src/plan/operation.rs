@@ -27,6 +27,7 @@ pub(crate) enum Operation {
         sources: Vec<OsString>,
         role: Role,
         variant: Option<String>,
+        ranks: Option<u32>,
         anonymous: bool,
     },
     /// Applies an edit. The inputs are the checkpoint to edit, and then the edit's own.
@@ -56,11 +57,10 @@ impl Operation {
         let mut findings = Findings::default();
         let result = match self {
             Self::Empty => Input::Checkpoint(Checkpoint::empty().into()),
-            Self::Open { sources, role, variant, anonymous } => {
+            Self::Open { sources, role, variant, ranks, anonymous } => {
                 let remote = RemoteOptions { anonymous: *anonymous, ..RemoteOptions::default() };
-                let opened =
-                    role.open(sources, &OpenSettings { variant: variant.clone(), remote })?;
-                Input::Checkpoint(opened.into())
+                let settings = OpenSettings { variant: variant.clone(), ranks: *ranks, remote };
+                Input::Checkpoint(role.open(sources, &settings)?.into())
             }
             Self::ListCompanions => {
                 let unlisted = Checkpoint::clone(first()?.checkpoint()?);

@@ -30,6 +30,14 @@ use crate::text::{counted, in_units, nearest, quoted, shown};
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Source(pub Arc<Checkpoint>, Plan);
 
+/// How a source is to be opened.
+#[derive(FromPyObject)]
+struct Opening {
+    variant: Option<String>,
+    ranks: Option<u32>,
+    anonymous: bool,
+}
+
 /// Lets a load go on despite what the caller allows, until it is closed.
 #[pyclass(module = "safetfs._native")]
 pub(super) struct LoadPermit {
@@ -62,20 +70,19 @@ impl Source {
         py: Python<'_>,
         paths: Vec<PathBuf>,
         role: Role,
-        variant: Option<String>,
-        anonymous: bool,
+        Opening { variant, ranks, anonymous }: Opening,
     ) -> PyResult<Self> {
         let is_remote = paths.iter().any(|path| storage::scheme_of(path).is_some());
         let open = move || {
             let remote = RemoteOptions { anonymous, ..RemoteOptions::default() };
-            let opened =
-                Arc::new(role.open(&paths, &OpenSettings { variant: variant.clone(), remote })?);
+            let settings = OpenSettings { variant: variant.clone(), ranks, remote };
+            let opened = Arc::new(role.open(&paths, &settings)?);
             let lasting = |path: PathBuf| match storage::scheme_of(&path) {
                 Some(_) => Ok(path.into()),
                 None => std::path::absolute(&path).map(Into::into).context("find", &path),
             };
             let sources = paths.into_iter().map(lasting).collect::<Result<_>>()?;
-            let operation = Operation::Open { sources, role, variant, anonymous };
+            let operation = Operation::Open { sources, role, variant, ranks, anonymous };
             let plan = Plan::of(&Input::Checkpoint(opened.clone()), operation, []);
             Ok(Self(opened, plan))
         };
@@ -86,14 +93,8 @@ impl Source {
 #[pymethods]
 impl Source {
     #[new]
-    #[pyo3(signature = (paths, variant = None, anonymous = false))]
-    fn new(
-        py: Python<'_>,
-        paths: Vec<PathBuf>,
-        variant: Option<String>,
-        anonymous: bool,
-    ) -> PyResult<Self> {
-        Self::open(py, paths, Role::Base, variant, anonymous)
+    fn new(py: Python<'_>, paths: Vec<PathBuf>, opening: Opening) -> PyResult<Self> {
+        Self::open(py, paths, Role::Base, opening)
     }
 
     #[staticmethod]
@@ -101,31 +102,11 @@ impl Source {
         Ok(Self::of(Planned::by(Operation::Empty, &[])?.0)?)
     }
 
+    /// Opens what an edit mixes in. `role` is "adapter", "blend" or "model".
     #[staticmethod]
-    fn from_adapter(py: Python<'_>, path: PathBuf, anonymous: bool) -> PyResult<Self> {
-        Self::open(py, vec![path], Role::Adapter, None, anonymous)
-    }
-
-    /// Opens a checkpoint to blend with, in `variant` if it has that.
-    #[staticmethod]
-    fn to_blend(
-        py: Python<'_>,
-        path: PathBuf,
-        variant: Option<String>,
-        anonymous: bool,
-    ) -> PyResult<Self> {
-        Self::open(py, vec![path], Role::Blend, variant, anonymous)
-    }
-
-    /// Opens a model to be like, with its companions.
-    #[staticmethod]
-    fn to_be_like(
-        py: Python<'_>,
-        path: PathBuf,
-        variant: Option<String>,
-        anonymous: bool,
-    ) -> PyResult<Self> {
-        Self::open(py, vec![path], Role::Model, variant, anonymous)
+    fn operand(py: Python<'_>, path: PathBuf, role: &str, opening: Opening) -> PyResult<Self> {
+        let role = serde_json::from_value(role.into());
+        Self::open(py, vec![path], role.map_err(|cause| Error::usage(cause.to_string()))?, opening)
     }
 
     /// The same checkpoint with its companions listed, which edits and outputs need.

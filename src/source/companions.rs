@@ -13,6 +13,9 @@ use crate::tensor::content;
 /// The folders in which trainers log. They can hold command lines and environments, with tokens.
 const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
 
+/// The files that say where a job's ranks are, or join them.
+const OF_RANKS: [&str; 3] = ["fsdp_config.json", "latest", "zero_to_fp32.py"];
+
 /// How many companions are held open, so that they stay readable after being replaced, as the
 /// weights do. The limit is needed because a folder can have more files than a process may open.
 const HELD_OPEN: usize = 256;
@@ -147,7 +150,8 @@ impl Walk<'_> {
             return false;
         }
         let name = at.name();
-        if name.starts_with("events.out.tfevents.") || (is_of_trainer(&name) && at.is_folder()) {
+        let is_its_file = name.starts_with("events.out.tfevents.") || OF_RANKS.contains(&&*name);
+        if is_its_file || (is_of_trainer(&name) && at.is_folder()) {
             return true;
         }
         let link = at.local_path().filter(|path| path.is_symlink() && path.is_dir());
@@ -185,7 +189,8 @@ fn is_not_offered(error: &Error) -> bool {
 
 /// Whether a folder of this name holds a trainer's logs, or one of its checkpoints.
 fn is_of_trainer(name: &str) -> bool {
-    LOG_FOLDERS.contains(&name) || name.starts_with("checkpoint-")
+    LOG_FOLDERS.contains(&name)
+        || ["checkpoint-", "global_step"].iter().any(|it| name.starts_with(it))
 }
 
 /// Whether a file lists the checksums or the signature of the model's files.

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use super::candidates::{Candidates, is_passed_over};
-use super::rank_files::{self, SavedOffsets};
-use super::{gguf_set, hub_cache, pipeline, shards};
-use crate::checkpoint::{Checkpoint, Origin};
+use super::candidates::Candidates;
+use super::{distributed, gguf_set, hub_cache, pipeline, shards};
+use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::family::Family;
 use crate::format::shard_index::ShardName;
 use crate::storage::Location;
-use crate::text::NameList;
 
 /// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise
 /// ignored.
@@ -23,9 +21,13 @@ pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoin
         return checkpoint;
     }
     let folder = hub_cache::snapshot(source)?.unwrap_or_else(|| source.clone());
-    let checkpoint = open_folder(&folder, variant)?;
-    let origin = Origin { folder: Some(folder.resolved()?), ..checkpoint.origin };
-    Ok(Checkpoint { origin, ..checkpoint })
+    let mut checkpoint = open_folder(&folder, variant)?;
+    // Ranks can have their companions in a subfolder, and shards have their index's.
+    let is_below = checkpoint.origin.index().is_none() && checkpoint.origin.folder.is_some();
+    if !is_below {
+        checkpoint.origin.folder = Some(folder.resolved()?);
+    }
+    Ok(checkpoint)
 }
 
 /// If `checkpoint` is one file of a split GGUF model, the whole model.
@@ -41,7 +43,7 @@ pub(super) fn with_rest_of_set(checkpoint: Checkpoint) -> Result<Checkpoint> {
 
 /// Opens a model's folder. It tries rank files, safetensors, PyTorch and then GGUF.
 fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
-    if let Some(checkpoint) = open_ranks(folder)? {
+    if let Some(checkpoint) = distributed::open_safetensors(folder)? {
         return Ok(checkpoint);
     }
     // A pipeline's loader never looks at the weights beside its index.
@@ -56,44 +58,36 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
     };
     let safetensors = Candidates::of(folder, Family::Safetensors)?;
     if let Some(checkpoint) = open(&safetensors)? {
-        return Ok(checkpoint);
+        return unless_placeholders(folder, checkpoint);
     }
     let torch = Candidates::of(folder, Family::Torch)?;
     let gguf = Candidates::of(folder, Family::Gguf)?;
-    let opened = if torch.has_usual_name() { open(&torch)? } else { container::dcp::open(folder)? };
-    if let Some(checkpoint) = opened {
+    if torch.has_usual_name()
+        && let Some(checkpoint) = open(&torch)?
+    {
+        return unless_placeholders(folder, checkpoint);
+    }
+    if let Some(checkpoint) = distributed::open(folder)? {
         return Ok(checkpoint);
     }
     // Any other `.pt` or `.bin` may be no weights at all, but a tokenizer or a run's settings.
-    match open(&torch) {
-        Ok(Some(found)) if found.tensors.len() + found.unsupported.len() > 0 => Ok(found),
+    let loose = open(&torch).map(|it| it.filter(|it| it.tensors.len() + it.unsupported.len() > 0));
+    let is_settled =
+        loose.as_ref().is_ok_and(|it| it.as_ref().is_some_and(|it| !is_of_trainer(it)));
+    if !is_settled
+        && gguf.is_empty()
+        && let Some(checkpoint) = distributed::open_below(folder)?
+    {
+        return Ok(checkpoint);
+    }
+    match loose {
+        Ok(Some(found)) => Ok(found),
         Err(error) if gguf.is_empty() => Err(error),
-        _ if gguf.is_empty()
-            && let Some(found) = open_distributed_below(folder)? =>
-        {
-            Ok(found)
-        }
         _ => open(&gguf)?.ok_or_else(|| {
             let mut all = [&safetensors, &torch, &gguf].into_iter().filter(|it| it.is_empty());
             all.find(|it| it.has_any_below()).unwrap_or(&safetensors).refusal(variant)
         }),
     }
-}
-
-/// Assembles a folder of per-rank safetensors files. `None` if it has any other safetensors file.
-fn open_ranks(folder: &Location) -> Result<Option<Checkpoint>> {
-    let mut files = folder.list()?;
-    files.retain(|file| {
-        !is_passed_over(&file.name()) && Family::Safetensors.translate(&file.name()).is_some()
-    });
-    let ranks: Option<Vec<_>> =
-        files.iter().map(|file| rank_files::rank_in(&file.name())).collect();
-    let Some(ranks) = ranks.filter(|ranks| !ranks.is_empty()) else { return Ok(None) };
-    let parts = shards::open_all(&files)?;
-    // The files of a job that had one rank are ordinary shards.
-    let has_others = ranks.iter().any(|&rank| rank != ranks[0]);
-    let corners = SavedOffsets::of(&parts).filter(|corners| has_others || !corners.are_all_zero());
-    corners.map(|corners| corners.assemble(&parts)).transpose()
 }
 
 /// Opens the top-level weights, or failing those the modules that the folder lists as its parts.
@@ -115,19 +109,17 @@ fn open_family(
     Ok(Some(checkpoint))
 }
 
-/// The distributed checkpoint in a subfolder, if there is just one.
-fn open_distributed_below(folder: &Location) -> Result<Option<Checkpoint>> {
-    const MOST_FOLDERS: usize = 64;
-    let folders =
-        folder.list()?.into_iter().filter(|it| !it.name().starts_with('.') && it.is_folder());
-    let found: Vec<_> = folders.take(MOST_FOLDERS).filter(container::dcp::is_one).collect();
-    match &found[..] {
-        [] => Ok(None),
-        [only] => container::dcp::open(only),
-        _ => {
-            let names: NameList = found.iter().map(Location::name).collect();
-            Err(Error::invalid(format!("{folder} has several distributed checkpoints: {names}"))
-                .with_hint("give the subfolder that you mean"))
-        }
-    }
+/// A ZeRO-3 job that saves its model without gathering it writes empty weights. If its ranks' files
+/// are beside those, they have the real ones.
+fn unless_placeholders(folder: &Location, checkpoint: Checkpoint) -> Result<Checkpoint> {
+    let ranks = if checkpoint.has_placeholders() { distributed::open_zero(folder)? } else { None };
+    let Some(mut ranks) = ranks else { return Ok(checkpoint) };
+    ranks.warnings.push(format!("the weights in {folder} are empty, so its ranks' are taken"));
+    Ok(ranks)
+}
+
+/// Whether this is what verl or Megatron saves beside the folder of the weights.
+fn is_of_trainer(checkpoint: &Checkpoint) -> bool {
+    let mut files = checkpoint.origin.files().iter();
+    files.all(|file| ["data.pt", "common.pt"].contains(&&*file.location().name()))
 }

@@ -6,6 +6,7 @@ mod commit_marker;
 mod companions;
 mod config;
 mod discover;
+mod distributed;
 mod gguf_set;
 mod hub_cache;
 mod locate;
@@ -13,7 +14,7 @@ mod merged_metadata;
 mod one_version;
 mod other_weights;
 mod pipeline;
-mod rank_files;
+mod ranks;
 mod settings;
 mod shard_set;
 mod shards;
@@ -32,6 +33,8 @@ use crate::text::shown;
 pub(crate) struct OpenSettings {
     /// The variant of the weights to take from each model's folder, such as `fp16`.
     pub variant: Option<String>,
+    /// How many ranks saved it, for the one form that does not record that.
+    pub ranks: Option<u32>,
     pub remote: RemoteOptions,
 }
 
@@ -86,10 +89,14 @@ impl Checkpoint {
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
         let checkpoint = match sources {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => rank_files::note_if_one_piece(discover::with_rest_of_set(open(source)?)?),
+            [source] => ranks::check_alone(discover::with_rest_of_set(open(source)?)?)?,
             _ => shards::merge(storage::map_overlapping(sources, are_remote, open)?)?,
         };
-        gguf_set::check_whole(&checkpoint).map(|()| checkpoint)
+        gguf_set::check_whole(&checkpoint)?;
+        match opening.ranks {
+            Some(count) => ranks::with_count(checkpoint, count),
+            None => Ok(checkpoint),
+        }
     }
 
     /// Opens a checkpoint to blend with. If it lacks the requested variant, as a fine-tune usually

@@ -4,8 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 use std::sync::Arc;
 
-use super::rank_files::{self, SavedOffsets};
-use super::{gguf_set, merged_metadata};
+use super::{gguf_set, merged_metadata, ranks};
 use crate::checkpoint::{Checkpoint, Component, Index, Layout, StoredIn, Unsupported};
 use crate::container;
 use crate::error::{Error, Kind, Result};
@@ -195,8 +194,8 @@ impl Finding {
 }
 
 pub(super) fn merge(mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
-    if let Some(corners) = SavedOffsets::of(&parts).filter(|_| rank_files::share_names(&parts)) {
-        return corners.assemble(&parts);
+    if let Some(joined) = ranks::join(&parts) {
+        return joined;
     }
     gguf_set::forget_numbers(&mut parts);
     let (mut merged, disagreement) = join(parts)?;

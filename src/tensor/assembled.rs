@@ -15,6 +15,14 @@ const STRETCH: usize = 1 << 20;
 /// a regular grid are not cut at all.
 const MOST_CUTS: usize = 16;
 
+/// The pieces of a tensor that one rank has.
+#[derive(Clone, Debug)]
+pub(crate) struct Pieces {
+    pub whole: Spec,
+    pub fragments: Vec<Fragment>,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Fragment {
     /// The index of the piece's first element in the whole tensor.
     pub corner: Vec<u64>,

@@ -43,6 +43,12 @@ impl Tensor {
         Ok(self.counted(EditStep { count: earlier + 1, is_slice }))
     }
 
+    /// Records that this tensor is cut from far more bytes, so that reading it alone does not
+    /// verify them all.
+    pub(crate) fn into_part(self) -> Self {
+        self.counted(EditStep { count: 0, is_slice: true })
+    }
+
     fn counted(self, step: EditStep) -> Self {
         // Empty content is never visited, so its steps would go uncounted. Drop its chain.
         let content = if self.nbytes() == 0 {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use indexmap::IndexMap;
 
+use super::Tensor;
 use super::checksum::Checksum;
 use super::content::{self, Content, ContentRef, EditStep, Extent, Progress, Visitor};
 use crate::error::Result;
@@ -133,6 +134,19 @@ pub(crate) fn verify<'a>(
     found.values().try_for_each(|(_, checksum)| checksum.check())
 }
 
+impl Tensor {
+    /// Whether two stored tensors are equal. It reads neither if their checksums agree.
+    pub(crate) fn is_copy_of(&self, other: &Self) -> Result<bool> {
+        let [own, others] = [self, other].map(|tensor| {
+            let mut found = Vec::new();
+            let note = |_: &ContentRef, it: &Arc<Checksum>, at| found.push((it.expected(), at));
+            tensor.content.visit_inputs(0, tensor.nbytes(), &mut Finder(Slices::Verified, note));
+            found
+        });
+        Ok((self.spec == other.spec && !own.is_empty() && own == others) || self.equals(other)?)
+    }
+}
+
 /// Updates the checksum of `plain` with bytes that were read directly from its extent, bypassing
 /// its `read_at`.
 pub(crate) fn note_read(plain: &ContentRef, offset: u64, read: &[u8]) -> Result<()> {
@@ -148,7 +162,7 @@ mod tests {
     use crate::error::Error;
     use crate::format::dtype::{Dtype, Spec};
     use crate::load::fill;
-    use crate::tensor::{Tensor, array, records};
+    use crate::tensor::{array, records};
 
     const SIDE: u64 = 3000;
 

@@ -58,6 +58,11 @@ impl Checksum {
         Self { length, expected, mismatch, verdict: UNKNOWN.into(), pieces: PerProcess::new() }
     }
 
+    /// The length and the checksum, which equal bytes share.
+    pub fn expected(&self) -> (u64, u32) {
+        (self.length, self.expected)
+    }
+
     pub fn mismatch(&self) -> Error {
         (self.mismatch)()
     }

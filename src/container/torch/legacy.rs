@@ -16,6 +16,8 @@ use crate::text::quoted;
 
 /// The magic number in the first pickle, with its opcode and length.
 const MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+/// Protocol 1 has no first opcode of its own, and writes that number as text.
+const MAGIC_AS_TEXT: &[u8] = b"L119547037146038801333356L\n";
 const VERSION: u64 = 1001;
 /// The size in bytes of the element count before each storage.
 const COUNT: u64 = 8;
@@ -26,7 +28,8 @@ impl Container for Legacy {
     fn open_file(&self, Probe { file, start, label }: &Probe<'_>) -> Option<Result<Checkpoint>> {
         // From protocol 4 on, the length of a frame comes first.
         let has_magic = |at| start.get(at..).is_some_and(|rest: &[u8]| rest.starts_with(MAGIC));
-        (start.first() == Some(&0x80) && (has_magic(2) || has_magic(11))).then(|| {
+        let is_binary = start.first() == Some(&0x80) && (has_magic(2) || has_magic(11));
+        (is_binary || start.starts_with(MAGIC_AS_TEXT)).then(|| {
             let found = read(&content::stored(file), &name_after(file), label);
             Ok(found.map_err(|unusable| unusable.about(label))?.into_file(file, label))
         })

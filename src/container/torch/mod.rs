@@ -1,6 +1,7 @@
 //! What `torch.save` writes: a pickle that describes views, and the storages that they look into.
 
 mod legacy;
+mod pieces;
 mod tensors;
 mod walk;
 

@@ -3,10 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use super::pieces;
 use crate::error::{Defect, Unusable};
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::pickle::numpy::{self, Array};
 use crate::format::pickle::{Id, Object, Pickle};
+use crate::tensor::assembled::Pieces;
 use crate::tensor::content::{self, ContentRef};
 use crate::tensor::{Tensor, array};
 use crate::text::{printable, shortened};
@@ -104,6 +106,41 @@ impl<'a> Tensors<'a> {
     /// Rebuilds the tensor that object `id` describes. `None` if it is not a tensor.
     pub fn rebuild(&self, id: Id) -> Result<Option<Rebuilt>, Unusable> {
         self.rebuild_within(id, 0)
+    }
+
+    /// This rank's pieces of the tensor that object `id` describes. `None` if that is not sharded.
+    pub fn pieces(&self, id: Id) -> Result<Option<Result<Pieces, String>>, Unusable> {
+        let pickle = self.pickle;
+        let unwrapped = match pickle.call(id) {
+            Some((name, &[data, ..])) if name.contains("._rebuild_parameter") => data,
+            _ => id,
+        };
+        let described = || {
+            let (function, &[_, class, arguments, state]) = pickle.call(unwrapped)? else {
+                return None;
+            };
+            let class = pickle.global(class).filter(|it| pieces::is_distributed(it))?;
+            let &[_, dtype, shape, ..] = pickle.sequence(arguments)? else { return None };
+            function.contains("._rebuild_from_type").then_some(())?;
+            Some((class, pickle.global(dtype)?, pickle.sizes(shape)?, state))
+        };
+        let Some((class, dtype, shape, state)) = described() else { return Ok(None) };
+        let placed = dtype_named(dtype).and_then(|dtype| {
+            Ok((Spec::new(dtype, &*shape), pieces::placed(pickle, class, &shape, state)?))
+        });
+        let (whole, placed) = match placed {
+            Ok(found) => found,
+            Err(reason) => return Ok(Some(Err(reason))),
+        };
+        let mut fragments = Vec::new();
+        for each in placed {
+            let local = self.rebuild(each.local)?.ok_or_else(|| damaged("a piece is no tensor"))?;
+            match local.tensor_or_reason.and_then(|tensor| each.holding(tensor, &whole)) {
+                Ok(fragment) => fragments.push(fragment),
+                Err(reason) => return Ok(Some(Err(reason))),
+            }
+        }
+        Ok(Some(Ok(Pieces { whole, fragments })))
     }
 
     fn rebuild_within(&self, id: Id, depth: usize) -> Result<Option<Rebuilt>, Unusable> {

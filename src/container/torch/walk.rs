@@ -124,6 +124,10 @@ impl Walk<'_> {
     }
 
     fn enter(&mut self, id: Id) -> WalkResult {
+        if let Some(pieces) = self.tensors.pieces(id)? {
+            self.spend(VISIT * pieces.as_ref().map_or(0, |it| it.fragments.len()))?;
+            return Ok(self.found.add_pieces(self.path.as_deref().unwrap_or(self.name), pieces)?);
+        }
         if let Some(rebuilt) = self.tensors.rebuild(id)? {
             self.found.add(self.path.as_deref().unwrap_or(self.name), rebuilt.tensor_or_reason)?;
             return self

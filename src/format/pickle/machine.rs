@@ -1,4 +1,4 @@
-//! The pickle stack machine, for protocols 2 to 5 and the older opcodes that they still use.
+//! The pickle stack machine, for protocols 1 to 5.
 
 use super::object::{Call, Id, Object, Pickle};
 use crate::error::{Defect, Unusable};

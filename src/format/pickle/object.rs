@@ -92,8 +92,12 @@ impl Pickle {
 
     /// The object as a non-negative integer.
     pub fn count(&self, id: Id) -> Option<u64> {
+        self.integer(id)?.try_into().ok()
+    }
+
+    pub fn integer(&self, id: Id) -> Option<i64> {
         match *self.get(id) {
-            Object::Integer(number) => number.try_into().ok(),
+            Object::Integer(number) => Some(number),
             _ => None,
         }
     }

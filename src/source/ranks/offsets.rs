@@ -3,7 +3,7 @@
 //! `torch.distributed.checkpoint` notes in each file's metadata where its pieces start. Nothing
 //! says how large the whole tensors are, so each is taken to end where its last piece does.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::error::Error;
@@ -12,7 +12,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn};
+use super::joined::{self, file_of};
+use crate::checkpoint::{Checkpoint, StoredIn, UncountedRanks};
 use crate::error::{Defect, Result};
 use crate::format::dtype::Spec;
 use crate::format::json;
@@ -21,18 +22,20 @@ use crate::tensor::Tensor;
 use crate::tensor::assembled::{Fragment, assemble};
 use crate::text::quoted;
 
+const ALL_RANKS: &str = "give the files of all the ranks";
+
 #[derive(Deserialize)]
 struct Sharding {
     saved_offsets: Vec<u64>,
 }
 
 /// The rank in a name such as `shard-00002-model-00001-of-00003.safetensors`. They count from 1.
-pub(super) fn rank_in(file_name: &str) -> Option<u32> {
+pub(in crate::source) fn rank_in(file_name: &str) -> Option<u32> {
     file_name.strip_prefix("shard-")?.split_once("-model-")?.0.parse().ok()
 }
 
 /// For each file, the index of the first element of each of its pieces.
-pub(super) struct SavedOffsets(Vec<HashMap<String, Sharding>>);
+pub(in crate::source) struct SavedOffsets(Vec<HashMap<String, Sharding>>);
 
 impl SavedOffsets {
     /// Reads the offsets from each file's metadata. `None` unless every tensor has them.
@@ -57,13 +60,14 @@ impl SavedOffsets {
                 pieces.entry(name).or_default().push(Fragment { corner, tensor: tensor.clone() });
             }
         }
-        let tensors = pieces.into_iter().map(|(name, pieces)| {
-            let whole = whole_of(&pieces).map_err(|defect| {
+        let tensors = pieces.iter().map(|(&name, pieces)| {
+            let whole = whole_of(pieces).map_err(|defect| {
                 let hint = "give the files of all the ranks of one save, each once";
                 defect.with_hint(hint).about(format_args!("the tensor {}", quoted(name)))
             });
             Ok((name.to_owned(), whole?))
         });
+        let tensors = tensors.collect::<Result<_>>()?;
         let mut metadata = Metadata::default();
         for (key, value) in parts.iter().rev().flat_map(Checkpoint::metadata) {
             if !key.starts_with("DCP_") {
@@ -71,27 +75,51 @@ impl SavedOffsets {
             }
         }
         let metadata = (!metadata.is_empty()).then(|| Arc::new(metadata));
-        let files: Vec<_> = parts.iter().flat_map(|part| part.origin.files()).cloned().collect();
-        let ranks: BTreeSet<_> =
-            files.iter().filter_map(|it| rank_in(&it.location().name())).collect();
-        let absent = (1..ranks.last().copied().unwrap_or(0)).find(|rank| !ranks.contains(rank));
-        let warnings = parts.iter().flat_map(|part| part.warnings.clone());
-        let absent = absent.map(|rank| {
-            Error::invalid(format!(
-                "no file begins with shard-{rank:05}, so tensors may be missing"
-            ))
-            .with_hint("give the files of all the ranks")
-        });
-        let layout =
-            Layout::foreign(Component { metadata: metadata.clone(), ..Component::default() });
-        let origin = Origin::new(StoredIn::Shards { files, index: None }, layout);
-        Ok(Checkpoint {
-            tensors: tensors.collect::<Result<_>>()?,
-            metadata,
-            warnings: warnings.chain(absent.iter().map(Error::to_string)).collect(),
-            origin: Origin { incomplete: absent, ..origin },
-            ..Checkpoint::empty()
-        })
+        let mut checkpoint = joined::checkpoint(parts, tensors, metadata);
+        checkpoint.warnings.extend(parts.iter().flat_map(|part| part.warnings.clone()));
+        let ranks = parts.iter().filter_map(|part| rank_in(&file_of(part)?.name()));
+        let ranks: BTreeSet<_> = ranks.collect();
+        let last = ranks.last().copied().unwrap_or(parts.len() as u32);
+        if let Some(rank) = (1..last).find(|rank| !ranks.is_empty() && !ranks.contains(rank)) {
+            let message = format!("no file begins with shard-{rank:05}, so tensors may be missing");
+            checkpoint.note_incomplete(Error::invalid(message).with_hint(ALL_RANKS));
+        }
+        checkpoint.origin.uncounted = uncounted(&pieces, last).map(Arc::new);
+        Ok(checkpoint)
+    }
+}
+
+/// `None` if the pieces show that there were no more than `found` ranks.
+fn uncounted(tensors: &IndexMap<&str, Vec<Fragment>>, found: u32) -> Option<UncountedRanks> {
+    let mut split_axes = Vec::new();
+    for (name, pieces) in tensors {
+        for axis in 0..pieces[0].corner.len() {
+            let lengths = pieces.iter().map(|it| (it.corner[axis], it.tensor.shape()[axis]));
+            let lengths: BTreeMap<_, _> = lengths.filter(|&(_, length)| length > 0).collect();
+            if found < 2 || lengths.len() != found as usize {
+                continue;
+            }
+            let first = lengths.values().next()?;
+            let size: u64 = lengths.values().sum();
+            // Only the last piece is ever short, and one more rank would have made them all shorter.
+            if size < first * u64::from(found) && size.div_ceil(u64::from(found) + 1) < *first {
+                return None;
+            }
+            split_axes.push(((*name).to_owned(), axis));
+        }
+    }
+    Some(UncountedRanks { found, split_axes })
+}
+
+/// Takes the user's word for how many ranks there were, where the files do not say.
+pub(in crate::source) fn with_count(mut checkpoint: Checkpoint, count: u32) -> Result<Checkpoint> {
+    match checkpoint.origin.uncounted.take() {
+        Some(ranks) if ranks.found != count => Err(Error::invalid(format!(
+            "--ranks is {count}, but the last file is of rank {}",
+            ranks.found
+        ))
+        .with_hint(ALL_RANKS)),
+        _ => Ok(checkpoint),
     }
 }
 
@@ -130,10 +158,8 @@ pub(super) fn note_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     if let (StoredIn::File(file), Some(false)) =
         (&checkpoint.origin.stored_in, corners.map(|it| it.are_all_zero()))
     {
-        let file = file.location();
-        let message = format!("{file} has only one rank's pieces");
-        checkpoint.warnings.push(format!("{message}: give its folder"));
-        checkpoint.origin.incomplete = Some(Error::invalid(message).with_hint("give its folder"));
+        let message = format!("{} has only one rank's pieces", file.location());
+        checkpoint.note_incomplete(Error::invalid(message).with_hint("give its folder"));
     }
     checkpoint
 }

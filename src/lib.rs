@@ -98,7 +98,7 @@ pub use check::Allow;
 pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use cli::run as run_command_line;
-pub use edit::{Edit, LayerList, NameFilter, Operand, Renaming, Setting};
+pub use edit::{Edit, ExpertForm, LayerList, NameFilter, Operand, Renaming, Setting};
 pub use error::{Error, Result};
 pub use format::dtype::Dtype;
 pub use output::SaveOptions;

@@ -8,9 +8,10 @@ from types import ModuleType
 
 from . import _importing
 from ._checkpoint import Checkpoint
+from ._diff import diff
 from ._errors import CheckpointWarning, SafetensorError
 from ._install import install, uninstall
-from ._lazy_tensor import LazyTensor
+from ._lazy_tensor import LazyTensor, concat, stack, zeros
 from ._mount import mount
 from ._native import Tensor, __version__
 from ._open import _safe_open_handle, safe_open
@@ -29,7 +30,9 @@ __all__ = [
     "Writer",
     "__version__",
     "_safe_open_handle",
+    "concat",
     "deserialize",
+    "diff",
     "install",
     "load_state_dict",
     "mount",
@@ -37,7 +40,9 @@ __all__ = [
     "safe_open",
     "serialize",
     "serialize_file",
+    "stack",
     "uninstall",
+    "zeros",
 ]
 
 

@@ -5,14 +5,16 @@ import json
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from . import _frameworks, _native, _notebook
 from ._errors import MissingTensorError
-from ._lazy_tensor import LazyTensor
+from ._globs import Globs, filter_of, listed
+from ._lazy_tensor import LazyTensor, fixed
+from ._mapping import Mapper
 from ._mount import mount_plan
 from ._native import Lazy, Source
 from ._pickling import Picklable
@@ -29,35 +31,11 @@ from ._sources import (
 )
 from ._state_dict import StateDict, state_dict_of
 
-Globs = str | Iterable[str]
-
-
-def _listed(*given: Globs) -> list[str]:
-    globs = [glob for each in given for glob in ([each] if isinstance(each, str) else each)]
-    for glob in globs:
-        if not isinstance(glob, str):
-            raise TypeError(f"names and patterns are strings, not {glob!r}")
-    return globs
-
-
-def _name_filter(only: Globs | None, exclude: Globs) -> dict[str, list[str]] | None:
-    """None for an empty `only`, which picks no tensor. To a filter it would mean every one."""
-    globs = [] if only is None else _listed(only)
-    return {"only": globs, "except": _listed(exclude)} if globs or only is None else None
-
 
 def _operand(weight: float | None, name_filter: dict[str, list[str]]) -> dict[str, Any]:
     if weight is not None and not math.isfinite(weight):
         raise ValueError(f"a weight has to be a finite number, not {weight}")
     return {"weight": None if weight is None else float(weight), "filter": name_filter}
-
-
-def _fixed(name: str, value: Any) -> Lazy:
-    """A tensor that stays as it is now, whatever becomes of `value`."""
-    tensor = _frameworks.borrow(name, value)
-    if isinstance(value, LazyTensor):
-        return tensor
-    return _native.read([tensor])[0]._as_lazy().as_literal()
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -107,7 +85,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         # Mapping's own would look for similar names first.
         return self[name] if name in self else default  # noqa: SIM401
 
-    # Mapping compares values, which here would take reading them. `safetfs diff` does that.
+    # Mapping compares values, which here would take reading them. `safetfs.diff` does that.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -126,7 +104,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def nbytes(self) -> int:
         return self._source.nbytes
 
-    def _edited(self, edit: dict[str, Any], inputs: Sequence[Source | Lazy] = ()) -> "Checkpoint":
+    def _edited(
+        self, edit: dict[str, Any], inputs: Sequence[Source | Lazy | Mapper] = ()
+    ) -> "Checkpoint":
         """`edit` is the JSON form of the Rust type `Edit`, and `inputs` are its operands."""
         source, warnings = _native.edit(self._source, json.dumps(edit, ensure_ascii=False), inputs)
         result = copy.copy(self)
@@ -142,24 +122,54 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def select(self, glob: Globs, *more: Globs) -> "Checkpoint":
         """Keeps the tensors that match any of the patterns, such as "layers.*.bias"."""
-        if not (globs := _listed(glob, *more)):
+        if not (globs := listed(glob, *more)):
             raise ValueError("select() was given no pattern, and would keep nothing")
         return self._edited({"select": {"only": globs}})
 
     def drop(self, glob: Globs, *more: Globs) -> "Checkpoint":
         """Removes the tensors that match any of the patterns."""
-        return self._edited({"select": {"except": _listed(glob, *more)}})
+        return self._edited({"select": {"except": listed(glob, *more)}})
 
-    def rename(self, pattern: str, new: str) -> "Checkpoint":
-        r"""Replaces every match of a regular expression in each name. `\1` or `$1` is a group."""
-        return self._edited({"rename": _listed([pattern, new])})
+    @overload
+    def rename(self, pattern: str, new: str) -> "Checkpoint": ...
+    @overload
+    def rename(self, pattern: Callable[[str], str]) -> "Checkpoint": ...
+    def rename(self, pattern: str | Callable[[str], str], new: str | None = None) -> "Checkpoint":
+        r"""Replaces every match of a regular expression in each name. `\1` or `$1` is a group.
+        Given a function instead, it gives each tensor the name that this makes of its old one."""
+        if callable(pattern) != (new is None):
+            raise TypeError("rename() takes a pattern and its replacement, or a function")
+        if not callable(pattern):
+            return self._edited({"rename": listed([pattern, new or ""])})
+        names = {old: pattern(old) for old in self._source.renamable_names()}
+        for old, name in names.items():
+            if not isinstance(name, str):
+                raise TypeError(f"the function gave {name!r} for {old!r}: return a name")
+        return self._edited({"rename_each": names})
+
+    def map(
+        self,
+        function: Callable[[str, Any], Any],
+        *,
+        only: Globs | None = None,
+        exclude: Globs = (),
+        framework: str = "np",
+    ) -> "Checkpoint":
+        """Replaces each tensor by `function(name, array)`, which keeps its shape and dtype. The
+        function runs when the tensor is read, on one tensor at a time."""
+        if not callable(function):
+            raise TypeError(f"map() takes a function of a name and an array, not {function!r}")
+        _frameworks.get(framework)
+        if (names := filter_of(only, exclude)) is None:
+            return self
+        return self._edited({"map": names}, [Mapper(function, framework)])
 
     def cast(
         self, dtype: object, *, only: Globs | None = None, exclude: Globs = ()
     ) -> "Checkpoint":
         """Casts the floats, and updates `config.json`. It leaves alone the scales of quantized
         weights, and what the architecture keeps in F32 unless `only` matches that."""
-        if (names := _name_filter(only, exclude)) is None:
+        if (names := filter_of(only, exclude)) is None:
             return self
         return self._edited({"cast": {"dtype": _frameworks.spelling(dtype), "filter": names}})
 
@@ -176,7 +186,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         exclude: Globs = (),
     ) -> "Checkpoint":
         """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names."""
-        if (names := _name_filter(only, exclude)) is None:
+        if (names := filter_of(only, exclude)) is None:
             return self
         return self._edited({"lora": _operand(weight, names)}, [self._opened(adapter, "adapter")])
 
@@ -195,7 +205,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
             given = list(weights) if isinstance(weights, Iterable) else [weights]
         if len(given) != len(several):
             raise ValueError(f"blend() has {len(several)} checkpoints and {len(given)} weights")
-        if (names := _name_filter(only, exclude)) is None:
+        if (names := filter_of(only, exclude)) is None:
             return self
         opened = [self._opened(each) for each in several]
         return self._edited({"blend": [_operand(weight, names) for weight in given]}, opened)
@@ -210,7 +220,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Checkpoint":
         """Adds the tensors that only `other` has. With `only`, it takes those that match instead,
         in place of any that are here."""
-        if (names := _name_filter(only, exclude)) is None:
+        if (names := filter_of(only, exclude)) is None:
             return self
         return self._edited({"take": _operand(None, names)}, [self._opened(other)])
 
@@ -219,23 +229,27 @@ class Checkpoint(Mapping[str, LazyTensor]):
         config. `only` picks the stack, where a model has several."""
         if not isinstance(layers, str):
             layers = ",".join(str(operator.index(number)) for number in layers)
-        if (names := _name_filter(only, ())) is None:
+        if (names := filter_of(only, ())) is None:
             return self
         return self._edited({"layers": {"list": layers, "filter": names}})
+
+    def experts(self, form: Literal["fused", "split"]) -> "Checkpoint":
+        """Stacks a mixture's experts as transformers holds them, or stores tensors for each."""
+        return self._edited({"experts": form})
 
     def with_config(self, config: Mapping[str, Any]) -> "Checkpoint":
         """Sets these keys of `config.json`, which can be dotted paths, and keeps the others. None
         removes a key, or makes it null where a loader would otherwise take a default."""
         settings = [
             (key, "nothing" if value is None else {"json": json.dumps(value, allow_nan=False)})
-            for key, value in zip(_listed(list(config)), config.values(), strict=True)
+            for key, value in zip(listed(list(config)), config.values(), strict=True)
         ]
         return self._edited({"set_config": settings})
 
     def assign(self, tensors: Mapping[str, Any]) -> "Checkpoint":
         """Adds or replaces tensors. A `LazyTensor` stays unread, and any other value is copied."""
-        names = _listed(list(tensors))
-        return self._edited({"assign": names}, [_fixed(name, tensors[name]) for name in names])
+        names = listed(list(tensors))
+        return self._edited({"assign": names}, [fixed(name, tensors[name]) for name in names])
 
     def with_metadata(self, metadata: Mapping[str, str | None]) -> "Checkpoint":
         """Sets these keys and keeps the others. The value None removes a key."""

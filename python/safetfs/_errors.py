@@ -13,6 +13,10 @@ class SliceError(SafetensorError, IndexError):
     """A bad index. safetensors raises one base or the other, depending on the framework."""
 
 
+class ShapeError(SafetensorError, ValueError):
+    """Shapes or dtypes that an operation on lazy tensors cannot take. NumPy raises `ValueError`."""
+
+
 class MissingTensorError(SafetensorError, KeyError):
     """A name that a `Checkpoint` does not have."""
 

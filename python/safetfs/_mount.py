@@ -120,8 +120,14 @@ def mount_plan(
     def start(root: Path) -> dict[str, Any]:
         if sys.platform != "linux":
             raise SafetensorError("mounting needs Linux")
+        saved, functions = save_plan(source, None, keeps_secrets=True)
+        if functions:
+            raise SafetensorError(
+                "a checkpoint that holds a map cannot be mounted, since only this process has the "
+                "function\nhint: save it, and mount that"
+            )
         with open(os.memfd_create("safetfs-plan"), "wb") as plan:
-            plan.write(save_plan(source, None, keeps_secrets=True))
+            plan.write(saved)
             plan.flush()
             words = ["--plan", f"/dev/fd/{plan.fileno()}", *(["--direct-io"] if direct_io else [])]
             return _run("mount", *words, *_allow_options(allow), root, passed=[plan.fileno()])

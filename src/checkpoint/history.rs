@@ -43,10 +43,15 @@ pub(crate) struct Overflows(Vec<Arc<Vec<Arc<Overflow>>>>);
 impl Overflows {
     /// Adds the tensor of this name.
     pub fn watch(&mut self, name: &str) -> Arc<Overflow> {
-        let mut own = self.0.pop_if(|list| Arc::strong_count(list) == 1).unwrap_or_default();
-        let overflow = Arc::make_mut(&mut own).push_mut(Overflow::of(name)).clone();
-        self.0.push(own);
+        let overflow = Overflow::of(name);
+        self.push(overflow.clone());
         overflow
+    }
+
+    pub fn push(&mut self, overflow: Arc<Overflow>) {
+        let mut own = self.0.pop_if(|list| Arc::strong_count(list) == 1).unwrap_or_default();
+        Arc::make_mut(&mut own).push(overflow);
+        self.0.push(own);
     }
 
     pub fn add(&mut self, other: &Self) {

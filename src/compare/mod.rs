@@ -4,5 +4,6 @@ pub(crate) mod companions;
 mod matching;
 pub(crate) mod renames;
 pub(crate) mod report;
+pub(crate) mod run;
 pub(crate) mod summary;
 pub(crate) mod values;

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::containers::{Matrix, matrices};
 use crate::checkpoint::{Checkpoint, Companion, Derived};
 use crate::edit::{Edit, Findings, Input, NameFilter, Operand, Renaming};
+use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
+use crate::tensor::arithmetic::Operator;
+use crate::tensor::mapped::Function;
 use crate::tensor::{Tensor, content};
 
 type Shared = Arc<Checkpoint>;
@@ -48,6 +51,8 @@ pub(super) const CASES: &[Case] = &[
     Case { edit: doubled, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
     Case { edit: quadrupled, expected: |matrix| each_value(matrix, |it| 4.0 * it), ..UNCHANGED },
     Case { edit: taken, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
+    Case { edit: rearranged, expected: |matrix| each_value(matrix, |it| it + it), ..UNCHANGED },
+    Case { edit: mapped, expected: |matrix| each_value(matrix, |it| it + it), ..UNCHANGED },
     Case { edit: named_back, ..UNCHANGED },
     Case { edit: transposed, expected: transpose, ..UNCHANGED },
     Case {
@@ -139,4 +144,27 @@ fn taken(source: &Shared) -> Shared {
 fn named_back(source: &Shared) -> Shared {
     let prefixed = apply(source, &Edit::Rename(Renaming::new("^", "module.").unwrap()), &[]);
     apply(&prefixed, &Edit::Like(Operand::new("it")), &[Input::Checkpoint(source.clone())])
+}
+
+/// Cuts each matrix into two sets of columns, joins their transposes, and adds that to it.
+fn rearranged(source: &Shared) -> Shared {
+    let change = |tensor: &Tensor| {
+        let [left, right] =
+            [":,:2", ":,2:"].map(|index| tensor.slice(index).unwrap().permute(&[1, 0]).unwrap());
+        let joined = Tensor::concat(&[&left, &right], 0)?.permute(&[1, 0])?;
+        Operator::Add.apply(tensor, &joined, Dtype::F32)
+    };
+    source.map_tensors(|tensor| change(tensor).unwrap()).into()
+}
+
+fn mapped(source: &Shared) -> Shared {
+    struct Doubling;
+
+    impl Function for Doubling {
+        fn call(&self, _: &str, tensor: &Tensor) -> Result<Tensor> {
+            Operator::Add.apply(tensor, tensor, Dtype::F32)
+        }
+    }
+
+    apply(source, &Edit::Map(NameFilter::default()), &[Input::Function(Arc::new(Doubling))])
 }

@@ -33,6 +33,7 @@ pub(super) fn apply(
         }
     }
     for (name, &tensor) in tensors {
+        builder.adopt(name, tensor);
         builder.set(name, tensor.clone());
     }
     Ok(builder.finish(findings).into())

@@ -104,6 +104,14 @@ impl<'a> Builder<'a> {
         self.history.overflows.watch(name)
     }
 
+    /// Notes that the result has a tensor from elsewhere under this name, and any overflow of it.
+    pub fn adopt(&mut self, name: &str, tensor: &Tensor) {
+        for overflow in tensor.overflows() {
+            overflow.name(name);
+            self.history.overflows.push(overflow);
+        }
+    }
+
     /// Notes that the result depends on the files of `operand`, and passes on its warnings.
     pub fn mix_in(&mut self, operand: &Checkpoint, findings: &mut Findings) {
         findings.warnings.extend(operand.warnings.iter().cloned());

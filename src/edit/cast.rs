@@ -72,7 +72,8 @@ pub(super) fn apply(
     let mut builder = Builder::new(base);
     for name in targets {
         builder.compute(name, &ties, |overflow| {
-            base.tensors[name].cast(dtype, Some(overflow)).edited()
+            let own = &base.tensors[name];
+            own.cast(dtype, Some(overflow.clone())).watched_by(own.steps(), overflow)
         });
     }
     let mut cast = builder.finish(findings);

@@ -7,12 +7,14 @@ mod builder;
 mod cast;
 mod config;
 mod dequantize;
+mod experts;
 mod filter;
 mod findings;
 mod glob;
 mod layers;
 mod like;
 mod lora;
+mod map;
 mod metadata;
 mod operand;
 pub(crate) mod options;
@@ -26,18 +28,22 @@ mod untie;
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cast::float_dtype;
 #[cfg(feature = "python")]
 pub(crate) use self::cast::targets as cast_targets;
 pub(crate) use self::dequantize::is_quantized;
+pub use self::experts::ExpertForm;
 pub use self::filter::NameFilter;
 pub(crate) use self::findings::Findings;
 pub use self::layers::LayerList;
 pub use self::operand::Operand;
 pub(crate) use self::operand::{Input, Role};
 pub use self::rename::Renaming;
+#[cfg(feature = "python")]
+pub(crate) use self::rename::names as renamable_names;
 pub(crate) use self::sequence::Edits;
 pub use self::set_config::Setting;
 use crate::checkpoint::Checkpoint;
@@ -85,6 +91,8 @@ pub enum Edit {
         /// Picks the stack, where a model has several.
         filter: NameFilter,
     },
+    /// Stacks a mixture's experts as transformers holds them, or stores tensors for each.
+    Experts(ExpertForm),
     /// Changes keys of `config.json`, each of which can be a dotted path.
     SetConfig(Vec<(String, Setting)>),
     /// Sets metadata keys. The value `None` removes the keys that match a pattern.
@@ -92,6 +100,12 @@ pub enum Edit {
     /// Adds or replaces the tensors of these names, which are its inputs. Only Python has any.
     #[doc(hidden)]
     Assign(Vec<String>),
+    /// Gives each old name its new one. Only Python has any.
+    #[doc(hidden)]
+    RenameEach(IndexMap<String, String>),
+    /// Passes these tensors through a function, which is its input. Only Python has any.
+    #[doc(hidden)]
+    Map(NameFilter),
 }
 
 impl Edit {
@@ -150,6 +164,11 @@ impl Edit {
             Self::Take(other) => take::apply(base, &other.opened_as(input(0)?)?, findings)?,
             Self::Layers { list, filter } => layers::apply(base, list, filter, findings)?,
             Self::SetConfig(settings) => set_config::apply(base, settings, findings)?,
+            Self::Experts(form) => experts::apply(base, *form, findings)?,
+            Self::RenameEach(names) => {
+                rename::apply(base, |old| Ok(names.get(old).cloned()), findings)?
+            }
+            Self::Map(filter) => map::apply(base, input(0)?.function()?, filter, findings)?,
             Self::Assign(names) => {
                 let tensors =
                     names.iter().zip(0..).map(|(name, n)| Ok((&**name, input(n)?.tensor()?)));

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::source::OpenSettings;
 use crate::storage;
 use crate::tensor::Tensor;
+use crate::tensor::mapped::FunctionRef;
 use crate::text::shown;
 
 /// An adapter, or another checkpoint, that an edit mixes in.
@@ -40,11 +41,12 @@ pub(crate) enum Role {
     Model,
 }
 
-/// An operand once it is open, or a tensor to assign.
+/// An operand once it is open, a tensor to assign, or a function to map with.
 #[derive(Clone)]
 pub(crate) enum Input {
     Checkpoint(Arc<Checkpoint>),
     Tensor(Tensor),
+    Function(FunctionRef),
 }
 
 pub(super) struct OpenOperand<'a> {
@@ -97,16 +99,21 @@ impl Input {
     pub fn checkpoint(&self) -> Result<&Arc<Checkpoint>> {
         match self {
             Self::Checkpoint(checkpoint) => Ok(checkpoint),
-            Self::Tensor(_) => Err(Error::invalid("a tensor was given in place of a checkpoint")),
+            _ => Err(Error::invalid("a step was given something else in place of a checkpoint")),
         }
     }
 
     pub fn tensor(&self) -> Result<&Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
-            Self::Checkpoint(_) => {
-                Err(Error::invalid("a checkpoint was given in place of a tensor"))
-            }
+            _ => Err(Error::invalid("a step was given something else in place of a tensor")),
+        }
+    }
+
+    pub fn function(&self) -> Result<&FunctionRef> {
+        match self {
+            Self::Function(function) => Ok(function),
+            _ => Err(Error::invalid("a step was given something else in place of a function")),
         }
     }
 }

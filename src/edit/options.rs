@@ -4,7 +4,7 @@ use super::blend::check_weights;
 use super::glob::Glob;
 use super::layers::LayerList;
 use super::set_config::{Setting, check_json};
-use super::{Edit, NameFilter, Operand, Renaming, float_dtype};
+use super::{Edit, ExpertForm, NameFilter, Operand, Renaming, float_dtype};
 use crate::error::{Error, Result};
 use crate::storage;
 use crate::text::{printable, quoted};
@@ -21,6 +21,7 @@ pub(crate) enum Flag {
     Like,
     Take,
     Layers,
+    Experts,
     Weight,
     Only,
     Except,
@@ -43,6 +44,7 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Like, "like", &["MODEL"], "Give the tensors MODEL's names and layout, and take its config and tokenizer"),
     (Flag::Take, "take", &["OTHER"], "Add the tensors that only OTHER has; with --only, take those that match"),
     (Flag::Layers, "layers", &["LIST"], "Keep these layers in this order, as in 0-7,12-29, and update the config"),
+    (Flag::Experts, "experts", &["FORM"], "Store a mixture's experts fused, as transformers holds them, or split"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
     (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora, --blend, --take or --layers before it to the tensors that match"),
     (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of that edit"),
@@ -112,6 +114,7 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
             list: LayerList::new(&values[0])?,
             filter: filter_of(first, Flag::Only, Flag::Except)?,
         },
+        Flag::Experts => Edit::Experts(ExpertForm::parse(&values[0])?),
         Flag::SetConfig => {
             let (key, value) = assignment(&values[0], "--set-config KEY=JSON")?;
             check_json(&value)?;
@@ -231,7 +234,8 @@ fn options_of(edit: &Edit) -> Vec<Given> {
             };
             values.iter().map(option).collect()
         }
-        Edit::Assign(_) => Vec::new(),
+        Edit::Experts(form) => vec![(Flag::Experts, vec![form.word().into()])],
+        Edit::Assign(_) | Edit::RenameEach(_) | Edit::Map(_) => Vec::new(),
     }
 }
 
@@ -261,7 +265,8 @@ mod tests {
         let line = r"--select a* --select b --drop c --rename (x) \1y --cast bf16 --only d --except e
             --dequantize f32 --lora f --weight 0.30000000000000004 --only g --blend h --weight -1
             --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n
-            --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u";
+            --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u
+            --experts fused";
         let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
         assert!(OPTIONS.iter().all(|option| words.contains(&format!("--{}", option.1))));
         let json = serde_json::to_string(&parse_words(&words).unwrap()).unwrap();

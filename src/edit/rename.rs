@@ -1,4 +1,4 @@
-//! Renaming tensors by a regular expression.
+//! Renaming tensors, by a regular expression or one by one.
 
 use std::sync::Arc;
 
@@ -90,18 +90,13 @@ impl Renaming {
         base: &Arc<Checkpoint>,
         findings: &mut Findings,
     ) -> Result<Arc<Checkpoint>> {
-        let mut builder = Builder::new(base);
-        for (name, new) in self.new_names(base)? {
-            builder.rename(name, new);
+        if names(base).all(|name| matches!(self.renamed(name), Ok(None))) {
+            let text = self.pattern.as_str();
+            let plain = text.replace(['^', '$', '\\', '(', ')', '*', '+'], "");
+            return Err(Error::not_found(format!("no tensor's name matches {}", quoted(text)))
+                .with_nearest(&nearest(&plain, base.names())));
         }
-        let is_renamed = |name: &str| matches!(self.renamed(name), Ok(Some(new)) if new != name);
-        for (tied, stored) in ties::in_components(base) {
-            // The check of the result sees a tie whose tensor has gone, and cannot see this.
-            if is_renamed(&tied) && !is_renamed(&stored) && base.tensors.contains_key(&stored) {
-                return Err(ties::cannot_update(&tied));
-            }
-        }
-        Ok(builder.finish(findings).into())
+        apply(base, |name| self.renamed(name), findings)
     }
 
     /// The new name, or `None` if the pattern does not match.
@@ -121,22 +116,34 @@ impl Renaming {
         })?;
         Ok(is_matched.then(|| new.into_owned()))
     }
+}
 
-    /// Maps each matching tensor name or tied name to its new name.
-    fn new_names<'a>(&self, checkpoint: &'a Checkpoint) -> Result<Vec<(&'a str, String)>> {
-        let mut new_names = Vec::new();
-        let names = checkpoint.names().chain(checkpoint.unsupported.keys().map(String::as_str));
-        for name in names.chain(ties::in_metadata(checkpoint).map(|(tied, _)| tied)) {
-            new_names.extend(self.renamed(name)?.map(|new| (name, new)));
+/// The names that can be changed: those of tensors, readable or not, and those that metadata ties.
+pub(crate) fn names(checkpoint: &Checkpoint) -> impl Iterator<Item = &str> {
+    let names = checkpoint.names().chain(checkpoint.unsupported.keys().map(String::as_str));
+    names.chain(ties::in_metadata(checkpoint).map(|(tied, _)| tied))
+}
+
+/// `renamed` gives a name's new one, or `None` to keep it.
+pub(super) fn apply(
+    base: &Arc<Checkpoint>,
+    renamed: impl Fn(&str) -> Result<Option<String>>,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    let mut builder = Builder::new(base);
+    for name in names(base) {
+        if let Some(new) = renamed(name)? {
+            builder.rename(name, new);
         }
-        if new_names.is_empty() {
-            let text = self.pattern.as_str();
-            let plain = text.replace(['^', '$', '\\', '(', ')', '*', '+'], "");
-            return Err(Error::not_found(format!("no tensor's name matches {}", quoted(text)))
-                .with_nearest(&nearest(&plain, checkpoint.names())));
-        }
-        Ok(new_names)
     }
+    let is_renamed = |name: &str| matches!(renamed(name), Ok(Some(new)) if new != name);
+    for (tied, stored) in ties::in_components(base) {
+        // The check of the result sees a tie whose tensor has gone, and cannot see this.
+        if is_renamed(&tied) && !is_renamed(&stored) && base.tensors.contains_key(&stored) {
+            return Err(ties::cannot_update(&tied));
+        }
+    }
+    Ok(builder.finish(findings).into())
 }
 
 fn group_number(pattern: &Regex, group: &str) -> Result<usize> {

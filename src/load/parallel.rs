@@ -40,6 +40,8 @@ pub(crate) struct Batches {
     pub all: Vec<Vec<Piece>>,
     /// The read-ahead state, if any of the contents is remote.
     pub remote: Option<Remote>,
+    /// Whether the calling thread has to read them all, in order.
+    pub is_serial: bool,
 }
 
 /// Read-ahead for remote batches, which lie end to end in `content` from `start` on.
@@ -91,8 +93,9 @@ pub(crate) fn batches(contents: &[&ContentRef], size: u64) -> Batches {
             (offset, bytes, effort) = (offset + length, bytes + length, effort + cost);
         }
     }
+    let is_serial = contents.iter().any(|content| content.calls_a_function());
     let contents = contents.iter().copied().cloned().collect();
-    Batches { contents, all: batches, remote: in_order.as_ref().and_then(Remote::of) }
+    Batches { contents, all: batches, remote: in_order.as_ref().and_then(Remote::of), is_serial }
 }
 
 /// Runs `work` on every batch, with one thread for each of `workers`. The first worker runs on the
@@ -112,7 +115,7 @@ pub(crate) fn each<W: Send>(
 /// As [`each`]. `run_length` says how many batches in a row a worker takes, of those that are left.
 /// Runs should shorten towards the end, so that the workers finish together.
 pub(super) fn each_in_runs<W: Send>(
-    Batches { contents, all: batches, remote }: &Batches,
+    Batches { contents, all: batches, remote, is_serial }: &Batches,
     workers: &mut [W],
     run_length: impl Fn(usize) -> usize + Sync,
     work: impl Fn(&mut W, &[Piece]) -> Result<()> + Sync,
@@ -184,8 +187,8 @@ pub(super) fn each_in_runs<W: Send>(
             };
             std::thread::Builder::new().spawn_scoped(scope, job).ok()
         };
-        let threads: Vec<_> =
-            others.iter_mut().take(batches.len().saturating_sub(1)).filter_map(spawn).collect();
+        let helpers = if *is_serial { 0 } else { batches.len().saturating_sub(1) };
+        let threads: Vec<_> = others.iter_mut().take(helpers).filter_map(spawn).collect();
         drop(at_work);
         let result = drain(own, progress).and_then(|()| await_others(progress).or_else(fail));
         let joined =

@@ -3,6 +3,7 @@
 mod architecture;
 pub(crate) mod components;
 pub(crate) mod conv1d;
+mod experts;
 pub(crate) mod head;
 mod inferred;
 mod names;
@@ -20,6 +21,7 @@ use serde_json::Value;
 pub(crate) use self::architecture::{
     Architecture, Size, Stack, TEXT_CONFIG, TIE_SETTING, TiedWeight,
 };
+pub(crate) use self::experts::{ExpertNames, ExpertRole};
 pub(crate) use self::inferred::{first_number, with_any_number};
 pub(crate) use self::names::{LoadedNames, Piece, is_generated};
 pub(crate) use self::pairing::{Pairing, Partner};

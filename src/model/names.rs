@@ -58,7 +58,7 @@ impl Architecture {
         Some(name.split_at(name.len() - rest.len()))
     }
 
-    fn conversions_of<'a>(
+    pub(super) fn conversions_of<'a>(
         &self,
         name: &'a str,
     ) -> impl Iterator<Item = (&'static Conversions, &'a str, &'a str)> {
@@ -70,10 +70,19 @@ impl Architecture {
 
     /// The name after the renames of a loader. Pieces that it joins still have their own.
     pub fn loaded_name<'a>(&self, stored: &'a str) -> Cow<'a, str> {
-        let mut name = Cow::Borrowed(stored);
-        for (scope, conversions) in &self.conversions {
-            for (patterns, new) in &conversions.renames {
-                if let Some((before, rest)) = self.split_at_scope(&name, scope.as_deref())
+        let all = self.conversions.iter();
+        self.renamed(stored, all.map(|(scope, it)| (scope.as_deref(), &*it.renames)))
+    }
+
+    fn renamed<'a, 'r>(
+        &self,
+        name: &'a str,
+        steps: impl Iterator<Item = (Option<&'r str>, &'r [(Vec<Pattern>, String)])>,
+    ) -> Cow<'a, str> {
+        let mut name = Cow::Borrowed(name);
+        for (scope, renames) in steps {
+            for (patterns, new) in renames {
+                if let Some((before, rest)) = self.split_at_scope(&name, scope)
                     && let Some((rest, _)) = patterns.iter().find_map(|it| it.replace(rest, new))
                 {
                     name = format!("{before}{rest}").into();
@@ -81,6 +90,14 @@ impl Architecture {
             }
         }
         name
+    }
+
+    /// The name that transformers saves a mixture's tensor under, if that loads as `loaded`.
+    pub fn saved_name(&self, loaded: &str) -> Option<String> {
+        let all = self.conversions.iter().rev();
+        let saved =
+            self.renamed(loaded, all.map(|(scope, it)| (scope.as_deref(), &*it.renames_back)));
+        (self.loaded_name(&saved) == loaded).then(|| saved.into_owned())
     }
 
     pub fn key(&self, stored: &str) -> String {

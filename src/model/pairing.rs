@@ -161,15 +161,17 @@ impl<'a> Pairing<'a> {
             )
         });
         let (ours, theirs) = ours.zip(theirs)?;
-        let first = theirs[0].1;
-        let dtype = first.dtype();
-        let has_its_rows = |(_, it): &(_, &Tensor)| {
-            it.shape().len() < 2 || it.shape().last() == first.shape().last()
+        let dtype = theirs[0].1.dtype();
+        // The lengths of the rows, and how many values have each, from first to last.
+        let rows = |side: &[(_, &Tensor)]| {
+            let row = |(_, it): &(_, &Tensor)| {
+                it.shape().last().copied().filter(|_| it.shape().len() > 1)
+            };
+            let runs = side.chunk_by(|one, next| row(one) == row(next));
+            let count = |run: &[(_, &Tensor)]| Tensor::count_values(run.iter().map(|(_, it)| *it));
+            runs.map(|run| (row(&run[0]), count(run))).collect::<Vec<_>>()
         };
-        let count = |side: &[(_, &Tensor)]| Tensor::count_values(side.iter().map(|(_, it)| *it));
-        let fits = ours.iter().chain(&theirs).all(has_its_rows)
-            && theirs.iter().all(|(_, it)| it.dtype() == dtype)
-            && count(&ours) == count(&theirs);
+        let fits = rows(&ours) == rows(&theirs) && theirs.iter().all(|(_, it)| it.dtype() == dtype);
         let joined =
             fits.then(|| content::concat(theirs.iter().map(|(_, it)| it.content.clone())))?;
         let steps = theirs.iter().map(|(_, it)| it.steps()).max().unwrap_or(0);

@@ -81,6 +81,8 @@ pub(super) struct InnerModel {
 pub(super) struct Conversions {
     /// Each is some patterns, and what replaces the first that matches. They apply in turn.
     pub renames: Vec<(Vec<Pattern>, String)>,
+    /// The same, from loaded names to those that transformers saves. Only mixtures have them.
+    pub renames_back: Vec<(Vec<Pattern>, String)>,
     /// Whether it also renames in ways that no pattern can say.
     pub has_unknown_renames: bool,
     pub joins: Vec<Join>,
@@ -95,6 +97,9 @@ pub(super) struct Conversions {
 pub(super) struct Join {
     pub stored: Vec<Pattern>,
     pub loaded: Vec<String>,
+    /// For experts, how the stored names end, with `*` for the expert's number.
+    #[serde(default)]
+    pub by_expert: Vec<String>,
 }
 
 /// A stack of layers, and what a layer's behaviour depends on besides its weights.
@@ -211,7 +216,11 @@ mod tests {
         for Line { name, json, .. } in &lines()[1..] {
             let patterns: Vec<&Pattern> = if name.starts_with('@') {
                 let found = entry::<Conversions>(name).expect(name);
-                let renames = found.renames.iter().flat_map(|(patterns, _)| patterns);
+                let renames = found
+                    .renames
+                    .iter()
+                    .chain(&found.renames_back)
+                    .flat_map(|(patterns, _)| patterns);
                 let joins = found.joins.iter().flat_map(|join| &join.stored);
                 let converted = found.converted.iter().map(|(pattern, _)| pattern);
                 renames.chain(joins).chain(converted).collect()

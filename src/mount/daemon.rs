@@ -52,7 +52,7 @@ pub(crate) fn run(options: &Options, caller: &dyn Caller) -> Result<()> {
 /// The one place where a daemon opens its source.
 fn open_source(options: &Options, warn: &dyn Fn(&str)) -> Result<Checkpoint> {
     if let Some(plan) = &options.plan {
-        return Ok(Checkpoint::clone(plan.replay(None)?.0.checkpoint()?));
+        return Ok(Checkpoint::clone(plan.replay(None, Vec::new())?.0.checkpoint()?));
     }
     if options.sources.is_empty() {
         return Ok(Checkpoint::empty());

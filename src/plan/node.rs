@@ -7,6 +7,7 @@ use super::pin;
 use crate::edit::Input;
 use crate::tensor::Tensor;
 use crate::tensor::content::{Content, ContentRef};
+use crate::tensor::mapped::FunctionRef;
 
 /// An edit can read a tensor this small as it is applied, such as an adapter's alpha.
 const SMALL: u64 = 16 << 10;
@@ -24,6 +25,7 @@ pub(super) struct Node {
     /// assigned new ones.
     pub data: Option<Weak<dyn Content>>,
     _small_data: Option<ContentRef>,
+    pub function: Option<FunctionRef>,
 }
 
 impl Plan {
@@ -36,7 +38,8 @@ impl Plan {
         let inputs: Option<Vec<_>> = inputs.into_iter().map(|input| input.0.clone()).collect();
         let node = |inputs| {
             let pin = pin::of_step(result);
-            Arc::new(Node { operation, inputs, pin, data: None, _small_data: None })
+            let function = result.function().ok().cloned();
+            Arc::new(Node { operation, inputs, pin, data: None, _small_data: None, function })
         };
         Self(inputs.map(node))
     }
@@ -49,6 +52,7 @@ impl Plan {
             pin: None,
             data: Some(Arc::downgrade(&tensor.content)),
             _small_data: (tensor.nbytes() <= SMALL).then(|| tensor.content.clone()),
+            function: None,
         })))
     }
 }

@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings, Input, Role};
 use crate::error::{Error, Result};
-use crate::format::dtype::Spec;
+use crate::format::dtype::{Dtype, Spec};
 use crate::source::OpenSettings;
 use crate::storage::RemoteOptions;
+use crate::tensor::Tensor;
+use crate::tensor::arithmetic::Operator;
 use crate::tensor::index::Item;
 use crate::tensor::strided::Axis;
 
@@ -43,6 +45,15 @@ pub(crate) enum Operation {
         picks: Arc<[i64]>,
         after: Vec<Axis>,
     },
+    Zeros(Spec),
+    Reshape(Vec<u64>),
+    Permute(Vec<usize>),
+    /// Joins its inputs along this axis.
+    Concat(usize),
+    Astype(Dtype),
+    Arithmetic(Operator, Dtype),
+    /// Gives a user's function, which is saved apart from the plan.
+    Function,
     /// Gives each 4-bit value a byte.
     Unpack,
     Pack,
@@ -69,12 +80,24 @@ impl Operation {
             Self::Edit(edit) => {
                 Input::Checkpoint(edit.apply(first()?.checkpoint()?, &inputs[1..], &mut findings))
             }
-            Self::Literal(_) | Self::Base => first()?.clone(),
+            Self::Literal(_) | Self::Function | Self::Base => first()?.clone(),
             Self::Tensor(name) => Input::Tensor(first()?.checkpoint()?.tensor(name)?.decoded()),
             Self::Slice(items) => Input::Tensor(tensor()?.select(items)?.sliced_from(tensor()?)?),
             Self::Gather { shape, before, picks, after } => {
                 let picked = tensor()?.gather(shape, before, picks.clone(), after);
                 Input::Tensor(picked.sliced_from(tensor()?)?)
+            }
+            Self::Zeros(spec) => Input::Tensor(Tensor::zeros(spec.clone())?),
+            Self::Reshape(shape) => Input::Tensor(tensor()?.reshape(shape)?),
+            Self::Permute(order) => Input::Tensor(tensor()?.permute(order)?),
+            Self::Concat(axis) => {
+                let parts = inputs.iter().map(Input::tensor).collect::<Result<Vec<_>>>()?;
+                Input::Tensor(Tensor::concat(&parts, *axis)?)
+            }
+            Self::Astype(dtype) => Input::Tensor(tensor()?.astype(*dtype)?),
+            Self::Arithmetic(operator, dtype) => {
+                let right = inputs.get(1).ok_or_else(missing)?.tensor()?;
+                Input::Tensor(operator.apply(tensor()?, right, *dtype)?)
             }
             Self::Unpack => Input::Tensor(tensor()?.unpacked()?),
             Self::Pack => Input::Tensor(tensor()?.packed()?),

@@ -63,6 +63,7 @@ pub(super) fn of_result(result: &Input) -> Result<String> {
     let tensors: Vec<_> = match result {
         Input::Checkpoint(checkpoint) => checkpoint.tensors().collect(),
         Input::Tensor(tensor) => vec![("", tensor)],
+        Input::Function(_) => Vec::new(),
     };
     let inputs = tensors.iter().flat_map(|(_, tensor)| tensor.content.inputs());
     let files: IndexMap<_, BlobRef> =

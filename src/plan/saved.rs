@@ -15,6 +15,7 @@ use crate::format::dtype::Spec;
 use crate::storage;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, Content, ContentRef, Visitor};
+use crate::tensor::mapped::FunctionRef;
 use crate::text::shown;
 
 const VERSION: u32 = 1;
@@ -46,8 +47,13 @@ struct SavedStep {
 
 impl Plan {
     /// The bytes from which [`SavedPlan`] makes `result` again. They leave out the steps of `base`,
-    /// whose result a replay is given.
-    pub fn save(&self, result: &Input, base: &Self, secrets: Secrets) -> Result<ContentRef> {
+    /// whose result a replay is given, as it is given the functions that this returns.
+    pub fn save(
+        &self,
+        result: &Input,
+        base: &Self,
+        secrets: Secrets,
+    ) -> Result<(ContentRef, Vec<FunctionRef>)> {
         let last = self.0.as_ref().ok_or_else(|| {
             Error::invalid("it comes from an open file, which no other process can open")
                 .with_hint("open the checkpoint by its path, or save it first")
@@ -55,6 +61,7 @@ impl Plan {
         let mut numbers = HashMap::new();
         let mut steps = Vec::new();
         let mut literals = Vec::new();
+        let mut functions = Vec::new();
         let mut length = 0;
         if let Some(base) = &base.0 {
             steps.push(SavedStep {
@@ -84,11 +91,12 @@ impl Plan {
             numbers.insert(Arc::as_ptr(node), steps.len() - 1);
             length += data.as_ref().map_or(0, |data| data.len());
             literals.extend(data);
+            functions.extend(node.function.clone());
         }
         let outline = Outline { version: VERSION, steps, pin: pin::of_result(result)? };
         let mut line = serde_json::to_vec(&outline).unwrap_or_default();
         line.push(b'\n');
-        Ok(content::concat([content::bytes(line)].into_iter().chain(literals)))
+        Ok((content::concat([content::bytes(line)].into_iter().chain(literals)), functions))
     }
 }
 
@@ -122,7 +130,12 @@ impl SavedPlan {
     }
 
     /// Replays the plan, and fails if any file or config has changed since it was made.
-    pub fn replay(&self, base: Option<&(Input, Plan)>) -> Result<(Input, Plan)> {
+    pub fn replay(
+        &self,
+        base: Option<&(Input, Plan)>,
+        functions: Vec<FunctionRef>,
+    ) -> Result<(Input, Plan)> {
+        let mut functions = functions.into_iter().map(Input::Function);
         let steps = &self.outline.steps;
         let uses = steps
             .iter()
@@ -136,6 +149,9 @@ impl SavedPlan {
             let (values, plans) = inputs.ok_or_else(damaged)?;
             let result = match step.operation {
                 Operation::Base => base.ok_or_else(damaged)?.clone(),
+                Operation::Function => {
+                    self.take(step, &[functions.next().ok_or_else(damaged)?], &[])?
+                }
                 _ => self.take(step, &values, &plans)?,
             };
             results.insert(number, result);

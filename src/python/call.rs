@@ -1,5 +1,6 @@
 //! Calling into Rust: without the GIL, interruptibly, and with errors as Python's.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Kind, Result, catching_panics};
 use crate::format::dtype::Dtype;
@@ -38,8 +40,24 @@ fn may_draw() -> bool {
     DRAWER.compare_exchange(0, process, Relaxed, Relaxed).err().is_none_or(|first| first == process)
 }
 
+thread_local! {
+    /// What a user's function last raised on this thread, after the message that stands for it.
+    static RAISED: Cell<Option<(String, PyErr)>> = const { Cell::new(None) };
+}
+
+/// An error that becomes the same exception again when it gets back to Python.
+pub(super) fn raised(py: Python<'_>, exception: PyErr, note: &str) -> Error {
+    let message = format!("{exception}, {note}");
+    let _ = exception.add_note(py, note);
+    RAISED.set(Some((message.clone(), exception)));
+    Error::invalid(message)
+}
+
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
+        if let Some((_, exception)) = RAISED.take().filter(|(it, _)| error.report().contains(it)) {
+            return exception;
+        }
         match error.kind {
             // Python picks the subclass, such as FileNotFoundError, from the number.
             Kind::Os(code) => PyOSError::new_err((code, error.report())),
@@ -51,6 +69,12 @@ impl From<Error> for PyErr {
             }
         }
     }
+}
+
+pub(super) fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
+    // Parse through a `Value`, so that an error has no line and column.
+    let parsed = serde_json::from_str(json).and_then(serde_json::from_value);
+    parsed.map_err(|cause| Error::usage(cause.to_string()))
 }
 
 pub(super) fn dtype(spelling: &str) -> Result<Dtype> {

@@ -4,29 +4,35 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use super::call::interruptibly;
+use super::call::{from_json, interruptibly};
+use super::function;
 use super::lazy::Lazy;
 use super::planned::Planned;
 use super::source::Source;
 use crate::check::Allow;
-use crate::error::Error;
+use crate::edit::Input;
 use crate::format::size::parse_size;
 use crate::output::spool::recovery;
 use crate::output::target::Target;
 use crate::output::{Conversion, SaveOptions};
-use crate::plan::Operation;
+use crate::plan::{Operation, Plan};
 
 #[derive(FromPyObject)]
-pub(super) enum SourceOrLazy<'py> {
+pub(super) enum AnyInput<'py> {
     Checkpoint(PyRef<'py, Source>),
     Tensor(PyRef<'py, Lazy>),
+    Function(Bound<'py, PyAny>),
 }
 
-impl SourceOrLazy<'_> {
+impl AnyInput<'_> {
     pub fn planned(&self) -> Planned {
         match self {
             Self::Checkpoint(source) => source.planned(),
             Self::Tensor(tensor) => tensor.planned(),
+            Self::Function(callable) => {
+                let value = Input::Function(function::from_python(callable.clone().unbind()));
+                Planned { plan: Plan::of(&value, Operation::Function, []), value }
+            }
         }
     }
 }
@@ -37,11 +43,9 @@ pub(super) fn edit(
     py: Python<'_>,
     source: &Source,
     json: &str,
-    inputs: Vec<SourceOrLazy<'_>>,
+    inputs: Vec<AnyInput<'_>>,
 ) -> PyResult<(Source, Vec<String>)> {
-    // Parse through a `Value`, so that an error has no line and column.
-    let edit = serde_json::from_str(json).and_then(serde_json::from_value);
-    let edit = edit.map_err(|cause| Error::usage(cause.to_string()))?;
+    let edit = from_json(json)?;
     let inputs = inputs.into_iter().map(|input| input.planned());
     let inputs: Vec<_> = [source.planned()].into_iter().chain(inputs).collect();
     let (edited, warnings) = py.detach(|| Planned::by(Operation::Edit(edit), &inputs))?;

@@ -8,16 +8,18 @@ use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
 use super::foreign::foreign;
+use super::permit::LoadPermit;
 use super::planned::Planned;
 use super::{call, dlpack};
+use crate::check::Allow;
 use crate::error::Error;
 use crate::format::dtype::Spec;
 use crate::load::host::Held;
 use crate::plan::{Operation, Plan};
-use crate::tensor::Tensor;
 use crate::tensor::index::Item;
 use crate::tensor::overflow::Overflow;
 use crate::tensor::strided::Axis;
+use crate::tensor::{Tensor, content};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Lazy(pub Tensor, Plan);
@@ -104,6 +106,14 @@ impl Lazy {
         dlpack::import(producer).map(Self::from)
     }
 
+    /// A scalar with these bytes, as a literal in a plan.
+    #[staticmethod]
+    fn of_bytes(data: &[u8], dtype: &str) -> PyResult<Self> {
+        let spec = Spec::new(call::dtype(dtype)?, []);
+        spec.check_length(data.len() as u64).map_err(|defect| defect.about("a number"))?;
+        Ok(Self::from(Tensor { spec, content: content::bytes(data) }).as_literal())
+    }
+
     /// This tensor as a literal in a plan, so that it can be pickled. It must be in memory and
     /// never change.
     fn as_literal(&self) -> Self {
@@ -151,6 +161,21 @@ impl Lazy {
             .map(|axes| axes.into_iter().map(|(count, stride)| Axis { count, stride }).collect());
         let gather = Operation::Gather { shape, before, picks: picks.to_vec(py)?.into(), after };
         py.detach(|| Self::by(gather, self.planned()))
+    }
+
+    /// Runs the operation that `json` describes on `inputs`.
+    #[staticmethod]
+    fn made_by(py: Python<'_>, json: &str, inputs: Vec<PyRef<'_, Self>>) -> PyResult<Self> {
+        let operation = call::from_json(json)?;
+        let inputs: Vec<_> = inputs.into_iter().map(|input| input.planned()).collect();
+        Self::of(py.detach(|| Planned::by(operation, &inputs))?.0)
+    }
+
+    /// What has to be held while it is read.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
+    fn permit(&self, allow: Vec<String>) -> PyResult<LoadPermit> {
+        let is_allowed = Allow::parse(&allow)?.non_finite;
+        Ok(LoadPermit::of(is_allowed.then(|| self.0.overflows().into_iter().collect())))
     }
 
     fn unpacked(&self) -> PyResult<Self> {

@@ -1,11 +1,14 @@
 //! `safetfs._native`: convert, call, map the error. The package in `python/` is the interface.
 
 mod call;
+mod comparing;
 mod dlpack;
 mod editing;
 mod exclusive;
 mod foreign;
+mod function;
 mod lazy;
+mod permit;
 mod pickling;
 mod planned;
 mod saving;
@@ -18,11 +21,13 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
+        comparing::diff,
         editing::{accept_commit, edit, save},
         lazy::Lazy,
+        permit::LoadPermit,
         pickling::{replay_plan, save_plan},
         saving::{Writer, serialize, serialize_file},
-        source::{LoadPermit, Source},
+        source::Source,
         tensor::{Exporter, Tensor, read},
     };
 

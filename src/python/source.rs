@@ -10,13 +10,15 @@ use pyo3::pybacked::PyBackedBytes;
 use super::call;
 use super::call::abandonably;
 use super::lazy::Lazy;
+use super::permit::LoadPermit;
 use super::planned::Planned;
 use crate::check::{self, Allow, Form};
 use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::edit::{Input, Role};
-use crate::edit::{NameFilter, cast_targets};
+use crate::edit::{NameFilter, cast_targets, renamable_names};
 use crate::error::{Context, Error, Result};
+use crate::format::json;
 use crate::gpu_export::Buffer;
 use crate::load::host::Held;
 use crate::model::Model;
@@ -24,7 +26,6 @@ use crate::plan::{Operation, Plan};
 use crate::source::OpenSettings;
 use crate::storage::{self, RemoteOptions, local};
 use crate::tensor::content::ContentRef;
-use crate::tensor::overflow::Permit;
 use crate::text::{counted, in_units, nearest, quoted, shown};
 
 #[pyclass(frozen, module = "safetfs._native")]
@@ -36,21 +37,6 @@ struct Opening {
     variant: Option<String>,
     ranks: Option<u32>,
     anonymous: bool,
-}
-
-/// Lets a load go on despite what the caller allows, until it is closed.
-#[pyclass(module = "safetfs._native")]
-pub(super) struct LoadPermit {
-    permit: Option<Permit>,
-    #[pyo3(get)]
-    non_finite: bool,
-}
-
-#[pymethods]
-impl LoadPermit {
-    fn close(&mut self) {
-        self.permit = None;
-    }
 }
 
 impl Source {
@@ -105,8 +91,7 @@ impl Source {
     /// Opens what an edit mixes in. `role` is "adapter", "blend" or "model".
     #[staticmethod]
     fn operand(py: Python<'_>, path: PathBuf, role: &str, opening: Opening) -> PyResult<Self> {
-        let role = serde_json::from_value(role.into());
-        Self::open(py, vec![path], role.map_err(|cause| Error::usage(cause.to_string()))?, opening)
+        Self::open(py, vec![path], call::from_json(&json::string(role))?, opening)
     }
 
     /// The same checkpoint with its companions listed, which edits and outputs need.
@@ -148,6 +133,11 @@ impl Source {
         self.0.tensors().map(|(name, _)| name).collect()
     }
 
+    /// Those names, and the others that a rename can change.
+    fn renamable_names(&self) -> Vec<&str> {
+        renamable_names(&self.0).collect()
+    }
+
     fn metadata(&self) -> Option<Vec<(&str, &str)>> {
         self.0.metadata.as_ref().map(|_| self.0.metadata().collect())
     }
@@ -187,7 +177,7 @@ impl Source {
             Arc::make_mut(&mut Arc::make_mut(&mut checkpoint).unsupported).shift_remove(name);
         }
         py.detach(|| Error::all(check::problems(&checkpoint, Form::Loaded, allow)))?;
-        Ok(LoadPermit { permit: allow.permit(&checkpoint), non_finite: allow.non_finite })
+        Ok(LoadPermit::of(allow.permit(&checkpoint)))
     }
 
     /// The names of the tensors that cannot be read.

@@ -124,7 +124,7 @@ impl Assembly<'_> {
 
 /// Concatenates `parts` along their columns. Each has `rows` rows, and a row of the result is that
 /// row of each part in turn.
-fn interleaved(mut parts: Vec<ContentRef>, rows: u64) -> ContentRef {
+pub(super) fn interleaved(mut parts: Vec<ContentRef>, rows: u64) -> ContentRef {
     if parts.len() == 1 {
         return parts.remove(0);
     }

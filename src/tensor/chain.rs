@@ -7,10 +7,25 @@ use std::sync::Arc;
 
 use super::Tensor;
 use super::content::{Content, ContentRef, EditStep, Extent, Transpose, Visitor};
+use super::overflow::Overflow;
 use crate::error::{Error, Result};
 
 /// The most steps in a chain. This many of the most expensive kind use half of a 2 MiB stack.
 pub(crate) const MAX_STEPS: u64 = 500;
+
+/// The most steps that one read may go through, where pieces of a tensor are joined again and again.
+const MAX_VISITS: u64 = 200_000;
+
+fn too_deep() -> Error {
+    Error::invalid(format!("the tensor is made by more than {MAX_STEPS} edits and slices"))
+}
+
+fn check_room(earlier: u64) -> Result<()> {
+    if earlier < MAX_STEPS {
+        return Ok(());
+    }
+    Err(too_deep().with_hint("read it into an array part of the way, and go on from that"))
+}
 
 impl Tensor {
     /// The number of edits and slices behind this tensor.
@@ -28,7 +43,7 @@ impl Tensor {
 
     /// Records one more edit, on top of `earlier` steps.
     pub(crate) fn edited_after(self, earlier: u64) -> Self {
-        self.counted(EditStep { count: earlier + 1, is_slice: false })
+        self.counted(EditStep { count: earlier + 1, is_slice: false }, None)
     }
 
     /// Records that this tensor is a slice of `whole`, which adds one step. A tensor exactly at the
@@ -36,25 +51,51 @@ impl Tensor {
     pub(crate) fn sliced_from(self, whole: &Self) -> Result<Self> {
         let earlier = whole.steps();
         if earlier > MAX_STEPS {
-            let message = format!("the tensor is made by more than {MAX_STEPS} edits and slices");
-            return Err(Error::invalid(message).with_hint("take one slice in place of many"));
+            return Err(too_deep().with_hint("take one slice in place of many"));
         }
         let is_slice = self.nbytes() < whole.nbytes();
-        Ok(self.counted(EditStep { count: earlier + 1, is_slice }))
+        Ok(self.counted(EditStep { count: earlier + 1, is_slice }, None))
+    }
+
+    /// Records that this tensor has the elements of `parts` in other places. Each byte comes from
+    /// one part, so only the longest chain counts.
+    pub(super) fn rearranged<'a>(self, parts: impl IntoIterator<Item = &'a Self>) -> Result<Self> {
+        let mut survey = Survey::default();
+        self.content.visit_inputs(0, self.nbytes(), &mut survey);
+        let earlier = parts.into_iter().map(Self::steps).max().unwrap_or(0);
+        check_room(if survey.visits > MAX_VISITS { MAX_STEPS } else { earlier })?;
+        Ok(self.edited_after(earlier))
+    }
+
+    /// Records a computation on top of `earlier` steps, which tells `overflow` of an infinity.
+    pub(super) fn computed(self, earlier: u64, overflow: Arc<Overflow>) -> Result<Self> {
+        check_room(earlier).map(|()| self.watched_by(earlier, overflow))
+    }
+
+    /// As [`Tensor::edited_after`]. `overflow` then goes with this tensor into any checkpoint.
+    pub(crate) fn watched_by(self, earlier: u64, overflow: Arc<Overflow>) -> Self {
+        self.counted(EditStep { count: earlier + 1, is_slice: false }, Some(overflow))
+    }
+
+    /// All that [`Tensor::watched_by`] has recorded behind this tensor.
+    pub(crate) fn overflows(&self) -> Vec<Arc<Overflow>> {
+        let mut survey = Survey::default();
+        self.content.visit_inputs(0, self.nbytes(), &mut survey);
+        survey.overflows
     }
 
     /// Records that this tensor is cut from far more bytes, so that reading it alone does not
     /// verify them all.
     pub(crate) fn into_part(self) -> Self {
-        self.counted(EditStep { count: 0, is_slice: true })
+        self.counted(EditStep { count: 0, is_slice: true }, None)
     }
 
-    fn counted(self, step: EditStep) -> Self {
+    fn counted(self, step: EditStep, overflow: Option<Arc<Overflow>>) -> Self {
         // Empty content is never visited, so its steps would go uncounted. Drop its chain.
         let content = if self.nbytes() == 0 {
             super::content::bytes([])
         } else {
-            Arc::new(Counted { content: self.content, step })
+            Arc::new(Counted { content: self.content, step, overflow })
         };
         Self { spec: self.spec, content }
     }
@@ -71,9 +112,29 @@ impl Visitor for Counter {
     }
 }
 
+#[derive(Default)]
+struct Survey {
+    visits: u64,
+    overflows: Vec<Arc<Overflow>>,
+}
+
+impl Visitor for Survey {
+    fn visit(&mut self, _: Extent) {}
+
+    fn visit_overflow(&mut self, overflow: &Arc<Overflow>) {
+        self.overflows.push(overflow.clone());
+    }
+
+    fn enters(&mut self, _: EditStep) -> bool {
+        self.visits += 1;
+        self.visits <= MAX_VISITS
+    }
+}
+
 struct Counted {
     content: ContentRef,
     step: EditStep,
+    overflow: Option<Arc<Overflow>>,
 }
 
 impl Content for Counted {
@@ -91,6 +152,7 @@ impl Content for Counted {
 
     fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
         if visitor.enters(self.step) {
+            self.overflow.iter().for_each(|overflow| visitor.visit_overflow(overflow));
             self.content.visit_inputs(offset, length, visitor);
         }
     }
@@ -104,7 +166,8 @@ impl Content for Counted {
         // Edits of a transpose work on its stored form, so that must carry the step count too.
         for (_, transpose) in &mut transposes {
             let content = transpose.stored.clone();
-            transpose.stored = Arc::new(Self { content, step: self.step });
+            transpose.stored =
+                Arc::new(Self { content, step: self.step, overflow: self.overflow.clone() });
         }
         transposes
     }

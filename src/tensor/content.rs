@@ -5,6 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::checksum::Checksum;
+use super::overflow::Overflow;
 use crate::error::{Defect, Error, Result, Unusable};
 use crate::format::json;
 use crate::storage::BlobRef;
@@ -44,6 +45,12 @@ pub(crate) trait Visitor {
     }
 
     fn visit_pass(&mut self, _pass: &dyn PendingPass) {}
+
+    /// Called when a user's function makes the bytes.
+    fn visit_function(&mut self) {}
+
+    /// Called with what is told if a step makes a finite value infinite.
+    fn visit_overflow(&mut self, _overflow: &Arc<Overflow>) {}
 
     /// Whether to descend into the inputs of an edit or a slice.
     fn enters(&mut self, _step: EditStep) -> bool {

@@ -10,8 +10,9 @@ use crate::storage::per_process::{PerProcess, lock};
 
 /// The bytes that are cached, unless reads are seen to need more at once.
 const BUDGET: u64 = 32 << 20;
-/// The most that the budget grows by.
+/// The most that the budget grows by: this many bytes, or that many entries if they are larger.
 const MAX_GROWTH: u64 = 224 << 20;
+const MAX_LARGE_ENTRIES: u64 = 14;
 /// The cache keeps at least this many entries, whatever their size.
 const MIN_ENTRIES: usize = 2;
 /// The most entries. It is small because lookup is a linear search.
@@ -66,7 +67,7 @@ impl Shared {
     fn adjust_budget(&mut self, missed: Key, bytes: u64) {
         let is_recent = |used: u64| self.lookups - used <= MAX_ENTRIES as u64;
         self.growth = if self.evicted.iter().any(|&(key, used)| key == missed && is_recent(used)) {
-            (self.growth + bytes).min(MAX_GROWTH)
+            (self.growth + bytes).min(MAX_GROWTH.max(MAX_LARGE_ENTRIES * bytes))
         } else {
             self.growth.saturating_sub(bytes)
         };
@@ -109,11 +110,15 @@ impl LruCache {
         *held = Some(made.clone());
         Ok(made)
     }
+
+    pub fn clear(&self) {
+        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
+    }
 }
 
 impl Drop for LruCache {
     fn drop(&mut self) {
-        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
+        self.clear();
     }
 }
 

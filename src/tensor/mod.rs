@@ -2,6 +2,7 @@
 
 mod adapted;
 pub(crate) mod ahead;
+pub(crate) mod arithmetic;
 pub(crate) mod array;
 pub(crate) mod assembled;
 mod blocks;
@@ -17,8 +18,11 @@ pub(crate) mod formula;
 mod gather;
 pub(crate) mod index;
 pub(crate) mod inflated;
+mod integers;
+mod layout;
 pub(crate) mod low_rank;
 pub(crate) mod lru;
+pub(crate) mod mapped;
 mod nibbles;
 pub(crate) mod overflow;
 pub(crate) mod pass;

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use once_cell::race::OnceBox;
+
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
 /// Decides what an overflow in one tensor leads to: an error, unless a [`Permit`] is held.
 #[derive(Debug)]
 pub(crate) struct Overflow {
-    tensor: String,
+    /// A lazy tensor has no name until it is put in a checkpoint.
+    tensor: OnceBox<String>,
     permits: AtomicUsize,
 }
 
@@ -18,12 +21,23 @@ pub(crate) struct Permit(Vec<Arc<Overflow>>);
 
 impl Overflow {
     pub fn of(tensor: &str) -> Arc<Self> {
-        Arc::new(Self { tensor: tensor.to_owned(), permits: AtomicUsize::new(0) })
+        let overflow = Self::unnamed();
+        overflow.name(tensor);
+        overflow
+    }
+
+    pub(super) fn unnamed() -> Arc<Self> {
+        Arc::new(Self { tensor: OnceBox::new(), permits: AtomicUsize::new(0) })
+    }
+
+    /// Gives it this tensor's name, unless it has one.
+    pub fn name(&self, tensor: &str) {
+        self.tensor.get_or_init(|| tensor.to_owned().into());
     }
 
     /// For a computation whose values are checked elsewhere.
     pub(super) fn ignored() -> Arc<Self> {
-        Arc::new(Self { tensor: String::new(), permits: AtomicUsize::new(1) })
+        Arc::new(Self { tensor: OnceBox::new(), permits: AtomicUsize::new(1) })
     }
 
     /// Fails if `has_happened`, which is not called while that is permitted.
@@ -31,7 +45,7 @@ impl Overflow {
         if self.permits.load(Relaxed) > 0 || !has_happened() {
             return Ok(());
         }
-        let name = quoted(&self.tensor);
+        let name = self.tensor.get().map_or_else(|| "a lazy tensor".into(), |name| quoted(name));
         Err(Error::invalid(format!("a finite value of {name} would become infinite or NaN"))
             .with_hint(
                 "choose a dtype with more range, such as bf16, or leave that tensor out of the \

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from support import ROOT
+from support.sweep.judge import NOT_FUSED
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def test_no_job_is_wrong_and_well_known_models_are_right(tmp):
     )
     assert report.exists(), done.stderr
     verdicts = {
-        name: {result["verdict"] for result in jobs.values()}
+        name: {it["verdict"] for it in jobs.values() if it["reason"] != NOT_FUSED}
         for name, jobs in json.loads(report.read_text()).items()
     }
     assert not [name for name in verdicts if "wrong" in verdicts[name]], done.stdout

@@ -7,16 +7,13 @@ use std::path::PathBuf;
 use super::edits::EditOptions;
 use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
-use crate::checkpoint::Checkpoint;
-use crate::compare::report::{Order, Report};
+use crate::compare::report::Order;
+use crate::compare::run::compare;
 use crate::compare::values::Tolerance;
 use crate::edit::options::Flag;
 use crate::edit::{Edit, Edits, NameFilter, float_dtype, is_quantized};
 use crate::error::{Error, Result};
 use crate::progress::Bar;
-use crate::quantized::Survey;
-use crate::tensor::checked::{Slices, verify};
-use crate::text::NameList;
 
 /// Compare two checkpoints; exit 0 if they are the same, 1 if not, and 2 on trouble
 #[derive(clap::Args)]
@@ -57,17 +54,6 @@ fn parse_tolerance(text: &str) -> Result<f64> {
     number.ok_or_else(|| Error::usage("give a number that is not negative, such as 1e-5"))
 }
 
-fn quantization_warning(sides: [(&str, &Checkpoint); 2]) -> Option<String> {
-    sides.into_iter().find_map(|(side, checkpoint)| {
-        let survey = Survey::of(checkpoint);
-        let scheme = *survey.schemes().first().filter(|_| !survey.consumed.is_empty())?;
-        Some(format!(
-            "{side} is quantized ({scheme}), and its codes were compared as they are stored: give \
-             --dequantize f32 to compare the weights that they stand for"
-        ))
-    })
-}
-
 impl Arguments {
     pub fn run(mut self) -> Result<Exit> {
         let filter = NameFilter::new(&self.edits.take(Flag::Select), &self.edits.take(Flag::Drop))?;
@@ -82,31 +68,15 @@ impl Arguments {
         let old = open(&self.old, self.edits.parse()?)?;
         let _permit = self.edits.allow()?.permit(&old);
         let new = open(&self.new, Vec::new())?;
-        let unsupported = old.unsupported.keys().chain(new.unsupported.keys()).map(String::as_str);
-        Error::all(filter.mistakes(&old.names().chain(new.names()).chain(unsupported.clone())))?;
-        let unsupported: NameList = unsupported.filter(|name| filter.includes(name)).collect();
-        if !unsupported.is_empty() {
-            return Err(Error::invalid(format!(
-                "some tensors cannot be read to compare: {unsupported}"
-            ))
-            .with_hint("leave them out with --drop"));
-        }
         let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {
             absolute: self.atol.unwrap_or(0.0),
             relative: self.rtol.unwrap_or(0.0),
         });
 
         let mut bar = Bar::new("comparing");
-        let progress = &mut |done, all| bar.update(done, all);
-        let mut report = Report::of(&old, &new, &filter, tolerance, progress)?;
-        let pairs = old.tensors().filter(|(name, _)| filter.includes(name));
-        let pairs = pairs.filter_map(|(name, tensor)| Some([tensor, new.tensors.get(name)?]));
-        let compared = pairs.filter(|[old, new]| old.shape() == new.shape()).flatten();
-        verify(compared.map(|tensor| &tensor.content), Slices::Verified, progress)?;
+        let mut report =
+            compare([&old, &new], &filter, tolerance, &mut |done, all| bar.update(done, all))?;
         drop(bar);
-        if !report.same && dtype.is_none() {
-            report.companions.warnings.extend(quantization_warning([("A", &old), ("B", &new)]));
-        }
         report.rank(self.sort.or(self.top.map(|_| Order::RelativeL2)), self.top);
         let printed = if self.json {
             output::print_json(&report)

@@ -31,6 +31,7 @@ pub(crate) fn copy(
     let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
     let mut kernel_can_copy = true;
     let remote = Remote::of(content);
+    let is_serial = content.calls_a_function();
     // Tiled reads are not prefetched, so a remote transpose that fits in one tile is read in order,
     // which costs no more.
     let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
@@ -72,6 +73,7 @@ pub(crate) fn copy(
                 contents: vec![content.clone()],
                 all: pieces,
                 remote: remote.as_ref().map(|it| it.from(offset)),
+                is_serial,
             };
             parallel::each(&batches, &mut buffers, write, &mut |done, _| {
                 progress(offset + done, total)

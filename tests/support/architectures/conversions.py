@@ -11,6 +11,7 @@ from transformers import core_model_loading as loading
 KEEPS_BYTES = [
     ["MergeModulelist0"],
     ["MergeModulelist0", "Concatenate1"],
+    ["ErnieFuseAndSplitTextVisionExperts"],
     ["Concatenate0"],
     ["Chunk0"],
     ["Split0"],
@@ -36,7 +37,13 @@ def _keeps_bytes(converter: Any) -> bool:
     is_numbered = all("*" in it for it in converter.source_patterns)
     is_plain = not any("(" in it for it in converter.source_patterns)
     is_split = any("*" in it for it in converter.source_patterns)
-    return steps in KEEPS_BYTES and is_plain and is_numbered == is_split == ("Merge" in steps[0])
+    stacks = "Merge" in steps[0] or "Experts" in steps[0]
+    return steps in KEEPS_BYTES and is_plain and is_numbered == is_split == stacks
+
+
+def _rename(each: Any) -> list[Any]:
+    longest_first = sorted(each.source_patterns, key=len, reverse=True)
+    return [[_source(it) for it in longest_first], each.target_patterns[0]]
 
 
 def name_for(model: Any) -> str | None:
@@ -49,17 +56,23 @@ def name_for(model: Any) -> str | None:
 
 def entry(name: str) -> dict[str, Any]:
     found: dict[str, Any] = {"renames": [], "joins": [], "converted": []}
-    for each in conversion_mapping.get_checkpoint_conversion_mapping(name.removeprefix("@")):
+    conversions = conversion_mapping.get_checkpoint_conversion_mapping(name.removeprefix("@"))
+    for each in conversions:
         sources, targets = each.source_patterns, each.target_patterns
         if type(each) in (loading.WeightRenaming, loading.PrefixChange):
-            longest_first = sorted(sources, key=len, reverse=True)
-            found["renames"].append([[_source(it) for it in longest_first], targets[0]])
+            found["renames"].append(_rename(each))
         elif isinstance(each, loading.WeightRenaming):
             found["has_unknown_renames"] = True
             found["converted"] += [[_source(it), targets[0]] for it in sources]
         elif _keeps_bytes(each):
             stored = [_source(it, r"(\d+)\.") for it in sources]
-            found["joins"].append({"stored": stored, "loaded": [it.rstrip("$") for it in targets]})
+            join = {"stored": stored, "loaded": [it.rstrip("$") for it in targets]}
+            if "*" in sources[0]:
+                join["by_expert"] = [it.rstrip("$").replace("\\", "") for it in sources]
+            found["joins"].append(join)
         else:
             found["converted"] += [[_source(it), targets[0]] for it in sources]
+    if any("by_expert" in join for join in found["joins"]):
+        plain = [each for each in conversions if type(each) is loading.WeightRenaming]
+        found["renames_back"] = [_rename(each.reverse_transform()) for each in reversed(plain)]
     return found

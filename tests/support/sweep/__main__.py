@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from support.sweep.jobs import JOBS
-from support.sweep.judge import Subject, describe, judge
+from support.sweep.judge import NOT_FUSED, Subject, describe, judge
 from support.tiny_models import NAMES
 
 VERDICTS = ["right", "refused", "wrong", "skipped"]
@@ -121,10 +121,10 @@ def sweep(names, jobs, processes, scratch):
 def summarize(results, jobs):
     """Prints the counts, and returns whether they are good enough."""
     total = Counter()
-    print(f"\n{'job':10}" + "".join(f"{verdict:>9}" for verdict in VERDICTS))
+    print(f"\n{'job':12}" + "".join(f"{verdict:>9}" for verdict in VERDICTS))
     for job in jobs:
         counts = Counter(verdicts[job]["verdict"] for verdicts in results.values())
-        print(f"{job:10}" + "".join(f"{counts[verdict]:9}" for verdict in VERDICTS))
+        print(f"{job:12}" + "".join(f"{counts[verdict]:9}" for verdict in VERDICTS))
         total += counts
     share = total["right"] / max(1, total.total() - total["skipped"])
     print(f"{share:.1%} of the jobs that were not skipped are right")
@@ -162,7 +162,7 @@ def main():
         for name, verdicts in sweep(list(results), args.jobs, args.processes, scratch):
             results[name] |= verdicts
             verdict, reason = next(iter(verdicts.values())).values()
-            if verdict != "right":
+            if verdict != "right" and reason != NOT_FUSED:
                 print(f"{verdict:8}{name} {','.join(verdicts)}: {reason}", flush=True)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,11 +1,13 @@
 """The jobs. Each writes what it needs in the subject's folder, and returns a `Plan`."""
 
+import re
 from copy import deepcopy
 
 import torch
+from safetensors.torch import load_file
 
 from support.sweep import surgery
-from support.sweep.judge import Plan, describe
+from support.sweep.judge import NOT_FUSED, Mismatch, Plan, compare_tensors, describe
 from support.tiny_models import Unusable
 
 JOBS = {}
@@ -50,6 +52,39 @@ def layers(subject):
     except Exception as error:
         oracle = Unusable(f"no oracle: {describe(error)}")
     return Plan("base", options, oracle)
+
+
+def _save_fused(subject, model, name):
+    """Saves `model` as it is in memory, if transformers fuses its experts and loads that again."""
+    stored = load_file(subject.folder / "base/model.safetensors")
+    split = {name for name in stored if re.search(r"experts\.\d", name)}
+    if not split or any(re.search(r"experts\.\d", name) for name in model.state_dict()):
+        raise Unusable(NOT_FUSED)
+    model.save_pretrained(subject.folder / name, save_original_format=False)
+    try:
+        compare_tensors(subject.load(name), model)
+    except Mismatch as mismatch:
+        raise Unusable(f"transformers does not load what it saved: {mismatch}") from None
+
+
+@job
+def fuse(subject):
+    _save_fused(subject, subject.model, "fused")
+    return Plan("base", ["--experts", "fused"], subject.model, stored_as="fused")
+
+
+@job
+def split(subject):
+    _save_fused(subject, subject.model, "fused")
+    return Plan("fused", ["--experts", "split"], subject.model, stored_as="base")
+
+
+@job
+def blend_fused(subject):
+    """Fuses, blends with split experts, splits, and blends with fused ones."""
+    _save_fused(subject, subject.other, "other_fused")
+    options = ["--experts", "fused", "--blend", "base", "--experts", "split"]
+    return Plan("base", [*options, "--blend", "other_fused"], blend(subject).oracle, "base")
 
 
 @job

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from safetensors.torch import load_file
 
 from support import BINARY
 from support.tiny_models import Unusable, build, outputs
@@ -15,6 +16,7 @@ TOLERANCE = 1e-3
 # The same, if buffers that transformers leaves in F32 were rounded to BF16.
 ROUNDED_TOLERANCE = 5e-2
 CONVERT_SECONDS = 30
+NOT_FUSED = "transformers fuses no experts of it"
 
 
 class Mismatch(Exception):
@@ -29,6 +31,8 @@ class Plan:
     options: list[str]
     # If the oracle cannot be made, this is the reason.
     oracle: torch.nn.Module | Unusable
+    # A folder that transformers saved, whose names and shapes the experts must have.
+    stored_as: str | None = None
 
 
 class Subject:
@@ -109,6 +113,15 @@ def compare_outputs(found, expected, tolerance):
         raise Mismatch(f"outputs differ by {error:.2g} standard deviations")
 
 
+def compare_experts(folder, oracle):
+    found, expected = (
+        {(name, it.shape) for name, it in load_file(each / "model.safetensors").items()}
+        for each in (folder, oracle)
+    )
+    if odd := {each for each in found ^ expected if "experts." in each[0]}:
+        raise Mismatch(f"only one of it and what transformers saves has {some(odd)}")
+
+
 def check(subject, oracle):
     """Raises unless the folder `out` loads as the oracle."""
     model = subject.load("out")
@@ -146,6 +159,8 @@ def judge(subject, job):
         done = convert(subject, plan)
         if done.returncode == 0:
             check(subject, plan.oracle)
+            if plan.stored_as:
+                compare_experts(subject.folder / "out", subject.folder / plan.stored_as)
             return "right", ""
     except Unusable as reason:
         return "skipped", describe(reason)

@@ -2,6 +2,7 @@
 //! for. It reads configs, and no weights.
 //!
 //! What the source already got wrong does not block an edit. `safetfs check` reports that.
+//! Ranks are the exception, since their config was never saved for their tensors.
 
 mod allow;
 mod files;
@@ -41,11 +42,13 @@ pub(crate) fn problems(checkpoint: &Checkpoint, form: Form, allow: Allow) -> Vec
 
 fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = files::problems(checkpoint, form)?;
-    if !checkpoint.is_edited() {
+    let is_joined = checkpoint.origin.is_joined;
+    if checkpoint.is_edited() {
+        found.extend(quantization::parted(checkpoint));
+        found.extend(ties::to_nothing(checkpoint, form));
+    } else if !is_joined {
         return Ok(found);
     }
-    found.extend(quantization::parted(checkpoint));
-    found.extend(ties::to_nothing(checkpoint, form));
     let has_config = |part: &Part<'_>| match form {
         Form::Folder | Form::FolderInPlace => {
             checkpoint.companions.get(&part.component.config_path()).is_some()
@@ -65,7 +68,9 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
             continue;
         }
         let mut now = mismatches(part, before)?;
-        if !now.is_empty() {
+        if is_joined {
+            found.extend(ranks::misnamed(part, before));
+        } else if !now.is_empty() {
             let old: HashSet<_> =
                 mismatches(before, before)?.into_iter().map(|it| it.identity).collect();
             now.retain(|each| !old.contains(&each.identity));

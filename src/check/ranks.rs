@@ -1,10 +1,10 @@
-//! Whether a source has the pieces of all its ranks.
+//! Whether a source has the pieces of all its ranks, and those make the model of their config.
 
 use super::sizes;
 use crate::checkpoint::{Checkpoint, UncountedRanks};
 use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::text::counted;
+use crate::model::{Model, Part, first_number};
+use crate::text::{counted, quoted};
 
 /// Why a checkpoint's files are, or may be, only a part of a model.
 pub(crate) fn incompleteness(checkpoint: &Checkpoint) -> Result<Option<Error>> {
@@ -32,4 +32,33 @@ fn config_shows_all(source: &Checkpoint, ranks: &UncountedRanks) -> Result<bool>
     };
     let fits = model.parts.iter().all(|it| sizes::mismatches(it, &it.architecture).is_empty());
     Ok(fits && ranks.split_axes.iter().any(is_stated))
+}
+
+/// Whether a trainer's wrappers have left names that the config's class does not have. `before` is
+/// the part as it was opened.
+pub(super) fn misnamed(part: &Part<'_>, before: &Part<'_>) -> Option<Error> {
+    let class = part.architecture.class.as_ref()?;
+    let names = || part.tensors().into_iter().map(|(name, _)| name);
+    if let Some(name) =
+        names().find(|name| name.contains(".base_layer.") || name.contains(".lora_A."))
+    {
+        let message = format!(
+            "{class} would not load {}, which is of an adapter that is not merged",
+            quoted(name)
+        );
+        return Some(Error::invalid(message).with_hint(
+            "save the adapter with PEFT's save_pretrained, and merge it into its base with --lora",
+        ));
+    }
+    let has_no_layers = |part: &Part<'_>| {
+        let stacks = part.layers(&part.architecture.stacks);
+        !stacks.is_empty() && stacks.iter().all(|layers| layers.members.is_empty())
+    };
+    let name = names().find(|name| first_number(name).is_some());
+    let name = name.filter(|_| has_no_layers(part) && has_no_layers(before))?;
+    let message = format!("{class} would not find its layers under names such as {}", quoted(name));
+    Some(
+        Error::invalid(message)
+            .with_hint("give --like with the model that was trained, or --rename"),
+    )
 }

@@ -28,6 +28,8 @@ pub(crate) struct Origin {
     pub value_types: Arc<HashMap<String, ValueType>>,
     /// Why its files are only a part of a model, though they open.
     pub incomplete: Option<Error>,
+    /// Whether it is what the ranks of a training job saved, which no loader has ever opened.
+    pub is_joined: bool,
     /// Set if it was joined from ranks of which the last may be missing.
     pub uncounted: Option<Arc<UncountedRanks>>,
     /// What one rank's file has of each sharded tensor. `Err` says why that cannot be placed.
@@ -77,6 +79,7 @@ impl Origin {
             pickled: Vec::new(),
             value_types: Arc::default(),
             incomplete: None,
+            is_joined: false,
             uncounted: None,
             pieces: Arc::default(),
             known_configs: Arc::default(),

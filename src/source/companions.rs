@@ -14,7 +14,7 @@ use crate::tensor::content;
 const LOG_FOLDERS: [&str; 4] = ["lightning_logs", "mlruns", "runs", "wandb"];
 
 /// The files that say where a job's ranks are, or join them.
-const OF_RANKS: [&str; 3] = ["fsdp_config.json", "latest", "zero_to_fp32.py"];
+const OF_RANKS: [&str; 4] = ["fsdp_config.json", "latest", "zero_to_fp32.py", "zero_to_torch.py"];
 
 /// How many companions are held open, so that they stay readable after being replaced, as the
 /// weights do. The limit is needed because a folder can have more files than a process may open.

@@ -28,15 +28,11 @@ fn files_in(folder: &Location) -> Result<Vec<Location>> {
 pub(super) fn open_safetensors(folder: &Location) -> Result<Option<Checkpoint>> {
     let mut files = files_in(folder)?;
     files.retain(|file| Family::Safetensors.translate(&file.name()).is_some());
-    let ranks: Option<Vec<_>> = files.iter().map(|file| ranks::rank_in(&file.name())).collect();
-    let Some(ranks) = ranks.filter(|ranks| !ranks.is_empty()) else { return Ok(None) };
-    let parts = shards::open_all(&files)?;
-    let Some(corners) = SavedOffsets::of(&parts) else { return Ok(None) };
-    // The files of a job that had one rank are ordinary shards.
-    if ranks.iter().all(|&rank| rank == 1) && corners.are_all_zero() {
+    if files.is_empty() || files.iter().any(|file| ranks::rank_in(&file.name()).is_none()) {
         return Ok(None);
     }
-    corners.assemble(&parts).map(Some)
+    let parts = shards::open_all(&files)?;
+    SavedOffsets::of(&parts).map(|corners| corners.assemble(&parts)).transpose()
 }
 
 /// Opens what DCP, DeepSpeed or FSDP's ranks saved in `folder`. `None` if it has none of those.
@@ -60,7 +56,10 @@ pub(super) fn open_below(folder: &Location) -> Result<Option<Checkpoint>> {
     let folders = folders.filter(|it| !it.name().starts_with('.') && it.is_folder());
     let is_one = |folder: &Location| {
         let files = files_in(folder).unwrap_or_default();
-        container::dcp::is_one(folder) || latest_in(&files).is_some() || is_zero(&files) || !fsdp_sets(&files).is_empty()
+        container::dcp::is_one(folder)
+            || latest_in(&files).is_some()
+            || is_zero(&files)
+            || !fsdp_sets(&files).is_empty()
     };
     let found: Vec<_> = folders.take(MOST_FOLDERS).filter(is_one).collect();
     match &found[..] {
@@ -118,17 +117,14 @@ fn files_of_latest(latest: &Location) -> Result<Vec<Location>> {
 }
 
 /// The PyTorch files whose names differ only in a rank, by their pattern.
-fn sets(
-    files: &[Location],
-    are_of_trainer: bool,
-) -> BTreeMap<String, BTreeMap<u32, &Location>> {
+fn sets(files: &[Location], are_of_trainer: bool) -> BTreeMap<String, BTreeMap<u32, &Location>> {
     let mut sets = BTreeMap::<_, BTreeMap<_, _>>::new();
     for file in files {
         let name = file.name();
         let is_torch = name.rsplit_once('.').is_some_and(|(_, it)| FOREIGN.contains(&it));
         let is_of_deepspeed = ZeroName::parse(&name).is_some();
-        if let Some(name) =
-            RankName::parse(&name).filter(|it| is_torch && !is_of_deepspeed && it.is_of_trainer() == are_of_trainer)
+        if let Some(name) = RankName::parse(&name)
+            .filter(|it| is_torch && !is_of_deepspeed && it.is_of_trainer() == are_of_trainer)
         {
             sets.entry(name.pattern()).or_default().insert(name.rank, file);
         }

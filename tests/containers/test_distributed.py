@@ -1,13 +1,15 @@
 """Checkpoints that torch.distributed saved from four ranks."""
 
+import json
 import re
 import shutil
 import sys
 
 import numpy as np
 import pytest
+import safetfs
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import metadata_of, run, save_distributed, shell
 from support.containers import assert_same, flattened, info, loaded, refusal
 
@@ -90,3 +92,36 @@ def test_a_missing_piece_is_named(saved, tmp):
     assert "lacks the piece [" in refusal("info", tmp / "per_rank")
     next((tmp / "safetensors").glob("shard-00002-*")).unlink()
     assert "lacks the piece [" in refusal("info", tmp / "safetensors")
+
+
+def save_ranks(folder, whole, ranks):
+    """As DCP saves the rows of `whole` in its safetensors form."""
+    folder.mkdir()
+    for rank in range(ranks):
+        pieces = {name: it.chunk(ranks)[rank].clone() for name, it in whole.items()}
+        starts = {name: [rank * len(it.chunk(ranks)[0]), 0] for name, it in whole.items()}
+        listed = json.dumps({name: {"saved_offsets": it} for name, it in starts.items()})
+        name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file(pieces, folder / name, {"DCP_SHARDING_INFO": listed})
+    return folder
+
+
+def test_ranks_that_do_not_say_how_many_they_are(tmp):
+    def converts(folder, *options):
+        shutil.rmtree(tmp / "out", ignore_errors=True)
+        done = run("convert", folder, tmp / "out", *options, code=None)
+        assert done.returncode == 0 or "ranks" in done.stderr
+        return done.returncode == 0
+
+    assert converts(save_ranks(tmp / "uneven", {"w": torch.ones(11, 2)}, 3))
+    even = save_ranks(tmp / "even", {"lm_head.weight": torch.ones(12, 2)}, 3)
+    assert [converts(even, *it) for it in [[], ["--ranks=4"], ["--ranks=3"]]] == [0, 0, 1]
+    assert safetfs.Checkpoint(even, ranks=3).load()["lm_head.weight"].shape == (12, 2)
+    with pytest.raises(safetfs.SafetensorError, match="--ranks 3"):
+        safetfs.load_state_dict(even)
+    config = {"architectures": ["LlamaForCausalLM"], "vocab_size": 12}
+    (even / "config.json").write_text(json.dumps(config))
+    assert converts(even)
+    for last in [3, 2]:
+        next(even.glob(f"shard-{last:05}-*")).unlink()
+        assert not converts(even)

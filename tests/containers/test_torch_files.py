@@ -21,7 +21,7 @@ from support.containers import assert_same, flattened, info, loaded, refusal, re
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
 NEWER_DTYPES = [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2]
-FORMS = [(is_zip, protocol) for is_zip in [True, False] for protocol in [2, 3, 4, 5]]
+FORMS = [(is_zip, protocol) for is_zip in [True, False] for protocol in [1, 2, 3, 4, 5]]
 
 
 def save(value, path, is_zip=True, protocol=2):

@@ -115,6 +115,7 @@ fn read(folder: &Location, plans: &[Location]) -> Result<Checkpoint> {
     found.warnings.extend((!differing.is_empty()).then_some(warning));
     let mut checkpoint = found.into_checkpoint(&folder.to_string());
     checkpoint.origin.stored_in = StoredIn::Shards { files: blobs, index: None };
+    checkpoint.origin.is_joined = true;
     Ok(checkpoint)
 }
 

@@ -51,6 +51,7 @@ pub(super) fn checkpoint(
 ) -> Checkpoint {
     let files = parts.iter().flat_map(|part| part.origin.files()).cloned().collect();
     let layout = Layout::foreign(Component { metadata: metadata.clone(), ..Component::default() });
-    let origin = Origin::new(StoredIn::Shards { files, index: None }, layout);
+    let origin =
+        Origin { is_joined: true, ..Origin::new(StoredIn::Shards { files, index: None }, layout) };
     Checkpoint { metadata, tensors, origin, ..Checkpoint::empty() }
 }

@@ -47,7 +47,7 @@ impl SavedOffsets {
         parts.iter().map(of_part).collect::<Option<_>>().map(Self)
     }
 
-    pub fn are_all_zero(&self) -> bool {
+    fn are_all_zero(&self) -> bool {
         self.0.iter().flat_map(HashMap::values).flat_map(|it| &it.saved_offsets).all(|&at| at == 0)
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 from transformers import LlamaConfig, LlamaForCausalLM
 
 # No size divides by both two and three ranks, so some pieces are uneven.
@@ -40,5 +41,4 @@ def run_on(ranks: int, work: Callable[[], None]) -> None:
     """Calls `work` in each of that many processes, which talk over loopback."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as meeting:
-        start = torch.multiprocessing.start_processes
-        start(_join, (ranks, meeting, work), ranks, start_method="fork")  # type: ignore[no-untyped-call]
+        start_processes(_join, (ranks, meeting, work), ranks, start_method="fork")  # type: ignore[no-untyped-call]

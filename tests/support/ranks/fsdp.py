@@ -8,21 +8,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharded_tensor.shard import Shard as LocalShard
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
     DTensor,
     Partial,
+    Placement,
     Replicate,
     Shard,
     distribute_tensor,
-    init_device_mesh,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from . import TINY, llama, run_on
 
-PLACEMENTS = {
+PLACEMENTS: dict[str, list[Placement]] = {
     "rows": [Shard(0), Shard(0)],
     "columns": [Shard(1), Shard(-1)],
     "grid": [Shard(1), Shard(0)],
@@ -60,15 +62,19 @@ def matrices() -> dict[str, torch.Tensor]:
     return {name: torch.randn(9, 5) for name in PLACEMENTS}
 
 
-def _one_axis(folder: Path) -> None:
-    ranks = dist.get_world_size()
-    mesh = init_device_mesh("cpu", (ranks,))
+def _save_two_steps(mesh: Any, folder: Path) -> None:
     model = sharded(llama(TINY), mesh)
-    save_model(model, folder / f"ranks{ranks}")
+    save_model(model, folder)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 1
-    save_model(model, folder / f"ranks{ranks}-later", step=2)
+    save_model(model, folder.with_name(f"{folder.name}-later"), step=2)
+
+
+def _one_axis(folder: Path) -> None:
+    ranks = dist.get_world_size()
+    mesh = init_device_mesh("cpu", (ranks,))
+    _save_two_steps(mesh, folder / f"ranks{ranks}")
     whole = matrices()["rows"]
     save({"sum": DTensor.from_local(whole, mesh, [Partial()])}, folder / f"partial{ranks}")
     strided = [_StridedShard(0, split_factor=2)]
@@ -79,14 +85,14 @@ def _one_axis(folder: Path) -> None:
     rank = dist.get_rank()
     own = whole.chunk(ranks)[rank].clone()
     corner = [rank * len(whole.chunk(ranks)[0]), 0]
-    shard = sharded_tensor.Shard.from_tensor_and_offsets(own, corner, rank)
+    shard = LocalShard.from_tensor_and_offsets(own, corner, rank)
     old = sharded_tensor.init_from_local_shards([shard], *whole.shape)
     save({"rows": old}, folder / f"sharded-tensor{ranks}")
 
 
 def _two_axes(folder: Path) -> None:
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    save_model(sharded(llama(TINY), mesh), folder / "hybrid")
+    _save_two_steps(mesh, folder / "hybrid")
     model = llama(TINY | {"intermediate_size": 14})
     plan = {"gate_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
     for layer in model.model.layers:

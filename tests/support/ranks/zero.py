@@ -57,22 +57,20 @@ def train(
 def _save_case(folder: Path, zero: dict[str, Any], rest: dict[str, Any]) -> None:
     """Saves the case, and beside it the model that was trained and DeepSpeed's own merge."""
     model = train(folder, TINY, zero, rest, steps=2).module
-    from deepspeed.utils import safe_get_full_fp32_param, zero_to_fp32
     from deepspeed import zero as partitioning
+    from deepspeed.utils import zero_to_fp32
 
     with partitioning.GatheredParameters(list(model.parameters())):
         whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad:
-            whole[name] = safe_get_full_fp32_param(parameter).clone()
     if dist.get_rank() == 0:
         save_file(whole, f"{folder}.trained.safetensors")
         if "data_types" not in rest:
             merged = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder))
             merged = {name: tensor.clone() for name, tensor in merged.items()}
             save_file(merged, f"{folder}.zero_to_fp32.safetensors")
-        # DeepSpeed copies its merger into the folder. The fixture needs only the name.
-        (folder / "zero_to_fp32.py").write_text("")
+        # DeepSpeed copies its mergers into the folder. The fixture needs only their names.
+        for script in folder.glob("*.py"):
+            script.write_text("")
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -28,10 +28,10 @@ class Writers:
         self.afresh()
         return run("cp", "--reflink=never", file, self.out) + run("sync", self.out)
 
-    def script(self, text: str, source: Path, *words: str) -> float:
+    def script(self, text: str, source: Path, *words: str, python: str = sys.executable) -> float:
         self.afresh()
-        said = harness.output(sys.executable, "-c", text + REPORT, source, self.out, *words)
-        seconds, peak = said.split()
+        said = harness.output(python, "-c", text + REPORT, source, self.out, *words)
+        seconds, peak = said.split()[-2:]
         self.peaks["the script"] = max(self.peaks["the script"], int(peak) / 1024)
         return float(seconds)
 
@@ -42,6 +42,10 @@ class Writers:
         seconds = run(*measured, BINARY, "convert", source, self.out, *edits)
         self.peaks["safetfs"] = max(self.peaks["safetfs"], int(peak.read_text()) / 1024)
         return seconds
+
+    def take_peak(self, name: str) -> float:
+        peak, self.peaks[name] = self.peaks[name], 0.0
+        return peak
 
     def print_peaks(self) -> None:
         peaks = ", ".join(f"{name} {peak:.0f} MiB" for name, peak in self.peaks.items())

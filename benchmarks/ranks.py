@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from .converting import Writers
-from .harness import BINARY, ROOT, heading, race, ratios, row, run
+from .harness import BINARY, ROOT, heading, race, ratios, run
 
 DEEPSPEED = ROOT / "target/deepspeed/bin/python"
 #: A Llama of 1.6 GB in F32.
@@ -47,8 +47,9 @@ with contextlib.redirect_stdout(sys.stderr):
 os.rename(sys.argv[2] + ".merged/model.safetensors", sys.argv[2])
 """,
     "FSDP": """
-import glob, os, sys, time, torch, torch.distributed.tensor
+import glob, logging, os, sys, time, torch, torch.distributed.tensor
 from safetensors.torch import save_file
+logging.disable()
 start = time.perf_counter()
 files = sorted(glob.glob(sys.argv[1] + "/model_*.pt"))
 ranks = [torch.load(file, weights_only=False, mmap=True) for file in files]
@@ -102,7 +103,7 @@ def without_values(
 
 def real_jobs(scratch: Path, writers: Writers) -> None:
     heading("Two real ranks", "Saved by", "`cp` and `sync`", "Its merger", "`convert`", "Memory")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "DS_ACCELERATOR": "cpu"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     environment["PATH"] = f"{DEEPSPEED.parent}:{environment['PATH']}"
     for kind, python in {"ZeRO-3": str(DEEPSPEED), "FSDP": sys.executable}.items():
         folder, whole = scratch / kind, scratch / "whole.safetensors"
@@ -129,22 +130,26 @@ def real_jobs(scratch: Path, writers: Writers) -> None:
 
 
 def main(scratch: Path) -> None:
-    os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ.update(DS_ACCELERATOR="cpu", TQDM_DISABLE="1")
     writers = Writers(scratch, 1_600_000_000)
     real_jobs(scratch, writers)
-    heading(
-        "Ranks with holes for values", "Saved by", "1.6 GB", "16 GB", "Memory", "Opening 256 ranks"
-    )
-    for kind, save in {"ZeRO-3": save_zero, "FSDP": save_fsdp}.items():
-        times, peaks = [], []
-        for scale in (1, 10):
-            folder = without_values(
-                scratch / f"{kind}-{scale}", save, shapes_of(34, 1024 * scale), 8
-            )
-            times.append(writers.convert(folder))
-            peaks.append(writers.take_peak("safetfs"))
+    columns = "Saved by", "`cp` and `sync`", "`convert`", "Memory", "`info` of 256 ranks"
+    heading("Eight ranks of 16 GB in all, with holes for values", *columns)
+    shapes = shapes_of(34, 10240)
+    holes = scratch / "holes"
+    holes.touch()
+    os.truncate(holes, sum(4 * shape.numel() for shape in shapes.values()))
+
+    def copy() -> float:
         writers.afresh()
-        many = without_values(scratch / f"{kind}-many", save, shapes_of(34, 1024), 256)
+        return run("cp", "--sparse=never", "--reflink=never", holes, writers.out) + run(
+            "sync", writers.out
+        )
+
+    for kind, save in {"ZeRO-3": save_zero, "FSDP": save_fsdp}.items():
+        folder = without_values(scratch / f"{kind}-large", save, shapes, 8)
+        times = {"cp": copy(), "convert": writers.convert(folder)}
+        writers.afresh()
+        many = without_values(scratch / f"{kind}-many", save, shapes, 256)
         opening = race({"info": partial(run, BINARY, "info", many)})["info"]
-        memory = "{:.0f} and {:.0f} MiB".format(*peaks)
-        row(kind, f"{times[0]:.2f} s", f"{times[1] / times[0]:.1f}x", memory, f"{opening:.2f} s")
+        ratios(kind, times, f"{writers.take_peak('safetfs'):.0f} MiB", f"{opening:.2f} s")

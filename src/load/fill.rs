@@ -28,17 +28,19 @@ unsafe fn read_unverified(jobs: &[(&ContentRef, usize)], progress: Progress<'_>)
             let tiled: u64 = content.transposes().iter().map(|(_, each)| each.stored.len()).sum();
             content.len() > 4 * CHUNK && tiled == content.len() && !content.is_fetched()
         });
-    let mut tile = Vec::new();
+    let mut buffer = Vec::new();
     for &(content, address) in transposes {
         for (start, transpose) in content.transposes() {
-            transpose.in_tiles(&mut tile, |offset, run| {
-                assert!(start + offset + run.len() as u64 <= content.len());
-                let place = (address + (start + offset) as usize) as *mut u8;
-                // SAFETY: each run lies within the content, and comes from the separate `tile`
-                // buffer.
-                unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };
-                progress(0, 0)
-            })?;
+            for tile in transpose.tiles() {
+                tile.read(&mut buffer)?;
+                for (offset, run) in tile.runs(&buffer) {
+                    assert!(start + offset + run.len() as u64 <= content.len());
+                    let place = (address + (start + offset) as usize) as *mut u8;
+                    // SAFETY: each run lies within the content, and comes from the separate buffer.
+                    unsafe { place.copy_from_nonoverlapping(run.as_ptr(), run.len()) };
+                }
+                progress(0, 0)?;
+            }
         }
     }
     let batches = batches(&jobs.iter().map(|job| job.0).collect::<Vec<_>>(), CHUNK);

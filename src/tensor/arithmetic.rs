@@ -38,16 +38,17 @@ fn common_shape(left: &Spec, right: &Spec) -> Result<Vec<u64>> {
     (0..left.shape.len().max(right.shape.len())).rev().map(common).collect()
 }
 
-/// Reads `count` values of an operand, which either has the result's shape or is one number.
-fn read<T: Copy>(
-    operand: &Tensor,
-    (first, count): (u64, usize),
-    reader: fn(&Tensor, u64, usize) -> Result<Vec<T>>,
-) -> Result<Vec<T>> {
-    if operand.elements() == 1 {
-        return Ok(reader(operand, 0, 1)?.repeat(count));
+/// Combines each of `values` with its own of `others`, or with the only one.
+fn combine<T: Copy>(values: &mut [T], others: &[T], apply: impl Fn(T, T) -> T) {
+    if let &[other] = others {
+        for value in values {
+            *value = apply(*value, other);
+        }
+    } else {
+        for (value, &other) in values.iter_mut().zip(others) {
+            *value = apply(*value, other);
+        }
     }
-    reader(operand, first, count)
 }
 
 impl Operator {
@@ -71,7 +72,7 @@ impl Operator {
         let overflow = Overflow::unnamed();
         let operands = [left, right]
             .map(|it| if it.elements() == 1 { it.clone() } else { it.broadcast(&spec.shape) });
-        let mut arrays: Vec<_> = operands.iter().filter(|it| it.elements() != 1).cloned().collect();
+        let arrays: Vec<_> = operands.iter().filter(|it| it.elements() != 1).cloned().collect();
         let compute = |arrays: Vec<Tensor>| {
             let shape = arrays.first().map_or(&*spec.shape, Tensor::shape).to_vec();
             let mut arrays = arrays.into_iter();
@@ -89,7 +90,7 @@ impl Operator {
                     .rounded(dtype, Some(overflow.clone())),
             }
         };
-        let result = Tensor::elementwise(std::mem::take(&mut arrays), compute);
+        let result = Tensor::elementwise(arrays, compute);
         result.computed(left.steps() + right.steps(), overflow)
     }
 
@@ -100,20 +101,33 @@ impl Operator {
         overflow: &Arc<Overflow>,
     ) -> Formula<T> {
         let overflow = overflow.clone();
-        Formula::new(shape, &inputs(&operands), move |first, count| {
-            let [left, right] = operands.each_ref().map(|it| read(it, (first, count), T::read));
-            let (left, right) = (left?, right?);
-            let pairs = || left.iter().copied().zip(right.iter().copied());
-            let values: Vec<_> = match self {
-                Self::Add => pairs().map(|(left, right)| left + right).collect(),
-                Self::Subtract => pairs().map(|(left, right)| left - right).collect(),
-                Self::Multiply => pairs().map(|(left, right)| left * right).collect(),
-                Self::Divide => pairs().map(|(left, right)| left / right).collect(),
+        let inputs = inputs(&operands);
+        // The values of one operand become the result. Fresh memory would cost more than the sums.
+        let is_swapped = operands[0].elements() == 1;
+        let [left, right] = operands;
+        let [own, other] = if is_swapped { [right, left] } else { [left, right] };
+        Formula::new(shape, &inputs, move |first, count| {
+            let mut values = T::read(&own, first, count)?;
+            let others = if other.elements() == 1 {
+                T::read(&other, 0, 1)
+            } else {
+                T::read(&other, first, count)
+            }?;
+            let before = (!are_finite(&values)).then(|| values.clone());
+            match (self, is_swapped) {
+                (Self::Add, _) => combine(&mut values, &others, |own, other| own + other),
+                (Self::Multiply, _) => combine(&mut values, &others, |own, other| own * other),
+                (Self::Subtract, false) => combine(&mut values, &others, |own, other| own - other),
+                (Self::Subtract, true) => combine(&mut values, &others, |own, other| other - own),
+                (Self::Divide, false) => combine(&mut values, &others, |own, other| own / other),
+                (Self::Divide, true) => combine(&mut values, &others, |own, other| other / own),
+            }
+            let was_finite = |at: usize| {
+                others[at % others.len()].is_finite()
+                    && before.as_ref().is_none_or(|it| it[at].is_finite())
             };
-            let is_lost = |((left, right), value): ((T, T), &T)| {
-                left.is_finite() && right.is_finite() && !value.is_finite()
-            };
-            overflow.check(|| !are_finite(&values) && pairs().zip(&values).any(is_lost))?;
+            let is_lost = |at: usize| !values[at].is_finite() && was_finite(at);
+            overflow.check(|| !are_finite(&values) && (0..count).any(is_lost))?;
             Ok(values)
         })
     }
@@ -123,9 +137,11 @@ impl Operator {
         let width = dtype.width() as usize;
         let count = spec.elements().unwrap_or_default();
         let content = records(inputs(&operands), count, width, move |first, out| {
-            let range = (first, out.len() / width);
-            let [left, right] =
-                operands.each_ref().map(|it| read(it, range, Tensor::read_integers));
+            let count = out.len() / width;
+            let [left, right] = operands.each_ref().map(|it| match it.elements() {
+                1 => it.read_integers(0, 1).map(|only| only.repeat(count)),
+                _ => it.read_integers(first, count),
+            });
             let values = left?.into_iter().zip(right?).map(|(left, right)| match self {
                 Self::Add => left + right,
                 Self::Subtract => left - right,

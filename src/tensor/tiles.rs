@@ -87,16 +87,6 @@ impl Transpose {
         runs.map(with_runs_of).find(fits).unwrap_or_else(|| with_runs_of(1))
     }
 
-    /// Calls `put` with every run of the array and its offset, tile by tile. Reusing one `buffer`
-    /// for many arrays saves allocations.
-    pub fn in_tiles(
-        &self,
-        buffer: &mut Vec<u8>,
-        put: impl FnMut(u64, &[u8]) -> Result<()>,
-    ) -> Result<()> {
-        self.in_tiles_of(TILE, buffer, put)
-    }
-
     /// Fills `out` with the box that has `extents` from `corner`.
     pub(super) fn read_tile(&self, corner: &[u64], extents: &[u64], out: &mut [u8]) -> Result<()> {
         let width = self.width();
@@ -131,35 +121,58 @@ impl Transpose {
         Ok(())
     }
 
-    fn in_tiles_of(
-        &self,
-        limit: u64,
-        buffer: &mut Vec<u8>,
-        mut put: impl FnMut(u64, &[u8]) -> Result<()>,
-    ) -> Result<()> {
+    pub fn tiles(&self) -> impl Iterator<Item = Tile<'_>> {
+        self.tiles_of(TILE)
+    }
+
+    fn tiles_of(&self, limit: u64) -> impl Iterator<Item = Tile<'_>> {
         let shape = &self.shape;
         let tile = self.tile(limit);
-        let width = self.width();
-        let axes = || 0..shape.len();
-        let grid: Vec<_> = axes().map(|axis| shape[axis].div_ceil(tile[axis])).collect();
-        buffer.resize(buffer.len().max((tile.iter().product::<u64>() * width) as usize), 0);
-        for number in 0..grid.iter().product() {
+        let grid: Vec<_> =
+            shape.iter().zip(&tile).map(|(size, side)| size.div_ceil(*side)).collect();
+        (0..grid.iter().product()).map(move |number| {
             let cell = position(number, &grid);
+            let axes = || 0..shape.len();
             let corner: Vec<_> = axes().map(|axis| cell[axis] * tile[axis]).collect();
-            let extents: Vec<_> =
-                axes().map(|axis| tile[axis].min(shape[axis] - corner[axis])).collect();
-            let bytes = &mut buffer[..(extents.iter().product::<u64>() * width) as usize];
-            self.read_tile(&corner, &extents, bytes)?;
-            // A run spans the trailing axes that the tile covers fully, and one more axis.
-            let cut = axes().rfind(|&axis| extents[axis] < shape[axis]).unwrap_or(0);
-            let length: u64 = extents[cut..].iter().product();
-            for (run, number) in bytes.chunks((length * width) as usize).zip(0..) {
-                let within = position(number * length, &extents);
-                let first = axes().fold(0, |n, axis| n * shape[axis] + corner[axis] + within[axis]);
-                put(first * width, run)?;
-            }
-        }
-        Ok(())
+            let extents = axes().map(|axis| tile[axis].min(shape[axis] - corner[axis])).collect();
+            Tile { transpose: self, corner, extents }
+        })
+    }
+}
+
+/// The box of a transpose that has `extents` from `corner`.
+pub(crate) struct Tile<'a> {
+    transpose: &'a Transpose,
+    corner: Vec<u64>,
+    extents: Vec<u64>,
+}
+
+impl Tile<'_> {
+    /// Reads it to the start of `buffer`, which only ever grows.
+    pub fn read(&self, buffer: &mut Vec<u8>) -> Result<()> {
+        let length = self.len();
+        buffer.resize(buffer.len().max(length), 0);
+        self.transpose.read_tile(&self.corner, &self.extents, &mut buffer[..length])
+    }
+
+    fn len(&self) -> usize {
+        (self.extents.iter().product::<u64>() * self.transpose.width()) as usize
+    }
+
+    /// The runs in a buffer that it has been read to, each after its offset in the transpose.
+    pub fn runs<'b>(&self, buffer: &'b [u8]) -> impl Iterator<Item = (u64, &'b [u8])> {
+        let Self { transpose, corner, extents } = self;
+        let shape = &transpose.shape;
+        let width = transpose.width();
+        let axes = || 0..shape.len();
+        // A run spans the trailing axes that the tile covers fully, and one more axis.
+        let cut = axes().rfind(|&axis| extents[axis] < shape[axis]).unwrap_or(0);
+        let length: u64 = extents[cut..].iter().product();
+        buffer[..self.len()].chunks((length * width) as usize).zip(0..).map(move |(run, number)| {
+            let within = position(number * length, extents);
+            let first = axes().fold(0, |n, axis| n * shape[axis] + corner[axis] + within[axis]);
+            (first * width, run)
+        })
     }
 }
 
@@ -226,10 +239,11 @@ mod tests {
             });
             let stored = content::bytes(stored.collect::<Vec<_>>());
             let mut runs = Vec::new();
-            Transpose { stored, shape: shape.into(), order }.in_tiles_of(limit, &mut Vec::new(), |offset, run| {
-                runs.extend((offset..).zip(run.iter().copied()));
-                Ok(())
-            }).unwrap();
+            let mut buffer = Vec::new();
+            for tile in (Transpose { stored, shape: shape.into(), order }).tiles_of(limit) {
+                tile.read(&mut buffer).unwrap();
+                runs.extend(tile.runs(&buffer).flat_map(|(offset, run)| (offset..).zip(run.iter().copied())));
+            }
             runs.sort_unstable();
             let expected = (0..).zip((0..count as u16).flat_map(u16::to_le_bytes));
             prop_assert_eq!(runs, expected.collect::<Vec<_>>());

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Disk;
+use super::tiles_ahead::TilesAhead;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
 use crate::load::parallel::{self, Batches, Piece, Remote};
@@ -25,68 +26,91 @@ pub(crate) fn copy(
     name: &Path,
     progress: Progress<'_>,
 ) -> Result<()> {
-    let mut offset = 0;
-    let mut started = 0;
-    let total = content.len();
-    let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
-    let mut kernel_can_copy = true;
-    let remote = Remote::of(content);
-    let is_serial = content.calls_a_function();
     // Tiled reads are not prefetched, so a remote transpose that fits in one tile is read in order,
     // which costs no more.
-    let is_tiled = |(_, it): &(u64, Transpose)| it.stored.len() > TILE || !it.stored.is_fetched();
-    let mut transposes = content.transposes().into_iter().filter(is_tiled).peekable();
-    let mut tile = Vec::new();
-    while offset < total {
-        progress(offset, total)?;
-        let mut length = 0;
-        if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
-            transpose.in_tiles(&mut tile, |at, run| {
-                let before = length;
-                disk.write(file, offset + at, run).context("write", name)?;
-                length += run.len() as u64;
-                if length / CHUNK > before / CHUNK {
-                    progress(offset + length, total)
-                } else {
-                    Ok(())
-                }
-            })?;
-        } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
-            // File systems refuse this with all kinds of errors. A real fault will recur in the
-            // ordinary copy below.
-            length = disk.copy(&run, file, offset).unwrap_or(0);
-            kernel_can_copy = length > 0;
-            run.blob.check_unchanged()?;
-        }
-        if length == 0 {
-            let end = transposes.peek().map_or(total, |(start, _)| *start);
-            let pieces = next_pieces(content, offset..end.min(offset + STRETCH));
-            length = pieces.iter().flatten().map(|piece| piece.length).sum();
-            let write = |buffer: &mut Vec<u8>, batch: &[Piece]| {
-                batch.iter().try_for_each(|piece| {
-                    buffer.resize(piece.length as usize, 0);
-                    content.read_at(piece.offset, buffer)?;
-                    disk.write(file, piece.offset, buffer).context("write", name)
-                })
-            };
-            let batches = Batches {
-                contents: vec![content.clone()],
-                all: pieces,
-                remote: remote.as_ref().map(|it| it.from(offset)),
-                is_serial,
-            };
-            parallel::each(&batches, &mut buffers, write, &mut |done, _| {
-                progress(offset + done, total)
-            })?;
-        }
-        offset += length;
-        if offset - started >= STRETCH {
-            start_writeback(file, started..offset);
-            started = offset;
-        }
-    }
+    let mut transposes = content.transposes();
+    transposes.retain(|(_, it)| it.stored.len() > TILE || !it.stored.is_fetched());
+    let is_serial = content.calls_a_function();
+    std::thread::scope(|scope| {
+        let tiles = TilesAhead::start(scope, if is_serial { &[] } else { &transposes });
+        Job { disk, content, file, name, is_serial }.run(&transposes, tiles, progress)
+    })?;
+    let total = content.len();
     verify([content], Slices::Verified, &mut |_, _| progress(total, total))?;
     progress(total, total)
+}
+
+struct Job<'a> {
+    disk: &'a dyn Disk,
+    content: &'a ContentRef,
+    file: &'a File,
+    name: &'a Path,
+    /// Whether only the calling thread may read the content.
+    is_serial: bool,
+}
+
+impl Job<'_> {
+    fn run(
+        self,
+        transposes: &[(u64, Transpose)],
+        mut tiles: TilesAhead,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let Self { disk, content, file, name, is_serial } = self;
+        let mut offset = 0;
+        let mut started = 0;
+        let total = content.len();
+        let mut buffers = vec![Vec::new(); if total > CHUNK { parallel::workers() } else { 1 }];
+        let mut kernel_can_copy = true;
+        let remote = Remote::of(content);
+        let mut transposes = transposes.iter().peekable();
+        while offset < total {
+            progress(offset, total)?;
+            let mut length = 0;
+            if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
+                for tile in transpose.tiles() {
+                    for (at, run) in tile.runs(tiles.next(&tile)?) {
+                        disk.write(file, offset + at, run).context("write", name)?;
+                        length += run.len() as u64;
+                    }
+                    progress(offset + length, total)?;
+                }
+            } else if kernel_can_copy && let Some(run) = shareable_run(content, offset) {
+                // File systems refuse this with all kinds of errors. A real fault will recur in the
+                // ordinary copy below.
+                length = disk.copy(&run, file, offset).unwrap_or(0);
+                kernel_can_copy = length > 0;
+                run.blob.check_unchanged()?;
+            }
+            if length == 0 {
+                let end = transposes.peek().map_or(total, |(start, _)| *start);
+                let pieces = next_pieces(content, offset..end.min(offset + STRETCH));
+                length = pieces.iter().flatten().map(|piece| piece.length).sum();
+                let write = |buffer: &mut Vec<u8>, batch: &[Piece]| {
+                    batch.iter().try_for_each(|piece| {
+                        buffer.resize(piece.length as usize, 0);
+                        content.read_at(piece.offset, buffer)?;
+                        disk.write(file, piece.offset, buffer).context("write", name)
+                    })
+                };
+                let batches = Batches {
+                    contents: vec![content.clone()],
+                    all: pieces,
+                    remote: remote.as_ref().map(|it| it.from(offset)),
+                    is_serial,
+                };
+                parallel::each(&batches, &mut buffers, write, &mut |done, _| {
+                    progress(offset + done, total)
+                })?;
+            }
+            offset += length;
+            if offset - started >= STRETCH {
+                start_writeback(file, started..offset);
+                started = offset;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The pieces to copy next, one per batch: the next chunk, and the following ones for as long as

@@ -7,6 +7,7 @@ pub(crate) mod fingerprints;
 pub(crate) mod headroom;
 pub(crate) mod modes;
 pub(crate) mod room;
+mod tiles_ahead;
 
 use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};

@@ -236,7 +236,10 @@ def _is_several(given: object) -> bool:
 def _integers(given: Sequence[Any]) -> list[int]:
     """The numbers among a call's arguments, which can also be one sequence of them."""
     several = given[0] if len(given) == 1 and _is_several(given[0]) else given
-    return [operator.index(each) for each in several]
+    numbers = [operator.index(each) for each in several]
+    if any(abs(number) >= 2**63 for number in numbers):
+        raise ShapeError(f"{numbers} has a number that is larger than any size")
+    return numbers
 
 
 def _axis(axis: SupportsIndex, ndim: int) -> int:

@@ -3,6 +3,7 @@
 use super::sizes;
 use crate::checkpoint::{Checkpoint, UncountedRanks};
 use crate::error::{Error, Result};
+use crate::format::wrappers::without_wrappers;
 use crate::model::{Model, Part, first_number};
 use crate::text::{counted, quoted};
 
@@ -46,16 +47,23 @@ pub(super) fn misnamed(part: &Part<'_>, before: &Part<'_>) -> Option<Error> {
             "{class} would not load {}, which is of an adapter that is not merged",
             quoted(name)
         );
-        return Some(Error::invalid(message).with_hint(
-            "save the adapter with PEFT's save_pretrained, and merge it into its base with --lora",
-        ));
+        let cure = "merge the adapter that the trainer saved, as with `safetfs convert BASE OUT --lora \
+            actor/lora_adapter`; if there is none, save one with PEFT's save_pretrained";
+        return Some(Error::invalid(message).with_hint(cure));
+    }
+    if part.checkpoint.origin.lacks_frozen && part.checkpoint.history.operand_files.is_empty() {
+        return Some(
+            Error::invalid("the job was told not to save its frozen parameters")
+                .with_hint("take them from the model that was trained, with --take MODEL"),
+        );
     }
     let has_no_layers = |part: &Part<'_>| {
         let stacks = part.layers(&part.architecture.stacks);
         !stacks.is_empty() && stacks.iter().all(|layers| layers.members.is_empty())
     };
     let name = names().find(|name| first_number(name).is_some());
-    let name = name.filter(|_| has_no_layers(part) && has_no_layers(before))?;
+    let name = name.filter(|_| has_no_layers(part) && has_no_layers(before));
+    let name = name.or_else(|| names().find(|name| without_wrappers(name) != *name))?;
     let message = format!("{class} would not find its layers under names such as {}", quoted(name));
     Some(
         Error::invalid(message)

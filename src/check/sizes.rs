@@ -39,15 +39,17 @@ pub(super) fn mismatches(part: &Part<'_>, architecture: &Architecture) -> Vec<Mi
             }
         }
     };
-    let mut experts = IndexMap::<_, (&str, BTreeSet<u64>)>::new();
+    let mut experts = IndexMap::<_, (&str, usize, BTreeSet<u64>)>::new();
     for (name, tensor) in part.tensors().into_iter().filter(|_| !sizes.is_empty()) {
         let loaded = architecture.loaded_name(name);
         let piece = architecture.piece(&loaded);
         if let Some((piece, expert)) = piece.as_ref().and_then(|it| Some((it, it.expert?))) {
-            let numbers = experts
-                .entry((piece.whole.clone(), piece.position))
-                .or_insert((name, BTreeSet::new()));
-            numbers.1.insert(expert);
+            let numbers = experts.entry((piece.whole.clone(), piece.position)).or_insert((
+                name,
+                piece.loaded,
+                BTreeSet::new(),
+            ));
+            numbers.2.insert(expert);
         } else if architecture.converted_name(&loaded).is_none() {
             // Codes are packed along the rows, unless they are all in one column.
             let is_coded = scales.include(&format!("{}{name}", part.prefix));
@@ -57,11 +59,11 @@ pub(super) fn mismatches(part: &Part<'_>, architecture: &Architecture) -> Vec<Mi
             });
         }
     }
-    for ((whole, _), (name, numbers)) in &experts {
+    for ((whole, _), (name, stacks, numbers)) in &experts {
         // A loader needs them all, so count only up to the first that is missing.
         let count =
             numbers.iter().zip(0..).take_while(|(found, next)| *found == next).count() as u64;
-        compare(name, whole, &|axis| (axis == 0).then_some(count));
+        compare(name, whole, &|axis| (axis == 0).then_some(count / *stacks as u64));
     }
     found.into_values().collect()
 }

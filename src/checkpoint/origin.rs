@@ -30,6 +30,8 @@ pub(crate) struct Origin {
     pub incomplete: Option<Error>,
     /// Whether it is what the ranks of a training job saved, which no loader has ever opened.
     pub is_joined: bool,
+    /// Whether the job was told not to save its frozen parameters, if it had any.
+    pub lacks_frozen: bool,
     /// Set if it was joined from ranks of which the last may be missing.
     pub uncounted: Option<Arc<UncountedRanks>>,
     /// What one rank's file has of each sharded tensor. `Err` says why that cannot be placed.
@@ -80,6 +82,7 @@ impl Origin {
             value_types: Arc::default(),
             incomplete: None,
             is_joined: false,
+            lacks_frozen: false,
             uncounted: None,
             pieces: Arc::default(),
             known_configs: Arc::default(),

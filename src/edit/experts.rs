@@ -93,7 +93,13 @@ fn groups_of<'a>(part: &Part<'a>) -> Result<IndexMap<String, Group<'a>>> {
     let mut groups = IndexMap::new();
     for member @ (name, _) in part.tensors() {
         let architecture = &part.architecture;
-        let Some((names, role)) = architecture.expert_names(&architecture.loaded_name(name)) else {
+        // A name that could not be given back stays as it is.
+        let loaded = architecture.loaded_name(name);
+        let is_reversible = architecture.saved_name(&loaded).is_some_and(|it| it == name);
+        let spellings = if is_reversible { [&*loaded, name] } else { [name, &*loaded] };
+        let Some((names, role)) =
+            spellings.into_iter().find_map(|it| architecture.expert_names(it))
+        else {
             continue;
         };
         let group = groups.entry(names.fused[0].clone());

@@ -214,6 +214,7 @@ fn is_second_copy(base: &Checkpoint, name: &str, model: &Model<'_>) -> bool {
     let endings = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
     let mut found = endings.filter_map(|ending| model.checkpoint.tensors.get(ending));
     !name.contains("optim")
+        && !name.starts_with("frozen_param_")
         && base.tensors.get(name).is_some_and(|own| found.any(|other| other.shape() == own.shape()))
 }
 
@@ -223,6 +224,7 @@ fn is_of_trainer(name: &str) -> bool {
     const STARTS: &[&str] = &[
         "ema",
         "epoch",
+        "frozen_param_",
         "global_step",
         "lr_",
         "optim",

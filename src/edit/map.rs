@@ -34,12 +34,18 @@ pub(super) fn apply(
     }
     // A function that is meant for weights would make nonsense of codes and scales.
     let groups = Scales::of(&untied).groups(&untied);
-    let coded: NameList = groups.values().flatten().filter(|name| filter.includes(name)).collect();
-    if !coded.is_empty() && filter.only.is_empty() {
+    let is_unmeant = |names: &&Vec<&str>| {
+        filter.only.is_empty() || names.iter().all(|name| filter.includes(name))
+    };
+    let coded: NameList =
+        groups.values().filter(is_unmeant).flatten().filter(|name| filter.includes(name)).collect();
+    if !coded.is_empty() {
         return Err(Error::invalid(format!(
             "the function would be given codes and scales: {coded}"
         ))
-        .with_hint("dequantize the checkpoint first, or name them with `only=` if you mean them"));
+        .with_hint(
+            "dequantize the checkpoint first, or pick either codes or scales with `only=`",
+        ));
     }
     let mut builder = Builder::new(&untied);
     for (name, tensor) in picked() {

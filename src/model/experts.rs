@@ -32,7 +32,8 @@ impl ExpertNames {
 impl Architecture {
     /// The names that go with `name`, if it is a weight of experts that a loader fuses.
     pub fn expert_names(&self, name: &str) -> Option<(ExpertNames, ExpertRole)> {
-        let mut joins = self.conversions_of(name).flat_map(|(conversions, ..)| &conversions.joins);
+        // Layers that a loader passes over, as for multi-token prediction, are named as the rest.
+        let mut joins = self.conversions.iter().flat_map(|(_, conversions)| &conversions.joins);
         joins.find_map(|join| {
             let ends =
                 join.by_expert.iter().map(|it| it.split_once('*')).collect::<Option<Vec<_>>>();

@@ -19,6 +19,10 @@ pub(crate) struct Piece {
     pub expert: Option<u64>,
     /// Its position among the tensors of that expert, or else among all.
     pub position: usize,
+    /// How many positions there are.
+    pub of: usize,
+    /// How many loaded tensors the whole is.
+    pub loaded: usize,
 }
 
 /// Whether a tensor is a buffer that older libraries saved, and that models make themselves.
@@ -58,7 +62,7 @@ impl Architecture {
         Some(name.split_at(name.len() - rest.len()))
     }
 
-    pub(super) fn conversions_of<'a>(
+    fn conversions_of<'a>(
         &self,
         name: &'a str,
     ) -> impl Iterator<Item = (&'static Conversions, &'a str, &'a str)> {
@@ -107,23 +111,27 @@ impl Architecture {
     /// What a tensor is a piece of, in its stored or its loaded form. `name` is a loaded name.
     pub fn piece(&self, name: &str) -> Option<Piece> {
         self.conversions_of(name).find_map(|(conversions, before, rest)| {
-            let piece = |whole: String, expert: &str, position| Piece {
-                whole: self.without_prefix(&format!("{before}{whole}")).to_owned(),
-                expert: expert.parse().ok(),
-                position,
-            };
             conversions.joins.iter().find_map(|join| {
+                let piece = |whole: String, expert: &str, position, of| Piece {
+                    whole: self.without_prefix(&format!("{before}{whole}")).to_owned(),
+                    expert: expert.parse().ok(),
+                    position,
+                    of,
+                    loaded: join.loaded.len(),
+                };
                 let first = &join.loaded[0];
                 let stored = join.stored.iter().enumerate().find_map(|(position, pattern)| {
                     let (whole, expert) = pattern.replace(rest, first)?;
-                    Some(piece(whole, expert, position))
+                    Some(piece(whole, expert, position, join.stored.len()))
                 });
                 stored.or_else(|| {
                     join.loaded.iter().enumerate().find_map(|(position, own)| {
                         let (start, end) = rest.split_once(own)?;
                         let is_whole_word =
                             end.is_empty() || end.starts_with('.') || own.ends_with('.');
-                        is_whole_word.then(|| piece(format!("{start}{first}{end}"), "", position))
+                        is_whole_word.then(|| {
+                            piece(format!("{start}{first}{end}"), "", position, join.loaded.len())
+                        })
                     })
                 })
             })

@@ -6,9 +6,10 @@ use super::candidates::Candidates;
 use super::{distributed, gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::shard_index::ShardName;
+use crate::format::weights_name::ADAPTER_STEM;
 use crate::storage::Location;
 
 /// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise
@@ -22,11 +23,9 @@ pub(super) fn open(source: &Location, variant: Option<&str>) -> Result<Checkpoin
     }
     let folder = hub_cache::snapshot(source)?.unwrap_or_else(|| source.clone());
     let mut checkpoint = open_folder(&folder, variant)?;
-    // Ranks can have their companions in a subfolder, and shards have their index's.
-    let is_below = checkpoint.origin.index().is_none() && checkpoint.origin.folder.is_some();
-    if !is_below {
-        checkpoint.origin.folder = Some(folder.resolved()?);
-    }
+    // Ranks can have their companions in a subfolder.
+    let home = checkpoint.origin.folder.as_ref().unwrap_or(&folder);
+    checkpoint.origin.folder = Some(home.resolved()?);
     Ok(checkpoint)
 }
 
@@ -76,8 +75,12 @@ fn open_folder(folder: &Location, variant: Option<&str>) -> Result<Checkpoint> {
         loose.as_ref().is_ok_and(|it| it.as_ref().is_some_and(|it| !is_of_trainer(it)));
     if !is_settled
         && gguf.is_empty()
-        && let Some(checkpoint) = distributed::open_below(folder)?
+        && let Some(below) = distributed::only_below(folder)?
     {
+        let mut checkpoint = open_folder(&below, variant)?;
+        if !checkpoint.origin.is_joined {
+            checkpoint.origin.folder = Some(below.resolved()?);
+        }
         return Ok(checkpoint);
     }
     match loose {
@@ -111,11 +114,21 @@ fn open_family(
 
 /// A ZeRO-3 job that saves its model without gathering it writes empty weights. If its ranks' files
 /// are beside those, they have the real ones.
-fn unless_placeholders(folder: &Location, checkpoint: Checkpoint) -> Result<Checkpoint> {
-    let ranks = if checkpoint.has_placeholders() { distributed::open_zero(folder)? } else { None };
-    let Some(mut ranks) = ranks else { return Ok(checkpoint) };
-    ranks.warnings.push(format!("the weights in {folder} are empty, so its ranks' are taken"));
-    Ok(ranks)
+fn unless_placeholders(folder: &Location, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+    if !checkpoint.has_placeholders() {
+        return Ok(checkpoint);
+    }
+    let message = format!("the weights in {folder} are empty, as ZeRO-3 leaves them");
+    let mut components = checkpoint.origin.layout.components.iter();
+    if !components.any(|it| it.naming().stem == ADAPTER_STEM)
+        && let Some(mut ranks) = distributed::open_zero(folder)?
+    {
+        ranks.warnings.push(format!("{message}, so its ranks' are taken"));
+        return Ok(ranks);
+    }
+    let cure = "give the folder of DeepSpeed's step, or save with stage3_gather_16bit_weights_on_model_save";
+    checkpoint.note_incomplete(Error::invalid(message).with_hint(cure));
+    Ok(checkpoint)
 }
 
 /// Whether this is what verl or Megatron saves beside the folder of the weights.

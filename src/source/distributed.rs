@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::candidates::is_passed_over;
+use super::candidates::{Candidates, is_passed_over};
 use super::ranks::{self, RankName, SavedOffsets, ZeroName};
 use super::shards;
 use crate::checkpoint::{CONFIG, Checkpoint};
@@ -49,28 +49,32 @@ pub(super) fn open(folder: &Location) -> Result<Option<Checkpoint>> {
     Ok(None)
 }
 
-/// The distributed checkpoint in a subfolder, if there is just one.
-pub(super) fn open_below(folder: &Location) -> Result<Option<Checkpoint>> {
+/// The subfolder that has a distributed checkpoint. It fails if others have a checkpoint too.
+pub(super) fn only_below(folder: &Location) -> Result<Option<Location>> {
     const MOST_FOLDERS: usize = 64;
     let folders = folder.list()?.into_iter();
     let folders = folders.filter(|it| !it.name().starts_with('.') && it.is_folder());
     let is_one = |folder: &Location| {
         let files = files_in(folder).unwrap_or_default();
         container::dcp::is_one(folder)
-            || latest_in(&files).is_some()
             || is_zero(&files)
             || !fsdp_sets(&files).is_empty()
+            || latest_in(&files).is_some_and(|it| files_of_latest(it).is_ok_and(|it| is_zero(&it)))
     };
-    let found: Vec<_> = folders.take(MOST_FOLDERS).filter(is_one).collect();
-    match &found[..] {
-        [] => Ok(None),
-        [only] => open(only),
-        _ => {
-            let names: NameList = found.iter().map(Location::name).collect();
-            Err(Error::invalid(format!("{folder} has several distributed checkpoints: {names}"))
-                .with_hint("give the subfolder that you mean"))
-        }
+    let has_weights = |folder: &Location| {
+        Candidates::of(folder, Family::Safetensors).is_ok_and(|it| it.has_any_below())
+            || Candidates::of(folder, Family::Torch).is_ok_and(|it| it.has_usual_name())
+    };
+    let (mut found, others): (Vec<_>, Vec<_>) = folders.take(MOST_FOLDERS).partition(is_one);
+    if !found.is_empty() {
+        found.extend(others.into_iter().filter(has_weights));
     }
+    if found.len() > 1 {
+        let names: NameList = found.iter().map(Location::name).collect();
+        return Err(Error::invalid(format!("{folder} has several checkpoints: {names}"))
+            .with_hint("give the subfolder that you mean"));
+    }
+    Ok(found.pop())
 }
 
 fn is_zero(files: &[Location]) -> bool {
@@ -108,12 +112,16 @@ fn files_of_latest(latest: &Location) -> Result<Vec<Location>> {
     let bytes = whole.read_vec(0, whole.len().min(LONGEST))?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = text.trim();
-    let step = latest.folder().list()?.into_iter().find(|it| it.name() == name && it.is_folder());
-    let step = step.ok_or_else(|| {
-        Error::invalid(format!("{latest} names {}, which is no folder beside it", quoted(name)))
-            .with_hint("give the folder of the step that you mean")
-    })?;
-    files_in(&step)
+    let beside = latest.folder().list()?;
+    if let Some(step) = beside.iter().find(|it| it.name() == name && it.is_folder()) {
+        return files_in(step);
+    }
+    // Other programs have such a file too.
+    if !beside.iter().any(|it| it.name().starts_with("global_step")) {
+        return Ok(beside);
+    }
+    Err(Error::invalid(format!("{latest} names {}, which is no folder beside it", quoted(name)))
+        .with_hint("give the folder of the step that you mean"))
 }
 
 /// The PyTorch files whose names differ only in a rank, by their pattern.

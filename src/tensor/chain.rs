@@ -60,10 +60,8 @@ impl Tensor {
     /// Records that this tensor has the elements of `parts` in other places. Each byte comes from
     /// one part, so only the longest chain counts.
     pub(super) fn rearranged<'a>(self, parts: impl IntoIterator<Item = &'a Self>) -> Result<Self> {
-        let mut survey = Survey::default();
-        self.content.visit_inputs(0, self.nbytes(), &mut survey);
         let earlier = parts.into_iter().map(Self::steps).max().unwrap_or(0);
-        check_room(if survey.visits > MAX_VISITS { MAX_STEPS } else { earlier })?;
+        check_room(if self.survey().visits > MAX_VISITS { MAX_STEPS } else { earlier })?;
         Ok(self.edited_after(earlier))
     }
 
@@ -79,9 +77,18 @@ impl Tensor {
 
     /// All that [`Tensor::watched_by`] has recorded behind this tensor.
     pub(crate) fn overflows(&self) -> Vec<Arc<Overflow>> {
+        self.survey().overflows
+    }
+
+    /// Whether any step behind this tensor is a transpose.
+    pub(super) fn has_transpose(&self) -> bool {
+        self.survey().has_transpose
+    }
+
+    fn survey(&self) -> Survey {
         let mut survey = Survey::default();
         self.content.visit_inputs(0, self.nbytes(), &mut survey);
-        survey.overflows
+        survey
     }
 
     /// Records that this tensor is cut from far more bytes, so that reading it alone does not
@@ -115,11 +122,16 @@ impl Visitor for Counter {
 #[derive(Default)]
 struct Survey {
     visits: u64,
+    has_transpose: bool,
     overflows: Vec<Arc<Overflow>>,
 }
 
 impl Visitor for Survey {
     fn visit(&mut self, _: Extent) {}
+
+    fn visit_transpose(&mut self) {
+        self.has_transpose = true;
+    }
 
     fn visit_overflow(&mut self, overflow: &Arc<Overflow>) {
         self.overflows.push(overflow.clone());

@@ -49,6 +49,9 @@ pub(crate) trait Visitor {
     /// Called when a user's function makes the bytes.
     fn visit_function(&mut self) {}
 
+    /// Called when the bytes are those of a transpose.
+    fn visit_transpose(&mut self) {}
+
     /// Called with what is told if a step makes a finite value infinite.
     fn visit_overflow(&mut self, _overflow: &Arc<Overflow>) {}
 

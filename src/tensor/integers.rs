@@ -42,6 +42,14 @@ impl Tensor {
         let watch = Some(overflow.clone());
         let converted = match (to.is_integer(), from.is_integer()) {
             (true, _) => self.as_integers(to),
+            // Through F64, a large integer would be rounded twice.
+            (false, true) if to == Dtype::F32 => {
+                let own = self.clone();
+                let read = move |first, count| {
+                    Ok(own.read_integers(first, count)?.into_iter().map(|it| it as f32).collect())
+                };
+                Formula::new(self.shape(), &self.content, read).rounded(to, watch)
+            }
             (false, true) => Formula::<f64>::of(self).rounded(to, watch),
             (false, false) => self.cast(to, watch),
         };

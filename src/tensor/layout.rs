@@ -3,6 +3,7 @@
 use super::assembled::interleaved;
 use super::content::ContentRef;
 use super::records::records;
+use super::transpose::BAND;
 use super::{Tensor, array, content};
 use crate::error::{Error, Result};
 use crate::format::MAX_DIMENSIONS;
@@ -16,7 +17,8 @@ pub(super) fn length_of(spec: &Spec) -> Result<u64> {
     if spec.shape.len() > MAX_DIMENSIONS {
         return Err(Error::invalid(format!("a tensor has at most {MAX_DIMENSIONS} axes")));
     }
-    spec.nbytes().filter(|&length| length <= LARGEST).ok_or_else(|| {
+    let has_sizes = spec.shape.iter().all(|&size| size <= LARGEST);
+    spec.nbytes().filter(|&length| length <= LARGEST && has_sizes).ok_or_else(|| {
         Error::invalid(format!("{spec} is larger than any file, or not a whole number of bytes"))
     })
 }
@@ -57,6 +59,12 @@ impl Tensor {
         }
         if self.dtype().bits() < 8 {
             return self.unpacked()?.permuted(order).packed()?.rearranged([self]);
+        }
+        // Each band of a transpose needs every band of one under it, unless the two merge into one.
+        let moves_columns = order.last().is_some_and(|&last| last + 1 != order.len());
+        let is_nested = self.as_transpose().is_none() && self.has_transpose();
+        if moves_columns && is_nested && self.nbytes() > BAND.end {
+            return self.held().permuted(order).rearranged([self]);
         }
         self.permuted(order).rearranged([self])
     }

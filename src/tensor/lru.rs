@@ -29,6 +29,8 @@ struct Cached {
     /// The sequence number of the last lookup of this entry.
     used: u64,
     slot: Slot,
+    /// Whether it makes way for the next new entry, whatever the budget.
+    is_spent: bool,
 }
 
 /// The process-wide cache, with an adaptive budget. A chain of edits cycles through its results for
@@ -52,10 +54,17 @@ impl Shared {
         let slot = if let Some(place) = self.entries.iter().rposition(|entry| entry.key == key) {
             self.entries.remove(place).slot
         } else {
+            self.entries.retain(|entry| !entry.is_spent);
             self.adjust_budget(key, bytes);
             Slot::default()
         };
-        self.entries.push(Cached { key, bytes, used: self.lookups, slot: slot.clone() });
+        self.entries.push(Cached {
+            key,
+            bytes,
+            used: self.lookups,
+            slot: slot.clone(),
+            is_spent: false,
+        });
         while self.is_overfull() {
             let Cached { key, used, .. } = self.entries.remove(0);
             self.evicted.push_front((key, used));
@@ -111,14 +120,17 @@ impl LruCache {
         Ok(made)
     }
 
-    pub fn clear(&self) {
-        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
+    /// Lets its results go as soon as another is computed, unless they are used again first.
+    pub fn mark_spent(&self) {
+        for entry in &mut lock(SHARED.get()).entries {
+            entry.is_spent |= entry.key.0 == self.0;
+        }
     }
 }
 
 impl Drop for LruCache {
     fn drop(&mut self) {
-        self.clear();
+        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
     }
 }
 

@@ -4,6 +4,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use once_cell::race::OnceBox;
+
 use super::Tensor;
 use super::content::{Content, Extent, Visitor};
 use super::finite::{any_lost, are_finite};
@@ -37,9 +39,23 @@ impl Tensor {
             overflow: overflow.clone(),
             cache: LruCache::new(),
             served: 0.into(),
+            checksum: OnceBox::new(),
         };
         Self { spec: self.spec.clone(), content: Arc::new(mapped) }
             .watched_by(self.steps(), overflow)
+    }
+
+    /// This tensor, read into memory whole at its first read, for reads in any order.
+    pub(super) fn held(&self) -> Self {
+        self.through(Arc::new(Identity), "", Overflow::ignored())
+    }
+}
+
+struct Identity;
+
+impl Function for Identity {
+    fn call(&self, _: &str, tensor: &Tensor) -> Result<Tensor> {
+        Ok(tensor.clone())
     }
 }
 
@@ -49,13 +65,18 @@ struct Mapped {
     function: FunctionRef,
     overflow: Arc<Overflow>,
     cache: LruCache,
-    /// The total length of the reads of the cached result.
+    /// The total length of the reads so far.
     served: AtomicU64,
+    /// That of the first result, which any later one has to match.
+    checksum: OnceBox<u32>,
 }
 
 impl Mapped {
     fn compute(&self) -> Result<Vec<u8>> {
         let result = self.function.call(&self.name, &self.input)?;
+        if result.is_same_as(&self.input) {
+            return result.content.read_vec(0, self.len());
+        }
         let own = &self.input.spec;
         // NumPy widens a dtype of its own accord, as when BF16 is multiplied by a float.
         let are_floats = own.dtype.is_castable() && result.dtype().is_castable();
@@ -73,8 +94,17 @@ impl Mapped {
                 self.check_finite::<f64>(&result)?;
             }
         }
-        self.served.store(0, Relaxed);
-        result.cast(own.dtype, Some(self.overflow.clone())).content.read_vec(0, self.len())
+        let bytes =
+            result.cast(own.dtype, Some(self.overflow.clone())).content.read_vec(0, self.len())?;
+        let checksum = crc32fast::hash(&bytes);
+        if *self.checksum.get_or_init(|| checksum.into()) != checksum {
+            let name = quoted(&self.name);
+            return Err(Error::invalid(format!(
+                "the function gave other values for {name} when it was read again"
+            ))
+            .with_hint("seed any random numbers by the name, or save the result and open that"));
+        }
+        Ok(bytes)
     }
 
     fn check_finite<T: Real>(&self, result: &Tensor) -> Result<()> {
@@ -102,9 +132,10 @@ impl Content for Mapped {
         let bytes = self.cache.get(0, self.len(), || self.compute())?;
         buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
         let length = buffer.len() as u64;
-        let served = self.served.fetch_add(length, Relaxed) + length;
-        if served >= self.len() && offset + length == self.len() {
-            self.cache.clear();
+        // Once it has been read through, it is seldom needed again.
+        let before = self.served.fetch_add(length, Relaxed);
+        if before < self.len() && before + length >= self.len() {
+            self.cache.mark_spent();
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::format::dtype::Spec;
 
 /// The bounds on a band's size in bytes.
-const BAND: Range<u64> = 4 << 20..16 << 20;
+pub(super) const BAND: Range<u64> = 4 << 20..16 << 20;
 /// Within those bounds, a band is sized so that its stored runs are this many bytes long.
 const RUN: u64 = 4096;
 /// A partial row of fewer bytes than this is read directly, without making a band.
@@ -173,6 +173,7 @@ impl Content for Banded {
     }
 
     fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        visitor.visit_transpose();
         if !self.is_worth_a_band(length) {
             return self.direct.visit_inputs(offset, length, visitor);
         }

@@ -6,7 +6,7 @@ import pytest
 import safetfs
 import torch
 from safetensors.torch import load_file, save_file
-from support import bytes_read, contents, run
+from support import bytes_read, contents, run, write
 from support.containers import assert_same, loaded, refusal
 from support.ranks.zero import CASES, FIXTURE
 
@@ -46,6 +46,8 @@ def test_every_way_to_name_the_ranks_gives_the_same(saved, tmp, bucket):
     assert converted("s3://models/run") == expected
     (folder / "latest").write_bytes(b"\xef\xbb\xbfglobal_step2\r\n")
     assert converted(folder) == expected
+    save_file({"x": torch.ones(1)}, write(tmp / "run/final/model.safetensors", b""))
+    assert '"checkpoint-2", "final"' in refusal("info", folder.parent)
     save_file({"lm_head.weight": torch.zeros(0)}, folder / "model.safetensors")
     assert converted(folder) == expected
     (folder / "model.safetensors").unlink()
@@ -53,6 +55,23 @@ def test_every_way_to_name_the_ranks_gives_the_same(saved, tmp, bucket):
     assert '"global_step3", which is no folder' in refusal("info", folder)
     (folder / "latest").unlink()
     assert '"global_step1", "global_step2"' in refusal("info", folder)
+
+
+def test_what_only_looks_like_a_model(saved, tmp):
+    folder = saved / "stage3-ranks2"
+    save_file({"q.lora_A.weight": torch.zeros(0)}, folder / "adapter_model.safetensors")
+    assert "are empty" in refusal("convert", folder, tmp / "out")
+    torch.save({"w": torch.ones(2)}, write(tmp / "other/best.pt", b""))
+    (tmp / "other/latest").symlink_to("best.pt")
+    assert list(loaded(tmp / "other")) == ["w"]
+
+
+def test_frozen_parameters_that_were_not_saved(saved, tmp):
+    folder = saved / "stage2-frozen-left-out"
+    assert "--take" in refusal("convert", folder, tmp / "out")
+    run("convert", saved / "stage2-ranks2", tmp / "base")
+    run("convert", folder, tmp / "out", "--take", tmp / "base")
+    assert contents(tmp / "out") == contents(tmp / "base")
 
 
 def test_one_rank_alone(saved, tmp):

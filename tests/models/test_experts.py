@@ -81,6 +81,13 @@ def test_experts_that_do_not_stack_are_refused(tmp):
     assert "no experts" in refused(saved(tiny(), tmp / "dense"), "--experts", "split")
 
 
+def test_layers_that_transformers_passes_over_are_converted_too(forms):
+    stack = torch.rand(12, 16, 24)
+    model = safetfs.Checkpoint(forms["fused"]).assign({"mtp.0.mlp.experts.down_proj": stack})
+    [name] = model.experts("split").select("mtp.*.experts.11.w2.weight")
+    assert torch.equal(model.experts("split")[name].torch(), stack[11])
+
+
 def test_a_form_that_transformers_cannot_load_is_refused(tmp):
     model = tiny("GptOssForCausalLM", num_local_experts=4, head_dim=8)
     said = refused(saved(model, tmp / "model"), "--experts", "split")

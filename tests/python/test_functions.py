@@ -90,11 +90,25 @@ def test_a_map_pickles_with_its_function_and_cannot_be_mounted():
         pass
 
 
+def test_a_random_function_never_gives_a_mixture_of_two_draws(tmp):
+    model = safetfs.Checkpoint().assign({"w": np.ones((512, 2048)), "g": np.ones(2048)})
+    noisy = model.map(lambda name, array: array + np.random.rand(*array.shape), only="g")
+    noisy.assign({"w": noisy["w"] * noisy["g"]}).save(tmp / "out.safetensors")
+    found = load_file(tmp / "out.safetensors")
+    assert (found["w"] == found["g"]).all()
+    noisy = model.map(lambda name, array: array + np.random.rand(*array.shape))
+    noisy.save(tmp / "out.safetensors", force=True)
+    with pytest.raises(safetfs.SafetensorError, match="other values"):
+        noisy.load("np")
+
+
 def test_map_does_not_take_codes_for_weights():
     codes = torch.ones(2, 2).to(torch.float8_e4m3fn)
     model = safetfs.Checkpoint().assign({"a.weight": codes, "a.weight_scale": torch.ones(1)})
     with pytest.raises(safetfs.SafetensorError, match="dequantize"):
         model.map(doubled)
+    with pytest.raises(safetfs.SafetensorError, match="dequantize"):
+        model.map(doubled, only="*weight*")
     assert model.map(doubled, only="*scale")["a.weight_scale"].numpy() == [2]
 
 

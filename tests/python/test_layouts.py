@@ -130,6 +130,15 @@ def test_large_tensors_are_read_only_when_saved_or_mounted(tmp):
             np.testing.assert_equal(found, expected)
 
 
+@pytest.mark.linux
+def test_transposes_of_reshaped_transposes_read_the_source_once(tmp):
+    array = np.arange(12 << 20, dtype=np.float32).reshape(4096, -1)
+    lazy = stored(tmp, x=array)["x"]
+    before = bytes_read()
+    assert_equal(*(it.T.reshape(2048, -1).T.reshape(1024, -1).T for it in (lazy, array)))
+    assert bytes_read() - before < 4 * array.nbytes
+
+
 def test_transpose_swaps_two_axes_or_takes_an_order(tmp):
     array = np.arange(24).reshape(2, 3, 4)
     lazy = stored(tmp, x=array)["x"]

@@ -10,6 +10,7 @@ use super::names::RankName;
 use super::steps::{ONE_STEP, check_same_step};
 use crate::checkpoint::{Checkpoint, Unsupported};
 use crate::error::{Error, Result};
+use crate::format::wrappers::without_wrappers;
 use crate::tensor::Tensor;
 use crate::tensor::assembled::{Fragment, assemble};
 use crate::text::{NameList, quoted};
@@ -52,6 +53,11 @@ pub(in crate::source) fn join(parts: &[Checkpoint]) -> Result<Checkpoint> {
     let unsupported = unsupported.filter(|(name, _)| !sharded.contains(name));
     let unsupported: Unsupported =
         unsupported.map(|(name, why)| (name.clone(), why.clone())).collect();
+    // torch.compile leaves its wrapper in the names of a state dict.
+    let plain = |name: &String| without_wrappers(name).into_owned();
+    if tensors.keys().map(plain).collect::<IndexSet<_>>().len() == tensors.len() {
+        tensors = tensors.into_iter().map(|(name, tensor)| (plain(&name), tensor)).collect();
+    }
     let mut checkpoint = joined::checkpoint(parts, tensors, parts[0].metadata.clone());
     checkpoint.origin.pickled.clone_from(&parts[0].origin.pickled);
     if !unsupported.is_empty() {
@@ -108,7 +114,8 @@ fn whole(parts: &[Checkpoint], name: &str) -> Result<Tensor> {
                 Some((holder, _)) => {
                     let [first, second] = [holder, part].map(label);
                     let what = format!("differs in {first} and {second}, which should be replicas");
-                    return Err(refusal(what, ONE_STEP));
+                    let experts = "if the job had expert parallelism, have it save whole tensors";
+                    return Err(refusal(what, ONE_STEP).and_hint(experts));
                 }
                 None => {
                     holders.insert(&piece.corner, (part, &piece.tensor));

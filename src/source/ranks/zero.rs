@@ -4,6 +4,7 @@
 //! end in the optimizer files, beside the moments, which are never read. Stages 1 and 2 cut each
 //! group among the ranks. Stage 3 cuts each parameter, and pads it to equal shares.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -89,6 +90,10 @@ pub(in crate::source) fn join(parts: &[Checkpoint]) -> Result<Checkpoint> {
         checkpoint.warnings.push(format!("tensors that cannot be read are left out: {names}"));
     }
     checkpoint.unsupported = Arc::new(unsupported);
+    // Stage 1 never has this list, and the others lack it only if they were told to.
+    let stage: u8 = value(optimizers[0], "optimizer_state_dict.zero_stage").unwrap_or(1);
+    let has_no_list = value(model, "frozen_param_shapes") == Some(());
+    checkpoint.origin.lacks_frozen = stage > 1 && has_no_list;
     Ok(checkpoint)
 }
 
@@ -235,13 +240,15 @@ fn in_order(
         }
     }
     let buffers: Vec<String> = value(model, "buffer_names").unwrap_or_default();
-    let buffers: std::collections::HashSet<_> = buffers.iter().map(|name| key(name)).collect();
+    let buffers: HashSet<_> = buffers.iter().map(|name| key(name)).collect();
+    let tied: HashSet<_> =
+        values_under(model, "shared_params.").map(|(name, _)| key(name)).collect();
     let in_module = |name: &str| Some(key(name.strip_prefix("module.")?));
     let unsupported =
         model.unsupported.iter().filter_map(|(name, why)| Some((in_module(name)?, why.clone())));
     let mut unsupported: Unsupported = unsupported.collect();
     for (name, own) in model.tensors().filter_map(|(name, it)| Some((in_module(name)?, it))) {
-        if found.contains_key(&name) {
+        if found.contains_key(&name) || (is_placeholder(own) && tied.contains(&name)) {
             continue;
         }
         if buffers.contains(&name) {
@@ -261,8 +268,10 @@ fn in_order(
 impl Checkpoint {
     /// Whether a ZeRO-3 job saved this state dict without gathering its parameters first.
     pub(in crate::source) fn has_placeholders(&self) -> bool {
-        let is_weight = |name: &str| name.ends_with("weight") || name.ends_with("bias");
-        self.tensors().any(|(name, tensor)| is_weight(name) && is_placeholder(tensor))
+        let is_matrix = |tensor: &Tensor| tensor.shape().len() > 1 && tensor.nbytes() > 0;
+        let weights =
+            || self.tensors().filter(|(name, _)| name.ends_with("weight")).map(|(_, it)| it);
+        weights().any(is_placeholder) && !weights().any(is_matrix)
     }
 }
 

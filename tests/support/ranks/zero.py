@@ -30,7 +30,12 @@ CASES: dict[str, tuple[int, dict[str, Any], dict[str, Any]]] = {
 
 
 def train(
-    folder: Path, sizes: dict[str, Any], zero: dict[str, Any], rest: dict[str, Any], steps: int
+    folder: Path,
+    sizes: dict[str, Any],
+    zero: dict[str, Any],
+    rest: dict[str, Any],
+    steps: int,
+    **saving: bool,
 ) -> Any:
     """Trains with two groups and a frozen weight, and saves after each step."""
     os.environ["DS_ACCELERATOR"] = "cpu"
@@ -47,7 +52,7 @@ def train(
         tokens = torch.arange(6)[None] + dist.get_rank()
         engine.backward(engine(tokens, labels=tokens).loss)
         engine.step()
-        engine.save_checkpoint(str(folder))
+        engine.save_checkpoint(str(folder), **saving)
     if dist.get_rank() == 0:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
@@ -68,9 +73,6 @@ def _save_case(folder: Path, zero: dict[str, Any], rest: dict[str, Any]) -> None
             merged = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder))
             merged = {name: tensor.clone() for name, tensor in merged.items()}
             save_file(merged, f"{folder}.zero_to_fp32.safetensors")
-        # DeepSpeed copies its mergers into the folder. The fixture needs only their names.
-        for script in folder.glob("*.py"):
-            script.write_text("")
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -81,6 +83,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as made:
         for name, (ranks, zero, rest) in CASES.items():
             run_on(ranks, functools.partial(_save_case, Path(made, name), zero, rest))
+        partly = Path(made, "stage2-frozen-left-out")
+        run_on(2, lambda: train(partly, TINY, {"stage": 2}, {}, 2, exclude_frozen_parameters=True))
+        for script in Path(made).rglob("*.py"):
+            # DeepSpeed copies its mergers into each folder. The fixture needs only their names.
+            script.write_text("")
         with tarfile.open(FIXTURE, "w:gz") as archive:
             archive.add(made, ".", filter=_without_owner)
 

@@ -29,6 +29,27 @@ def job(out):
     merged.save_pretrained(out)
     return merged
 """
+MIXTURE = """
+import sys, torch
+from pathlib import Path
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM as Model, Qwen3MoeConfig
+folder = Path(sys.argv[2])
+base, adapter = folder / "base", folder / "adapter"
+torch.manual_seed(0)
+sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 64, "vocab_size": 1024}
+config = Qwen3MoeConfig(**sizes, num_hidden_layers=int(sys.argv[3]), num_attention_heads=8)
+model = Model.from_config(config, dtype=torch.bfloat16)
+model.save_pretrained(base)
+config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+get_peft_model(model, config).save_pretrained(adapter, save_embedding_layers=False)
+del model
+
+def job(out):
+    merged = PeftModel.from_pretrained(Model.from_pretrained(base), adapter).merge_and_unload()
+    merged.save_pretrained(out)
+    return merged
+"""
 TORCH = """
 import sys
 from pathlib import Path
@@ -82,6 +103,16 @@ def lora(base: Path, folder: Path) -> None:
     harness.row(label, *cells, peak_of(folder, [large, "--lora", large_adapter]))
 
 
+def experts(_: Path, folder: Path) -> None:
+    with peer(sys.executable, MIXTURE, folder, "1" if harness.IS_TRIAL else "8") as peft:
+        words: list[Path | str] = [folder / "base", "--lora", folder / "adapter"]
+        cells = contest(folder, words, peft, 2**-7)
+    size = megabytes(folder / "adapter/adapter_model.safetensors")
+    base = megabytes(folder / "base" / WEIGHTS)
+    label = f"A rank-16 LoRA of {size} on every expert of a mixture of {base} of BF16, beside PEFT"
+    harness.row(label, *cells, "not run")
+
+
 def mean(base: Path, folder: Path) -> None:
     with peer(sys.executable, TORCH, folder) as script:
         blends: list[Path | str] = ["--blend", folder / "b", "--blend", folder / "c"]
@@ -91,7 +122,7 @@ def mean(base: Path, folder: Path) -> None:
     harness.row("A mean of three, beside torch", *cells, peak)
 
 
-CASES = {"lora": lora, "mean": mean}
+CASES = {"lora": lora, "experts": experts, "mean": mean}
 
 
 def main(scratch: Path, *cases: str) -> None:

@@ -182,13 +182,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         adapter: "StrPath | Checkpoint",
         weight: float | None = None,
         *,
+        alpha: float | None = None,
         only: Globs | None = None,
         exclude: Globs = (),
     ) -> "Checkpoint":
-        """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names."""
+        """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names.
+        `alpha` is its `lora_alpha`, if it has no config."""
+        if alpha is not None and not math.isfinite(alpha):
+            raise ValueError(f"alpha has to be a finite number, not {alpha}")
         if (names := filter_of(only, exclude)) is None:
             return self
-        return self._edited({"lora": _operand(weight, names)}, [self._opened(adapter, "adapter")])
+        operand = _operand(weight, names) | {"alpha": None if alpha is None else float(alpha)}
+        return self._edited({"lora": operand}, [self._opened(adapter, "adapter")])
 
     def blend(
         self,

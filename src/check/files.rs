@@ -26,6 +26,11 @@ pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>
             unlisted.map(|error| error.during("the output would lack a companion").and_hint(cure)),
         );
     }
+    // `--like` has found each tensor that its model needs.
+    let unloadable = checkpoint.history.unloadable.clone();
+    found.extend(unloadable.filter(|_| {
+        !matches!(form, Form::File | Form::Loaded) && checkpoint.companions.replaced.is_none()
+    }));
     if matches!(form, Form::File | Form::Loaded) {
         found.extend(checkpoint.check_no_adapter_beside("the source").err());
     }

@@ -8,7 +8,7 @@ use crate::quantized::{Scales, method_of, module_of_weight};
 use crate::text::{NameList, quoted};
 
 /// The schemes whose models always store codes. Others may quantize as they load, or only a cache.
-const WITH_CODES: [&str; 6] = ["awq", "bitsandbytes", "fp8", "gptq", "mlx", "mxfp4"];
+const WITH_CODES: [&str; 7] = ["awq", "bitsandbytes", "fbgemm_fp8", "fp8", "gptq", "mlx", "mxfp4"];
 
 /// The weights that edits have parted from their scales.
 pub(super) fn parted(checkpoint: &Checkpoint) -> Option<Error> {

@@ -70,9 +70,10 @@ pub(super) fn mismatches(part: &Part<'_>, architecture: &Architecture) -> Vec<Mi
 
 /// Whether the config says how long this axis of a tensor is.
 pub(super) fn is_stated(part: &Part<'_>, name: &str, axis: usize) -> bool {
-    let pattern = with_any_number(&part.architecture.key(name));
     let mut sizes = part.architecture.sizes.iter();
-    sizes.any(|size| size.axes.get(&pattern) == Some(&axis) && !stated(part, size).is_empty())
+    sizes.any(|size| {
+        part.architecture.axis_of(size, name) == Some(axis) && !stated(part, size).is_empty()
+    })
 }
 
 fn stated<'a>(part: &Part<'_>, size: &'a Size) -> Vec<(&'a str, u64)> {

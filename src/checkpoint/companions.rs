@@ -1,6 +1,7 @@
 //! The files that come with a model: its config, its tokenizer, and so on.
 
 use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -89,6 +90,13 @@ impl Companion {
     pub fn made(relative: PathBuf, content: ContentRef) -> Self {
         let modified = SystemTime::now();
         Self { relative, location: None, content: Some(Ok(content)), modified, mode: None }
+    }
+
+    /// This file of another folder, as one that an edit has made. It keeps its mode.
+    pub fn borrowed(&self) -> Self {
+        let status = self.location.as_ref().and_then(|at| at.local_path()?.metadata().ok());
+        let mode = status.map(|status| status.mode() as u16 & 0o777).or(self.mode);
+        Self { location: None, mode, ..self.clone() }
     }
 
     pub fn is_adapter_config(&self) -> bool {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::Checkpoint;
+use crate::error::Error;
 use crate::storage::BlobRef;
 
 #[derive(Clone, Debug, Default)]
@@ -17,6 +18,8 @@ pub(crate) struct History {
     /// What edits have taken from configs to compute its values, as text. Staged changes resume only
     /// while this is the same.
     pub settings_used: Arc<Vec<String>>,
+    /// Why an edit's result, though its tensors are right, does not load as its config's model.
+    pub unloadable: Option<Error>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub keys_set: Arc<Vec<String>>,
 }

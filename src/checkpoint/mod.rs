@@ -6,7 +6,7 @@ mod known_configs;
 mod layout;
 mod origin;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -92,6 +92,7 @@ impl Checkpoint {
     }
 
     /// A copy of this checkpoint with `change` applied to every tensor.
+    #[cfg(test)]
     pub(crate) fn map_tensors(self: &Arc<Self>, change: impl Fn(&Tensor) -> Tensor) -> Self {
         self.derive(self.tensors().enumerate().map(|(position, (name, tensor))| Derived {
             name: name.to_owned(),
@@ -165,6 +166,34 @@ impl Checkpoint {
     /// The names of the tensors that have a block type.
     pub(crate) fn block_tensors(&self) -> NameList {
         self.tensors().filter(|(_, each)| each.dtype().is_block()).map(|(name, _)| name).collect()
+    }
+
+    /// The tensors that are of no more use once the blocks that `is_decoded` picks have been: the
+    /// scales that those values include, and the scales of their inputs.
+    pub(crate) fn scales_of_blocks(&self, is_decoded: impl Fn(&str) -> bool) -> HashSet<&str> {
+        let applied =
+            self.tensors().filter_map(|(name, it)| it.scale().filter(|_| is_decoded(name)));
+        let applied: HashSet<_> = applied.map(|it| Arc::as_ptr(&it.content).addr()).collect();
+        let scales =
+            self.tensors().filter(|(_, it)| applied.contains(&Arc::as_ptr(&it.content).addr()));
+        let with_input = scales.flat_map(|(name, _)| {
+            let input = name
+                .strip_suffix("scale")
+                .and_then(|it| self.tensors.get_key_value(&format!("{it}input_scale")));
+            input.map(|(name, _)| &**name).into_iter().chain([name])
+        });
+        with_input.collect()
+    }
+
+    /// This checkpoint with its block types decoded to F32.
+    pub(crate) fn decoded(self: &Arc<Self>) -> Self {
+        let spent = self.scales_of_blocks(|_| true);
+        let kept = self.tensors().enumerate().filter(|(_, (name, _))| !spent.contains(name));
+        self.derive(kept.map(|(position, (name, tensor))| Derived {
+            name: name.to_owned(),
+            tensor: tensor.decoded(),
+            input: Some(position),
+        }))
     }
 
     /// The tensors, in the order of their data.

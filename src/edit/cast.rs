@@ -70,11 +70,15 @@ pub(super) fn apply(
     }
     findings.mistakes.extend(mistakes);
     let mut builder = Builder::new(base);
+    let spent = base.scales_of_blocks(|name| targets.contains(&name));
     for name in targets {
         builder.compute(name, &ties, |overflow| {
             let own = &base.tensors[name];
             own.cast(dtype, Some(overflow.clone())).watched_by(own.steps(), overflow)
         });
+    }
+    for name in spent {
+        builder.remove(name);
     }
     let mut cast = builder.finish(findings);
     config::set_dtype(&mut cast, dtype)?;

@@ -3,6 +3,7 @@
 use crate::checkpoint::Companion;
 use crate::model::{Part, is_described_by_config};
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::{Checkpoint, Component};
@@ -27,19 +28,40 @@ pub(super) fn change(
     component: &Component,
     update: impl FnOnce(&mut Config),
 ) -> Result<()> {
-    let Some(old) = checkpoint.config(&component.config_path())? else { return Ok(()) };
+    change_file(checkpoint, &component.config_path(), update)
+}
+
+/// As [`change`], for any companion that is a JSON object.
+pub(super) fn change_file(
+    checkpoint: &mut Checkpoint,
+    path: &Path,
+    update: impl FnOnce(&mut Config),
+) -> Result<()> {
+    let Some(old) = checkpoint.config(path)? else { return Ok(()) };
     let mut new = old.clone();
     update(&mut new);
     if new != old {
-        store(checkpoint, component, new);
+        store_file(checkpoint, path.to_owned(), new);
     }
     Ok(())
 }
 
 /// Makes `config` the component's, whether or not it had one.
 pub(super) fn store(checkpoint: &mut Checkpoint, component: &Component, config: Config) {
-    let path = component.config_path();
+    store_file(checkpoint, component.config_path(), config);
+}
 
+/// Takes a file that would mislead a loader out of the model, if it is there.
+pub(super) fn leave_out(checkpoint: &mut Checkpoint, path: &Path) {
+    let is_present = checkpoint.companions.get(path).is_some()
+        || matches!(checkpoint.beside_weights(path), Ok(Some(_)));
+    let companions = Arc::make_mut(&mut checkpoint.companions);
+    companions.must_change.extend(is_present.then(|| path.to_owned()));
+    let entries = companions.entries.extract_if(.., |each| each.relative == path);
+    companions.superseded.extend(entries.map(|each| each.relative));
+}
+
+fn store_file(checkpoint: &mut Checkpoint, path: PathBuf, config: Config) {
     let companions = Arc::make_mut(&mut checkpoint.companions);
     companions.must_change.push(path.clone());
     match companions.entries.iter_mut().find(|each| each.relative == path) {

@@ -123,7 +123,7 @@ fn groups_of<'a>(part: &Part<'a>) -> Result<IndexMap<String, Group<'a>>> {
 }
 
 /// The name of a tensor of one expert alone, if there is one.
-fn numbered_expert<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+pub(super) fn numbered_expert<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     names.find(|name| {
         let rest = name.rsplit_once("experts.").map_or("", |(_, rest)| rest);
         rest.trim_start_matches("expert_").starts_with(|it: char| it.is_ascii_digit())

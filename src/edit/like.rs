@@ -1,7 +1,6 @@
 //! Finding another model's tensors in a checkpoint, and making the checkpoint into such a model.
 
 use std::collections::HashSet;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -267,12 +266,7 @@ fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
     let trained = |each: &Companion| own.get(&each.relative).filter(has_weights);
     let untrained = borrowed.clone().filter(has_weights).filter(|each| trained(each).is_none());
     let untrained = untrained.map(|each| each.relative.to_string_lossy().into_owned()).collect();
-    let entries = borrowed.map(|each| {
-        let each = trained(each).unwrap_or(each);
-        let status = each.location.as_ref().and_then(|at| at.local_path()?.metadata().ok());
-        let mode = status.map(|status| status.mode() as u16 & 0o777).or(each.mode);
-        Companion { location: None, mode, ..each.clone() }
-    });
+    let entries = borrowed.map(|each| trained(each).unwrap_or(each).borrowed());
     let replaced = own.entries.iter().filter(|each| {
         each.content.is_some()
             && each.location.is_some()

@@ -24,6 +24,9 @@ pub struct Operand {
     pub source: String,
     /// How strongly it counts. With none, an adapter counts fully and a blend is the plain mean.
     pub weight: Option<f64>,
+    /// An adapter's alpha, where it has no config to give one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alpha: Option<f64>,
     /// The tensors that it may change.
     pub filter: NameFilter,
 }
@@ -54,13 +57,14 @@ pub(super) struct OpenOperand<'a> {
     pub name: String,
     pub checkpoint: &'a Checkpoint,
     pub weight: Option<f64>,
+    pub alpha: Option<f64>,
     pub filter: &'a NameFilter,
 }
 
 impl Operand {
     /// An operand with no weight, which may change any tensor.
     pub fn new(source: impl Into<String>) -> Self {
-        Self { source: source.into(), weight: None, filter: NameFilter::default() }
+        Self { source: source.into(), weight: None, alpha: None, filter: NameFilter::default() }
     }
 
     pub(super) fn open(&self, role: Role, opening: &OpenSettings) -> Result<Input> {
@@ -78,7 +82,13 @@ impl Operand {
             Some(location) => location.to_string(),
             None => "the other checkpoint".to_owned(),
         };
-        Ok(OpenOperand { name, checkpoint, weight: self.weight, filter: &self.filter })
+        Ok(OpenOperand {
+            name,
+            checkpoint,
+            weight: self.weight,
+            alpha: self.alpha,
+            filter: &self.filter,
+        })
     }
 }
 

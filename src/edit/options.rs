@@ -23,6 +23,7 @@ pub(crate) enum Flag {
     Layers,
     Experts,
     Weight,
+    Alpha,
     Only,
     Except,
     SetConfig,
@@ -46,6 +47,7 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Layers, "layers", &["LIST"], "Keep these layers in this order, as in 0-7,12-29, and update the config"),
     (Flag::Experts, "experts", &["FORM"], "Store a mixture's experts fused, as transformers holds them, or split"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
+    (Flag::Alpha, "alpha", &["A"], "The lora_alpha of the --lora before it, if that has no config"),
     (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora, --blend, --take or --layers before it to the tensors that match"),
     (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of that edit"),
     (Flag::SetConfig, "set-config", &["KEY=JSON"], "Add or change a value of config.json; KEY can be a dotted path"),
@@ -60,7 +62,7 @@ pub(crate) type Given = (Flag, Vec<String>);
 impl Flag {
     /// Whether this option modifies the one before it, as `--weight` does.
     fn is_qualifier(self) -> bool {
-        matches!(self, Self::Weight | Self::Only | Self::Except)
+        matches!(self, Self::Weight | Self::Alpha | Self::Only | Self::Except)
     }
 }
 
@@ -122,7 +124,7 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
         }
         Flag::UnsetConfig => Edit::SetConfig(vec![(values[0].clone(), Setting::Unset)]),
         Flag::UnsetMetadata => Edit::SetMetadata(vec![(values[0].clone(), None)]),
-        Flag::Weight | Flag::Only | Flag::Except => return Err(misplaced(*flag)),
+        Flag::Weight | Flag::Alpha | Flag::Only | Flag::Except => return Err(misplaced(*flag)),
     })
 }
 
@@ -142,6 +144,9 @@ fn check_qualifiers(qualified: &[Given]) -> Result<()> {
     if count(Flag::Weight) > usize::from(has_weight) {
         return Err(misplaced(Flag::Weight));
     }
+    if count(Flag::Alpha) > usize::from(edit == Flag::Lora) {
+        return Err(misplaced(Flag::Alpha));
+    }
     if count(Flag::Only) + count(Flag::Except) > 0 && !has_filter {
         return Err(misplaced(Flag::Only));
     }
@@ -149,6 +154,10 @@ fn check_qualifiers(qualified: &[Given]) -> Result<()> {
 }
 
 fn misplaced(qualifier: Flag) -> Error {
+    if qualifier == Flag::Alpha {
+        return Error::usage("each --alpha must come after a --lora of its own")
+            .with_hint("write --lora ADAPTER --alpha 16");
+    }
     if qualifier == Flag::Weight {
         return Error::usage("each --weight must come after a --lora or --blend of its own")
             .with_hint("write --lora ADAPTER --weight 0.5");
@@ -166,15 +175,19 @@ fn filter_of(options: &[Given], only: Flag, except: Flag) -> Result<NameFilter> 
 }
 
 fn operand_of(qualified: &[Given]) -> Result<Operand> {
-    let parse = |text: &&str| {
-        text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| {
-            Error::usage(format!("the weight {} is not a number", quoted(text)))
-                .with_hint("write it as 0.5 or -1")
-        })
+    let number = |flag, what: &str| {
+        let parse = |text: &&str| {
+            text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or_else(|| {
+                Error::usage(format!("the {what} {} is not a number", quoted(text)))
+                    .with_hint("write it as 0.5, 16 or -1")
+            })
+        };
+        values_of(qualified, flag).first().map(parse).transpose()
     };
     Ok(Operand {
         source: qualified[0].1[0].clone(),
-        weight: values_of(qualified, Flag::Weight).first().map(parse).transpose()?,
+        weight: number(Flag::Weight, "weight")?,
+        alpha: number(Flag::Alpha, "alpha")?,
         filter: filter_of(qualified, Flag::Only, Flag::Except)?,
     })
 }
@@ -201,6 +214,7 @@ fn options_of(edit: &Edit) -> Vec<Given> {
     let of_operand = |flag, operand: &Operand| {
         let mut options = vec![(flag, vec![operand.source.clone()])];
         options.extend(operand.weight.map(|weight| (Flag::Weight, vec![weight.to_string()])));
+        options.extend(operand.alpha.map(|alpha| (Flag::Alpha, vec![alpha.to_string()])));
         [options, of_filter(&operand.filter, Flag::Only, Flag::Except)].concat()
     };
     match edit {
@@ -263,7 +277,7 @@ mod tests {
     #[test]
     fn every_option_comes_back_from_json_and_from_words() {
         let line = r"--select a* --select b --drop c --rename (x) \1y --cast bf16 --only d --except e
-            --dequantize f32 --lora f --weight 0.30000000000000004 --only g --blend h --weight -1
+            --dequantize f32 --lora f --weight 0.30000000000000004 --alpha 8 --only g --blend h --weight -1
             --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n
             --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u
             --experts fused";

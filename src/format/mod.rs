@@ -19,6 +19,7 @@ pub(crate) mod size;
 pub(crate) mod small_floats;
 pub(crate) mod sniff;
 pub(crate) mod string_map;
+pub(crate) mod tokenizer_files;
 pub(crate) mod tree_index;
 pub(crate) mod weights_name;
 pub(crate) mod wrappers;

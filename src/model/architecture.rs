@@ -192,6 +192,11 @@ impl Architecture {
         name.strip_prefix(&self.prefix).unwrap_or(name)
     }
 
+    /// Whether a loaded name has the prefix of the base model, as a head's does not.
+    pub fn is_in_base_model(&self, name: &str) -> bool {
+        !self.prefix.is_empty() && name.starts_with(&self.prefix)
+    }
+
     /// The type of the config whose keys begin with `prefix`.
     pub fn type_at(&self, prefix: &str) -> Option<&'static ModelType> {
         self.types.get(prefix).copied()
@@ -203,6 +208,15 @@ impl Architecture {
         let prefix = if self.is_flat && prefix.is_empty() { TEXT_CONFIG } else { prefix };
         Some((self.type_at(prefix)?, key))
     }
+}
+
+/// The class of this type that is called `name`, or whose name ends so after the type's own start.
+pub(crate) fn class_of_type(model_type: &str, name: &str) -> Option<String> {
+    let base = &table::entry::<ModelType>(model_type)?.base_class;
+    let names = [name.to_owned(), format!("{}{name}", base.trim_end_matches("Model"))];
+    names
+        .into_iter()
+        .find(|name| class_named(name).is_some_and(|(_, it)| it.model_type == model_type))
 }
 
 fn class_named(name: &str) -> Option<(&str, &'static Class)> {

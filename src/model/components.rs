@@ -5,6 +5,8 @@ const ELSEWHERE: &[(&str, &str)] = &[
     ("unet", "transformer."),
     ("unet", "model.diffusion_model."),
     ("transformer", "model.diffusion_model."),
+    ("text_encoder", "cond_stage_model.model."),
+    ("text_encoder_2", "conditioner.embedders.1.model."),
     ("text_encoder", "cond_stage_model.transformer."),
     ("text_encoder", "conditioner.embedders.0.transformer."),
 ];

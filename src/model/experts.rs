@@ -30,6 +30,21 @@ impl ExpertNames {
 }
 
 impl Architecture {
+    /// For one of mlx-lm's stacks, such as `mlp.switch_mlp.up_proj`, the names of those experts and
+    /// the stack's position among an expert's tensors.
+    pub fn experts_of_mlx(&self, module: &str) -> Option<(ExpertNames, usize)> {
+        let (outer, layer) = module.rsplit_once(".switch_mlp.")?;
+        let (fused, position) = match layer {
+            "gate_proj" => ("gate_up_proj", 0),
+            "up_proj" => ("gate_up_proj", 1),
+            "fc1" => ("up_proj", 0),
+            "down_proj" | "fc2" => ("down_proj", 0),
+            _ => return None,
+        };
+        let (names, _) = self.expert_names(&format!("{outer}.experts.{fused}"))?;
+        Some((names, position))
+    }
+
     /// The names that go with `name`, if it is a weight of experts that a loader fuses.
     pub fn expert_names(&self, name: &str) -> Option<(ExpertNames, ExpertRole)> {
         // Layers that a loader passes over, as for multi-token prediction, are named as the rest.

@@ -6,9 +6,12 @@ pub(crate) mod conv1d;
 mod experts;
 pub(crate) mod head;
 mod inferred;
+mod loaded_names;
 mod names;
+pub(crate) mod original_names;
 mod pairing;
 mod pattern;
+mod place;
 mod roots;
 mod side;
 mod stacks;
@@ -19,12 +22,14 @@ pub(crate) mod unet_names;
 use serde_json::Value;
 
 pub(crate) use self::architecture::{
-    Architecture, Size, Stack, TEXT_CONFIG, TIE_SETTING, TiedWeight,
+    Architecture, Size, Stack, TEXT_CONFIG, TIE_SETTING, TiedWeight, class_of_type,
 };
 pub(crate) use self::experts::{ExpertNames, ExpertRole};
 pub(crate) use self::inferred::{first_number, with_any_number};
-pub(crate) use self::names::{LoadedNames, Piece, is_generated};
+pub(crate) use self::loaded_names::LoadedNames;
+pub(crate) use self::names::{Piece, is_generated};
 pub(crate) use self::pairing::{Pairing, Partner};
+pub(crate) use self::place::Place;
 pub(crate) use self::stacks::Layers;
 pub(crate) use self::ties::Ties;
 use crate::checkpoint::{Checkpoint, Component};

@@ -1,10 +1,9 @@
 //! Going from a tensor's stored name to the one that it has in the loaded model.
 
-use super::{Model, Ties};
 use std::borrow::Cow;
-use std::collections::HashMap;
 
-use super::architecture::Architecture;
+use super::architecture::{Architecture, Size};
+use super::inferred::with_any_number;
 use super::pattern::Pattern;
 use super::table::Conversions;
 use crate::Dtype;
@@ -32,26 +31,6 @@ pub(crate) fn is_generated(checkpoint: &Checkpoint, name: &str) -> bool {
     let is_mask = || checkpoint.tensors.get(name).is_some_and(|it| it.shape().len() == 4);
     ENDINGS.iter().any(|it| name.ends_with(it))
         || (MASKS.iter().any(|it| name.ends_with(it)) && is_mask())
-}
-
-/// A checkpoint's tensors and aliases, by the names that they have once it is loaded.
-pub(crate) struct LoadedNames<'a> {
-    architecture: Option<&'a Architecture>,
-    by_key: HashMap<String, &'a str>,
-}
-
-impl<'a> LoadedNames<'a> {
-    pub fn of(model: &'a Model<'_>, ties: &'a Ties<'_>) -> Self {
-        let architecture =
-            model.parts.iter().find(|it| it.prefix.is_empty()).map(|it| &it.architecture);
-        let key = |name: &str| architecture.map_or(name.to_owned(), |it| it.key(name));
-        let names = ties.aliases().chain(model.checkpoint.names());
-        Self { architecture, by_key: names.map(|name| (key(name), name)).collect() }
-    }
-
-    pub fn find(&self, loaded: &str) -> Option<&'a str> {
-        self.by_key.get(self.architecture?.without_prefix(loaded)).copied()
-    }
 }
 
 impl Architecture {
@@ -106,6 +85,12 @@ impl Architecture {
 
     pub fn key(&self, stored: &str) -> String {
         self.without_prefix(&self.loaded_name(stored)).to_owned()
+    }
+
+    /// The axis of a stored tensor that `size` gives the length of.
+    pub fn axis_of(&self, size: &Size, stored: &str) -> Option<usize> {
+        let axis = |key: &str| size.axes.get(&with_any_number(key)).copied();
+        axis(&self.key(stored)).or_else(|| axis(self.without_prefix(stored)))
     }
 
     /// What a tensor is a piece of, in its stored or its loaded form. `name` is a loaded name.

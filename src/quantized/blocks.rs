@@ -53,12 +53,15 @@ impl Blocks {
         Some([outer, &[rows.div_ceil(self.height), columns.div_ceil(self.width)]].concat())
     }
 
-    /// Whether the shape `numbers` has one element for each block of the shape `values`. Axes of
-    /// size 1 are ignored, since checkpoints often leave them out.
+    /// Whether the shape `numbers` has one element for each block of the shape `values`. Checkpoints
+    /// often leave out axes of size 1 or add some, but with as many axes they have to be the same.
     pub fn fit(&self, values: &[u64], numbers: &[u64]) -> bool {
         let is_long = |size: &&u64| **size != 1;
         let grid = self.grid(values);
-        grid.is_some_and(|grid| grid.iter().filter(is_long).eq(numbers.iter().filter(is_long)))
+        grid.is_some_and(|grid| {
+            grid.iter().filter(is_long).eq(numbers.iter().filter(is_long))
+                && (grid.len() != numbers.len() || grid == numbers)
+        })
     }
 
     /// Combines each of `values` with its block's element of `numbers`, by `operation`.

@@ -75,6 +75,7 @@ impl<'a> ComponentView<'a> {
             let is_set = |key: &str| settings[key] == true;
             self.method = match settings["quant_method"].as_str() {
                 _ if key == "quantization" && settings["bits"].is_u64() => Some("mlx".into()),
+                Some(method) if method.starts_with("modelopt") => Some("modelopt".into()),
                 Some(method) => Some(method.to_ascii_lowercase()),
                 None if is_set("load_in_4bit") || is_set("load_in_8bit") => {
                     Some("bitsandbytes".into())

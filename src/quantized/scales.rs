@@ -14,7 +14,7 @@ const MARKS: [&str; 6] = ["scale", "zero", "shift", "biases", "offset", "SCB"];
 pub(super) const KV_CACHE_SCALES: [&str; 4] = ["k_scale", "v_scale", "q_scale", "kv_scale"];
 
 /// The name suffixes of the tensors that quantize a layer's activations.
-pub(super) const OF_ACTIVATIONS: [&str; 7] = [
+pub(super) const OF_ACTIVATIONS: [&str; 9] = [
     "input_scale",
     "input_global_scale",
     "input_zero_point",
@@ -22,6 +22,8 @@ pub(super) const OF_ACTIVATIONS: [&str; 7] = [
     "output_zero_point",
     "activation_scale",
     "scale_input",
+    "input_scale_ub",
+    "qscale_act",
 ];
 
 pub(crate) struct Scales<'a> {
@@ -58,10 +60,12 @@ impl<'a> Scales<'a> {
             weights.extend(name.split_once(".quant_state.").map(|(weight, _)| weight));
         }
         // quanto keeps the parts of a weight under its name, as in `weight._data`.
-        let modules = weights.iter().flat_map(|&name| {
-            let outer = name.split_once(".weight.").map(|(module, _)| module);
-            outer.into_iter().chain([module_and_leaf(name).0])
-        });
+        // A norm in FP8 can have just one weight, and call it `scale`.
+        let modules =
+            weights.iter().filter(|name| module_and_leaf(name).1 != "scale").flat_map(|&name| {
+                let outer = name.split_once(".weight.").map(|(module, _)| module);
+                outer.into_iter().chain([module_and_leaf(name).0])
+            });
         Self { modules: modules.collect(), weights }
     }
 
@@ -90,7 +94,8 @@ impl<'a> Scales<'a> {
             return false;
         }
         let (module, leaf) = module_and_leaf(name);
-        let is_marked = MARKS.iter().any(|mark| leaf.contains(mark));
+        let is_marked =
+            MARKS.iter().any(|mark| leaf.contains(mark)) && !leaf.contains("scale_shift");
         let outer = module.strip_suffix(".weight").unwrap_or(module);
         let is_beside_weight = [module, outer].iter().any(|m| self.modules.contains(m));
         let is_named_after_weight =

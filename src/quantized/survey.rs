@@ -141,8 +141,10 @@ impl Survey {
                 KV_CACHE_SCALES.contains(&leaf) && part.method.is_some() && tensor.elements() == 1
             };
             let is_of_activations = OF_ACTIVATIONS.iter().any(|ending| leaf.ends_with(ending));
-            // `scaled_fp8` is ComfyUI's marker tensor.
-            is_of_cache || (is_of_activations && scales.is_scale(name)) || leaf == "scaled_fp8"
+            // `scaled_fp8` is ComfyUI's marker tensor. Mistral has `qscale_act` for its cache too.
+            is_of_cache
+                || (is_of_activations && scales.is_scale(name))
+                || ["scaled_fp8", "qscale_act"].contains(&leaf)
         };
         self.consumed.extend(part.tensors().filter(is_unused).map(|(name, _)| name.to_owned()));
     }

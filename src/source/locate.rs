@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use super::kept_apart::scale_beside;
 use crate::checkpoint::Checkpoint;
 use crate::container::is_mounted_tree;
 use crate::container::raw_folder::raw_file;
 use crate::error::{Context, Error, Result};
+use crate::format::dtype::Dtype;
 use crate::format::{names, tree_index};
 use crate::storage::local;
 use crate::tensor::Tensor;
@@ -21,6 +23,11 @@ impl Tensor {
         let (through_path, _) =
             raw_file(&local::at(path)).map_err(|error| explained(path, error))?;
         let path = path.canonicalize().context("find", path)?;
+        if through_path.dtype() == Dtype::NVFP4
+            && let Some(scaled) = with_scale(&path)?
+        {
+            return Ok(scaled);
+        }
         Ok(from_source(&path, through_path.nbytes()).unwrap_or(through_path))
     }
 }
@@ -41,9 +48,8 @@ fn explained(path: &Path, error: Error) -> Error {
     reason.during(format_args!("cannot open {}", shown(path)))
 }
 
-/// Opens the tensor through its mount's index, so as to read directly from the source file. That
-/// pays only for a tensor larger than the index.
-fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
+/// The root of the tree that a tensor or a slice is in, the tensor's file name, and the index.
+fn parts_of(path: &Path) -> Option<(&Path, &str, &str)> {
     let parts: Vec<_> =
         path.iter().rev().take(3).map(|part| part.to_str()).collect::<Option<_>>()?;
     let (depth, file_name, index) = match parts[..] {
@@ -51,7 +57,24 @@ fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
         [file_name, "tensors", ..] => (2, file_name, "all"),
         _ => return None,
     };
-    let tree = path.ancestors().nth(depth).filter(|tree| is_mounted_tree(tree))?;
+    Some((path.ancestors().nth(depth)?, file_name, index))
+}
+
+/// Blocks of NVFP4 with the scale that their tree has beside them, if it has one.
+fn with_scale(path: &Path) -> Result<Option<Tensor>> {
+    let Some((tree, file_name, index)) = parts_of(path) else { return Ok(None) };
+    let at = |name: &str| local::at(tree.join("tensors").join(name));
+    let Some(name) = scale_beside(file_name).filter(|name| !at(name).is_missing()) else {
+        return Ok(None);
+    };
+    let (scale, _) = raw_file(&at(&name))?;
+    raw_file(&at(file_name))?.0.with_scale(&scale, &name)?.slice(index).map(Some)
+}
+
+/// Opens the tensor through its mount's index, so as to read directly from the source file. That
+/// pays only for a tensor larger than the index.
+fn from_source(path: &Path, nbytes: u64) -> Option<Tensor> {
+    let (tree, file_name, index) = parts_of(path).filter(|(tree, ..)| is_mounted_tree(tree))?;
     tree.join(tree_index::FILE_NAME).metadata().ok().filter(|status| status.len() < nbytes)?;
     let checkpoint = Checkpoint::open(tree).ok()?;
     let tensor = checkpoint.tensor(&names::unescape(file_name)?).ok()?;

@@ -9,6 +9,7 @@ mod discover;
 mod distributed;
 mod gguf_set;
 mod hub_cache;
+mod kept_apart;
 mod locate;
 mod merged_metadata;
 mod one_version;
@@ -87,12 +88,22 @@ impl Checkpoint {
             opened.map_err(|error| suggest_hub(source, error))
         };
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
+        let is_map_of = |map: &Path, weights: &Path| {
+            kept_apart::map_name(&weights.to_string_lossy()).is_some_and(|it| Path::new(&it) == map)
+        };
         let checkpoint = match sources {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
-            [source] => ranks::check_alone(discover::with_rest_of_set(open(source)?)?)?,
+            [source] => {
+                let whole = discover::with_rest_of_set(open(source)?)?;
+                kept_apart::with_map_of_scales(ranks::check_alone(whole)?)?
+            }
+            [weights, map] | [map, weights] if is_map_of(map, weights) => {
+                kept_apart::with_map_of_scales(open(weights)?)?
+            }
             _ => shards::merge(storage::map_overlapping(sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint)?;
+        let checkpoint = kept_apart::of_gguf(checkpoint)?;
         match opening.ranks {
             Some(count) => ranks::with_count(checkpoint, count),
             None => Ok(checkpoint),

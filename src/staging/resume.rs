@@ -120,7 +120,7 @@ impl Staging {
             if let Some(left) = left.as_ref().filter(|_| head.sources != fresh.sources) {
                 return Err(other_source(&spool, &target, &left.records));
             }
-            if head.edits != fresh.edits {
+            if !has_edits(head, &fresh.edits) {
                 return Err(other_edits(&spool, &head.edits));
             }
             if let Some(left) = left.as_ref().filter(|_| head.version < 3) {
@@ -281,6 +281,18 @@ fn check_no_patch_over_a_tie(
     }
     Err(Error::invalid("an older safetfs staged changes to a part of a tied embedding, which --lora now computes differently")
         .with_hint("commit them with that safetfs, or give --discard to drop them"))
+}
+
+/// Whether a spool was staged over these edits. Version 2 had no `--alpha`, so an adapter that needs
+/// one now was merged without.
+fn has_edits(head: &Head, edits: &[Edit]) -> bool {
+    let mut edits = edits.to_vec();
+    for edit in edits.iter_mut().filter(|_| head.version < 3) {
+        if let Edit::Lora(adapter) = edit {
+            adapter.alpha = None;
+        }
+    }
+    head.edits == edits
 }
 
 fn settings_digest(source: &Checkpoint) -> Option<String> {

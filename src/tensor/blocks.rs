@@ -1,9 +1,12 @@
 //! Dequantizing tensors of GGUF's block types to F32.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use super::Tensor;
-use super::content::{Content, ContentRef, Visitor};
+use super::content::{Content, ContentRef, Extent, Visitor};
+use super::formula::{Formula, by_rows};
+use super::real::Real;
 use crate::error::Result;
 use crate::format::block_values;
 use crate::format::dtype::{Block, Dtype, Spec};
@@ -18,7 +21,68 @@ impl Tensor {
         let dtype = self.dtype();
         let Some(block) = dtype.block() else { return self.clone() };
         let content = Arc::new(Decoded { stored, dtype, block });
-        Self { spec: Spec::new(Dtype::F32, self.shape()), content }
+        let values = Self { spec: Spec::new(Dtype::F32, self.shape()), content };
+        let Some(scale) = self.scale().cloned() else { return values };
+        let each = self.elements() / scale.elements();
+        let scaled =
+            Formula::<f32>::of(&values).reading_all_of(&scale.content).map(move |first, values| {
+                for (number, _, part) in by_rows(first, values, each) {
+                    let factor = f32::read(&scale, number, 1)?[0];
+                    for value in part {
+                        *value *= factor;
+                    }
+                }
+                Ok(())
+            });
+        scaled.rounded(Dtype::F32, None)
+    }
+
+    /// These blocks, whose values are to be multiplied by the tensor of that `name`. It has one
+    /// number, or one for each matrix of a stack.
+    pub(crate) fn with_scale(&self, scale: &Self, name: &str) -> Result<Self> {
+        let matrices = self.shape().first().copied().unwrap_or(1);
+        if !scale.dtype().is_castable() || ![1, matrices.max(1)].contains(&scale.elements()) {
+            return Err(scale.misshapen(name, "one float, or one for each expert"));
+        }
+        let content = Arc::new(WithScale { stored: self.content.clone(), scale: scale.clone() });
+        Ok(Self { spec: self.spec.clone(), content })
+    }
+
+    /// What [`Tensor::with_scale`] was given.
+    pub(crate) fn scale(&self) -> Option<&Self> {
+        Some(&self.content.as_any()?.downcast_ref::<WithScale>()?.scale)
+    }
+}
+
+/// Blocks that read as they are stored, and know a scale that is kept apart from them.
+struct WithScale {
+    stored: ContentRef,
+    scale: Tensor,
+}
+
+impl Content for WithScale {
+    fn len(&self) -> u64 {
+        self.stored.len()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.stored.read_at(offset, buffer)
+    }
+
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        self.stored.cost(offset, length)
+    }
+
+    fn visit_inputs(&self, offset: u64, length: u64, visitor: &mut dyn Visitor) {
+        self.stored.visit_inputs(offset, length, visitor);
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        self.stored.extent(offset)
+    }
+
+    fn as_any(&self) -> Option<&dyn Any> {
+        Some(self)
     }
 }
 

@@ -1,7 +1,10 @@
 //! Changing how a tensor's elements are laid out, as NumPy does, with the arguments checked.
 
+use std::ops::Range;
+
 use super::assembled::interleaved;
 use super::content::ContentRef;
+use super::index::Item;
 use super::records::records;
 use super::transpose::BAND;
 use super::{Tensor, array, content};
@@ -44,6 +47,16 @@ impl Tensor {
                 .with_hint(format!("give sizes whose product is {}", self.elements())));
         }
         length_of(&spec).map(|_| self.viewed(self.dtype(), shape))
+    }
+
+    /// These of its elements, in row-major order, as a vector.
+    pub(crate) fn flat_part(&self, elements: Range<u64>) -> Result<Self> {
+        let [start, stop] = [elements.start, elements.end].map(|at| Some(at as i64));
+        self.viewed(self.dtype(), &[self.elements()]).select(&[Item::Range {
+            start,
+            stop,
+            step: None,
+        }])
     }
 
     /// The tensor whose axis `i` is this one's axis `order[i]`.

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use multiversion::multiversion;
 
 use super::Tensor;
-use super::finite::watching;
+use super::finite::{are_finite, watching};
 use super::formula::{Formula, by_rows};
 use super::index::Item;
 use super::lru::LruCache;
 use super::real::Real;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The values in a batch. `matrixmultiply` repacks the right factor on every call, so a call should
 /// have many rows. With more values than this, the allocator returns their memory to the kernel
@@ -77,7 +77,23 @@ impl Update {
             let read = || T::read(&update.right, 0, count);
             let right = cache.get(0, (count * size_of::<T>()) as u64, read)?;
             watching(&flag, values, |values| update.add_product(&right, columns, first, values))
+                .map_err(|error| update.explain(error))
         })
+    }
+
+    /// Says that the adapter has diverged, if that is the cause of `error`.
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        let has_non_finite = |factor: &Tensor| {
+            f64::read(factor, 0, factor.elements() as usize)
+                .is_ok_and(|values| !are_finite(&values))
+        };
+        if ![&self.left, &self.right].into_iter().any(has_non_finite) {
+            return error;
+        }
+        Error::invalid(format!("the adapter has diverged: it holds NaN or infinity, so {error}"))
+            .with_hint("use a checkpoint from earlier in its training; `safetfs check --values` on it names the tensors")
+            .and_hint("--allow non-finite (`allow=` in Python) merges it all the same")
     }
 
     fn add_product<T: Real>(

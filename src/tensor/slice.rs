@@ -24,7 +24,20 @@ impl Tensor {
     /// If the index is malformed or out of range, or cuts a byte of a 4- or 6-bit dtype, or a
     /// block of a block type. Also for a slice of a slice, and so on, beyond 500 deep.
     pub fn slice(&self, index: &str) -> Result<Self> {
-        self.select(&index::parse(index)?)?.sliced_from(self)
+        let items = index::parse(index)?;
+        let slice = self.select(&items)?.sliced_from(self)?;
+        match self.scale() {
+            Some(scale) if scale.elements() == 1 => slice.with_scale(scale, "its scale"),
+            // The scales of a stack follow its first axis.
+            Some(scale) if slice.nbytes() > 0 => {
+                let first = &expand(&items, self.shape().len())?[..1];
+                slice.with_scale(
+                    &scale.viewed(scale.dtype(), &[scale.elements()]).select(first)?,
+                    "its scale",
+                )
+            }
+            _ => Ok(slice),
+        }
     }
 
     /// Slices by parsed index items, without adding a step to the chain of edits.

@@ -20,7 +20,8 @@ FLOATS = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16}
 ALIASES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: A word that `info` has for the cases whose names start so.
 NAMED = {"awq": "AWQ", "bnb": "bitsandbytes", "comfy": "ComfyUI", "ct": "compressed-tensors"}
-NAMED |= {"fp8": "FP8", "gptq": "GPTQ", "mlx": "MLX", "mxfp4": "MXFP4"}
+NAMED |= {"fp8": "FP", "gptq": "GPTQ", "mlx": "MLX", "mxfp4": "MXFP4"}
+NAMED |= {"fbgemm": "fbgemm", "modelopt": "ModelOpt"}
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 #: A case for each way to store scales, and one of its tensors of those.
 SCALES = {
@@ -35,6 +36,9 @@ SCALES = {
     "ct-nvfp4": f"{Q_PROJ}.weight_global_scale",
     "ct-pack-4bit": f"{Q_PROJ}.weight_scale",
     "ct-pack-4bit-asym": f"{Q_PROJ}.weight_zero_point",
+    "fbgemm-rows": f"{Q_PROJ}.weight_scale",
+    "fp8-deepseek-v4": f"{Q_PROJ}.scale",
+    "modelopt-nvfp4": f"{Q_PROJ}.weight_scale_2",
     "fp8-block-ragged": f"{Q_PROJ}.weight_scale_inv",
     "gptq-4bit": f"{Q_PROJ}.scales",
     "gptq-8bit-asym": f"{Q_PROJ}.qzeros",
@@ -259,6 +263,17 @@ def test_settings_in_a_file_of_their_own(tmp, case, file):
     assert not (tmp / "out" / file).exists()
 
 
+@pytest.mark.parametrize(("label", "word"), [("gptq_v2", b"\x77"), ("gptq", b"\x88")])
+def test_symmetric_gptq_that_states_the_wrong_version(tmp, label, word):
+    source = with_settings(tmp, "gptq-4bit", {"checkpoint_format": label, "format": label})
+    tensors = contents(source)
+    for name, (dtype, shape, data) in tensors.items():
+        if name.endswith("qzeros"):
+            tensors[name] = (dtype, shape, word * len(data))
+    write(source / "model.safetensors", build(tensors))
+    assert_same(dequantized(tmp, source), expected("gptq-4bit"))
+
+
 def test_in_place(tmp):
     source = copied(tmp, "gptq-4bit")
     run("convert", source, source, "--dequantize", "f32")
@@ -270,7 +285,7 @@ def test_in_place(tmp):
     ("case", "changes", "word"),
     [
         ("gptq-4bit", {"quant_method": "hqq"}, "hqq"),
-        ("fp8-tensor", {"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
+        ("fp8-tensor", {"quant_method": "quanto"}, "quanto"),
         ("gptq-4bit", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq-4bit", {"is_marlin_format": True}, "marlin"),
         ("awq-gemm", {"version": "gemv"}, "gemv"),

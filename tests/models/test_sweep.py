@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support import ROOT
-from support.sweep.judge import NOT_FUSED
+from support.sweep.judge import NOT_ADAPTED, NOT_FUSED
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +24,10 @@ WELL_KNOWN = [
 SAMPLE = 10
 
 
+def does_not_apply(reason):
+    return reason == NOT_FUSED or reason.startswith(NOT_ADAPTED)
+
+
 def test_no_job_is_wrong_and_well_known_models_are_right(tmp):
     report = tmp / "sweep.json"
     words = ["--json", report, "--sample", str(SAMPLE), *WELL_KNOWN]
@@ -36,7 +40,7 @@ def test_no_job_is_wrong_and_well_known_models_are_right(tmp):
     )
     assert report.exists(), done.stderr
     verdicts = {
-        name: {it["verdict"] for it in jobs.values() if it["reason"] != NOT_FUSED}
+        name: {it["verdict"] for it in jobs.values() if not does_not_apply(it["reason"])}
         for name, jobs in json.loads(report.read_text()).items()
     }
     assert not [name for name in verdicts if "wrong" in verdicts[name]], done.stdout

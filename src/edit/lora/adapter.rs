@@ -2,12 +2,14 @@
 
 use indexmap::IndexMap;
 
+use super::factors::{Factors, Module};
 use super::keys::{self, Key, KeyRole};
 use super::settings::{Settings, unknown};
+use super::stacked::{self, Stack};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::model::LoadedNames;
 use crate::tensor::Tensor;
-use crate::tensor::low_rank::{Magnitudes, Update};
 use crate::text::{NameList, quoted};
 
 /// What an adapter does to one tensor of its base.
@@ -23,37 +25,70 @@ pub(super) struct AdapterTarget<'a> {
 
 pub(super) enum Delta {
     Product(Factors),
+    /// A product for each matrix of a stack.
+    Products(Stack),
     /// A tensor to add, and its scale.
     Sum(Tensor, f64),
+    /// New values for the rows with these numbers.
+    Rows(Tensor, Vec<u64>),
     Whole(Tensor),
 }
 
-pub(super) struct Factors {
-    /// The B matrix, of shape `[outputs, rank]`.
-    up: Tensor,
-    /// The A matrix, of shape `[rank, inputs]` followed for a convolution by its kernel's sizes.
-    down: Tensor,
-    scale: f64,
-    magnitudes: Option<Tensor>,
-    pub is_embedding: bool,
+impl Delta {
+    /// The shape of the tensor that it is for, unless that is transposed or has other rows too.
+    pub fn shape(&self) -> Vec<u64> {
+        match self {
+            Self::Product(factors) => factors.shape(),
+            Self::Products(stack) => stack.shape(),
+            Self::Sum(tensor, _) | Self::Rows(tensor, _) | Self::Whole(tensor) => {
+                tensor.shape().to_vec()
+            }
+        }
+    }
 }
-
-type Module<'a> = IndexMap<KeyRole, (&'a str, &'a Tensor)>;
 
 /// Groups an adapter's tensors into changes to the base's tensors. `strength` multiplies each
 /// scale.
 pub(super) fn targets<'a>(
     adapter: &'a Checkpoint,
     settings: &'a IndexMap<String, Settings>,
+    base: &LoadedNames<'_>,
     strength: f64,
 ) -> Result<Vec<AdapterTarget<'a>>> {
+    let mut targets = Vec::new();
+    for ((component, path, depth), module) in modules(adapter)? {
+        let settings = settings.get(component).or(settings.get(""));
+        let layer = Layer { module, path, depth, settings, strength };
+        let changes = layer.changes(base)?.into_iter();
+        targets.extend(changes.map(|(key, path, change)| AdapterTarget {
+            key,
+            component,
+            path,
+            change,
+            settings,
+        }));
+    }
+    stacked::orient(targets.iter_mut().filter_map(|target| match &mut target.change {
+        Delta::Products(stack) => Some((target.key, stack)),
+        _ => None,
+    }))?;
+    Ok(targets)
+}
+
+/// The adapter's tensors by their component, their path, and their depth among PEFT's wrappers.
+fn modules(adapter: &Checkpoint) -> Result<IndexMap<(&'static str, String, usize), Module<'_>>> {
     let mut modules = IndexMap::<_, Module<'_>>::new();
+    let is_of_mlx = adapter.names().any(keys::is_of_mlx);
     for (name, tensor) in adapter.tensors().filter(|(name, _)| !keys::is_spare(name, adapter)) {
         if let Some(kind) = keys::other_kind(name) {
             return Err(unknown(&format!("{kind}, in {}", quoted(name))));
         }
-        let Key { component, path, role, .. } = Key::parse(name);
-        let module = modules.entry((component, path)).or_default();
+        let Key { component, path, role, depth, .. } = Key::parse(name);
+        let (path, role) = match path.strip_suffix(".m").filter(|_| is_of_mlx) {
+            Some(module) => (module.to_owned(), KeyRole::Magnitudes),
+            None => (path, role),
+        };
+        let module = modules.entry((component, path, depth)).or_default();
         if let Some((other, _)) = module.insert(role, (name, tensor)) {
             let name = quoted(name);
             let other = quoted(other);
@@ -64,123 +99,142 @@ pub(super) fn targets<'a>(
         let names: NameList = adapter.unsupported.keys().collect();
         return Err(Error::invalid(format!("some of its tensors cannot be read: {names}")));
     }
-    if !modules.values().any(|module| module.contains_key(&KeyRole::Down)) {
+    let empty: NameList =
+        adapter.tensors().filter(|(_, it)| it.nbytes() == 0).map(|(name, _)| name).collect();
+    if modules.is_empty() || !empty.is_empty() {
+        let what = if modules.is_empty() {
+            "it has no tensors".into()
+        } else {
+            format!("there are no values in {empty}")
+        };
+        return Err(Error::invalid(format!("it is empty: {what}")).with_hint(
+            "ZeRO-3 and FSDP save that unless the ranks' weights are gathered first: save it again",
+        ));
+    }
+    let is_change = |role: &KeyRole| ![KeyRole::Whole, KeyRole::Alpha].contains(role);
+    if !modules.values().flat_map(Module::keys).any(is_change) {
         let names: NameList = adapter.names().collect();
         return Err(Error::invalid(format!("it has no LoRA factors among its tensors: {names}"))
             .with_hint("to mix in a whole model, blend it"));
     }
-    let mut targets = Vec::new();
-    for ((component, path), module) in modules {
-        let settings = settings.get(component).or(settings.get(""));
-        let mut add = |key, path, change| {
-            targets.push(AdapterTarget { key, component, path, change, settings });
-        };
-        match (module.len(), module[0]) {
-            (1, (key, tensor)) if module.contains_key(&KeyRole::Whole) => {
-                add(key, path, Delta::Whole(tensor.clone()));
-            }
-            // With no factors beside it, this is a parameter that happens to have that name.
-            (1, (key, tensor)) if module.contains_key(&KeyRole::Alpha) => {
-                add(key, format!("{path}.alpha"), Delta::Whole(tensor.clone()));
-            }
-            (_, (key, _)) => {
-                let factors = Factors::of(&module, &path, settings, strength)?;
-                if let Some(&(key, bias)) = module.get(&KeyRole::UpBias) {
-                    add(key, format!("{path}.bias"), Delta::Sum(bias.clone(), factors.scale));
-                }
-                add(key, format!("{path}.weight"), Delta::Product(factors));
-            }
-        }
-    }
-    Ok(targets)
+    Ok(modules)
 }
 
-impl Factors {
-    fn of(
-        module: &Module<'_>,
-        path: &str,
-        settings: Option<&Settings>,
-        strength: f64,
-    ) -> Result<Self> {
-        let misshapen =
-            |(name, tensor): (&str, &Tensor), expected: &str| tensor.misshapen(name, expected);
-        let lacking =
-            |what| Error::invalid(format!("{} has no {what} beside it", quoted(module[0].0)));
-        for (&role, &(name, tensor)) in module {
-            let is_number = tensor.dtype().is_castable()
-                || tensor.dtype().is_small_float()
-                || (role == KeyRole::Alpha && tensor.dtype().is_integer());
-            if !is_number || tensor.elements() == 0 {
-                return Err(misshapen((name, tensor), "floats"));
+/// What an adapter has for one layer.
+struct Layer<'a> {
+    module: Module<'a>,
+    path: String,
+    depth: usize,
+    settings: Option<&'a Settings>,
+    strength: f64,
+}
+
+/// The name of one of the adapter's tensors, that of the base's tensor, and what happens to it.
+type Change<'a> = (&'a str, String, Delta);
+
+impl<'a> Layer<'a> {
+    fn changes(mut self, base: &LoadedNames<'_>) -> Result<Vec<Change<'a>>> {
+        let path = self.path.clone();
+        let mut changes = Vec::new();
+        if let Some((key, tensor)) = self.module.shift_remove(&KeyRole::Whole) {
+            changes.push((key, path.clone(), Delta::Whole(tensor.clone())));
+        }
+        for (role, leaf) in [(KeyRole::Difference, "weight"), (KeyRole::BiasDifference, "bias")] {
+            if let Some((key, tensor)) = self.module.shift_remove(&role) {
+                changes.push((
+                    key,
+                    format!("{path}.{leaf}"),
+                    Delta::Sum(tensor.clone(), self.strength),
+                ));
             }
         }
-        let down = *module.get(&KeyRole::Down).ok_or_else(|| lacking("lora_A or lora_down"))?;
-        let up = *module.get(&KeyRole::Up).ok_or_else(|| lacking("lora_B or lora_up"))?;
-        let &[rank, _, ..] = down.1.shape() else { return Err(misshapen(down, "[rank, inputs]")) };
-        let outputs = up.1.elements() / rank;
-        if !up.1.shape().starts_with(&[outputs, rank]) {
-            return Err(misshapen(up, &format!("[outputs, {rank}]")));
+        if let Some((key, rows)) = self.module.shift_remove(&KeyRole::Tokens) {
+            // PEFT passes over such a norm, and no weights can stand for that.
+            if base.has(&format!("{path}.embed_norm.weight")) {
+                return Err(unknown("trainable_token_indices on an embedding with its own norm")
+                    .with_hint("load it unmerged, or train the embedding with modules_to_save"));
+            }
+            let indices =
+                self.settings.and_then(|it| it.token_indices(&path)).ok_or_else(|| {
+                    Error::invalid(format!(
+                        "no trainable_token_indices says which rows {} has",
+                        quoted(key)
+                    ))
+                    .with_hint("put its adapter_config.json beside it")
+                })?;
+            changes.push((
+                key,
+                format!("{path}.weight"),
+                Delta::Rows(rows.clone(), indices.to_vec()),
+            ));
         }
-        let magnitudes = module.get(&KeyRole::Magnitudes).copied();
-        match magnitudes {
-            Some(it) if it.1.elements() != outputs => {
-                return Err(misshapen(it, "one for each output"));
+        match (self.module.len(), self.module.get(&KeyRole::Alpha)) {
+            (0, _) => {}
+            // With no factors beside it, this is a parameter that happens to have that name.
+            (1, Some(&(key, tensor))) => {
+                changes.push((key, format!("{path}.alpha"), Delta::Whole(tensor.clone())));
             }
-            None if settings.is_some_and(|it| it.uses_dora) => {
-                return Err(lacking("lora_magnitude_vector"));
-            }
-            _ => {}
+            _ => changes.extend(self.products(base)?),
         }
-        let scale = match (module.get(&KeyRole::Alpha), settings) {
-            (Some(&alpha), _) if alpha.1.elements() != 1 => {
-                return Err(misshapen(alpha, "one number"));
-            }
-            (Some((_, alpha)), _) => match alpha.read_f64(0, 1)?[0] {
-                // In kohya's files, an alpha of zero means that alpha equals the rank.
-                0.0 => 1.0,
-                alpha => alpha / rank as f64,
-            },
-            (None, Some(settings)) => settings.scale(path, rank)?,
-            (None, None) => 1.0,
-        };
-        Ok(Self {
-            up: up.1.viewed(up.1.dtype(), &[outputs, rank]),
-            down: down.1.clone(),
-            scale: scale * strength,
-            magnitudes: magnitudes.map(|(_, tensor)| tensor.clone()),
-            is_embedding: Key::parse(down.0).is_embedding,
-        })
+        Ok(changes)
     }
 
-    /// The shape of the weight that the factors update: `[outputs, inputs]`, then any kernel sizes.
-    pub fn shape(&self) -> Vec<u64> {
-        [&self.up.shape()[..1], &self.down.shape()[1..]].concat()
-    }
-
-    /// The low-rank update for a weight of `shape`, or `None` if the factors do not fit it.
-    pub fn update(&self, shape: &[u64], is_transposed: bool) -> Option<Update> {
-        let mut own = self.shape();
-        let scale = self.scale;
-        let magnitudes = self.magnitudes.clone();
-        let magnitudes =
-            magnitudes.map(|values| Magnitudes { values, are_of_columns: is_transposed });
-        if is_transposed {
-            own.reverse();
-            return (own.len() == 2 && own == shape).then(|| Update {
-                left: self.down.matrix_transposed(),
-                right: self.up.matrix_transposed(),
-                scale,
-                magnitudes,
-            });
+    fn products(&self, base: &LoadedNames<'_>) -> Result<Vec<Change<'a>>> {
+        let Self { module, path, depth, settings, strength } = self;
+        let (key, first) = module[0];
+        if let Some(settings) = settings {
+            if keys::is_of_mlx(key) && first.shape().len() == 3 {
+                let experts =
+                    stacked::of_mlx(module, path, settings.scale(path, 1)? * strength, base)?;
+                return Ok(experts
+                    .into_iter()
+                    .map(|(name, it)| (key, name, Delta::Product(it)))
+                    .collect());
+            }
+            if let Some(parameter) =
+                stacked::parameters_of(path, settings, base)?.into_iter().nth(*depth)
+            {
+                let change =
+                    match stacked::of_peft(module, &parameter, settings, (base, *strength))? {
+                        Some(stack) => Delta::Products(stack),
+                        None => Delta::Product(Factors::of(
+                            module,
+                            &parameter,
+                            Some(settings),
+                            *strength,
+                        )?),
+                    };
+                return Ok(vec![(key, parameter, change)]);
+            }
         }
-        // A layer can be linear in one library and a convolution of size 1 in another.
-        let (short, long) = if own.len() < shape.len() { (&*own, shape) } else { (shape, &*own) };
-        let more = long.strip_prefix(short).filter(|_| short.len() > 1)?;
-        more.iter().all(|&size| size == 1).then(|| Update {
-            left: self.up.clone(),
-            right: self.down.clone(),
-            scale,
-            magnitudes,
-        })
+        let factors = Factors::of(module, path, *settings, *strength)?;
+        let bias = module.get(&KeyRole::UpBias);
+        let bias = bias
+            .map(|&(key, it)| (key, format!("{path}.bias"), Delta::Sum(it.clone(), factors.scale)));
+        Ok(bias
+            .into_iter()
+            .chain([(key, format!("{path}.weight"), Delta::Product(factors))])
+            .collect())
     }
+}
+
+/// Whether no factor has been trained: every B is still zero. It reads up to the first that is not.
+pub(super) fn is_untrained(adapter: &Checkpoint) -> Result<bool> {
+    const CHUNK: u64 = 1024;
+    let mut ups =
+        adapter.tensors().filter(|(name, _)| Key::parse(name).role == KeyRole::Up).peekable();
+    let has_any = ups.peek().is_some();
+    for (name, up) in ups {
+        // An embedding's A starts at zero instead.
+        if Key::parse(name).is_embedding {
+            return Ok(false);
+        }
+        for first in (0..up.elements()).step_by(CHUNK as usize) {
+            let values = up.read_f64(first, CHUNK.min(up.elements() - first) as usize)?;
+            if values.iter().any(|&value| value != 0.0) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(has_any)
 }

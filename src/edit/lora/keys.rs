@@ -1,6 +1,7 @@
-//! What the name of an adapter's tensor says, in the spellings of PEFT, diffusers and kohya.
+//! What the name of an adapter's tensor says, in the spellings of PEFT, diffusers, kohya and mlx-lm.
 
 use crate::checkpoint::Checkpoint;
+use crate::format::wrappers::without_wrappers;
 
 /// The role of an adapter's tensor in its module.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,6 +15,11 @@ pub(super) enum KeyRole {
     Alpha,
     /// DoRA's magnitude vector.
     Magnitudes,
+    /// What is added to the weight, and to the bias.
+    Difference,
+    BiasDifference,
+    /// New values for some rows of an embedding or a head.
+    Tokens,
     /// A full tensor that replaces one of the base's.
     Whole,
 }
@@ -34,7 +40,12 @@ const ENDINGS: &[(&str, KeyRole)] = &[
     (".lora_linear_layer.up.weight", KeyRole::Up),
     ("_lora.down.weight", KeyRole::Down),
     ("_lora.up.weight", KeyRole::Up),
+    (".lora_a", KeyRole::Down),
+    (".lora_b", KeyRole::Up),
     (".alpha", KeyRole::Alpha),
+    (".diff", KeyRole::Difference),
+    (".diff_b", KeyRole::BiasDifference),
+    (".trainable_tokens_delta", KeyRole::Tokens),
 ];
 
 /// Parts of names that only other kinds of adapter have, each with that kind.
@@ -45,7 +56,6 @@ const OTHER_KINDS: &[(&str, &str)] = &[
     (".ia3_", "IA3"),
     (".lora_mid.", "LoCon with a Tucker core"),
     (".dora_scale", "kohya's DoRA"),
-    (".trainable_tokens_", "trainable_token_indices"),
 ];
 
 /// The prefixes that name a part of a pipeline, each with that part.
@@ -68,7 +78,11 @@ const COMPONENTS: &[(&str, &str)] = &[
 const PEFT_PREFIX: &str = "base_model.model.";
 
 pub(super) fn is_of_peft(name: &str) -> bool {
-    name.starts_with(PEFT_PREFIX)
+    without_wrappers(name).starts_with(PEFT_PREFIX)
+}
+
+pub(super) fn is_of_mlx(name: &str) -> bool {
+    matches!(name.rsplit('.').next(), Some("lora_a" | "lora_b"))
 }
 
 /// Whether a name is in kohya's style, with underscores for the dots of the module's path.
@@ -99,22 +113,36 @@ pub(super) struct Key {
     pub path: String,
     pub role: KeyRole,
     pub is_embedding: bool,
+    pub is_of_mlx: bool,
+    /// How many of PEFT's wrappers are around the one that has this tensor.
+    pub depth: usize,
 }
 
 impl Key {
     pub fn parse(name: &str) -> Self {
+        let name = &*without_wrappers(name);
         let of_component = |&(prefix, component)| Some((component, name.strip_prefix(prefix)?));
         let (component, rest) = COMPONENTS.iter().find_map(of_component).unwrap_or(("", name));
         let mut parts: Vec<_> = rest.strip_prefix(PEFT_PREFIX).unwrap_or(rest).split('.').collect();
         // A model's own state dict also has the name that the adapter was loaded under.
-        let is_wrapper = |part: &str| part.starts_with("lora_") || part == "modules_to_save";
+        let is_wrapper = |part: &str| {
+            part.starts_with("lora_")
+                || ["modules_to_save", "trainable_tokens_delta"].contains(&part)
+        };
         parts.dedup_by(|next, previous| is_wrapper(previous) && next.starts_with("default"));
-        parts.retain(|part| !["base_layer", "modules_to_save"].contains(part));
+        let depth = parts.iter().filter(|part| **part == "base_layer").count();
+        parts.retain(|part| !["base_layer", "modules_to_save", "token_adapter"].contains(part));
+        // mlx-lm has a prefix of its own for GPT-2 and its like.
+        if (is_of_mlx(name) || name.ends_with(".m")) && parts.starts_with(&["model", "h"]) {
+            parts.remove(0);
+        }
         let rest = parts.join(".");
         let of_ending = |&(ending, role)| Some((rest.strip_suffix(ending)?, role));
         let (path, role) = ENDINGS.iter().find_map(of_ending).unwrap_or((&rest, KeyRole::Whole));
         let path = if role == KeyRole::Whole { path.to_owned() } else { modernised(path) };
-        Self { component, path, role, is_embedding: name.contains(".lora_embedding_") }
+        let is_embedding = name.contains(".lora_embedding_");
+        let depth = if role == KeyRole::Whole { 0 } else { depth };
+        Self { component, path, role, is_embedding, is_of_mlx: is_of_mlx(name), depth }
     }
 }
 
@@ -124,7 +152,6 @@ fn modernised(path: &str) -> String {
     let path = path.strip_suffix("_lora").unwrap_or(path).replace(".processor.to_", ".to_");
     match path.rsplit_once(".to_") {
         Some((module, leaf)) if module.ends_with(".self_attn") => format!("{module}.{leaf}_proj"),
-        Some((module, "out")) if module.contains(".attn") => format!("{module}.to_out.0"),
         _ => path,
     }
 }

@@ -13,7 +13,8 @@ use super::adapter::{AdapterTarget, Delta};
 use super::keys;
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
-use crate::model::{LoadedNames, Model, Ties, components, unet_names};
+use crate::model::original_names::{self, Translation};
+use crate::model::{LoadedNames, Place, components, unet_names};
 use crate::text::quoted;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,9 +28,11 @@ struct PrefixRule<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Matches {
+pub(super) struct Matches<'a> {
     /// For each target, the base's tensor or an alias of one.
     pub names: Vec<Option<String>>,
+    /// For each target that the base has in other pieces, where those are.
+    pub places: Vec<Option<Place<'a>>>,
     /// The prefix in the base of each component that was found there.
     pub roots: IndexMap<&'static str, String>,
     /// The adapter's components that are skipped because the base is just one other component.
@@ -43,13 +46,16 @@ struct Index<'a> {
     underscored: Option<u64>,
 }
 
-pub(super) fn of(
-    model: &Model<'_>,
-    ties: &Ties<'_>,
+pub(super) fn of<'a>(
+    loaded: &LoadedNames<'a>,
     targets: &[AdapterTarget<'_>],
-) -> Result<Matches> {
-    let base = model.checkpoint;
-    let mut matches = Matches { names: vec![None; targets.len()], ..Matches::default() };
+) -> Result<Matches<'a>> {
+    let base = loaded.checkpoint;
+    let mut matches = Matches {
+        names: vec![None; targets.len()],
+        places: vec![None; targets.len()],
+        ..Matches::default()
+    };
     let components: IndexSet<_> = targets.iter().map(|target| target.component).collect();
     let is_kohya = targets.iter().any(|target| keys::is_of_kohya(target.key));
     let underscored = is_kohya.then(|| layers_per_block(base)).transpose()?;
@@ -67,12 +73,33 @@ pub(super) fn of(
         }
         matches.roots.insert(component, best.root.to_owned());
     }
-    let loaded = LoadedNames::of(model, ties);
     // An adapter has the names of the loaded model, which its architecture knows better.
-    for (name, target) in
-        matches.names.iter_mut().zip(targets).filter(|(_, it)| it.component.is_empty())
-    {
-        *name = loaded.find(&target.path).map(str::to_owned).or(name.take());
+    for (number, target) in targets.iter().enumerate().filter(|(_, it)| is_of_model(loaded, it)) {
+        let path = whole_path(target);
+        let name = loaded.find(&path).map(str::to_owned);
+        matches.places[number] =
+            name.is_none().then(|| loaded.locate(&path, count_of(target))).flatten();
+        let voted = matches.names[number].take().filter(|_| matches.places[number].is_none());
+        matches.names[number] = name.or(voted);
+    }
+    for &component in &components {
+        let is_left = |number: &usize| {
+            targets[*number].component == component
+                && matches.names[*number].is_none()
+                && matches.places[*number].is_none()
+        };
+        let left: Vec<_> = (0..targets.len()).filter(is_left).collect();
+        if left.is_empty() {
+            continue;
+        }
+        let index = Index::of(base, &roots(base, component), Some(layers_per_block(base)?));
+        for number in left {
+            let Some((root, place)) = index.in_other_naming(base, &targets[number]) else {
+                continue;
+            };
+            matches.roots.entry(component).or_insert_with(|| root.to_owned());
+            matches.places[number] = Some(place);
+        }
     }
     let is_all = |root: &String| base.names().all(|name| name.starts_with(root));
     let owners: Vec<_> = matches.roots.iter().filter(|(_, root)| is_all(root)).collect();
@@ -92,6 +119,22 @@ pub(super) fn of(
         }
     }
     Ok(matches)
+}
+
+fn count_of(target: &AdapterTarget<'_>) -> u64 {
+    target.change.shape().into_iter().fold(1, u64::saturating_mul)
+}
+
+/// Whether a target is for a model of transformers. Its path can begin as a component's name does.
+fn is_of_model(loaded: &LoadedNames<'_>, target: &AdapterTarget<'_>) -> bool {
+    target.component.is_empty()
+        || (target.key.starts_with("transformer.")
+            && loaded.architecture.is_some_and(|it| it.class.is_some()))
+}
+
+fn whole_path(target: &AdapterTarget<'_>) -> String {
+    let dot = if target.component.is_empty() { "" } else { "." };
+    format!("{}{dot}{}", target.component, target.path)
 }
 
 fn layers_per_block(base: &Checkpoint) -> Result<u64> {
@@ -141,8 +184,13 @@ impl<'a> Index<'a> {
 
     /// The tensors that `path` could mean, each with the prefix rule that leads to it.
     fn candidates<'b>(&'b self, path: &'b str) -> Vec<(PrefixRule<'b>, &'a str)> {
-        let named = |path| self.names.get(&self.spelling(path)).into_iter().flatten().copied();
+        let named =
+            |path: &str| self.names.get(&self.spelling(path)).into_iter().flatten().copied();
         let mut found: Vec<_> = named(path).collect();
+        // Early diffusers left out the place of this layer in its list. FLUX.2 has no such list.
+        if let (true, Some((module, leaf))) = (found.is_empty(), path.rsplit_once(".to_out.")) {
+            found.extend(named(&format!("{module}.to_out.0.{leaf}")));
+        }
         // transformers has saved CLIP's text encoder both with this prefix and without.
         let of_clip = path.strip_prefix("text_model_").map(|rest| ("text_model", rest));
         if let Some((removed, rest)) = of_clip.or_else(|| path.split_once('.')) {
@@ -150,6 +198,48 @@ impl<'a> Index<'a> {
             found.extend(shorter.map(|(rule, name)| (PrefixRule { removed, ..rule }, name)));
         }
         found
+    }
+
+    /// Where the base has a target, if one of the two has diffusers' names and the other those of the
+    /// model's makers. Also gives the root that it is under.
+    fn in_other_naming(
+        &self,
+        base: &Checkpoint,
+        target: &AdapterTarget<'_>,
+    ) -> Option<(&'a str, Place<'a>)> {
+        let own = self.spelling(&target.path);
+        let count = count_of(target);
+        let as_it_is =
+            Translation { names: vec![own.clone()], part: None, has_swapped_halves: false };
+        let translations = original_names::translations(&own).into_iter();
+        translations.chain((!target.component.is_empty()).then_some(as_it_is)).find_map(
+            |translation| {
+                let only = |name: &String| {
+                    let mut found = self
+                        .names
+                        .get(name)?
+                        .iter()
+                        .filter(|(rule, _)| ["", "text_model"].contains(&rule.added));
+                    found
+                        .next()
+                        .filter(|_| found.next().is_none())
+                        .map(|(rule, name)| (rule.root, *name))
+                };
+                let (roots, names): (Vec<_>, Vec<_>) =
+                    translation.names.iter().map(only).collect::<Option<_>>()?;
+                let whole = Place::of(base, names)?;
+                let place = match translation.part {
+                    Some((position, parts)) if position + 1 == parts => whole.end(count)?,
+                    Some((position, _)) => whole.part(position * count, count)?,
+                    None if translation.has_swapped_halves => {
+                        let half = whole.count() / 2;
+                        Place { runs: [whole.end(half)?.runs, whole.part(0, half)?.runs].concat() }
+                    }
+                    None => whole,
+                };
+                Some((roots[0], place))
+            },
+        )
     }
 
     fn best_rule<'b>(
@@ -160,8 +250,10 @@ impl<'a> Index<'a> {
         // For each rule, how many factors fit a tensor, how many name one, and an example.
         let mut votes = IndexMap::new();
         for target in targets {
-            let Delta::Product(factors) = &target.change else { continue };
-            let count = factors.shape().into_iter().fold(1, u64::saturating_mul);
+            if matches!(target.change, Delta::Whole(_)) {
+                continue;
+            }
+            let count = count_of(target);
             for (rule, name) in self.candidates(&target.path) {
                 let (fitting, named, _) = votes.entry(rule).or_insert((0, 0, name));
                 *fitting += usize::from(base.tensors[name].elements() == count);

@@ -1,58 +1,104 @@
-//! Building the merged checkpoint from a plan, with its updated config and warnings.
+//! Building the merged checkpoint from a plan.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
+use super::changes::patched;
 use super::plan::MergePlan;
+use super::tokenizer;
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::edit::builder::Builder;
-use crate::edit::config;
 use crate::edit::findings::Findings;
+use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
-use crate::format::config::Config;
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
-use crate::model::conv1d::INNER_CONFIGS;
-use crate::model::head;
+use crate::model::{Model, Ties};
 use crate::storage::Location;
 use crate::tensor::Tensor;
 use crate::tensor::content::Extent;
-use crate::text::NameList;
+use crate::text::{NameList, quoted};
 
 pub(super) fn of(
     base: &Arc<Checkpoint>,
-    adapter: &Checkpoint,
+    adapter: &OpenOperand<'_>,
     plan: &MergePlan<'_>,
     findings: &mut Findings,
 ) -> Result<Arc<Checkpoint>> {
     let mut builder = Builder::new(base);
-    builder.mix_in(adapter, findings);
+    builder.mix_in(adapter.checkpoint, findings);
+    let mut patches = IndexMap::<_, BTreeMap<u64, Tensor>>::new();
     for (name, steps) in &plan.tensors {
-        if let Some(tensor) = steps.result(base.tensors.get(name), builder.overflow(name)) {
+        let placed = plan.placed.get(name);
+        let overflow = builder.overflow(placed.map_or(name, |it| it.place.runs[0].0));
+        let Some(tensor) = steps.result(plan.old(name), &overflow)? else { continue };
+        let Some(placed) = placed else {
             builder.set(name, tensor);
+            continue;
+        };
+        let mut end = 0;
+        for (stored, run) in &placed.place.runs {
+            let start = end;
+            end += run.end - run.start;
+            if !adapter.filter.includes_any(&[stored, placed.key]) {
+                continue;
+            }
+            let own = patches.entry(*stored).or_default();
+            let before = own.range(..run.end).next_back();
+            if plan.tensors.contains_key(*stored)
+                || before.is_some_and(|(at, it)| at + it.elements() > run.start)
+            {
+                return Err(Error::invalid(format!(
+                    "it changes a part of {} twice",
+                    quoted(stored)
+                ))
+                .with_hint("leave one of the two changes out with --except"));
+            }
+            own.insert(run.start, tensor.flat_part(start..end)?);
         }
+    }
+    for (name, patches) in patches {
+        builder.set(name, patched(&base.tensors[name], patches)?);
     }
     builder.used_settings([plan.settings_text()]);
     let mut merged = builder.finish(findings);
-    check_nothing_is_undone(base, plan)?;
-    leave_out_own_files(&mut merged, adapter)?;
-    update_vocabulary(base, &mut merged)?;
-    let whole = plan.tensors.iter().filter(|(_, it)| it.whole.is_some()).map(|(name, _)| name);
-    let added: NameList = whole.filter(|name| !base.tensors.contains_key(*name)).collect();
+    leave_out_own_files(&mut merged, adapter.checkpoint)?;
+    tokenizer::adopt(&mut merged, adapter.checkpoint)?;
+    let added: NameList = plan.wholes().filter(|name| plan.is_added(name)).collect();
     if !added.is_empty() {
         findings.warnings.push(format!("the adapter adds tensors that the base lacks: {added}"));
     }
     Ok(merged.into())
 }
 
-/// Fails if a whole tensor of the adapter would replace what an earlier merge has changed.
-fn check_nothing_is_undone(base: &Checkpoint, plan: &MergePlan<'_>) -> Result<()> {
+/// Keeps a whole tensor of the adapter from undoing an earlier merge. PEFT saves the base's embedding
+/// unasked, so rows that are as they were at first stay as they are now. For any other, it fails.
+pub(super) fn keep_earlier_merges(base: &Checkpoint, plan: &mut MergePlan<'_>) -> Result<()> {
     let is_mixed = |old: &Tensor| {
         let operands = &base.history.operand_files;
         let is_operand = |run: &Extent| operands.iter().any(|file| Arc::ptr_eq(file, &run.blob));
         old.steps() > 0 && old.content.inputs().iter().any(is_operand)
     };
-    let whole = plan.tensors.iter().filter(|(_, it)| it.whole.is_some()).map(|(name, _)| name);
-    let undone: NameList =
-        whole.filter(|name| base.tensors.get(*name).is_some_and(is_mixed)).collect();
+    let mixed = plan.wholes().filter_map(|name| {
+        Some((name.to_owned(), plan.old(name).filter(|it| is_mixed(it))?.clone()))
+    });
+    let mixed: Vec<_> = mixed.collect();
+    if mixed.is_empty() {
+        return Ok(());
+    }
+    let opened = Model::of(base.opened())?;
+    let ties = Ties::of(&opened);
+    let mut undone = NameList::default();
+    for (name, now) in mixed {
+        let whole = &mut plan.tensors[&name].whole;
+        let first = ties.resolve(base.name_when_opened(&name)).map(|(_, tensor)| tensor);
+        let rebased = first.zip(whole.as_ref()).map(|(first, saved)| rebased(first, &now, saved));
+        match rebased.transpose()?.flatten() {
+            Some(tensor) => *whole = Some(tensor),
+            None => undone.push(&name),
+        }
+    }
     if undone.is_empty() {
         return Ok(());
     }
@@ -60,6 +106,24 @@ fn check_nothing_is_undone(base: &Checkpoint, plan: &MergePlan<'_>) -> Result<()
         "its whole tensors would undo what earlier edits have merged into {undone}"
     ))
     .with_hint("merge it first, or keep those tensors out of one of the merges with --except"))
+}
+
+/// `now`, with any rows that `saved` has added. `None` unless `saved` begins with the values of
+/// `first`, or if both have added rows.
+fn rebased(first: &Tensor, now: &Tensor, saved: &Tensor) -> Result<Option<Tensor>> {
+    let count = first.elements();
+    let kept = saved.flat_part(0..count)?;
+    if !first.cast(saved.dtype(), None).flat_part(0..count)?.equals(&kept)? {
+        return Ok(None);
+    }
+    if saved.elements() == count {
+        return Ok(Some(now.clone()));
+    }
+    if now.elements() != count {
+        return Ok(None);
+    }
+    let added = saved.flat_part(count..saved.elements())?.cast(now.dtype(), None);
+    Tensor::concat(&[&now.flat_part(0..count)?, &added], 0)?.reshape(saved.shape()).map(Some)
 }
 
 /// Removes the adapter's own files, and any copy of them, from the companions. A loader that found
@@ -97,25 +161,4 @@ fn is_copy_in(folder: &Location, adapter: &Checkpoint) -> Result<bool> {
         }
     }
     Ok(true)
-}
-
-fn update_vocabulary(base: &Checkpoint, merged: &mut Checkpoint) -> Result<()> {
-    let [component] = &base.origin.layout.components[..] else { return Ok(()) };
-    let embeddings = base.tensors().filter(|(name, _)| head::is_embedding(name));
-    let sizes = embeddings.filter_map(|(name, old)| {
-        Some([*old.shape().first()?, *merged.tensors[name].shape().first()?])
-    });
-    let resized = sizes.collect::<Vec<_>>().into_iter().find(|[old, new]| old != new);
-    let Some([old, new]) = resized else { return Ok(()) };
-    let update = |config: &mut Config| {
-        if config.get("vocab_size").is_ok_and(|size| size == Some(old)) {
-            config.set("vocab_size", &new.to_string());
-        }
-    };
-    config::change(merged, component, |config| {
-        update(config);
-        for key in INNER_CONFIGS {
-            config.change_inner(key, update);
-        }
-    })
 }

@@ -1,15 +1,23 @@
 //! Merging a LoRA adapter into the weights that it names.
 
 mod adapter;
+mod changes;
+mod factors;
 mod keys;
 mod matching;
 mod merged;
+mod new_head;
 mod plan;
 mod settings;
+mod stacked;
 mod tied;
+mod tokenizer;
+mod vocabulary;
 
 use std::path::Path;
 use std::sync::Arc;
+
+use indexmap::IndexMap;
 
 use self::adapter::{AdapterTarget, Delta};
 use self::keys::{Key, KeyRole};
@@ -22,9 +30,9 @@ use crate::checkpoint::CONFIG;
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
 use crate::format::weights_name::ADAPTER_CONFIG;
-use crate::model::{Model, Ties};
+use crate::model::{LoadedNames, Model, Ties};
 use crate::quantized::Survey;
-use crate::text::{NameList, counted, nearest};
+use crate::text::{NameList, counted, nearest, quoted};
 
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
@@ -47,35 +55,53 @@ impl OpenOperand<'_> {
         findings: &mut Findings,
     ) -> Result<Option<Arc<Checkpoint>>> {
         let adapter = self.checkpoint;
-        let settings = Settings::of(adapter)?;
-        let targets = adapter::targets(adapter, &settings, self.weight.unwrap_or(1.0))?;
-        if settings.is_empty() {
-            self.check_scale_is_known(adapter)?;
-        }
+        let settings = self.settings()?;
         let model = Model::of(base)?;
         let ties = Ties::of(&model);
+        let loaded = LoadedNames::of(&model, &ties);
+        let targets = adapter::targets(adapter, &settings, &loaded, self.weight.unwrap_or(1.0))?;
+        if settings.is_empty() {
+            check_scale_is_known(adapter)?;
+        }
         let names = base.names().chain(ties.aliases()).chain(adapter.names());
         findings.mistakes.extend(self.filter.mistakes(&names));
-        let matches = matching::of(&model, &ties, &targets)?;
-        let mut matched: Vec<_> = targets.iter().zip(matches.names).collect();
+        let matches = matching::of(&loaded, &targets)?;
+        let mut placed = Vec::new();
+        let mut matched = Vec::new();
+        for ((target, name), place) in targets.iter().zip(matches.names).zip(matches.places) {
+            match place {
+                Some(place) => placed.push((target, place)),
+                None => matched.push((target, name)),
+            }
+        }
+        placed.retain(|(it, place)| place.names().any(|name| self.includes(it, &[name])));
+        placed.sort_by_key(|(target, _)| !matches!(target.change, Delta::Whole(_)));
         matched.retain(|(it, name)| {
             !matches.left_out.contains(it.component) && self.includes(it, name.as_slice())
         });
         matched.sort_by_key(|(target, _)| !matches!(target.change, Delta::Whole(_)));
-        let matched = tied::spread(&matched, &ties)?;
+        check_nothing_is_rearranged(&loaded, &matched)?;
+        let matched = tied::spread(&matched, &model, &ties)?;
         let are_alike = |first: &str, second: &str| tied::are_alike(&matched, first, second);
         let untied = untie::where_parted(base, &model, &ties, are_alike, findings)?;
 
         let config = base.config(Path::new(CONFIG))?;
         let mut plan = MergePlan::new(&untied, config.as_ref(), &matched);
+        let is_known = loaded.architecture.is_some_and(|it| it.class.is_some());
+        let are_names_known = is_known && !base.names().any(|name| loaded.is_rearranged(name));
         let mut unmatched = Vec::new();
+        for (target, place) in placed {
+            plan.add_at(target, place);
+        }
         for (target, found) in matched {
             let root = matches.roots.get(target.component).map_or("", String::as_str);
             match found {
                 Some(name) if untied.tensors.contains_key(&name) => plan.add(target, name),
                 // It is still tied, and the tensor that it stands for gets the same change.
                 Some(_) => {}
-                None if plan.is_new(target) => plan.add(target, format!("{root}{}", target.path)),
+                None if plan.is_new(target, are_names_known) => {
+                    plan.add(target, format!("{root}{}", target.path));
+                }
                 None => unmatched.push(target),
             }
         }
@@ -87,11 +113,28 @@ impl OpenOperand<'_> {
                 "the base is one component of a pipeline, so what {adapter} has for {names} is left out"
             ));
         }
-        findings
-            .mistakes
-            .is_empty()
-            .then(|| merged::of(&untied, adapter, &plan, findings))
-            .transpose()
+        if !findings.mistakes.is_empty() {
+            return Ok(None);
+        }
+        if adapter::is_untrained(adapter)? {
+            let name = &self.name;
+            findings.warnings.push(format!("{name} is empty or untrained: its lora_B is all zeros, so its factors change nothing"));
+        }
+        merged::keep_earlier_merges(&untied, &mut plan)?;
+        let merged = merged::of(&untied, self, &plan, findings)?;
+        let merged = vocabulary::follow(&untied, merged, findings)?;
+        new_head::adopt(merged, (adapter, settings.get("")), &plan, findings).map(Some)
+    }
+
+    /// The adapter's own settings by component, or else those of `--alpha`.
+    fn settings(&self) -> Result<IndexMap<String, Settings>> {
+        let own = Settings::of(self.checkpoint)?;
+        let Some(alpha) = self.alpha else { return Ok(own) };
+        if !own.is_empty() || has_alphas(self.checkpoint) {
+            return Err(Error::invalid("it has an alpha of its own, so it takes no --alpha")
+                .with_hint("to make it stronger or weaker, give --weight"));
+        }
+        Ok([(String::new(), Settings::of_alpha(alpha)?)].into())
     }
 
     /// Whether the filter includes a target, by its key in the adapter or its `names` in the base.
@@ -99,17 +142,43 @@ impl OpenOperand<'_> {
         let all: Vec<_> = names.iter().map(AsRef::as_ref).chain([target.key]).collect();
         self.filter.includes_any(&all)
     }
+}
 
-    /// Fails if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
-    fn check_scale_is_known(&self, adapter: &Checkpoint) -> Result<()> {
-        let has_alpha = adapter.names().any(|name| Key::parse(name).role == KeyRole::Alpha);
-        let has_config = adapter.companions.entries.iter().any(Companion::is_adapter_config);
-        if has_alpha || self.weight.is_some() || !(has_config || settings::is_of_peft(adapter)) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("it has no {ADAPTER_CONFIG} of its own to give its strength"))
-            .with_hint("put that file beside it, or give lora_alpha / r as its --weight"))
+fn has_alphas(adapter: &Checkpoint) -> bool {
+    let keys: Vec<_> = adapter.names().map(Key::parse).collect();
+    let is_of_factors =
+        |alpha: &Key| keys.iter().any(|it| it.role == KeyRole::Down && it.path == alpha.path);
+    keys.iter().any(|key| key.role == KeyRole::Alpha && is_of_factors(key))
+}
+
+/// Fails if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
+fn check_scale_is_known(adapter: &Checkpoint) -> Result<()> {
+    let needs_config = settings::is_of_peft(adapter)
+        || adapter.names().any(keys::is_of_mlx)
+        || adapter.companions.entries.iter().any(Companion::is_adapter_config);
+    if has_alphas(adapter) || !needs_config {
+        return Ok(());
     }
+    Err(Error::invalid(format!("it has no {ADAPTER_CONFIG} of its own to give its scale"))
+        .with_hint(
+            "put that file beside it, or give the lora_alpha that it was trained with as --alpha",
+        ))
+}
+
+/// Fails if the values that a target was trained on are not laid out as the base stores them. The
+/// shapes of a stack show whether it is stored transposed, which is all that happens to one.
+fn check_nothing_is_rearranged(
+    loaded: &LoadedNames<'_>,
+    matched: &tied::Matched<'_, '_>,
+) -> Result<()> {
+    let others = matched.iter().filter(|(target, _)| !matches!(target.change, Delta::Products(_)));
+    let mut names = others.filter_map(|(_, name)| name.as_deref());
+    let Some(name) = names.find(|name| loaded.is_rearranged(name)) else { return Ok(()) };
+    Err(Error::invalid(format!(
+        "transformers rearranges {} as it loads, and safetfs cannot",
+        quoted(name)
+    ))
+    .with_hint("merge it with PEFT, or leave that tensor out with --except"))
 }
 
 fn mistakes(

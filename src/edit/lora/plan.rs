@@ -1,30 +1,29 @@
 //! What becomes of each tensor of the base.
 
-use crate::tensor::overflow::Overflow;
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::adapter::{AdapterTarget, Delta, Factors};
+use super::adapter::{AdapterTarget, Delta};
+use super::changes::TensorChanges;
+use super::factors::Factors;
 use super::tied::Matched;
 use crate::checkpoint::Checkpoint;
 use crate::format::config::Config;
-use crate::format::dtype::Dtype;
 use crate::model::conv1d;
-use crate::model::head;
+use crate::model::{Place, head};
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::Update;
-use crate::tensor::sum::WeightedSum;
 use crate::text::{NameList, quoted};
 
-/// What is done to one tensor, in this order.
-#[derive(Default)]
-pub(super) struct TensorChanges {
-    pub whole: Option<Tensor>,
-    sum: Option<(Tensor, f64)>,
-    updates: Vec<Update>,
+/// A tensor of the loaded model that the base has in other pieces.
+pub(super) struct Placed<'a> {
+    pub place: Place<'a>,
+    /// Its values before the merge.
+    tensor: Tensor,
+    /// The name of one of the adapter's tensors for it.
+    pub key: &'a str,
 }
 
 pub(super) struct MergePlan<'a> {
@@ -36,6 +35,8 @@ pub(super) struct MergePlan<'a> {
     trunks: HashSet<String>,
     /// The changes by tensor name. Some names may be new to the base.
     pub tensors: IndexMap<String, TensorChanges>,
+    /// Those of `tensors` that are not the base's own, under names that are made up for them.
+    pub placed: IndexMap<String, Placed<'a>>,
     pub quantized: NameList,
     /// A message for each shape mismatch.
     pub misfits: Vec<String>,
@@ -51,6 +52,7 @@ impl<'a> MergePlan<'a> {
             has_conv1d: config.and_then(conv1d::has_conv1d),
             trunks: base.names().chain(adapted).map(|name| trunk(name).to_owned()).collect(),
             tensors: IndexMap::new(),
+            placed: IndexMap::new(),
             quantized: NameList::default(),
             misfits: Vec::new(),
         }
@@ -62,52 +64,115 @@ impl<'a> MergePlan<'a> {
         serde_json::json!([self.has_conv1d, names]).to_string()
     }
 
-    /// Whether a target that the base lacks is a new module. Anything but a head is more likely
-    /// there under another name.
-    pub fn is_new(&self, target: &AdapterTarget<'_>) -> bool {
+    /// The names of the tensors that the adapter replaces or adds whole.
+    pub fn wholes(&self) -> impl Iterator<Item = &str> {
+        self.tensors.iter().filter(|(_, it)| it.whole.is_some()).map(|(name, _)| &**name)
+    }
+
+    pub fn is_added(&self, name: &str) -> bool {
+        self.tensors.contains_key(name) && self.old(name).is_none()
+    }
+
+    /// What the base has for one of the plan's tensors.
+    pub fn old(&self, name: &str) -> Option<&Tensor> {
+        self.placed.get(name).map(|it| &it.tensor).or_else(|| self.base.tensors.get(name))
+    }
+
+    /// Whether a target that the base lacks is a new module. Unless `are_names_known`, anything but a
+    /// head is more likely there under another name.
+    pub fn is_new(&self, target: &AdapterTarget<'_>, are_names_known: bool) -> bool {
         let path = &target.path;
-        let is_saved_head = matches!(target.change, Delta::Whole(_))
-            && !self.trunks.contains(trunk(path))
+        let is_saved_module = matches!(target.change, Delta::Whole(_))
+            && (are_names_known || !self.trunks.contains(trunk(path)))
             && !(head::is_head(path) && self.base.names().any(head::is_head))
             && target.settings.is_some_and(|settings| settings.saves(path));
-        is_saved_head || self.tensors.contains_key(path)
+        is_saved_module || self.tensors.contains_key(path)
+    }
+
+    fn is_quantized(&self, name: &str, target: &AdapterTarget<'_>) -> bool {
+        let is_whole = matches!(target.change, Delta::Whole(_));
+        self.base.tensors.get(name).is_some_and(|old| {
+            self.scales.is_quantized(name, old.dtype())
+                || (!old.dtype().is_castable() && (!is_whole || old.shape().len() > 1))
+        })
+    }
+
+    /// Records a target's change to a tensor that the base has in other pieces.
+    pub fn add_at(&mut self, target: &AdapterTarget<'a>, place: Place<'a>) {
+        if let Some(name) = place.names().find(|name| self.is_quantized(name, target)) {
+            return self.quantized.push(name);
+        }
+        let (first, run) = &place.runs[0];
+        let shape = target.change.shape();
+        // A layer can be linear in one library and a convolution of size 1 in another.
+        let own = self.base.tensors[*first].shape();
+        let shape = if place.runs.len() == 1
+            && run.end - run.start == self.base.tensors[*first].elements()
+        {
+            own.to_vec()
+        } else {
+            shape
+        };
+        let Some(tensor) = place.tensor(self.base, &shape) else {
+            let found = &self.base.tensors[*first].spec;
+            let [key, first] = [target.key, first].map(quoted);
+            return self.misfits.push(format!("{key} is for {shape:?}, and {first} is {found}"));
+        };
+        let name = format!("{first}[{}:]", run.start);
+        self.placed.insert(name.clone(), Placed { place, tensor, key: target.key });
+        self.add(target, name);
     }
 
     /// Records a target's change to the tensor `name`. Whole tensors must be added first, since
     /// they can change a shape.
     pub fn add(&mut self, target: &AdapterTarget<'_>, name: String) {
-        let old = self.base.tensors.get(&name);
-        let is_whole = matches!(target.change, Delta::Whole(_));
-        if old.is_some_and(|old| {
-            self.scales.is_quantized(&name, old.dtype())
-                || (!old.dtype().is_castable() && (!is_whole || old.shape().len() > 1))
-        }) {
+        if self.is_quantized(&name, target) {
             return self.quantized.push(&name);
         }
+        let old = self.old(&name).cloned();
         let mut steps = self.tensors.get_mut(&name).map(std::mem::take).unwrap_or_default();
-        let shape = steps.whole.as_ref().or(old).map(|it| it.shape().to_vec());
-        let misfit = match (&target.change, shape.as_deref()) {
-            (Delta::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, old)) => {
+        let current = steps.whole.clone().or(old.clone());
+        let shape = current.as_ref().map(Tensor::shape);
+        let fits = match (&target.change, shape) {
+            (Delta::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, &old)) => {
                 steps.whole = Some(new.clone());
-                None
+                true
             }
             (Delta::Sum(added, factor), Some(shape)) if added.shape() == shape => {
-                steps.sum = Some((added.clone(), *factor));
-                None
+                steps.sums.push((added.clone(), *factor));
+                true
             }
-            (Delta::Whole(tensor) | Delta::Sum(tensor, _), _) => Some(tensor.spec.to_string()),
-            (Delta::Product(factors), shape) => {
-                let update = shape.and_then(|shape| self.update(target, factors, shape));
-                let misfit = update.is_none().then(|| format!("{:?}", factors.shape()));
-                steps.updates.extend(update);
-                misfit
+            (Delta::Rows(rows, numbers), Some(&[count, width]))
+                if rows.shape() == [numbers.len() as u64, width] =>
+            {
+                steps.rows = Some((rows.clone(), numbers.clone()));
+                numbers.iter().all(|&number| number < count)
             }
+            (Delta::Product(factors), Some(shape)) => self
+                .update(target, factors, shape)
+                .map(|update| steps.updates.push(update))
+                .is_some(),
+            (Delta::Products(stack), Some(shape)) if stack.shape() == shape => {
+                let is_transposed = stack.is_transposed == Some(true);
+                steps.by_matrix = stack
+                    .experts
+                    .iter()
+                    .filter_map(|it| it.update(&shape[1..], is_transposed))
+                    .collect();
+                true
+            }
+            _ => false,
         };
-        if let Some(wanted) = misfit {
-            let key = quoted(target.key);
-            let name = quoted(&name);
-            let found =
-                steps.whole.as_ref().or(old).map(|it| it.spec.to_string()).unwrap_or_default();
+        if !fits {
+            let wanted = match &target.change {
+                Delta::Whole(tensor) | Delta::Sum(tensor, _) => tensor.spec.to_string(),
+                Delta::Rows(rows, numbers) => {
+                    format!("rows of {} up to {}", rows.spec, numbers.iter().max().unwrap_or(&0))
+                }
+                products => format!("{:?}", products.shape()),
+            };
+            let [key, name] = [target.key, &name].map(quoted);
+            let found = current.map(|it| it.spec.to_string()).unwrap_or_default();
             self.misfits.push(format!("{key} is for {wanted}, and {name} is {found}"));
         }
         self.tensors.insert(name, steps);
@@ -150,23 +215,4 @@ fn can_replace(target: &AdapterTarget<'_>, new: &Tensor, old: &Tensor) -> bool {
 
 fn trunk(name: &str) -> &str {
     name.split('.').next().unwrap_or_default()
-}
-
-impl TensorChanges {
-    /// The tensor with the changes applied. It keeps the dtype of `old`; a new tensor keeps its
-    /// own.
-    pub fn result(&self, old: Option<&Tensor>, overflow: Arc<Overflow>) -> Option<Tensor> {
-        let start = self.whole.as_ref().or(old)?;
-        let dtype = old.filter(|old| old.dtype().is_castable()).unwrap_or(start).dtype();
-        Some(match (&self.sum, dtype) {
-            (Some(added), _) => {
-                let others = vec![added.clone()];
-                WeightedSum { own: (start.clone(), 1.0), others, divisor: 1.0 }
-                    .rounded(dtype, overflow)
-            }
-            _ if self.updates.is_empty() => start.cast(dtype, Some(overflow)).edited(),
-            (_, Dtype::F64) => start.adapted::<f64>(&self.updates, dtype, &overflow),
-            _ => start.adapted::<f32>(&self.updates, dtype, &overflow),
-        })
-    }
 }

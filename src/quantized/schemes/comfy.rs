@@ -1,10 +1,10 @@
-//! ComfyUI's FP8, which has one scale for each weight and no config.
+//! ComfyUI's FP8, which has a scale for each weight, row or block of a row, and no config.
 
 use serde::Deserialize;
 
 use super::fp8::is_fp8;
 use crate::error::Result;
-use crate::quantized::blocks::{Arithmetic::Multiply, apply_one};
+use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
 use crate::quantized::part::{ComponentView, unknown};
 use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
@@ -44,9 +44,18 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let old_name = Some(pieces.beside("scale_weight")).filter(|name| pieces.part.has(name));
     let name = old_name.unwrap_or_else(|| pieces.beside("weight_scale"));
     let scale = pieces.take_scales(&name)?;
-    if scale.elements() != 1 {
-        return Err(scale.misshapen(&name, "one number"));
-    }
-    let values = apply_one(Formula::of(pieces.codes), Multiply, Formula::of(&scale))?;
+    let codes = Formula::of(pieces.codes);
+    let values = match (pieces.codes.shape(), scale.shape()) {
+        _ if scale.elements() == 1 => apply_one(codes, Multiply, Formula::of(&scale))?,
+        (&[rows, _], &[count] | &[count, 1]) if count == rows => {
+            Blocks::new(1, WHOLE).apply(codes, Multiply, Formula::of(&scale))?
+        }
+        (&[rows, columns], &[count, blocks, 1])
+            if count == rows && columns.is_multiple_of(blocks) =>
+        {
+            Blocks::new(1, columns / blocks).apply(codes, Multiply, Formula::of(&scale))?
+        }
+        _ => return Err(scale.misshapen(&name, "one number, [outputs, 1] or [outputs, blocks, 1]")),
+    };
     Ok(Dequantized::new(pieces.name, values, "ComfyUI FP8"))
 }

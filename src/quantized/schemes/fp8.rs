@@ -1,9 +1,12 @@
-//! FP8 with a scale for each block or for the whole tensor, as DeepSeek, Qwen and vLLM store it.
+//! FP8 with a scale for each block, row or tensor, as DeepSeek, Qwen, Mistral and vLLM store it, and
+//! the FP4 experts that DeepSeek-V4 has beside it.
 
 use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
 use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
+use crate::quantized::codes::{self, Codebook};
 use crate::quantized::part::ComponentView;
-use crate::quantized::weight::{Dequantized, Pieces, Scheme};
+use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
 
@@ -11,49 +14,80 @@ pub(super) const SCHEME: Scheme = Scheme { method: "fp8", needs_config: false, h
 
 /// The suffixes of scale names. Despite its name, `_scale_inv` is also a multiplier.
 const ENDINGS: [&str; 2] = ["_scale_inv", "_scale"];
+/// What DeepSeek and Mistral call the scales beside a `weight`.
+const BESIDE: [&str; 2] = ["scale", "qscale_weight"];
 /// The block size that transformers assumes when the config gives none.
 const USUAL_BLOCK: [u64; 2] = [128, 128];
+/// How many FP4 values of a row share a scale.
+const FP4_GROUP: u64 = 32;
 
 fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
-    let is_scale = ENDINGS.iter().any(|ending| name.ends_with(ending));
-    !is_scale && (scale_of(part, name).is_some() || (part.method.is_some() && is_fp8(tensor)))
+    let is_scale = ENDINGS.iter().any(|ending| name.ends_with(ending))
+        || (BESIDE.contains(&leaf_of(name)) && part.has(&beside(name, "weight")));
+    let (has_scale, is_stated) = (scale_of(part, name).is_some(), part.method.is_some());
+    !is_scale
+        && ((is_fp8(tensor) && (has_scale || is_stated))
+            || (is_fp4(tensor) && has_scale && is_stated))
 }
 
 pub(super) fn is_fp8(tensor: &Tensor) -> bool {
     tensor.dtype().is_small_float() && tensor.dtype().bits() == 8
 }
 
+fn is_fp4(tensor: &Tensor) -> bool {
+    matches!(tensor.dtype(), Dtype::I8 | Dtype::F4)
+}
+
 fn scale_of(part: &ComponentView<'_>, name: &str) -> Option<String> {
-    part.checkpoint.tensors.get(name).filter(|tensor| is_fp8(tensor))?;
-    ENDINGS.iter().map(|ending| format!("{name}{ending}")).find(|scale| part.has(scale))
+    let others = BESIDE.iter().filter(|_| leaf_of(name) == "weight").map(|leaf| beside(name, leaf));
+    ENDINGS.iter().map(|ending| format!("{name}{ending}")).chain(others).find(|it| part.has(it))
 }
 
 fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
-    let part = pieces.part;
-    let name = pieces.name;
-    let codes = Formula::of(pieces.codes);
+    let Pieces { part, name, codes, .. } = *pieces;
     let scale = scale_of(part, name).unwrap_or_else(|| format!("{name}{}", ENDINGS[0]));
     let scales = pieces.take_scales(&scale)?;
+    if is_fp4(codes) {
+        let values = match (codes.dtype(), codes.shape().last()) {
+            (Dtype::I8, Some(bytes)) => codes::along_rows(codes, 4, 2 * bytes, Codebook::E2M1)?,
+            _ => Formula::of(codes),
+        };
+        let values = Blocks::new(1, FP4_GROUP).apply(values, Multiply, Formula::of(&scales))?;
+        return Ok(Dequantized::new(name, values, format!("FP4 in groups of {FP4_GROUP}")));
+    }
     let block =
         serde_json::from_value::<Option<[u64; 2]>>(part.settings["weight_block_size"].clone());
-    let [height, width] = match block {
-        Ok(None) => USUAL_BLOCK,
-        Ok(Some(block)) if !block.contains(&0) => block,
-        _ => return Err(Error::invalid("weight_block_size in the config is not two sizes")),
-    };
-    let blocks = Blocks::new(height, width);
-    let matrices = Blocks::new(WHOLE, WHOLE);
-    let is_blocked = !part.settings["weight_block_size"].is_null() || scales.elements() > 1;
-    let (values, scheme) = if is_blocked && blocks.fit(&codes.shape, scales.shape()) {
-        let scheme = format!("FP8 in blocks of {height} by {width}");
-        (blocks.apply(codes, Multiply, Formula::of(&scales))?, scheme)
-    } else if scales.elements() == 1 {
-        (apply_one(codes, Multiply, Formula::of(&scales))?, "FP8 per tensor".into())
-    } else if matrices.fit(&codes.shape, scales.shape()) {
-        (matrices.apply(codes, Multiply, Formula::of(&scales))?, "FP8 per tensor".into())
+    let block = block.ok().filter(|block| !block.is_some_and(|it| it.contains(&0)));
+    let block =
+        block.ok_or_else(|| Error::invalid("weight_block_size in the config is not two sizes"))?;
+    let (values, how) = scaled(Formula::of(codes), (&scale, &scales), block)?;
+    Ok(Dequantized::new(name, values, format!("FP8 {how}")))
+}
+
+/// Multiplies `codes` by the scales of that name, and says what each is for. `block` is the config's.
+pub(super) fn scaled(
+    codes: Formula,
+    (name, scales): (&str, &Tensor),
+    block: Option<[u64; 2]>,
+) -> Result<(Formula, String)> {
+    let [height, width] = block.unwrap_or(USUAL_BLOCK);
+    let in_blocks = (Blocks::new(height, width), format!("in blocks of {height} by {width}"));
+    let by_row = (Blocks::new(1, WHOLE), "by row".to_owned());
+    let by_matrix = (Blocks::new(WHOLE, WHOLE), "per tensor".to_owned());
+    // A vector of scales can fit both blocks and rows. Only the config makes it blocks.
+    let ways = if block.is_some() {
+        [in_blocks, by_matrix, by_row]
     } else {
-        let expected = format!("one number, or one for each block of {height} by {width}");
-        return Err(scales.misshapen(&scale, &expected));
+        [by_matrix, by_row, in_blocks]
     };
-    Ok(Dequantized::new(name, values, scheme))
+    match ways.into_iter().find(|(blocks, _)| blocks.fit(&codes.shape, scales.shape())) {
+        Some((blocks, how)) => Ok((blocks.apply(codes, Multiply, Formula::of(scales))?, how)),
+        None if scales.elements() == 1 => {
+            Ok((apply_one(codes, Multiply, Formula::of(scales))?, "per tensor".into()))
+        }
+        None => Err(scales.misshapen(
+            name,
+            &format!("one number, or one for each row or each block of {height} by {width}"),
+        )),
+    }
 }

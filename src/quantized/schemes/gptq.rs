@@ -1,5 +1,7 @@
 //! GPTQ: integers, with a scale and a zero point for each group of inputs.
 
+use std::sync::OnceLock;
+
 use crate::error::Result;
 use crate::format::dtype::Dtype::{F32, I32};
 use crate::quantized::blocks::Arithmetic::{Multiply, Subtract};
@@ -55,20 +57,36 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let blocks = Blocks::new(1, size.unwrap_or(inputs.div_ceil(groups))).in_order_of(order);
 
     // Version 1 stores each zero point minus one.
-    let zeros = match bits {
-        _ if is_version_2 => codes::along_rows(zeros, bits, outputs, Codebook::Plus(0)),
+    let of_version_1 = match bits {
         3 => codes::along_rows(zeros, bits, outputs, Codebook::Next),
         _ => codes::along_rows(&incremented(zeros, bits), bits, outputs, Codebook::Plus(0)),
     };
+    let of_version_2 = codes::along_rows(zeros, bits, outputs, Codebook::Plus(0));
+    let [first, second] = [of_version_1?, of_version_2?].map(|it| it.rounded(F32, None));
+    let (stated, other) = if is_version_2 { (second, first) } else { (first, second) };
+    let zeros = if part.settings["sym"] == true { centred(stated, other, bits) } else { stated };
     let codes = codes::along_rows(&packed.matrix_transposed(), bits, inputs, Codebook::Plus(0))?;
-    let values = blocks.apply(
-        codes,
-        Subtract,
-        Formula::of(&zeros?.rounded(F32, None).matrix_transposed()),
-    )?;
+    let values = blocks.apply(codes, Subtract, Formula::of(&zeros.matrix_transposed()))?;
     let values = blocks.apply(values, Multiply, Formula::of(&scales.matrix_transposed()))?;
     let plain = Dequantized::new(pieces.beside("weight"), values, format!("GPTQ, {bits} bits"));
     Ok(Dequantized { is_transposed: part.is_transposing(pieces.name), ..plain })
+}
+
+/// The zero points of symmetric weights, which are all the middle code. Some publishers state the
+/// wrong version, and the first group shows that.
+fn centred(stated: Tensor, other: Tensor, bits: u64) -> Tensor {
+    let middle = 1 << (bits - 1);
+    let is_mislabelled = OnceLock::new();
+    let spec = stated.spec.clone();
+    let content = records(stated.content.clone(), stated.elements(), 4, move |first, out| {
+        if is_mislabelled.get().is_none() {
+            let row = other.read_f64(0, other.shape()[1] as usize)?;
+            is_mislabelled.get_or_init(|| row.iter().all(|&zero| zero as u64 == middle));
+        }
+        let right = if is_mislabelled.get() == Some(&true) { &other } else { &stated };
+        right.content.read_at(4 * first, out)
+    });
+    Tensor { spec, content }
 }
 
 /// Adds one to each packed code. GPTQ subtracted the ones from whole words, so a zero point of 0

@@ -4,9 +4,11 @@ mod awq;
 mod bitsandbytes;
 mod comfy;
 mod compressed_tensors;
+mod fbgemm;
 mod fp8;
 mod gptq;
 mod mlx;
+mod modelopt;
 mod mxfp4;
 
 pub(crate) use self::comfy::METADATA_KEY;
@@ -22,4 +24,6 @@ pub(super) const ALL: &[Scheme] = &[
     awq::SCHEME,
     bitsandbytes::SCHEME,
     mlx::SCHEME,
+    modelopt::SCHEME,
+    fbgemm::SCHEME,
 ];

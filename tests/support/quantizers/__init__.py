@@ -2,7 +2,8 @@
 
 Each module named in SCHEMES has:
 
-- `quantize(weights, folder)`, which saves a model whose 2-D `*.weight` tensors are quantized;
+- `quantize(weights, folder)`, which saves a model whose 2-D `*.weight` tensors are quantized.
+  ModelOpt has `quantize_model` instead;
 - `dequantize(folder, dtype=torch.bfloat16)`, which gives the plain model's tensors. With
   `torch.float32` the library is made to compute in F32 too. Tensors that were never quantized
   keep their dtype;
@@ -13,3 +14,4 @@ Scales come from each group's range. Calibration would change the values, but no
 """
 
 SCHEMES = ["fp8", "compressed", "mxfp4", "comfy", "gptq", "autoawq", "bnb", "mlx_affine"]
+SCHEMES += ["nvidia", "fbgemm"]

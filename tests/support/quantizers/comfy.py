@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.tensor import TensorCoreFP8Layout
 from torch import Tensor
 
-from .common import Cases, Tensors, load, prefixes, sample, save_tensors, split, without
+from .common import Cases, Tensors, by_row, load, prefixes, sample, save_tensors, split, without
 
 # Where a file says which layers are quantized.
 Marker = Literal["scaled_fp8", "comfy_quant", "metadata"]
@@ -49,8 +49,23 @@ def dequantize(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Tensors:
     for suffix in ".scale_weight", ".weight_scale":
         for module in prefixes(tensors, suffix):
             name, scale = f"{module}.weight", tensors.pop(module + suffix)
-            tensors[name] = comfy_kitchen.dequantize_per_tensor_fp8(tensors[name], scale, dtype)
+            codes = tensors[name]
+            if scale.ndim:
+                groups = codes.float().reshape(*scale.shape[:-1], -1)
+                tensors[name] = (groups * scale).reshape(codes.shape).to(dtype)
+            else:
+                tensors[name] = comfy_kitchen.dequantize_per_tensor_fp8(codes, scale, dtype)
     return tensors
+
+
+def in_groups(weights: Tensors, folder: Path, size: int | None) -> None:
+    """With a scale for each row, or for each `size` values of one. comfy-kitchen has neither."""
+    matrices, stored = split(weights)
+    for module, weight in matrices.items():
+        codes, scales = by_row(weight.unflatten(1, (-1, size)) if size else weight)
+        stored[f"{module}.weight"] = codes.reshape(weight.shape)
+        stored[f"{module}.scale_weight"] = scales
+    save_tensors(stored, folder / "model.safetensors")
 
 
 def denoiser(prefix: str = "") -> Tensors:
@@ -66,6 +81,8 @@ CASES: Cases = {
     "comfy-old-prefixed-e5m2": lambda f: quantize(
         denoiser(BUNDLED), f, "scaled_fp8", torch.float8_e5m2, BUNDLED
     ),
+    "comfy-rows": lambda f: in_groups(denoiser(), f, None),
+    "comfy-blocks": lambda f: in_groups(denoiser(), f, 4),
     "comfy-new": lambda f: quantize(denoiser(), f),
     "comfy-new-metadata": lambda f: quantize(denoiser(), f, "metadata"),
 }

@@ -41,6 +41,12 @@ def without(tensors: Tensors, *suffixes: str) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(suffixes)}
 
 
+def by_row(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 codes, and a column of scales."""
+    scales = weight.float().abs().amax(-1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    return (weight / scales).to(torch.float8_e4m3fn), scales
+
+
 def linear(weight: Tensor) -> torch.nn.Linear:
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)

@@ -4,6 +4,7 @@ It takes the block size from the scales' shape, which is wrong at ragged edges, 
 matrices are dequantized by compressed-tensors.
 """
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +30,10 @@ from .common import (
     split,
     without,
 )
+from .mxfp4 import pack as pack_fp4
+
+# The names that DeepSeek and Mistral give scales, which transformers changes as it loads.
+PUBLISHERS = r"\.(scale|qscale_weight)$"
 
 
 def pack(weight: Tensor, config: FineGrainedFP8Config) -> tuple[Tensor, Tensor]:
@@ -57,12 +62,13 @@ def quantize(
 
 
 def dequantize(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Tensors:
-    tensors = without(load(folder), ".input_scale", ".activation_scale")
+    tensors = without(load(folder), ".input_scale", ".activation_scale", ".qscale_act")
+    tensors = {re.sub(PUBLISHERS, ".weight_scale_inv", name): it for name, it in tensors.items()}
     block = load_config(folder)["quantization_config"].get("weight_block_size")
     for suffix in "_scale_inv", "_scale":
         for name in prefixes(tensors, suffix):
             weight, scale = tensors[name], tensors.pop(name + suffix)
-            if block and weight.ndim == 2:
+            if block and weight.ndim == 2 and weight.dtype != torch.int8:
                 blocks = FP8BlockDequantizer(weight_block_size=block, dtype=dtype)
                 tensors[name] = blocks._create_dequantized_weight(weight, scale)
             else:
@@ -97,6 +103,28 @@ def autofp8(folder: Path) -> None:
     save(folder, stored, plain | {"quantization_config": config})
 
 
+def as_deepseek_v4(weights: Tensors, folder: Path, block: tuple[int, int] = (128, 128)) -> None:
+    """With E8M0 scales that are called `scale`, and experts of FP4."""
+    quantize(weights, folder, block, torch.float8_e8m0fnu)
+    stored = {name.replace("weight_scale_inv", "scale"): it for name, it in load(folder).items()}
+    for module, weight in split(weights)[0].items():
+        if ".experts." in module:
+            codes, scales = pack_fp4(weight[None])
+            stored[f"{module}.weight"] = codes[0].flatten(1).view(torch.int8)
+            stored[f"{module}.scale"] = scales[0].view(torch.float8_e8m0fnu)
+    save(folder, stored, load_config(folder))
+
+
+def as_mistral(weights: Tensors, folder: Path) -> None:
+    config = FineGrainedFP8Config(activation_scheme="static", weight_block_size=None)
+    matrices, stored = split(weights)
+    for module, weight in matrices.items():
+        stored[f"{module}.weight"], scale = pack(weight, config)
+        stored[f"{module}.qscale_weight"] = scale.squeeze().bfloat16()
+        stored[f"{module}.qscale_act"] = torch.tensor(0.03).bfloat16()
+    save(folder, stored, model_config(weights) | {"quantization_config": config.to_dict()})
+
+
 def experts(folder: Path) -> None:
     weights = {
         "model.layers.0.mlp.experts.gate_up_proj": piece(3, 32, 96).bfloat16(),
@@ -113,4 +141,8 @@ CASES: Cases = {
     "fp8-tensor": per_tensor,
     "fp8-autofp8": autofp8,
     "fp8-experts": experts,
+    "fp8-deepseek-v4": lambda f: as_deepseek_v4(
+        sample() | {"model.layers.0.mlp.experts.0.w1.weight": piece(9, 96, layer=2).bfloat16()}, f
+    ),
+    "fp8-mistral": lambda f: as_mistral(sample(), f),
 }

@@ -121,10 +121,10 @@ def sweep(names, jobs, processes, scratch):
 def summarize(results, jobs):
     """Prints the counts, and returns whether they are good enough."""
     total = Counter()
-    print(f"\n{'job':12}" + "".join(f"{verdict:>9}" for verdict in VERDICTS))
+    print(f"\n{'job':15}" + "".join(f"{verdict:>9}" for verdict in VERDICTS))
     for job in jobs:
         counts = Counter(verdicts[job]["verdict"] for verdicts in results.values())
-        print(f"{job:12}" + "".join(f"{counts[verdict]:9}" for verdict in VERDICTS))
+        print(f"{job:15}" + "".join(f"{counts[verdict]:9}" for verdict in VERDICTS))
         total += counts
     share = total["right"] / max(1, total.total() - total["skipped"])
     print(f"{share:.1%} of the jobs that were not skipped are right")

@@ -3,12 +3,14 @@
 import re
 from copy import deepcopy
 
+import peft
 import torch
 from safetensors.torch import load_file
 
+from support.lora import train
 from support.sweep import surgery
-from support.sweep.judge import NOT_FUSED, Mismatch, Plan, compare_tensors, describe
-from support.tiny_models import Unusable
+from support.sweep.judge import NOT_ADAPTED, NOT_FUSED, Mismatch, Plan, compare_tensors, describe
+from support.tiny_models import ORDINARY_TOKENS, Unusable, outputs
 
 JOBS = {}
 
@@ -100,3 +102,55 @@ def like(subject):
     }
     torch.save(checkpoint, subject.folder / "last.ckpt")
     return Plan("last.ckpt", ["--like", "base"], trained)
+
+
+def _module_name(model, module):
+    if module is None:
+        raise Unusable("it has no such module")
+    return next(name for name, each in model.named_modules() if each is module)
+
+
+def _freeze_what_has_no_gradient(model):
+    """Some models use a layer's weight and never call it, so training leaves its LoRA alone."""
+    outputs.__wrapped__(model).sum().backward()
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.grad is not None)
+
+
+def _adapted(subject, settings):
+    """Saves an adapter on every linear layer, whose oracle is the model with it unmerged."""
+    model = subject.load("base")
+    try:
+        config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", **settings(model))
+        adapted = peft.get_peft_model(model, config).eval()
+        _freeze_what_has_no_gradient(adapted.get_base_model())
+        train(adapted)
+        adapted.save_pretrained(subject.folder / "adapter")
+        expected = outputs(adapted.get_base_model())
+    except Exception as error:
+        raise Unusable(f"{NOT_ADAPTED}: {describe(error)}") from None
+    return Plan("base", ["--lora", "adapter"], expected)
+
+
+@job
+def lora(subject):
+    return _adapted(subject, lambda model: {})
+
+
+@job
+def lora_embedding(subject):
+    return _adapted(
+        subject, lambda it: {"modules_to_save": [_module_name(it, it.get_input_embeddings())]}
+    )
+
+
+@job
+def lora_head(subject):
+    return _adapted(
+        subject, lambda it: {"modules_to_save": [_module_name(it, it.get_output_embeddings())]}
+    )
+
+
+@job
+def lora_tokens(subject):
+    return _adapted(subject, lambda model: {"trainable_token_indices": [*ORDINARY_TOKENS[::2]]})

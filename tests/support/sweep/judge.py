@@ -16,6 +16,7 @@ TOLERANCE = 1e-3
 # The same, if buffers that transformers leaves in F32 were rounded to BF16.
 ROUNDED_TOLERANCE = 5e-2
 CONVERT_SECONDS = 30
+NOT_ADAPTED = "PEFT cannot adapt it"
 NOT_FUSED = "transformers fuses no experts of it"
 
 
@@ -29,8 +30,8 @@ class Plan:
 
     source: str
     options: list[str]
-    # If the oracle cannot be made, this is the reason.
-    oracle: torch.nn.Module | Unusable
+    # The model, or only its outputs. If it cannot be made, this is the reason.
+    oracle: torch.nn.Module | torch.Tensor | Unusable
     # A folder that transformers saved, whose names and shapes the experts must have.
     stored_as: str | None = None
 
@@ -130,6 +131,8 @@ def check(subject, oracle):
         raise Mismatch(f"`safetfs check` finds fault with it: {checked.stderr.decode()[:240]}")
     if isinstance(oracle, Unusable):
         raise oracle
+    if isinstance(oracle, torch.Tensor):
+        return compare_outputs(outputs(model), oracle, TOLERANCE)
     dtype = torch.bfloat16 if oracle.config.dtype == torch.bfloat16 else torch.float32
     if model.config.dtype != dtype:
         raise Mismatch(f"it loads as {model.config.dtype}, not {dtype}")

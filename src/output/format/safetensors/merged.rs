@@ -9,14 +9,13 @@ use super::{file_names, serialize};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::metadata::MetadataChange;
-use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
 
 /// The merged weights files by path, with block-quantized tensors decoded. A file that cannot be
 /// built has an error in place of its content.
 pub(crate) fn merged_weights(checkpoint: &Arc<Checkpoint>) -> Vec<(PathBuf, Result<ContentRef>)> {
     if !checkpoint.block_tensors().is_empty() {
-        return merged_weights(&checkpoint.map_tensors(Tensor::decoded).into());
+        return merged_weights(&checkpoint.decoded().into());
     }
     if let Ok(Some(renamed)) = file_names::for_loaders(checkpoint, false) {
         return merged_weights(&renamed.into());

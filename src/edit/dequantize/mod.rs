@@ -1,5 +1,7 @@
 //! Replacing quantized weights by the floats that they stand for.
 
+mod layouts;
+
 use std::sync::Arc;
 
 use super::builder::Builder;
@@ -11,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
 use crate::model::conv1d::INNER_CONFIGS;
-use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey};
+use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey, method_of};
 
 /// Whether a checkpoint has anything to dequantize, or something that looks quantized and is
 /// faulty.
@@ -43,9 +45,10 @@ pub(super) fn apply(
         let names = &survey.unscaled;
         findings.warnings.push(format!("FP8 with no scale is taken as it is: {names}"));
     }
+    let spent = base.scales_of_blocks(|_| true);
     let mut builder = Builder::new(base);
     for (name, tensor) in base.tensors() {
-        if survey.consumed.contains(name) {
+        if survey.consumed.contains(name) || spent.contains(name) {
             builder.remove(name);
         } else if let Some(plain) = survey.weights.get(name) {
             let overflow = builder.overflow(&plain.name);
@@ -69,7 +72,12 @@ pub(super) fn apply(
         config::set_dtype(&mut plain, dtype)?;
     }
     metadata::remove_keys(&mut plain, |key| key == METADATA_KEY);
-    Ok(plain.into())
+    let mut plain = Arc::new(plain);
+    for component in base.origin.layout.components.iter().filter(|_| !survey.weights.is_empty()) {
+        let method = method_of(base, component)?;
+        plain = layouts::restore(plain, component, (method.as_deref(), dtype), findings)?;
+    }
+    Ok(plain)
 }
 
 /// Removes the quantization settings from a component's config and companion files.
@@ -88,12 +96,10 @@ fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dty
         }
     })?;
     config::change(plain, component, |config| config::put_dtype(config, dtype))?;
-    let files = SETTINGS_FILES.map(|(file, _)| component.path(file.into()));
-    let present = files.iter().filter(|file| matches!(plain.beside_weights(file), Ok(Some(_))));
-    let present: Vec<_> = present.cloned().collect();
-    let companions = Arc::make_mut(&mut plain.companions);
-    companions.must_change.extend(present);
-    let settings = companions.entries.extract_if(.., |each| files.contains(&each.relative));
-    companions.superseded.extend(settings.map(|each| each.relative));
+    // Mistral's own format has its settings there.
+    config::change_file(plain, &component.path("params.json".into()), remove)?;
+    for (file, _) in SETTINGS_FILES {
+        config::leave_out(plain, &component.path(file.into()));
+    }
     Ok(())
 }

@@ -1,6 +1,7 @@
 """Bases and adapters that would give a wrong model without a word."""
 
 import json
+import math
 import os
 import shutil
 
@@ -102,7 +103,7 @@ def value(folder):
 @pytest.mark.parametrize(
     ("whole", "said"),
     [
-        ({"model.norm.weight": torch.ones(4)}, "match nothing"),
+        ({"model.stray.weight": torch.ones(4)}, "match nothing"),
         ({"model.embed_tokens.weight": torch.ones(3, 4, dtype=torch.int32)}, "I32"),
     ],
 )
@@ -125,11 +126,11 @@ def test_a_config_that_cannot_be_read_is_not_a_missing_one(tmp, base, web):
     address = f"{web.url}/adapter_model.safetensors"
     assert "400" in run("info", base, "--lora", address, "--weight", ".5", code=1).stderr
     (adapter / "adapter_config.json").unlink()
-    assert "give lora_alpha / r as its --weight" in refusal(tmp, base, "--lora", adapter)
-    run("convert", base, tmp / "out", "--lora", adapter, "--weight", "-.25")
+    assert "as --alpha" in refusal(tmp, base, "--lora", adapter)
+    run("convert", base, tmp / "out", "--lora", adapter, "--alpha", "2", "--weight", "-.25")
     assert value(tmp / "out") == 0.5
     (adapter / "adapter_config.json").symlink_to("gone")
-    assert "adapter_config.json" in refusal(tmp, base, "--lora", adapter, "--weight", "1")
+    assert "adapter_config.json" in refusal(tmp, base, "--lora", adapter, "--alpha", "1")
 
 
 def test_settings_as_people_write_them(tmp, base):
@@ -140,7 +141,7 @@ def test_settings_as_people_write_them(tmp, base):
 
 def test_a_whole_tensor_that_undoes_an_earlier_merge_is_refused(tmp, base):
     first = adapter_in(tmp / "first")
-    second = adapter_in(tmp / "second", {"model.q.base_layer.weight": torch.ones(4, 4)})
+    second = adapter_in(tmp / "second", {"model.q.base_layer.weight": torch.zeros(4, 4)})
     assert "would undo" in refusal(tmp, base, "--lora", first, "--lora", second)
     assert run("info", base, "--cast", "f16", "--lora", second, "--lora", first).stderr == ""
 
@@ -150,7 +151,18 @@ def test_a_diverged_adapter_does_not_destroy_its_base(tmp, base, up):
     adapter = adapter_in(tmp / "adapter", up=up)
     said = run("convert", base, base, "--lora", adapter, code=1).stderr
     assert '"model.q.weight" would become infinite or NaN' in said
+    assert ("diverged" in said) == math.isnan(up)
     assert value(base) == 1
+
+
+def test_an_empty_or_untrained_adapter_is_named(tmp, base):
+    untrained = adapter_in(tmp / "untrained", up=0.0)
+    assert "untrained" in run("convert", base, tmp / "out", "--lora", untrained).stderr
+    assert value(tmp / "out") == 1
+    ungathered = adapter_in(tmp / "ungathered", {"model.q.lora_A.weight": torch.ones(0)})
+    assert "ZeRO-3" in refusal(tmp, base, "--lora", ungathered)
+    write(ungathered / "adapter_model.safetensors", save({}))
+    assert "it is empty" in refusal(tmp, base, "--lora", ungathered)
 
 
 def test_nothing_outdated_stays_beside_the_weights(tmp, base):

@@ -18,11 +18,6 @@ IN_ATTENTION = r"(.*\.(to_[qkv]|to_out\.0|[qkv]_proj|out_proj))"
 IN_BLOCKS = r"(unet\.(down|mid|up)_block|text_encoder.*\.layers\.).*"
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def make_pipeline(is_xl):
     import diffusers
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection

@@ -1,0 +1,201 @@
+//! Giving a merged model the tokenizer, chat template and special tokens that its adapter was saved with.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::checkpoint::{CONFIG, Checkpoint, Companion};
+use crate::edit::config;
+use crate::error::{Error, Result};
+use crate::format::config::Config;
+use crate::format::json;
+use crate::format::tokenizer_files::{
+    self, GENERATION, MORE_TEMPLATES, SETTINGS, TEMPLATES, VOCABULARY, WITH_ADDED_TOKENS,
+};
+use crate::model::TEXT_CONFIG;
+
+pub(super) fn adopt(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()> {
+    let is_its_file = |path: &Path| {
+        path.starts_with(MORE_TEMPLATES) || tokenizer_files::all().any(|it| path == Path::new(it))
+    };
+    let own: Vec<_> =
+        adapter.companions.entries.iter().filter(|it| is_its_file(&it.relative)).collect();
+    if own.is_empty() || merged.origin.layout.has_prefixes() || !is_newer(merged, adapter)? {
+        return Ok(());
+    }
+    let before = settings_of(merged)?;
+    let now = settings_of(adapter)?;
+    let has = |name: &&str| own.iter().any(|it| it.relative == Path::new(name));
+    let mut stale = Vec::new();
+    if has(&SETTINGS) {
+        stale.extend(WITH_ADDED_TOKENS.into_iter().filter(|name| !has(name)));
+        // Settings alone are no tokenizer.
+        let is_whole = own.iter().any(|it| {
+            ["vocab", "tokenizer.", "sp", "sentencepiece"].iter().any(|start| {
+                it.relative.to_string_lossy().starts_with(start)
+                    && it.relative != Path::new("special_tokens_map.json")
+            })
+        });
+        stale.retain(|name| is_whole || *name != VOCABULARY);
+    }
+    if TEMPLATES.iter().any(has) || !now["chat_template"].is_null() {
+        stale.extend(TEMPLATES.into_iter().filter(|name| !has(name)));
+    }
+    for name in stale {
+        config::leave_out(merged, Path::new(name));
+    }
+    for file in own {
+        replace(merged, file)?;
+    }
+    follow_special_tokens(merged, adapter, [&before, &now])
+}
+
+fn settings_of(checkpoint: &Checkpoint) -> Result<Value> {
+    Ok(checkpoint.config(Path::new(SETTINGS))?.map_or(Value::Null, |it| it.to_value()))
+}
+
+fn replace(merged: &mut Checkpoint, file: &Companion) -> Result<()> {
+    let old = merged.companions.get(&file.relative).map(Companion::reopen).transpose()?;
+    let is_same = match (old, file.reopen()?) {
+        (Some(Some(old)), Some(new)) => old.has_same_bytes(&*new)?,
+        (old, new) => matches!((old, new), (Some(None), None)),
+    };
+    if !is_same {
+        let companions = Arc::make_mut(&mut merged.companions);
+        companions.must_change.push(file.relative.clone());
+        companions.superseded.retain(|path| *path != file.relative);
+        if companions.are_listed {
+            companions.entries.retain(|each| each.relative != file.relative);
+            companions.entries.push(file.borrowed());
+        }
+    }
+    Ok(())
+}
+
+/// The tokens that were added to a vocabulary, and the vocabulary if it is a map.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Tokens {
+    added_tokens: Vec<AddedToken>,
+    model: Vocabulary,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u64,
+    content: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Vocabulary {
+    vocab: Value,
+}
+
+impl Tokens {
+    fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        let file = checkpoint.companions.get(Path::new(VOCABULARY));
+        let content = file.map(Companion::reopen).transpose()?.flatten();
+        let read = content.map(|it| it.read_json(|bytes| json::parse(&json::decode(bytes)?)));
+        let mut tokens: Self =
+            read.transpose().map_err(|it| it.about(VOCABULARY))?.unwrap_or_default();
+        let listed = settings_of(checkpoint)?["added_tokens_decoder"].take();
+        let listed: HashMap<u64, Value> = serde_json::from_value(listed).unwrap_or_default();
+        let listed = listed
+            .iter()
+            .filter_map(|(&id, it)| Some(AddedToken { id, content: text_of(it)?.into() }));
+        tokens.added_tokens.extend(listed);
+        Ok(tokens)
+    }
+
+    fn added(&self) -> BTreeMap<u64, &str> {
+        self.added_tokens.iter().map(|it| (it.id, &*it.content)).collect()
+    }
+
+    fn id_of(&self, token: &str) -> Option<u64> {
+        let added = self.added_tokens.iter().find(|it| it.content == token).map(|it| it.id);
+        let in_list =
+            || Some(self.model.vocab.as_array()?.iter().position(|it| it[0] == token)? as u64);
+        added.or_else(|| self.model.vocab[token].as_u64()).or_else(in_list)
+    }
+}
+
+fn text_of(token: &Value) -> Option<&str> {
+    token.as_str().or_else(|| token["content"].as_str())
+}
+
+/// Whether the adapter's tokenizer should replace one that an earlier adapter has brought. It fails
+/// if each has tokens that the other lacks.
+fn is_newer(merged: &Checkpoint, adapter: &Checkpoint) -> Result<bool> {
+    let is_changed =
+        |name: &&str| merged.companions.must_change.iter().any(|it| it == Path::new(name));
+    if !WITH_ADDED_TOKENS.iter().any(is_changed) {
+        return Ok(true);
+    }
+    let [old, new] = [Tokens::of(merged)?, Tokens::of(adapter)?];
+    let [old, new] = [old.added(), new.added()];
+    let is_within = |part: &BTreeMap<_, _>, all: &BTreeMap<_, _>| {
+        part.iter().all(|(id, it)| all.get(id) == Some(it))
+    };
+    if is_within(&old, &new) || is_within(&new, &old) {
+        return Ok(is_within(&old, &new));
+    }
+    Err(Error::invalid("its tokenizer and an earlier adapter's have added different tokens")
+        .with_hint("train both with one tokenizer"))
+}
+
+/// Gives the configs the ids of the special tokens that have changed, as a trainer does in memory.
+fn follow_special_tokens(
+    merged: &mut Checkpoint,
+    adapter: &Checkpoint,
+    [before, now]: [&Value; 2],
+) -> Result<()> {
+    let changed = ["bos_token", "eos_token", "pad_token"].into_iter();
+    let changed = changed.filter_map(|key| {
+        Some((key, text_of(&now[key]).filter(|it| Some(*it) != text_of(&before[key]))?))
+    });
+    let changed: Vec<_> = changed.collect();
+    if changed.is_empty() {
+        return Ok(());
+    }
+    let tokens = Tokens::of(adapter)?;
+    for (key, id) in
+        changed.into_iter().filter_map(|(key, it)| Some((format!("{key}_id"), tokens.id_of(it)?)))
+    {
+        let update = |config: &mut Config, may_list: bool| {
+            let whole = config.to_value();
+            let inner = whole[TEXT_CONFIG.trim_end_matches('.')].as_object();
+            let old = inner
+                .and_then(|it| it.get(&key))
+                .filter(|_| whole[&key].is_null())
+                .unwrap_or(&whole[&key]);
+            let mut ids: Vec<_> = old.as_array().cloned().unwrap_or_else(|| vec![old.clone()]);
+            ids.retain(Value::is_u64);
+            // With no tokenizer to compare with, only a missing id is known to need a change.
+            if ids.contains(&id.into())
+                || (before.is_null() && !ids.is_empty() && key != "eos_token_id")
+            {
+                return;
+            }
+            // Generation goes on stopping at the old ends too.
+            ids.insert(0, id.into());
+            let new = if may_list && key == "eos_token_id" && ids.len() > 1 {
+                ids.into()
+            } else {
+                Value::from(id)
+            };
+            let path = if inner.is_some() && whole[&key].is_null() {
+                format!("{TEXT_CONFIG}{key}")
+            } else {
+                key.clone()
+            };
+            config.set_at(&path, Some(&new.to_string()));
+        };
+        config::change_file(merged, Path::new(CONFIG), |config| update(config, false))?;
+        config::change_file(merged, Path::new(GENERATION), |config| update(config, true))?;
+    }
+    Ok(())
+}

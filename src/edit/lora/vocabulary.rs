@@ -23,9 +23,12 @@ pub(super) fn follow(
     let model = Model::of(base)?;
     let [part] = &model.parts[..] else { return Ok(merged) };
     let ties = Ties::of(&model);
-    for size in part.architecture.sizes.iter().filter(|it| it.what == Counted::Vocabulary) {
+    let sizes = part.architecture.sizes.iter().filter(|it| it.what == Counted::Vocabulary);
+    for size in sizes.clone() {
+        // A class and the classes inside it each list their own tensors for one key.
+        let alike = sizes.clone().filter(|it| it.keys.iter().any(|key| size.keys.contains(key)));
         let lengths = base.tensors().filter_map(|(name, old)| {
-            let axis = part.architecture.axis_of(size, name)?;
+            let axis = alike.clone().find_map(|size| part.architecture.axis_of(size, name))?;
             Some((
                 name,
                 axis,

@@ -8,6 +8,8 @@ use once_cell::race::OnceBox;
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
+const KEEP: &str = "--allow non-finite (`allow=` in Python) keeps such values all the same";
+
 /// Decides what an overflow in one tensor leads to: an error, unless a [`Permit`] is held.
 #[derive(Debug)]
 pub(crate) struct Overflow {
@@ -45,13 +47,26 @@ impl Overflow {
         if self.permits.load(Relaxed) > 0 || !has_happened() {
             return Ok(());
         }
-        let name = self.tensor.get().map_or_else(|| "a lazy tensor".into(), |name| quoted(name));
+        let name = self.shown_name();
         Err(Error::invalid(format!("a finite value of {name} would become infinite or NaN"))
             .with_hint(
                 "choose a dtype with more range, such as bf16, or leave that tensor out of the \
                  edit; `safetfs check --values` finds infinity and NaN in what you mix in",
             )
-            .and_hint("--allow non-finite (`allow=` in Python) keeps such values all the same"))
+            .and_hint(KEEP))
+    }
+
+    /// As [`Overflow::check`], for values that are not finite to begin with.
+    pub(super) fn check_stored(&self, has_any: impl FnOnce() -> bool) -> Result<()> {
+        self.check(has_any).map_err(|_| {
+            Error::invalid(format!("{} would have infinite or NaN values", self.shown_name()))
+                .with_hint("its training may have diverged: `safetfs check --values` finds them")
+                .and_hint(KEEP)
+        })
+    }
+
+    fn shown_name(&self) -> String {
+        self.tensor.get().map_or_else(|| "a lazy tensor".into(), |name| quoted(name))
     }
 }
 

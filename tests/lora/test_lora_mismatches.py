@@ -141,7 +141,7 @@ def test_settings_as_people_write_them(tmp, base):
 
 def test_a_whole_tensor_that_undoes_an_earlier_merge_is_refused(tmp, base):
     first = adapter_in(tmp / "first")
-    second = adapter_in(tmp / "second", {"model.q.base_layer.weight": torch.zeros(4, 4)})
+    second = adapter_in(tmp / "second", {"model.q.weight": torch.zeros(4, 4)})
     assert "would undo" in refusal(tmp, base, "--lora", first, "--lora", second)
     assert run("info", base, "--cast", "f16", "--lora", second, "--lora", first).stderr == ""
 
@@ -245,3 +245,24 @@ def test_a_head_that_one_adapter_unties_stays_untied_for_the_next(tmp, source, o
     merged = load_file(tmp / "out/model.safetensors" if out == "out" else tmp / out)
     assert torch.equal(merged["lm_head.weight"], 7 * ones)
     assert torch.equal(merged["embed_tokens.weight"], 3 * ones)
+
+
+def test_a_diverged_whole_tensor_does_not_destroy_its_base(tmp, base):
+    whole = {"model.embed_tokens.weight": torch.full((3, 4), torch.nan)}
+    adapter = adapter_in(tmp / "adapter", whole, modules_to_save=["embed_tokens"])
+    assert "diverged" in run("convert", base, base, "--lora", adapter, code=1).stderr
+    assert value(base) == 1
+
+
+def test_a_frozen_copy_does_not_undo_the_merge_of_an_earlier_command(tmp, base):
+    adapter = adapter_in(tmp / "adapter", {"model.q.base_layer.weight": torch.ones(4, 4)})
+    run("convert", base, tmp / "once", "--lora", adapter)
+    assert "another base" in refusal(tmp, tmp / "once", "--lora", adapter)
+    undo = ["--lora", adapter, "--weight=-1", "--except", "*.base_layer.weight"]
+    run("convert", tmp / "once", tmp / "undone", *undo)
+    assert value(tmp / "undone") == 1
+
+
+def test_factors_from_a_model_in_memory_need_an_alpha(tmp, base):
+    factors = {f"model.q.lora_{each}.weight": torch.eye(4) for each in "AB"}
+    assert "--alpha" in refusal(tmp, base, "--lora", write(tmp / "a.safetensors", save(factors)))

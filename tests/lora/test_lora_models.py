@@ -4,6 +4,7 @@ import peft
 import pytest
 import transformers
 from safetensors.torch import load_file
+from support import run
 from support.lora import train
 from support.models import assert_loads_as, config_of, converted, refused, saved, tiny
 from support.peft_models import rewrite
@@ -96,6 +97,15 @@ def test_the_tokenizer_template_and_special_tokens_are_the_adapters(tmp):
     assert (found.get_vocab(), found.chat_template) == (new.get_vocab(), "new")
     assert config_of(out)["eos_token_id"] == found.eos_token_id == 32
     assert config_of(out, "generation_config.json")["eos_token_id"] == [32, 2]
+    assert "32 rows" in refused(base, "--lora", tmp / "adapter", "--only", "*.layers.*")
+
+    adapted(type(model).from_pretrained(base), tmp / "later")
+    old.save_pretrained(tmp / "later")
+    run("convert", base, tmp / "both", "--lora", tmp / "adapter", "--lora", tmp / "later")
+    run("convert", out, out, "--lora", tmp / "later")
+    for folder in out, tmp / "both":
+        found = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (found.get_vocab(), found.chat_template) == (new.get_vocab(), "new")
 
 
 def test_adapters_that_added_different_tokens_are_refused(tmp):
@@ -120,11 +130,11 @@ def test_a_bias_follows_the_vocabulary(tmp):
 
 
 @pytest.mark.parametrize("labels", [1, 2, 5])
-@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertModel"])
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertModel", "ModernBertForMaskedLM"])
 def test_a_new_head_brings_its_class_and_labels(tmp, kind, labels):
     base = saved(tiny(kind, num_hidden_layers=1), tmp / "base")
     model = Classifier.from_pretrained(base, num_labels=labels)
-    trained = adapted(model, tmp / "adapter", ["q_proj", "query"], task_type="SEQ_CLS")
+    trained = adapted(model, tmp / "adapter", ["q_proj", "query", "Wqkv"], task_type="SEQ_CLS")
     out = converted(base, "--lora", tmp / "adapter")
     assert config_of(out)["architectures"] == [type(model).__name__]
     assert_loads_as(out, trained, Classifier)
@@ -138,3 +148,22 @@ def test_the_prefix_of_a_compiled_model(tmp, wrapper):
     file = tmp / "adapter/adapter_model.safetensors"
     rewrite(file, lambda name: name.replace("base_model.model.", wrapper + rest))
     assert_loads_as(converted(base, "--lora", file), trained, transformers.LlamaForCausalLM)
+
+
+def test_two_adapters_cannot_train_one_token(tmp):
+    base = saved(tiny(), tmp / "base")
+    for name, indices in {"a": [4, 5], "b": [5], "c": [6]}.items():
+        adapted(tiny(), tmp / name, trainable_token_indices=indices)
+    assert "would undo" in refused(base, "--lora", tmp / "a", "--lora", tmp / "b")
+    converted(base, "--lora", tmp / "a", "--lora", tmp / "c")
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"alpha_pattern": {"lm_head": 20}}], ids=str
+)
+def test_tied_layers_that_share_factors_and_yet_differ(tmp, options):
+    model = tiny(tie_word_embeddings=True)
+    base = saved(model, tmp / "base")
+    targets = ["embed_tokens", "lm_head"]
+    adapted(model, tmp / "adapter", targets, ensure_weight_tying=True, **options)
+    assert "kept tied" in refused(base, "--lora", tmp / "adapter")

@@ -55,10 +55,11 @@ pub(super) fn restore(
         return Ok(plain);
     }
     let mut restored = builder.finish(findings);
-    restored.history.unloadable = left.map(|what| {
+    let unloadable = left.map(|what| {
         Error::invalid(format!("the dequantized model {what}, which {class} would not load"))
             .with_hint("write one .safetensors file, or rearrange the lazy tensors in Python")
     });
+    restored.history.unloadable = unloadable.or(restored.history.unloadable);
     Ok(restored.into())
 }
 

@@ -97,7 +97,9 @@ fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dty
     })?;
     config::change(plain, component, |config| config::put_dtype(config, dtype))?;
     // Mistral's own format has its settings there.
-    config::change_file(plain, &component.path("params.json".into()), remove)?;
+    if component.naming().stem == "consolidated" {
+        config::change_file(plain, &component.path("params.json".into()), remove)?;
+    }
     for (file, _) in SETTINGS_FILES {
         config::leave_out(plain, &component.path(file.into()));
     }

@@ -15,6 +15,8 @@ use crate::tensor::sum::WeightedSum;
 #[derive(Default)]
 pub(super) struct TensorChanges {
     pub whole: Option<Tensor>,
+    /// The adapter's name for `whole`, if that is only a copy of the base's, which was never trained.
+    pub frozen_copy: Option<String>,
     /// New values for the rows with these numbers.
     pub rows: Option<(Tensor, Vec<u64>)>,
     pub sums: Vec<(Tensor, f64)>,
@@ -33,9 +35,12 @@ impl TensorChanges {
             Dtype::F64 => tensor.adapted::<f64>(updates, dtype, overflow),
             _ => tensor.adapted::<f32>(updates, dtype, overflow),
         };
-        let mut result = start.clone();
+        let checked = |own: &Tensor| {
+            if own.dtype().is_castable() { own.finite(own.dtype(), overflow) } else { own.clone() }
+        };
+        let mut result = self.whole.as_ref().map_or_else(|| start.clone(), checked);
         if let Some((rows, numbers)) = &self.rows {
-            result = with_rows(&cast(&result), &cast(rows), numbers)?;
+            result = with_rows(&cast(&result), &cast(&checked(rows)), numbers)?;
         }
         if !self.sums.is_empty() {
             let sum = WeightedSum { own: (result, 1.0), others: self.sums.clone(), divisor: 1.0 };

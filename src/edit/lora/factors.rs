@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::keys::{Key, KeyRole};
-use super::settings::Settings;
+use super::settings::{Settings, unknown};
 use crate::error::{Error, Result};
 use crate::model::head;
 use crate::tensor::Tensor;
@@ -64,7 +64,12 @@ impl Factors {
             return Err(up.misshapen(up_name, &format!("[outputs, {rank}]")));
         }
         let magnitudes = module.get(&KeyRole::Magnitudes).copied();
+        let is_embedding =
+            key.is_embedding || (key.is_of_mlx && head::is_embedding(&format!("{path}.weight")));
         match magnitudes {
+            Some(_) if is_embedding && key.is_of_mlx => {
+                return Err(unknown("mlx-lm's DoRA on an embedding"));
+            }
             Some((name, tensor)) if tensor.elements() != outputs => {
                 return Err(tensor.misshapen(name, "one for each output"));
             }
@@ -90,8 +95,7 @@ impl Factors {
             down,
             scale: scale * strength,
             magnitudes: magnitudes.map(|(_, tensor)| tensor.clone()),
-            is_embedding: key.is_embedding
-                || (key.is_of_mlx && head::is_embedding(&format!("{path}.weight"))),
+            is_embedding,
         })
     }
 

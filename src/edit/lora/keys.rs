@@ -133,7 +133,7 @@ impl Key {
         let depth = parts.iter().filter(|part| **part == "base_layer").count();
         parts.retain(|part| !["base_layer", "modules_to_save", "token_adapter"].contains(part));
         // mlx-lm has a prefix of its own for GPT-2 and its like.
-        if (is_of_mlx(name) || name.ends_with(".m")) && parts.starts_with(&["model", "h"]) {
+        if (is_of_mlx(name) || parts.last() == Some(&"m")) && parts.starts_with(&["model", "h"]) {
             parts.remove(0);
         }
         let rest = parts.join(".");

@@ -14,10 +14,8 @@ use crate::edit::findings::Findings;
 use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
 use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
-use crate::model::{Model, Ties};
 use crate::storage::Location;
 use crate::tensor::Tensor;
-use crate::tensor::content::Extent;
 use crate::text::{NameList, quoted};
 
 pub(super) fn of(
@@ -70,60 +68,6 @@ pub(super) fn of(
         findings.warnings.push(format!("the adapter adds tensors that the base lacks: {added}"));
     }
     Ok(merged.into())
-}
-
-/// Keeps a whole tensor of the adapter from undoing an earlier merge. PEFT saves the base's embedding
-/// unasked, so rows that are as they were at first stay as they are now. For any other, it fails.
-pub(super) fn keep_earlier_merges(base: &Checkpoint, plan: &mut MergePlan<'_>) -> Result<()> {
-    let is_mixed = |old: &Tensor| {
-        let operands = &base.history.operand_files;
-        let is_operand = |run: &Extent| operands.iter().any(|file| Arc::ptr_eq(file, &run.blob));
-        old.steps() > 0 && old.content.inputs().iter().any(is_operand)
-    };
-    let mixed = plan.wholes().filter_map(|name| {
-        Some((name.to_owned(), plan.old(name).filter(|it| is_mixed(it))?.clone()))
-    });
-    let mixed: Vec<_> = mixed.collect();
-    if mixed.is_empty() {
-        return Ok(());
-    }
-    let opened = Model::of(base.opened())?;
-    let ties = Ties::of(&opened);
-    let mut undone = NameList::default();
-    for (name, now) in mixed {
-        let whole = &mut plan.tensors[&name].whole;
-        let first = ties.resolve(base.name_when_opened(&name)).map(|(_, tensor)| tensor);
-        let rebased = first.zip(whole.as_ref()).map(|(first, saved)| rebased(first, &now, saved));
-        match rebased.transpose()?.flatten() {
-            Some(tensor) => *whole = Some(tensor),
-            None => undone.push(&name),
-        }
-    }
-    if undone.is_empty() {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "its whole tensors would undo what earlier edits have merged into {undone}"
-    ))
-    .with_hint("merge it first, or keep those tensors out of one of the merges with --except"))
-}
-
-/// `now`, with any rows that `saved` has added. `None` unless `saved` begins with the values of
-/// `first`, or if both have added rows.
-fn rebased(first: &Tensor, now: &Tensor, saved: &Tensor) -> Result<Option<Tensor>> {
-    let count = first.elements();
-    let kept = saved.flat_part(0..count)?;
-    if !first.cast(saved.dtype(), None).flat_part(0..count)?.equals(&kept)? {
-        return Ok(None);
-    }
-    if saved.elements() == count {
-        return Ok(Some(now.clone()));
-    }
-    if now.elements() != count {
-        return Ok(None);
-    }
-    let added = saved.flat_part(count..saved.elements())?.cast(now.dtype(), None);
-    Tensor::concat(&[&now.flat_part(0..count)?, &added], 0)?.reshape(saved.shape()).map(Some)
 }
 
 /// Removes the adapter's own files, and any copy of them, from the companions. A loader that found

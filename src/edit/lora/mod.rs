@@ -2,6 +2,7 @@
 
 mod adapter;
 mod changes;
+mod earlier;
 mod factors;
 mod keys;
 mod matching;
@@ -61,7 +62,7 @@ impl OpenOperand<'_> {
         let loaded = LoadedNames::of(&model, &ties);
         let targets = adapter::targets(adapter, &settings, &loaded, self.weight.unwrap_or(1.0))?;
         if settings.is_empty() {
-            check_scale_is_known(adapter)?;
+            check_scale_is_known(adapter, &loaded)?;
         }
         let names = base.names().chain(ties.aliases()).chain(adapter.names());
         findings.mistakes.extend(self.filter.mistakes(&names));
@@ -120,9 +121,10 @@ impl OpenOperand<'_> {
             let name = &self.name;
             findings.warnings.push(format!("{name} is empty or untrained: its lora_B is all zeros, so its factors change nothing"));
         }
-        merged::keep_earlier_merges(&untied, &mut plan)?;
+        earlier::keep(&untied, &mut plan)?;
         let merged = merged::of(&untied, self, &plan, findings)?;
         let merged = vocabulary::follow(&untied, merged, findings)?;
+        let merged = tokenizer::checked(&untied, merged)?;
         new_head::adopt(merged, (adapter, settings.get("")), &plan, findings).map(Some)
     }
 
@@ -152,8 +154,17 @@ fn has_alphas(adapter: &Checkpoint) -> bool {
 }
 
 /// Fails if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
-fn check_scale_is_known(adapter: &Checkpoint) -> Result<()> {
+fn check_scale_is_known(adapter: &Checkpoint, base: &LoadedNames<'_>) -> Result<()> {
+    // Only diffusers takes a missing alpha to be the rank, and it names a component.
+    let is_for_transformers = base.architecture.is_some_and(|it| it.class.is_some());
+    let is_from_memory = |name: &str| {
+        name.contains(".lora_A.default")
+            || (is_for_transformers
+                && name.contains(".lora_A.")
+                && !name.starts_with("text_encoder"))
+    };
     let needs_config = settings::is_of_peft(adapter)
+        || adapter.names().any(is_from_memory)
         || adapter.names().any(keys::is_of_mlx)
         || adapter.companions.entries.iter().any(Companion::is_adapter_config);
     if has_alphas(adapter) || !needs_config {

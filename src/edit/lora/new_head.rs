@@ -1,5 +1,6 @@
 //! Giving a model the class and the labels of a head that an adapter has trained.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::edit::config;
 use crate::edit::findings::Findings;
 use crate::error::Result;
 use crate::model::table::Counted;
-use crate::model::{Part, class_of_type};
+use crate::model::{Model, Part, Ties, class_of_type};
 use crate::text::NameList;
 
 /// How the classes for PEFT's `task_type`s end.
@@ -61,6 +62,9 @@ pub(super) fn adopt(
         config.set("id2label", &json!(labels).to_string());
         config.set("label2id", &json!(numbers).to_string());
         config.remove("num_labels");
+        if part.setting("problem_type").is_some_and(|it| (it == "regression") != (count == 1)) {
+            config.remove("problem_type");
+        }
     })?;
     Ok(labelled.into())
 }
@@ -97,21 +101,38 @@ fn with_class(
     let old = &part.architecture;
     let is_in_base_model = |name: &str| old.is_in_base_model(&old.loaded_name(name));
     let has_base_model = merged.names().any(|name| is_in_base_model(name) && !plan.is_added(name));
+    // Other modules, as in ModernBERT, may be part of the new head too.
+    let top = |name: &'_ str| name.split('.').next().unwrap_or_default().to_owned();
+    let sizes =
+        old.sizes.iter().filter(|it| [Counted::Vocabulary, Counted::Labels].contains(&it.what));
+    let is_sized = |name: &&str| sizes.clone().any(|size| old.axis_of(size, name).is_some());
+    let heads: HashSet<_> = merged.names().filter(is_sized).map(top).collect();
     let is_old_head = |name: &&str| {
-        has_base_model && !is_in_base_model(name) && !plan.tensors.contains_key(*name)
+        has_base_model
+            && !is_in_base_model(name)
+            && heads.contains(&top(name))
+            && !plan.tensors.contains_key(*name)
     };
+    let ties = Ties::of(&Model::of(merged)?);
     let mut builder = Builder::new(merged);
+    let mut dropped = NameList::default();
     for name in merged.names().filter(is_old_head) {
-        builder.remove(name);
+        let embedding = ties.names_with(name).find(|it| is_in_base_model(it));
+        if let Some(alias) = embedding.filter(|it| !merged.tensors.contains_key(*it)) {
+            builder.rename(name, alias.to_owned());
+        } else {
+            builder.remove(name);
+            dropped.push(name);
+        }
     }
     let mut changed = builder.finish(findings);
     config::change(&mut changed, part.component, |config| {
         config.set("architectures", &json!([class]).to_string());
     })?;
-    if trained_labels(&Part::of(&changed, part.component)?, plan).is_none() {
+    let has_answers = plan.wholes().any(|name| name.starts_with("qa_outputs."));
+    if !has_answers && trained_labels(&Part::of(&changed, part.component)?, plan).is_none() {
         return Ok(None);
     }
-    let dropped: NameList = merged.names().filter(is_old_head).collect();
     if !dropped.is_empty() {
         findings
             .warnings

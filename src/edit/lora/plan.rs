@@ -136,6 +136,8 @@ impl<'a> MergePlan<'a> {
         let fits = match (&target.change, shape) {
             (Delta::Whole(new), _) if old.is_none_or(|old| can_replace(target, new, &old)) => {
                 steps.whole = Some(new.clone());
+                steps.frozen_copy =
+                    target.key.ends_with(".base_layer.weight").then(|| target.key.into());
                 true
             }
             (Delta::Sum(added, factor), Some(shape)) if added.shape() == shape => {

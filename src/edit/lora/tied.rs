@@ -7,7 +7,10 @@
 use std::mem::discriminant;
 
 use super::adapter::{AdapterTarget, Delta};
+use super::factors::Factors;
+use super::settings::unknown;
 use crate::error::Result;
+use crate::model::ties::Tie;
 use crate::model::{Model, TIE_SETTING, Ties, head};
 
 /// Targets, each with the name or alias that it has in the base.
@@ -19,6 +22,24 @@ fn is_whole(target: &AdapterTarget<'_>) -> bool {
 
 fn keeps_ties(target: &AdapterTarget<'_>) -> bool {
     target.settings.is_some_and(|settings| settings.keeps_ties)
+        && !matches!(target.change, Delta::Rows(..))
+}
+
+/// Fails if tied layers share their factors, and yet are not changed alike.
+fn check_one_product(
+    target: &AdapterTarget<'_>,
+    tie: &Tie,
+    matched: &Matched<'_, '_>,
+) -> Result<()> {
+    let Delta::Product(own) = &target.change else { return Ok(()) };
+    let mut tied =
+        matched.iter().filter(|(_, name)| tie.names().any(|it| Some(it) == name.as_deref()));
+    let is_odd =
+        |other: &Factors| other.magnitudes.is_some() || other.scale.total_cmp(&own.scale).is_ne();
+    if tied.any(|(it, _)| matches!(&it.change, Delta::Product(other) if is_odd(other))) {
+        return Err(unknown("DoRA or two alphas on layers that are kept tied"));
+    }
+    Ok(())
 }
 
 /// Whether a target is for all the names of its tensor. Besides what it trains, PEFT saves the
@@ -55,6 +76,7 @@ pub(super) fn spread<'t, 'a>(
             all.push((*target, name.clone()));
             continue;
         };
+        check_one_product(target, tie, matched)?;
         let kind = discriminant(&target.change);
         for other in tie.names() {
             let has_own = || {

@@ -1,7 +1,7 @@
 //! Giving a merged model the tokenizer, chat template and special tokens that its adapter was saved with.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -23,7 +23,10 @@ pub(super) fn adopt(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()>
     };
     let own: Vec<_> =
         adapter.companions.entries.iter().filter(|it| is_its_file(&it.relative)).collect();
-    if own.is_empty() || merged.origin.layout.has_prefixes() || !is_newer(merged, adapter)? {
+    if merged.origin.layout.has_prefixes()
+        || are_as_opened(merged, &own)?
+        || !is_newer(merged, adapter)?
+    {
         return Ok(());
     }
     let before = settings_of(merged)?;
@@ -41,16 +44,71 @@ pub(super) fn adopt(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()>
         });
         stale.retain(|name| is_whole || *name != VOCABULARY);
     }
-    if TEMPLATES.iter().any(has) || !now["chat_template"].is_null() {
-        stale.extend(TEMPLATES.into_iter().filter(|name| !has(name)));
+    let has_template = TEMPLATES.iter().any(has) || !now["chat_template"].is_null();
+    let mut stale: Vec<_> = stale.into_iter().map(PathBuf::from).collect();
+    if has_template {
+        let paths = merged.companions.entries.iter().map(|it| &it.relative);
+        stale.extend(
+            paths.filter(|it| it.starts_with(MORE_TEMPLATES) && it.extension().is_some()).cloned(),
+        );
+        stale.extend(TEMPLATES.into_iter().filter(|name| !has(name)).map(PathBuf::from));
     }
-    for name in stale {
-        config::leave_out(merged, Path::new(name));
+    for path in stale {
+        config::leave_out(merged, &path);
     }
     for file in own {
         replace(merged, file)?;
     }
+    if let Some(template) = before.get("chat_template").filter(|it| !has_template && !it.is_null())
+    {
+        let keep = |config: &mut Config| config.set("chat_template", &template.to_string());
+        config::change_file(merged, Path::new(SETTINGS), keep)?;
+    }
     follow_special_tokens(merged, adapter, [&before, &now])
+}
+
+/// Whether these files are copies of the base's own, as it was before any edit.
+fn are_as_opened(merged: &Checkpoint, files: &[&Companion]) -> Result<bool> {
+    for file in files {
+        if !is_among(file, merged.opened())? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_among(file: &Companion, checkpoint: &Checkpoint) -> Result<bool> {
+    let old = checkpoint.companions.get(&file.relative).map(Companion::reopen).transpose()?;
+    match (old, file.reopen()?) {
+        (Some(Some(old)), Some(new)) => old.has_same_bytes(&*new),
+        (old, new) => Ok(matches!((old, new), (Some(None), None))),
+    }
+}
+
+/// Notes it if the merge has added tokens that the embedding has no rows for.
+pub(super) fn checked(base: &Checkpoint, mut merged: Arc<Checkpoint>) -> Result<Arc<Checkpoint>> {
+    if !has_new_tokenizer(&merged) {
+        return Ok(merged);
+    }
+    let last = |checkpoint| Ok::<_, Error>(Tokens::of(checkpoint)?.added().into_keys().next_back());
+    let config = merged.config(Path::new(CONFIG))?.unwrap_or_default().to_value();
+    let rows = config["text_config"]["vocab_size"].as_u64().or(config["vocab_size"].as_u64());
+    if let (Some(before), Some(now), Some(rows)) = (last(base)?, last(&merged)?, rows)
+        && now > before
+        && now >= rows
+    {
+        let message =
+            format!("the adapter's tokenizer has a token {now}, and the embedding has {rows} rows");
+        let cure = "merge the adapter's embedding too, or give a folder without its tokenizer";
+        Arc::make_mut(&mut merged).history.unloadable =
+            Some(Error::invalid(message).with_hint(cure));
+    }
+    Ok(merged)
+}
+
+fn has_new_tokenizer(merged: &Checkpoint) -> bool {
+    let changed = &merged.companions.must_change;
+    WITH_ADDED_TOKENS.iter().any(|name| changed.iter().any(|it| it == Path::new(name)))
 }
 
 fn settings_of(checkpoint: &Checkpoint) -> Result<Value> {
@@ -58,12 +116,7 @@ fn settings_of(checkpoint: &Checkpoint) -> Result<Value> {
 }
 
 fn replace(merged: &mut Checkpoint, file: &Companion) -> Result<()> {
-    let old = merged.companions.get(&file.relative).map(Companion::reopen).transpose()?;
-    let is_same = match (old, file.reopen()?) {
-        (Some(Some(old)), Some(new)) => old.has_same_bytes(&*new)?,
-        (old, new) => matches!((old, new), (Some(None), None)),
-    };
-    if !is_same {
+    if !is_among(file, merged)? {
         let companions = Arc::make_mut(&mut merged.companions);
         companions.must_change.push(file.relative.clone());
         companions.superseded.retain(|path| *path != file.relative);
@@ -127,21 +180,19 @@ fn text_of(token: &Value) -> Option<&str> {
     token.as_str().or_else(|| token["content"].as_str())
 }
 
-/// Whether the adapter's tokenizer should replace one that an earlier adapter has brought. It fails
-/// if each has tokens that the other lacks.
+/// Whether the adapter's tokenizer should replace the model's. It should not if it only lacks some
+/// tokens. It fails if each has tokens that the other lacks, and an earlier adapter brought the model's.
 fn is_newer(merged: &Checkpoint, adapter: &Checkpoint) -> Result<bool> {
-    let is_changed =
-        |name: &&str| merged.companions.must_change.iter().any(|it| it == Path::new(name));
-    if !WITH_ADDED_TOKENS.iter().any(is_changed) {
-        return Ok(true);
-    }
     let [old, new] = [Tokens::of(merged)?, Tokens::of(adapter)?];
     let [old, new] = [old.added(), new.added()];
     let is_within = |part: &BTreeMap<_, _>, all: &BTreeMap<_, _>| {
         part.iter().all(|(id, it)| all.get(id) == Some(it))
     };
-    if is_within(&old, &new) || is_within(&new, &old) {
-        return Ok(is_within(&old, &new));
+    if !new.is_empty() && is_within(&new, &old) {
+        return Ok(new.len() == old.len());
+    }
+    if new.is_empty() || is_within(&old, &new) || !has_new_tokenizer(merged) {
+        return Ok(true);
     }
     Err(Error::invalid("its tokenizer and an earlier adapter's have added different tokens")
         .with_hint("train both with one tokenizer"))

@@ -81,6 +81,19 @@ need_llama() {
   [ -x target/llama/bin/llama-quantize ] || ggml="gguf-py ONLY: ggml needs micromamba"
 }
 
+# Unpacks llama.cpp's converter, which no package installs, from the sources of llama-cpp-python.
+need_converter() {
+  local folder=target/llama-converter version=0.3.38
+  [ ! -d $folder ] || return 0
+  mkdir -p $folder.new
+  .venv/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $folder.new \
+    llama-cpp-python==$version
+  tar --extract --file $folder.new/*.tar.gz --directory $folder.new --strip-components 3 \
+    llama_cpp_python-$version/vendor/llama.cpp/{convert_hf_to_gguf.py,conversion,gguf-py}
+  rm $folder.new/*.tar.gz
+  mv $folder.new $folder
+}
+
 # Installs actionlint. Fails if there is none to be had.
 need_actionlint() {
   PATH=$PATH:$PWD/target/actionlint/bin

@@ -59,6 +59,8 @@ mod quantized;
 
 mod check;
 
+mod gguf;
+
 mod edit;
 
 mod plan;

@@ -177,6 +177,14 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Replaces each quantized weight and its scales by the plain weight, in this dtype."""
         return self._edited({"dequantize": _frameworks.spelling(dtype)})
 
+    def quantize(self, scheme: str, *, imatrix: "StrPath | None" = None) -> "Checkpoint":
+        """Makes the model a GGUF of this type, such as "q4_k_m", to save as a `.gguf` file."""
+        source = self
+        if imatrix is not None:
+            opened = self._opened(imatrix, "imatrix")
+            source = self._edited({"imatrix": _operand(None, {})}, [opened])
+        return source._edited({"quantize": {"scheme": scheme}})
+
     def lora(
         self,
         adapter: "StrPath | Checkpoint",

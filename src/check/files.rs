@@ -26,12 +26,17 @@ pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>
             unlisted.map(|error| error.during("the output would lack a companion").and_hint(cure)),
         );
     }
-    // `--like` has found each tensor that its model needs.
-    let unloadable = checkpoint.history.unloadable.clone();
-    found.extend(unloadable.filter(|_| {
-        !matches!(form, Form::File | Form::Loaded) && checkpoint.companions.replaced.is_none()
-    }));
-    if matches!(form, Form::File | Form::Loaded) {
+    found.extend(
+        checkpoint
+            .history
+            .unloadable
+            .clone()
+            .filter(|_| !matches!(form, Form::File | Form::Loaded)),
+    );
+    if form == Form::Folder {
+        found.extend(gguf_beside_config(checkpoint));
+    }
+    if matches!(form, Form::File | Form::Gguf | Form::Loaded) {
         found.extend(checkpoint.check_no_adapter_beside("the source").err());
     }
     if form != Form::Loaded {
@@ -46,6 +51,17 @@ pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>
         }));
     }
     Ok(found)
+}
+
+/// A loader would take such a folder for its own model, and find none of the weights.
+fn gguf_beside_config(checkpoint: &Checkpoint) -> Option<Error> {
+    checkpoint.companions.get(Path::new(CONFIG))?;
+    (checkpoint.is_gguf() && checkpoint.tensors.contains_key("token_embd.weight")).then(|| {
+        Error::invalid(
+            "the tensors have GGUF's names, and the folder's config.json is for transformers",
+        )
+        .with_hint("give them a model's names with --like MODEL, or write one file")
+    })
 }
 
 /// The tensors that cannot be read, unless a loader has no need of them.

@@ -8,6 +8,8 @@ pub(crate) enum Form {
     File,
     /// A file that stays beside the source's companions.
     FileInPlace,
+    /// A GGUF, which has the config and the tokenizer inside.
+    Gguf,
     /// Tensors in memory.
     Loaded,
 }

@@ -42,6 +42,10 @@ pub(crate) fn problems(checkpoint: &Checkpoint, form: Form, allow: Allow) -> Vec
 
 fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = files::problems(checkpoint, form)?;
+    // What becomes a GGUF is compared with its config then.
+    if form == Form::Gguf || checkpoint.history.is_gguf == Some(true) {
+        return Ok(found);
+    }
     let is_joined = checkpoint.origin.is_joined;
     if checkpoint.is_edited() {
         found.extend(quantization::parted(checkpoint));
@@ -56,7 +60,7 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
         Form::FileInPlace => {
             is_described_by_config(checkpoint, part.component) && !checkpoint.origin.lacks_shards()
         }
-        Form::File | Form::Loaded => false,
+        Form::File | Form::Gguf | Form::Loaded => false,
     };
     if matches!(form, Form::File | Form::Loaded) {
         return Ok(found);

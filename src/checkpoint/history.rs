@@ -20,6 +20,10 @@ pub(crate) struct History {
     pub settings_used: Arc<Vec<String>>,
     /// Why an edit's result, though its tensors are right, does not load as its config's model.
     pub unloadable: Option<Error>,
+    /// Whether an edit has made it into a GGUF, or out of one. `None` if it is as it was opened.
+    pub is_gguf: Option<bool>,
+    /// An importance matrix that no edit has used yet.
+    pub imatrix: Option<Arc<Checkpoint>>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub keys_set: Arc<Vec<String>>,
 }

@@ -149,7 +149,12 @@ impl Checkpoint {
 
     /// The type that the source gives a metadata key, in a format that has more than strings.
     pub(crate) fn value_type(&self, key: &str) -> Option<ValueType> {
-        self.origin.value_types.get(key).copied()
+        self.origin.value_types.get(key).map(|(kind, _)| *kind)
+    }
+
+    /// Whether it has the names, layouts and keys of a GGUF file.
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.history.is_gguf.unwrap_or_else(|| self.origin.layout.files().any(|file| file.is_gguf))
     }
 
     /// The folders of its components that are not among its companions, each after its parent.

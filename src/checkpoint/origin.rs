@@ -13,6 +13,7 @@ use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::assembled::Pieces;
+use crate::tensor::content::ContentRef;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
@@ -24,8 +25,8 @@ pub(crate) struct Origin {
     pub as_safetensors: Option<BlobRef>,
     /// The parts of its metadata that came from pickles.
     pub pickled: Vec<PickledValues>,
-    /// The types of its metadata values, from a format that has more than strings.
-    pub value_types: Arc<HashMap<String, ValueType>>,
+    /// The types and the stored forms of its metadata values, in a format that has more than strings.
+    pub value_types: Arc<HashMap<String, (ValueType, ContentRef)>>,
     /// Why its files are only a part of a model, though they open.
     pub incomplete: Option<Error>,
     /// Whether it is what the ranks of a training job saved, which no loader has ever opened.

@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     /// A .safetensors file, a shard index, a model's folder, or several files
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// A .safetensors or .sft file, or a folder; it can be the source
+    /// A .safetensors, .sft or .gguf file, or a folder; it can be the source
     #[arg(value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]

@@ -63,7 +63,7 @@ pub(super) struct Serving {
 /// How an output is written.
 #[derive(clap::Args)]
 pub(super) struct Writing {
-    /// Split a folder output into shards of at most this size, such as 5GB
+    /// Split a folder or a GGUF into shards of at most this size, such as 5GB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_shard_size: Option<u64>,
     /// Replace an output file that already exists

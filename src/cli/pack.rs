@@ -24,7 +24,8 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<Exit> {
-        let target = Target::new(&self.output, self.writing.max_shard_size, self.writing.force)?;
+        let target =
+            Target::of_tensors(&self.output, self.writing.max_shard_size, self.writing.force)?;
         let mut bar = Bar::new("packing").catching_signals();
         let outcome =
             staging::pack(&self.folder, &target, &mut |done, total| bar.update(done, total))?;

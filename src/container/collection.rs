@@ -15,6 +15,7 @@ use crate::format::{MAX_JSON_BYTES, METADATA_KEY};
 use crate::storage::BlobRef;
 use crate::tensor::Tensor;
 use crate::tensor::assembled::Pieces;
+use crate::tensor::content::ContentRef;
 use crate::text::NameList;
 
 /// How many bytes of text each dimension of a tensor counts for, since it too takes memory.
@@ -30,7 +31,7 @@ pub(super) struct Collection {
     unsupported: Unsupported,
     pieces: IndexMap<String, Result<Pieces, String>>,
     metadata: Metadata,
-    pub value_types: HashMap<String, ValueType>,
+    pub value_types: HashMap<String, (ValueType, ContentRef)>,
     is_pickle: bool,
     /// The last `~N` suffix given to each duplicate name.
     repeats: HashMap<String, u64>,

@@ -30,7 +30,9 @@ pub(super) fn read(whole: &ContentRef) -> Result<Collection, Unusable> {
     let mut cursor = Cursor::new(&fetch, whole.len(), "GGUF header");
     let Header { metadata, value_types, tensors } = gguf::parse(&mut cursor, whole.len())?;
     let mut found = Collection::new(whole.len());
-    found.value_types = value_types;
+    found.value_types.extend(value_types.into_iter().map(|(key, (kind, at))| {
+        (key, (kind, content::range(whole, at.start, at.end - at.start)))
+    }));
     for (key, value) in &metadata {
         found.add_value(key, value)?;
     }

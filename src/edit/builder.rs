@@ -56,6 +56,27 @@ impl<'a> Builder<'a> {
         self.added.extend(outputs.into_iter().flatten());
     }
 
+    /// Removes everything. Each group of new tensors takes the place of the one that it is made from.
+    pub fn replace_all(
+        &mut self,
+        groups: impl Iterator<Item = (Option<String>, Vec<(String, Tensor)>)>,
+    ) {
+        let base = self.base;
+        let listed = ties::in_metadata(base).map(|(tied, _)| tied);
+        for name in base.names().chain(base.unsupported.keys().map(String::as_str)).chain(listed) {
+            self.remove(name);
+        }
+        for (input, outputs) in groups {
+            match input
+                .and_then(|name| base.tensors.get_index_of(&name))
+                .map(|at| &mut self.fates[at])
+            {
+                Some(Fate::Replaced(own)) => own.extend(outputs),
+                _ => self.added.extend(outputs),
+            }
+        }
+    }
+
     /// Adds or replaces the tensor called `name`.
     pub fn set(&mut self, name: &str, tensor: Tensor) {
         if let Some(position) = self.base.tensors.get_index_of(name) {

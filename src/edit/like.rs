@@ -66,18 +66,11 @@ pub(super) fn apply(
     }
     let mut builder = Builder::new(base);
     builder.mix_in(operand.checkpoint, findings);
-    let mut by_input = IndexMap::<_, Vec<_>>::new();
-    for (input, name, tensor) in found.tensors {
-        by_input.entry(input).or_default().push((name, tensor));
-    }
-    let listed = ties::in_metadata(base).map(|(tied, _)| tied);
-    for name in base.names().chain(base.unsupported.keys().map(String::as_str)).chain(listed) {
-        builder.remove(name);
-    }
-    for (input, outputs) in by_input {
-        builder.replace(input.as_deref().as_slice(), outputs);
-    }
+    builder
+        .replace_all(found.tensors.into_iter().map(|(input, name, it)| (input, vec![(name, it)])));
     let mut like = builder.finish(findings);
+    // Each tensor that the model needs has been found.
+    like.history.unloadable = None;
     like.metadata = metadata_of(base, operand.checkpoint).map(Arc::new);
     adopt_files(&mut like, operand.checkpoint)?;
     let untied = found.untied.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();

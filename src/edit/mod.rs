@@ -10,6 +10,7 @@ mod dequantize;
 mod experts;
 mod filter;
 mod findings;
+pub(crate) mod gguf;
 mod glob;
 mod layers;
 mod like;
@@ -49,6 +50,7 @@ pub use self::set_config::Setting;
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::format::dtype::Dtype;
+use crate::gguf::Mix;
 use crate::tensor::chain::MAX_STEPS;
 use crate::text::NameList;
 
@@ -93,6 +95,13 @@ pub enum Edit {
     },
     /// Stacks a mixture's experts as transformers holds them, or stores tensors for each.
     Experts(ExpertForm),
+    /// Makes the model into a GGUF of the type with this name, such as `Q4_K_M`.
+    Quantize {
+        /// The type, in either case.
+        scheme: String,
+    },
+    /// Gives the importance matrix that the next [`Edit::Quantize`], or a mount's `gguf/`, goes by.
+    Imatrix(Operand),
     /// Changes keys of `config.json`, each of which can be a dotted path.
     SetConfig(Vec<(String, Setting)>),
     /// Sets metadata keys. The value `None` removes the keys that match a pattern.
@@ -114,6 +123,7 @@ impl Edit {
         match self {
             Self::Lora(adapter) => vec![(adapter, Role::Adapter)],
             Self::Like(model) => vec![(model, Role::Model)],
+            Self::Imatrix(file) => vec![(file, Role::Imatrix)],
             Self::Take(other) => vec![(other, Role::Blend)],
             Self::Blend(others) => others.iter().map(|other| (other, Role::Blend)).collect(),
             _ => Vec::new(),
@@ -154,15 +164,33 @@ impl Edit {
             Self::Rename(renaming) => renaming.apply(base, findings)?,
             Self::Cast { dtype, filter } => cast::apply(base, *dtype, filter, findings)?,
             Self::Dequantize(dtype) => dequantize::apply(base, *dtype, findings)?,
-            Self::Lora(adapter) => lora::apply(base, &adapter.opened_as(input(0)?)?, findings),
+            Self::Lora(adapter) => {
+                let adapter = adapter.opened_as(input(0)?)?;
+                let merge = |base: &_, findings: &mut _| Ok(lora::apply(base, &adapter, findings));
+                let has_gguf_names = adapter.checkpoint.names().any(|name| name.contains("blk."));
+                if crate::gguf::is_known(base) && !has_gguf_names {
+                    gguf::through_transformers(base, findings, merge)?
+                } else {
+                    merge(base, findings)?
+                }
+            }
             Self::Blend(others) => {
                 let opened = others.iter().zip(0..).map(|(other, n)| other.opened_as(input(n)?));
                 blend::apply(base, &opened.collect::<Result<Vec<_>, _>>()?, findings)?
             }
             Self::SetMetadata(values) => metadata::apply(base, values, findings)?,
-            Self::Like(model) => like::apply(base, &model.opened_as(input(0)?)?, findings)?,
-            Self::Take(other) => take::apply(base, &other.opened_as(input(0)?)?, findings)?,
+            Self::Like(other) | Self::Take(other) => {
+                let other = other.opened_as(input(0)?)?;
+                let apply = if matches!(self, Self::Like(_)) { like::apply } else { take::apply };
+                apply(&gguf::for_operand(base, &other, findings)?, &other, findings)?
+            }
+            Self::Layers { list, filter } if base.is_gguf() => {
+                let keep = |base: &_, findings: &mut _| layers::apply(base, list, filter, findings);
+                gguf::through_transformers(base, findings, keep)?
+            }
             Self::Layers { list, filter } => layers::apply(base, list, filter, findings)?,
+            Self::Quantize { scheme } => gguf::quantize(base, Mix::parse(scheme)?, findings)?,
+            Self::Imatrix(_) => gguf::with_imatrix(base, input(0)?.checkpoint()?, findings),
             Self::SetConfig(settings) => set_config::apply(base, settings, findings)?,
             Self::Experts(form) => experts::apply(base, *form, findings)?,
             Self::RenameEach(names) => {

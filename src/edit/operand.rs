@@ -42,6 +42,7 @@ pub(crate) enum Role {
     Blend,
     /// A model to be like, with its companions.
     Model,
+    Imatrix,
 }
 
 /// An operand once it is open, a tensor to assign, or a function to map with.
@@ -96,6 +97,7 @@ impl Role {
     pub fn open(self, sources: &[impl AsRef<Path>], opening: &OpenSettings) -> Result<Checkpoint> {
         match (self, sources) {
             (Self::Adapter, [source]) => Checkpoint::open_adapter(source.as_ref(), &opening.remote),
+            (Self::Imatrix, [source]) => Checkpoint::open_imatrix(source.as_ref(), &opening.remote),
             (Self::Blend, [source]) => Checkpoint::open_to_blend(source.as_ref(), opening),
             (Self::Model, [source]) => {
                 Checkpoint::open_to_blend(source.as_ref(), opening)?.with_companions(&[])

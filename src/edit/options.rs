@@ -6,6 +6,7 @@ use super::layers::LayerList;
 use super::set_config::{Setting, check_json};
 use super::{Edit, ExpertForm, NameFilter, Operand, Renaming, float_dtype};
 use crate::error::{Error, Result};
+use crate::gguf::Mix;
 use crate::storage;
 use crate::text::{printable, quoted};
 
@@ -22,6 +23,8 @@ pub(crate) enum Flag {
     Take,
     Layers,
     Experts,
+    Quantize,
+    Imatrix,
     Weight,
     Alpha,
     Only,
@@ -46,6 +49,8 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Take, "take", &["OTHER"], "Add the tensors that only OTHER has; with --only, take those that match"),
     (Flag::Layers, "layers", &["LIST"], "Keep these layers in this order, as in 0-7,12-29, and update the config"),
     (Flag::Experts, "experts", &["FORM"], "Store a mixture's experts fused, as transformers holds them, or split"),
+    (Flag::Quantize, "quantize", &["TYPE"], "Make the model a GGUF of this type, such as q4_k_m, q8_0 or bf16"),
+    (Flag::Imatrix, "imatrix", &["FILE"], "The importance matrix for --quantize, or for a mount's gguf/"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
     (Flag::Alpha, "alpha", &["A"], "The lora_alpha of the --lora before it, if that has no config"),
     (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora, --blend, --take or --layers before it to the tensors that match"),
@@ -72,7 +77,14 @@ pub(crate) fn parse(given: &[Given]) -> Result<Vec<Edit>> {
     let adds_up = |first: &&[Given], next: &&[Given]| {
         first[0].0 == next[0].0 && matches!(next[0].0, Flag::Select | Flag::Blend)
     };
-    qualified.chunk_by(adds_up).map(edit_of).collect()
+    let mut edits = qualified.chunk_by(adds_up).map(edit_of).collect::<Result<Vec<_>>>()?;
+    // An imatrix is written after the --quantize that has to find it there already.
+    for next in 1..edits.len() {
+        if let [Edit::Quantize { .. }, Edit::Imatrix(_)] = edits[next - 1..=next] {
+            edits.swap(next - 1, next);
+        }
+    }
+    Ok(edits)
 }
 
 /// Parses edits from command-line words, as version 2 of the spool stored them.
@@ -117,6 +129,8 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
             filter: filter_of(first, Flag::Only, Flag::Except)?,
         },
         Flag::Experts => Edit::Experts(ExpertForm::parse(&values[0])?),
+        Flag::Quantize => Edit::Quantize { scheme: Mix::parse(&values[0])?.name.to_lowercase() },
+        Flag::Imatrix => Edit::Imatrix(operand_of(first)?),
         Flag::SetConfig => {
             let (key, value) = assignment(&values[0], "--set-config KEY=JSON")?;
             check_json(&value)?;
@@ -248,6 +262,8 @@ fn options_of(edit: &Edit) -> Vec<Given> {
             };
             values.iter().map(option).collect()
         }
+        Edit::Quantize { scheme } => vec![(Flag::Quantize, vec![scheme.clone()])],
+        Edit::Imatrix(file) => of_operand(Flag::Imatrix, file),
         Edit::Experts(form) => vec![(Flag::Experts, vec![form.word().into()])],
         Edit::Assign(_) | Edit::RenameEach(_) | Edit::Map(_) => Vec::new(),
     }
@@ -258,7 +274,9 @@ pub(crate) fn to_store(edits: &[Edit]) -> Vec<Edit> {
     let mut edits = edits.to_vec();
     for edit in &mut edits {
         let operands = match edit {
-            Edit::Lora(only) | Edit::Like(only) | Edit::Take(only) => std::slice::from_mut(only),
+            Edit::Lora(only) | Edit::Like(only) | Edit::Take(only) | Edit::Imatrix(only) => {
+                std::slice::from_mut(only)
+            }
             Edit::Blend(others) => others,
             _ => continue,
         };
@@ -280,7 +298,7 @@ mod tests {
             --dequantize f32 --lora f --weight 0.30000000000000004 --alpha 8 --only g --blend h --weight -1
             --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n
             --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u
-            --experts fused";
+            --experts fused --imatrix v --quantize q4_k_m";
         let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
         assert!(OPTIONS.iter().all(|option| words.contains(&format!("--{}", option.1))));
         let json = serde_json::to_string(&parse_words(&words).unwrap()).unwrap();

@@ -171,11 +171,20 @@ impl Dtype {
         self.number_kind() == NumberKind::Single && self.bits() <= 8 && !self.is_block()
     }
 
-    pub(crate) fn from_ggml(number: u64) -> Option<Self> {
+    /// The dtypes that ggml has, each with its number there.
+    fn of_ggml() -> impl Iterator<Item = (Self, u64)> {
         use Dtype::{BF16, F16, F32, F64, I8, I16, I32, I64};
         let plain =
             [(F32, 0), (F16, 1), (I8, 24), (I16, 25), (I32, 26), (I64, 27), (F64, 28), (BF16, 30)];
-        plain.iter().chain(Self::BLOCKS).find(|(_, each)| *each == number).map(|&(dtype, _)| dtype)
+        plain.into_iter().chain(Self::BLOCKS.iter().copied())
+    }
+
+    pub(crate) fn from_ggml(number: u64) -> Option<Self> {
+        Self::of_ggml().find(|&(_, each)| each == number).map(|(dtype, _)| dtype)
+    }
+
+    pub(crate) fn in_ggml(self) -> Option<u64> {
+        Self::of_ggml().find(|&(dtype, _)| dtype == self).map(|(_, number)| number)
     }
 
     /// The dtype with this header name, in any letter case.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
+use std::ops::Range;
 
 use super::cursor::{Cursor, FINISH_THE_COPY};
 use super::dtype::{Dtype, Spec};
@@ -15,17 +16,20 @@ pub(crate) const MAGIC: &[u8] = b"GGUF";
 pub(crate) const SPLIT_NUMBER: &str = "split.no";
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 pub(crate) const SPLIT_TENSORS: &str = "split.tensors.count";
+/// ComfyUI's files store a convolution flat, and its shape under this key and its name.
+pub(crate) const TRUE_SHAPE: &str = "comfy.gguf.orig_shape.";
 const MAX_ENTRIES: u64 = 1_000_000;
 /// The most dimensions that are accepted. ggml itself allows four.
 const MAX_DIMENSIONS: u64 = 8;
 const MAX_NESTING: usize = 8;
-const STRING: u64 = 8;
-const ARRAY: u64 = 9;
+pub(super) const STRING: u64 = 8;
+pub(super) const ARRAY: u64 = 9;
 
 pub(crate) struct Header {
     /// The key-value pairs. A value that is not a string is kept as JSON text.
     pub metadata: Metadata,
-    pub value_types: HashMap<String, ValueType>,
+    /// The type of each value, and where it is stored with that type.
+    pub value_types: HashMap<String, (ValueType, Range<u64>)>,
     /// The tensors, sorted by data offset.
     pub tensors: Vec<TensorInfo>,
 }
@@ -34,8 +38,8 @@ pub(crate) struct Header {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ValueType {
     /// The GGUF type id. For an array, it is the id of the elements.
-    kind: u8,
-    is_array: bool,
+    pub(super) kind: u8,
+    pub(super) is_array: bool,
 }
 
 impl fmt::Display for ValueType {
@@ -72,15 +76,9 @@ pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unus
     let mut value_types = HashMap::new();
     for _ in 0..key_count {
         let key = text(cursor)?;
-        let mut kind = cursor.number(4)?;
-        let is_array = kind == ARRAY;
-        let mut value = String::new();
-        match kind {
-            STRING => value = text(cursor)?,
-            ARRAY => kind = write_array(cursor, &mut value, (0, room))?,
-            _ => write_json(cursor, kind, &mut value, (0, room))?,
-        }
-        value_types.insert(key.clone(), ValueType { kind: kind as u8, is_array });
+        let start = cursor.position();
+        let (value, kind) = value(cursor, room)?;
+        value_types.insert(key.clone(), (kind, start..cursor.position()));
         room = room.saturating_sub(value.len());
         if metadata.insert(&key, value).is_some() {
             return Err(cursor.damage(format_args!("the key {} is there twice", quoted(&key))));
@@ -95,6 +93,19 @@ pub(crate) fn parse(cursor: &mut Cursor<'_>, length: u64) -> Result<Header, Unus
     tensors.sort_by_key(|entry| entry.offset);
     place(&mut tensors, data, length)?;
     Ok(Header { metadata: metadata.compacted(), value_types, tensors })
+}
+
+/// Reads a type and its value, whose text may be `room` long.
+pub(super) fn value(cursor: &mut Cursor<'_>, room: usize) -> Result<(String, ValueType), Unusable> {
+    let mut kind = cursor.number(4)?;
+    let is_array = kind == ARRAY;
+    let mut value = String::new();
+    match kind {
+        STRING => value = text(cursor)?,
+        ARRAY => kind = write_array(cursor, &mut value, (0, room))?,
+        _ => write_json(cursor, kind, &mut value, (0, room))?,
+    }
+    Ok((value, ValueType { kind: kind as u8, is_array }))
 }
 
 fn check_version(version: u32) -> Result<(), Defect> {

@@ -1,6 +1,7 @@
 //! The tree, and serving it to the kernel.
 
 mod buffer;
+mod computed_ahead;
 mod errno;
 #[cfg(target_os = "linux")]
 pub(crate) mod fuse;

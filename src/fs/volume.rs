@@ -88,6 +88,12 @@ impl Volume {
         self.tree.preview.as_ref().is_some_and(|preview| preview.inode() == inode)
     }
 
+    /// Whether a look-up or a listing in this folder can take I/O.
+    pub(super) fn waits_to_list(&self, inode: u64) -> bool {
+        let is_own = |node: Node| node.tree == 0 && self.tree.waits_to_list(&node);
+        self.is_preview(inode) || self.inodes.get(inode).is_ok_and(is_own)
+    }
+
     /// Resolves a folder's inode to its tree and node. For `preview/`, that is the latest preview's
     /// root.
     pub(super) fn enter(&self, folder: u64) -> Result<(Arc<Tree>, Node)> {

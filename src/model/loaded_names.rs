@@ -74,6 +74,13 @@ impl<'a> LoadedNames<'a> {
         Some((piece, whole))
     }
 
+    /// The stored pieces of a loaded tensor, if it is all that those make.
+    pub fn pieces_of(&self, name: &str) -> Option<&Place<'a>> {
+        self.whole_of(name)
+            .filter(|(piece, _)| piece.of == 1 && piece.expert.is_none())
+            .map(|it| it.1)
+    }
+
     /// Where a tensor of `count` elements is, if the checkpoint has it in other pieces.
     pub fn locate(&self, name: &str, count: u64) -> Option<Place<'a>> {
         let (Piece { expert, position, of, .. }, whole) = self.whole_of(name)?;

@@ -163,7 +163,7 @@ fn cached_files(checkpoint: &Checkpoint, options: &Options) -> Option<CachedFile
 
 fn target_of(options: &Options) -> Option<Result<Target>> {
     options.output.as_ref().map(|out| {
-        Ok(Target::new(out, options.max_shard_size, options.force)?.allowing(options.allow))
+        Ok(Target::of_tensors(out, options.max_shard_size, options.force)?.allowing(options.allow))
     })
 }
 

@@ -46,14 +46,34 @@ pub(crate) enum Occupant {
 impl Target {
     /// The target at `out`: one file if its name has a format's extension, and otherwise a folder.
     pub fn new(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        let of_file = format::of_file(&storage::name_of(out));
+        Self::in_format(
+            out,
+            of_file.filter(|it| !(it.holds_a_model() && out.is_dir())),
+            max_shard_size,
+            force,
+        )
+    }
+
+    /// As [`Target::new`], for tensors that come with no model.
+    pub fn of_tensors(out: &Path, max_shard_size: Option<u64>, force: bool) -> Result<Self> {
+        let of_file = format::of_file(&storage::name_of(out));
+        Self::in_format(out, of_file.filter(|it| !it.holds_a_model()), max_shard_size, force)
+    }
+
+    fn in_format(
+        out: &Path,
+        of_file: Option<&'static dyn Format>,
+        max_shard_size: Option<u64>,
+        force: bool,
+    ) -> Result<Self> {
         if storage::scheme_of(out).is_some() {
             let name = shown(&storage::without_secrets(out));
             return Err(Error::usage(format!("the output {name} is not a local path"))
                 .with_hint("write to a local disk, and upload the result"));
         }
-        let of_file = format::of_file(&storage::name_of(out));
         let is_folder = of_file.is_none();
-        if max_shard_size.is_some() && !is_folder {
+        if max_shard_size.is_some() && of_file.is_some_and(|it| !it.holds_a_model()) {
             return Err(Error::usage(format!(
                 "{} is one file, so it cannot have shards",
                 shown(out)
@@ -78,7 +98,7 @@ impl Target {
     /// One file under any name, which replaces what is there.
     #[cfg(feature = "python")]
     pub(crate) fn file(out: &Path) -> Result<Self> {
-        Ok(Self { is_folder: false, ..Self::new(out, None, true)? })
+        Ok(Self { is_folder: false, ..Self::of_tensors(out, None, true)? })
     }
 
     pub fn is_folder(&self) -> bool {
@@ -89,6 +109,11 @@ impl Target {
     pub(crate) fn check_name(&self) -> Result<()> {
         let name = storage::name_of(&self.path).to_ascii_lowercase();
         match name.rsplit_once('.').map(|(_, ending)| ending).filter(|it| FOREIGN.contains(it)) {
+            Some("gguf") if self.is_folder && !self.path.is_dir() => {
+                Err(Error::usage("only a conversion writes .gguf files").with_hint(
+                    "write a model's folder, and give that to `safetfs convert`; a mount also has gguf/",
+                ))
+            }
             Some(ending) if self.is_folder && !self.path.is_dir() => {
                 Err(Error::usage(format!("safetfs does not write .{ending} files"))
                     .with_hint("give an output that ends in .safetensors, or a folder"))
@@ -102,6 +127,7 @@ impl Target {
         let source = edited.opened();
         let is_in_place = self.is_in_place(source).unwrap_or(false);
         let form = match (self.is_folder, is_in_place) {
+            _ if self.format.holds_a_model() => Form::Gguf,
             (true, true) => Form::FolderInPlace,
             (true, false) => Form::Folder,
             (false, true) => Form::FileInPlace,
@@ -140,7 +166,8 @@ impl Target {
         let is_a_file = !self.is_folder && files.any(leads_here);
         let is_the_folder =
             source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path);
-        if source.origin.layout.is_foreign && (is_a_file || is_the_folder) {
+        let is_own_format = self.format.holds_a_model() && source.is_gguf();
+        if source.origin.layout.is_foreign && !is_own_format && (is_a_file || is_the_folder) {
             let out = shown(&self.path);
             return Err(Error::invalid(format!(
                 "{out} is the source, in a form that safetfs does not write"

@@ -54,7 +54,7 @@ impl Writer {
     /// A writer to the file `path`, or with a `max_shard_size` to a folder of shards.
     pub fn new(path: &Path, max_shard_size: Option<u64>) -> Result<Self> {
         let target = match max_shard_size {
-            Some(_) => Target::new(path, max_shard_size, true)?,
+            Some(_) => Target::of_tensors(path, max_shard_size, true)?,
             None => Target::file(path)?,
         };
         target.check_name()?;

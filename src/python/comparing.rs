@@ -7,6 +7,7 @@ use super::source::Source;
 use crate::check::Allow;
 use crate::compare::run::compare;
 use crate::compare::values::Tolerance;
+use crate::edit::gguf::comparable;
 use crate::error::Error;
 
 /// Gives the JSON of the report, and the warnings. `filter` is the JSON of a `NameFilter`.
@@ -23,12 +24,15 @@ pub(super) fn diff(
     let filter = from_json(filter)?;
     let tolerance = tolerance.map(|(absolute, relative)| Tolerance { absolute, relative });
     let allow = Allow::parse(&allow)?;
-    let sides = [&*old.0, &*new.0];
+    let mut warnings = Vec::new();
+    let sides = [&old.0, &new.0];
+    let [old, new] = py.detach(|| comparable(sides, &mut warnings));
+    let sides = [&*old, &*new];
     let _permits = sides.map(|side| allow.permit(side));
     interruptibly(py, |progress| {
         let report = compare(sides, &filter, tolerance, progress)?;
         let json =
             serde_json::to_string(&report).map_err(|cause| Error::invalid(cause.to_string()))?;
-        Ok((json, report.companions.warnings))
+        Ok((json, [warnings, report.companions.warnings].concat()))
     })
 }

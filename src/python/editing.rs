@@ -88,5 +88,7 @@ pub(super) fn save(
 /// Removes the record that a mount's commit in place has left.
 #[pyfunction]
 pub(super) fn accept_commit(py: Python<'_>, out: PathBuf) -> PyResult<()> {
-    Ok(py.detach(move || recovery::recover(&Target::new(&out, None, false)?, false, &|_| {}))?)
+    Ok(py.detach(move || {
+        recovery::recover(&Target::of_tensors(&out, None, false)?, false, &|_| {})
+    })?)
 }

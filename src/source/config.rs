@@ -41,17 +41,31 @@ impl Checkpoint {
     }
 
     fn read_config(&self, relative: &Path, listed: Option<&Companion>) -> Result<Option<Config>> {
-        let content = if let Some(companion) = listed {
-            self.companion_content(companion)?
-        } else {
-            let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
-            if blob.is_some() {
-                self.check_current()?;
-            }
-            blob.map(|blob| content::stored(&blob))
-        };
+        let content =
+            listed.map_or_else(|| self.unlisted(relative), |it| self.companion_content(it))?;
         let config = content.map(|content| content.read_json(Config::parse));
         config.transpose().map_err(|unusable| unusable.about(shown(relative)))
+    }
+
+    /// The bytes of the file at `relative`, with any edits applied. It is found as a config is.
+    pub(crate) fn companion(&self, relative: &Path) -> Result<Option<ContentRef>> {
+        let companions = &self.companions;
+        if let Some(edited) = companions.unwritten.get(relative) {
+            return Ok(Some(content::bytes(edited.text())));
+        }
+        match companions.get(relative) {
+            Some(listed) => self.companion_content(listed),
+            None if companions.is_left_out(relative) || companions.replaced.is_some() => Ok(None),
+            None => self.unlisted(relative),
+        }
+    }
+
+    fn unlisted(&self, relative: &Path) -> Result<Option<ContentRef>> {
+        let blob = self.beside_weights(relative)?.map(|at| at.open()).transpose()?;
+        if blob.is_some() {
+            self.check_current()?;
+        }
+        Ok(blob.map(|blob| content::stored(&blob)))
     }
 
     /// A companion's bytes as they are now; `None` for a folder. If the weights have been replaced

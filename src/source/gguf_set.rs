@@ -10,13 +10,7 @@ const GIVE_ALL: &str =
     "put all its files in one folder, named as in NAME-00001-of-00003.gguf, and give the first";
 
 fn number(checkpoint: &Checkpoint, key: &str) -> Option<usize> {
-    checkpoint
-        .metadata
-        .as_ref()
-        .filter(|_| checkpoint.origin.layout.files().any(|file| file.is_gguf))?
-        .get(key)?
-        .parse()
-        .ok()
+    checkpoint.metadata.as_ref().filter(|_| checkpoint.is_gguf())?.get(key)?.parse().ok()
 }
 
 /// Whether the checkpoint is just one file of a split model.

@@ -4,17 +4,14 @@ use super::shards;
 use crate::checkpoint::{Checkpoint, StoredIn};
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
+use crate::format::gguf::TRUE_SHAPE;
 use crate::format::json;
 use crate::storage::Location;
 use crate::text::quoted;
 
-/// ComfyUI's GGUF files store a convolution flat, and its shape under this key.
-const TRUE_SHAPE: &str = "comfy.gguf.orig_shape.";
-
 /// Gives the tensors of a GGUF model their true shapes, and NVFP4 the scale of the whole tensor.
 pub(super) fn of_gguf(mut checkpoint: Checkpoint) -> Result<Checkpoint> {
-    let is_gguf = checkpoint.origin.layout.files().any(|file| file.is_gguf);
-    let metadata = checkpoint.metadata.clone().filter(|_| is_gguf);
+    let metadata = checkpoint.metadata.clone().filter(|_| checkpoint.is_gguf());
     for (key, shape) in metadata.iter().flat_map(|it| it.iter()) {
         let tensor = key.strip_prefix(TRUE_SHAPE).and_then(|it| checkpoint.tensors.get_mut(it));
         let Some(tensor) = tensor else { continue };

@@ -9,6 +9,7 @@ mod discover;
 mod distributed;
 mod gguf_set;
 mod hub_cache;
+mod imatrix;
 mod kept_apart;
 mod locate;
 mod merged_metadata;

@@ -231,7 +231,7 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
             merged.tensors.insert(name, tensor);
         }
         merged.origin.pickled.extend(part.origin.pickled);
-        let types = part.origin.value_types.iter().map(|(key, kind)| (key.clone(), *kind));
+        let types = part.origin.value_types.iter().map(|(key, kind)| (key.clone(), kind.clone()));
         Arc::make_mut(&mut merged.origin.value_types).extend(types);
         merged.warnings.extend(part.warnings);
         merged.origin.incomplete = merged.origin.incomplete.or(part.origin.incomplete);

@@ -65,7 +65,7 @@ pub(crate) fn records(
 }
 
 /// As [`records`], but no call of `fill` crosses a multiple of `batch` records.
-pub(super) fn in_batches(
+pub(crate) fn in_batches(
     source: ContentRef,
     count: u64,
     width: usize,

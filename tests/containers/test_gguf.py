@@ -6,21 +6,22 @@ import shutil
 import struct
 import subprocess
 
-import gguf
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from support import DISTIL, metadata_of, real_model, run, write
-from support.containers import assert_same, ggml, info, llama_program, loaded, refusal
+from support.containers import assert_same, info, loaded, refusal
 from support.gguf_files import save_gguf
+from support.llama_cpp import ggml, needs_llama, program
+
+import gguf
+from gguf import GGMLQuantizationType as Type
 
 # gguf-py has the wrong size for Q8_1, and lacks Q2_0.
 SIZES = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 SIZES |= {"Q8_1": (9, 32, 36), "Q2_0": (42, 64, 18)}
 BLOCK_TYPES = [name for name, (_, values, _) in SIZES.items() if values > 1]
-needs_llama = pytest.mark.skipif(not llama_program("llama-quantize"), reason="needs llama.cpp")
 
 
 def one_tensor(kind, shape, data):
@@ -217,8 +218,8 @@ def test_a_real_model_that_llama_cpp_quantized_and_split(tmp):
     )
     (tmp / "split").mkdir()
     for words in [
-        [llama_program("llama-quantize"), "plain.gguf", "q.gguf", "Q4_K_M"],
-        [llama_program("llama-gguf-split"), "--split-max-tensors", "16", "q.gguf", "split/q"],
+        [program("llama-quantize"), "plain.gguf", "q.gguf", "Q4_K_M"],
+        [program("llama-gguf-split"), "--split-max-tensors", "16", "q.gguf", "split/q"],
     ]:
         subprocess.run(words, cwd=tmp, check=True, capture_output=True)
     theirs = gguf.GGUFReader(tmp / "q.gguf").tensors

@@ -1,18 +1,13 @@
 """Writing checkpoints with other libraries, and comparing what safetfs reads of them."""
 
-import ctypes
 import json
-import os
-import shutil
 import zipfile
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from . import ROOT, run
-
-LLAMA = ROOT / "target/llama"
+from . import run
 
 
 def info(source, *options):
@@ -55,16 +50,6 @@ def refusal(*words, code=1):
     said = run(*words, code=code, prefix=["prlimit", "--as=1000000000"]).stderr
     assert "\nhint: " in said or "  hint: " in said
     return said
-
-
-def llama_program(name):
-    return shutil.which(name, path=f"{LLAMA}/bin:{os.environ['PATH']}")
-
-
-def ggml():
-    """`None` unless llama.cpp is installed."""
-    library = LLAMA / "lib/libggml-base.so"
-    return ctypes.CDLL(str(library)) if library.exists() else None
 
 
 def repacked(path, change=lambda name, data: data, method=zipfile.ZIP_STORED):

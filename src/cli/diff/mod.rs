@@ -10,6 +10,7 @@ use super::{Exit, FAILURE, SUCCESS, output};
 use crate::compare::report::Order;
 use crate::compare::run::compare;
 use crate::compare::values::Tolerance;
+use crate::edit::gguf::comparable;
 use crate::edit::options::Flag;
 use crate::edit::{Edit, Edits, NameFilter, float_dtype, is_quantized};
 use crate::error::{Error, Result};
@@ -68,6 +69,11 @@ impl Arguments {
         let old = open(&self.old, self.edits.parse()?)?;
         let _permit = self.edits.allow()?.permit(&old);
         let new = open(&self.new, Vec::new())?;
+        let mut warnings = Vec::new();
+        let [old, new] = comparable([&old, &new], &mut warnings);
+        for warning in &warnings {
+            output::warn(warning);
+        }
         let tolerance = self.atol.or(self.rtol).map(|_| Tolerance {
             absolute: self.atol.unwrap_or(0.0),
             relative: self.rtol.unwrap_or(0.0),

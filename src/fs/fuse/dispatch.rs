@@ -72,7 +72,8 @@ impl Adapter {
         }
     }
 
-    /// Runs a look-up or a listing. Only `preview/` needs I/O, and its entries must not be cached.
+    /// Runs a look-up or a listing. Only `gguf/` and `preview/` need I/O. The latter's entries change,
+    /// and must not be cached.
     pub fn look<R: Send + 'static>(
         &self,
         request: &Request,
@@ -81,15 +82,17 @@ impl Adapter {
         fail: fn(R, Errno),
         job: impl FnOnce(&Volume, R, Duration) + Send + 'static,
     ) {
-        if !self.volume.is_preview(folder.0) {
+        if !self.volume.waits_to_list(folder.0) {
             return job(&self.volume, reply, TTL);
         }
         let slot = self.callers.hold(request, Until::Killed, reply, fail);
         let volume = self.volume.clone();
         self.lanes.previews.run(move || {
-            // Build the preview before claiming the reply: this can block, and must stay
+            // Find the entries before claiming the reply: this can block, and must stay
             // interruptible.
-            let _ = answer(|| volume.enter(folder.0).map(drop));
+            let _ = answer(|| {
+                volume.enter(folder.0).and_then(|(tree, node)| tree.entry(&node, 0).map(drop))
+            });
             if let Some(reply) = slot.take() {
                 job(&volume, reply, Duration::ZERO);
             }

@@ -3,6 +3,7 @@
 mod access;
 mod documents;
 mod folder;
+mod gguf;
 mod model;
 mod node;
 mod slices;
@@ -111,6 +112,7 @@ impl Tree {
         });
         let edited = Folder { view: view.clone(), is_root: false, children: edited.collect() };
         root.children.push(("as", builder.add_folder(edited)));
+        root.children.push(("gguf", builder.add(gguf::GgufFiles::of(view.clone()))));
         let document = Document::given(view.clone(), daemon_info.clone());
         root.children.push((DAEMON_FILE_NAME, builder.add(document)));
         let preview = staging.as_ref().map(|staging| {
@@ -178,6 +180,10 @@ impl Tree {
 
     pub(super) fn is_in_model(&self, node: &Node) -> bool {
         self.subtree(node).is_for_loaders()
+    }
+
+    pub(super) fn waits_to_list(&self, folder: &Node) -> bool {
+        self.subtree(folder).waits_to_list()
     }
 
     pub fn attributes(&self, node: &Node) -> Result<Attributes> {

@@ -101,6 +101,11 @@ pub(super) trait Subtree: Send + Sync {
         false
     }
 
+    /// Whether finding its entries would read files.
+    fn waits_to_list(&self) -> bool {
+        false
+    }
+
     fn writable(&self, _node: &Node) -> Option<Writable<'_>> {
         None
     }

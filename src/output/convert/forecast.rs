@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::split::Split;
 use super::{Conversion, revision_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -44,6 +45,11 @@ impl Conversion {
             });
             Forecast { files: files.collect(), removed: vec![], room: Room::of(&contents, folder) }
         };
+        if let Some(split) = Split::of(checkpoint, target)? {
+            split.check(checkpoint, target)?;
+            let files = split.0.iter().map(|(shard, content)| (&*shard.path, content));
+            return Ok(describe(files.collect(), folder_of(&target.path)));
+        }
         if !target.is_folder_of(checkpoint) {
             return Ok(describe(Output::of(checkpoint, target)?.files(), folder_of(&target.path)));
         }

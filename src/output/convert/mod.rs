@@ -6,12 +6,14 @@
 
 mod checks;
 mod forecast;
+mod split;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use self::checks::check_not_replaced;
 pub(crate) use self::forecast::{Forecast, WrittenFile};
+use self::split::Split;
 use super::format::safetensors::revision::Revision;
 use super::outcome::{Effect, Outcome};
 use super::spool::conversion_record::ConversionRecord;
@@ -43,12 +45,12 @@ pub struct SaveOptions {
 
 impl Checkpoint {
     /// Writes it as `safetfs convert` does, in constant memory, and gives any warnings. `out` is a
-    /// `.safetensors` file or a folder, and can be the source.
+    /// `.safetensors` or `.gguf` file or a folder, and can be the source.
     ///
     /// # Errors
     /// If it cannot be written there. `out` is then as it was, or the error says how to finish.
     pub fn save(&self, out: impl AsRef<Path>, options: &SaveOptions) -> Result<Vec<String>> {
-        let whole = self.clone().with_companions(&[])?;
+        let whole = Arc::new(self.clone().with_companions(&[])?);
         let done = Conversion::new(out.as_ref(), options)?.save(&whole, &mut |_, _| Ok(()))?;
         let mut warnings = done.outcome.warnings.clone();
         warnings.extend(done.conclude());
@@ -127,11 +129,16 @@ impl Conversion {
         if !is_dry_run && let Some(done) = self.already_done(&source)? {
             return Ok(Opened::AlreadyDone(done.into()));
         }
-        if self.target.is_folder() {
+        if self.target.is_folder() || self.target.format.holds_a_model() {
             source = source.with_companions(&[out])?;
         }
         let mut findings = Findings::default();
-        let checkpoint = Edits::open(edits, opening).apply_noting(source, &mut findings);
+        let mut checkpoint = Edits::open(edits, opening).apply_noting(source, &mut findings);
+        if self.target.format.holds_a_model() {
+            // After a mistake it would only fail in other words.
+            Error::all(std::mem::take(&mut findings.mistakes))?;
+            checkpoint = self.target.format.prepare(&checkpoint, &mut findings)?;
+        }
         let forecast = self.review(&checkpoint, findings.mistakes)?;
         // A real run checks the room again, once it has removed what an earlier one left.
         let lack = forecast.room.check(out).err().filter(|_| is_dry_run);
@@ -140,10 +147,14 @@ impl Conversion {
     }
 
     /// Checks and writes a checkpoint that is already edited.
-    pub fn save(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Done> {
+    pub fn save(&self, checkpoint: &Arc<Checkpoint>, progress: Progress<'_>) -> Result<Done> {
         finish_interrupted(&self.target, &|_| {})?;
-        self.review(checkpoint, Vec::new())?;
-        self.run(checkpoint, progress)
+        let mut findings = Findings::default();
+        let checkpoint = self.target.format.prepare(checkpoint, &mut findings)?;
+        self.review(&checkpoint, findings.mistakes)?;
+        let mut done = self.run(&checkpoint, progress)?;
+        done.outcome.warnings.append(&mut findings.warnings);
+        Ok(done)
     }
 
     /// Runs the checks and returns the forecast. Fails with `mistakes` and any further errors,
@@ -233,6 +244,10 @@ impl Conversion {
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         let target = &self.target;
+        if let Some(split) = Split::of(checkpoint, target)? {
+            split.write(checkpoint, target, spool, progress)?;
+            return Ok(Outcome::written(checkpoint, &split.0[0].0));
+        }
         let source = checkpoint.opened();
         let is_folder_in_place = target.is_folder_of(source);
         let ours = if is_folder_in_place {

@@ -1,18 +1,32 @@
 //! The formats that safetfs writes. A format only makes content, and knows nothing of where it
 //! goes.
 
+pub(crate) mod gguf;
 pub(crate) mod safetensors;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use self::gguf::Gguf;
 use self::safetensors::Safetensors;
 use crate::checkpoint::Checkpoint;
+use crate::edit::Findings;
 use crate::error::{Error, Result};
 use crate::tensor::content::ContentRef;
 
 pub(crate) trait Format: Sync {
     /// Whether an output of this name is one file in this format.
     fn is_file_name(&self, name: &str) -> bool;
+
+    /// Whether a file has the model's config and tokenizer too, so that only a conversion can make one.
+    fn holds_a_model(&self) -> bool {
+        false
+    }
+
+    /// The checkpoint with the names and metadata that it has in this format.
+    fn prepare(&self, checkpoint: &Arc<Checkpoint>, _: &mut Findings) -> Result<Arc<Checkpoint>> {
+        Ok(checkpoint.clone())
+    }
 
     /// Fails if it cannot hold all of the checkpoint.
     fn check(&self, checkpoint: &Checkpoint) -> Result<()>;
@@ -29,6 +43,11 @@ pub(crate) trait Format: Sync {
     /// The checkpoint as one file.
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef>;
 
+    /// The checkpoint as files of at most `limit` bytes that need no folder, if the format has such.
+    fn shards(&self, checkpoint: &Checkpoint, _limit: u64) -> Result<Vec<ContentRef>> {
+        Ok(vec![self.file(checkpoint)?])
+    }
+
     /// The weights files of a model's folder, each with its path in that.
     fn folder(
         &self,
@@ -37,7 +56,7 @@ pub(crate) trait Format: Sync {
     ) -> Result<Vec<(PathBuf, ContentRef)>>;
 }
 
-const FORMATS: &[&dyn Format] = &[&Safetensors];
+const FORMATS: &[&dyn Format] = &[&Safetensors, &Gguf];
 
 /// The format of a folder, and of a file that a program saves under any name.
 pub(crate) const DEFAULT: &dyn Format = &Safetensors;

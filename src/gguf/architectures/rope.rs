@@ -1,0 +1,148 @@
+//! Rotary position embeddings, and the ways in which models stretch them.
+
+use std::f32::consts::TAU;
+
+use serde_json::{Map, Value as Json};
+
+use super::decoder::{SLIDING, Sizes};
+use crate::error::Result;
+use crate::gguf::description::Description;
+use crate::gguf::settings::{lacking, number_in, size_in};
+
+/// The settings that older configs have beside the others.
+const BESIDE: [&str; 3] =
+    ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"];
+pub(super) const ORIGINAL_CONTEXT: &str = "rope.scaling.original_context_length";
+
+/// The parameters of the layers with full attention.
+pub(super) struct Rope(Json);
+
+impl Rope {
+    /// Also sets the base of the frequencies.
+    pub fn of(model: &mut Description) -> Result<Self> {
+        let mut all = Map::new();
+        all.extend(BESIDE.map(|key| (key.to_owned(), model.settings.get(key).clone())));
+        for given in ["rope_parameters", "rope_scaling"].map(|key| model.settings.get(key)) {
+            let given =
+                given.get("full_attention").unwrap_or(given).as_object().into_iter().flatten();
+            let kind_last = |key: &str| if key == "type" { "rope_type" } else { key }.to_owned();
+            let mut given: Vec<_> = given.filter(|(_, value)| !value.is_null()).collect();
+            given.sort_by_key(|(key, _)| *key == "rope_type");
+            all.extend(given.into_iter().map(|(key, value)| (kind_last(key), value.clone())));
+        }
+        let rope = Self(all.into());
+        model.set("rope.freq_base", rope.number("rope_theta")? as f32);
+        Ok(rope)
+    }
+
+    pub fn kind(&self) -> &str {
+        self.0["rope_type"].as_str().unwrap_or("default")
+    }
+
+    pub fn get(&self, key: &str) -> &Json {
+        &self.0[key]
+    }
+
+    fn number(&self, key: &str) -> Result<f64> {
+        number_in(&self.0, key)
+    }
+
+    pub fn original_context(&self, sizes: Sizes) -> Result<u64> {
+        let key = BESIDE[2];
+        if self.0[key].is_null() { Ok(sizes.context) } else { size_in(&self.0, key) }
+    }
+
+    /// How many of a head's values it rotates.
+    pub fn rotated(&self, sizes: Sizes) -> u64 {
+        (sizes.head as f64 * self.0["partial_rotary_factor"].as_f64().unwrap_or(1.0)) as u64
+    }
+
+    /// Sets the keys of the kinds that llama.cpp has for every architecture.
+    pub fn scale(&self, model: &mut Description, sizes: Sizes) -> Result<()> {
+        match self.kind() {
+            // A dynamic one changes nothing within the context that was trained.
+            "default" | "dynamic" => return Ok(()),
+            "linear" | "yarn" => {}
+            other => {
+                model.differences.push(format!(
+                    "it has no rope_type {} for this architecture",
+                    Json::from(other)
+                ));
+                return Ok(());
+            }
+        }
+        let factor = self.number("factor")?;
+        model.set("rope.scaling.type", self.kind());
+        model.set("rope.scaling.factor", factor as f32);
+        if self.kind() == "linear" {
+            return Ok(());
+        }
+        model.set_size(ORIGINAL_CONTEXT, self.original_context(sizes)?)?;
+        if let Some(truncates) = self.0["truncate"].as_bool() {
+            model.set("rope.scaling.yarn_truncate", truncates);
+        }
+        let usual = [
+            ("beta_fast", 32.0),
+            ("beta_slow", 1.0),
+            ("attention_factor", 0.1 * factor.ln() + 1.0),
+        ];
+        for (key, usual) in usual {
+            let Some(given) = self.0[key].as_f64() else { continue };
+            if (given - usual).abs() > 1e-4 {
+                model
+                    .differences
+                    .push(format!("it takes YaRN's {key} to be {usual}, and not {given}"));
+            } else if key.starts_with("beta") {
+                model.set(&format!("rope.scaling.yarn_{key}"), given as f32);
+            }
+        }
+        if self.0["mscale_all_dim"].as_f64().is_some_and(|it| it != 0.0) {
+            model.differences.push("it has no mscale_all_dim for this architecture".into());
+        }
+        Ok(())
+    }
+
+    /// What Llama 3 divides each frequency by.
+    pub fn factors_of_llama3(&self, sizes: Sizes) -> Result<Vec<f32>> {
+        let [base, factor, low, high] =
+            ["rope_theta", "factor", "low_freq_factor", "high_freq_factor"]
+                .map(|key| self.number(key));
+        let (base, factor, low, high) = (base?, factor? as f32, low? as f32, high? as f32);
+        let context = self.original_context(sizes)? as f32;
+        let of_pair = |pair: u64| {
+            // Each step is rounded as torch rounds it.
+            let power =
+                f64::from(base as f32).powf(((2 * pair) as f32 / sizes.head as f32).into()) as f32;
+            let wavelength = power.recip().recip() * TAU;
+            let smooth = (wavelength.recip() * context - low) / (high - low);
+            match wavelength {
+                short if short < context / high => 1.0,
+                long if long > context / low => factor,
+                _ => ((1.0 - smooth) / factor + smooth).recip(),
+            }
+        };
+        Ok((0..sizes.head.min(1 << 16) / 2).map(of_pair).collect())
+    }
+
+    /// One of `LongRoPE`'s lists of factors.
+    pub fn factors(&self, key: &str, sizes: Sizes) -> Result<Vec<f32>> {
+        let count = self.rotated(sizes) / 2;
+        let list = serde_json::from_value::<Vec<f32>>(self.0[key].clone()).ok();
+        list.filter(|it| it.len() as u64 == count)
+            .ok_or_else(|| lacking(key, &format!("{count} numbers")))
+    }
+}
+
+/// Sets the base of the frequencies in the layers that have a window, where llama.cpp never scales.
+pub(super) fn set_sliding_base(model: &mut Description) -> Result<()> {
+    let own = model.settings.get("rope_parameters")[SLIDING].clone();
+    if own["rope_type"].as_str().is_some_and(|kind| kind != "default") {
+        model
+            .differences
+            .push("it does not scale the positions of layers that have a window".into());
+    }
+    let base =
+        number_in(&own, "rope_theta").or_else(|_| model.settings.number("rope_local_base_freq"))?;
+    model.set("rope.freq_base_swa", base as f32);
+    Ok(())
+}

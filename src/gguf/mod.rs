@@ -1,0 +1,20 @@
+//! A model as llama.cpp has it: its names, layouts, keys and tokenizer, and its quantized types.
+
+mod architectures;
+pub(crate) mod backward;
+mod description;
+mod encode;
+mod encoded;
+pub(crate) mod forward;
+mod imatrix;
+mod layout;
+mod mix;
+mod mxfp4;
+mod settings;
+pub(crate) mod tokenizer;
+
+pub(crate) use self::architectures::{config_of, describe, is_known};
+pub(crate) use self::description::{Description, EMBEDDING, Keys};
+pub(crate) use self::encoded::encoded;
+pub(crate) use self::imatrix::Imatrix;
+pub(crate) use self::mix::{Mix, in_file_order, must_be_f32};

@@ -1,0 +1,105 @@
+"""From one GGUF to another, and back to a model of transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from support import run
+from support.gguf_files import save_gguf
+from support.llama_cpp import needs_llama
+from support.llama_cpp.models import assert_runs_as, differing, keys, made, make, tensors
+from support.lora import train
+from support.models import refused
+
+import gguf
+
+
+def of_unknown_architecture(path):
+    def fill(writer):
+        writer.add_custom_alignment(64)
+        writer.add_uint8("small", 7)
+        writer.add_int64("large", -(2**60))
+        writer.add_float64("exact", 0.1)
+        writer.add_float32("nan", float("nan"))
+        writer.add_array("nested", [["a", "b"], ["c"]])
+        writer.add_string("number", "12")
+        writer.add_string("tokenizer.chat_template", "old")
+
+    blocks = np.random.default_rng(0).integers(256, size=(3, 66), dtype=np.uint8)
+    kind = gguf.GGMLQuantizationType.IQ2_XXS
+    return save_gguf(path, {"z": (blocks, kind), "a": np.arange(5, dtype=np.int16)}, fill)
+
+
+def test_no_edit_changes_no_byte(tmp):
+    source = of_unknown_architecture(tmp / "a.gguf")
+    assert made(source).read_bytes() == source.read_bytes()
+
+
+def test_keys_change_in_place_and_keep_their_types(tmp):
+    source = of_unknown_architecture(tmp / "a.gguf")
+    old_keys, old_tensors = keys(source), tensors(source)
+    assert "small" in refused(source, "--set-metadata", "small=300", out="a.gguf")
+    changes = {"small": 200, "number": "13", "tokenizer.chat_template": '{{ "é" }}\n'}
+    run("convert", source, source, *(f"--set-metadata={key}={it}" for key, it in changes.items()))
+    assert tensors(source) == old_tensors
+    expected = old_keys | {key: (old_keys[key][0], it) for key, it in changes.items()}
+    assert repr(keys(source)) == repr(expected)
+
+
+def test_quantizing_a_gguf(tmp):
+    make("llama", tmp / "model")
+    plain, direct = made(tmp / "model", name="plain.gguf"), made(tmp / "model", "q4_k_m")
+    again = made(plain, "q4_k_m", name="again.gguf")
+    assert (tensors(again), keys(again)) == (tensors(direct), keys(direct))
+    assert "already quantized" in refused(direct, "--quantize", "q8_0", out="x.gguf")
+
+
+@needs_llama
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_an_adapter(tmp, name):
+    base = make(name, tmp / "model", torch.float32)
+    tuned = get_peft_model(base, LoraConfig(target_modules=["q_proj", "down_proj"]))
+    train(tuned)
+    tuned.save_pretrained(tmp / "adapter")
+    plain, small = (
+        made(tmp / "model", name="plain.gguf"),
+        made(tmp / "model", "q8_0", name="8.gguf"),
+    )
+    assert_runs_as(made(plain, None, "--lora", tmp / "adapter"), tuned)
+    merged = made(small, None, "--lora", tmp / "adapter")
+    assert_runs_as(merged, tuned, tolerance=0.3)
+    changed = [f"blk.{layer}.{it}.weight" for layer in (0, 1) for it in ("attn_q", "ffn_down")]
+    assert differing(tensors(merged), tensors(small)) == changed
+    assert keys(merged) == keys(small)
+
+
+@needs_llama
+def test_keeping_some_layers(tmp):
+    oracle = make("qwen3_moe", tmp / "model", torch.float32, num_hidden_layers=3)
+    oracle.model.layers = oracle.model.layers[::-2]
+    oracle.config.num_hidden_layers = 2
+    assert_runs_as(made(made(tmp / "model", name="plain.gguf"), None, "--layers", "2,0"), oracle)
+    small = made(tmp / "model", "q4_k_m", name="4.gguf")
+    before, after = tensors(small), tensors(made(small, None, "--layers", "2,0"))
+    for name, tensor in after.items():
+        assert tensor == before[name.replace("blk.0", "blk.2").replace("blk.1", "blk.0")]
+
+
+def test_the_way_back_from_blocks_and_what_they_cost(tmp):
+    model = make("llama", tmp / "model")
+    small = made(tmp / "model", "q4_k_m")
+    assert "--dequantize" in refused(small, "--like", tmp / "model")
+    run("convert", small, tmp / "back", "--dequantize", "f32", "--like", tmp / "model")
+    back = type(model).from_pretrained(tmp / "back", dtype=torch.float32)
+    oracle = type(model).from_pretrained(
+        tmp, gguf_file=small.name, config=back.config, dtype=torch.float32
+    )
+    for name, value in back.state_dict().items():
+        if name.endswith("weight"):
+            assert torch.equal(value, oracle.state_dict()[name]), name
+    report = json.loads(run("diff", tmp / "model", small, "--json", code=1).stdout)
+    (query,) = [it for it in report["retyped"] if it["name"] == "blk.0.attn_q.weight"]
+    before, after = (it.model.layers[0].self_attn.q_proj.weight for it in (model, oracle))
+    assert query["relative_l2"] == pytest.approx(((after - before).norm() / before.norm()).item())

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import harness
 
 SUITES = ["reads", "listing", "writes", "edits", "loading", "views", "remote", "containers"]
-SUITES += ["composing", "layouts", "ranks"]
+SUITES += ["composing", "layouts", "ranks", "llama_cpp"]
 #: These have `CASES`, and their `main` takes those to run.
 WITH_CASES = ["dequantizing", "merging"]
 SUITES += WITH_CASES

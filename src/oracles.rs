@@ -5,6 +5,7 @@ use std::path::Component;
 
 use crate::format::dtype::{Dtype, Spec};
 use crate::format::shard_index;
+use crate::gguf::tokenizer;
 use crate::tensor::index::{self, Item};
 use crate::tensor::{Tensor, content};
 
@@ -20,6 +21,32 @@ pub fn container(file: &[u8]) {
                 let _ = values.read_vec(offset, length);
             }
         }
+    }
+}
+
+/// Any tokenizer gives keys that can be read back, or an error. `input` is up to three files, with
+/// `\xff\xff` between: `tokenizer.json`, `tokenizer_config.json` and `tokenizer.model`.
+pub fn tokenizer(input: &[u8]) {
+    let mut contents = vec![Vec::new()];
+    for run in input.chunk_by(|one, next| (*one == 0xff) == (*next == 0xff)) {
+        match run {
+            [0xff, 0xff] => contents.push(Vec::new()),
+            _ => contents.last_mut().unwrap().extend(run),
+        }
+    }
+    let read = |name: &str| {
+        let names = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model"];
+        let found = names.iter().zip(&contents).find(|(own, it)| **own == name && !it.is_empty());
+        Ok(found.map(|(_, content)| content.clone()))
+    };
+    let files = tokenizer::Files { read: &read, templates: Vec::new() };
+    let Ok(keys) = tokenizer::keys(&files, &serde_json::Value::Null, 16) else { return };
+    let texts: HashMap<_, _> =
+        keys.iter().map(|(key, it)| (&**key, it.read().unwrap().0)).collect();
+    let tokens: Vec<String> = serde_json::from_str(&texts["tokenizer.ggml.tokens"]).unwrap();
+    assert_eq!(tokens.len(), 16);
+    for (_, id) in texts.iter().filter(|(key, _)| key.ends_with("_token_id")) {
+        assert!(id.parse::<u32>().unwrap() < 16);
     }
 }
 

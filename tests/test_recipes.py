@@ -23,6 +23,7 @@ from support import (
     shell,
     write,
 )
+from support.llama_cpp.models import make
 from support.models import assert_loads_as, logits, saved, tiny
 from support.ranks import TINY as TINY_LLAMA
 from support.ranks import llama, zero
@@ -226,7 +227,7 @@ STARTS = {
     "I have no room for a converted copy": to_cast(torch.float16),
     "I have a Hub model too big for my disk": on_the_hub,
 }
-GGUF = "I have a GGUF file"
+GGUF = ["I have a model to run in llama.cpp", "I have a GGUF file"]
 MIXTURE = "I have a mixture with fused experts"
 OF_RANKS = ["I have FSDP's ranks, as from verl", "I have a DeepSpeed ZeRO checkpoint"]
 
@@ -236,7 +237,7 @@ OF_RANKS = ["I have FSDP's ranks, as from verl", "I have a DeepSpeed ZeRO checkp
 def test_recipe_gives_a_model_that_loads(tmp, hub, title):
     from transformers import AutoModel, GPT2Config, GPT2Model
 
-    assert set(recipes("recipes.md")) == {*STARTS, *OF_RANKS, MIXTURE, GGUF}
+    assert set(recipes("recipes.md")) == {*STARTS, *OF_RANKS, MIXTURE, *GGUF}
     torch.manual_seed(0)
     config = GPT2Config(n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0)
     expected = STARTS[title](GPT2Model(config), tmp)
@@ -247,20 +248,13 @@ def test_recipe_gives_a_model_that_loads(tmp, hub, title):
 
 
 @pytest.mark.slow
-def test_recipe_for_gguf(tmp):
-    import gguf
-
-    kind = gguf.GGMLQuantizationType.Q8_0
-    blocks = gguf.quantize(np.arange(64, dtype=np.float32).reshape(2, 32), kind)
-    writer = gguf.GGUFWriter(tmp / "model.gguf", "gpt2")
-    writer.add_tensor("token_embd.weight", blocks, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    expected = {"token_embd.weight": torch.from_numpy(gguf.dequantize(blocks, kind)).bfloat16()}
-    found = load_file(follow(recipes("recipes.md")[GGUF], tmp))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+def test_recipes_for_gguf(tmp):
+    model = make("qwen2", tmp / "model")
+    shell(recipes("recipes.md")[GGUF[0]], cwd=tmp)
+    (tmp / "model").rename(tmp / "base")
+    out = follow(recipes("recipes.md")[GGUF[1]], tmp)
+    oracle = type(model).from_pretrained(tmp, gguf_file="model.gguf", dtype=torch.bfloat16)
+    assert_loads_as(out, oracle)
 
 
 @pytest.mark.slow

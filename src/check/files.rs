@@ -91,6 +91,10 @@ fn stale_companion(checkpoint: &Checkpoint, form: Form) -> Option<Error> {
         Form::File if companions.has_unused_setting => {
             ("one file has no config to change".to_owned(), "give a folder as the output")
         }
+        Form::Gguf if companions.has_unused_setting => (
+            "a GGUF has keys, and no config to change".to_owned(),
+            "change the config before --quantize, or change a key with --set-metadata",
+        ),
         Form::FileInPlace => (
             format!(
                 "{} would stay as it is, and no longer describe the weights",

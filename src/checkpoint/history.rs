@@ -22,6 +22,8 @@ pub(crate) struct History {
     pub unloadable: Option<Error>,
     /// Whether an edit has made it into a GGUF, or out of one. `None` if it is as it was opened.
     pub is_gguf: Option<bool>,
+    /// The tensors that it had when an edit last made it a whole model in GGUF.
+    pub whole_gguf: Option<Arc<Vec<String>>>,
     /// An importance matrix that no edit has used yet.
     pub imatrix: Option<Arc<Checkpoint>>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.

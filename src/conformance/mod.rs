@@ -19,7 +19,7 @@ use self::storages::{STORAGES, Scratch};
 use crate::checkpoint::Checkpoint;
 use crate::edit::Edit;
 use crate::error::Result;
-use crate::output::format::{self, safetensors::merged_weights, safetensors::serialize};
+use crate::output::format::{self, Format, safetensors::merged_weights, safetensors::serialize};
 use crate::storage::memory::MemoryStore;
 use crate::tensor::Tensor;
 use crate::tensor::content::Extent;
@@ -104,6 +104,20 @@ fn written_out_it_is_a_safetensors_file() {
                 let wanted: Vec<u8> = values.into_iter().flat_map(case.encode).collect();
                 assert!(theirs.tensor(name).unwrap().data() == wanted);
             }
+        }
+    });
+}
+
+#[test]
+fn written_out_as_gguf_it_opens_with_the_same_tensors() {
+    for_each_checkpoint(|checkpoint, case, _| {
+        let file = format::gguf::Gguf.file(checkpoint).unwrap();
+        let files = vec![("model.gguf".into(), file.read_vec(0, file.len()).unwrap())];
+        let written = open(&storages::in_memory(Arc::default()), files);
+        for (name, (rows, columns, values)) in expected(case) {
+            let tensor = written.tensor(name).unwrap();
+            assert_eq!(tensor.shape(), [rows as u64, columns as u64]);
+            assert!(read(tensor).unwrap().into_iter().eq(values.into_iter().flat_map(case.encode)));
         }
     });
 }

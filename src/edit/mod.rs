@@ -143,6 +143,7 @@ impl Edit {
             matches!(self, Self::Dequantize(_) | Self::Lora(_) | Self::Layers { .. });
         if let Ok(edited) = &mut edited
             && reads_config
+            && !crate::gguf::is_known(edited)
             && edited.companions.has_unused_setting
         {
             Arc::make_mut(&mut Arc::make_mut(edited).companions).has_unused_setting = false;
@@ -182,7 +183,7 @@ impl Edit {
             Self::Like(other) | Self::Take(other) => {
                 let other = other.opened_as(input(0)?)?;
                 let apply = if matches!(self, Self::Like(_)) { like::apply } else { take::apply };
-                apply(&gguf::for_operand(base, &other, findings)?, &other, findings)?
+                gguf::for_operand(base, &other, findings, apply)?
             }
             Self::Layers { list, filter } if base.is_gguf() => {
                 let keep = |base: &_, findings: &mut _| layers::apply(base, list, filter, findings);

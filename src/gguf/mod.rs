@@ -1,5 +1,6 @@
 //! A model as llama.cpp has it: its names, layouts, keys and tokenizer, and its quantized types.
 
+mod agreement;
 mod architectures;
 pub(crate) mod backward;
 mod description;
@@ -13,6 +14,7 @@ mod mxfp4;
 mod settings;
 pub(crate) mod tokenizer;
 
+pub(crate) use self::agreement::{check_same_heads, lost_tensors, other_settings, other_tokens};
 pub(crate) use self::architectures::{config_of, describe, is_known};
 pub(crate) use self::description::{Description, EMBEDDING, Keys};
 pub(crate) use self::encoded::encoded;

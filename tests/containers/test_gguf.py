@@ -6,17 +6,16 @@ import shutil
 import struct
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from support import DISTIL, metadata_of, real_model, run, write
 from support.containers import assert_same, info, loaded, refusal
 from support.gguf_files import save_gguf
 from support.llama_cpp import ggml, needs_llama, program
-
-import gguf
-from gguf import GGMLQuantizationType as Type
 
 # gguf-py has the wrong size for Q8_1, and lacks Q2_0.
 SIZES = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}

@@ -1,15 +1,19 @@
-"""Writes the fuzzer's first inputs: a folder of small checkpoints for each kind of container."""
+"""Writes the fuzzer's first inputs: small checkpoints of each container, and tokenizers."""
 
 import argparse
+import io
+import json
 import sys
 from pathlib import Path
 
 import gguf
 import numpy as np
+import sentencepiece
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 corpus = Path(sys.argv[1])
-for kind in ["pickle", "gguf", "zip"]:
+for kind in ["pickle", "gguf", "zip", "tokenizer"]:
     (corpus / kind).mkdir(parents=True, exist_ok=True)
 
 base = torch.arange(6.0).reshape(2, 3)
@@ -40,3 +44,21 @@ writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 writer.close()
+
+added = {"9": {"content": "<|x|>", "special": True}}
+settings = {"bos_token": "<s>", "chat_template": "{{ a }}", "added_tokens_decoder": added}
+pieces = io.BytesIO()
+sentencepiece.SentencePieceTrainer.train(
+    sentence_iterator=iter(["ab ab"]), model_writer=pieces, model_type="bpe", vocab_size=8,
+    normalization_rule_name="identity", minloglevel=2,
+)  # fmt: skip
+seeds = [[b"", json.dumps(settings).encode(), pieces.getvalue()]]
+for splitter in [pre_tokenizers.ByteLevel(False), pre_tokenizers.Metaspace(split=False)]:
+    vocabulary = {"<s>": 0, "a": 1, "b": 2, "ab": 3}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b")], byte_fallback=True))
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokenizer.add_special_tokens(["</s>"])
+    seeds.append([tokenizer.to_str().encode(), json.dumps(settings).encode()])
+for number, files in enumerate(seeds):
+    (corpus / f"tokenizer/seed-{number}").write_bytes(b"\xff\xff".join(files))

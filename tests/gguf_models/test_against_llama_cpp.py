@@ -3,6 +3,7 @@
 import functools
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -22,8 +23,6 @@ from support.llama_cpp.models import (
 )
 from support.models import change_config
 
-import gguf
-
 pytestmark = [needs_llama, pytest.mark.slow]
 
 TYPES = """F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_0 Q4_K_M Q4_K_S Q4_0 IQ4_XS IQ4_NL Q3_K_L Q3_K_M
@@ -39,7 +38,7 @@ NOT_READ = (
 )
 #: What the converter sometimes leaves to llama.cpp's defaults.
 ADDED = "key_length value_length freq_base add_bos_token add_eos_token add_space_prefix"
-ADDED += " unknown_token_id"
+ADDED += " unknown_token_id eot_token_id"
 
 
 def assert_equal_files(ours, theirs):

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -9,11 +10,9 @@ from peft import LoraConfig, get_peft_model
 from support import run
 from support.gguf_files import save_gguf
 from support.llama_cpp import needs_llama
-from support.llama_cpp.models import assert_runs_as, differing, keys, made, make, tensors
+from support.llama_cpp.models import LLAMA3, assert_runs_as, differing, keys, made, make, tensors
 from support.lora import train
 from support.models import refused
-
-import gguf
 
 
 def of_unknown_architecture(path):
@@ -103,3 +102,45 @@ def test_the_way_back_from_blocks_and_what_they_cost(tmp):
     (query,) = [it for it in report["retyped"] if it["name"] == "blk.0.attn_q.weight"]
     before, after = (it.model.layers[0].self_attn.q_proj.weight for it in (model, oracle))
     assert query["relative_l2"] == pytest.approx(((after - before).norm() / before.norm()).item())
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, "rope.freq_base"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}, "factor"),
+        ({"rope_parameters": LLAMA3 | {"rope_theta": 1e4}}, "other factors"),
+        ({"num_attention_heads": 8, "num_key_value_heads": 4}, "head_count"),
+        ({}, "<new>"),
+    ],
+)
+def test_the_way_back_needs_the_same_model(tmp, settings, words):
+    make("llama", tmp / "base")
+    make("llama", tmp / "tuned", **settings)
+    if not settings:
+        (tmp / "tuned/added_tokens.json").write_text('{"<new>": 500}')
+    assert words in refused(made(tmp / "tuned"), "--like", tmp / "base")
+
+
+def test_edits_that_would_be_lost_or_leave_another_model(tmp):
+    make("llama", tmp / "model")
+    for source, first in [(made(tmp / "model"), []), (tmp / "model", ["--quantize", "q8_0"])]:
+        for glob in ["output.weight", "blk.1.*", "*.bias"]:
+            assert "would lack" in refused(source, *first, "--drop", glob, out="x.gguf")
+        said = refused(source, *first, "--set-config", "rms_norm_eps=0.1", out="x.gguf")
+        assert "--set-metadata" in said
+    longer = made(tmp / "model", "q8_0", "--set-config", "max_position_embeddings=999")
+    assert keys(longer)["llama.context_length"][1] == 999
+    fewer = ["--drop", "blk.1.*", "--set-metadata", "llama.block_count=1"]
+    assert tensors(made(longer, None, *fewer, name="1.gguf")) == tensors(
+        made(longer, None, "--layers", "0", name="2.gguf")
+    )
+
+
+def test_an_adapter_replaces_all_templates(tmp):
+    base = make("qwen3", tmp / "model")
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp / "adapter")
+    (tmp / "adapter/chat_template.jinja").write_text("new")
+    old = made(tmp / "model", None, "--set-metadata=tokenizer.chat_template.x=old", name="a.gguf")
+    found = keys(made(old, None, "--lora", tmp / "adapter"))
+    assert [it for key, (_, it) in found.items() if "template" in key] == ["new"]

@@ -2,7 +2,8 @@
 
 import json
 import mmap
-import shutil
+import re
+import subprocess
 
 import pytest
 import safetfs
@@ -11,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import EXAMPLE, ROOT, bytes_read, run, status
+from support import EXAMPLE, bytes_read, run, status
 from support.gguf_files import save_gguf
-from support.llama_cpp import needs_llama, vocabularies
+from support.llama_cpp import needs_llama, program, tokens, vocabularies
 from support.llama_cpp.models import assert_runs_as, keys, made, make
 from support.lora import train
 from support.models import change_config, config_of, refused
@@ -81,9 +82,24 @@ def test_ranks(tmp):
     assert_runs_as(made(tmp / "ranks", None, "--like", tmp / "model"), oracle)
 
 
-def test_a_quantized_source_has_to_be_dequantized(tmp):
-    source = shutil.copytree(ROOT / "tests/fixtures/mlx/mixtral", tmp / "mlx")
-    assert "--dequantize bf16" in refusal(source)
+@needs_llama
+@pytest.mark.slow
+def test_a_quantized_source(tmp):
+    import mlx.core as mx
+
+    oracle = make("llama3", tmp / "model", torch.float32)
+    weights = mx.load(str(tmp / "model/model.safetensors"))
+    for name in [name for name, weight in weights.items() if weight.ndim == 2]:
+        parts = mx.quantize(weights[name], group_size=64, bits=4)
+        module = name.removesuffix("weight")
+        weights |= zip([name, f"{module}scales", f"{module}biases"], parts, strict=True)
+        values = mx.dequantize(*parts, group_size=64, bits=4)
+        oracle.get_parameter(name).data = torch.tensor(values.tolist())
+    mx.eval(weights)
+    mx.save_safetensors(str(tmp / "model/model.safetensors"), weights, {"format": "mlx"})
+    change_config(tmp / "model", quantization={"group_size": 64, "bits": 4})
+    assert "--dequantize bf16" in refusal(tmp / "model")
+    assert_runs_as(made(tmp / "model", None, "--dequantize", "f32"), oracle)
 
 
 def test_unknown_architectures_and_tokenizers(model):
@@ -125,6 +141,10 @@ def test_an_imatrix_of_another_model(tmp, model, layers, columns):
     ("name", "edit", "words"),
     [
         ("gemma3", ["--layers", "0,5,1,2"], "full attention"),
+        ("gemma3", ["--layers", "0-3"], "layers without"),
+        ("qwen3_5", ["--layers", "3"], "layers without"),
+        ("qwen2", ["--set-config", "rope_parameters.truncate=false"], "truncate"),
+        ("gemma2", ["--set-config", "attn_logit_softcapping=null"], "always applies"),
         ("gemma2", ["--set-config", "query_pre_attn_scalar=144"], "query_pre_attn_scalar"),
         ("llama", ["--set-config", 'hidden_act="gelu"'], "hidden_act"),
         ("qwen3_moe", ["--set-config", "norm_topk_prob=false"], "norm_topk_prob"),
@@ -160,3 +180,38 @@ def test_chat_templates_as_people_save_them(model):
     assert found["tokenizer.chat_template"] == expected["default"].removeprefix("\ufeff")
     assert found["tokenizer.chat_template.tool_use"] == expected["tool_use"]
     assert found["tokenizer.chat_templates"] == ["tool_use"]
+
+
+@needs_llama
+def test_every_stop_token_reaches_llama_cpp(model):
+    change_config(model, name="generation_config.json", eos_token_id=[0, 300, 301])
+    command = [program("llama-tokenize"), "-m", made(model), "-p", "a"]
+    said = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
+    assert re.findall(r"EOG token += (\d+)", said) == ["0", "300", "301"]
+    change_config(model, name="generation_config.json", eos_token_id=[300, 301, 302])
+    assert "only two" in refusal(model)
+
+
+@needs_llama
+def test_tokenizer_files_that_disagree_are_read_as_in_transformers(model):
+    (model / "special_tokens_map.json").write_text('{"eos_token": "<|start|>"}')
+    change_config(model, name="tokenizer_config.json", add_bos_token=True)
+    added = config_of(model, "tokenizer.json")["added_tokens"]
+    added.append(added[0] | {"id": 500, "content": "a▁b", "special": False})
+    change_config(model, name="tokenizer.json", post_processor=None, added_tokens=added)
+    oracle, file = transformers.AutoTokenizer.from_pretrained(model), made(model)
+    assert keys(file)["tokenizer.ggml.eos_token_id"][1] == oracle.eos_token_id == 1
+    assert tokens(file, "x a▁b a b") == oracle("x a▁b a b").input_ids
+
+
+@needs_llama
+def test_rope_settings_in_two_places(model):
+    change_config(model, original_max_position_embeddings=16)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    assert_runs_as(made(model, "f32"), oracle)
+    assert "both" in refusal(change_config(model, rope_scaling={"type": "linear", "factor": 2.0}))
+
+
+def test_heads_that_llama_cpp_cannot_size(tmp):
+    make("qwen2", tmp / "model", head_dim=32)
+    assert "head_dim" in refusal(tmp / "model")

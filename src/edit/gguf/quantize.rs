@@ -88,7 +88,10 @@ pub(crate) fn ready_to_write(
     base: &Arc<Checkpoint>,
     findings: &mut Findings,
 ) -> Result<Arc<Checkpoint>> {
-    let gguf = translate(base, findings)?;
+    let mut gguf = translate(base, findings)?;
+    if let Some(lost) = gguf::lost_tensors(&gguf) {
+        Arc::make_mut(&mut gguf).history.unloadable.get_or_insert(lost);
+    }
     let was_f32 = |name| {
         gguf.opened()
             .tensors

@@ -2,24 +2,26 @@
 
 use std::sync::Arc;
 
+use super::keys;
 use crate::checkpoint::Checkpoint;
 use crate::edit::builder::Builder;
 use crate::edit::findings::Findings;
 use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
 use crate::gguf::backward::{self, Restored};
-use crate::gguf::{self, EMBEDDING};
+use crate::gguf::{self, EMBEDDING, tokenizer};
 use crate::model::Model;
 
-/// `base` under the names of `operand`, if only `base` is a GGUF. Otherwise it stays as it is.
+/// Makes `edit` to `base` under the names of `operand`, if only `base` is a GGUF, and else as it is.
 pub(in crate::edit) fn for_operand(
     base: &Arc<Checkpoint>,
     operand: &OpenOperand<'_>,
     findings: &mut Findings,
+    edit: fn(&Arc<Checkpoint>, &OpenOperand<'_>, &mut Findings) -> Result<Arc<Checkpoint>>,
 ) -> Result<Arc<Checkpoint>> {
     let has_gguf_names = |it: &Checkpoint| it.tensors.contains_key(EMBEDDING);
     if !base.is_gguf() || !has_gguf_names(base) || has_gguf_names(operand.checkpoint) {
-        return Ok(base.clone());
+        return edit(base, operand, findings);
     }
     let blocks = base.block_tensors();
     if !blocks.is_empty() {
@@ -31,6 +33,7 @@ pub(in crate::edit) fn for_operand(
     let description = gguf::describe(config, base)
         .map_err(|it| it.during(format!("cannot pair with {}", operand.name)))?;
     let restored = backward::tensors(base, &description)?;
+    gguf::check_same_heads(base, &description)?;
     // Those that are left over are reported as such, but for the ones that come from the config.
     let is_used = |name: &str| {
         name.starts_with("rope_") || restored.iter().any(|it| it.inputs.iter().any(|it| it == name))
@@ -42,7 +45,39 @@ pub(in crate::edit) fn for_operand(
         tensor: tensor.clone(),
     });
     let others: Vec<_> = others.collect();
-    Ok(plain(base, restored.iter().chain(&others), findings).into())
+    let plain = plain(base, restored.iter().chain(&others), findings).into();
+    let mut edited = edit(&plain, operand, findings)?;
+    let mut differences = gguf::other_settings(base, &description)?;
+    differences.extend(compare_tokenizers(base, operand, config, findings));
+    if !differences.is_empty() {
+        let message = format!("{} is another model: {}", operand.name, differences.join("; "));
+        let cure = "give one that has the GGUF's config and tokenizer";
+        Arc::make_mut(&mut edited).history.unloadable =
+            Some(Error::invalid(message).with_hint(cure));
+    }
+    Ok(edited)
+}
+
+/// Says how the vocabularies differ, and warns of the settings that publishers often correct.
+fn compare_tokenizers(
+    gguf: &Checkpoint,
+    operand: &OpenOperand<'_>,
+    config: &serde_json::Value,
+    findings: &mut Findings,
+) -> Option<String> {
+    let rows = *gguf.tensors[EMBEDDING].shape().first()?;
+    let theirs =
+        keys::from_files(operand.checkpoint, |it| tokenizer::keys(it, config, rows)).ok()?;
+    for key in [tokenizer::TEMPLATE, "tokenizer.ggml.eos_token_id"] {
+        let text = theirs.get(key).and_then(|it| Some(it.read().ok()?.0));
+        if gguf.metadata.as_ref()?.get(key).is_some_and(|own| Some(own) != text.as_deref()) {
+            let name = &operand.name;
+            findings
+                .warnings
+                .push(format!("the GGUF has its own {key}, and the result has that of {name}"));
+        }
+    }
+    gguf::other_tokens(gguf, &theirs)
 }
 
 /// `base` with only these tensors, and without GGUF's keys.

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::format::tokenizer_files::VOCABULARY;
 use crate::gguf::backward::{self, Restored};
+use crate::gguf::tokenizer::TEMPLATE;
 use crate::gguf::{self, Description, EMBEDDING, Keys, forward, tokenizer};
 use crate::model::Model;
 use crate::tensor::{Tensor, content};
@@ -63,6 +64,8 @@ pub(in crate::edit) fn through_transformers(
     gguf.companions = base.companions.clone();
     gguf.origin.value_types = base.origin.value_types.clone();
     gguf.history.is_gguf = base.history.is_gguf;
+    gguf.history.whole_gguf = Some(Arc::new(gguf.names().map(str::to_owned).collect()));
+    gguf.history.unloadable = gguf.history.unloadable.or(gguf::lost_tensors(base));
     gguf.history.unloadable = gguf.history.unloadable.or(new.difference());
     let of_tokenizer = tokenizer_keys(&model, base, &gguf)?;
     update_keys(&mut gguf, &old, new, of_tokenizer)?;
@@ -103,13 +106,15 @@ fn update_keys(
     mut changed: Keys,
 ) -> Result<()> {
     let has_tokens = changed.contains_key("tokenizer.ggml.tokens");
+    let has_templates = changed.keys().any(|key| key.starts_with(TEMPLATE));
     let layers = |it: &Description| {
         it.keys.iter().find(|(key, _)| key.ends_with(".block_count")).map(|it| it.1.clone())
     };
     let has_other_layers = layers(old) != layers(&new);
     let is_stale = |key: &str| {
         (old.keys.contains_key(key) && !new.keys.contains_key(key))
-            || (has_tokens && ["tokenizer.ggml.merges", "tokenizer.ggml.scores"].contains(&key))
+            || (has_tokens && key.starts_with("tokenizer.ggml."))
+            || (has_templates && key.starts_with(TEMPLATE))
             // It has a flag for each layer, and says no more than the interval does.
             || (has_other_layers && key.ends_with(".recurrent_layers"))
     };

@@ -35,6 +35,8 @@ pub(crate) fn translate(
     let of_tokenizer = keys::from_files(base, |files| tokenizer::keys(files, &part.config, rows))?;
     gguf.history.unloadable = gguf.history.unloadable.or(description.difference());
     gguf.history.is_gguf = Some(true);
+    gguf.history.whole_gguf = Some(Arc::new(gguf.names().map(str::to_owned).collect()));
+    Arc::make_mut(&mut gguf.companions).has_unused_setting = false;
     (gguf.metadata, gguf.origin.value_types) = Default::default();
     let mut all = description.keys;
     all.extend(of_tokenizer);

@@ -58,6 +58,11 @@ pub(super) fn require_silu(model: &mut Description) {
     model.require("hidden_act", &[json!("silu"), json!("swish")]);
 }
 
+/// For an architecture in which llama.cpp takes the heads to share out the width.
+pub(super) fn require_usual_heads(model: &mut Description, sizes: Sizes) {
+    model.require("head_dim", &[json!(sizes.width / sizes.heads)]);
+}
+
 /// Warns if the model has a window, for an architecture in which llama.cpp has none.
 pub(super) fn warn_of_window(model: &mut Description, sizes: Sizes) {
     if let Some(window) =
@@ -179,6 +184,14 @@ pub(super) fn is_full(layer: u64, period: u64) -> bool {
 /// How often a layer has full attention, which llama.cpp can only give to every nth. `usual` holds
 /// if the config lists no `layer_types`.
 pub(super) fn period(model: &mut Description, layers: u64, usual: u64) -> u64 {
+    let period = listed_period(model, layers, usual);
+    if period > layers || (period == 1 && model.family.name != "gemma3") {
+        model.differences.push("it needs layers with full attention and layers without".into());
+    }
+    period
+}
+
+fn listed_period(model: &mut Description, layers: u64, usual: u64) -> u64 {
     let Some(kinds) = model.settings.get("layer_types").as_array() else { return usual };
     let fits = |period: u64| {
         kinds.len() as u64 == layers

@@ -55,14 +55,13 @@ fn describe(model: &mut Description) -> Result<()> {
         model.require("attn_logit_softcapping", &[]);
     } else {
         model.head = Head::Never;
-        model
-            .set("attn_logit_softcapping", model.settings.number("attn_logit_softcapping")? as f32);
     }
-    if !is_third || model.settings.get("final_logit_softcapping").is_number() {
-        model.set(
-            "final_logit_softcapping",
-            model.settings.number("final_logit_softcapping")? as f32,
-        );
+    for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
+        if !model.settings.get(key).is_null() {
+            model.set(key, model.settings.number(key)? as f32);
+        } else if !is_third {
+            model.differences.push(format!("it always applies {key}, which this model lacks"));
+        }
     }
     let feed_forward = FeedForward::dense(model, false)?;
     for number in 0..layers {

@@ -26,6 +26,7 @@ fn defaults(_: &str) -> Json {
 fn describe(model: &mut Description) -> Result<()> {
     let sizes @ Sizes { width, heads, kv_heads, head, .. } = decoder::start(model)?;
     decoder::require_silu(model);
+    decoder::require_usual_heads(model, sizes);
     decoder::warn_of_window(model, sizes);
     model.set_size("attention.sliding_window", model.settings.size_or("sliding_window", 0)?)?;
     let rope = Rope::of(model)?;
@@ -39,6 +40,9 @@ fn describe(model: &mut Description) -> Result<()> {
             "rope.scaling.attn_factor",
             rope.get("attention_factor").as_f64().unwrap_or(usual) as f32,
         );
+        model.warnings.extend((sizes.context > original).then(|| {
+            format!("with a context above {original}, llama.cpp stretches the positions of short texts too")
+        }));
         model.tables.push(("rope_factors_long.weight", rope.factors("long_factor", sizes)?));
         model.tables.push(("rope_factors_short.weight", rope.factors("short_factor", sizes)?));
     } else {

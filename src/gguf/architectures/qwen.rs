@@ -34,17 +34,22 @@ fn describe(model: &mut Description) -> Result<()> {
     decoder::require_silu(model);
     Rope::of(model)?.scale(model, sizes)?;
     let kinds = model.settings.get("layer_types").as_array();
-    if kinds.is_none_or(|kinds| kinds.iter().any(|kind| kind == SLIDING)) {
+    let is_mixture = model.family.name.ends_with("moe");
+    let first_with_window = model.settings.get("max_window_layers").as_u64().unwrap_or(28);
+    let may_slide = is_mixture || first_with_window < sizes.layers;
+    if kinds.map_or(may_slide, |kinds| kinds.iter().any(|kind| kind == SLIDING)) {
         model.require("use_sliding_window", &[json!(false)]);
     }
     let is_third = model.family.name.starts_with("qwen3");
     if is_third {
         model.require("attention_bias", &[json!(false)]);
+    } else {
+        decoder::require_usual_heads(model, sizes);
     }
     let has_biases = !is_third && model.settings.is_on("qkv_bias");
     let attention = Attention { has_biases, has_norms: is_third, ..Attention::default() };
     let mut feed_forward = FeedForward::dense(model, false)?;
-    if model.family.name.ends_with("moe") {
+    if is_mixture {
         model.require("norm_topk_prob", &[json!(is_third)]);
         model.head = if is_third { Head::Optional } else { Head::Required };
         feed_forward = FeedForward::mixture(model, "moe_intermediate_size", !is_third)?;

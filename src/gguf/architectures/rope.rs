@@ -5,9 +5,9 @@ use std::f32::consts::TAU;
 use serde_json::{Map, Value as Json};
 
 use super::decoder::{SLIDING, Sizes};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gguf::description::Description;
-use crate::gguf::settings::{lacking, number_in, size_in};
+use crate::gguf::settings::{Settings, lacking, number_in, size_in};
 
 /// The settings that older configs have beside the others.
 const BESIDE: [&str; 3] =
@@ -20,6 +20,7 @@ pub(super) struct Rope(Json);
 impl Rope {
     /// Also sets the base of the frequencies.
     pub fn of(model: &mut Description) -> Result<Self> {
+        check_one_meaning(&model.settings)?;
         let mut all = Map::new();
         all.extend(BESIDE.map(|key| (key.to_owned(), model.settings.get(key).clone())));
         for given in ["rope_parameters", "rope_scaling"].map(|key| model.settings.get(key)) {
@@ -30,6 +31,9 @@ impl Rope {
             given.sort_by_key(|(key, _)| *key == "rope_type");
             all.extend(given.into_iter().map(|(key, value)| (kind_last(key), value.clone())));
         }
+        // Of this one, transformers prefers the outer value.
+        let outer = Some(model.settings.get(BESIDE[2])).filter(|it| !it.is_null());
+        all.extend(outer.map(|value| (BESIDE[2].to_owned(), value.clone())));
         let rope = Self(all.into());
         model.set("rope.freq_base", rope.number("rope_theta")? as f32);
         Ok(rope)
@@ -80,6 +84,10 @@ impl Rope {
         model.set_size(ORIGINAL_CONTEXT, self.original_context(sizes)?)?;
         if let Some(truncates) = self.0["truncate"].as_bool() {
             model.set("rope.scaling.yarn_truncate", truncates);
+            // llama.cpp runs gpt-oss itself that way.
+            if !truncates && model.family.name != "gpt-oss" {
+                model.differences.push("it takes YaRN's truncate to be true".into());
+            }
         }
         let usual = [
             ("beta_fast", 32.0),
@@ -131,6 +139,20 @@ impl Rope {
         list.filter(|it| it.len() as u64 == count)
             .ok_or_else(|| lacking(key, &format!("{count} numbers")))
     }
+}
+
+/// Fails if `rope_scaling` hides a base that only `rope_parameters` has, as it does in transformers.
+fn check_one_meaning(settings: &Settings) -> Result<()> {
+    let (scaling, base) = (settings.get("rope_scaling"), BESIDE[0]);
+    let hidden = settings.get("rope_parameters")[base].as_f64();
+    let taken = scaling[base].as_f64().or(settings.get(base).as_f64());
+    if scaling.is_object() && hidden.is_some() && hidden != taken {
+        return Err(Error::invalid(
+            "the config has both rope_scaling and rope_parameters, which give different bases",
+        )
+        .with_hint("move its settings into rope_parameters, and --unset-config rope_scaling"));
+    }
+    Ok(())
 }
 
 /// Sets the base of the frequencies in the layers that have a window, where llama.cpp never scales.

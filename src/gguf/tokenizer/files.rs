@@ -12,7 +12,7 @@ use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
 use crate::format::gguf_values::Texts;
 use crate::format::json;
-use crate::format::tokenizer_files::{SETTINGS, VOCABULARY};
+use crate::format::tokenizer_files::{GENERATION, SETTINGS, VOCABULARY};
 
 /// The model's folder.
 pub(crate) struct Files<'a> {
@@ -73,8 +73,9 @@ pub(super) struct Saved<'a> {
     pub settings: Json,
     pub added: BTreeMap<u64, AddedToken>,
     pub merging: Option<Merging>,
-    /// Null if there is no `tokenizer.json`, or that has none.
-    pub post_processor: Json,
+    /// `None` if there is no `tokenizer.json`.
+    pub post_processor: Option<Json>,
+    pub generation: Json,
 }
 
 #[derive(Deserialize)]
@@ -134,17 +135,22 @@ impl Whole<'_> {
 
 impl<'a> Saved<'a> {
     pub fn read(files: &Files<'_>, config: &'a Json) -> Result<Self> {
-        let mut settings =
-            files.settings("special_tokens_map.json")?.as_object().cloned().unwrap_or_default();
-        settings.extend(files.settings(SETTINGS)?.as_object().cloned().into_iter().flatten());
-        let settings = Json::from(settings);
+        let mut both = [files.settings("special_tokens_map.json")?, files.settings(SETTINGS)?];
+        // Beside settings of the older kind, transformers goes by the map.
+        if both[1]["added_tokens_decoder"].is_null() {
+            both.reverse();
+        }
+        let settings =
+            Json::Object(both.iter().filter_map(Json::as_object).flat_map(Clone::clone).collect());
         let whole = files.text(VOCABULARY, |text| {
             let whole: Whole<'_> = json::parse(text)?;
             Ok((whole.merging()?, whole.added_tokens, whole.post_processor))
         })?;
         let (merging, listed, post_processor) = match whole {
-            Some((merging, listed, post_processor)) => (Some(merging), listed, post_processor),
-            None => (from_older_files(files, &settings, config)?, Vec::new(), Json::Null),
+            Some((merging, listed, post_processor)) => {
+                (Some(merging), listed, Some(post_processor))
+            }
+            None => (from_older_files(files, &settings, config)?, Vec::new(), None),
         };
         let mut added = BTreeMap::new();
         added.extend(
@@ -171,7 +177,8 @@ impl<'a> Saved<'a> {
                 })?
                 .unwrap_or_default(),
         );
-        Ok(Self { config, settings, added, merging, post_processor })
+        let generation = files.settings(GENERATION)?;
+        Ok(Self { config, settings, added, merging, post_processor, generation })
     }
 
     pub fn is_byte_level(&self) -> bool {

@@ -59,7 +59,7 @@ pub(super) fn read(
             let is_gemma =
                 saved.config["model_type"].as_str().is_some_and(|it| it.starts_with("gemma"));
             let own = file.normalizer.as_ref().and_then(|it| it.has_space_prefix).unwrap_or(true);
-            add_pieces(file, &mut vocabulary)?;
+            add_pieces(file, merging.is_none(), &mut vocabulary)?;
             own && !is_gemma
         }
         (_, Some(merging)) => add_merged(merging, &mut vocabulary).map(|()| true)?,
@@ -83,6 +83,10 @@ pub(super) fn read(
             vocabulary.set(id, Token::added(token))?;
         }
     }
+    // llama.cpp looks for these in the text before it marks any space.
+    for token in vocabulary.0.iter_mut().flatten().filter(|it| it.kind == Kind::UserDefined) {
+        token.text = token.text.replace('▁', " ");
+    }
     let has_space_prefix = saved.settings["add_prefix_space"].as_bool().unwrap_or(has_space_prefix);
     keys.insert("tokenizer.ggml.model".into(), "llama".into());
     keys.insert("tokenizer.ggml.pre".into(), "default".into());
@@ -97,6 +101,9 @@ fn parse(bytes: &[u8]) -> Result<ModelFile, Defect> {
     if file.trainer.as_ref().is_none_or(|it| it.algorithm != BPE) {
         return Err(structure::unknown("model", &"Unigram".into()));
     }
+    if !file.pieces.iter().any(|it| it.kind == Kind::Byte as i32) {
+        return Err(structure::unknown("setting", &serde_json::json!({"byte_fallback": false})));
+    }
     Ok(file)
 }
 
@@ -105,10 +112,12 @@ fn agree(file: &ModelFile, merging: &Merging) -> bool {
     file.pieces.len() == merging.ids.len() && file.pieces.iter().zip(0..).all(is_same)
 }
 
-fn add_pieces(file: ModelFile, vocabulary: &mut Vocabulary) -> Result<()> {
+/// Unless the file `is_alone`, `tokenizer.json` says which pieces are matched whole.
+fn add_pieces(file: ModelFile, is_alone: bool, vocabulary: &mut Vocabulary) -> Result<()> {
     for (Piece { text, score, kind }, id) in file.pieces.into_iter().zip(0..) {
         let special = [Kind::Unknown, Kind::Control, Kind::Unused, Kind::Byte];
-        let kind = special.into_iter().find(|it| *it as i32 == kind).unwrap_or(Kind::Normal);
+        let mut special = special.into_iter().chain(is_alone.then_some(Kind::UserDefined));
+        let kind = special.find(|it| *it as i32 == kind).unwrap_or(Kind::Normal);
         vocabulary.set(id, Token { text, score, kind })?;
     }
     Ok(())

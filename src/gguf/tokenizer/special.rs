@@ -1,13 +1,17 @@
 //! The special tokens, and whether text gets one at its start or its end.
 
+use std::slice::from_ref;
+
+use indexmap::IndexMap;
 use serde_json::Value as Json;
 
 use super::files::Saved;
 use super::structure::{steps, unknown};
 use super::vocabulary::Vocabulary;
-use crate::error::Result;
-use crate::format::tokenizer_files::VOCABULARY;
+use crate::error::{Error, Result};
+use crate::format::tokenizer_files::{GENERATION, VOCABULARY};
 use crate::gguf::description::Keys;
+use crate::text::NameList;
 
 /// Each kind of token as transformers and as GGUF call it.
 const KINDS: [(&str, &str); 6] = [
@@ -19,11 +23,19 @@ const KINDS: [(&str, &str); 6] = [
     ("mask", "mask"),
 ];
 
+/// The tokens at which llama.cpp stops whatever the keys say.
+const KNOWN_STOPS: &str = "<|eot_id|> <|im_end|> <|end|> <|return|> <|call|> <end_of_turn> \
+    <|endoftext|> </s> <|eom_id|> <|end_of_text|> <eos>";
+
 pub(super) fn add_keys(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Keys) -> Result<()> {
-    let around = tokens_around(&saved.post_processor)?;
+    let around = saved.post_processor.as_ref().map(tokens_around).transpose()?;
     for (number, (kind, gguf)) in KINDS.into_iter().enumerate() {
         let added = around.and_then(|both| *both.get(number)?);
         let named = added.or_else(|| saved.special(&format!("{kind}_token")));
+        let mut rowless = saved.added.range(vocabulary.0.len() as u64..);
+        if let Some((&id, token)) = rowless.find(|it| number < 2 && named == Some(&it.1.content)) {
+            return Err(vocabulary.lacks_row(id, &token.content));
+        }
         let key = format!("{kind}_token_id");
         let stated = [saved.config, &saved.config["text_config"]]
             .into_iter()
@@ -42,6 +54,7 @@ pub(super) fn add_keys(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Ke
             keys.insert(format!("tokenizer.ggml.add_{kind}_token"), is_added.into());
         }
     }
+    add_stops(saved, vocabulary, keys)?;
     if let Some(cleans) = saved.settings["clean_up_tokenization_spaces"].as_bool() {
         keys.insert("tokenizer.ggml.clean_spaces".into(), cleans.into());
     }
@@ -54,8 +67,32 @@ pub(super) fn add_keys(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Ke
     Ok(())
 }
 
-/// The tokens that a post-processor puts before and after a text. `None` if there is no such processor.
-fn tokens_around(processor: &Json) -> Result<Option<[Option<&str>; 2]>> {
+/// Sets the two keys that llama.cpp has for further tokens that end generation.
+fn add_stops(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Keys) -> Result<()> {
+    let configs = [&saved.generation, saved.config, &saved.config["text_config"]];
+    let stated = configs.map(|it| &it["eos_token_id"]).into_iter().find(|it| !it.is_null());
+    let stated = stated.into_iter().flat_map(|it| it.as_array().map_or(from_ref(it), |it| it));
+    let mut further = IndexMap::new();
+    for id in stated.filter_map(|it| u32::try_from(it.as_u64()?).ok()) {
+        if let Some(Some(token)) = vocabulary.0.get(id as usize)
+            && keys.get("tokenizer.ggml.eos_token_id") != Some(&id.into())
+            && !KNOWN_STOPS.split(' ').any(|it| it == token.text)
+        {
+            further.insert(id, &token.text);
+        }
+    }
+    if further.len() > 2 {
+        let texts: NameList = further.values().collect();
+        return Err(Error::invalid(format!("llama.cpp can stop at only two of {texts}"))
+            .with_hint(format!("shorten eos_token_id in {GENERATION}, or in the config")));
+    }
+    let pairs = ["eot", "eom"].into_iter().zip(further.into_keys());
+    keys.extend(pairs.map(|(kind, id)| (format!("tokenizer.ggml.{kind}_token_id"), id.into())));
+    Ok(())
+}
+
+/// The tokens that a post-processor puts before and after a text.
+fn tokens_around(processor: &Json) -> Result<[Option<&str>; 2]> {
     let mut around = [None; 2];
     for step in steps(processor, "processors").into_iter().filter(|it| it["type"] != "ByteLevel") {
         let items = step["single"].as_array().map_or(&[][..], |it| it);
@@ -68,5 +105,5 @@ fn tokens_around(processor: &Json) -> Result<Option<[Option<&str>; 2]>> {
             _ => return Err(unknown("post_processor", step).about(VOCABULARY)),
         };
     }
-    Ok((!processor.is_null()).then_some(around))
+    Ok(around)
 }

@@ -9,20 +9,20 @@ use crate::format::gguf_values::Texts;
 use crate::format::tokenizer_files::{SETTINGS, TEMPLATES};
 use crate::gguf::description::Keys;
 
-const KEY: &str = "tokenizer.chat_template";
+pub(crate) const TEMPLATE: &str = "tokenizer.chat_template";
 const DEFAULT: &str = "default";
 
 pub(crate) fn keys(files: &Files<'_>) -> Result<Keys> {
     let mut all = by_name(files)?;
     let mut keys =
-        Keys::from_iter(all.remove(DEFAULT).map(|text| (KEY.into(), text.as_str().into())));
+        Keys::from_iter(all.remove(DEFAULT).map(|text| (TEMPLATE.into(), text.as_str().into())));
     let mut names = Texts::default();
     for (name, text) in &all {
         let name = name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
-        keys.insert(format!("{KEY}.{name}"), text.as_str().into());
+        keys.insert(format!("{TEMPLATE}.{name}"), text.as_str().into());
         names.push(&name);
     }
-    keys.extend((!all.is_empty()).then(|| (format!("{KEY}s"), names.into())));
+    keys.extend((!all.is_empty()).then(|| (format!("{TEMPLATE}s"), names.into())));
     Ok(keys)
 }
 

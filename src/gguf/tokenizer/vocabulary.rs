@@ -35,13 +35,8 @@ impl Token {
             || is_between("<|", "|>")
             || is_between("<｜", "｜>")
             || is_between("<unused", ">");
-        // llama.cpp looks for the others in the text before it marks any space.
-        let (text, kind) = if is_control {
-            (text.clone(), Kind::Control)
-        } else {
-            (text.replace('▁', " "), Kind::UserDefined)
-        };
-        Self { text, score: -1000.0, kind }
+        let kind = if is_control { Kind::Control } else { Kind::UserDefined };
+        Self { text: text.clone(), score: -1000.0, kind }
     }
 }
 
@@ -58,16 +53,19 @@ impl Vocabulary {
     }
 
     pub fn set(&mut self, id: u64, token: Token) -> Result<()> {
-        let rows = self.0.len();
-        let slot = self.0.get_mut(id as usize).ok_or_else(|| {
-            let text = quoted(&token.text);
-            Error::invalid(format!(
-                "the tokenizer has {text} as token {id}, and the embedding has {rows} rows"
-            ))
-            .with_hint("give the model its own tokenizer, or make its embedding larger")
-        })?;
-        *slot = Some(token);
+        if id >= self.0.len() as u64 {
+            return Err(self.lacks_row(id, &token.text));
+        }
+        self.0[id as usize] = Some(token);
         Ok(())
+    }
+
+    pub fn lacks_row(&self, id: u64, text: &str) -> Error {
+        let (text, rows) = (quoted(text), self.0.len());
+        Error::invalid(format!(
+            "the tokenizer has {text} as token {id}, and the embedding has {rows} rows"
+        ))
+        .with_hint("give the model its own tokenizer, or make its embedding larger")
     }
 
     pub fn id_of(&self, text: &str) -> Option<usize> {

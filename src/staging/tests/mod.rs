@@ -5,6 +5,7 @@ mod companions;
 mod concurrency;
 mod conversion;
 mod folder_in_place;
+mod gguf;
 mod model;
 mod power_cuts;
 mod simulated_disk;

@@ -7,7 +7,7 @@ import json
 import sys
 import traceback
 
-sys.path[0] = sys.argv[1]
+sys.path.insert(0, sys.argv[1])
 import convert_hf_to_gguf
 from conversion import base, qwen
 

@@ -1,10 +1,9 @@
 """A small model of each architecture that safetfs makes GGUFs of, and judging those files."""
 
+import gguf
 import numpy as np
 import torch
 import transformers
-
-import gguf
 
 from .. import run
 from ..tiny_models import perturb

@@ -62,7 +62,7 @@ def in_groups(weights: Tensors, folder: Path, size: int | None) -> None:
     """With a scale for each row, or for each `size` values of one. comfy-kitchen has neither."""
     matrices, stored = split(weights)
     for module, weight in matrices.items():
-        codes, scales = by_row(weight.unflatten(1, (-1, size)) if size else weight)
+        codes, scales = by_row(torch.unflatten(weight, 1, (-1, size)) if size else weight)
         stored[f"{module}.weight"] = codes.reshape(weight.shape)
         stored[f"{module}.scale_weight"] = scales
     save_tensors(stored, folder / "model.safetensors")

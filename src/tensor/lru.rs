@@ -46,7 +46,9 @@ struct Shared {
     lookups: u64,
 }
 
-static SHARED: PerProcess<Mutex<Shared>> = PerProcess::new();
+static PARTS: PerProcess<Mutex<Shared>> = PerProcess::new();
+/// Whole tensors are apart, or the parts that are computed from one would push it out.
+static WHOLES: PerProcess<Mutex<Shared>> = PerProcess::new();
 
 impl Shared {
     fn slot(&mut self, key: Key, bytes: u64) -> Slot {
@@ -58,19 +60,21 @@ impl Shared {
             self.adjust_budget(key, bytes);
             Slot::default()
         };
-        self.entries.push(Cached {
-            key,
-            bytes,
-            used: self.lookups,
-            slot: slot.clone(),
-            is_spent: false,
-        });
+        self.push(key, bytes, slot.clone());
+        slot
+    }
+
+    fn has(&self, key: Key) -> bool {
+        self.entries.iter().rev().any(|entry| entry.key == key)
+    }
+
+    fn push(&mut self, key: Key, bytes: u64, slot: Slot) {
+        self.entries.push(Cached { key, bytes, used: self.lookups, slot, is_spent: false });
         while self.is_overfull() {
             let Cached { key, used, .. } = self.entries.remove(0);
             self.evicted.push_front((key, used));
             self.evicted.truncate(MAX_ENTRIES);
         }
-        slot
     }
 
     fn adjust_budget(&mut self, missed: Key, bytes: u64) {
@@ -90,16 +94,27 @@ impl Shared {
 }
 
 /// One computation's handle on the shared cache. Dropping it removes that computation's results.
-pub(crate) struct LruCache(u64);
+pub(crate) struct LruCache {
+    id: u64,
+    shared: &'static PerProcess<Mutex<Shared>>,
+}
 
 impl LruCache {
     pub fn new() -> Self {
+        Self::within(&PARTS)
+    }
+
+    pub fn for_whole_tensors() -> Self {
+        Self::within(&WHOLES)
+    }
+
+    fn within(shared: &'static PerProcess<Mutex<Shared>>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Relaxed))
+        Self { id: NEXT.fetch_add(1, Relaxed), shared }
     }
 
     pub fn has(&self, number: u64) -> bool {
-        lock(SHARED.get()).entries.iter().rev().any(|entry| entry.key == (self.0, number))
+        lock(self.shared.get()).has((self.id, number))
     }
 
     /// Returns the cached result `number`, or computes it with `make`. `bytes` is its size. A
@@ -110,27 +125,32 @@ impl LruCache {
         bytes: u64,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let slot = lock(SHARED.get()).slot((self.0, number), bytes);
+        let slot = lock(self.shared.get()).slot((self.id, number), bytes);
         let mut held = lock(&slot);
         if let Some(known) = held.clone().and_then(|known| known.downcast().ok()) {
             return Ok(known);
         }
         let made = Arc::new(make()?);
         *held = Some(made.clone());
+        // What it was made from may have pushed it out meanwhile.
+        let mut shared = lock(self.shared.get());
+        if !shared.has((self.id, number)) {
+            shared.push((self.id, number), bytes, slot.clone());
+        }
         Ok(made)
     }
 
     /// Lets its results go as soon as another is computed, unless they are used again first.
     pub fn mark_spent(&self) {
-        for entry in &mut lock(SHARED.get()).entries {
-            entry.is_spent |= entry.key.0 == self.0;
+        for entry in &mut lock(self.shared.get()).entries {
+            entry.is_spent |= entry.key.0 == self.id;
         }
     }
 }
 
 impl Drop for LruCache {
     fn drop(&mut self) {
-        lock(SHARED.get()).entries.retain(|entry| entry.key.0 != self.0);
+        lock(self.shared.get()).entries.retain(|entry| entry.key.0 != self.id);
     }
 }
 

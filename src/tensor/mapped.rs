@@ -37,7 +37,7 @@ impl Tensor {
             name: name.to_owned(),
             function,
             overflow: overflow.clone(),
-            cache: LruCache::new(),
+            cache: LruCache::for_whole_tensors(),
             served: 0.into(),
             checksum: OnceBox::new(),
         };

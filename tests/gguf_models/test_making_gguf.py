@@ -167,7 +167,7 @@ def test_commands_that_have_only_tensors_refuse(tmp, model):
         assert done.returncode != 0
         assert "safetfs convert" in done.stderr
     assert not (tmp / "m.gguf").exists()
-    assert ".gguf" in run("convert", model, tmp / "out", "--quantize", "q8_0", code=2).stderr
+    assert ".gguf" in refused(model, "--quantize", "q8_0")
     assert "Q4_K_M" in run("convert", model, tmp / "m.gguf", "--quantize", "q4km", code=2).stderr
 
 

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from support import ROOT
-from support.sweep.judge import NOT_ADAPTED, NOT_FUSED
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +24,8 @@ SAMPLE = 10
 
 
 def does_not_apply(reason):
-    return reason == NOT_FUSED or reason.startswith(NOT_ADAPTED)
+    # Importing these from the sweep would take this process offline.
+    return reason.startswith(("transformers fuses no experts", "PEFT cannot adapt it"))
 
 
 def test_no_job_is_wrong_and_well_known_models_are_right(tmp):

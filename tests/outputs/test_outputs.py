@@ -310,7 +310,7 @@ def test_a_mount_that_races_a_commit_in_place_gets_the_new_file(tmp, root, mount
         run("unmount", tmp / "b")
 
 
-@pytest.mark.parametrize("name", ["m.gguf", "m.BIN"])
+@pytest.mark.parametrize("name", ["m.npy", "m.BIN"])
 def test_no_command_makes_a_folder_that_is_named_like_a_file(tmp, name):
     out = tmp / "outputs" / name
     out.parent.mkdir()

@@ -303,7 +303,7 @@ def test_lora_and_blend(tmp):
 
     check(model.lora(tmp), base + 3 * up @ down)
     check(model.lora(safetfs.Checkpoint(tmp), weight=-0.5), base - 1.5 * up @ down)
-    check(model.lora(adapter, 2), base + 2 * up @ down)
+    check(model.lora(adapter, alpha=4), base + 2 * up @ down)
     check(model.lora(tmp, only=[]), base)
     check(model.blend(tmp / "other.safetensors"), (base + other) / 2)
     check(model.blend([other_model, model], weights=[0.3, 0.2]), 0.7 * base + 0.3 * other)

@@ -139,6 +139,14 @@ def test_transposes_of_reshaped_transposes_read_the_source_once(tmp):
     assert bytes_read() - before < 4 * array.nbytes
 
 
+def test_a_function_of_a_large_transpose_runs_once(tmp):
+    array, calls = np.arange(12 << 20, dtype=np.float32).reshape(4096, -1), []
+    model = safetfs.Checkpoint().assign({"x": stored(tmp, x=array)["x"].T})
+    mapped = model.map(lambda name, values: calls.append(name) or values + 1)
+    assert_equal(mapped["x"].T, array + 1)
+    assert calls == ["x"]
+
+
 def test_transpose_swaps_two_axes_or_takes_an_order(tmp):
     array = np.arange(24).reshape(2, 3, 4)
     lazy = stored(tmp, x=array)["x"]

@@ -4,7 +4,7 @@
 
 use multiversion::multiversion;
 
-use super::lanes::{LANES, byte, bytes, clamp, groups, nearest};
+use super::lanes::{LANES, byte, bytes, clamp, groups};
 use super::packing::{put_bits, put_half, put_short_block};
 use super::scales;
 use super::search::{self, Trials};
@@ -45,8 +45,7 @@ fn inverse(scale: f32) -> f32 {
 fn truncated(values: &[f32; 32], top: f32, place: impl Fn(f32) -> f32) -> [u8; 32] {
     let mut codes = [0; 32];
     for (code, &value) in codes.iter_mut().zip(values) {
-        let (value, near) = (place(value), nearest(place(value)));
-        *code = byte(clamp(if near > value { near - 1.0 } else { near }, 0.0, top));
+        *code = byte(clamp(place(value), 0.0, top).floor());
     }
     codes
 }

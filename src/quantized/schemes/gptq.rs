@@ -1,6 +1,6 @@
 //! GPTQ: integers, with a scale and a zero point for each group of inputs.
 
-use std::sync::OnceLock;
+use once_cell::race::OnceBool;
 
 use crate::error::Result;
 use crate::format::dtype::Dtype::{F32, I32};
@@ -76,14 +76,14 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
 /// wrong version, and the first group shows that.
 fn centred(stated: Tensor, other: Tensor, bits: u64) -> Tensor {
     let middle = 1 << (bits - 1);
-    let is_mislabelled = OnceLock::new();
+    let is_mislabelled = OnceBool::new();
     let spec = stated.spec.clone();
     let content = records(stated.content.clone(), stated.elements(), 4, move |first, out| {
         if is_mislabelled.get().is_none() {
             let row = other.read_f64(0, other.shape()[1] as usize)?;
             is_mislabelled.get_or_init(|| row.iter().all(|&zero| zero as u64 == middle));
         }
-        let right = if is_mislabelled.get() == Some(&true) { &other } else { &stated };
+        let right = if is_mislabelled.get() == Some(true) { &other } else { &stated };
         right.content.read_at(4 * first, out)
     });
     Tensor { spec, content }

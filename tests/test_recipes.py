@@ -249,12 +249,15 @@ def test_recipe_gives_a_model_that_loads(tmp, hub, title):
 
 @pytest.mark.slow
 def test_recipes_for_gguf(tmp):
-    model = make("qwen3", tmp / "model")
+    kind = type(make("qwen3", tmp / "model"))
     shell(recipes("recipes.md")[GGUF[0]], cwd=tmp)
     (tmp / "model").rename(tmp / "base")
     out = follow(recipes("recipes.md")[GGUF[1]], tmp)
-    oracle = type(model).from_pretrained(
-        tmp, gguf_file="model.gguf", config=model.config, dtype=torch.bfloat16
+    oracle = kind.from_pretrained(
+        tmp,
+        gguf_file="model.gguf",
+        config=kind.config_class.from_pretrained(out),
+        dtype=torch.bfloat16,
     )
     assert_loads_as(out, oracle)
 

@@ -30,7 +30,10 @@ fn open(scratch: &Scratch, files: Files) -> Arc<Checkpoint> {
     }
     // NumPy's files are not looked for in a folder, and have no metadata.
     if scratch.folder.join(NPZ).is_missing() {
-        return Checkpoint::open_at(&scratch.folder).unwrap().into();
+        let mut opened = Checkpoint::open_at(&scratch.folder).unwrap();
+        // As `--ranks` would, this says that no rank is missing.
+        opened.origin.uncounted = None;
+        return opened.into();
     }
     let bare = Checkpoint::open_at(&scratch.folder.join(NPZ)).unwrap().into();
     edits::apply(&bare, &Edit::SetMetadata(vec![("format".into(), Some("pt".into()))]), &[])

@@ -1,9 +1,9 @@
 //! Whether a GGUF still is the model that it was, and whether it is the one that a config describes.
 
-use serde_json::Value as Json;
+use indexmap::IndexSet;
 
 use super::architectures::{is_known, name_of};
-use super::description::{Description, Keys, key_of};
+use super::description::{Description, Keys, key_of, text_of};
 use super::mix::layer_of;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -14,7 +14,8 @@ const HEADS: [&str; 4] =
     ["attention.head_count", "attention.head_count_kv", "ssm.group_count", "ssm.time_step_rank"];
 /// The keys that change no result, or that the tensors' names and shapes show anyway.
 const FREE: [&str; 4] = ["context_length", "block_count", "vocab_size", "feed_forward_length"];
-const SCALING: &str = "rope.scaling.factor";
+/// The keys that are left out when they are off, with what they then stand for.
+const OPTIONAL: [(&str, f64); 2] = [("rope.scaling.factor", 1.0), ("final_logit_softcapping", 0.0)];
 const TOKENS: &str = "tokenizer.ggml.tokens";
 
 /// The tensors that edits have removed. llama.cpp does without some, such as a head, and says nothing.
@@ -35,19 +36,16 @@ pub(crate) fn lost_tensors(gguf: &Checkpoint) -> Option<Error> {
     })
 }
 
-fn value_in(keys: &Keys, key: &str) -> Option<Json> {
-    let (text, _) = keys.get(key)?.read().ok()?;
-    serde_json::from_str(&text).ok()
-}
-
 /// Says how a key under the architecture's name differs, if both sides have it.
 fn difference(gguf: &Checkpoint, model: &Description, key: &str) -> Option<String> {
-    let theirs = value_in(&model.keys, &format!("{}.{key}", name_of(gguf)));
-    let usual = (key == SCALING).then(|| Json::from(1.0));
-    let (own, theirs) = (key_of(gguf, key).or(usual.clone())?, theirs.or(usual)?);
-    let are_equal = match (own.as_f64(), theirs.as_f64()) {
-        // Converters write 0 for a setting that is off.
-        (Some(own), Some(theirs)) => own == 0.0 || (own - theirs).abs() <= 1e-6 * own.abs(),
+    let whole = format!("{}.{key}", name_of(gguf));
+    let off = || OPTIONAL.iter().find(|it| it.0 == key).map(|it| it.1.to_string());
+    let own = gguf.metadata.as_ref()?.get(&whole).map(str::to_owned).or_else(off)?;
+    let theirs = text_of(&model.keys, &whole).or_else(off)?;
+    let are_equal = match (own.parse::<f64>(), theirs.parse::<f64>()) {
+        // Converters write a window of 0 where they know of none.
+        (Ok(0.0), _) if key.ends_with("sliding_window") => true,
+        (Ok(own), Ok(theirs)) => (own - theirs).abs() <= 1e-6 * own.abs(),
         _ => own == theirs,
     };
     (!are_equal).then(|| format!("{key} is {own} in the GGUF, and {theirs} by the config"))
@@ -63,7 +61,8 @@ pub(crate) fn check_same_heads(gguf: &Checkpoint, model: &Description) -> Result
 pub(crate) fn other_settings(gguf: &Checkpoint, model: &Description) -> Result<Vec<String>> {
     let prefix = format!("{}.", name_of(gguf));
     let keys = model.keys.keys().filter_map(|key| key.strip_prefix(&prefix));
-    let keys = keys.filter(|key| !FREE.contains(key) && *key != SCALING).chain([SCALING]);
+    let keys: IndexSet<_> = keys.chain(OPTIONAL.map(|(key, _)| key)).collect();
+    let keys = keys.into_iter().filter(|key| !FREE.contains(key));
     let mut found: Vec<_> = keys.filter_map(|key| difference(gguf, model, key)).collect();
     let own = gguf.names().filter(|name| name.starts_with("rope_"));
     let mut are_equal = own.count() == model.tables.len();
@@ -78,10 +77,22 @@ pub(crate) fn other_settings(gguf: &Checkpoint, model: &Description) -> Result<V
     Ok(found)
 }
 
+fn both_vocabularies(gguf: &Checkpoint, keys: &Keys) -> Option<[Vec<String>; 2]> {
+    let own = serde_json::from_str(gguf.metadata.as_ref()?.get(TOKENS)?).ok()?;
+    Some([own, serde_json::from_str(&text_of(keys, TOKENS)?).ok()?])
+}
+
+/// The keys of a GGUF that name a special token which a tokenizer with these `keys` has too.
+pub(crate) fn shared_special_tokens(gguf: &Checkpoint, keys: &Keys) -> Vec<String> {
+    let [own, theirs] = both_vocabularies(gguf, keys).unwrap_or_default();
+    let is_shared = |id: usize| own.get(id) == theirs.get(id);
+    let special = gguf.metadata().filter(|(key, _)| key.ends_with("_token_id"));
+    special.filter(|(_, id)| id.parse().is_ok_and(is_shared)).map(|(key, _)| key.into()).collect()
+}
+
 /// Says which token is the first that a tokenizer with these `keys` lacks.
 pub(crate) fn other_tokens(gguf: &Checkpoint, keys: &Keys) -> Option<String> {
-    let own: Vec<String> = serde_json::from_str(gguf.metadata.as_ref()?.get(TOKENS)?).ok()?;
-    let theirs: Vec<String> = serde_json::from_value(value_in(keys, TOKENS)?).ok()?;
+    let [own, theirs] = both_vocabularies(gguf, keys)?;
     let plain = |text: &str| text.replace('▁', " ");
     let differs = |(_, (own, theirs)): &(usize, (&String, &String))| {
         own != theirs && !own.starts_with("[PAD") && plain(own) != plain(theirs)

@@ -206,3 +206,8 @@ pub(super) fn key_of(gguf: &Checkpoint, key: &str) -> Option<Json> {
     let metadata = gguf.metadata.as_ref()?;
     serde_json::from_str(metadata.get(&format!("{}.{key}", metadata.get(ARCHITECTURE)?))?).ok()
 }
+
+/// A key's value, as the metadata of a GGUF shows it.
+pub(crate) fn text_of(keys: &Keys, key: &str) -> Option<String> {
+    Some(keys.get(key)?.read().ok()?.0)
+}

@@ -14,9 +14,11 @@ mod mxfp4;
 mod settings;
 pub(crate) mod tokenizer;
 
-pub(crate) use self::agreement::{check_same_heads, lost_tensors, other_settings, other_tokens};
+pub(crate) use self::agreement::{
+    check_same_heads, lost_tensors, other_settings, other_tokens, shared_special_tokens,
+};
 pub(crate) use self::architectures::{config_of, describe, is_known};
-pub(crate) use self::description::{Description, EMBEDDING, Keys};
+pub(crate) use self::description::{Description, EMBEDDING, Keys, text_of};
 pub(crate) use self::encoded::encoded;
 pub(crate) use self::imatrix::Imatrix;
 pub(crate) use self::mix::{Mix, in_file_order, must_be_f32};

@@ -143,20 +143,22 @@ def test_the_experts_of_gpt_oss_keep_their_codes(tmp):
     assert_equal_files(made(tmp / "model", "mxfp4_moe"), quantize(plain, "MXFP4_MOE"))
 
 
-@pytest.mark.parametrize("name", [*vocabularies.BYTE_LEVEL, "spm", "spm as json"])
+@pytest.mark.parametrize("name", [*vocabularies.BYTE_LEVEL, "spm", "spm as json", "spm of Mixtral"])
 def test_a_tokenizer(tmp, name):
     """Each was trained here, and has a token added, so the converter's hashes know none."""
     make("llama", tmp / "model", num_hidden_layers=1)
     if name in vocabularies.BYTE_LEVEL:
         (tmp / "model/tokenizer.model").unlink()
         vocabularies.save(name, tmp / "model")
+    if name == "spm of Mixtral":
+        make("mixtral", tmp / "model", num_hidden_layers=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp / "model")
     text = vocabularies.AWKWARD + "".join(vocabularies.corpus()[:20])
     if name != "spm":
         tokenizer.add_tokens(["<tool>"])
         tokenizer.save_pretrained(tmp / "model")
         (tmp / "model/tokenizer.model").unlink(missing_ok=True)
-        text += "<tool>" if name == "spm as json" else "a<tool> b<|start|>c"
+        text += "<tool>" if name.startswith("spm") else "a<tool> b<|start|>c"
     file = made(tmp / "model")
     assert tokens(file, text) == tokenizer(text).input_ids
     assert keys(file)["tokenizer.chat_template"][1] == vocabularies.TEMPLATE

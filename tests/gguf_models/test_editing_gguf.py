@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from support import run
 from support.gguf_files import save_gguf
-from support.llama_cpp import needs_llama
+from support.llama_cpp import needs_llama, vocabularies
 from support.llama_cpp.models import LLAMA3, assert_runs_as, differing, keys, made, make, tensors
 from support.lora import train
 from support.models import refused
@@ -122,6 +122,16 @@ def test_the_way_back_needs_the_same_model(tmp, settings, words):
     assert words in refused(made(tmp / "tuned"), "--like", tmp / "base")
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("qwen2", "qwen2.rope.scaling.type=linear"), ("gemma3", "gemma3.final_logit_softcapping=0.5")],
+)
+def test_the_way_back_compares_every_kind_of_key(tmp, name, change):
+    make(name, tmp / "base")
+    tuned = made(tmp / "base", None, "--set-metadata", change)
+    assert f"is {change.split('=')[1]} in the GGUF" in refused(tuned, "--like", tmp / "base")
+
+
 def test_edits_that_would_be_lost_or_leave_another_model(tmp):
     make("llama", tmp / "model")
     for source, first in [(made(tmp / "model"), []), (tmp / "model", ["--quantize", "q8_0"])]:
@@ -137,10 +147,12 @@ def test_edits_that_would_be_lost_or_leave_another_model(tmp):
     )
 
 
-def test_an_adapter_replaces_all_templates(tmp):
+def test_an_adapter_replaces_all_templates_and_keeps_the_stop_tokens(tmp):
     base = make("qwen3", tmp / "model")
     get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp / "adapter")
+    vocabularies.save("qwen2", tmp / "adapter")
     (tmp / "adapter/chat_template.jinja").write_text("new")
     old = made(tmp / "model", None, "--set-metadata=tokenizer.chat_template.x=old", name="a.gguf")
     found = keys(made(old, None, "--lora", tmp / "adapter"))
     assert [it for key, (_, it) in found.items() if "template" in key] == ["new"]
+    assert found["tokenizer.ggml.eot_token_id"] == keys(old)["tokenizer.ggml.eot_token_id"]

@@ -66,12 +66,15 @@ fn compare_tokenizers(
     findings: &mut Findings,
 ) -> Option<String> {
     let rows = *gguf.tensors[EMBEDDING].shape().first()?;
-    let theirs =
-        keys::from_files(operand.checkpoint, |it| tokenizer::keys(it, config, rows)).ok()?;
-    for key in [tokenizer::TEMPLATE, "tokenizer.ggml.eos_token_id"] {
-        let text = theirs.get(key).and_then(|it| Some(it.read().ok()?.0));
+    let name = &operand.name;
+    let theirs = keys::from_files(operand.checkpoint, |it| tokenizer::keys(it, config, rows));
+    let warning =
+        |error| format!("the GGUF's tokens are not compared with those of {name}: {error}");
+    let theirs = theirs.map_err(|error| findings.warnings.push(warning(error))).ok()?;
+    let stops = ["eos", "eot", "eom"].map(|kind| format!("tokenizer.ggml.{kind}_token_id"));
+    for key in stops.iter().map(String::as_str).chain([tokenizer::TEMPLATE]) {
+        let text = gguf::text_of(&theirs, key);
         if gguf.metadata.as_ref()?.get(key).is_some_and(|own| Some(own) != text.as_deref()) {
-            let name = &operand.name;
             findings
                 .warnings
                 .push(format!("the GGUF has its own {key}, and the result has that of {name}"));

@@ -106,6 +106,7 @@ fn update_keys(
     mut changed: Keys,
 ) -> Result<()> {
     let has_tokens = changed.contains_key("tokenizer.ggml.tokens");
+    let shared = gguf::shared_special_tokens(gguf, &changed);
     let has_templates = changed.keys().any(|key| key.starts_with(TEMPLATE));
     let layers = |it: &Description| {
         it.keys.iter().find(|(key, _)| key.ends_with(".block_count")).map(|it| it.1.clone())
@@ -113,7 +114,7 @@ fn update_keys(
     let has_other_layers = layers(old) != layers(&new);
     let is_stale = |key: &str| {
         (old.keys.contains_key(key) && !new.keys.contains_key(key))
-            || (has_tokens && key.starts_with("tokenizer.ggml."))
+            || (has_tokens && key.starts_with("tokenizer.ggml.") && !shared.iter().any(|it| it == key))
             || (has_templates && key.starts_with(TEMPLATE))
             // It has a flag for each layer, and says no more than the interval does.
             || (has_other_layers && key.ends_with(".recurrent_layers"))

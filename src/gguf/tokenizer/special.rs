@@ -84,7 +84,7 @@ fn add_stops(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Keys) -> Res
     if further.len() > 2 {
         let texts: NameList = further.values().collect();
         return Err(Error::invalid(format!("llama.cpp can stop at only two of {texts}"))
-            .with_hint(format!("shorten eos_token_id in {GENERATION}, or in the config")));
+            .with_hint(format!("shorten eos_token_id in {GENERATION}, or else in the config")));
     }
     let pairs = ["eot", "eom"].into_iter().zip(further.into_keys());
     keys.extend(pairs.map(|(kind, id)| (format!("tokenizer.ggml.{kind}_token_id"), id.into())));

@@ -81,6 +81,9 @@ impl Structure {
                 "Replace" if step["pattern"]["String"] == " " && step["content"] == "▁" => {
                     marks_spaces = true;
                 }
+                // With this, a text that begins with a space gets its prefix too, as in llama.cpp.
+                "Replace" if step["pattern"]["Regex"] == r"\A▁" && step["content"] == "▁▁" => {
+                }
                 // No space is left to split at.
                 "Split" if step["pattern"]["String"] == " " && marks_spaces => {}
                 "Metaspace" if step["replacement"] == "▁" && step["split"] != true => {

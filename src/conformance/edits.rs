@@ -162,7 +162,9 @@ fn mapped(source: &Shared) -> Shared {
 
     impl Function for Doubling {
         fn call(&self, _: &str, tensor: &Tensor) -> Result<Tensor> {
-            Operator::Add.apply(tensor, tensor, Dtype::F32)
+            let content = content::bytes(tensor.content.read_vec(0, tensor.nbytes())?);
+            let array = Tensor { content, ..tensor.clone() };
+            Operator::Add.apply(&array, &array, Dtype::F32)
         }
     }
 

@@ -156,9 +156,8 @@ fn a_tensor_knows_its_input_and_fails_once_that_changes() {
 /// Read-ahead, permissions and the size of a step of work all rest on these two estimates.
 #[test]
 fn inputs_and_cost_agree_with_the_real_reads() {
-    for (container, case) in
-        CONTAINERS.iter().flat_map(|it| CASES.iter().map(move |case| (it, case)))
-    {
+    let pairs = CONTAINERS.iter().flat_map(|it| CASES.iter().map(move |case| (it, case)));
+    for (number, (container, case)) in pairs.enumerate() {
         for (start, end) in [(0, 7), (3, 5)] {
             let store = Arc::new(MemoryStore::default());
             let scratch = storages::in_memory(store.clone());
@@ -182,7 +181,7 @@ fn inputs_and_cost_agree_with_the_real_reads() {
                 real += request + range.end - range.start;
             }
             let estimate = content.cost(offset, length);
-            assert!(real <= 16 * estimate && estimate <= 16 * real, "{estimate} for {real}");
+            assert!(real <= 16 * estimate && estimate <= 16 * real, "{estimate} for {real} in pair {number}");
         }
     }
 }

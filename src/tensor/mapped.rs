@@ -140,6 +140,11 @@ impl Content for Mapped {
         Ok(())
     }
 
+    // The whole is paid for once, however its reads are cut up.
+    fn cost(&self, offset: u64, length: u64) -> u64 {
+        self.input.content.cost(offset, length)
+    }
+
     fn visit_inputs(&self, _: u64, _: u64, visitor: &mut dyn Visitor) {
         visitor.visit_function();
         // The function reads its tensor by itself, so nothing is fetched ahead for it.

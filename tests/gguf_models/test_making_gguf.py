@@ -184,12 +184,14 @@ def test_chat_templates_as_people_save_them(model):
 
 @needs_llama
 def test_every_stop_token_reaches_llama_cpp(model):
-    change_config(model, name="generation_config.json", eos_token_id=[0, 300, 301])
+    change_config(model, name="generation_config.json", eos_token_id=[0, 300, 301.0])
     command = [program("llama-tokenize"), "-m", made(model), "-p", "a"]
     said = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
     assert re.findall(r"EOG token += (\d+)", said) == ["0", "300", "301"]
     change_config(model, name="generation_config.json", eos_token_id=[300, 301, 302])
     assert "only two" in refusal(model)
+    change_config(model, name="generation_config.json", eos_token_id="300")
+    assert "not a whole number" in refusal(model)
 
 
 @needs_llama

@@ -36,11 +36,9 @@ pub(super) fn add_keys(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Ke
         if let Some((&id, token)) = rowless.find(|it| number < 2 && named == Some(&it.1.content)) {
             return Err(vocabulary.lacks_row(id, &token.content));
         }
-        let key = format!("{kind}_token_id");
-        let stated = [saved.config, &saved.config["text_config"]]
-            .into_iter()
-            .find_map(|config| config[&key].as_u64().or_else(|| config[&key][0].as_u64()));
-        let id = named.and_then(|text| vocabulary.id_of(text)).or(stated.map(|id| id as usize));
+        let configs = [saved.config, &saved.config["text_config"]];
+        let stated = ids_in(&configs, &format!("{kind}_token_id"))?.first().map(|&id| id as usize);
+        let id = named.and_then(|text| vocabulary.id_of(text)).or(stated);
         if let Some(id) = id.filter(|&id| id < vocabulary.0.len()) {
             keys.insert(format!("tokenizer.ggml.{gguf}_token_id"), (id as u32).into());
         }
@@ -67,13 +65,26 @@ pub(super) fn add_keys(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Ke
     Ok(())
 }
 
+/// The token or tokens under `key`, in the first of `configs` that has it. A negative one is none.
+fn ids_in(configs: &[&Json], key: &str) -> Result<Vec<u32>> {
+    let Some(stated) = configs.iter().map(|it| &it[key]).find(|it| !it.is_null()) else {
+        return Ok(Vec::new());
+    };
+    let all = stated.as_array().map_or(from_ref(stated), |it| it);
+    let all: Option<Vec<_>> =
+        all.iter().map(|it| it.as_f64().filter(|id| id.fract() == 0.0)).collect();
+    let all = all.ok_or_else(|| {
+        Error::invalid(format!("{key} is {stated}, and not a whole number or a list of those"))
+            .with_hint(format!("correct it in the config, or in {GENERATION}"))
+    })?;
+    Ok(all.into_iter().filter(|&id| id >= 0.0).map(|id| id as u32).collect())
+}
+
 /// Sets the two keys that llama.cpp has for further tokens that end generation.
 fn add_stops(saved: &Saved<'_>, vocabulary: &Vocabulary, keys: &mut Keys) -> Result<()> {
     let configs = [&saved.generation, saved.config, &saved.config["text_config"]];
-    let stated = configs.map(|it| &it["eos_token_id"]).into_iter().find(|it| !it.is_null());
-    let stated = stated.into_iter().flat_map(|it| it.as_array().map_or(from_ref(it), |it| it));
     let mut further = IndexMap::new();
-    for id in stated.filter_map(|it| u32::try_from(it.as_u64()?).ok()) {
+    for id in ids_in(&configs, "eos_token_id")? {
         if let Some(Some(token)) = vocabulary.0.get(id as usize)
             && keys.get("tokenizer.ggml.eos_token_id") != Some(&id.into())
             && !KNOWN_STOPS.split(' ').any(|it| it == token.text)

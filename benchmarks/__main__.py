@@ -11,7 +11,7 @@ from . import harness
 SUITES = ["reads", "listing", "writes", "edits", "loading", "views", "remote", "containers"]
 SUITES += ["composing", "layouts", "ranks", "llama_cpp"]
 #: These have `CASES`, and their `main` takes those to run.
-WITH_CASES = ["dequantizing", "merging"]
+WITH_CASES = ["dequantizing", "merging", "compressing"]
 SUITES += WITH_CASES
 #: For those, whose peers are slow.
 FEWER_ROUNDS = 3

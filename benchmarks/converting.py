@@ -1,5 +1,6 @@
 """Timing ways to write one output, each from the same start, and noting their peak memory."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ class Writers:
         self.peaks = {"safetfs": 0.0, "the script": 0.0}
 
     def afresh(self) -> None:
+        if self.out.is_dir():
+            shutil.rmtree(self.out)
         self.out.unlink(missing_ok=True)
         run("sync", "-f", self.out.parent)
         # Less than this does not reliably cover the pages that a job gets next.

@@ -46,14 +46,22 @@ need_python() {
   UV_HTTP_TIMEOUT=300 uv pip install --quiet --system-certs "${@/#/--group=}"
 }
 
-# need_apart GROUP: activates target/GROUP, with that dependency group in it. The quantizers and
-# DeepSpeed stay out of .venv because transformers and PEFT import them on sight, which slows and
+# need_apart GROUP [OPTION...]: activates target/GROUP, with that dependency group in it. The quantizers
+# and DeepSpeed stay out of .venv because transformers and PEFT import them on sight, which slows and
 # changes both.
 need_apart() {
   need_uv
   [ -x "target/$1/bin/python" ] || .venv/bin/uv venv --quiet --python .venv/bin/python "target/$1"
   export VIRTUAL_ENV=$PWD/target/$1 PATH=$PWD/target/$1/bin:$PATH
-  UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group "$1"
+  UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --system-certs --group "$@"
+}
+
+# llm-compressor asks for an older torch and transformers, and runs with those of .venv.
+need_compressors() {
+  need_python test
+  mkdir -p target
+  .venv/bin/uv pip freeze --quiet | grep -E '^(torch|transformers)==' >target/overrides.txt
+  need_apart compressors --overrides target/overrides.txt
 }
 
 # Installs the servers that tests/support/servers/real.py starts, and sets s3_server to say which

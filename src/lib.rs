@@ -53,6 +53,7 @@ mod container;
 
 mod source;
 
+mod merge;
 mod model;
 
 mod quantized;
@@ -103,5 +104,6 @@ pub use cli::run as run_command_line;
 pub use edit::{Edit, ExpertForm, LayerList, NameFilter, Operand, Renaming, Setting};
 pub use error::{Error, Result};
 pub use format::dtype::Dtype;
+pub use merge::MergeMethod;
 pub use output::SaveOptions;
 pub use tensor::Tensor;

@@ -16,7 +16,8 @@ from support.servers.web import Web
 
 pytest.register_assert_rewrite("support.edited_mount", "support.in_place", "support.strace")
 
-collect_ignore = ["fixtures", "fuzz"]
+# The tests in compressors/ need an environment of their own.
+collect_ignore = ["compressors", "fixtures", "fuzz"]
 # A test that takes one of these gets the marker `linux`.
 LINUX_FIXTURES = {"mount", "root"}
 

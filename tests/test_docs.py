@@ -51,7 +51,17 @@ def test_links(page):
 
 
 def test_a_user_of_convert_needs_no_words_of_ours():
-    pages = ["recipes", "edits", "outputs", "merging", "quantized", "sources", "formats", "models"]
+    pages = [
+        "recipes",
+        "edits",
+        "outputs",
+        "merging",
+        "quantized",
+        "quantizing",
+        "sources",
+        "formats",
+        "models",
+    ]
     texts = {page: (ROOT / f"docs/{page}.md").read_text() for page in pages}
     texts["README"] = (ROOT / "README.md").read_text()
     texts["commands"] = (ROOT / "docs/commands.md").read_text().split("## Mounting")[0]

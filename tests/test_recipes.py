@@ -24,7 +24,7 @@ from support import (
     write,
 )
 from support.llama_cpp.models import make
-from support.models import assert_loads_as, logits, saved, tiny
+from support.models import assert_loads_as, logits, saved, tiny, wide
 from support.ranks import TINY as TINY_LLAMA
 from support.ranks import llama, zero
 
@@ -228,6 +228,7 @@ STARTS = {
     "I have a Hub model too big for my disk": on_the_hub,
 }
 GGUF = ["I have a model to run in llama.cpp", "I have a GGUF file"]
+TIES, FP8 = "I have fine-tunes for different tasks", "I have a model to serve in FP8"
 MIXTURE = "I have a mixture with fused experts"
 OF_RANKS = ["I have FSDP's ranks, as from verl", "I have a DeepSpeed ZeRO checkpoint"]
 
@@ -237,7 +238,7 @@ OF_RANKS = ["I have FSDP's ranks, as from verl", "I have a DeepSpeed ZeRO checkp
 def test_recipe_gives_a_model_that_loads(tmp, hub, title):
     from transformers import AutoModel, GPT2Config, GPT2Model
 
-    assert set(recipes("recipes.md")) == {*STARTS, *OF_RANKS, MIXTURE, *GGUF}
+    assert set(recipes("recipes.md")) == {*STARTS, *OF_RANKS, MIXTURE, *GGUF, TIES, FP8}
     torch.manual_seed(0)
     config = GPT2Config(n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0)
     expected = STARTS[title](GPT2Model(config), tmp)
@@ -245,6 +246,25 @@ def test_recipe_gives_a_model_that_loads(tmp, hub, title):
     loaded, report = AutoModel.from_pretrained(out, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     torch.testing.assert_close(loaded.state_dict(), expected)
+
+
+@pytest.mark.slow
+def test_recipe_for_ties(tmp):
+    """Each fine-tune changes its own few rows, so the merge has both changes whole."""
+    both = tiny()
+    saved(both, tmp / "base")
+    for name, rows in ("math", slice(0, 4)), ("code", slice(4, 8)):
+        for model in both, (own := tiny()):
+            model.lm_head.weight.data[rows] *= 2
+        saved(own, tmp / name)
+    assert_loads_as(follow(recipes("recipes.md")[TIES], tmp), both)
+
+
+@pytest.mark.slow
+def test_recipe_for_fp8(tmp):
+    saved(model := wide(), tmp / "model")
+    loaded = type(model).from_pretrained(follow(recipes("recipes.md")[FP8], tmp))
+    assert 0 < (logits(loaded) - logits(model)).std() < 0.1 * logits(model).std()
 
 
 @pytest.mark.slow

@@ -32,10 +32,14 @@ from ._sources import (
 from ._state_dict import StateDict, state_dict_of
 
 
+def _number(what: str, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise ValueError(f"{what} has to be a finite number, not {value}")
+    return None if value is None else float(value)
+
+
 def _operand(weight: float | None, name_filter: dict[str, list[str]]) -> dict[str, Any]:
-    if weight is not None and not math.isfinite(weight):
-        raise ValueError(f"a weight has to be a finite number, not {weight}")
-    return {"weight": None if weight is None else float(weight), "filter": name_filter}
+    return {"weight": _number("a weight", weight), "filter": name_filter}
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -177,13 +181,23 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """Replaces each quantized weight and its scales by the plain weight, in this dtype."""
         return self._edited({"dequantize": _frameworks.spelling(dtype)})
 
-    def quantize(self, scheme: str, *, imatrix: "StrPath | None" = None) -> "Checkpoint":
-        """Makes the model a GGUF of this type, such as "q4_k_m", to save as a `.gguf` file."""
+    def quantize(
+        self,
+        scheme: str,
+        *,
+        only: Globs | None = None,
+        exclude: Globs = (),
+        imatrix: "StrPath | None" = None,
+    ) -> "Checkpoint":
+        """Quantizes the linear layers in a scheme such as "fp8", and updates `config.json`. A type
+        such as "q4_k_m" makes the model a GGUF instead, to save as a `.gguf` file."""
+        if (names := filter_of(only, exclude)) is None:
+            return self
         source = self
         if imatrix is not None:
             opened = self._opened(imatrix, "imatrix")
             source = self._edited({"imatrix": _operand(None, {})}, [opened])
-        return source._edited({"quantize": {"scheme": scheme}})
+        return source._edited({"quantize": {"scheme": scheme, "filter": names}})
 
     def lora(
         self,
@@ -196,11 +210,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     ) -> "Checkpoint":
         """Merges a LoRA adapter, at this strength or else at 1, into the weights that it names.
         `alpha` is its `lora_alpha`, if it has no config."""
-        if alpha is not None and not math.isfinite(alpha):
-            raise ValueError(f"alpha has to be a finite number, not {alpha}")
         if (names := filter_of(only, exclude)) is None:
             return self
-        operand = _operand(weight, names) | {"alpha": None if alpha is None else float(alpha)}
+        operand = _operand(weight, names) | {"alpha": _number("alpha", alpha)}
         return self._edited({"lora": operand}, [self._opened(adapter, "adapter")])
 
     def blend(
@@ -208,20 +220,37 @@ class Checkpoint(Mapping[str, LazyTensor]):
         others: "StrPath | Checkpoint | Iterable[StrPath | Checkpoint]",
         weights: float | Iterable[float] | None = None,
         *,
+        method: str = "linear",
+        density: float | Iterable[float] | None = None,
+        seed: int | None = None,
         only: Globs | None = None,
         exclude: Globs = (),
     ) -> "Checkpoint":
-        """Gives (1 - sum of weights) * this + each weight * its other; with none, the mean."""
+        """Gives (1 - sum of weights) * this + each weight * its other; with none, the mean.
+
+        Args:
+            method: or "slerp", "ties", "dare-ties", "dare-linear" or "model-stock", with this
+                checkpoint as the base.
+            density: the share of the differences that TIES or DARE keeps, for all or for each.
+            seed: decides which differences DARE keeps.
+        """
         several = [others] if isinstance(others, str | os.PathLike | Checkpoint) else list(others)
         given: list[float | None] = [None] * len(several)
         if weights is not None:
             given = list(weights) if isinstance(weights, Iterable) else [weights]
-        if len(given) != len(several):
-            raise ValueError(f"blend() has {len(several)} checkpoints and {len(given)} weights")
+        densities = list(density) if isinstance(density, Iterable) else [density] * len(several)
+        for what, count in ("weights", len(given)), ("densities", len(densities)):
+            if count != len(several):
+                raise ValueError(f"blend() has {len(several)} checkpoints and {count} {what}")
         if (names := filter_of(only, exclude)) is None:
             return self
-        opened = [self._opened(each) for each in several]
-        return self._edited({"blend": [_operand(weight, names) for weight in given]}, opened)
+        operands = [
+            _operand(weight, names) | {"density": _number("a density", share)}
+            for weight, share in zip(given, densities, strict=True)
+        ]
+        seed = None if seed is None else operator.index(seed)
+        merge = {"others": operands, "method": method, "seed": seed}
+        return self._edited({"merge": merge}, [self._opened(each) for each in several])
 
     def like(self, model: "StrPath | Checkpoint") -> "Checkpoint":
         """Finds `model`'s tensors here, gives them its names and layout, and takes its config and

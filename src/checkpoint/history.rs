@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::Checkpoint;
+use super::quantized::QuantizedLayer;
 use crate::error::Error;
 use crate::storage::BlobRef;
 
@@ -26,6 +27,8 @@ pub(crate) struct History {
     pub whole_gguf: Option<Arc<Vec<String>>>,
     /// An importance matrix that no edit has used yet.
     pub imatrix: Option<Arc<Checkpoint>>,
+    /// The layers that edits have quantized.
+    pub quantized: Arc<Vec<QuantizedLayer>>,
     /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
     pub keys_set: Arc<Vec<String>>,
 }

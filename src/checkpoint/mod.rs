@@ -5,6 +5,7 @@ mod history;
 mod known_configs;
 mod layout;
 mod origin;
+mod quantized;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
@@ -17,6 +18,7 @@ use self::history::Lineage;
 pub(crate) use self::history::{History, Overflows};
 pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
 pub(crate) use self::origin::{Origin, PickledValues, StoredIn, UncountedRanks};
+pub(crate) use self::quantized::{Loss, LossReport, QuantizedLayer};
 use crate::error::{Error, Result};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;

@@ -8,7 +8,7 @@ use crate::error::{Error, Failure, Result};
 use crate::output::outcome::{Effect, Outcome, RESUME};
 use crate::output::spool::{Report, Watcher};
 use crate::progress::Bar;
-use crate::text::{counted, in_units, printable, shown};
+use crate::text::{counted, in_units, printable, quoted, shown};
 
 /// Shows the daemon's progress until `is_done`.
 pub(super) fn follow(watcher: &Watcher, mut is_done: impl FnMut() -> bool) {
@@ -71,6 +71,15 @@ impl Format {
                 let tensors = counted(outcome.tensors, "tensor");
                 let size = in_units(outcome.nbytes);
                 output::note(&format!("wrote {out}: {tensors}, {size}"));
+                if let Some(loss) = &outcome.quantized {
+                    output::note(&format!(
+                        "quantized {}: the error is {:.2}% of their norm, and at worst {:.2}%, in {}",
+                        counted(loss.weights, "weight"),
+                        100.0 * loss.error,
+                        100.0 * loss.worst_error,
+                        quoted(&loss.worst_tensor)
+                    ));
+                }
                 if let Some(kept) = outcome.kept_beside_imports {
                     output::note(&format!(
                         "it keeps {} of the source beside those imported",

@@ -7,6 +7,7 @@ use crate::checkpoint::{Checkpoint, Companion, Derived};
 use crate::edit::{Edit, Findings, Input, NameFilter, Operand, Renaming};
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
+use crate::merge::MergeMethod;
 use crate::tensor::arithmetic::Operator;
 use crate::tensor::mapped::Function;
 use crate::tensor::{Tensor, content};
@@ -50,6 +51,7 @@ pub(super) const CASES: &[Case] = &[
     Case { edit: add_three, expected: |matrix| each_value(matrix, |it| it + 3.0), ..UNCHANGED },
     Case { edit: doubled, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
     Case { edit: quadrupled, expected: |matrix| each_value(matrix, |it| 4.0 * it), ..UNCHANGED },
+    Case { edit: merged, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
     Case { edit: taken, expected: |matrix| each_value(matrix, |it| 2.0 * it), ..UNCHANGED },
     Case { edit: rearranged, expected: |matrix| each_value(matrix, |it| it + it), ..UNCHANGED },
     Case { edit: mapped, expected: |matrix| each_value(matrix, |it| it + it), ..UNCHANGED },
@@ -132,6 +134,13 @@ fn doubled(source: &Shared) -> Shared {
 fn quadrupled(source: &Shared) -> Shared {
     let other = Operand { weight: Some(3.0), ..Operand::new("it") };
     apply(source, &Edit::Blend(vec![other]), &[Input::Checkpoint(doubled(source))])
+}
+
+/// Merges the source's double into it by TIES, which then has nothing to trim or to disagree with.
+fn merged(source: &Shared) -> Shared {
+    let others = vec![Operand::new("it")];
+    let edit = Edit::Merge { others, method: MergeMethod::Ties, seed: None };
+    apply(source, &edit, &[Input::Checkpoint(doubled(source))])
 }
 
 /// Replaces every tensor by that of the source's double.

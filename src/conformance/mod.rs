@@ -181,7 +181,10 @@ fn inputs_and_cost_agree_with_the_real_reads() {
                 real += request + range.end - range.start;
             }
             let estimate = content.cost(offset, length);
-            assert!(real <= 16 * estimate && estimate <= 16 * real, "{estimate} for {real} in pair {number}");
+            assert!(
+                real <= 16 * estimate && estimate <= 16 * real,
+                "{estimate} for {real} in pair {number}"
+            );
         }
     }
 }

@@ -14,12 +14,14 @@ pub(crate) mod gguf;
 mod glob;
 mod layers;
 mod like;
+mod llama4;
 mod lora;
 mod map;
 mod metadata;
 mod operand;
 pub(crate) mod options;
 mod paired;
+mod quantize;
 mod rename;
 mod select;
 mod sequence;
@@ -32,6 +34,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use self::blend::Recipe;
 pub(crate) use self::cast::float_dtype;
 #[cfg(feature = "python")]
 pub(crate) use self::cast::targets as cast_targets;
@@ -42,6 +45,7 @@ pub(crate) use self::findings::Findings;
 pub use self::layers::LayerList;
 pub use self::operand::Operand;
 pub(crate) use self::operand::{Input, Role};
+use self::quantize::Scheme;
 pub use self::rename::Renaming;
 #[cfg(feature = "python")]
 pub(crate) use self::rename::names as renamable_names;
@@ -50,7 +54,7 @@ pub use self::set_config::Setting;
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::format::dtype::Dtype;
-use crate::gguf::Mix;
+use crate::merge::MergeMethod;
 use crate::tensor::chain::MAX_STEPS;
 use crate::text::NameList;
 
@@ -80,6 +84,15 @@ pub enum Edit {
     Lora(Operand),
     /// Gives (1 − Σw) · this + Σ w · other. With no weights, that is the plain mean.
     Blend(Vec<Operand>),
+    /// A blend by any method, with this checkpoint as the base.
+    Merge {
+        /// The checkpoints whose differences from this one are merged.
+        others: Vec<Operand>,
+        /// How they are combined.
+        method: MergeMethod,
+        /// Decides which differences DARE keeps. With none it is 0.
+        seed: Option<u64>,
+    },
     /// Gives the tensors the names and layout that they have in another model, and takes its
     /// companions. The operand's weight and filter are not used.
     Like(Operand),
@@ -95,10 +108,14 @@ pub enum Edit {
     },
     /// Stacks a mixture's experts as transformers holds them, or stores tensors for each.
     Experts(ExpertForm),
-    /// Makes the model into a GGUF of the type with this name, such as `Q4_K_M`.
+    /// Quantizes the linear layers in a scheme such as `fp8`, or makes the model into a GGUF of a type
+    /// such as `Q4_K_M`.
     Quantize {
-        /// The type, in either case.
+        /// The scheme or the type, in either case.
         scheme: String,
+        /// The weights to quantize. A GGUF's type takes no filter.
+        #[serde(default)]
+        filter: NameFilter,
     },
     /// Gives the importance matrix that the next [`Edit::Quantize`], or a mount's `gguf/`, goes by.
     Imatrix(Operand),
@@ -125,7 +142,9 @@ impl Edit {
             Self::Like(model) => vec![(model, Role::Model)],
             Self::Imatrix(file) => vec![(file, Role::Imatrix)],
             Self::Take(other) => vec![(other, Role::Blend)],
-            Self::Blend(others) => others.iter().map(|other| (other, Role::Blend)).collect(),
+            Self::Blend(others) | Self::Merge { others, .. } => {
+                others.iter().map(|other| (other, Role::Blend)).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -176,8 +195,11 @@ impl Edit {
                 }
             }
             Self::Blend(others) => {
-                let opened = others.iter().zip(0..).map(|(other, n)| other.opened_as(input(n)?));
-                blend::apply(base, &opened.collect::<Result<Vec<_>, _>>()?, findings)?
+                let recipe = Recipe { others, method: MergeMethod::Linear, seed: None };
+                blend::apply(base, recipe, inputs, findings)?
+            }
+            &Self::Merge { ref others, method, seed } => {
+                blend::apply(base, Recipe { others, method, seed }, inputs, findings)?
             }
             Self::SetMetadata(values) => metadata::apply(base, values, findings)?,
             Self::Like(other) | Self::Take(other) => {
@@ -190,7 +212,9 @@ impl Edit {
                 gguf::through_transformers(base, findings, keep)?
             }
             Self::Layers { list, filter } => layers::apply(base, list, filter, findings)?,
-            Self::Quantize { scheme } => gguf::quantize(base, Mix::parse(scheme)?, findings)?,
+            Self::Quantize { scheme, filter } => {
+                Scheme::parse(scheme)?.apply(base, filter, findings)?
+            }
             Self::Imatrix(_) => gguf::with_imatrix(base, input(0)?.checkpoint()?, findings),
             Self::SetConfig(settings) => set_config::apply(base, settings, findings)?,
             Self::Experts(form) => experts::apply(base, *form, findings)?,

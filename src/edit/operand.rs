@@ -27,6 +27,9 @@ pub struct Operand {
     /// An adapter's alpha, where it has no config to give one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alpha: Option<f64>,
+    /// The share of its differences that TIES or DARE keeps. With none, that is all of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub density: Option<f64>,
     /// The tensors that it may change.
     pub filter: NameFilter,
 }
@@ -65,7 +68,13 @@ pub(super) struct OpenOperand<'a> {
 impl Operand {
     /// An operand with no weight, which may change any tensor.
     pub fn new(source: impl Into<String>) -> Self {
-        Self { source: source.into(), weight: None, alpha: None, filter: NameFilter::default() }
+        Self {
+            source: source.into(),
+            weight: None,
+            alpha: None,
+            density: None,
+            filter: NameFilter::default(),
+        }
     }
 
     pub(super) fn open(&self, role: Role, opening: &OpenSettings) -> Result<Input> {

@@ -1,12 +1,13 @@
 //! Converting between edits and command-line options.
 
-use super::blend::check_weights;
+use super::blend::Recipe;
 use super::glob::Glob;
 use super::layers::LayerList;
+use super::quantize::Scheme;
 use super::set_config::{Setting, check_json};
 use super::{Edit, ExpertForm, NameFilter, Operand, Renaming, float_dtype};
 use crate::error::{Error, Result};
-use crate::gguf::Mix;
+use crate::merge::MergeMethod;
 use crate::storage;
 use crate::text::{printable, quoted};
 
@@ -25,6 +26,9 @@ pub(crate) enum Flag {
     Experts,
     Quantize,
     Imatrix,
+    Method,
+    Density,
+    Seed,
     Weight,
     Alpha,
     Only,
@@ -44,16 +48,19 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Cast, "cast", &["DTYPE"], "Cast the floats to bf16, f16, f32 or f64"),
     (Flag::Dequantize, "dequantize", &["DTYPE"], "Replace quantized weights by plain ones in bf16, f16, f32 or f64"),
     (Flag::Lora, "lora", &["ADAPTER"], "Merge a LoRA adapter into the weights that it names"),
-    (Flag::Blend, "blend", &["OTHER"], "Average with another checkpoint; several in a row make one blend"),
+    (Flag::Blend, "blend", &["OTHER"], "Merge with another checkpoint; several in a row make one blend"),
     (Flag::Like, "like", &["MODEL"], "Give the tensors MODEL's names and layout, and take its config and tokenizer"),
     (Flag::Take, "take", &["OTHER"], "Add the tensors that only OTHER has; with --only, take those that match"),
     (Flag::Layers, "layers", &["LIST"], "Keep these layers in this order, as in 0-7,12-29, and update the config"),
     (Flag::Experts, "experts", &["FORM"], "Store a mixture's experts fused, as transformers holds them, or split"),
-    (Flag::Quantize, "quantize", &["TYPE"], "Make the model a GGUF of this type, such as q4_k_m, q8_0 or bf16"),
+    (Flag::Quantize, "quantize", &["SCHEME"], "Quantize to fp8, fp8-dynamic, w8a16, w4a16, nvfp4a16, nf4 or fp8-comfy, or to a GGUF type such as q4_k_m"),
     (Flag::Imatrix, "imatrix", &["FILE"], "The importance matrix for --quantize, or for a mount's gguf/"),
+    (Flag::Method, "method", &["METHOD"], "Merge the --blends before it by linear, slerp, ties, dare-ties, dare-linear or model-stock"),
+    (Flag::Density, "density", &["D"], "The share of the differences that ties or dare keeps, such as 0.5"),
+    (Flag::Seed, "seed", &["N"], "Decides which differences dare keeps"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
     (Flag::Alpha, "alpha", &["A"], "The lora_alpha of the --lora before it, if that has no config"),
-    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --lora, --blend, --take or --layers before it to the tensors that match"),
+    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --quantize, --lora, --blend, --take or --layers before it to the tensors that match"),
     (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of that edit"),
     (Flag::SetConfig, "set-config", &["KEY=JSON"], "Add or change a value of config.json; KEY can be a dotted path"),
     (Flag::UnsetConfig, "unset-config", &["KEY"], "Remove a key of config.json"),
@@ -67,7 +74,11 @@ pub(crate) type Given = (Flag, Vec<String>);
 impl Flag {
     /// Whether this option modifies the one before it, as `--weight` does.
     fn is_qualifier(self) -> bool {
-        matches!(self, Self::Weight | Self::Alpha | Self::Only | Self::Except)
+        matches!(self, Self::Weight | Self::Alpha | Self::Only | Self::Except) || self.is_of_merge()
+    }
+
+    fn is_of_merge(self) -> bool {
+        matches!(self, Self::Method | Self::Density | Self::Seed)
     }
 }
 
@@ -75,7 +86,9 @@ pub(crate) fn parse(given: &[Given]) -> Result<Vec<Edit>> {
     let qualified: Vec<_> = given.chunk_by(|_, (next, _)| next.is_qualifier()).collect();
     qualified.iter().try_for_each(|option| check_qualifiers(option))?;
     let adds_up = |first: &&[Given], next: &&[Given]| {
-        first[0].0 == next[0].0 && matches!(next[0].0, Flag::Select | Flag::Blend)
+        first[0].0 == next[0].0
+            && matches!(next[0].0, Flag::Select | Flag::Blend)
+            && values_of(first, Flag::Method).is_empty()
     };
     let mut edits = qualified.chunk_by(adds_up).map(edit_of).collect::<Result<Vec<_>>>()?;
     // An imatrix is written after the --quantize that has to find it there already.
@@ -113,11 +126,7 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
         },
         Flag::Dequantize => Edit::Dequantize(float_dtype(&values[0])?),
         Flag::Lora => Edit::Lora(operand_of(first)?),
-        Flag::Blend => {
-            let others = options.iter().map(|it| operand_of(it)).collect::<Result<Vec<_>>>()?;
-            check_weights(others.iter().map(|other| other.weight))?;
-            Edit::Blend(others)
-        }
+        Flag::Blend => blend_of(options)?,
         Flag::SetMetadata => {
             let (key, value) = assignment(&values[0], "--set-metadata KEY=VALUE")?;
             Edit::SetMetadata(vec![(key, Some(value))])
@@ -129,7 +138,10 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
             filter: filter_of(first, Flag::Only, Flag::Except)?,
         },
         Flag::Experts => Edit::Experts(ExpertForm::parse(&values[0])?),
-        Flag::Quantize => Edit::Quantize { scheme: Mix::parse(&values[0])?.name.to_lowercase() },
+        Flag::Quantize => Edit::Quantize {
+            scheme: Scheme::parse(&values[0])?.name(),
+            filter: filter_of(first, Flag::Only, Flag::Except)?,
+        },
         Flag::Imatrix => Edit::Imatrix(operand_of(first)?),
         Flag::SetConfig => {
             let (key, value) = assignment(&values[0], "--set-config KEY=JSON")?;
@@ -138,7 +150,39 @@ fn edit_of(options: &[&[Given]]) -> Result<Edit> {
         }
         Flag::UnsetConfig => Edit::SetConfig(vec![(values[0].clone(), Setting::Unset)]),
         Flag::UnsetMetadata => Edit::SetMetadata(vec![(values[0].clone(), None)]),
-        Flag::Weight | Flag::Alpha | Flag::Only | Flag::Except => return Err(misplaced(*flag)),
+        Flag::Method
+        | Flag::Density
+        | Flag::Seed
+        | Flag::Weight
+        | Flag::Alpha
+        | Flag::Only
+        | Flag::Except => return Err(misplaced(*flag)),
+    })
+}
+
+/// Splits a blend's options at `--method`. What follows that holds for every blend of the run.
+fn split_at_method(qualified: &[Given]) -> (&[Given], &[Given]) {
+    let method = qualified.iter().position(|(flag, _)| *flag == Flag::Method);
+    qualified.split_at(method.unwrap_or(qualified.len()))
+}
+
+fn blend_of(options: &[&[Given]]) -> Result<Edit> {
+    let (_, shared) = split_at_method(options[options.len() - 1]);
+    let others = options.iter().map(|it| operand_of(&[split_at_method(it).0, shared].concat()));
+    let others = others.collect::<Result<Vec<_>>>()?;
+    let method =
+        values_of(shared, Flag::Method).first().map(|it| MergeMethod::parse(it)).transpose()?;
+    let parse_seed = |text: &&str| {
+        text.parse().map_err(|_| {
+            Error::usage(format!("the seed {} is not a whole number", quoted(text)))
+                .with_hint("write it as 0 or 42")
+        })
+    };
+    let seed = values_of(shared, Flag::Seed).first().map(parse_seed).transpose()?;
+    Recipe { others: &others, method: method.unwrap_or(MergeMethod::Linear), seed }.check()?;
+    Ok(match method {
+        Some(method) => Edit::Merge { others, method, seed },
+        None => Edit::Blend(others),
     })
 }
 
@@ -152,22 +196,38 @@ fn assignment(text: &str, usage: &str) -> Result<(String, String)> {
 
 fn check_qualifiers(qualified: &[Given]) -> Result<()> {
     let edit = qualified[0].0;
-    let has_weight = matches!(edit, Flag::Lora | Flag::Blend);
-    let has_filter = has_weight || matches!(edit, Flag::Cast | Flag::Take | Flag::Layers);
-    let count = |flag| values_of(qualified, flag).len();
-    if count(Flag::Weight) > usize::from(has_weight) {
-        return Err(misplaced(Flag::Weight));
+    let is_blend = edit == Flag::Blend;
+    let has_weight = is_blend || edit == Flag::Lora;
+    let has_filter =
+        has_weight || matches!(edit, Flag::Cast | Flag::Quantize | Flag::Take | Flag::Layers);
+    let (own, shared) = split_at_method(qualified);
+    for (options, has_seed) in [(shared, true), (own, false)] {
+        let limits = [
+            (Flag::Method, is_blend),
+            (Flag::Density, is_blend),
+            (Flag::Seed, has_seed),
+            (Flag::Weight, has_weight),
+            (Flag::Alpha, edit == Flag::Lora),
+        ];
+        let is_over =
+            |&(flag, may): &(Flag, bool)| values_of(options, flag).len() > usize::from(may);
+        if let Some((flag, _)) = limits.into_iter().find(is_over) {
+            return Err(misplaced(flag));
+        }
     }
-    if count(Flag::Alpha) > usize::from(edit == Flag::Lora) {
-        return Err(misplaced(Flag::Alpha));
-    }
-    if count(Flag::Only) + count(Flag::Except) > 0 && !has_filter {
+    if !has_filter && qualified.iter().any(|(flag, _)| matches!(flag, Flag::Only | Flag::Except)) {
         return Err(misplaced(Flag::Only));
     }
     Ok(())
 }
 
 fn misplaced(qualifier: Flag) -> Error {
+    if qualifier.is_of_merge() {
+        return Error::usage(
+            "--method, and then any --density and --seed, must come once after the --blends",
+        )
+        .with_hint("write --blend A --blend B --method dare-ties --density 0.5 --seed 1");
+    }
     if qualifier == Flag::Alpha {
         return Error::usage("each --alpha must come after a --lora of its own")
             .with_hint("write --lora ADAPTER --alpha 16");
@@ -176,7 +236,7 @@ fn misplaced(qualifier: Flag) -> Error {
         return Error::usage("each --weight must come after a --lora or --blend of its own")
             .with_hint("write --lora ADAPTER --weight 0.5");
     }
-    Error::usage("--only and --except must come straight after a --cast, --lora, --blend, --take or --layers")
+    Error::usage("--only and --except must come straight after a --cast, --quantize, --lora, --blend, --take or --layers")
         .with_hint("to keep or remove tensors, use --select or --drop")
 }
 
@@ -202,6 +262,7 @@ fn operand_of(qualified: &[Given]) -> Result<Operand> {
         source: qualified[0].1[0].clone(),
         weight: number(Flag::Weight, "weight")?,
         alpha: number(Flag::Alpha, "alpha")?,
+        density: number(Flag::Density, "density")?,
         filter: filter_of(qualified, Flag::Only, Flag::Except)?,
     })
 }
@@ -229,6 +290,7 @@ fn options_of(edit: &Edit) -> Vec<Given> {
         let mut options = vec![(flag, vec![operand.source.clone()])];
         options.extend(operand.weight.map(|weight| (Flag::Weight, vec![weight.to_string()])));
         options.extend(operand.alpha.map(|alpha| (Flag::Alpha, vec![alpha.to_string()])));
+        options.extend(operand.density.map(|density| (Flag::Density, vec![density.to_string()])));
         [options, of_filter(&operand.filter, Flag::Only, Flag::Except)].concat()
     };
     match edit {
@@ -241,6 +303,11 @@ fn options_of(edit: &Edit) -> Vec<Given> {
         Edit::Dequantize(dtype) => vec![(Flag::Dequantize, vec![dtype.name().to_lowercase()])],
         Edit::Lora(adapter) => of_operand(Flag::Lora, adapter),
         Edit::Blend(others) => others.iter().flat_map(|it| of_operand(Flag::Blend, it)).collect(),
+        Edit::Merge { others, method, seed } => {
+            let blends = others.iter().flat_map(|it| of_operand(Flag::Blend, it));
+            let seed = seed.map(|seed| (Flag::Seed, vec![seed.to_string()]));
+            blends.chain([(Flag::Method, vec![method.name().into()])]).chain(seed).collect()
+        }
         Edit::Like(model) => of_operand(Flag::Like, model),
         Edit::Take(other) => of_operand(Flag::Take, other),
         Edit::Layers { list, filter } => [
@@ -262,7 +329,11 @@ fn options_of(edit: &Edit) -> Vec<Given> {
             };
             values.iter().map(option).collect()
         }
-        Edit::Quantize { scheme } => vec![(Flag::Quantize, vec![scheme.clone()])],
+        Edit::Quantize { scheme, filter } => [
+            vec![(Flag::Quantize, vec![scheme.clone()])],
+            of_filter(filter, Flag::Only, Flag::Except),
+        ]
+        .concat(),
         Edit::Imatrix(file) => of_operand(Flag::Imatrix, file),
         Edit::Experts(form) => vec![(Flag::Experts, vec![form.word().into()])],
         Edit::Assign(_) | Edit::RenameEach(_) | Edit::Map(_) => Vec::new(),
@@ -277,7 +348,7 @@ pub(crate) fn to_store(edits: &[Edit]) -> Vec<Edit> {
             Edit::Lora(only) | Edit::Like(only) | Edit::Take(only) | Edit::Imatrix(only) => {
                 std::slice::from_mut(only)
             }
-            Edit::Blend(others) => others,
+            Edit::Blend(others) | Edit::Merge { others, .. } => others,
             _ => continue,
         };
         for Operand { source, .. } in operands {
@@ -298,7 +369,8 @@ mod tests {
             --dequantize f32 --lora f --weight 0.30000000000000004 --alpha 8 --only g --blend h --weight -1
             --blend i --weight 0.9238795325112867 --except j --set-metadata k=l=m --unset-metadata n
             --like o --take p --only q --layers 0-2,5 --only r --set-config s.t=[1] --unset-config u
-            --experts fused --imatrix v --quantize q4_k_m";
+            --experts fused --imatrix v --quantize q4_k_m --quantize fp8 --except w
+            --blend x --density 0.5 --method dare-ties --seed 3 --blend y --method slerp";
         let words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
         assert!(OPTIONS.iter().all(|option| words.contains(&format!("--{}", option.1))));
         let json = serde_json::to_string(&parse_words(&words).unwrap()).unwrap();

@@ -3,12 +3,11 @@
 use super::architectures::family_of;
 use super::description::{EMBEDDING, OUTPUT, key_of};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::dtype::Dtype::{
     self, BF16, F16, F32, IQ4NL, IQ4XS, MXFP4, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K,
     Q8_0,
 };
-use crate::text::quoted;
 
 /// A type of file.
 #[derive(Clone, Copy)]
@@ -58,16 +57,6 @@ impl Mix {
         mix("Q2_K", 10, Q2K),
         mix("MXFP4_MOE", 38, MXFP4),
     ];
-
-    pub fn parse(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|it| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let names = Self::ALL.map(|it| it.name);
-            let near = crate::text::nearest(&name.to_uppercase(), names.into_iter());
-            Error::usage(format!("there is no type {} to quantize to", quoted(name)))
-                .with_nearest(&near)
-                .and_hint(&format!("the types are {}", names.join(", ")))
-        })
-    }
 
     /// The type of each tensor that can be quantized.
     pub fn types(self, gguf: &Checkpoint, has_imatrix: bool) -> Result<Vec<(&str, Dtype)>> {

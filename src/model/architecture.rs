@@ -25,7 +25,7 @@ pub(crate) struct Architecture {
     /// Whether the config names that class. Otherwise its head is a guess.
     pub is_declared: bool,
     /// The prefix of the base model, with its dot.
-    pub(super) prefix: String,
+    pub prefix: String,
     /// Each has the prefix of the keys that it applies to, or `None` for whole names.
     pub(super) conversions: Vec<(Option<String>, &'static Conversions)>,
     /// The type of the config and of each inside it, by the prefix of their keys.

@@ -141,6 +141,12 @@ impl Architecture {
             && self.matches(name, always.chain(in_f16.filter(|_| dtype == Dtype::F16)))
     }
 
+    /// Whether this matrix belongs to something else than a linear layer, or the model's code uses it
+    /// without calling that layer.
+    pub fn is_not_linear(&self, name: &str) -> bool {
+        self.matches(name, self.classes.iter().flat_map(|class| &class.not_linear))
+    }
+
     /// Whether a loader passes over this tensor.
     pub fn ignores(&self, name: &str) -> bool {
         self.matches(name, self.classes.iter().flat_map(|class| &class.unused))

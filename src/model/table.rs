@@ -60,6 +60,8 @@ pub(super) struct Class {
     /// The tensors that stay F32 in a model of 16 bits, and those that do so only in F16.
     pub f32: Vec<Pattern>,
     pub not_f16: Vec<Pattern>,
+    /// The matrices that no quantized layer can stand in for, besides those named as embeddings.
+    pub not_linear: Vec<Pattern>,
     /// The stored tensors that a loader passes over.
     pub unused: Vec<Pattern>,
     pub stacks: Vec<StackFacts>,
@@ -226,7 +228,10 @@ mod tests {
                 renames.chain(joins).chain(converted).collect()
             } else if json.starts_with(r#"{"model_type""#) {
                 let class = entry::<Class>(name).expect(name);
-                [&class.f32, &class.not_f16, &class.unused].into_iter().flatten().collect()
+                [&class.f32, &class.not_f16, &class.not_linear, &class.unused]
+                    .into_iter()
+                    .flatten()
+                    .collect()
             } else {
                 entry::<ModelType>(name).expect(name);
                 Vec::new()

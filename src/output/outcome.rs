@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::target::Target;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, LossReport};
 use crate::error::{Error, Result};
 use crate::text::some_of;
 
@@ -23,6 +23,9 @@ pub(crate) struct Outcome {
     /// With imports: how many of the source's tensors remain beside them.
     pub kept_beside_imports: Option<usize>,
     pub warnings: Vec<String>,
+    /// What `--quantize` has cost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantized: Option<LossReport>,
 }
 
 /// What became of the staged changes.
@@ -84,6 +87,7 @@ impl Outcome {
             tensors: checkpoint.tensors.len(),
             nbytes: checkpoint.nbytes(),
             warnings,
+            quantized: LossReport::of(checkpoint.history.quantized.iter().map(|it| &*it.loss)),
             ..Self::nothing_written(&target.path)
         }
     }

@@ -3,9 +3,11 @@
 //! Reading or dropping a tensor recurses through the whole chain, and each step uses stack. An
 //! input that is used twice is read twice, so it counts twice.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
+use super::byproduct::Channel;
 use super::content::{Content, ContentRef, EditStep, Extent, Transpose, Visitor};
 use super::overflow::Overflow;
 use crate::error::{Error, Result};
@@ -171,6 +173,10 @@ impl Content for Counted {
 
     fn extent(&self, offset: u64) -> Option<Extent> {
         self.content.extent(offset)
+    }
+
+    fn byproducts(&self) -> Vec<(Range<u64>, Arc<Channel>)> {
+        self.content.byproducts()
     }
 
     fn transposes(&self) -> Vec<(u64, Transpose)> {

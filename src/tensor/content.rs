@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+use super::byproduct::Channel;
 use super::checksum::Checksum;
 use super::overflow::Overflow;
 use crate::error::{Defect, Error, Result, Unusable};
@@ -109,6 +110,11 @@ pub(crate) trait Content: Send + Sync {
     /// The parts of this content that are transposes, in order, with their start offsets. A writer
     /// can copy those far faster in tiles.
     fn transposes(&self) -> Vec<(u64, Transpose)> {
+        Vec::new()
+    }
+
+    /// The parts of this content that are [byproducts](super::byproduct), in order.
+    fn byproducts(&self) -> Vec<(std::ops::Range<u64>, Arc<Channel>)> {
         Vec::new()
     }
 
@@ -402,6 +408,15 @@ impl Content for Concat {
             part.transposes().into_iter().map(move |(at, transpose)| (start + at, transpose))
         };
         self.parts.iter().flat_map(of_part).collect()
+    }
+
+    fn byproducts(&self) -> Vec<(std::ops::Range<u64>, Arc<Channel>)> {
+        let mut found = Vec::new();
+        for (start, part) in &self.parts {
+            let own = part.byproducts().into_iter();
+            found.extend(own.map(|(at, channel)| (start + at.start..start + at.end, channel)));
+        }
+        found
     }
 }
 

@@ -17,7 +17,7 @@ use crate::format::dtype::Dtype;
 /// Lets `change` work on `values`, and fails if one that was finite no longer is. It is not inlined,
 /// which keeps the locals of `change` out of the frames that a chain of edits piles up.
 #[inline(never)]
-pub(super) fn watching<T: Real>(
+pub(crate) fn watching<T: Real>(
     overflow: &Overflow,
     values: &mut [T],
     change: impl FnOnce(&mut [T]) -> Result<()>,

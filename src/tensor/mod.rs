@@ -6,6 +6,7 @@ pub(crate) mod arithmetic;
 pub(crate) mod array;
 pub(crate) mod assembled;
 mod blocks;
+pub(crate) mod byproduct;
 mod cast;
 pub(crate) mod chain;
 pub(crate) mod checked;
@@ -13,7 +14,7 @@ pub(crate) mod checksum;
 pub(crate) mod content;
 pub(crate) mod deferred;
 mod dora;
-mod finite;
+pub(crate) mod finite;
 pub(crate) mod formula;
 mod gather;
 pub(crate) mod index;
@@ -28,6 +29,7 @@ pub(crate) mod overflow;
 pub(crate) mod pass;
 pub(crate) mod real;
 pub(crate) mod records;
+pub(crate) mod reduce;
 mod slice;
 pub(crate) mod strided;
 pub(crate) mod sum;
@@ -52,6 +54,11 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// A tensor in memory. `bytes` must be as many as `dtype` and `shape` need.
+    pub(crate) fn literal(dtype: Dtype, shape: &[u64], bytes: impl Into<Vec<u8>>) -> Self {
+        Self { spec: Spec::new(dtype, shape), content: content::bytes(bytes) }
+    }
+
     /// The total number of elements in `tensors`.
     pub(crate) fn count_values<'a>(tensors: impl Iterator<Item = &'a Self>) -> u64 {
         let count = |tensor: &Self| tensor.shape().iter().copied().fold(1, u64::saturating_mul);

@@ -1,7 +1,7 @@
 //! Arithmetic in `f32` or `f64`, and rounding the result once to a dtype, to nearest even.
 
 use super::overflow::Overflow;
-use std::ops::{Add, Mul};
+use std::ops::{Add, Mul, Sub};
 
 use bytemuck::cast_slice;
 use half::f16;
@@ -27,7 +27,16 @@ type Multiply<T> = unsafe fn(
 );
 
 pub(crate) trait Real:
-    Copy + Default + Add<Output = Self> + Mul<Output = Self> + Into<f64> + Send + Sync + 'static
+    Copy
+    + Default
+    + PartialEq
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Into<f64>
+    + Send
+    + Sync
+    + 'static
 {
     const MULTIPLY: Multiply<Self>;
 

@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::format::dtype::Dtype;
 
 /// The values in a batch: few enough `f64`s to fit a core's cache.
-const BATCH: usize = 1 << 14;
+pub(crate) const BATCH: usize = 1 << 14;
 
 /// A tensor, and what it is multiplied by.
 pub(crate) type Term = (Tensor, f64);
@@ -51,14 +51,20 @@ impl WeightedSum {
         let terms = (*factor != 0.0).then_some(&self.own).into_iter().chain(&self.others);
         let inputs = in_step(&terms.map(|(tensor, _)| &tensor.content).collect::<Vec<_>>());
         let shape = own.shape().to_vec();
-        let compute = if own.dtype().fits_f32() { Self::read::<f32> } else { Self::read::<f64> };
         let flag = overflow.clone();
         let sum =
-            Formula::new(shape, &inputs, move |first, count| compute(&self, first, count, &flag));
+            Formula::new(shape, &inputs, move |first, count| self.values(first, count, &flag));
         sum.in_batches_of(BATCH).rounded(to, Some(overflow)).edited_after(steps)
     }
 
-    /// Computes `count` sums from index `first`. `T` must hold the values of `own` exactly.
+    /// Computes `count` sums from index `first`.
+    pub fn values(&self, first: u64, count: usize, overflow: &Overflow) -> Result<Vec<f64>> {
+        let read =
+            if self.own.0.dtype().fits_f32() { Self::read::<f32> } else { Self::read::<f64> };
+        read(self, first, count, overflow)
+    }
+
+    /// `T` must hold the values of `own` exactly.
     fn read<T: Real>(&self, first: u64, count: usize, overflow: &Overflow) -> Result<Vec<f64>> {
         let (own, factor) = &self.own;
         let read_own = || T::read(own, first, count);
@@ -82,7 +88,7 @@ impl WeightedSum {
 
 /// Combines `contents` into one input that stands for reading them all. It is a balanced tree, so
 /// that a mean of thousands of tensors needs little stack.
-fn in_step(contents: &[&ContentRef]) -> ContentRef {
+pub(crate) fn in_step(contents: &[&ContentRef]) -> ContentRef {
     match contents.split_at(contents.len() / 2) {
         ([], only) => only[0].clone(),
         (left, right) => alongside(&in_step(left), &in_step(right), true),

@@ -147,10 +147,8 @@ def test_misplaced_options(tmp, three, edits):
 def test_codes_are_never_blended(tmp):
     source = QUANTIZED / "fp8-block-ragged"
     assert "dequantize before" in run("info", source, "--blend", source, code=1).stderr
-    said = run("info", source, "--dequantize", "f32", "--blend", source, code=1).stderr
-    assert "not plain floats" in said
     plain = QUANTIZED / "fp8-block-ragged.expected.safetensors"
-    run("convert", source, tmp / "out", "--dequantize", "f32", "--blend", plain)
+    run("convert", source, tmp / "out", "--dequantize", "f32", "--blend", source)
     assert contents(tmp / "out") == contents(plain)
 
 

@@ -1,6 +1,7 @@
 """Tiny models of transformers, and judging a folder by loading it."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -24,6 +25,23 @@ def tiny(kind="LlamaForCausalLM", seed=0, **settings):
     torch.manual_seed(seed)
     kind = getattr(transformers, kind)
     return kind(kind.config_class(**SMALL | settings)).eval()
+
+
+def wide(kind="LlamaForCausalLM", seed=0, **settings):
+    """A model whose layers are whole blocks of every quantization scheme."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    return tiny(kind, seed, **sizes | {"initializer_range": 0.05} | settings)
+
+
+def tuned(model, seed, spread=0.01):
+    """Like a fine-tune: its changes have a part in common with those of any other seed."""
+    model, own, shared = deepcopy(model), *map(torch.Generator, ["cpu"] * 2)
+    own.manual_seed(seed)
+    shared.manual_seed(0)
+    for parameter in model.parameters():
+        noise = sum(torch.randn(parameter.shape, generator=it) for it in (own, shared))
+        parameter.data += spread * noise.to(parameter.dtype)
+    return model
 
 
 def saved(model, folder, **options):

@@ -6,12 +6,13 @@ use crate::checkpoint::{Checkpoint, Component};
 use crate::edit::builder::Builder;
 use crate::edit::experts::numbered_expert;
 use crate::edit::findings::Findings;
+use crate::edit::llama4;
 use crate::error::{Error, Result};
-use crate::format::dtype::{Dtype, Spec};
+use crate::format::dtype::Dtype;
 use crate::model::{Part, conv1d};
+use crate::tensor::Tensor;
 use crate::tensor::arithmetic::Operator;
 use crate::tensor::index::Item;
-use crate::tensor::{Tensor, content};
 use crate::text::quoted;
 
 /// The model types that come back whole from mlx-lm, as `scripts/sweep-mlx` shows.
@@ -46,8 +47,8 @@ pub(super) fn restore(
     } else if let Some(name) =
         numbered_expert(plain.names()).filter(|it| is_only_stacked(&part, it))
     {
-        if model_type.starts_with("llama4") {
-            stack_llama4(&plain, &mut builder)?;
+        if llama4::is_llama4(&part) {
+            llama4::stack(&plain, &mut builder)?;
         } else {
             left = Some(format!("has a layer for each expert, such as {}", quoted(name)));
         }
@@ -69,31 +70,6 @@ fn is_only_stacked(part: &Part<'_>, name: &str) -> bool {
     let mut sized = architecture.sizes.iter().flat_map(|size| size.axes.keys());
     sized.any(|key| key.ends_with("experts.down_proj"))
         && architecture.expert_names(&architecture.loaded_name(name)).is_none()
-}
-
-/// A quantized Llama 4 has linear layers for each expert. The plain one stacks their transposes.
-fn stack_llama4(plain: &Checkpoint, builder: &mut Builder<'_>) -> Result<()> {
-    for module in plain.names().filter_map(|name| name.strip_suffix(".0.down_proj.weight")) {
-        let name = |expert, layer| format!("{module}.{expert}.{layer}_proj.weight");
-        let count = (0..plain.tensors.len() as u64)
-            .take_while(|&it| plain.tensors.contains_key(&name(it, "down")))
-            .count() as u64;
-        for (stack, layers) in [("gate_up", &["gate", "up"][..]), ("down", &["down"])] {
-            let names =
-                (0..count).flat_map(|expert| layers.iter().map(move |&it| name(expert, it)));
-            let names: Vec<_> = names.collect();
-            let matrices =
-                names.iter().map(|name| plain.tensor(name)).collect::<Result<Vec<_>>>()?;
-            let rows = Tensor::concat(&matrices, 0)?;
-            let &[height, width] = rows.shape() else {
-                return Err(matrices[0].misshapen(&names[0], "a matrix"));
-            };
-            let stacked = rows.reshape(&[count, height / count, width])?.permute(&[0, 2, 1])?;
-            let names: Vec<_> = names.iter().map(String::as_str).collect();
-            builder.replace(&names, vec![(format!("{module}.{stack}_proj"), stacked)]);
-        }
-    }
-    Ok(())
 }
 
 fn from_mlx(
@@ -124,10 +100,7 @@ fn from_mlx(
             builder
                 .replace(&[name, &other], vec![(format!("{attention}.kv_b_proj.weight"), matrix)]);
         } else if model_type == "qwen3_next" && SHIFTED_NORMS.iter().any(|it| name.ends_with(it)) {
-            let one = Tensor {
-                spec: Spec::new(Dtype::F32, []),
-                content: content::bytes(1_f32.to_le_bytes()),
-            };
+            let one = Tensor::literal(Dtype::F32, &[], 1_f32.to_le_bytes());
             builder.set(name, Operator::Subtract.apply(tensor, &one, dtype)?);
         } else if let ("gpt2", Some(rest)) = (model_type, name.strip_prefix("model.")) {
             let is_transposed = conv1d::is_named_as_conv1d(module);

@@ -7,6 +7,6 @@ mod through;
 mod translate;
 
 pub(crate) use self::quantize::{quantize, ready_to_write, with_imatrix};
-pub(super) use self::restore::for_operand;
+pub(super) use self::restore::{for_operand, with_names_of};
 pub(super) use self::through::through_transformers;
 pub(crate) use self::translate::{comparable, translate};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::keys;
 use crate::checkpoint::Checkpoint;
 use crate::edit::builder::Builder;
+use crate::edit::filter::NameFilter;
 use crate::edit::findings::Findings;
 use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
@@ -56,6 +57,22 @@ pub(in crate::edit) fn for_operand(
             Some(Error::invalid(message).with_hint(cure));
     }
     Ok(edited)
+}
+
+/// A GGUF with the names and layouts of `model`, unless it is of another.
+pub(in crate::edit) fn with_names_of(
+    gguf: &Arc<Checkpoint>,
+    model: &Checkpoint,
+) -> Result<Arc<Checkpoint>> {
+    let filter = &NameFilter::default();
+    let name = "the source".into();
+    let operand = OpenOperand { name, checkpoint: model, weight: None, alpha: None, filter };
+    // The warnings are about the GGUF's chat template and the like, which are not used.
+    let mut findings = Findings::default();
+    let plain = for_operand(gguf, &operand, &mut findings, |plain, _, _| Ok(plain.clone()))?;
+    findings.into_result()?;
+    let cure = "convert the GGUF first, with --like and its own model's folder";
+    plain.history.unloadable.clone().map_or(Ok(plain), |error| Err(error.with_hint(cure)))
 }
 
 /// Says how the vocabularies differ, and warns of the settings that publishers often correct.

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Disk;
+use super::byproducts::Byproducts;
 use super::tiles_ahead::TilesAhead;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
@@ -31,11 +32,16 @@ pub(crate) fn copy(
     let mut transposes = content.transposes();
     transposes.retain(|(_, it)| it.stored.len() > TILE || !it.stored.is_fetched());
     let is_serial = content.calls_a_function();
+    let mut byproducts = Byproducts::of(content);
+    let others = byproducts.blanked(content)?;
+    let job = Job { disk, content: &others, file, name, is_serial };
     std::thread::scope(|scope| {
         let tiles = TilesAhead::start(scope, if is_serial { &[] } else { &transposes });
-        Job { disk, content, file, name, is_serial }.run(&transposes, tiles, progress)
+        job.run(&transposes, tiles, &mut byproducts, progress)
     })?;
     let total = content.len();
+    let write = |offset, bytes: &[u8]| job.write(offset, bytes);
+    byproducts.write_rest(content, &write, &mut |_, _| progress(total, total))?;
     verify([content], Slices::Verified, &mut |_, _| progress(total, total))?;
     progress(total, total)
 }
@@ -50,13 +56,18 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.disk.write(self.file, offset, bytes).context("write", self.name)
+    }
+
     fn run(
-        self,
+        &self,
         transposes: &[(u64, Transpose)],
         mut tiles: TilesAhead,
+        byproducts: &mut Byproducts,
         progress: Progress<'_>,
     ) -> Result<()> {
-        let Self { disk, content, file, name, is_serial } = self;
+        let Self { disk, content, file, is_serial, .. } = *self;
         let mut offset = 0;
         let mut started = 0;
         let total = content.len();
@@ -70,7 +81,7 @@ impl Job<'_> {
             if let Some((_, transpose)) = transposes.next_if(|(start, _)| *start == offset) {
                 for tile in transpose.tiles() {
                     for (at, run) in tile.runs(tiles.next(&tile)?) {
-                        disk.write(file, offset + at, run).context("write", name)?;
+                        self.write(offset + at, run)?;
                         length += run.len() as u64;
                     }
                     progress(offset + length, total)?;
@@ -87,10 +98,12 @@ impl Job<'_> {
                 let pieces = next_pieces(content, offset..end.min(offset + STRETCH));
                 length = pieces.iter().flatten().map(|piece| piece.length).sum();
                 let write = |buffer: &mut Vec<u8>, batch: &[Piece]| {
-                    batch.iter().try_for_each(|piece| {
-                        buffer.resize(piece.length as usize, 0);
-                        content.read_at(piece.offset, buffer)?;
-                        disk.write(file, piece.offset, buffer).context("write", name)
+                    let ranges =
+                        batch.iter().map(|piece| piece.offset..piece.offset + piece.length);
+                    ranges.flat_map(|range| byproducts.others_in(&range)).try_for_each(|range| {
+                        buffer.resize((range.end - range.start) as usize, 0);
+                        content.read_at(range.start, buffer)?;
+                        self.write(range.start, buffer)
                     })
                 };
                 let batches = Batches {
@@ -103,6 +116,7 @@ impl Job<'_> {
                     progress(offset + done, total)
                 })?;
             }
+            byproducts.write_offered(&|offset, bytes| self.write(offset, bytes))?;
             offset += length;
             if offset - started >= STRETCH {
                 start_writeback(file, started..offset);

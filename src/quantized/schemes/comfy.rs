@@ -1,11 +1,16 @@
 //! ComfyUI's FP8, which has a scale for each weight, row or block of a row, and no config.
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::fp8::is_fp8;
 use crate::error::Result;
+use crate::format::dtype::{Dtype, Spec};
 use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
+use crate::quantized::encoder::{self, Encoder, Loader, Plain};
 use crate::quantized::part::{ComponentView, unknown};
+use crate::quantized::rounding::{E4M3, Grid, Scale, round};
+use crate::quantized::strips::{Layout, from_pass};
 use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -58,4 +63,37 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
         _ => return Err(scale.misshapen(&name, "one number, [outputs, 1] or [outputs, blocks, 1]")),
     };
     Ok(Dequantized::new(pieces.name, values, "ComfyUI FP8"))
+}
+
+pub(super) const ENCODER: Encoder = Encoder {
+    name: "fp8-comfy",
+    loader: Loader::Comfy,
+    multiples: [1, 1],
+    encode,
+    settings: |_, _| Value::Null,
+};
+
+fn encode(weight: &Plain) -> encoder::Layer {
+    const DESCRIPTION: &str = r#"{"format": "float8_e4m3fn"}"#;
+    let scale_for = |largest: &f32| {
+        let scale = largest / E4M3::LARGEST;
+        Scale::multiplying(scale.recip(), scale)
+    };
+    let layout = Layout {
+        codes: Spec::new(Dtype::F8E4M3, weight.shape),
+        scales: Spec::new(Dtype::F32, [0]),
+        unit: 1,
+        unit_bytes: [1, 0],
+        pass: Some(weight.largest.as_input()),
+    };
+    let largest = weight.largest.clone();
+    let [codes, _] = weight.encoded(layout, move |_, values| {
+        Ok([round::<E4M3>(values, values.len(), &[scale_for(largest.get()?)]), Vec::new()])
+    });
+    let stored = move |largest: &f32| scale_for(largest).decoded.to_le_bytes().into();
+    vec![
+        ("weight", codes),
+        ("weight_scale", from_pass(Spec::new(Dtype::F32, []), &weight.largest, stored)),
+        ("comfy_quant", Tensor::literal(Dtype::U8, &[DESCRIPTION.len() as u64], DESCRIPTION)),
+    ]
 }

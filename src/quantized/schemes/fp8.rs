@@ -1,11 +1,16 @@
 //! FP8 with a scale for each block, row or tensor, as DeepSeek, Qwen, Mistral and vLLM store it, and
 //! the FP4 experts that DeepSeek-V4 has beside it.
 
+use serde_json::json;
+
 use crate::error::{Error, Result};
-use crate::format::dtype::Dtype;
+use crate::format::dtype::{Dtype, Spec};
 use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
 use crate::quantized::codes::{self, Codebook};
+use crate::quantized::encoder::{Encoder, Layer, Loader, Plain};
 use crate::quantized::part::ComponentView;
+use crate::quantized::rounding::{E4M3, Grid, Scale, largest_of_groups, round};
+use crate::quantized::strips::Layout;
 use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
@@ -90,4 +95,50 @@ pub(super) fn scaled(
             &format!("one number, or one for each row or each block of {height} by {width}"),
         )),
     }
+}
+
+pub(super) const ENCODER: Encoder = Encoder {
+    name: "fp8",
+    loader: Loader::Fp8,
+    multiples: USUAL_BLOCK,
+    encode,
+    settings: |left, _| {
+        json!({
+            "activation_scheme": "dynamic",
+            "modules_to_not_convert": left,
+            "quant_method": "fp8",
+            "weight_block_size": USUAL_BLOCK,
+        })
+    },
+};
+
+fn encode(weight: &Plain) -> Layer {
+    let [rows, columns] = weight.shape;
+    let [height, width] = USUAL_BLOCK;
+    let blocks = columns / width;
+    let layout = Layout {
+        codes: Spec::new(Dtype::F8E4M3, weight.shape),
+        scales: Spec::new(Dtype::F32, [rows / height, blocks]),
+        unit: height * columns,
+        unit_bytes: [height * columns, 4 * blocks],
+        pass: None,
+    };
+    let [height, width, blocks] = [height, width, blocks].map(|it| it as usize);
+    let [codes, scales] = weight.encoded(layout, move |_, values| {
+        let mut stored = Vec::new();
+        let mut by_row = Vec::new();
+        for band in largest_of_groups(values, width).chunks(height * blocks) {
+            let scale = |block: usize| {
+                let largest = band[block..].iter().step_by(blocks).copied().fold(0.0, f32::max);
+                // torch divides a number by a tensor in these two steps.
+                let factor = largest.recip() * E4M3::LARGEST;
+                Scale::multiplying(factor, factor.recip())
+            };
+            let scales: Vec<_> = (0..blocks).map(scale).collect();
+            stored.extend(scales.iter().flat_map(|it| it.decoded.to_le_bytes()));
+            by_row.extend(scales.repeat(height));
+        }
+        Ok([round::<E4M3>(values, width, &by_row), stored])
+    });
+    vec![("weight", codes), ("weight_scale_inv", scales)]
 }

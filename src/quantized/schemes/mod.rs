@@ -1,4 +1,5 @@
-//! The quantization schemes. Each recognises its tensors of codes, and dequantizes them.
+//! The quantization schemes. Each recognises its tensors of codes, and dequantizes them. Some
+//! can also be written.
 
 mod awq;
 mod bitsandbytes;
@@ -12,6 +13,7 @@ mod modelopt;
 mod mxfp4;
 
 pub(crate) use self::comfy::METADATA_KEY;
+use super::encoder::Encoder;
 use super::weight::Scheme;
 
 /// All schemes. Without a config, the first that recognises a tensor is used.
@@ -26,4 +28,14 @@ pub(super) const ALL: &[Scheme] = &[
     mlx::SCHEME,
     modelopt::SCHEME,
     fbgemm::SCHEME,
+];
+
+pub(crate) const ENCODERS: &[Encoder] = &[
+    fp8::ENCODER,
+    compressed_tensors::encode::FP8_DYNAMIC,
+    compressed_tensors::encode::W8A16,
+    compressed_tensors::encode::W4A16,
+    compressed_tensors::encode::NVFP4A16,
+    bitsandbytes::encode::NF4,
+    comfy::ENCODER,
 ];

@@ -27,6 +27,8 @@ VERDICTS = ["right", "refused", "wrong", "skipped"]
 LEAST_SHARE_RIGHT = 0.95
 SECONDS_PER_STEP = 60
 MOST_MEMORY = 6 << 30
+# Quantizing needs another environment, which `scripts/sweep --jobs quantize` uses.
+USUAL_JOBS = [name for name in JOBS if name != "quantize"]
 
 
 def forbid_network(event, _):
@@ -136,7 +138,7 @@ def arguments():
     add = parser.add_argument
     add("classes", nargs="*", metavar="CLASS", help="such as LlamaForCausalLM (default: all)")
     add("--sample", type=int, default=0, metavar="N", help="also N others, always the same ones")
-    add("--jobs", type=lambda text: text.split(","), default=list(JOBS), help=",".join(JOBS))
+    add("--jobs", type=lambda text: text.split(","), default=USUAL_JOBS, help=",".join(JOBS))
     add("--processes", type=int, default=1, metavar="N", help="check N classes at once")
     add("--json", type=Path, metavar="FILE", help="write every verdict to this file")
     args = parser.parse_args()

@@ -1,6 +1,8 @@
 """The jobs. Each writes what it needs in the subject's folder, and returns a `Plan`."""
 
+import importlib.util
 import re
+import shutil
 from copy import deepcopy
 
 import peft
@@ -9,7 +11,15 @@ from safetensors.torch import load_file
 
 from support.lora import train
 from support.sweep import surgery
-from support.sweep.judge import NOT_ADAPTED, NOT_FUSED, Mismatch, Plan, compare_tensors, describe
+from support.sweep.judge import (
+    NOT_ADAPTED,
+    NOT_FUSED,
+    Mismatch,
+    Plan,
+    compare_tensors,
+    convert,
+    describe,
+)
 from support.tiny_models import ORDINARY_TOKENS, Unusable, outputs
 
 JOBS = {}
@@ -102,6 +112,20 @@ def like(subject):
     }
     torch.save(checkpoint, subject.folder / "last.ckpt")
     return Plan("last.ckpt", ["--like", "base"], trained)
+
+
+@job
+def quantize(subject):
+    """As NF4, whose layers stay quantized in memory, so that any other use of a weight shows. The
+    oracle is the result as plain weights, which other tests compare with the library's."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise Unusable("bitsandbytes is not installed")
+    options = ["--quantize", "nf4"]
+    oracle = Unusable("it cannot be dequantized")
+    if convert(subject, Plan("base", [*options, "--dequantize", "f32"], None)).returncode == 0:
+        oracle = outputs(subject.load("out"))
+        shutil.rmtree(subject.folder / "out")
+    return Plan("base", options, oracle)
 
 
 def _module_name(model, module):

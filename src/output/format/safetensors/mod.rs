@@ -28,8 +28,8 @@ impl Format for Safetensors {
 
     fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
         if checkpoint.history.is_gguf == Some(true) || checkpoint.history.imatrix.is_some() {
-            return Err(Error::usage("--quantize and --imatrix are for a GGUF")
-                .with_hint("give `safetfs convert` an output that ends in .gguf"));
+            return Err(Error::usage("that type of --quantize, and --imatrix, are for a GGUF")
+                .with_hint("give `safetfs convert` an output that ends in .gguf, or choose a scheme such as fp8"));
         }
         let blocks = checkpoint.block_tensors();
         if blocks.is_empty() { Ok(()) } else { Err(layout::holds_no_blocks(blocks)) }

@@ -1,6 +1,8 @@
 //! bitsandbytes: 4-bit codebook indices with a scale for each block, or 8-bit integers with a scale
 //! for each row.
 
+pub(super) mod encode;
+
 use serde::Deserialize;
 
 use crate::error::{Error, Result};

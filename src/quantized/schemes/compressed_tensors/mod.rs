@@ -1,5 +1,7 @@
 //! compressed-tensors: floats or integers, packed or not, with scales by tensor, row, group or block.
 
+pub(super) mod encode;
+
 use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;

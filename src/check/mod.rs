@@ -9,6 +9,7 @@ mod files;
 mod form;
 mod layers;
 mod mismatch;
+mod newly_quantized;
 mod quantization;
 mod ranks;
 mod settings;
@@ -20,6 +21,7 @@ use std::collections::HashSet;
 pub use self::allow::Allow;
 pub(crate) use self::form::Form;
 use self::mismatch::Mismatch;
+use self::newly_quantized::NewlyQuantized;
 pub(crate) use self::ranks::incompleteness;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -49,6 +51,7 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let is_joined = checkpoint.origin.is_joined;
     if checkpoint.is_edited() {
         found.extend(quantization::parted(checkpoint));
+        found.extend(NewlyQuantized::of(checkpoint).undescribed(form)?);
         found.extend(ties::to_nothing(checkpoint, form));
     } else if !is_joined {
         return Ok(found);

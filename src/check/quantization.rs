@@ -1,14 +1,11 @@
 //! Whether each quantized weight has its scales, and the config says that the model is quantized.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-
 use super::mismatch::Mismatch;
+use super::newly_quantized::NewlyQuantized;
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::model::Part;
 use crate::quantized::{Scales, method_of, module_of_weight};
-use crate::tensor::Tensor;
 use crate::text::{NameList, quoted};
 
 /// The schemes whose models always store codes. Others may quantize as they load, or only a cache.
@@ -16,8 +13,8 @@ const WITH_CODES: [&str; 7] = ["awq", "bitsandbytes", "fbgemm_fp8", "fp8", "gptq
 
 /// The weights that edits have parted from their scales.
 pub(super) fn parted(checkpoint: &Checkpoint) -> Option<Error> {
-    let mut parted = NameList::default();
-    let new = find_newly_quantized(checkpoint, &mut parted);
+    let new = NewlyQuantized::of(checkpoint);
+    let mut parted = new.parted();
     find_parted_as_opened(checkpoint, &new, &mut parted);
     (!parted.is_empty()).then(|| {
         Error::invalid(format!("quantized weights are parted from their scales: {parted}"))
@@ -25,34 +22,7 @@ pub(super) fn parted(checkpoint: &Checkpoint) -> Option<Error> {
     })
 }
 
-/// The names of the codes and scales that edits have made. Those that lack the rest of their layer
-/// are added to `parted`.
-fn find_newly_quantized<'a>(checkpoint: &'a Checkpoint, parted: &mut NameList) -> HashSet<&'a str> {
-    let address = |tensor: &Tensor| Arc::as_ptr(&tensor.content).addr();
-    let mut made = HashMap::new();
-    for layer in checkpoint.history.quantized.iter().map(|it| &it.tensors) {
-        made.extend(layer[..2].iter().map(|(leaf, it)| (address(it), (*leaf, layer))));
-    }
-    let mut found = HashSet::new();
-    for (name, tensor) in checkpoint.tensors().filter(|_| !made.is_empty()) {
-        let Some((leaf, layer)) = made.get(&address(tensor)) else { continue };
-        let is_whole = name.strip_suffix(leaf).is_some_and(|module| {
-            layer.iter().all(|(leaf, own)| {
-                checkpoint
-                    .tensors
-                    .get(&format!("{module}{leaf}"))
-                    .is_some_and(|it| it.spec == own.spec)
-            })
-        });
-        if !is_whole {
-            parted.push(name);
-        }
-        found.insert(name);
-    }
-    found
-}
-
-fn find_parted_as_opened(checkpoint: &Checkpoint, new: &HashSet<&str>, parted: &mut NameList) {
+fn find_parted_as_opened(checkpoint: &Checkpoint, new: &NewlyQuantized<'_>, parted: &mut NameList) {
     let opened = checkpoint.opened();
     let before = Scales::of(opened);
     let groups = before.groups(opened);

@@ -14,6 +14,8 @@ pub(crate) struct QuantizedLayer {
     /// Each has its name inside the layer. The codes come first, and then their scales.
     pub tensors: Vec<(&'static str, Tensor)>,
     pub loss: Arc<Loss>,
+    /// Whether a loader knows it to be quantized only from the config.
+    pub needs_config: bool,
 }
 
 impl std::fmt::Debug for QuantizedLayer {

@@ -168,6 +168,15 @@ fn split_at_method(qualified: &[Given]) -> (&[Given], &[Given]) {
 
 fn blend_of(options: &[&[Given]]) -> Result<Edit> {
     let (_, shared) = split_at_method(options[options.len() - 1]);
+    let has = |options: &[Given], flag| !values_of(options, flag).is_empty();
+    let is_twice =
+        |flag| has(shared, flag) && options.iter().any(|it| has(split_at_method(it).0, flag));
+    if [Flag::Weight, Flag::Density, Flag::Only].into_iter().any(is_twice) {
+        return Err(Error::usage(
+            "a --weight, --density or --only is given both before and after --method",
+        )
+        .with_hint("give it after each --blend, or once for all after --method"));
+    }
     let others = options.iter().map(|it| operand_of(&[split_at_method(it).0, shared].concat()));
     let others = others.collect::<Result<Vec<_>>>()?;
     let method =

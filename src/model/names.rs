@@ -147,6 +147,14 @@ impl Architecture {
         self.matches(name, self.classes.iter().flat_map(|class| &class.not_linear))
     }
 
+    pub fn cannot_be_packed(&self, name: &str) -> bool {
+        self.matches(name, self.classes.iter().flat_map(|class| &class.not_packed))
+    }
+
+    pub fn takes_no_scales(&self) -> bool {
+        self.classes.iter().any(|class| class.takes_no_scales)
+    }
+
     /// Whether a loader passes over this tensor.
     pub fn ignores(&self, name: &str) -> bool {
         self.matches(name, self.classes.iter().flat_map(|class| &class.unused))

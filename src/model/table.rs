@@ -62,6 +62,10 @@ pub(super) struct Class {
     pub not_f16: Vec<Pattern>,
     /// The matrices that no quantized layer can stand in for, besides those named as embeddings.
     pub not_linear: Vec<Pattern>,
+    /// The weights that transformers looks for by name after loading, and that packed layers lack.
+    pub not_packed: Vec<Pattern>,
+    /// Whether transformers fails to load it if scales are tensors of their own.
+    pub takes_no_scales: bool,
     /// The stored tensors that a loader passes over.
     pub unused: Vec<Pattern>,
     pub stacks: Vec<StackFacts>,
@@ -228,7 +232,7 @@ mod tests {
                 renames.chain(joins).chain(converted).collect()
             } else if json.starts_with(r#"{"model_type""#) {
                 let class = entry::<Class>(name).expect(name);
-                [&class.f32, &class.not_f16, &class.not_linear, &class.unused]
+                [&class.f32, &class.not_f16, &class.not_linear, &class.not_packed, &class.unused]
                     .into_iter()
                     .flatten()
                     .collect()

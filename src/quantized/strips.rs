@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::encoder::{Plain, check_finite};
 use crate::checkpoint::Loss;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
 use crate::load::scan::summary;
 use crate::tensor::Tensor;
@@ -13,6 +13,7 @@ use crate::tensor::content::{Content, ContentRef, PendingPass, Visitor};
 use crate::tensor::lru::LruCache;
 use crate::tensor::pass::Pass;
 use crate::tensor::reduce::dot;
+use crate::text::quoted;
 
 /// The fewest values in a strip: few enough to stay in a core's cache.
 const STRIP: u64 = 1 << 15;
@@ -99,7 +100,15 @@ impl Strips {
         let squared_values = dot(&values, &values);
         check_finite(&self.loss.name, squared_values)?;
         let encoded = (self.encode)(first, &mut values)?;
-        self.loss.add(number, dot(&values, &values), squared_values);
+        let squared_errors = dot(&values, &values);
+        if !squared_errors.is_finite() {
+            let name = quoted(&self.loss.name);
+            return Err(Error::invalid(format!(
+                "{name} has values so large that they would become infinite"
+            ))
+            .with_hint("leave it out with --except"));
+        }
+        self.loss.add(number, squared_errors, squared_values);
         self.scales.offer(number * self.bytes[1], &encoded[1]);
         Ok(encoded)
     }

@@ -1,14 +1,16 @@
 """--quantize, against each scheme's own library and transformers' loaders."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import compressors, run
+from support import ROOT, compressors, run
 from support.compressors import PRESETS, SCHEMES
-from support.models import config_of, converted, logits, refused, saved, wide
+from support.models import TOKENS, config_of, converted, logits, refused, saved, wide
 
 MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2}
 LEFT = ["lm_head", "model.embed_tokens"]
@@ -21,7 +23,7 @@ def both(source, scheme, left=LEFT):
     """Our folder and the library's."""
     ours, theirs = source.with_name("ours"), source.with_name("theirs")
     run("convert", source, ours, "--quantize", scheme, "--allow", "mismatch")
-    compressors.quantize(source, theirs, scheme, left)
+    compressors.quantize(source, theirs, scheme, left + ["score"] * (scheme == "nf4"))
     return ours, theirs
 
 
@@ -148,3 +150,38 @@ def test_nf4_takes_conv1d_and_any_width(tmp):
     out = converted(saved(model, tmp / "model"), "--quantize", "nf4")
     found = assert_runs_as_dequantized(out, "nf4", type(model))
     assert 0 < (found - logits(model)).std() < 0.3 * found.std()
+
+
+@pytest.mark.parametrize("scheme", ["w8a16", "nf4"])
+def test_it_loads_with_another_head_or_none(tmp, scheme):
+    model = wide(tie_word_embeddings=True)
+    for name, stored, kind in [
+        ("bare", model.model, type(model)),
+        ("whole", model, type(model.model)),
+    ]:
+        edits = ["--quantize", scheme, "--except", "*layers.0.*"]
+        run("convert", saved(stored, tmp / name), tmp / f"{name}-out", *edits)
+        loaded, report = kind.from_pretrained(tmp / f"{name}-out", output_loading_info=True)
+        assert not any(report.values()), report
+        found, expected = (it.base_model(TOKENS)[0] for it in (loaded, model))
+        assert (found - expected).std() < 0.2 * expected.std()
+
+
+def test_a_part_of_the_sweep(tmp):
+    classes = ["Gemma3ForConditionalGeneration", "Qwen3NextForCausalLM", "NomicBertForMaskedLM"]
+    words = [
+        "-m",
+        "support.sweep",
+        "--jobs",
+        "quantize",
+        "--json",
+        tmp / "sweep.json",
+        *classes,
+        "T5ForConditionalGeneration",
+    ]
+    done = subprocess.run(
+        [sys.executable, *words], cwd=ROOT / "tests", capture_output=True, text=True
+    )
+    report = json.loads((tmp / "sweep.json").read_text())
+    verdicts = [[it["verdict"] for it in jobs.values()] for jobs in report.values()]
+    assert verdicts == [["right"] * 3] * 2 + [["right", "refused", "right"]] * 2, done.stdout

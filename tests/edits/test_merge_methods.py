@@ -92,6 +92,7 @@ def test_what_follows_the_method_holds_for_all(tmp):
         "--method ties": "after the --blends",
         "--blend b.sft --seed 1": "after the --blends",
         "--blend b.sft --method tise": '"ties"',
+        "--blend b.sft --only w --method slerp --only left": "both before and after",
         "--blend b.sft --density 0.5": "no density",
         "--blend b.sft --method ties --density 50": "at most 1",
         "--blend b.sft --method ties --seed 1": "no seed",

@@ -152,6 +152,21 @@ def test_refusals(tmp, source):
     assert "config.json" in refused(source, "--quantize", "w4a16")
 
 
+def test_the_config_has_to_be_written_and_stay_true(tmp, source):
+    assert "no config.json" in refused(source / "model.safetensors", "--quantize", "nf4")
+    assert "no config.json" in refused(source, "--quantize", "nf4", "--layers", "0", out="one.sft")
+    classifier = saved(wide("LlamaForSequenceClassification"), tmp / "classifier")
+    for later in (
+        ["--take", classifier, "--only", "score.weight"],
+        ["--except", "*.layers.0.*", "--rename", r"^model\.layers\.0", "model.layers.5"],
+        ["--except", "*.layers.0.*", "--take", converted(source, "--quantize", "w8a16")],
+        ["--only", "*", "--set-config", "tie_word_embeddings=true"],
+    ):
+        assert "would be wrong" in refused(source, "--quantize", "w8a16", *later)
+    with_weight(source, lambda it: it[0].fill_(torch.finfo().min))
+    assert "so large" in refused(source, "--quantize", "w4a16")
+
+
 def test_comfy_takes_only_the_denoiser_of_a_whole_pipeline(tmp):
     layer = "model.diffusion_model.double_blocks.0.img_mlp.0"
     others = ["model.diffusion_model.img_in", "text_encoders.t5.block.0.wo"]

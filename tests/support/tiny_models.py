@@ -169,6 +169,15 @@ class Unusable(Exception):
     """The class cannot be tested, through no fault of safetfs."""
 
 
+def widen():
+    """Makes most layers of later models whole blocks of every quantization scheme."""
+    for key, size in SIZES.items():
+        if size in (WIDTH, 96) or key.endswith("intermediate_size"):
+            SIZES[key] = 128
+        elif size == HEADS and "head" in key:
+            SIZES[key] = 2 * HEADS
+
+
 def tiny_config(config_class, **overrides):
     """The default config of a class, shrunk."""
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}

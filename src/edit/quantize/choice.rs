@@ -151,10 +151,17 @@ impl<'a> Chooser<'a> {
         Ok(wanted.into_iter().filter(|it| self.filter.includes(&weight_of(it))).collect())
     }
 
+    /// About what a tensor is called once it is loaded, though an expert keeps its number.
     fn loaded(&self, name: &str) -> String {
         let architecture = &self.part.architecture;
         let loaded = architecture.loaded_name(name);
-        architecture.converted_name(&loaded).unwrap_or_else(|| loaded.into_owned())
+        let joined = architecture.piece(&loaded).filter(|it| it.expert.is_none());
+        let prefix =
+            if architecture.is_in_base_model(&loaded) { &*architecture.prefix } else { "" };
+        let joined = joined.map(|it| format!("{prefix}{}", it.whole));
+        joined
+            .or_else(|| architecture.converted_name(&loaded))
+            .unwrap_or_else(|| loaded.into_owned())
     }
 
     /// The modules around the matrices that transformers joins, splits or reorders as it loads them.
@@ -162,8 +169,8 @@ impl<'a> Chooser<'a> {
     fn rearranged(&self) -> IndexSet<String> {
         let architecture = &self.part.architecture;
         let tensors = self.part.checkpoint.tensors();
-        let matrices =
-            tensors.filter(|(name, it)| it.shape().len() == 2 && name.ends_with(".weight"));
+        let matrices = tensors
+            .filter(|(name, it)| it.shape().len() == 2 && self.loaded(name).ends_with(".weight"));
         let module = |(name, _)| {
             let loaded = architecture.loaded_name(name);
             let is_joined = architecture.piece(&loaded).is_some_and(|it| it.expert.is_none());
@@ -215,6 +222,8 @@ impl<'a> Chooser<'a> {
             Some(self.stacks_reason())
         } else if !is_linear {
             Some("the model does not use them as ordinary linear layers".into())
+        } else if loaded.trim_end_matches(".weight").contains("weight") {
+            Some("transformers mistakes layers whose own names have \"weight\" in them".into())
         } else if architecture.keeps_f32(&name, Dtype::F16) {
             Some("the model keeps them in full precision".into())
         } else if loaded.match_indices('.').any(|(end, _)| left_whole.contains(&loaded[..end])) {

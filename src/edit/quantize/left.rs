@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::choice::Choice;
 use super::fused::experts_of;
 use crate::error::{Error, Result};
-use crate::model::{Part, Ties};
+use crate::model::{Part, Ties, head};
 use crate::quantized::Loader;
 use crate::text::quoted;
 
@@ -26,23 +26,28 @@ pub(super) fn modules(
     let tied = architecture.ties.iter().map(|it| &it.tied);
     let tied = tied.filter(|it| !keys.contains(architecture.without_prefix(&it.loaded)));
     let tied = tied.flat_map(|it| [&*it.stored, &*it.loaded]);
-    // Code that comes with a model may tie its head, and say so nowhere.
-    let unseen = architecture.class.is_none().then_some("lm_head.weight");
+    // The weights may be loaded with a head that the file lacks, as QLoRA does for a classifier.
+    let heads = ["lm_head.weight", "score.weight"]
+        .into_iter()
+        .take(1 + usize::from(loader == Loader::Bitsandbytes));
+    let unseen = heads.filter(|it| !keys.contains(*it));
     let weights = stored.map(|(name, _)| name).chain(ties.aliases()).chain(tied).chain(unseen);
     let spellings = Spellings::of(part);
     let mut left = IndexSet::new();
     let mut whole = IndexSet::new();
     for name in weights {
-        let Some(module) = name.strip_suffix(".weight").filter(|it| !quantized.contains(it)) else {
+        let module = name.strip_suffix(".weight");
+        if module.is_some_and(|it| quantized.contains(it)) {
             continue;
-        };
-        if let Some(experts) = experts_of(module) {
+        }
+        if let Some(experts) = experts_of(name) {
             whole.insert(experts.to_owned());
             continue;
         }
-        let loaded = architecture.loaded_name(name);
-        left.insert(module.to_owned());
-        left.extend(spellings.of_module(loaded.strip_suffix(".weight").unwrap_or(&loaded)));
+        left.extend(module.map(str::to_owned));
+        if let Some(loaded) = architecture.loaded_name(name).strip_suffix(".weight") {
+            left.extend(spellings.of_module(loaded));
+        }
     }
     whole.extend(choice.left_whole.iter().flat_map(|it| spellings.of_module(it)));
     if loader == Loader::CompressedTensors {
@@ -60,7 +65,6 @@ pub(super) fn modules(
 struct Spellings<'a> {
     prefix: &'a str,
     file_has_prefix: bool,
-    may_be_headless: bool,
 }
 
 impl<'a> Spellings<'a> {
@@ -70,13 +74,12 @@ impl<'a> Spellings<'a> {
         Self {
             prefix: &architecture.prefix,
             file_has_prefix: part.checkpoint.names().any(has_prefix),
-            may_be_headless: architecture.class.as_ref().is_some_and(|it| it.ends_with("Model")),
         }
     }
 
     fn of_module(&self, loaded: &str) -> Vec<String> {
         let other = match loaded.strip_prefix(self.prefix) {
-            Some(rest) => self.may_be_headless.then(|| rest.to_owned()),
+            Some(rest) => (!head::is_embedding(&format!("{rest}.weight"))).then(|| rest.to_owned()),
             None => (!self.file_has_prefix).then(|| format!("{}{loaded}", self.prefix)),
         };
         [loaded.to_owned()].into_iter().chain(other).collect()

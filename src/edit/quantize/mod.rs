@@ -85,6 +85,7 @@ fn apply(
     let choice = Chooser { part, ties: &ties, encoder, filter, has_conv1d }.choose(findings)?;
 
     let mut builder = Builder::new(base);
+    let needs_config = encoder.loader != Loader::Comfy;
     let mut layers = Vec::new();
     for modules in &choice.sets {
         let names: Vec<_> = modules.iter().map(|module| format!("{module}.weight")).collect();
@@ -102,21 +103,21 @@ fn apply(
                 tensors.map(|(leaf, it)| (leaf, it.edited_after(steps))).collect();
             let named = tensors.iter().map(|(leaf, it)| (format!("{module}.{leaf}"), it.clone()));
             builder.replace(&[name], named.collect());
-            layers.push(QuantizedLayer { tensors, loss: plain.loss });
+            layers.push(QuantizedLayer { tensors, loss: plain.loss, needs_config });
         }
     }
     let mut quantized = builder.finish(findings);
     Arc::make_mut(&mut quantized.history.quantized).extend(layers);
     let unloadable = quantized.history.unloadable.take();
-    quantized.history.unloadable = unloadable.or_else(|| limits::why_unloadable(part, &quantized));
-    if encoder.loader != Loader::Comfy {
+    quantized.history.unloadable =
+        unloadable.or_else(|| limits::why_unloadable(part, &quantized, encoder.loader));
+    if needs_config {
         let left = left::modules(part, &ties, &choice, encoder.loader)?;
         let dtype = config::main_dtype(part).filter(|it| it.fits_f32()).unwrap_or(Dtype::F32);
         let settings = format!("{:#}", (encoder.settings)(&left, dtype)).replace('\n', "\n  ");
         config::change(&mut quantized, part.component, |it| {
             it.set("quantization_config", &settings);
         })?;
-        Arc::make_mut(&mut quantized.companions).has_unused_setting = true;
     }
     Ok(quantized.into())
 }

@@ -11,7 +11,7 @@ import transformers
 from transformers import conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
-from . import configs, conversions, layers
+from . import configs, conversions, layers, quantizing
 
 FEW_LAYERS = 2
 #: The least layer counts of the two models that are compared.
@@ -218,35 +218,6 @@ def _with_any_numbers(names: list[str]) -> list[list[str]]:
     return [conversions.pattern(it) for it in sorted(patterns)]
 
 
-@functools.cache
-def _weights_used_by(kind: Any) -> set[str]:
-    """The modules whose weights this one computes with itself, by their paths inside it."""
-    if not kind.__module__.startswith("transformers"):
-        return set()
-    methods = [it for name, it in vars(kind).items() if "init" not in name and "tie" not in name]
-    functions = [it for it in map(inspect.unwrap, methods) if inspect.isfunction(it)]
-    source = "".join(map(inspect.getsource, functions))
-    return set(re.findall(r"self\.([\w.]+)\.weight\b(?!\.device|\.dtype|\.requires_grad)", source))
-
-
-def _not_linear(model: Any) -> list[list[str]]:
-    """The matrices that a quantized layer cannot stand in for."""
-    modules = _own_modules(model)
-    used = {
-        f"{name}.{inner}".removeprefix(".")
-        for name, module in modules.items()
-        for inner in _weights_used_by(type(module))
-    }
-    names = [
-        f"{name}.weight"
-        for name, module in modules.items()
-        if getattr(getattr(module, "weight", None), "ndim", 0) == 2
-        and (type(module) is not torch.nn.Linear or name in used)
-    ]
-    # Names alone show most embeddings.
-    return _with_any_numbers([it for it in names if "emb" not in it.split(".")[-2]])
-
-
 def entry(kind: Any) -> dict[str, Any]:
     """It raises if the class cannot be built."""
     config = configs.default_of(kind.config_class)
@@ -262,6 +233,7 @@ def entry(kind: Any) -> dict[str, Any]:
     parts = parts_of(model)
     named = {name: conversions.name_for(it) for name, it in _own_models(model).items()}
     ties = _ties(model)
+    modules = _own_modules(model)
     return {
         "model_type": config.model_type,
         "prefix": model.base_model_prefix,
@@ -275,7 +247,9 @@ def entry(kind: Any) -> dict[str, Any]:
         "needs_ties": bool(ties) and _scales_while_tied(model),
         "f32": _patterns(model, "_keep_in_fp32_modules_strict") + _made_in_f32(model),
         "not_f16": _patterns(model, "_keep_in_fp32_modules"),
-        "not_linear": _not_linear(model),
+        "not_linear": _with_any_numbers(quantizing.not_linear(modules)),
+        "not_packed": _with_any_numbers(quantizing.not_packed(modules)),
+        "takes_no_scales": _shares_layers(model) or quantizing.splits_weights(model),
         "unused": _patterns(model, "_keys_to_ignore_on_load_unexpected")
         + _patterns(model, "_keys_to_ignore_on_save"),
         "stacks": stacks,

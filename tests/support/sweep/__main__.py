@@ -21,14 +21,15 @@ import transformers
 
 from support.sweep.jobs import JOBS
 from support.sweep.judge import NOT_FUSED, Subject, describe, judge
-from support.tiny_models import NAMES
+from support.tiny_models import NAMES, widen
 
 VERDICTS = ["right", "refused", "wrong", "skipped"]
 LEAST_SHARE_RIGHT = 0.95
 SECONDS_PER_STEP = 60
 MOST_MEMORY = 6 << 30
-# Quantizing needs another environment, which `scripts/sweep --jobs quantize` uses.
-USUAL_JOBS = [name for name in JOBS if name != "quantize"]
+#: These need wider models and another environment, so they run only by themselves.
+QUANTIZING = [name for name in JOBS if name.startswith("quantize")]
+USUAL_JOBS = [name for name in JOBS if name not in QUANTIZING]
 
 
 def forbid_network(event, _):
@@ -138,10 +139,16 @@ def arguments():
     add = parser.add_argument
     add("classes", nargs="*", metavar="CLASS", help="such as LlamaForCausalLM (default: all)")
     add("--sample", type=int, default=0, metavar="N", help="also N others, always the same ones")
-    add("--jobs", type=lambda text: text.split(","), default=USUAL_JOBS, help=",".join(JOBS))
+    add(
+        "--jobs",
+        type=lambda text: text.split(","),
+        default=USUAL_JOBS,
+        help=f"{','.join(JOBS)}; or quantize",
+    )
     add("--processes", type=int, default=1, metavar="N", help="check N classes at once")
     add("--json", type=Path, metavar="FILE", help="write every verdict to this file")
     args = parser.parse_args()
+    args.jobs = QUANTIZING if args.jobs == ["quantize"] else args.jobs
     if unknown := (set(args.classes) - set(NAMES)) | (set(args.jobs) - set(JOBS)):
         parser.error(f"no such class or job: {', '.join(sorted(unknown))}")
     others = [name for name in NAMES if name not in args.classes]
@@ -153,6 +160,8 @@ def arguments():
 
 def main():
     args = arguments()
+    if set(args.jobs) & set(QUANTIZING):
+        widen()
     sys.addaudithook(forbid_network)
     warnings.simplefilter("ignore")
     logging.disable()

@@ -1,6 +1,6 @@
 """The jobs. Each writes what it needs in the subject's folder, and returns a `Plan`."""
 
-import importlib.util
+import importlib
 import re
 import shutil
 from copy import deepcopy
@@ -114,18 +114,33 @@ def like(subject):
     return Plan("last.ckpt", ["--like", "base"], trained)
 
 
-@job
-def quantize(subject):
-    """As NF4, whose layers stay quantized in memory, so that any other use of a weight shows. The
-    oracle is the result as plain weights, which other tests compare with the library's."""
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise Unusable("bitsandbytes is not installed")
-    options = ["--quantize", "nf4"]
+def _quantized(subject, scheme):
+    """The oracle is the result as plain weights, which other tests compare with the library's."""
+    options = ["--quantize", scheme]
+    there_and_back = Plan("base", [*options, "--dequantize", "f32", "--allow", "mismatch"], None)
     oracle = Unusable("it cannot be dequantized")
-    if convert(subject, Plan("base", [*options, "--dequantize", "f32"], None)).returncode == 0:
+    if convert(subject, there_and_back).returncode == 0:
         oracle = outputs(subject.load("out"))
         shutil.rmtree(subject.folder / "out")
     return Plan("base", options, oracle)
+
+
+@job
+def quantize_fp8(subject):
+    return _quantized(subject, "fp8")
+
+
+@job
+def quantize_w8a16(subject):
+    return _quantized(subject, "w8a16")
+
+
+@job
+def quantize_nf4(subject):
+    """Its layers stay quantized in memory, so any other use of a weight shows."""
+    # Its kernel for processors with BF16 rounds more, and fails on narrow layers.
+    importlib.import_module("bitsandbytes.nn.modules").has_avx512bf16 = lambda: False
+    return _quantized(subject, "nf4")
 
 
 def _module_name(model, module):

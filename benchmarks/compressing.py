@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def contest(scratch: Path, case: str, base: Path, others: list[Path]) -> None:
             shutil.rmtree(theirs)
             return seconds
 
-        jobs = [
+        jobs: list[Callable[[], float]] = [
             partial(copying.copy, base / WEIGHTS),
             by_peer,
             partial(writers.convert, base, *edits),

@@ -163,7 +163,9 @@ def test_it_loads_with_another_head_or_none(tmp, scheme):
         run("convert", saved(stored, tmp / name), tmp / f"{name}-out", *edits)
         loaded, report = kind.from_pretrained(tmp / f"{name}-out", output_loading_info=True)
         assert not any(report.values()), report
-        found, expected = (it.base_model(TOKENS)[0] for it in (loaded, model))
+        found, expected = (
+            it(TOKENS, output_hidden_states=True).hidden_states[-1] for it in (loaded, model)
+        )
         assert (found - expected).std() < 0.2 * expected.std()
 
 

@@ -25,6 +25,8 @@ from support.tiny_models import NAMES, widen
 
 VERDICTS = ["right", "refused", "wrong", "skipped"]
 LEAST_SHARE_RIGHT = 0.95
+# transformers itself cannot load some architectures in some schemes.
+LEAST_SHARE_QUANTIZED = 0.8
 SECONDS_PER_STEP = 60
 MOST_MEMORY = 6 << 30
 #: These need wider models and another environment, so they run only by themselves.
@@ -131,7 +133,9 @@ def summarize(results, jobs):
         total += counts
     share = total["right"] / max(1, total.total() - total["skipped"])
     print(f"{share:.1%} of the jobs that were not skipped are right")
-    return not total["wrong"] and share >= LEAST_SHARE_RIGHT
+    return not total["wrong"] and share >= (
+        LEAST_SHARE_QUANTIZED if set(jobs) & set(QUANTIZING) else LEAST_SHARE_RIGHT
+    )
 
 
 def arguments():

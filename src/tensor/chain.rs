@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
-use super::byproduct::Channel;
+use super::channel::Channel;
 use super::content::{Content, ContentRef, EditStep, Extent, Transpose, Visitor};
 use super::overflow::Overflow;
 use crate::error::{Error, Result};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::byproduct::Channel;
+use super::channel::Channel;
 use super::checksum::Checksum;
 use super::overflow::Overflow;
 use crate::error::{Defect, Error, Result, Unusable};

@@ -9,6 +9,7 @@ mod blocks;
 pub(crate) mod byproduct;
 mod cast;
 pub(crate) mod chain;
+pub(crate) mod channel;
 pub(crate) mod checked;
 pub(crate) mod checksum;
 pub(crate) mod content;

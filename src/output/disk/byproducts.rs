@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
 use crate::storage::per_process::lock;
 use crate::tensor::Tensor;
-use crate::tensor::byproduct::Inbox;
+use crate::tensor::channel::Inbox;
 use crate::tensor::content::{self, ContentRef, Progress};
 
 type Write<'a> = &'a dyn Fn(u64, &[u8]) -> Result<()>;

@@ -51,7 +51,8 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let is_joined = checkpoint.origin.is_joined;
     if checkpoint.is_edited() {
         found.extend(quantization::parted(checkpoint));
-        found.extend(NewlyQuantized::of(checkpoint).undescribed(form)?);
+        let new = NewlyQuantized::of(checkpoint);
+        found.extend(new.undescribed(form)?.or_else(|| new.unloadable(form)));
         found.extend(ties::to_nothing(checkpoint, form));
     } else if !is_joined {
         return Ok(found);

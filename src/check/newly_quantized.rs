@@ -1,39 +1,27 @@
 //! Whether the layers that an edit has quantized are still whole, and still as the config says.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Arc;
 
 use fancy_regex::Regex;
-use indexmap::IndexMap;
 
 use super::form::Form;
-use crate::checkpoint::{CONFIG, Checkpoint, QuantizedLayer};
+use crate::checkpoint::{CONFIG, Checkpoint, Present, QuantizedLayer};
 use crate::error::{Error, Result};
-use crate::model::{Model, Part};
+use crate::model::{Model, Part, head};
 use crate::tensor::Tensor;
 use crate::text::NameList;
 
-/// Where each scheme's config lists the modules that are not quantized.
-const LISTS: [&str; 3] = ["ignore", "modules_to_not_convert", "llm_int8_skip_modules"];
 const SCALES: [&str; 3] = [".weight_scale", ".weight_scale_inv", ".weight.absmax"];
 
 pub(super) struct NewlyQuantized<'a> {
     checkpoint: &'a Checkpoint,
-    /// The codes and scales by their present names, each with its name inside its layer.
-    found: IndexMap<&'a str, (&'static str, &'a QuantizedLayer)>,
+    found: Present<'a>,
 }
 
 impl<'a> NewlyQuantized<'a> {
     pub fn of(checkpoint: &'a Checkpoint) -> Self {
-        let address = |tensor: &Tensor| Arc::as_ptr(&tensor.content).addr();
-        let mut made = HashMap::new();
-        for layer in checkpoint.history.quantized.iter() {
-            made.extend(layer.tensors[..2].iter().map(|(leaf, it)| (address(it), (*leaf, layer))));
-        }
-        let found =
-            checkpoint.tensors().filter_map(|(name, it)| Some((name, *made.get(&address(it))?)));
-        Self { checkpoint, found: found.collect() }
+        Self { checkpoint, found: checkpoint.newly_quantized() }
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -54,6 +42,11 @@ impl<'a> NewlyQuantized<'a> {
         parted.map(|(name, _)| name).collect()
     }
 
+    pub fn unloadable(&self, form: Form) -> Option<Error> {
+        let error = self.found.values().find_map(|(_, layer)| layer.unloadable.as_deref());
+        error.filter(|_| !matches!(form, Form::File | Form::Loaded)).cloned()
+    }
+
     /// Why no config would tell a loader which layers are quantized.
     pub fn undescribed(&self, form: Form) -> Result<Option<Error>> {
         if form == Form::Loaded || !self.found.values().any(|(_, layer)| layer.needs_config) {
@@ -61,7 +54,8 @@ impl<'a> NewlyQuantized<'a> {
         }
         if form == Form::File || self.checkpoint.companions.get(Path::new(CONFIG)).is_none() {
             let message = "the result would have no config.json to say how it is quantized";
-            let hint = "give the model's folder as the source, and a folder as the output";
+            let hint =
+                "give a folder as the output, and the model's folder as the source or with --like";
             return Ok(Some(Error::invalid(message).with_hint(hint)));
         }
         let names = misdescribed(&Model::of(self.checkpoint)?);
@@ -81,7 +75,10 @@ fn misdescribed(model: &Model<'_>) -> NameList {
     let is_plain = |it: &Tensor| it.shape().len() == 2 && it.dtype().is_castable();
     let plain = checkpoint.tensors().filter(|(_, it)| is_plain(it)).map(|(name, _)| name);
     let tied = links.iter().filter(|it| it.is_on).map(|it| &*it.tied);
-    let plain = plain.chain(tied).filter_map(|it| it.strip_suffix(".weight"));
+    let plain = plain
+        .chain(tied)
+        .filter(|it| !head::is_embedding(it))
+        .filter_map(|it| it.strip_suffix(".weight"));
     let coded =
         checkpoint.names().filter_map(|name| SCALES.iter().find_map(|it| name.strip_suffix(it)));
     plain.filter(|it| !left.has(it)).chain(coded.filter(|it| left.has(it))).collect()
@@ -95,9 +92,14 @@ struct Left<'a> {
 
 impl<'a> Left<'a> {
     fn of(part: &'a Part<'_>) -> Self {
-        let lists =
-            LISTS.iter().filter_map(|key| part.config["quantization_config"][key].as_array());
-        let names: HashSet<_> = lists.flatten().filter_map(|it| it.as_str()).collect();
+        let settings = &part.config["quantization_config"];
+        let key = match settings["quant_method"].as_str() {
+            Some("fp8") => "modules_to_not_convert",
+            Some("bitsandbytes") => "llm_int8_skip_modules",
+            _ => "ignore",
+        };
+        let list = settings[key].as_array().into_iter().flatten();
+        let names: HashSet<_> = list.filter_map(|it| it.as_str()).collect();
         let patterns = names.iter().filter_map(|it| it.strip_prefix("re:"));
         let patterns = patterns.filter_map(|it| Regex::new(&format!("^(?:{it})")).ok()).collect();
         Self { names, patterns }

@@ -18,7 +18,7 @@ use self::history::Lineage;
 pub(crate) use self::history::{History, Overflows};
 pub(crate) use self::layout::{Component, Index, Layout, WeightsFile};
 pub(crate) use self::origin::{Origin, PickledValues, StoredIn, UncountedRanks};
-pub(crate) use self::quantized::{Loss, LossReport, QuantizedLayer};
+pub(crate) use self::quantized::{Loss, LossReport, Present, QuantizedLayer};
 use crate::error::{Error, Result};
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
@@ -152,6 +152,11 @@ impl Checkpoint {
     /// The type that the source gives a metadata key, in a format that has more than strings.
     pub(crate) fn value_type(&self, key: &str) -> Option<ValueType> {
         self.origin.value_types.get(key).map(|(kind, _)| *kind)
+    }
+
+    /// What it has of the layers that edits have quantized.
+    pub(crate) fn newly_quantized(&self) -> Present<'_> {
+        quantized::present(&self.history.quantized, self.tensors())
     }
 
     /// Whether it has the names, layouts and keys of a GGUF file.

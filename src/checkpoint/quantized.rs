@@ -1,10 +1,13 @@
 //! The layers that edits have quantized, and what that costs, which is measured as they are encoded.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use indexmap::IndexMap;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
+use crate::error::Error;
 use crate::storage::per_process::{PerProcess, lock};
 use crate::tensor::Tensor;
 
@@ -16,12 +19,30 @@ pub(crate) struct QuantizedLayer {
     pub loss: Arc<Loss>,
     /// Whether a loader knows it to be quantized only from the config.
     pub needs_config: bool,
+    /// Why transformers would not load a model that has this layer.
+    pub unloadable: Option<Arc<Error>>,
 }
 
 impl std::fmt::Debug for QuantizedLayer {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "QuantizedLayer({})", self.loss.name)
     }
+}
+
+/// The codes and scales of such layers, by their present names. Each has its name inside its layer.
+pub(crate) type Present<'a> = IndexMap<&'a str, (&'static str, &'a QuantizedLayer)>;
+
+/// What later edits have kept of `layers`, among `tensors`.
+pub(super) fn present<'a>(
+    layers: &'a [QuantizedLayer],
+    tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
+) -> Present<'a> {
+    let address = |tensor: &Tensor| Arc::as_ptr(&tensor.content).addr();
+    let mut made = HashMap::new();
+    for layer in layers {
+        made.extend(layer.tensors[..2].iter().map(|(leaf, it)| (address(it), (*leaf, layer))));
+    }
+    tensors.filter_map(|(name, it)| Some((name, *made.get(&address(it))?))).collect()
 }
 
 /// The error of one weight, over the parts that have been encoded so far.
@@ -64,11 +85,12 @@ impl Loss {
 
 impl LossReport {
     /// `None` if nothing has been encoded.
-    pub fn of<'a>(losses: impl Iterator<Item = &'a Loss>) -> Option<Self> {
-        let measured = losses.filter_map(|loss| {
-            let sums = lock(loss.sums.get());
+    pub fn of(present: &Present<'_>) -> Option<Self> {
+        let codes = present.iter().filter(|(_, (leaf, layer))| *leaf == layer.tensors[0].0);
+        let measured = codes.filter_map(|(name, (_, layer))| {
+            let sums = lock(layer.loss.sums.get());
             let pair = [sums.squared_errors, sums.squared_values];
-            (!sums.strips.is_empty()).then_some((&loss.name, pair))
+            (!sums.strips.is_empty()).then_some((*name, pair))
         });
         let measured: Vec<_> = measured.collect();
         let relative = |[errors, values]: [f64; 2]| (errors / values.max(f64::MIN_POSITIVE)).sqrt();
@@ -77,7 +99,7 @@ impl LossReport {
         Some(Self {
             weights: measured.len(),
             error: relative([0, 1].map(|which| measured.iter().map(|it| it.1[which]).sum())),
-            worst_tensor: (*name).clone(),
+            worst_tensor: (*name).to_owned(),
             worst_error: relative(*worst),
         })
     }

@@ -87,7 +87,7 @@ impl Outcome {
             tensors: checkpoint.tensors.len(),
             nbytes: checkpoint.nbytes(),
             warnings,
-            quantized: LossReport::of(checkpoint.history.quantized.iter().map(|it| &*it.loss)),
+            quantized: LossReport::of(&checkpoint.newly_quantized()),
             ..Self::nothing_written(&target.path)
         }
     }

@@ -1,6 +1,7 @@
 //! A weight's codes and scales, which are computed together as either is read, a strip at a time.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::encoder::{Plain, check_finite};
 use crate::checkpoint::Loss;
@@ -21,7 +22,7 @@ const STRIP: u64 = 1 << 15;
 
 /// The codes and the scales of some values.
 type Encoded = [Vec<u8>; 2];
-type Encode = Box<dyn Fn(u64, &mut [f32]) -> Result<Encoded> + Send + Sync>;
+type Encode = Box<dyn Fn(&mut Strip<'_>) -> Result<Encoded> + Send + Sync>;
 
 /// How a scheme lays out a weight.
 pub(super) struct Layout {
@@ -42,6 +43,18 @@ impl Plain {
         &self,
         layout: Layout,
         encode: impl Fn(u64, &mut [f32]) -> Result<Encoded> + Send + Sync + 'static,
+    ) -> [Tensor; 2] {
+        self.encoded_in_parts(layout, move |strip| {
+            let first = strip.first;
+            strip.encode(0, strip.count, |values| encode(first, values))?
+        })
+    }
+
+    /// The same, for a scheme whose units are too large to be held in F32.
+    pub(super) fn encoded_in_parts(
+        &self,
+        layout: Layout,
+        encode: impl Fn(&mut Strip<'_>) -> Result<Encoded> + Send + Sync + 'static,
     ) -> [Tensor; 2] {
         let units = STRIP.div_ceil(layout.unit);
         let strips = Arc::new(Strips {
@@ -97,20 +110,61 @@ impl Strips {
     fn compute(&self, number: u64) -> Result<Encoded> {
         let first = number * self.values;
         let count = self.values.min(self.weight.elements() - first);
-        let mut values = self.weight.read_f32(first, count as usize)?;
-        let squared_values = dot(&values, &values);
-        check_finite(&self.loss.name, squared_values)?;
-        let encoded = (self.encode)(first, &mut values)?;
-        let squared_errors = dot(&values, &values);
-        if !squared_errors.is_finite() {
-            let name = quoted(&self.loss.name);
-            return Err(Error::invalid(format!(
-                "{name} has values so large that they would become infinite"
-            ))
-            .with_hint("leave it out with --except"));
-        }
+        let mut strip =
+            Strip { strips: self, first, count: count as usize, held: None, sums: [0.0; 2] };
+        let encoded = (self.encode)(&mut strip)?;
+        let [squared_errors, squared_values] = strip.sums;
         self.loss.add(number, squared_errors, squared_values);
         self.scales.offer(number * self.bytes[1], &encoded[1]);
+        Ok(encoded)
+    }
+}
+
+/// Whole units of a weight, while they are being encoded.
+pub(super) struct Strip<'a> {
+    strips: &'a Strips,
+    first: u64,
+    pub count: usize,
+    held: Option<Tensor>,
+    /// Those of the squares of the errors, and of the values.
+    sums: [f64; 2],
+}
+
+impl Strip<'_> {
+    /// Keeps it in memory as it is stored, so that it can be read twice.
+    pub fn hold(&mut self) -> Result<()> {
+        let weight = &self.strips.weight;
+        let [count, width] = [self.count as u64, weight.dtype().width()];
+        let bytes = weight.content.read_vec(self.first * width, count * width)?;
+        self.held = Some(Tensor::literal(weight.dtype(), &[count], bytes));
+        Ok(())
+    }
+
+    pub fn read(&self, start: usize, count: usize) -> Result<Vec<f32>> {
+        match &self.held {
+            Some(held) => held.read_f32(start as u64, count),
+            None => self.strips.weight.read_f32(self.first + start as u64, count),
+        }
+    }
+
+    /// Gives `encode` some of the values, which are finite. It has to replace each by its error.
+    pub fn encode<T>(
+        &mut self,
+        start: usize,
+        count: usize,
+        encode: impl FnOnce(&mut [f32]) -> T,
+    ) -> Result<T> {
+        let name = &self.strips.loss.name;
+        let mut values = self.read(start, count)?;
+        self.sums[1] += dot(&values, &values);
+        check_finite(name, self.sums[1])?;
+        let encoded = encode(&mut values);
+        self.sums[0] += dot(&values, &values);
+        if !self.sums[0].is_finite() {
+            let message =
+                format!("{} has values so large that they would become infinite", quoted(name));
+            return Err(Error::invalid(message).with_hint("leave it out with --except"));
+        }
         Ok(encoded)
     }
 }
@@ -145,12 +199,18 @@ impl Content for Output {
             let number = offset / whole;
             let skip = offset % whole;
             let length = (whole - skip).min(buffer.len() as u64);
-            let compute = || self.strips.compute(number);
-            let strip = if length == whole.min(self.length - number * whole) {
+            let all = whole.min(self.length - number * whole);
+            let compute = || Ok((self.strips.compute(number)?, AtomicU64::new(0)));
+            let strip = if length == all {
                 Arc::new(compute()?)
             } else {
                 cache.get(number, bytes[0] + bytes[1], compute)?
             };
+            let (strip, served) = &*strip;
+            // Once it has been read through, it is seldom needed again.
+            if length < all && served.fetch_add(length, Relaxed) + length == all {
+                cache.forget(number);
+            }
             let part;
             (part, buffer) = buffer.split_at_mut(length as usize);
             part.copy_from_slice(&strip[self.which][skip as usize..][..part.len()]);

@@ -299,7 +299,6 @@ impl Staging {
         progress: Progress<'_>,
     ) -> Result<Outcome> {
         self.check_no_dependents(&snapshot.source)?;
-        let outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
         let checkpoint = snapshot.checkpoint();
         let recipe = self.recipe(&snapshot.source);
         let destination = Destination {
@@ -310,6 +309,8 @@ impl Staging {
         };
         let mut transaction =
             Transaction::prepare(&Revision::of(&checkpoint), destination, progress)?;
+        // The error of quantizing is known only once the weights are written.
+        let outcome = snapshot.plan.outcome(&snapshot.source, &self.target);
         let is_conversion = self.is_in_place && kind == CommitKind::LastWithRecord;
         let head =
             transaction.next_head(Head { recipe, is_conversion, ..snapshot.head.clone() })?;

@@ -140,6 +140,10 @@ impl LruCache {
         Ok(made)
     }
 
+    pub fn forget(&self, number: u64) {
+        lock(self.shared.get()).entries.retain(|entry| entry.key != (self.id, number));
+    }
+
     /// Lets its results go as soon as another is computed, unless they are used again first.
     pub fn mark_spent(&self) {
         for entry in &mut lock(self.shared.get()).entries {

@@ -55,10 +55,11 @@ def test_it_says_the_error_that_it_has(tmp, source, scheme):
         / torch.cat([original[it].flatten() for it in layers]).norm()
     )
     assert whole == pytest.approx(ERRORS[scheme], rel=0.05)
-    assert json.loads(said)["quantized"] == {
+    report = json.loads(said)["quantized"]
+    assert report.pop("worst_tensor").removesuffix("_packed") == max(shares, key=shares.get)
+    assert report == {
         "weights": 14,
         "error": pytest.approx(float(whole), rel=1e-3),
-        "worst_tensor": max(shares, key=shares.get),
         "worst_error": pytest.approx(max(shares.values()), rel=1e-3),
     }
 
@@ -85,6 +86,30 @@ def test_a_mount_python_shards_and_a_change_in_place_agree(tmp, source, mount):
     for name in "shards", "copied", "own":
         assert contents(tmp / name) == contents(tmp / "out")
         assert config_of(tmp / name) == config_of(tmp / "out")
+
+
+def test_only_what_is_written_counts(tmp, source, mount):
+    there_and_back = ["--quantize", "fp8-comfy", "--dequantize", "f32"]
+    point = mount(
+        source, "--output", tmp / "out", *there_and_back, "--quantize", "nf4", "--layers", "1"
+    )
+    assert re.search(
+        r"quantized 7 weights: the error is 9\..*layers\.0", run("unmount", point).stderr
+    )
+
+
+def test_a_name_that_ends_as_that_of_a_layer_that_is_left(tmp, source):
+    prediction = [
+        "--rename",
+        r"^model\.layers\.1",
+        "mtp.layers.0",
+        "--set-config",
+        "num_hidden_layers=1",
+    ]
+    out = converted(source, *prediction, "--quantize", "fp8", "--except", "model.layers.0.*")
+    left = config_of(out)["quantization_config"]["modules_to_not_convert"]
+    assert len(quantized_in(out)) == 7
+    assert not any(it.endswith(tuple(left)) for it in quantized_in(out))
 
 
 def test_fused_experts_are_split_and_transformers_runs_them(tmp):

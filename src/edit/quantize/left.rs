@@ -32,7 +32,7 @@ pub(super) fn modules(
         .take(1 + usize::from(loader == Loader::Bitsandbytes));
     let unseen = heads.filter(|it| !keys.contains(*it));
     let weights = stored.map(|(name, _)| name).chain(ties.aliases()).chain(tied).chain(unseen);
-    let spellings = Spellings::of(part);
+    let mut spellings = Spellings::of(part);
     let mut left = IndexSet::new();
     let mut whole = IndexSet::new();
     for name in weights {
@@ -55,7 +55,8 @@ pub(super) fn modules(
     } else {
         left.extend(whole);
         for module in choice.sets.iter().flatten() {
-            check_not_matched(&architecture.loaded_name(&format!("{module}.weight")), &left)?;
+            let loaded = architecture.loaded_name(&format!("{module}.weight")).into_owned();
+            remove_matches(&loaded, &mut left, &spellings.optional)?;
         }
     }
     Ok(left.into_iter().collect())
@@ -65,6 +66,8 @@ pub(super) fn modules(
 struct Spellings<'a> {
     prefix: &'a str,
     file_has_prefix: bool,
+    /// The spellings given so far that only a class with no head needs.
+    optional: HashSet<String>,
 }
 
 impl<'a> Spellings<'a> {
@@ -74,25 +77,39 @@ impl<'a> Spellings<'a> {
         Self {
             prefix: &architecture.prefix,
             file_has_prefix: part.checkpoint.names().any(has_prefix),
+            optional: HashSet::new(),
         }
     }
 
-    fn of_module(&self, loaded: &str) -> Vec<String> {
+    fn of_module(&mut self, loaded: &str) -> Vec<String> {
         let other = match loaded.strip_prefix(self.prefix) {
             Some(rest) => (!head::is_embedding(&format!("{rest}.weight"))).then(|| rest.to_owned()),
             None => (!self.file_has_prefix).then(|| format!("{}{loaded}", self.prefix)),
         };
+        self.optional.extend(other.clone().filter(|it| it.len() < loaded.len()));
         [loaded.to_owned()].into_iter().chain(other).collect()
     }
 }
 
 /// transformers also leaves each module that is inside a listed one, or whose name ends with one.
-fn check_not_matched(weight: &str, left: &IndexSet<String>) -> Result<()> {
+/// This takes out the entries that would make it leave `weight`, and fails if one is needed.
+fn remove_matches(
+    weight: &str,
+    left: &mut IndexSet<String>,
+    optional: &HashSet<String>,
+) -> Result<()> {
     let module = weight.strip_suffix(".weight").unwrap_or(weight);
     let starts = module.match_indices('.').map(|(end, _)| &module[..end]);
     let ends = module.char_indices().map(|(start, _)| &module[start..]);
-    let Some(other) = starts.chain(ends).find(|it| left.contains(*it)) else { return Ok(()) };
-    let [module, other] = [module, other].map(quoted);
-    Err(Error::invalid(format!("no config can say that {module} is quantized and {other} is not"))
-        .with_hint("leave both out with --except, or choose a scheme of compressed-tensors"))
+    for other in starts.chain(ends) {
+        if left.shift_remove(other) && !optional.contains(other) {
+            let [module, other] = [module, other].map(quoted);
+            let message =
+                format!("no config can say that {module} is quantized and {other} is not");
+            return Err(Error::invalid(message).with_hint(
+                "leave both out with --except, or choose a scheme of compressed-tensors",
+            ));
+        }
+    }
+    Ok(())
 }

@@ -103,14 +103,19 @@ fn apply(
                 tensors.map(|(leaf, it)| (leaf, it.edited_after(steps))).collect();
             let named = tensors.iter().map(|(leaf, it)| (format!("{module}.{leaf}"), it.clone()));
             builder.replace(&[name], named.collect());
-            layers.push(QuantizedLayer { tensors, loss: plain.loss, needs_config });
+            layers.push(QuantizedLayer {
+                tensors,
+                loss: plain.loss,
+                needs_config,
+                unloadable: None,
+            });
         }
     }
     let mut quantized = builder.finish(findings);
+    let unloadable = limits::why_unloadable(part, &quantized, encoder.loader).map(Arc::new);
+    let layers =
+        layers.into_iter().map(|it| QuantizedLayer { unloadable: unloadable.clone(), ..it });
     Arc::make_mut(&mut quantized.history.quantized).extend(layers);
-    let unloadable = quantized.history.unloadable.take();
-    quantized.history.unloadable =
-        unloadable.or_else(|| limits::why_unloadable(part, &quantized, encoder.loader));
     if needs_config {
         let left = left::modules(part, &ties, &choice, encoder.loader)?;
         let dtype = config::main_dtype(part).filter(|it| it.fits_f32()).unwrap_or(Dtype::F32);

@@ -7,13 +7,14 @@ use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
 use crate::quantized::blocks::{Arithmetic::Multiply, Blocks, WHOLE, apply_one};
 use crate::quantized::codes::{self, Codebook};
-use crate::quantized::encoder::{Encoder, Layer, Loader, Plain};
+use crate::quantized::encoder::{Encoder, Layer, Loader, Plain, check_finite};
 use crate::quantized::part::ComponentView;
 use crate::quantized::rounding::{E4M3, Grid, Scale, largest_of_groups, round};
 use crate::quantized::strips::Layout;
 use crate::quantized::weight::{Dequantized, Pieces, Scheme, beside, leaf_of};
 use crate::tensor::Tensor;
 use crate::tensor::formula::Formula;
+use crate::tensor::reduce::sum_of_magnitudes;
 
 pub(super) const SCHEME: Scheme = Scheme { method: "fp8", needs_config: false, has_codes, plain };
 
@@ -123,22 +124,29 @@ fn encode(weight: &Plain) -> Layer {
         unit_bytes: [height * columns, 4 * blocks],
         pass: None,
     };
-    let [height, width, blocks] = [height, width, blocks].map(|it| it as usize);
-    let [codes, scales] = weight.encoded(layout, move |_, values| {
+    let [height, width, columns] = [height, width, columns].map(|it| it as usize);
+    let loss = weight.loss.clone();
+    let [codes, scales] = weight.encoded_in_parts(layout, move |strip| {
+        strip.hold()?;
+        let mut codes = Vec::with_capacity(strip.count);
         let mut stored = Vec::new();
-        let mut by_row = Vec::new();
-        for band in largest_of_groups(values, width).chunks(height * blocks) {
-            let scale = |block: usize| {
-                let largest = band[block..].iter().step_by(blocks).copied().fold(0.0, f32::max);
-                // torch divides a number by a tensor in these two steps.
-                let factor = largest.recip() * E4M3::LARGEST;
-                Scale::multiplying(factor, factor.recip())
-            };
-            let scales: Vec<_> = (0..blocks).map(scale).collect();
+        for band in (0..strip.count).step_by(height * columns) {
+            let rows = (band..).step_by(columns).take(height);
+            let mut largest = vec![0.0_f32; columns / width];
+            for row in rows.clone() {
+                let own = largest_of_groups(&strip.read(row, columns)?, width);
+                largest.iter_mut().zip(own).for_each(|(largest, own)| *largest = largest.max(own));
+            }
+            check_finite(&loss.name, sum_of_magnitudes(&largest))?;
+            // torch divides a number by a tensor in these two steps.
+            let factors = largest.iter().map(|largest| largest.recip() * E4M3::LARGEST);
+            let scales: Vec<_> = factors.map(|it| Scale::multiplying(it, it.recip())).collect();
             stored.extend(scales.iter().flat_map(|it| it.decoded.to_le_bytes()));
-            by_row.extend(scales.repeat(height));
+            for row in rows {
+                codes.extend(strip.encode(row, columns, |it| round::<E4M3>(it, width, &scales))?);
+            }
         }
-        Ok([round::<E4M3>(values, width, &by_row), stored])
+        Ok([codes, stored])
     });
     vec![("weight", codes), ("weight_scale_inv", scales)]
 }

@@ -117,7 +117,7 @@ def like(subject):
 def _quantized(subject, scheme):
     """The oracle is the result as plain weights, which other tests compare with the library's."""
     options = ["--quantize", scheme]
-    there_and_back = Plan("base", [*options, "--dequantize", "f32", "--allow", "mismatch"], None)
+    there_and_back = Plan("base", [*options, "--dequantize", "f32"], None)
     oracle = Unusable("it cannot be dequantized")
     if convert(subject, there_and_back).returncode == 0:
         oracle = outputs(subject.load("out"))

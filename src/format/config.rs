@@ -82,6 +82,7 @@ impl Config {
                     }
                     start = at + 1;
                 }
+                (b']', 1) => return None,
                 (b'}' | b']', _) => depth = depth.checked_sub(1)?,
                 _ => {}
             }
@@ -235,6 +236,19 @@ mod tests {
             }
         };
         assert_eq!(changed(text, |config| config.change_all(&set)), text.replace('1', "30"));
+    }
+
+    #[test]
+    fn no_order_of_delimiters_panics() {
+        let pieces = ["{", "}", "[", "]", ":", ",", r#""a""#];
+        for number in 0..7_usize.pow(6) {
+            let rest: String =
+                (0..6).map(|place| pieces[number / 7_usize.pow(place) % 7]).collect();
+            if let Ok(config) = Config::parse(format!("{{{rest}").as_bytes()) {
+                config.to_value();
+            }
+        }
+        assert!(Config::parse(br#"{"a": 1]{"b": 2}"#).is_err());
     }
 
     #[test]

@@ -217,3 +217,13 @@ def test_rope_settings_in_two_places(model):
 def test_heads_that_llama_cpp_cannot_size(tmp):
     make("qwen2", tmp / "model", head_dim=32)
     assert "head_dim" in refusal(tmp / "model")
+
+
+@pytest.mark.parametrize("name", ["mistral", "phi3"])
+def test_the_context_ends_with_a_window_that_llama_cpp_lacks(tmp, name):
+    make(name, tmp / "model", sliding_window=100)
+    found = keys(file := made(tmp / "model"))
+    key = f"{found['general.architecture'][1]}.context_length"
+    assert found[key][1] == 100
+    assert keys(made(file, None, "--set-metadata", f"{key}=200", name="long.gguf"))[key][1] == 200
+    run("convert", file, tmp / "back", "--like", tmp / "model")

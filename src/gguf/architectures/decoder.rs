@@ -63,15 +63,15 @@ pub(super) fn require_usual_heads(model: &mut Description, sizes: Sizes) {
     model.require("head_dim", &[json!(sizes.width / sizes.heads)]);
 }
 
-/// Warns if the model has a window, for an architecture in which llama.cpp has none.
-pub(super) fn warn_of_window(model: &mut Description, sizes: Sizes) {
-    if let Some(window) =
-        model.settings.get("sliding_window").as_u64().filter(|&it| it < sizes.context)
-    {
-        model.warnings.push(format!(
-            "llama.cpp has no sliding window for this architecture, so keep its context within {window} tokens"
-        ));
-    }
+/// For an architecture in which llama.cpp has no sliding window, ends the context where the model's
+/// window does. Past that, llama.cpp would compute something else.
+pub(super) fn keep_within_window(model: &mut Description, sizes: Sizes) -> Result<()> {
+    let window = model.settings.get("sliding_window").as_u64();
+    let Some(window) = window.filter(|it| (1..sizes.context).contains(it)) else { return Ok(()) };
+    model.warnings.push(format!(
+        "llama.cpp has no sliding window for this architecture, so the GGUF's context is {window} tokens"
+    ));
+    model.set_size("context_length", window)
 }
 
 #[derive(Clone, Copy, Default)]
@@ -238,4 +238,19 @@ pub(super) fn list_layer_types(
 /// Whether any layer of a GGUF has this tensor.
 pub(super) fn has(gguf: &Checkpoint, ending: &str) -> Json {
     gguf.names().any(|name| name.ends_with(ending)).into()
+}
+
+/// Adds layers that are all alike, as Llama's are.
+pub(super) fn add_layers(
+    model: &mut Description,
+    sizes: Sizes,
+    attention: Attention,
+    feed_forward: FeedForward,
+) {
+    for number in 0..sizes.layers {
+        let layer = &mut model.layer("layers", number);
+        norms(layer, "ffn_norm", sizes.width);
+        attention.add_to(layer, sizes);
+        feed_forward.add_to(layer, sizes.width);
+    }
 }

@@ -50,7 +50,7 @@ fn describe(model: &mut Description) -> Result<()> {
     }
     let is_llama = model.settings.get("model_type") == "llama";
     if !is_llama {
-        decoder::warn_of_window(model, sizes);
+        decoder::keep_within_window(model, sizes)?;
     }
     let has_biases = is_llama && model.settings.is_on("attention_bias");
     let attention = Attention {
@@ -64,12 +64,7 @@ fn describe(model: &mut Description) -> Result<()> {
     } else {
         FeedForward::dense(model, is_llama && model.settings.is_on("mlp_bias"))?
     };
-    for number in 0..sizes.layers {
-        let layer = &mut model.layer("layers", number);
-        decoder::norms(layer, "ffn_norm", sizes.width);
-        attention.add_to(layer, sizes);
-        feed_forward.add_to(layer, sizes.width);
-    }
+    decoder::add_layers(model, sizes, attention, feed_forward);
     Ok(())
 }
 

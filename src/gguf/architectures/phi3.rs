@@ -27,7 +27,7 @@ fn describe(model: &mut Description) -> Result<()> {
     let sizes @ Sizes { width, heads, kv_heads, head, .. } = decoder::start(model)?;
     decoder::require_silu(model);
     decoder::require_usual_heads(model, sizes);
-    decoder::warn_of_window(model, sizes);
+    decoder::keep_within_window(model, sizes)?;
     model.set_size("attention.sliding_window", model.settings.size_or("sliding_window", 0)?)?;
     let rope = Rope::of(model)?;
     let original = rope.original_context(sizes)?;

@@ -54,12 +54,7 @@ fn describe(model: &mut Description) -> Result<()> {
         model.head = if is_third { Head::Optional } else { Head::Required };
         feed_forward = FeedForward::mixture(model, "moe_intermediate_size", !is_third)?;
     }
-    for number in 0..sizes.layers {
-        let layer = &mut model.layer("layers", number);
-        decoder::norms(layer, "ffn_norm", sizes.width);
-        attention.add_to(layer, sizes);
-        feed_forward.add_to(layer, sizes.width);
-    }
+    decoder::add_layers(model, sizes, attention, feed_forward);
     Ok(())
 }
 

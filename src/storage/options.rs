@@ -32,12 +32,15 @@ impl RemoteOptions {
     }
 
     pub fn cache_limit(&self) -> Result<u64> {
+        Ok(self.given_cache_limit()?.unwrap_or(DEFAULT_CACHE_SIZE))
+    }
+
+    pub fn given_cache_limit(&self) -> Result<Option<u64>> {
         match (self.cache_size, variable("SAFETFS_CACHE_SIZE")) {
-            (Some(size), _) => Ok(size),
-            (None, Some(text)) => {
-                parse_cache_size(&text).map_err(|error| error.during("SAFETFS_CACHE_SIZE"))
-            }
-            (None, None) => Ok(DEFAULT_CACHE_SIZE),
+            (None, Some(text)) => parse_cache_size(&text)
+                .map(Some)
+                .map_err(|error| error.during("SAFETFS_CACHE_SIZE")),
+            (given, _) => Ok(given),
         }
     }
 }

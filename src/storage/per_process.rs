@@ -60,6 +60,11 @@ pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
+/// A name that nothing else has.
+pub(crate) fn unique_name() -> String {
+    format!("{:016x}{:016x}", random(), random())
+}
+
 /// Locks a standard mutex, ignoring poisoning. `parking_lot` is avoided here because its locks
 /// share one global table, which a `fork` could leave locked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

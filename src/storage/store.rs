@@ -57,6 +57,11 @@ pub(crate) trait Blob: fmt::Debug + Send + Sync {
         None
     }
 
+    /// The output that would replace it. On the Hub that names a branch, and its location a commit.
+    fn home(&self) -> &Path {
+        &self.location().path
+    }
+
     /// The key of its blocks in the cache.
     fn cache_key(&self) -> Option<&str> {
         None

@@ -1,8 +1,9 @@
-//! The count of downloaded bytes, and warnings about the network.
+//! Counts of what has been downloaded and uploaded, and warnings about the network.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 static FETCHED: AtomicU64 = AtomicU64::new(0);
+static UPLOADS: AtomicU64 = AtomicU64::new(0);
 
 /// The bytes of remote files that this process has received so far.
 pub(crate) fn fetched() -> u64 {
@@ -11,6 +12,16 @@ pub(crate) fn fetched() -> u64 {
 
 pub(super) fn count_fetched(bytes: u64) {
     FETCHED.fetch_add(bytes, Relaxed);
+}
+
+/// The requests with a body that this process has sent so far.
+#[cfg(feature = "python")]
+pub(crate) fn uploads() -> u64 {
+    UPLOADS.load(Relaxed)
+}
+
+pub(super) fn count_upload() {
+    UPLOADS.fetch_add(1, Relaxed);
 }
 
 /// Warns of something that slows reads without failing them, in the log or else on stderr.

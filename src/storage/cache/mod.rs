@@ -5,6 +5,7 @@
 
 mod claim;
 mod folder;
+mod pause;
 mod reclaim;
 mod room;
 mod segment;
@@ -19,6 +20,8 @@ use sha2::{Digest, Sha256};
 
 pub(super) use self::claim::Claim;
 pub(crate) use self::folder::Folder;
+#[cfg(feature = "remote")]
+pub(crate) use self::pause::Pause;
 pub(crate) use self::reclaim::{reclaim, reclaimable};
 use self::room::Room;
 use self::segment::{SEGMENT, Segment};
@@ -47,6 +50,8 @@ pub(super) struct CacheItem {
 pub(super) struct Cache {
     folder: Folder,
     pub limit: u64,
+    /// Whether the user gave the limit.
+    is_asked_for: bool,
     has_warned: AtomicBool,
 }
 
@@ -60,7 +65,13 @@ impl Cache {
             return Ok(None);
         }
         let folder = Folder::under(&chosen?);
-        Ok(Some(Self { folder, limit, has_warned: AtomicBool::new(false) }))
+        let is_asked_for = options.given_cache_limit()?.is_some();
+        Ok(Some(Self { folder, limit, is_asked_for, has_warned: AtomicBool::new(false) }))
+    }
+
+    /// Whether anything may be added to it now.
+    pub fn is_storing(&self) -> bool {
+        self.is_asked_for || !pause::is_paused()
     }
 
     /// Fills `buffer` from the cache. Returns false on a miss for any part of it.
@@ -128,7 +139,7 @@ impl Cache {
             file.write_all(whole.as_bytes()).context("write", &path)?;
             file.persist(&path).map(drop).context("write", &path)
         };
-        if self.recall(key).is_none_or(|(known, _)| known != text) {
+        if self.is_storing() && self.recall(key).is_none_or(|(known, _)| known != text) {
             write().unwrap_or_else(|error| self.warn(&error));
         }
     }

@@ -10,8 +10,9 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Request, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::DefaultResolver;
-use ureq::{Agent, AsSendBody, Proxy};
+use ureq::{Agent, AsSendBody, Proxy, SendBody};
 
+use super::payload::Payload;
 use super::proxies::Proxies;
 use super::reply::{Reply, broken, failure};
 use super::retry::{Attempt, RetryPolicy};
@@ -19,6 +20,7 @@ use super::{address, pace};
 use crate::error::{Error, Result};
 use crate::storage::options::path_variable;
 use crate::storage::per_process::{PerProcess, lock};
+use crate::storage::traffic;
 use crate::text::shown;
 
 const MAX_REDIRECTS: usize = 10;
@@ -42,6 +44,7 @@ pub(super) struct Client {
 struct Route {
     is_secure: bool,
     is_direct: bool,
+    is_upload: bool,
 }
 
 impl Client {
@@ -76,10 +79,36 @@ impl Client {
             .into())
     }
 
+    /// Sends a request with a body and its checksum. It follows no redirect.
+    pub fn upload(
+        &self,
+        mut request: Parts,
+        payload: &Payload<'_>,
+        authorize: Authorize<'_>,
+    ) -> Attempt<Reply> {
+        let mut body = payload.reader()?;
+        request.headers.insert("content-length", payload.length.into());
+        if payload.length > 0 {
+            set_header(&mut request, "content-md5", &payload.md5)?;
+        }
+        authorize(&mut request)?;
+        // A server that refuses a long body may just hang up. Asked first, it says why.
+        if body.get_ref().is_retry && payload.length > 1 << 20 {
+            set_header(&mut request, "expect", "100-continue")?;
+        }
+        traffic::count_upload();
+        let reply = self.run(Request::from_parts(request, SendBody::from_reader(&mut body)), true);
+        body.into_inner().failure.map_or(reply, |error| Err(error.into()))
+    }
+
     pub fn send_once(&self, request: Request<impl AsSendBody>) -> Attempt<Reply> {
+        self.run(request, false)
+    }
+
+    fn run(&self, request: Request<impl AsSendBody>, is_upload: bool) -> Attempt<Reply> {
         let address = request.uri().clone();
         let proxy = self.proxies.for_address(&address);
-        let response = self.agent(&address, proxy)?.run(request).map_err(|why| {
+        let response = self.agent(&address, proxy, is_upload)?.run(request).map_err(|why| {
             broken(&address::origin(&address), why).map(|error| match proxy {
                 Some(proxy) => error.during(format_args!(
                     "through the proxy {}:{}",
@@ -100,31 +129,31 @@ impl Client {
         if is_secure(&address) {
             return self.send_once(request);
         }
-        let agent = self.agent(&address, None)?;
+        let agent = self.agent(&address, None, false)?;
         let request = agent.configure_request(request).timeout_connect(Some(METADATA_TIMEOUT));
         let response = agent.run(request.build());
         let response = response.map_err(|why| broken(&address::origin(&address), why))?;
         Ok(Reply { address, response })
     }
 
-    fn agent(&self, address: &Uri, proxy: Option<&Proxy>) -> Result<Agent> {
-        let route = Route { is_secure: is_secure(address), is_direct: proxy.is_none() };
+    fn agent(&self, address: &Uri, proxy: Option<&Proxy>, is_upload: bool) -> Result<Agent> {
+        let route = Route { is_secure: is_secure(address), is_direct: proxy.is_none(), is_upload };
         Ok(match lock(self.agents.get()).entry(route) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => {
-                new.insert(self.new_agent(route.is_secure, proxy.cloned())?).clone()
-            }
+            Entry::Vacant(new) => new.insert(self.new_agent(route, proxy.cloned())?).clone(),
         })
     }
 
-    fn new_agent(&self, is_secure: bool, proxy: Option<Proxy>) -> Result<Agent> {
-        let roots = if is_secure || proxy.is_some() { self.roots()? } else { Vec::new() };
+    fn new_agent(&self, route: Route, proxy: Option<Proxy>) -> Result<Agent> {
+        let roots = if route.is_secure || proxy.is_some() { self.roots()? } else { Vec::new() };
         #[allow(deprecated, reason = "aws-lc adds post-quantum key exchange, but is slow to build")]
         let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(Arc::new(provider))
             .root_certs(RootCerts::new_with_certs(&roots));
         let stall = Some(self.retry_policy.stall());
+        let policy = &self.retry_policy;
+        let silence = if route.is_upload { policy.stall_of_upload() } else { policy.stall() };
         let config = Agent::config_builder()
             .user_agent(concat!("safetfs/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
@@ -136,9 +165,9 @@ impl Client {
             .output_buffer_size(32 << 10)
             .timeout_resolve(stall)
             .timeout_connect(stall)
-            .timeout_per_read(stall)
-            .timeout_per_write(stall);
-        let connector = pace::connector(self.retry_policy.stall());
+            .timeout_per_read(Some(silence))
+            .timeout_per_write(Some(silence));
+        let connector = pace::connector(silence);
         Ok(Agent::with_parts(config.build(), connector, DefaultResolver::default()))
     }
 
@@ -170,6 +199,12 @@ pub(super) fn request(method: Method, address: Uri, range: Option<&std::ops::Ran
     let range = range.map(|range| format!("bytes={}-{}", range.start, range.end - 1));
     parts.headers.extend(range.and_then(|text| Some((http::header::RANGE, text.parse().ok()?))));
     parts
+}
+
+pub(super) fn set_header(request: &mut Parts, name: &'static str, value: &str) -> Result<()> {
+    let value = value.parse().map_err(|_| failure(format!("its {name} cannot be sent")))?;
+    request.headers.insert(name, value);
+    Ok(())
 }
 
 /// The value of an `Authorization` header. `source` says where `secret` came from.

@@ -159,14 +159,15 @@ fn fetch_missing(
     let cache = file.cache.as_deref();
     let item = &file.item;
     let trusted = cache.filter(|_| !is_forced);
-    let _claim = trusted.and_then(|cache| cache.claim(item, range));
+    let storing = cache.filter(|cache| cache.is_storing());
+    let _claim = storing.and(trusted).and_then(|cache| cache.claim(item, range));
     let missing = match trusted {
         Some(cache) => cache.missing(item, range.clone()),
         None => RangeSet::from([range.clone()]),
     };
     let keeps_all = trusted.is_none_or(|cache| cache.limit < ROOMY_CACHE);
     let mut sink =
-        DownloadSink { download, writer: cache.map(|cache| cache.writer(item)), keeps_all };
+        DownloadSink { download, writer: storing.map(|cache| cache.writer(item)), keeps_all };
     missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut sink))
 }
 

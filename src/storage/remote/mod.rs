@@ -1,16 +1,19 @@
-//! Sources on the Hub, on web servers and in object stores.
+//! Sources and outputs on the Hub, on web servers and in object stores.
 //!
 //! A *service* knows one protocol, and makes single attempts. Everything else is shared: checking
 //! replies, trying again, the threads, and the cache.
 
 mod address;
+mod bucket_writer;
 mod client;
 mod credentials;
+mod destination;
 mod download;
 mod fetcher;
 mod file;
 mod object;
 mod pace;
+mod payload;
 mod proxies;
 mod ranges;
 mod reply;
@@ -25,9 +28,18 @@ pub(crate) mod testing;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::services::bucket::{Bucket, Cloud};
+pub(crate) use self::bucket_writer::BucketWriter;
+pub(crate) use self::destination::{Destination, Writable};
+pub(crate) use self::payload::Payload;
+pub(crate) use self::reply::overtaken;
+pub(crate) use self::service::{StoredFiles, UPLOAD_MARKER};
+use self::services::bucket::Bucket;
+use self::services::cloud::Cloud;
+pub(crate) use self::services::hub::{Addition, LargeFile, Repository, Transfer};
+pub(crate) use self::services::multipart::Upload;
 use self::services::{azure, gcs, hub, s3, web};
 use self::store::RemoteStore;
+pub(crate) use self::store::prefix_of;
 use super::cache::Cache;
 use super::options::RemoteOptions;
 use super::store::Location;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ pub(super) struct Object {
     pub location: Location,
     pub version: Version,
     pub url: String,
+    pub home: PathBuf,
     pub bytes: Bytes,
 }
 
@@ -90,6 +92,10 @@ impl Blob for Object {
 
     fn url(&self) -> Option<String> {
         Some(self.url.clone())
+    }
+
+    fn home(&self) -> &Path {
+        &self.home
     }
 
     fn cache_key(&self) -> Option<&str> {

@@ -12,7 +12,8 @@ use crate::error::{Error, Kind};
 
 /// The size limit for a body that is read whole, such as a page of a listing.
 const LARGEST_DOCUMENT: u64 = 64 << 20;
-const TRY_LATER: &str = "try again later; SAFETFS_PATIENCE sets how many seconds to keep trying";
+pub(super) const TRY_LATER: &str =
+    "try again later; SAFETFS_PATIENCE sets how many seconds to keep trying";
 
 /// An error for credentials that cannot be had.
 pub(super) fn unusable(message: impl Into<String>) -> Error {
@@ -21,6 +22,12 @@ pub(super) fn unusable(message: impl Into<String>) -> Error {
 
 pub(super) fn failure(message: impl Into<String>) -> Error {
     Error::new(Kind::Os(libc::EIO), message)
+}
+
+/// The error for an output that is no longer as it was found.
+pub(crate) fn overtaken() -> Error {
+    Error::new(Kind::Os(libc::ESTALE), "something else has changed it meanwhile")
+        .with_hint("see what is there now, and run the command again if it should still be written")
 }
 
 pub(super) struct Reply {

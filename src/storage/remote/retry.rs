@@ -68,6 +68,12 @@ impl RetryPolicy {
         self.limit / 3
     }
 
+    /// The same for an upload, whose reply comes once the link's buffers have drained and the server
+    /// has stored it all.
+    pub fn stall_of_upload(&self) -> Duration {
+        4 * self.limit
+    }
+
     /// How long a program may take to print credentials. It may be waiting for its user.
     pub fn for_command(&self) -> Duration {
         2 * self.limit

@@ -1,5 +1,6 @@
 //! What each kind of remote storage has to provide.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -43,6 +44,18 @@ pub(super) enum Validator {
 /// Files by their keys. A key is a path from the service's root, such as a bucket's.
 pub(super) type Listing = Vec<(String, ObjectInfo)>;
 
+/// A file that a writer finds.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Stored {
+    pub size: u64,
+    pub tag: String,
+}
+
+pub(crate) type StoredFiles = BTreeMap<String, Stored>;
+
+/// The object that is in a bucket's folder while a writer is changing that.
+pub(crate) const UPLOAD_MARKER: &str = ".safetfs.upload";
+
 pub(super) trait Service: Send + Sync {
     fn client(&self) -> &Client;
 
@@ -55,6 +68,11 @@ pub(super) trait Service: Send + Sync {
     /// The string that, with a file's size and tag, makes up its cache key.
     fn identity(&self, key: &str) -> String {
         self.url(key)
+    }
+
+    /// The address under which a file would be replaced, if it is not the one that is read.
+    fn home(&self, _key: &str) -> Option<PathBuf> {
+        None
     }
 
     /// Makes one attempt to fetch a range of a file. An `Ok` reply has the status 2xx or 416, and

@@ -13,7 +13,7 @@ use arc_swap::ArcSwap;
 use super::file::RemoteFile;
 use super::object::{Bytes, Object};
 use super::ranges;
-use super::service::{Listing, ObjectInfo, Service};
+use super::service::{Listing, ObjectInfo, Service, UPLOAD_MARKER};
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::Cache;
 use crate::storage::local;
@@ -107,6 +107,10 @@ impl RemoteStore {
     fn ensure_listed(&self, prefix: &str) -> Result<()> {
         if !self.known.load().is_listed(prefix) {
             let listing = self.service.list(prefix)?;
+            if listing.iter().any(|(key, _)| key.strip_prefix(prefix) == Some(UPLOAD_MARKER)) {
+                return Err(Error::invalid("an upload is changing it, or was interrupted")
+                    .with_hint("wait for that upload to end, or run its command again"));
+            }
             self.learn(|known| known.add(prefix, &listing));
         }
         Ok(())
@@ -162,6 +166,7 @@ impl Store for RemoteStore {
         let key = self.key_of(&at.path)?;
         let version = version_of(&entry);
         let url = self.service.url(&key);
+        let home = self.service.home(&key).unwrap_or_else(|| at.path.clone());
         let copy = self.service.downloaded(&key).and_then(|path| local::at(path).open().ok());
         let fetched = || {
             let service = self.service.clone();
@@ -171,7 +176,7 @@ impl Store for RemoteStore {
         };
         let copy = copy.filter(|copy| copy.version().size == version.size);
         let bytes = copy.map_or_else(fetched, Bytes::Downloaded);
-        Ok(Arc::new(Object { location: at.clone(), version, url, bytes }))
+        Ok(Arc::new(Object { location: at.clone(), version, url, home, bytes }))
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<PathBuf>> {
@@ -203,12 +208,12 @@ fn version_of(entry: &ObjectInfo) -> Version {
     Version { size: entry.size, mtime: (entry.modified, 0), sample: Some(entry.tag.clone()) }
 }
 
-fn prefix_of(key: &str) -> String {
+pub(crate) fn prefix_of(key: &str) -> String {
     if key.is_empty() { String::new() } else { format!("{key}/") }
 }
 
 /// Whether a key can be a relative path that stays inside its folder.
-fn is_safe(key: &str) -> bool {
+pub(super) fn is_safe(key: &str) -> bool {
     let is_name = |part: &str| !["", ".", ".."].contains(&part) && part.len() <= 255;
     key.len() <= 1024 && !key.contains('\0') && key.split('/').all(is_name)
 }

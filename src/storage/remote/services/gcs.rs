@@ -8,7 +8,7 @@ use reqsign_google::{
     TokenCredentialProvider, VmMetadataCredentialProvider,
 };
 
-use super::bucket::{self, Cloud, Page};
+use super::cloud::{self, Cloud, Page};
 use super::object_list;
 use crate::error::Result;
 use crate::storage::options::{is_switched_on, path_variable, variable};
@@ -34,11 +34,11 @@ impl Cloud for Gcs {
         let endpoint = match (&emulator, variable("CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE")) {
             (Some(host), _) => {
                 let scheme = if host.contains("://") { "" } else { "http://" };
-                bucket::endpoint(&format!("{scheme}{host}"), "STORAGE_EMULATOR_HOST")?
+                cloud::endpoint(&format!("{scheme}{host}"), "STORAGE_EMULATOR_HOST")?
             }
             (None, Some(text)) => {
                 let text = text.trim_end_matches('/').trim_end_matches("/storage/v1");
-                bucket::endpoint(text, "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE")?
+                cloud::endpoint(text, "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE")?
             }
             (None, None) => "https://storage.googleapis.com".to_owned(),
         };

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::bucket::{Page, parse_xml};
+use super::cloud::{Page, parse_xml};
 use crate::storage::remote::address;
 use crate::storage::remote::reply::bare_tag;
 use crate::storage::remote::service::{ObjectInfo, Validator, seconds_of};

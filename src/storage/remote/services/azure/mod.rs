@@ -1,6 +1,7 @@
 //! Azure's blob storage. Settings are those of the `az` command, and a bucket is a container.
 
 mod account;
+mod multipart;
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use reqsign_azure_storage::{Credential, RequestSigner};
 use serde::Deserialize;
 
 use self::account::Account;
-use super::bucket::{self, Cloud, Page, parse_xml};
+use super::cloud::{self, Cloud, Page, parse_xml};
 use crate::error::{Error, Result};
 use crate::storage::options::path_variable;
 use crate::storage::remote::address;
@@ -42,7 +43,7 @@ impl Cloud for Azure {
             Error::invalid("no storage account is set")
                 .with_hint("set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING")
         })?;
-        let address = format!("{}/{}", bucket::endpoint(&endpoint, "the Azure account")?, url.host);
+        let address = format!("{}/{}", cloud::endpoint(&endpoint, "the Azure account")?, url.host);
         let client = Arc::new(Client::new(path_variable("REQUESTS_CA_BUNDLE"))?);
         let sends_none = is_anonymous && url.query.is_none();
         let credentials =

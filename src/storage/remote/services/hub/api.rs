@@ -9,11 +9,14 @@ use super::settings::Token;
 use crate::error::{Error, Kind, Result};
 use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
-use crate::storage::remote::reply::{Reply, failure};
+use crate::storage::remote::payload::Payload;
+use crate::storage::remote::reply::{Reply, TRY_LATER, failure, overtaken};
 use crate::storage::remote::retry::{Attempt, AttemptError};
 use crate::text::{printable, quoted, shortened};
 
-const LOG_IN: &str = "run `hf auth login`, or set HF_TOKEN";
+pub(super) const LOG_IN: &str = "run `hf auth login`, or set HF_TOKEN";
+
+pub(super) const LFS_JSON: &str = "application/vnd.git-lfs+json";
 
 /// One repository of one Hub.
 pub(super) struct Api {
@@ -49,6 +52,51 @@ impl Api {
         address::parse(&format!("{}/api/{kind}/{id}/{rest}", self.endpoint))
     }
 
+    pub fn file_address(&self, commit: &str, key: &str) -> String {
+        let path = address::encode_path(key);
+        format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.name.page())
+    }
+
+    /// Posts a document of the media type `kind`, and returns the reply's body.
+    pub fn post(&self, address: &Uri, kind: &str, body: &[u8]) -> Result<Vec<u8>> {
+        let payload = Payload::of(body)?;
+        self.client.retry_policy.retry(|| {
+            let mut request = client::request(Method::POST, address.clone(), None);
+            client::set_header(&mut request, "content-type", kind)?;
+            if kind == LFS_JSON {
+                client::set_header(&mut request, "accept", kind)?;
+            }
+            self.authorize(&mut request);
+            let reply = self.client.upload(request, &payload, &|_| Ok(()))?;
+            if reply.status().is_success() {
+                return reply.into_bytes();
+            }
+            let meaning = self.meaning_of_write(&reply);
+            Err(self.explained(meaning, reply))
+        })
+    }
+
+    fn meaning_of_write(&self, reply: &Reply) -> AttemptError {
+        let message = format!("{} answered {}", reply.origin(), reply.status());
+        match reply.status().as_u16() {
+            300..400 => failure(message)
+                .with_hint("if the repository was renamed, give its new name")
+                .into(),
+            400 | 413 | 422 => {
+                Error::invalid(message).with_hint("correct what the Hub names").into()
+            }
+            401 | 403 => Error::new(Kind::Os(libc::EACCES), message)
+                .with_hint(format!("use a token that may write to {}: {LOG_IN}", self.name.id))
+                .into(),
+            409 if reply.address.path().ends_with("/create") => {
+                Error::new(Kind::Os(libc::EEXIST), message).into()
+            }
+            409 => AttemptError::Transient(failure(message).with_hint(TRY_LATER)),
+            412 => overtaken().into(),
+            _ => self.meaning(reply),
+        }
+    }
+
     /// Fetches a JSON document, and returns it with the URL of its next page.
     pub fn document<T: DeserializeOwned>(&self, address: &Uri) -> Result<(T, Option<Uri>)> {
         self.client.retry_policy.retry(|| {
@@ -56,12 +104,8 @@ impl Api {
             if !reply.status().is_success() {
                 return Err(self.refusal(reply));
             }
-            let unreadable = if reply.is_page() {
-                reply.unexpected_page()
-            } else {
-                failure(format!("{} did not answer as the Hub does", reply.origin()))
-                    .with_hint("check HF_ENDPOINT")
-            };
+            let unreadable =
+                if reply.is_page() { reply.unexpected_page() } else { self.unreadable() };
             let next =
                 next_link(&reply).map(|link| address::follow(&reply.address, link.as_bytes()));
             let next = next.map(|next| next.ok_or_else(|| unreadable.clone())).transpose()?;
@@ -69,9 +113,17 @@ impl Api {
         })
     }
 
+    pub fn unreadable(&self) -> Error {
+        failure(format!("{} did not answer as the Hub does", self.endpoint))
+            .with_hint("check HF_ENDPOINT")
+    }
+
     /// Turns an error reply into an error that includes the Hub's own message.
     pub fn refusal(&self, reply: Reply) -> AttemptError {
-        let meaning = self.meaning(&reply);
+        self.explained(self.meaning(&reply), reply)
+    }
+
+    fn explained(&self, meaning: AttemptError, reply: Reply) -> AttemptError {
         let Some(words) = self.explanation(reply) else { return meaning };
         meaning.map(|error| {
             let explained = Error::new(error.kind, format!("{error} (the Hub says: {words})"));
@@ -91,7 +143,7 @@ impl Api {
             String::from_utf8_lossy(header.as_bytes()).into_owned()
         } else {
             let body: serde_json::Value = serde_json::from_slice(&reply.into_bytes().ok()?).ok()?;
-            let places = ["/error", "/error/0", "/errors/0/message"];
+            let places = ["/error", "/error/0", "/errors/0/message", "/message"];
             places.iter().find_map(|place| body.pointer(place)?.as_str())?.to_owned()
         };
         if let Some(query) = query {

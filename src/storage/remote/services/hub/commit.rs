@@ -22,6 +22,13 @@ pub(super) struct Commit {
     pub files: BTreeMap<String, File>,
 }
 
+impl Commit {
+    /// What tells this version of a file from any other.
+    pub fn tag_of<'a>(&'a self, file: &'a File) -> &'a str {
+        file.digest.as_ref().unwrap_or(&self.id)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct File {
     pub size: u64,
@@ -60,7 +67,7 @@ impl Finder<'_> {
         })
     }
 
-    fn ask(&self) -> Result<Commit> {
+    pub fn ask(&self) -> Result<Commit> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Revision {

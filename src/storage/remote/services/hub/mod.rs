@@ -2,7 +2,9 @@
 
 mod api;
 mod commit;
+mod lfs;
 mod name;
+mod repository;
 mod settings;
 
 use std::collections::HashMap;
@@ -14,7 +16,9 @@ use http::{Method, Request, Uri};
 
 use self::api::Api;
 use self::commit::{Commit, File, Finder, is_digest};
+pub(crate) use self::lfs::{LargeFile, Transfer};
 use self::name::Name;
+pub(crate) use self::repository::{Addition, Repository};
 use self::settings::{Downloads, Token};
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::Cache;
@@ -80,12 +84,8 @@ impl Hub {
         let endpoint = settings::endpoint()?;
         let is_for_endpoint =
             url.scheme == "hf" || url.without_secrets().starts_with(&format!("{endpoint}/"));
-        let token = match url
-            .login
-            .filter(|_| is_for_endpoint)
-            .and_then(|login| login.rsplit(':').next())
-        {
-            Some(token) => Some(Token::fixed(token, "its login")?),
+        let token = match url.login.filter(|_| is_for_endpoint) {
+            Some(login) => Some(Token::of_login(login)?),
             None if options.is_anonymous() => None,
             None => Token::find()?,
         };
@@ -149,9 +149,11 @@ impl Service for Hub {
     }
 
     fn url(&self, key: &str) -> String {
-        let page = self.api.name.page();
-        let path = address::encode_path(key);
-        format!("{}/{page}/resolve/{}/{path}", self.api.endpoint, self.commit.id)
+        self.api.file_address(&self.commit.id, key)
+    }
+
+    fn home(&self, key: &str) -> Option<PathBuf> {
+        Some(format!("{}/{key}", self.api.name.branch()).into())
     }
 
     // A file that is known by its digest is cached once, for all commits and repositories.
@@ -200,10 +202,10 @@ impl Service for Hub {
 
     fn list(&self, _: &str) -> Result<Listing> {
         let entry = |(key, file): (&String, &File)| {
-            let tag = file.digest.clone().unwrap_or_else(|| self.commit.id.clone());
+            let tag = self.commit.tag_of(file);
             let size = file.size;
             let modified = self.commit.modified;
-            (key.clone(), ObjectInfo::listed(size, modified, &tag, Validator::Address))
+            (key.clone(), ObjectInfo::listed(size, modified, tag, Validator::Address))
         };
         Ok(self.commit.files.iter().map(entry).collect())
     }

@@ -66,6 +66,14 @@ impl Name {
         Ok(Self { kind, id: id.to_owned(), revision: revision.to_owned(), path })
     }
 
+    /// The `hf://` address of the repository at this revision.
+    pub fn branch(&self) -> String {
+        match &*self.revision {
+            "main" => format!("hf://{}", self.page()),
+            other => format!("hf://{}@{}", self.page(), address::encode(other)),
+        }
+    }
+
     /// The repository's path in the Hub's web URLs.
     pub fn page(&self) -> String {
         if self.kind == "models" { self.id.clone() } else { format!("{}/{}", self.kind, self.id) }

@@ -11,12 +11,12 @@ use crate::error::{Context, Result};
 use crate::storage::options::{cache_home, is_switched_on, path_variable, variable};
 use crate::storage::remote::client::authorization;
 use crate::storage::remote::credentials::unusable;
-use crate::storage::remote::services::bucket;
+use crate::storage::remote::services::cloud;
 use crate::text::shown;
 
 pub(super) fn endpoint() -> Result<String> {
     let given = variable("HF_ENDPOINT");
-    bucket::endpoint(given.as_deref().unwrap_or("https://huggingface.co"), "HF_ENDPOINT")
+    cloud::endpoint(given.as_deref().unwrap_or("https://huggingface.co"), "HF_ENDPOINT")
 }
 
 pub(super) fn is_offline() -> bool {
@@ -36,8 +36,13 @@ pub(super) struct Token {
 
 impl Token {
     /// A token that is never reloaded. `source` says where `text` came from, for errors.
-    pub fn fixed(text: &str, source: &str) -> Result<Self> {
+    fn fixed(text: &str, source: &str) -> Result<Self> {
         Ok(Self { first: authorization("Bearer", text, source)?, file: None })
+    }
+
+    /// The token in an address, which may follow a user's name.
+    pub fn of_login(login: &str) -> Result<Self> {
+        Self::fixed(login.rsplit(':').next().unwrap_or(login), "its login")
     }
 
     pub fn find() -> Result<Option<Self>> {

@@ -1,6 +1,7 @@
 //! Amazon's S3, and the stores that speak its protocol. Settings are those of the `aws` command.
 
 mod identity;
+mod multipart;
 mod settings;
 mod sources;
 
@@ -11,7 +12,7 @@ use http::request::Parts;
 use reqsign_aws_v4::{Credential, RequestSigner};
 
 use self::settings::Settings;
-use super::bucket::{self, Cloud, Page};
+use super::cloud::{self, Cloud, Page};
 use super::object_list;
 use crate::error::Result;
 use crate::storage::options::path_variable;
@@ -52,7 +53,7 @@ impl Cloud for S3 {
         let client = Arc::new(Client::new(path_variable("AWS_CA_BUNDLE").or_else(of_profile))?);
         let endpoint = settings.endpoint("s3");
         let endpoint =
-            endpoint.map(|text| bucket::endpoint(&text, "the AWS endpoint")).transpose()?;
+            endpoint.map(|text| cloud::endpoint(&text, "the AWS endpoint")).transpose()?;
         let prefers_host = match settings.addressing_style().as_deref() {
             Some("virtual") => true,
             Some("path") => false,

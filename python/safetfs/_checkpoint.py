@@ -6,12 +6,15 @@ import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from . import _frameworks, _native, _notebook
 from ._errors import MissingTensorError
+from ._executor import executor_of, spread
 from ._globs import Globs, filter_of, listed
 from ._lazy_tensor import LazyTensor, fixed
 from ._mapping import Mapper
@@ -307,17 +310,25 @@ class Checkpoint(Mapping[str, LazyTensor]):
         *,
         force: bool = False,
         allow: Allow = (),
+        executor: Executor | None = None,
     ) -> None:
         """Writes it as `safetfs convert` does, in constant memory.
 
         Args:
-            out: a .safetensors file, or a folder. It can be the source.
+            out: a .safetensors or .gguf file, or a folder: local, or at s3://, az:// or hf://. It
+                can be the source.
             max_shard_size: splits a folder into shards of at most this size, such as "5GB".
-            force: allows another file than the source to be replaced.
+            force: allows another file than the source to be replaced, and any remote file or
+                model.
             allow: "mismatch" or "non-finite", to write such a result all the same.
+            executor: its workers write whole shards of a remote output, with their own credentials.
         """
         size = size_text(max_shard_size)
-        for message in _native.save(self._source, os.fsdecode(out), size, force, allowed(allow)):
+        path = os.fsdecode(out)
+        share = (
+            None if executor is None else partial(spread, executor_of(executor), self._picklable)
+        )
+        for message in _native.save(self._source, path, size, force, allowed(allow), share):
             warn(message)
 
     def mount(

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias, final
 
 from ._sources import Opening
@@ -14,6 +14,7 @@ __all__ = [
     "__version__",
     "accept_commit",
     "diff",
+    "do_task",
     "dtype_aliases",
     "dtype_name",
     "edit",
@@ -158,8 +159,14 @@ def edit(
     source: Source, json: str, inputs: Sequence[Source | Lazy | _Function]
 ) -> tuple[Source, list[str]]: ...
 def save(
-    source: Source, out: _Path, max_shard_size: str | None, force: bool, allow: Sequence[str]
+    source: Source,
+    out: _Path,
+    max_shard_size: str | None,
+    force: bool,
+    allow: Sequence[str],
+    spread: Callable[[list[str]], Iterator[list[tuple[int, str]]]] | None,
 ) -> list[str]: ...
+def do_task(source: Source, task: str) -> str: ...
 def diff(
     old: Source,
     new: Source,

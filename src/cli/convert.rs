@@ -11,8 +11,9 @@ use crate::error::Result;
 use crate::output::changes::Changes;
 use crate::output::disk::room::Room;
 use crate::output::outcome::{Effect, Outcome};
-use crate::output::{Conversion, Done, Opened, WrittenFile};
+use crate::output::{Done, Opened, WrittenFile, conversion_to};
 use crate::progress::Bar;
+use crate::storage;
 use crate::text::{counted, in_units, printable};
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
@@ -23,12 +24,13 @@ pub(super) struct Arguments {
     /// A .safetensors file, a shard index, a model's folder, or several files
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// A .safetensors, .sft or .gguf file, or a folder; it can be the source
+    /// A .safetensors, .sft or .gguf file, or a folder: local, or at s3://, az:// or hf://. It can be
+    /// the source
     #[arg(value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]
     writing: Writing,
-    /// Print what would change and the room needed, and write nothing
+    /// Print what would change and the room needed or the bytes to send, and write nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
     #[command(flatten)]
@@ -89,10 +91,10 @@ impl Arguments {
     fn convert(&self) -> Result<(Report, Option<Done>)> {
         let edits = self.edits.parse()?;
         let mut conversion =
-            Conversion::new(&self.output, &self.writing.options(self.edits.allow()?))?;
+            conversion_to(&self.output, &self.writing.options(self.edits.allow()?))?;
         let opening = self.opening.parse();
-        let opened =
-            conversion.open(&self.sources, &opening, &edits, self.dry_run, &output::warn)?;
+        let sources: Vec<_> = self.sources.iter().map(PathBuf::as_path).collect();
+        let opened = conversion.open(&sources, &opening, &edits, self.dry_run, &output::warn)?;
         let (checkpoint, forecast, warnings) = match opened {
             Opened::Ready { checkpoint, forecast, warnings } => (checkpoint, forecast, warnings),
             Opened::AlreadyDone(done) => {
@@ -101,16 +103,15 @@ impl Arguments {
             }
         };
         let run = || {
-            let mut bar = Bar::new("converting").catching_signals();
+            let is_remote = storage::scheme_of(&self.output).is_some();
+            let mut bar =
+                Bar::new(if is_remote { "uploading" } else { "converting" }).catching_signals();
             conversion.run(&checkpoint, &mut |done, total| bar.update(done, total))
         };
         let done = (!self.dry_run).then(run).transpose()?;
         let mut outcome = match &done {
             Some(done) => done.outcome.clone(),
-            None => Outcome {
-                effect: Effect::Nothing,
-                ..Outcome::written(&checkpoint, &conversion.target)
-            },
+            None => Outcome { effect: Effect::Nothing, ..conversion.outcome(&checkpoint) },
         };
         outcome.warnings.splice(..0, warnings);
         let report = Report {
@@ -119,7 +120,7 @@ impl Arguments {
             changes: Some(conversion.changes(&checkpoint)),
             files: Some(forecast.files),
             removed_files: Some(forecast.removed),
-            room: Some(forecast.room),
+            room: forecast.room,
         };
         Ok((report, done))
     }
@@ -127,11 +128,13 @@ impl Arguments {
 
 impl Report {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Self { changes: Some(changes), files: Some(files), room: Some(room), .. } = self else {
+        let Self { changes: Some(changes), files: Some(files), .. } = self else {
             return Ok(());
         };
         let mut line = |label: &str, text: &str| writeln!(out, "{label:8} {}", printable(text));
         changes::describe(changes, &mut line)?;
+        let to_send: u64 = files.iter().filter_map(|file| file.nbytes_to_send).sum();
+        let to_copy = files.iter().map(|file| file.nbytes).sum::<u64>() - to_send;
         let files = files.iter().map(|file| format!("{}: {}", file.path, in_units(file.nbytes)));
         changes::list("write", files, &mut line)?;
         changes::list(
@@ -142,6 +145,11 @@ impl Report {
         let tensors = self.outcome.tensors;
         let size = in_units(self.outcome.nbytes);
         line("result", &format!("{}, {size}", counted(tensors, "tensor")))?;
+        let Some(room) = self.room else {
+            let copied =
+                (to_copy > 0).then(|| format!(", and the server copies {}", in_units(to_copy)));
+            return line("send", &format!("{}{}", in_units(to_send), copied.unwrap_or_default()));
+        };
         let free = room.free.map(|free| format!(", and {} free", in_units(free)));
         line("room", &format!("{} needed{}", in_units(room.needed), free.unwrap_or_default()))
     }

@@ -66,7 +66,7 @@ pub(super) struct Writing {
     /// Split a folder or a GGUF into shards of at most this size, such as 5GB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_shard_size: Option<u64>,
-    /// Replace an output file that already exists
+    /// Replace an output file that already exists, or the model in a remote folder
     #[arg(long)]
     pub force: bool,
 }

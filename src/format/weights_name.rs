@@ -6,6 +6,8 @@ use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub(crate) const ADAPTER_STEM: &str = "adapter_model";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// How many digits the numbers in a shard's name usually have.
+pub(crate) const SHARD_DIGITS: usize = 5;
 /// The variants that are recognised after any stem. Other text after a dot is usually part of a
 /// version, as in `sd_xl_base_1.0`.
 const COMMON_VARIANTS: &[&str] = &["bf16", "ema", "fp16", "fp32", "fp8", "non_ema"];
@@ -71,8 +73,8 @@ impl WeightsName {
     }
 
     /// The file name of shard `number`, counted from 1.
-    pub fn shard(&self, number: usize, total: usize) -> String {
-        format!("{}-{number:05}-of-{total:05}{EXTENSION}", self.base())
+    pub fn shard(&self, number: usize, total: usize, digits: usize) -> String {
+        format!("{}-{number:0digits$}-of-{total:0digits$}{EXTENSION}", self.base())
     }
 
     pub fn index(&self) -> String {

@@ -21,10 +21,13 @@ pub(super) struct Byproducts {
 }
 
 impl Byproducts {
-    pub fn of(content: &ContentRef) -> Self {
+    /// The first byproducts of `content`, up to `most` bytes of them.
+    pub fn of(content: &ContentRef, mut most: u64) -> Self {
         let inbox = Arc::default();
         let mut all = RangeSet::new();
         for (range, channel) in content.byproducts().into_iter().filter(|(it, _)| !it.is_empty()) {
+            let Some(left) = most.checked_sub(range.end - range.start) else { break };
+            most = left;
             channel.listen(&inbox, range.start);
             all.insert(range);
         }
@@ -50,6 +53,29 @@ impl Byproducts {
     /// The parts of `range` that are no byproducts.
     pub fn others_in(&self, range: &Range<u64>) -> Vec<Range<u64>> {
         self.all.gaps(range).collect()
+    }
+
+    #[cfg(feature = "remote")]
+    pub fn overlap(&self, range: &Range<u64>) -> bool {
+        self.all.overlaps(range)
+    }
+
+    /// `content` with the bytes that have been offered so far, so that they are not computed again.
+    #[cfg(feature = "remote")]
+    pub fn filled(self, content: &ContentRef) -> ContentRef {
+        let mut offered = std::mem::take(&mut *lock(&self.inbox));
+        offered.sort_by_key(|(offset, _)| *offset);
+        let mut parts = Vec::new();
+        let mut done = 0;
+        for (start, bytes) in offered {
+            if start >= done {
+                parts.push(content::range(content, done, start - done));
+                done = start + bytes.len() as u64;
+                parts.push(content::bytes(bytes));
+            }
+        }
+        parts.push(content::range(content, done, content.len() - done));
+        content::concat(parts)
     }
 
     pub fn write_offered(&mut self, write: Write<'_>) -> Result<()> {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::disk::modes::ModeLimit;
+use super::packaging::Packaging;
 use super::sink::{OutputEntry, Sink};
-use super::target::Target;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::tensor::content::{ContentRef, Progress};
@@ -14,12 +14,12 @@ use crate::tensor::content::{ContentRef, Progress};
 pub(crate) struct Output(Vec<OutputEntry>);
 
 impl Output {
-    pub fn of(checkpoint: &Checkpoint, target: &Target) -> Result<Self> {
-        let format = target.format;
+    pub fn of(checkpoint: &Checkpoint, packaging: &Packaging) -> Result<Self> {
+        let Packaging { format, is_folder, max_shard_size, shard_digits } = *packaging;
         format.check(checkpoint)?;
         let limit = checkpoint.files_used().map(ModeLimit::of_blob).collect();
         let weights = |(relative, file)| OutputEntry { relative, content: Some(file), limit };
-        if !target.is_folder() {
+        if !is_folder {
             return Ok(Self(vec![weights((PathBuf::new(), format.file(checkpoint)?))]));
         }
         let folder = |relative: &Path| OutputEntry {
@@ -35,8 +35,20 @@ impl Output {
         let mut entries = vec![folder(Path::new(""))];
         entries.extend(companions_of(checkpoint)?);
         entries.extend(checkpoint.unlisted_folders().map(folder));
-        entries.extend(format.folder(checkpoint, target.max_shard_size)?.into_iter().map(weights));
+        entries.extend(
+            format.folder(checkpoint, max_shard_size, shard_digits)?.into_iter().map(weights),
+        );
         Ok(Self(entries))
+    }
+
+    /// Files that need no folder of their own, each with its name.
+    #[cfg(feature = "remote")]
+    pub fn of_set(files: Vec<(String, ContentRef)>) -> Self {
+        let entry = |(name, content): (String, ContentRef)| {
+            let limit = ModeLimit::of_content(&content);
+            OutputEntry { relative: name.into(), content: Some(content), limit }
+        };
+        Self(files.into_iter().map(entry).collect())
     }
 
     /// One file that comes from no checkpoint.
@@ -55,18 +67,17 @@ impl Output {
     pub fn put_in(&self, sink: &mut dyn Sink, progress: Progress<'_>) -> Result<()> {
         let contents: Vec<_> = self.0.iter().filter_map(|it| it.content.as_ref()).collect();
         sink.check(&contents)?;
-        let total = contents.iter().map(|content| content.len()).sum();
-        let mut before = 0;
-        for entry in &self.0 {
-            sink.put(entry, &mut |done, _| progress(before + done, total))?;
-            before += entry.content.as_ref().map_or(0, |content| content.len());
-        }
-        Ok(())
+        sink.put(&self.0, progress)
     }
 
     /// Writes all of it, or leaves nothing.
     pub fn write_to(&self, sink: &mut dyn Sink, progress: Progress<'_>) -> Result<()> {
-        self.put_in(sink, progress).and_then(|()| sink.commit()).inspect_err(|_| sink.abort())
+        self.put_in(sink, progress).and_then(|()| sink.commit()).map_err(|error| {
+            match sink.abort() {
+                Ok(()) => error,
+                Err(left) => error.and_hint(&left.report()),
+            }
+        })
     }
 }
 

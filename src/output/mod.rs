@@ -3,6 +3,7 @@
 //!
 //! docs/design.md has the commit protocol.
 
+mod byproducts;
 pub(crate) mod changes;
 mod convert;
 pub(crate) mod disk;
@@ -10,12 +11,18 @@ pub(crate) mod files;
 pub(crate) mod format;
 pub(crate) mod in_place;
 pub(crate) mod outcome;
+mod packaging;
 pub(crate) mod sink;
 pub(crate) mod spool;
 pub(crate) mod target;
 pub(crate) mod transaction;
+pub(crate) mod workers;
 #[cfg(feature = "python")]
 pub(crate) mod writer;
 
 pub use self::convert::SaveOptions;
-pub(crate) use self::convert::{Conversion, Done, Opened, WrittenFile};
+#[cfg(all(feature = "python", feature = "remote"))]
+pub(crate) use self::convert::do_task;
+#[cfg(test)]
+pub(crate) use self::convert::{Conversion, LocalConversion};
+pub(crate) use self::convert::{Done, Opened, WrittenFile, conversion_to};

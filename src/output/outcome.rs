@@ -82,13 +82,17 @@ impl Outcome {
         } else if target.is_folder() {
             warnings.extend(companions.omissions());
         }
+        Self::written_to(checkpoint, &target.path, warnings)
+    }
+
+    pub fn written_to(checkpoint: &Checkpoint, out: &Path, warnings: Vec<String>) -> Self {
         Self {
             effect: Effect::Written,
             tensors: checkpoint.tensors.len(),
             nbytes: checkpoint.nbytes(),
             warnings,
             quantized: LossReport::of(&checkpoint.newly_quantized()),
-            ..Self::nothing_written(&target.path)
+            ..Self::nothing_written(out)
         }
     }
 

@@ -1,4 +1,4 @@
-//! OUT: its format, and whether it may be replaced.
+//! A local OUT, and whether it may be replaced.
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
@@ -12,10 +12,10 @@ use rustix::io::Errno;
 use super::disk::fingerprints::Fingerprints;
 use super::disk::{Disk, RealDisk};
 use super::format::{self, Format};
-use crate::check::{self, Allow, Form};
+use super::packaging::Packaging;
+use crate::check::Allow;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
-use crate::format::family::FOREIGN;
 use crate::storage::{self, BlobRef, Location, folder_of};
 use crate::text::shown;
 
@@ -23,12 +23,10 @@ use crate::text::shown;
 pub(crate) struct Target {
     /// OUT's absolute path. If it is a symlink, the link itself is replaced.
     pub path: PathBuf,
-    pub format: &'static dyn Format,
-    pub max_shard_size: Option<u64>,
+    pub packaging: Packaging,
     /// Whether a file that was there before may be replaced.
     force: bool,
     pub allow: Allow,
-    is_folder: bool,
     /// Holds OUT, and the spool beside it.
     pub(crate) disk: Arc<dyn Disk>,
 }
@@ -70,23 +68,13 @@ impl Target {
         if storage::scheme_of(out).is_some() {
             let name = shown(&storage::without_secrets(out));
             return Err(Error::usage(format!("the output {name} is not a local path"))
-                .with_hint("write to a local disk, and upload the result"));
-        }
-        let is_folder = of_file.is_none();
-        if max_shard_size.is_some() && of_file.is_some_and(|it| !it.holds_a_model()) {
-            return Err(Error::usage(format!(
-                "{} is one file, so it cannot have shards",
-                shown(out)
-            ))
-            .with_hint("with --max-shard-size, give a folder as the output"));
+                .with_hint("write to a local disk, and upload the result with `safetfs convert`"));
         }
         Ok(Self {
             path: storage::absolute(out)?,
-            format: of_file.unwrap_or(format::DEFAULT),
-            max_shard_size,
+            packaging: Packaging::new(out, of_file, max_shard_size)?,
             force,
             allow: Allow::default(),
-            is_folder,
             disk: Arc::new(RealDisk),
         })
     }
@@ -98,61 +86,32 @@ impl Target {
     /// One file under any name, which replaces what is there.
     #[cfg(feature = "python")]
     pub(crate) fn file(out: &Path) -> Result<Self> {
-        Ok(Self { is_folder: false, ..Self::of_tensors(out, None, true)? })
+        Self::in_format(out, Some(format::DEFAULT), None, true)
     }
 
     pub fn is_folder(&self) -> bool {
-        self.is_folder
+        self.packaging.is_folder
     }
 
     /// Fails if it would make a folder that is named like a file of another format.
     pub(crate) fn check_name(&self) -> Result<()> {
-        let name = storage::name_of(&self.path).to_ascii_lowercase();
-        match name.rsplit_once('.').map(|(_, ending)| ending).filter(|it| FOREIGN.contains(it)) {
-            Some("gguf") if self.is_folder && !self.path.is_dir() => {
-                Err(Error::usage("only a conversion writes .gguf files").with_hint(
-                    "write a model's folder, and give that to `safetfs convert`; a mount also has gguf/",
-                ))
-            }
-            Some(ending) if self.is_folder && !self.path.is_dir() => {
-                Err(Error::usage(format!("safetfs does not write .{ending} files"))
-                    .with_hint("give an output that ends in .safetensors, or a folder"))
-            }
-            _ => Ok(()),
+        if self.path.is_dir() {
+            Ok(())
+        } else {
+            self.packaging.check_name(&storage::name_of(&self.path))
         }
     }
 
     /// All the reasons why OUT would not be the model that `edited` stands for.
     pub(crate) fn problems(&self, edited: &Checkpoint) -> Vec<Error> {
-        let source = edited.opened();
-        let is_in_place = self.is_in_place(source).unwrap_or(false);
-        let form = match (self.is_folder, is_in_place) {
-            _ if self.format.holds_a_model() => Form::Gguf,
-            (true, true) => Form::FolderInPlace,
-            (true, false) => Form::Folder,
-            (false, true) => Form::FileInPlace,
-            (false, false) => Form::File,
-        };
-        let mut found = Vec::new();
-        if form == Form::FolderInPlace && edited.companions.replaced.is_some() {
-            let message = "--like would replace the config and tokenizer of the source's folder";
-            found.push(Error::invalid(message).with_hint("give a new folder as the output"));
-        }
-        if !self.allow.mismatch {
-            found.extend(self.format.unloadable(
-                edited,
-                self.max_shard_size,
-                is_in_place.then_some(&self.path),
-            ));
-        }
-        found.extend(check::problems(edited, form, self.allow));
-        found
+        let is_in_place = self.is_in_place(edited.opened()).unwrap_or(false);
+        self.packaging.problems(edited, is_in_place.then_some(&self.path), self.allow)
     }
 
     /// Whether OUT is the model's folder that `source` came from, and can be changed in place.
     pub(crate) fn is_folder_of(&self, source: &Checkpoint) -> bool {
         !source.origin.layout.is_foreign
-            && self.is_folder
+            && self.packaging.is_folder
             && source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path)
     }
 
@@ -163,10 +122,10 @@ impl Target {
         }
         let leads_here = |path: &Path| storage::hops(path).any(|hop| hop == self.path);
         let mut files = source.origin.files().iter().filter_map(|it| it.location().local_path());
-        let is_a_file = !self.is_folder && files.any(leads_here);
+        let is_a_file = !self.packaging.is_folder && files.any(leads_here);
         let is_the_folder =
             source.origin.folder.as_ref().and_then(Location::local_path) == Some(&self.path);
-        let is_own_format = self.format.holds_a_model() && source.is_gguf();
+        let is_own_format = self.packaging.format.holds_a_model() && source.is_gguf();
         if source.origin.layout.is_foreign && !is_own_format && (is_a_file || is_the_folder) {
             let out = shown(&self.path);
             return Err(Error::invalid(format!(
@@ -218,7 +177,7 @@ impl Target {
         let is_settled = origin.index().is_some()
             || (!source.origin.layout.has_prefixes()
                 && origin.files().iter().any(|file| file.location().name() == "model.safetensors"));
-        if self.is_folder
+        if self.packaging.is_folder
             || is_settled
             || source.origin.folder.as_ref().and_then(Location::local_path) != self.path.parent()
         {
@@ -242,7 +201,7 @@ impl Target {
         let is_ours = || ours.map_or(Ok(false), |fingerprints| fingerprints.matches(path));
         let is_mount_point =
             || Ok(folder_of(path).metadata().context("inspect", path)?.dev() != status.dev());
-        let (what, hint) = match self.is_folder {
+        let (what, hint) = match self.packaging.is_folder {
             false if status.is_dir() => ("is a folder", "choose another output"),
             false if path.metadata().is_ok_and(|target| !target.is_file()) => {
                 ("is not a regular file", "choose another output")
@@ -270,7 +229,8 @@ impl Target {
 
     /// Fails if OUT is a read-only folder, since replacing a folder needs write access to both.
     pub(crate) fn check_writable(&self) -> Result<()> {
-        if self.is_folder && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
+        if self.packaging.is_folder
+            && rustix::fs::access(&self.path, Access::WRITE_OK) == Err(Errno::ACCESS)
         {
             let out = shown(&self.path);
             return Err(Error::invalid(format!(

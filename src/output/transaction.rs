@@ -70,7 +70,7 @@ impl<'a> Transaction<'a> {
         }
         let new = spool.output();
         let mut sink = LocalSink::new(target.clone(), new.clone(), ours);
-        Output::of(revision.checkpoint, target)?.put_in(&mut sink, progress)?;
+        Output::of(revision.checkpoint, &target.packaging)?.put_in(&mut sink, progress)?;
         sink.sync_folders()?;
         if !is_in_place {
             return Ok(prepared(Method::Rename(sink), None));

@@ -171,7 +171,7 @@ impl Writer {
         });
         let new = Arc::new(Checkpoint::empty()).derive(tensors);
         let checkpoint = Checkpoint { metadata: metadata.map(Arc::new), ..new };
-        let output = Output::of(&checkpoint, target)?;
+        let output = Output::of(&checkpoint, &target.packaging)?;
         let files = output.files();
         target.check(None)?;
         if !punch_hole(&self.waiting, self.length, 1) {
@@ -196,7 +196,7 @@ impl Drop for Writer {
     fn drop(&mut self) {
         // A child of a fork has a copy of the writer, but the files are its parent's.
         if self.files.is_some() && self.owner == std::process::id() {
-            self.sink.abort();
+            let _ = self.sink.abort();
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::storage::traffic;
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Progress};
 
-/// How long a remote fetch runs before a progress bar appears. Otherwise the library is silent.
+/// How long a remote transfer runs before a progress bar appears. Otherwise the library is silent.
 const BEFORE_A_BAR: Duration = Duration::from_secs(1);
 
 pyo3::import_exception!(safetfs._errors, SafetensorError);
@@ -124,16 +124,18 @@ pub(super) fn interruptibly<T: Send>(
     let mut raised = None;
     let result = py.detach(|| {
         let started = Instant::now();
-        let fetched = traffic::fetched();
+        let (fetched, uploads) = (traffic::fetched(), traffic::uploads());
         let mut bar = None;
         let mut checked = started;
         work(&mut |done, total| {
+            let is_upload = traffic::uploads() > uploads;
             if total > 0
                 && started.elapsed() > BEFORE_A_BAR
-                && traffic::fetched() > fetched
+                && (is_upload || traffic::fetched() > fetched)
                 && may_draw()
             {
-                bar.get_or_insert_with(|| Bar::new("fetching")).update(done, total)?;
+                let label = if is_upload { "uploading" } else { "fetching" };
+                bar.get_or_insert_with(|| Bar::new(label)).update(done, total)?;
             }
             // Taking the GIL can mean a wait behind a busy thread, so not too often.
             if checked.elapsed() > Duration::from_millis(50) {

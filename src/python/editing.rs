@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use super::call::{from_json, interruptibly};
+use super::executor::Executor;
 use super::function;
 use super::lazy::Lazy;
 use super::planned::Planned;
@@ -14,7 +15,8 @@ use crate::edit::Input;
 use crate::format::size::parse_size;
 use crate::output::spool::recovery;
 use crate::output::target::Target;
-use crate::output::{Conversion, SaveOptions};
+use crate::output::workers::Workers;
+use crate::output::{SaveOptions, conversion_to};
 use crate::plan::{Operation, Plan};
 
 #[derive(FromPyObject)]
@@ -52,7 +54,7 @@ pub(super) fn edit(
     Ok((Source::of(edited)?, warnings))
 }
 
-/// Saves `source` to `out`, and returns the warnings.
+/// Saves `source` to `out`, and returns the warnings. `spread` is as in [`Executor`].
 #[pyfunction]
 #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts owned values")]
 pub(super) fn save(
@@ -62,6 +64,7 @@ pub(super) fn save(
     max_shard_size: Option<&str>,
     force: bool,
     allow: Vec<String>,
+    spread: Option<Py<PyAny>>,
 ) -> PyResult<Vec<String>> {
     let options = SaveOptions {
         max_shard_size: max_shard_size.map(parse_size).transpose()?,
@@ -69,7 +72,9 @@ pub(super) fn save(
         allow: Allow::parse(&allow)?,
     };
     let done = interruptibly(py, move |progress| {
-        Conversion::new(&out, &options)?.save(&source.0, progress)
+        let executor = spread.map(Executor);
+        let workers = executor.as_ref().map(|it| it as &dyn Workers);
+        conversion_to(&out, &options)?.save(&source.0, workers, progress)
     })?;
     let check_signals = || {
         py.check_signals().inspect_err(|error| {

@@ -5,6 +5,7 @@ mod comparing;
 mod dlpack;
 mod editing;
 mod exclusive;
+mod executor;
 mod foreign;
 mod function;
 mod lazy;
@@ -30,6 +31,10 @@ mod _native {
         source::Source,
         tensor::{Exporter, Tensor, read},
     };
+
+    #[cfg(feature = "remote")]
+    #[pymodule_export]
+    use super::executor::do_task;
 
     #[pymodule_export]
     #[expect(non_upper_case_globals)]

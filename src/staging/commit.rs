@@ -133,7 +133,10 @@ impl Staging {
                 let status = each.location.as_ref().and_then(|at| at.status().ok());
                 (each.relative.as_os_str(), status.map(|status| status.version))
             });
-            let inputs = serde_json::json!([self.target.max_shard_size, files.collect::<Vec<_>>()]);
+            let inputs = serde_json::json!([
+                self.target.packaging.max_shard_size,
+                files.collect::<Vec<_>>()
+            ]);
             names::digest(inputs.to_string().as_bytes())
         })
     }
@@ -201,7 +204,7 @@ impl Staging {
         if self.is_folder_in_place() {
             FolderEdit::of(revision, &self.target).map(drop)
         } else {
-            Output::of(revision.checkpoint, &self.target).map(drop)
+            Output::of(revision.checkpoint, &self.target.packaging).map(drop)
         }
     }
 

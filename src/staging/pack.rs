@@ -64,7 +64,7 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
     }
     let source = Arc::new(Checkpoint::empty());
     unsaved::check_no_dependents(&target.path, &source, None)?;
-    let output = Output::of(&plan.checkpoint(&source), target)?;
+    let output = Output::of(&plan.checkpoint(&source), &target.packaging)?;
     output.write_to(&mut LocalSink::beside(target.clone()), progress)?;
     Ok(plan.outcome(&source, target))
 }

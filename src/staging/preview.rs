@@ -50,9 +50,15 @@ impl Staging {
         let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
         // Check only what depends on the staged files, since nothing else changes the edition.
         let lay_out = || {
-            let format = self.target.format;
+            let format = self.target.packaging.format;
             if self.target.is_folder() {
-                format.folder(&checkpoint, self.target.max_shard_size).map(drop)
+                format
+                    .folder(
+                        &checkpoint,
+                        self.target.packaging.max_shard_size,
+                        self.target.packaging.shard_digits,
+                    )
+                    .map(drop)
             } else {
                 format.file(&checkpoint).map(drop)
             }

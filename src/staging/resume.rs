@@ -219,13 +219,13 @@ fn check_can_stage(
         )
         .with_hint("give the checkpoint itself, or the mount's model/ folder"));
     }
-    target.format.check(source)?;
+    target.packaging.format.check(source)?;
     target.check_spares_operands(source)?;
     if source.companions.has_unused_setting && !target.is_folder() {
         return Err(Error::usage("one file has no config to change")
             .with_hint("give a folder as the output"));
     }
-    let refused = match target.max_shard_size {
+    let refused = match target.packaging.max_shard_size {
         _ if !is_in_place => return Ok(()),
         Some(_) => "resharded in place by a mount",
         None if !edits.is_empty() => "both the source and the output of a mount with edits",

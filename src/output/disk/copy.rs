@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Disk;
-use super::byproducts::Byproducts;
 use super::tiles_ahead::TilesAhead;
 use crate::error::{Context, Result};
 use crate::format::layout::BLOCK;
 use crate::load::parallel::{self, Batches, Piece, Remote};
+use crate::output::byproducts::Byproducts;
 use crate::tensor::checked::{Slices, verify};
 use crate::tensor::content::{ContentRef, Extent, Progress, Transpose};
 use crate::tensor::tiles::TILE;
@@ -32,7 +32,7 @@ pub(crate) fn copy(
     let mut transposes = content.transposes();
     transposes.retain(|(_, it)| it.stored.len() > TILE || !it.stored.is_fetched());
     let is_serial = content.calls_a_function();
-    let mut byproducts = Byproducts::of(content);
+    let mut byproducts = Byproducts::of(content, u64::MAX);
     let others = byproducts.blanked(content)?;
     let job = Job { disk, content: &others, file, name, is_serial };
     std::thread::scope(|scope| {

@@ -2,7 +2,6 @@
 //!
 //! Tests put a simulated disk here, which loses whatever was not synced.
 
-mod byproducts;
 pub(crate) mod copy;
 pub(crate) mod fingerprints;
 pub(crate) mod headroom;

@@ -85,7 +85,12 @@ impl Format for Gguf {
         shards.iter().zip(0..).map(shard).collect()
     }
 
-    fn folder(&self, _: &Checkpoint, _: Option<u64>) -> Result<Vec<(PathBuf, ContentRef)>> {
+    fn folder(
+        &self,
+        _: &Checkpoint,
+        _: Option<u64>,
+        _: usize,
+    ) -> Result<Vec<(PathBuf, ContentRef)>> {
         Err(Error::usage("a GGUF is no folder"))
     }
 }

@@ -48,11 +48,13 @@ pub(crate) trait Format: Sync {
         Ok(vec![self.file(checkpoint)?])
     }
 
-    /// The weights files of a model's folder, each with its path in that.
+    /// The weights files of a model's folder, each with its path in that. Shards are numbered with
+    /// `digits` digits.
     fn folder(
         &self,
         checkpoint: &Checkpoint,
         max_shard_size: Option<u64>,
+        digits: usize,
     ) -> Result<Vec<(PathBuf, ContentRef)>>;
 }
 

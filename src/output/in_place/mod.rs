@@ -23,6 +23,7 @@ use super::target::Target;
 use crate::checkpoint::{Checkpoint, Companion, Companions, Component};
 use crate::error::{Context, Error, Result};
 use crate::format::shard_index::EXTENSION;
+use crate::format::weights_name::SHARD_DIGITS;
 use crate::source::HIDDEN_PREFIX;
 use crate::storage::{self, BlobRef, PathState, folder_of, hops};
 use crate::tensor::content::{self, ContentRef};
@@ -83,8 +84,8 @@ impl<'a> FolderEdit<'a> {
         let folder = &target.path;
         let mut edit =
             Self { revision, folder, changes: Vec::new(), hidden: Vec::new(), resharded: 0 };
-        if target.max_shard_size.is_some() {
-            for (component, division) in revision.divide(target.max_shard_size)? {
+        if target.packaging.max_shard_size.is_some() {
+            for (component, division) in revision.divide(target.packaging.max_shard_size)? {
                 edit.add_resharded(component, division)?;
             }
             edit.resharded = edit.changes.len();
@@ -223,7 +224,8 @@ impl<'a> FolderEdit<'a> {
                 Vec::new()
             }
         };
-        let mut files = if shards.is_empty() { Vec::new() } else { component.as_shards(&shards) };
+        let mut files =
+            if shards.is_empty() { Vec::new() } else { component.as_shards(&shards, SHARD_DIGITS) };
         if let Some((index_path, index)) = files.pop() {
             let (index_path, found) = displaced(&index_path)?;
             let hidden: Vec<_> =

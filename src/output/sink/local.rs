@@ -50,6 +50,26 @@ impl LocalSink {
         self.is_renamed
     }
 
+    fn write(&mut self, entry: &OutputEntry, progress: Progress<'_>) -> Result<()> {
+        let Target { path: out, disk, .. } = &self.target;
+        let path: PathBuf = self.new.iter().chain(&entry.relative).collect();
+        let replaced: PathBuf = out.iter().chain(&entry.relative).collect();
+        let limit = entry.limit.and(ModeLimit::of_path(&replaced));
+        let Some(content) = &entry.content else {
+            disk.create_folder(&path, limit.folder_mode()).context("create", &path)?;
+            self.folders.push(path);
+            return Ok(());
+        };
+        let mode = limit.and(ModeLimit::of_content(content)).file_mode();
+        let file = disk.open(&path, File::options().write(true).create_new(true).mode(mode));
+        let file = file.context("write", out)?;
+        copy::copy(&**disk, content, &file, out, progress)?;
+        if path == self.new {
+            pass_on_permissions(out, &path)?;
+        }
+        disk.sync_all(&file).context("write", out)
+    }
+
     /// Syncs the new folders. Their files were synced as they were written.
     pub fn sync_folders(&mut self) -> Result<()> {
         if !self.folders.is_empty() {
@@ -90,24 +110,15 @@ impl Sink for LocalSink {
         room::check(contents, &self.target.path)
     }
 
-    fn put(&mut self, entry: &OutputEntry, progress: Progress<'_>) -> Result<()> {
-        let Target { path: out, disk, .. } = &self.target;
-        let path: PathBuf = self.new.iter().chain(&entry.relative).collect();
-        let replaced: PathBuf = out.iter().chain(&entry.relative).collect();
-        let limit = entry.limit.and(ModeLimit::of_path(&replaced));
-        let Some(content) = &entry.content else {
-            disk.create_folder(&path, limit.folder_mode()).context("create", &path)?;
-            self.folders.push(path);
-            return Ok(());
-        };
-        let mode = limit.and(ModeLimit::of_content(content)).file_mode();
-        let file = disk.open(&path, File::options().write(true).create_new(true).mode(mode));
-        let file = file.context("write", out)?;
-        copy::copy(&**disk, content, &file, out, progress)?;
-        if path == self.new {
-            pass_on_permissions(out, &path)?;
+    fn put(&mut self, entries: &[OutputEntry], progress: Progress<'_>) -> Result<()> {
+        let length = |entry: &OutputEntry| entry.content.as_ref().map_or(0, |it| it.len());
+        let total = entries.iter().map(length).sum();
+        let mut before = 0;
+        for entry in entries {
+            self.write(entry, &mut |done, _| progress(before + done, total))?;
+            before += length(entry);
         }
-        disk.sync_all(&file).context("write", out)
+        Ok(())
     }
 
     // It can be tried again after a failure.
@@ -119,7 +130,8 @@ impl Sink for LocalSink {
         self.target.disk.sync_folder(folder_of(&self.target.path))
     }
 
-    fn abort(&mut self) {
+    fn abort(&mut self) -> Result<()> {
         let _ = self.target.disk.remove(&self.new);
+        Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! Where the files of an output go.
 
 mod local;
+#[cfg(feature = "remote")]
+pub(crate) mod remote;
 
 use std::path::PathBuf;
 
@@ -24,12 +26,12 @@ pub(crate) trait Sink {
     /// Fails, before any long work, if files of these contents could not be committed.
     fn check(&self, contents: &[&ContentRef]) -> Result<()>;
 
-    /// Stores an entry. A folder is given before what is in it.
-    fn put(&mut self, entry: &OutputEntry, progress: Progress<'_>) -> Result<()>;
+    /// Stores the entries. A folder is given before what is in it.
+    fn put(&mut self, entries: &[OutputEntry], progress: Progress<'_>) -> Result<()>;
 
-    /// Publishes all the stored entries as the output, atomically and durably.
+    /// Publishes all the stored entries as the output, durably. No reader gets only some of them.
     fn commit(&mut self) -> Result<()>;
 
-    /// Removes what was put and is not committed, as far as it can.
-    fn abort(&mut self);
+    /// Removes what was put and is not committed. An error says what is left for the user to remove.
+    fn abort(&mut self) -> Result<()>;
 }

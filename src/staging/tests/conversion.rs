@@ -12,7 +12,7 @@ use crate::check::Allow;
 use crate::edit::{Edit, Renaming};
 use crate::error::Result;
 use crate::output::disk::{Disk, RealDisk};
-use crate::output::{Conversion, Opened, SaveOptions};
+use crate::output::{Conversion, LocalConversion, Opened, SaveOptions};
 use crate::source::OpenSettings;
 use crate::storage;
 
@@ -21,7 +21,7 @@ pub(super) fn convert(out: &Path, max_shard_size: Option<u64>, disk: Arc<dyn Dis
     // Renaming within one shard leaves its index stale.
     let allow = Allow { mismatch: out.is_file(), ..Allow::default() };
     let options = SaveOptions { max_shard_size, allow, ..SaveOptions::default() };
-    let mut conversion = Conversion::new(out, &options)?;
+    let mut conversion = LocalConversion::new(out, &options)?;
     conversion.target.disk = disk;
     let edits = [Edit::Rename(Renaming::new("^", "x")?)];
     let done = match conversion.open(&[out], &OpenSettings::default(), &edits, false, &|_| {})? {

@@ -12,7 +12,7 @@ use crate::edit::{Edit, Renaming};
 use crate::format::dtype::{Dtype, Spec};
 use crate::output::disk::{Disk, RealDisk};
 use crate::output::format::{Format, gguf::Gguf};
-use crate::output::{Conversion, Opened, SaveOptions};
+use crate::output::{Conversion, LocalConversion, Opened, SaveOptions};
 use crate::source::OpenSettings;
 use crate::storage;
 use crate::tensor::{Tensor, content};
@@ -39,7 +39,7 @@ fn load(path: &Path) -> Option<Tensors> {
 fn convert(source: &Path, out: &Path, edits: &[Edit], disk: Arc<dyn Disk>) {
     let max_shard_size = (source != out).then_some(1500);
     let options = SaveOptions { max_shard_size, force: true, ..SaveOptions::default() };
-    let mut conversion = Conversion::new(out, &options).unwrap();
+    let mut conversion = LocalConversion::new(out, &options).unwrap();
     conversion.target.disk = disk;
     let opened = conversion.open(&[source], &OpenSettings::default(), edits, false, &|_| {});
     let done = match opened.unwrap() {

@@ -9,6 +9,7 @@ use super::{file_names, serialize};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
 use crate::format::metadata::MetadataChange;
+use crate::format::weights_name::SHARD_DIGITS;
 use crate::tensor::content::{self, ContentRef};
 
 /// The merged weights files by path, with block-quantized tensors decoded. A file that cannot be
@@ -56,11 +57,11 @@ fn merged(
         None => serialize::canonical(metadata.as_deref(), named(members)),
     };
     match whole {
-        Ok(file) => Ok(component.as_one_file(file, members)),
+        Ok(file) => Ok(component.as_one_file(file, members, SHARD_DIGITS)),
         Err(error) if members.is_empty() => Err(error),
         Err(_) => {
             let groups = by_file(checkpoint, component, members, first);
-            Ok(component.as_shards(&within_header_limit(component, &groups, change)?))
+            Ok(component.as_shards(&within_header_limit(component, &groups, change)?, SHARD_DIGITS))
         }
     }
 }

@@ -60,8 +60,9 @@ impl Format for Safetensors {
         &self,
         checkpoint: &Checkpoint,
         max_shard_size: Option<u64>,
+        digits: usize,
     ) -> Result<Vec<(PathBuf, ContentRef)>> {
         let renamed = file_names::for_loaders(checkpoint, true)?;
-        Revision::of(renamed.as_ref().unwrap_or(checkpoint)).weights(max_shard_size)
+        Revision::of(renamed.as_ref().unwrap_or(checkpoint)).weights(max_shard_size, digits)
     }
 }

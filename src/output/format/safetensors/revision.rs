@@ -50,11 +50,15 @@ impl<'r> Revision<'r> {
     }
 
     /// The checkpoint files of a folder, with an index for any that are shards.
-    pub fn weights(&self, max_shard_size: Option<u64>) -> Result<Vec<(PathBuf, ContentRef)>> {
+    pub fn weights(
+        &self,
+        max_shard_size: Option<u64>,
+        digits: usize,
+    ) -> Result<Vec<(PathBuf, ContentRef)>> {
         let divided = self.divide(max_shard_size)?.into_iter();
         let files = divided.flat_map(|(component, division)| match division {
-            Division::Whole((file, members)) => component.as_one_file(file, &members),
-            Division::Shards(shards) => component.as_shards(&shards),
+            Division::Whole((file, members)) => component.as_one_file(file, &members, digits),
+            Division::Shards(shards) => component.as_shards(&shards, digits),
         });
         Ok(files.collect())
     }

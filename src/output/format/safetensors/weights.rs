@@ -91,17 +91,22 @@ impl Component {
         &self,
         file: ContentRef,
         members: &[Member<'_>],
+        digits: usize,
     ) -> Vec<(PathBuf, ContentRef)> {
         if self.required_index().is_some() {
-            return self.as_shards(&[(file, members.to_vec())]);
+            return self.as_shards(&[(file, members.to_vec())], digits);
         }
         vec![(self.path(self.naming().file()), file)]
     }
 
     /// Names the shards, and adds their index.
-    pub(crate) fn as_shards(&self, shards: &[Shard<'_>]) -> Vec<(PathBuf, ContentRef)> {
+    pub(crate) fn as_shards(
+        &self,
+        shards: &[Shard<'_>],
+        digits: usize,
+    ) -> Vec<(PathBuf, ContentRef)> {
         let naming = self.naming();
-        let names = (1..).map(|number| naming.shard(number, shards.len()));
+        let names = (1..).map(|number| naming.shard(number, shards.len(), digits));
         let shards = names.zip(shards);
         let index = self.index_of(shards.clone().map(|(name, (_, members))| (name, &members[..])));
         let index = (self.required_index().unwrap_or_else(|| naming.index()), index);

@@ -21,18 +21,13 @@ pub(super) struct Split(pub Vec<(Target, ContentRef)>);
 impl Split {
     /// `None` if OUT is a folder, or all fits in one file.
     pub fn of(checkpoint: &Checkpoint, target: &Target) -> Result<Option<Self>> {
-        let Some(limit) = target.max_shard_size.filter(|_| !target.is_folder()) else {
-            return Ok(None);
-        };
-        let shards = target.format.shards(checkpoint, limit)?;
-        let (name, count) = (name_of(&target.path), shards.len());
-        let (stem, ending) = name.rsplit_once('.').unwrap_or_default();
-        let named = shards.into_iter().zip(1..).map(|(content, number): (_, usize)| {
+        let shards = target.packaging.split(checkpoint, &name_of(&target.path))?;
+        let named = shards.into_iter().map(|(name, content)| {
             let mut own = target.clone();
-            own.path.set_file_name(format!("{stem}-{number:05}-of-{count:05}.{ending}"));
+            own.path.set_file_name(name);
             (own, content)
         });
-        Ok((count > 1).then(|| Self(named.collect())))
+        Ok(Some(Self(named.collect())).filter(|it| !it.0.is_empty()))
     }
 
     /// Fails unless every shard may be written.
@@ -80,7 +75,7 @@ impl Split {
             ));
             let entry =
                 OutputEntry { relative: PathBuf::new(), content: Some(content.clone()), limit };
-            sink.put(&entry, &mut |own, _| progress(done + own, total))?;
+            sink.put(&[entry], &mut |own, _| progress(done + own, total))?;
             done += content.len();
         }
         self.check(checkpoint, out)?;

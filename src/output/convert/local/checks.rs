@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::Conversion;
+use super::LocalConversion;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::ShardName;
+use crate::output::convert::editing::unwritable;
 use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::in_place;
 use crate::output::spool::conversion_record::ConversionRecord;
@@ -14,15 +15,11 @@ use crate::output::spool::unsaved;
 use crate::storage;
 use crate::text::shown;
 
-impl Conversion {
+impl LocalConversion {
     /// Adds to `mistakes` every reason why `checkpoint` cannot be written to OUT.
     pub(super) fn check(&self, checkpoint: &Checkpoint, mistakes: &mut Vec<Error>) {
         let source = checkpoint.opened();
-        if checkpoint.tensors.is_empty() && !source.tensors.is_empty() {
-            mistakes
-                .push(Error::invalid("no tensor is left").with_hint("select more, or drop fewer"));
-        }
-        mistakes.extend(self.target.format.check(checkpoint).err());
+        mistakes.extend(unwritable(checkpoint, &self.target.packaging));
         mistakes.extend(self.target.check_spares_operands(checkpoint).err());
         if !self.target.is_folder_of(source) {
             mistakes.extend(self.check_output(source).err());

@@ -130,13 +130,12 @@ def test_every_command(bucket, mount, tmp):
     assert sorted(load_file(tmp / "two.safetensors")) == ["t0", "t2"]
 
 
-def test_an_output_has_to_be_local(bucket, tmp):
+def test_a_mounts_output_has_to_be_local(bucket, tmp):
     one_file(bucket.folder / "models", mebibytes=1)
     source, out = f"s3://models/{FILE}", "s3://models/out?secret"
-    for words in [["convert", source, out], ["mount", source, tmp / "mnt", "--output", out]]:
-        said = run(*words, code=2).stderr
-        assert "not a local path" in said
-        assert "secret" not in said
+    said = run("mount", source, tmp / "mnt", "--output", out, code=2).stderr
+    assert "not a local path" in said
+    assert "secret" not in said
 
 
 def test_staging_over_a_remote_source(web, mount, tmp):

@@ -32,8 +32,6 @@ def test_every_way_in(hub, tmp):
         np.testing.assert_equal(safetfs.numpy.load_file(mounted), expected)
     with pytest.raises(FileNotFoundError, match="does not exist, or is private"):
         safetfs.safe_open("hf://org/other", "np")
-    with pytest.raises(safetfs.SafetensorError, match="not a local path"):
-        safetfs.Checkpoint(source).save("hf://org/name")
 
 
 @pytest.mark.parametrize("way", ["save_file", "Writer"])

@@ -1,1 +1,1 @@
-"""Servers on loopback, for the tests and benchmarks of remote sources."""
+"""Servers on loopback, for the tests and benchmarks of remote sources and outputs."""

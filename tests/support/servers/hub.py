@@ -14,7 +14,7 @@ RESOLVE = re.compile(r"/(api/resolve-cache/)?(.+?)/resolve/([^/]+)/([^?]+)")
 
 
 def is_large(path: Path) -> bool:
-    return path.suffix == ".safetensors"
+    return path.suffix in (".safetensors", ".gguf")
 
 
 def digest_of(path: Path) -> str:
@@ -40,9 +40,11 @@ class Storage(Web):
 class Hub(Web):
     """Its repositories are folders such as `org/name`, each with a folder for each revision."""
 
+    storage_class = Storage
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.storage, self.token, self.page_size = Storage(folder), "hf_right", 1000
+        self.storage, self.token, self.page_size = self.storage_class(folder), "hf_right", 1000
         self.private: set[str] = set()
         self.gated: set[str] = set()
         self.renamed: dict[str, str] = {}
@@ -59,7 +61,7 @@ class Hub(Web):
     def commit_of(self, folder: Path) -> str:
         files = [(name, digest_of(path)) for name, path in files_below(folder).items()]
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = folder
+        self.commits[commit] = folder.resolve()
         return commit
 
     def answer(self, request: Request) -> Reply:

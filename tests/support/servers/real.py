@@ -12,12 +12,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
 
 from .. import ROOT
 from .bucket import KEY, SECRET, Bucket
 
 INSTALLED = ROOT / "target"
 SEARCHED = f"{os.environ['PATH']}:/usr/sbin:{INSTALLED}/servers/bin"
+#: An S3 key that may not write.
+READER = "reader"
 AZURE_ACCOUNT, AZURE_KEY = "account", base64.b64encode(b"key-of-the-test").decode()
 
 
@@ -26,6 +30,10 @@ class ObjectStore:
     url: str
     # Takes a key that begins with its bucket.
     put: Callable[[str, bytes], None]
+    # The service's own client, unless an imitation stands in.
+    client: Any = None
+    # Frees the room that deleted objects still take.
+    vacuum: Callable[[], object] = lambda: None
 
 
 def program(name: str) -> str | None:
@@ -103,7 +111,9 @@ def s3(folder: Path) -> Iterator[ObjectStore]:
         return
     keys = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    reader = {"name": "reader", "credentials": [{"accessKey": READER, "secretKey": SECRET}]}
+    identities = [identity, reader | {"actions": ["Read", "List"]}]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     parts = [
         f"-{it}.port{kind}" for it in ["s3", "master", "volume", "filer"] for kind in ["", ".grpc"]
     ]
@@ -123,8 +133,9 @@ def s3(folder: Path) -> Iterator[ObjectStore]:
 
     with running(words, ports[0], folder) as process:
         until_it_works(lambda: client.create_bucket(Bucket="models"), process)
-        until_it_works(lambda: put("models/ready", b"ready"), process)
-        yield ObjectStore(url, put)
+        until_it_works(lambda: put("models/ready", bytes(9 << 20)), process)
+        vacuum = f"http://127.0.0.1:{ports[2]}/vol/vacuum?garbageThreshold=0.3"
+        yield ObjectStore(url, put, client, lambda: urlopen(vacuum).read())
 
 
 @contextmanager
@@ -148,4 +159,4 @@ def azurite(folder: Path) -> Iterator[ObjectStore]:
 
     with running(words, port, folder, AZURITE_ACCOUNTS=f"{AZURE_ACCOUNT}:{AZURE_KEY}"):
         client.create_container("models")
-        yield ObjectStore(url, put)
+        yield ObjectStore(url, put, client)

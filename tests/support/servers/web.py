@@ -1,4 +1,4 @@
-"""Our own web server. It counts what it sends, and can be slow or go wrong on demand."""
+"""Our own web server. It counts its traffic, and can be slow or go wrong on demand."""
 
 import os
 import re
@@ -16,6 +16,8 @@ from typing import Literal, Self
 from urllib.parse import parse_qsl, unquote
 
 CHUNK = 256 << 10
+#: A reply with this status is no reply: the connection is reset.
+RESET = 0
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Request:
     body: bytes
     # How many bytes of a file its reply carried.
     sent: int = 0
+    # How many bytes of its own body have arrived.
+    received: int = 0
 
     @property
     def path(self) -> str:
@@ -80,6 +84,21 @@ def files_below(folder: Path) -> dict[str, Path]:
     return {str(path.relative_to(folder)): path for path in paths}
 
 
+class Link:
+    """Holds the bytes that pass, on any number of connections, to a rate in bytes a second."""
+
+    def __init__(self, rate: float = float("inf")) -> None:
+        self.rate, self.free_at, self.lock = rate, 0.0, threading.Lock()
+
+    def carry(self, count: int) -> None:
+        with self.lock:
+            # A sleep that overshoots a little is made up for.
+            self.free_at = max(self.free_at, time.monotonic() - 0.02) + count / self.rate
+            wait = self.free_at - time.monotonic()
+        if wait > 0:
+            time.sleep(wait)
+
+
 class Web(ThreadingHTTPServer):
     """Serves a folder for the length of a `with` block."""
 
@@ -91,6 +110,12 @@ class Web(ThreadingHTTPServer):
         self.requests: list[Request] = []
         # Seconds before each reply, and bytes a second for each connection.
         self.delay, self.rate = 0.0, float("inf")
+        # All uploads share it.
+        self.uplink = Link()
+        # Whether a large upload's bytes are dropped as they arrive.
+        self.discards = False
+        # It sees a request before its body, and may answer in the server's place.
+        self.intercept: Callable[[Request], Reply | None] = lambda _request: None
         # It may change a reply, or return another.
         self.tamper: Callable[[Request, Reply], Reply | None] = lambda _request, _reply: None
         self.stopping = threading.Event()
@@ -127,14 +152,22 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         headers = {name.lower(): value for name, value in self.headers.items()}
-        body = self.rfile.read(int(headers.get("content-length", 0)))
+        request = Request(self.command, self.path, headers, b"")
+        size = int(headers.get("content-length", 0))
+        reply = self.server.intercept(request)
+        is_reset = reply is not None and reply.status == RESET
+        self.receive(request, size // 2 if is_reset else size)
         if self.server.stopping.is_set():
             raise ConnectionAbortedError
-        request = Request(self.command, self.path, headers, body)
         self.server.requests.append(request)
         time.sleep(self.server.delay)
-        reply = self.server.answer(request)
-        reply = self.server.tamper(request, reply) or reply
+        if reply is None:
+            reply = self.server.answer(request)
+            reply = self.server.tamper(request, reply) or reply
+        if size > CHUNK:
+            request.body = b""
+        if reply.status == RESET:
+            self.break_off("reset")
         length = len(reply.body if isinstance(reply.body, bytes) else reply.body[1])
         self.send_response(reply.status)
         if reply.drips == "head":
@@ -154,7 +187,19 @@ class Handler(BaseHTTPRequestHandler):
         if reply.cut is not None and reply.cut < length:
             self.break_off(reply.ending)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+
+    def receive(self, request: Request, size: int) -> None:
+        chunks, connection = [], Link(self.server.rate)
+        while left := size - request.received:
+            if not (chunk := self.rfile.read(min(left, CHUNK))):
+                raise ConnectionAbortedError
+            request.received += len(chunk)
+            connection.carry(len(chunk))
+            self.server.uplink.carry(len(chunk))
+            if size <= CHUNK or not self.server.discards:
+                chunks.append(chunk)
+        request.body = b"".join(chunks)
 
     def send_file(self, request: Request, path: Path, span: range) -> None:
         started = time.monotonic()

@@ -1,0 +1,168 @@
+"""Writing where something is already, or where something else is writing."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetfs
+from support import index_of, run
+from support.remote import FILE, INDEX, write_all
+from support.uploads import (
+    MARKER,
+    failure,
+    first,
+    is_completion,
+    is_part,
+    model_at,
+    model_files,
+    started,
+    version_of,
+)
+
+pytestmark = pytest.mark.slow
+
+OTHERS = {
+    "notes.txt": b"mine",
+    "train_config.json": b"{}",
+    "checkpoint-5/model.safetensors.txt": b"5",
+}
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 2), (3, 1), (1, 2), (1, 1)])
+def test_force_replaces_the_model_alone_and_never_shows_a_mix(out, tmp, old, new):
+    before = model_files(1, old) | OTHERS | {"chat_template.jinja": b"old"}
+    out.put(before)
+    source = model_at(tmp / "source", 2, new)
+    failure(source, out.url, expected=["is not empty", "--force"])
+    assert out.files() == before
+    run("convert", source, out.url, "--force")
+    after = out.files()
+    assert version_of(after) == 2
+    assert OTHERS.items() <= after.items()
+    assert len(after) == len(model_files(2, new)) + len(OTHERS)
+    if out.scheme != "hf":
+        assert not [name for name in after if "-of-" in name and name in before]
+    run("diff", source, out.url)
+
+
+def test_shards_take_their_usual_names_again(s3, tmp):
+    for version, digits in [(1, 5), (2, 6), (3, 5)]:
+        run("convert", model_at(tmp / str(version), version), s3.url, "--force")
+        assert f"model-{1:0{digits}}-of-{2:0{digits}}.safetensors" in s3.files()
+        assert version_of(s3.files()) == version
+
+
+def test_the_old_models_files_are_those_of_its_index_or_its_pytorch_files(s3, tmp):
+    source = model_at(tmp / "source", 2, shards=1)
+    odd = {"part a.safetensors": b"1", INDEX: index_of(a="part a.safetensors", b="notes.txt")}
+    for old in [odd, {"pytorch_model.bin": b"1"}]:
+        s3.put(old | OTHERS | {"training_args.bin": b"kept"})
+        s3.store.client.delete_object(Bucket="models", Key=s3.prefix + FILE)
+        run("convert", source, s3.url, "--force")
+        assert set(s3.files()) == {*model_files(2, shards=1), *OTHERS, "training_args.bin"}
+
+
+@pytest.mark.parametrize("other", ["model.fp16.safetensors", "pytorch_model.bin"])
+def test_other_weights_never_get_another_config(s3, tmp, other):
+    s3.put(before := model_files(1) | {other: b"other"})
+    failure(model_at(tmp / "new", 2), s3.url, "--force", expected=[other, "no longer describe"])
+    assert s3.files() == before
+    said = run("convert", model_at(tmp / "same", 1), s3.url, "--force").stderr
+    assert f'stay as they were: "{other}"' in said
+    assert s3.files()[other] == b"other"
+
+
+def test_an_adapter_is_not_left_for_a_loader_to_apply(hf, tmp):
+    hf.put({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"})
+    failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_model.safetensors"])
+
+
+def test_a_tokenizer_that_was_uploaded_first_stays(hf, tmp):
+    hf.put({"vocab.txt": b"mine"})
+    run("convert", model_at(tmp / "source", 1), hf.url, "--force")
+    assert hf.files()["vocab.txt"] == b"mine"
+
+
+def test_a_file_can_be_its_own_output(out, tmp):
+    out.put({"m.safetensors": model_files(1, shards=1, mebibytes=11)[FILE]})
+    file = f"{out.url}/m.safetensors"
+    failure(file, file, "--rename", "^", "x", expected=["already exists", "--force"])
+    opened = safetfs.Checkpoint(file)
+    opened.load("np")
+    run("convert", file, file, "--rename", "^", "x", "--force")
+    after = out.files()
+    assert sorted(safetensors.numpy.load(after["m.safetensors"])) == ["xt0", "xu0"]
+    with pytest.raises(OSError, match="replaced after it was opened"):
+        opened.drop("u0").save(file, force=True)
+    assert out.files() == after
+
+
+def test_a_folder_can_be_its_own_output_only_on_the_hub(out):
+    out.put(before := model_files(1) | OTHERS)
+    words = [out.url, out.url, "--rename", "^t0", "t7", "--force"]
+    if out.scheme != "hf":
+        failure(*words, expected=["holds the source", "new folder"])
+        failure(f"{out.url}/{INDEX}", *words[1:], expected=["holds the source"])
+        assert out.files() == before
+        run("convert", out.url, f"{out.url}/inside")
+        return
+    run("convert", *words)
+    assert set(out.files()) == set(before)
+    assert sorted(json.loads(out.files()[INDEX])["weight_map"]) == ["t1", "t7"]
+
+
+def test_an_operand_is_not_replaced(s3, tmp):
+    weights = safetensors.numpy.save({"w": np.ones(4, "f4")})
+    s3.put({FILE: weights})
+    write_all(tmp, {FILE: weights})
+    file = f"{s3.url}/{FILE}"
+    failure(tmp / FILE, file, "--blend", file, "--force", expected=["mixes in"])
+
+
+@pytest.mark.parametrize("name", ["", f"/{FILE}"])
+@pytest.mark.parametrize("force", [[], ["--force"]])
+def test_a_writer_that_is_overtaken_changes_nothing(out, tmp, name, force):
+    if force:
+        out.put(model_files(1, shards=1) if not name else {FILE: b"old"})
+    slow, fast = model_at(tmp / "slow", 2, mebibytes=1), model_at(tmp / "fast", 3, shards=3)
+    theirs = {}
+
+    def overtake(_):
+        run("convert", fast, out.url + name, *force)
+        theirs.update(out.files())
+
+    out.storage.intercept = first(1, is_part, overtake)
+    failure(slow, out.url + name, *force, expected=["something else has changed it"])
+    assert theirs
+    assert out.files() == theirs
+    assert out.unfinished() == []
+
+
+def test_the_store_itself_refuses_a_change_at_the_last_moment(in_bucket, tmp):
+    source = model_at(tmp / "source", 1)
+    for number, force in enumerate([[], ["--force"]]):
+        theirs = {FILE: f"theirs {number}".encode()}
+        in_bucket.server.intercept = first(1, is_completion, lambda _, it=theirs: in_bucket.put(it))
+        failure(source, f"{in_bucket.url}/{FILE}", *force, expected=["something else"])
+        assert in_bucket.files() == theirs
+
+
+def test_files_of_no_model_may_change_meanwhile(in_bucket, tmp):
+    in_bucket.server.intercept = first(1, is_part, lambda _: in_bucket.put(OTHERS))
+    run("convert", model_at(tmp / "source", 1, mebibytes=1), in_bucket.url)
+    assert version_of(in_bucket.files()) == 1
+
+
+@pytest.mark.parametrize("force", [[], ["--force"]])
+def test_writers_that_start_together_leave_one_whole_model(out, tmp, force):
+    if force:
+        out.put(model_files(9))
+    sources = {version: model_at(tmp / str(version), version, version) for version in [1, 2, 3]}
+    writers = {version: started(it, out.url, *force) for version, it in sources.items()}
+    said = {version: it.communicate()[1] for version, it in writers.items()}
+    winners = [version for version, it in writers.items() if it.returncode == 0]
+    assert version_of(out.files()) in winners, said
+    assert force or len(winners) == 1
+    assert MARKER not in out.files()
+    assert out.unfinished() == []

@@ -18,10 +18,17 @@ use crate::text::{counted, in_units, printable};
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
 #[derive(clap::Args)]
-#[command(after_help = r"Example:
-  safetfs convert model out --rename '^module\.' '' --cast bf16 --except '*norm*'")]
+#[command(after_help = r"Examples:
+  safetfs convert bin-model out                                # any format to safetensors
+  safetfs convert last.ckpt out --like base                    # a trainer's file to a model
+  safetfs convert model model --rename '^module\.' ''          # strip a prefix, in place
+  safetfs convert model out --layers 0-7,12-29                 # prune layers
+  safetfs convert model out --cast bf16 --except '*norm*'      # leave the norms as they are
+  safetfs convert base m.gguf --lora adapter --quantize q4_k_m # merge, then quantize
+  safetfs convert base out --blend a --blend b --method ties --density 0.5
+  safetfs convert hf://org/model s3://bucket/out --quantize fp8 --dry-run")]
 pub(super) struct Arguments {
-    /// A .safetensors file, a shard index, a model's folder, or several files
+    /// A checkpoint's file, a shard index, a model's folder or a URL; or several files
     #[arg(required = true, value_name = "SOURCE")]
     sources: Vec<PathBuf>,
     /// A .safetensors, .sft or .gguf file, or a folder: local, or at s3://, az:// or hf://. It can be

@@ -20,7 +20,30 @@ pub(super) struct EditOptions {
 }
 
 const ALLOW: &str = "allow";
-const HEADING: &str = "Edits, applied in the order written";
+
+fn heading_of(flag: Flag) -> &'static str {
+    match flag {
+        Flag::Select
+        | Flag::Drop
+        | Flag::Rename
+        | Flag::Like
+        | Flag::Take
+        | Flag::Layers
+        | Flag::Experts => "Choosing and naming tensors (all edits apply in the order written)",
+        Flag::Cast | Flag::Dequantize | Flag::Quantize | Flag::Imatrix => "Changing the precision",
+        Flag::Lora
+        | Flag::Blend
+        | Flag::Method
+        | Flag::Density
+        | Flag::Seed
+        | Flag::Weight
+        | Flag::Alpha => "Merging",
+        Flag::Only | Flag::Except => "Limiting the edit before it",
+        Flag::SetConfig | Flag::UnsetConfig | Flag::SetMetadata | Flag::UnsetMetadata => {
+            "Config and metadata"
+        }
+    }
+}
 
 impl Args for EditOptions {
     fn augment_args(command: Command) -> Command {
@@ -31,7 +54,7 @@ impl Args for EditOptions {
                 let option = Arg::new(name).long(name).help(help).action(ArgAction::Append);
                 let option = option.value_names(values).num_args(values.len());
                 let option = option.allow_hyphen_values(flag == Flag::Weight);
-                option.help_heading(HEADING)
+                option.help_heading(heading_of(flag))
             },
         ))
     }

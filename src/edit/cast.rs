@@ -13,14 +13,21 @@ use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::model::{Model, Part, Ties};
 use crate::quantized::{Scales, unscaled_fp8};
-use crate::text::quoted;
+use crate::text::{nearest, quoted};
 
 /// Parses a dtype that floats can be cast to. It can also be spelt as in a file's variant, `fp16`.
 pub(crate) fn float_dtype(spelling: &str) -> Result<Dtype> {
     let dtype = Dtype::from_spelling(&spelling.to_ascii_lowercase().replace("fp", "f")).ok();
     dtype.filter(|dtype| dtype.is_castable()).ok_or_else(|| {
-        Error::usage(format!("floats cannot be cast to {}", quoted(spelling)))
-            .with_hint("give bf16, f16, f32 or f64")
+        let error = Error::usage(format!("floats cannot be cast to {}", quoted(spelling)));
+        let names = ["bf16", "f16", "f32", "f64", "bfloat16", "float16", "float32", "float64"];
+        let plain = spelling.to_ascii_lowercase();
+        if plain.ends_with(['4', '8']) && !plain.ends_with("64") || plain.contains("8_") {
+            return error.with_hint("give bf16, f16, f32 or f64; for fewer bits, use --quantize");
+        }
+        error
+            .with_nearest(&nearest(&plain, names.into_iter()))
+            .and_hint("give bf16, f16, f32 or f64")
     })
 }
 

@@ -60,7 +60,7 @@ pub(crate) const OPTIONS: &[(Flag, &str, &[&str], &str)] = &[
     (Flag::Seed, "seed", &["N"], "Decides which differences dare keeps"),
     (Flag::Weight, "weight", &["W"], "The strength of the --lora or --blend before it"),
     (Flag::Alpha, "alpha", &["A"], "The lora_alpha of the --lora before it, if that has no config"),
-    (Flag::Only, "only", &["GLOB"], "Limit the --cast, --quantize, --lora, --blend, --take or --layers before it to the tensors that match"),
+    (Flag::Only, "only", &["GLOB"], "Apply a --cast, --quantize, --lora, --blend, --take or --layers only to the tensors that match"),
     (Flag::Except, "except", &["GLOB"], "Keep the tensors that match out of that edit"),
     (Flag::SetConfig, "set-config", &["KEY=JSON"], "Add or change a value of config.json; KEY can be a dotted path"),
     (Flag::UnsetConfig, "unset-config", &["KEY"], "Remove a key of config.json"),

@@ -319,3 +319,17 @@ def test_a_mount_with_edits_cannot_replace_its_source(tmp):
     for each in (source, source.parent):
         said = run("mount", each, tmp / "mnt", "--output", each, "--drop", "step", code=2).stderr
         assert "safetfs convert" in said
+
+
+@pytest.mark.parametrize(
+    ("option", "typed", "hint"),
+    [
+        ("--cast", "bfloat", 'did you mean "bfloat16"'),
+        ("--dequantize", "fb16", 'did you mean "f16"'),
+        ("--cast", "fp8", "use --quantize"),
+        ("--quantize", "q4km", 'did you mean "q4_k_m"'),
+        ("--quantize", "fp8-dyn", 'did you mean "fp8-dynamic"'),
+    ],
+)
+def test_a_mistyped_type_or_scheme_names_the_nearest(tmp, option, typed, hint):
+    assert hint in run("convert", EXAMPLE, tmp / "out", option, typed, code=2).stderr

@@ -253,4 +253,5 @@ def test_gpu_check_on_the_cpu(tmp):
     )
     assert "every byte matches, and so do slices" in said
     assert "GGUF: every byte matches" in said
+    assert "An FP8 output: off by" in said
     assert "| cold |" in said

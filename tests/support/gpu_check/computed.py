@@ -1,4 +1,4 @@
-"""Checks the bytes that remote, GGUF and edited sources give on a device."""
+"""Checks the bytes that remote, GGUF, joined and edited sources give on a device."""
 
 import json
 import os
@@ -51,6 +51,17 @@ def make_adapter(folder: Path) -> torch.Tensor:
     return 2 * (second @ first)
 
 
+def make_ranks(folder: Path, weight: torch.Tensor) -> Path:
+    """A distributed checkpoint, in which each of two ranks has some columns."""
+    folder.mkdir()
+    for rank, piece in enumerate(weight.chunk(2, dim=1)):
+        corners = json.dumps({"up.weight": {"saved_offsets": [0, rank * COLUMNS // 2]}})
+        path = folder / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        metadata = {"DCP_SHARDING_INFO": corners}
+        safetensors.torch.save_file({"up.weight": piece.contiguous()}, path, metadata)
+    return folder
+
+
 def cases(folder: Path, url: str) -> Iterator[Case]:
     """Sources whose bytes are fetched or computed, with what torch makes of the same."""
 
@@ -75,6 +86,18 @@ def cases(folder: Path, url: str) -> Iterator[Case]:
     yield "LoRA", local.lora(folder / "adapter"), merged
     yield "Blend", local.blend(f"{url}/other.safetensors", 0.25), blended
     yield "Remote, LoRA, cast", remote.lora(folder / "adapter").cast("bf16"), cast(merged)
+    weight = base["up.weight"]
+    ranks = safetfs.Checkpoint(make_ranks(folder / "ranks", weight), ranks=2)
+    yield "Ranks", ranks, {"up.weight": weight}
+    torch.save({"up.weight": weight.T}, folder / "columns.pt")
+    yield "PyTorch, by columns", safetfs.Checkpoint(folder / "columns.pt"), {"up.weight": weight.T}
+    lazy = safetfs.concat([local["up.weight"].T, local["up.weight"].T * 2])
+    fused = base | {"fused": torch.cat([weight.T, weight.T * 2])}
+    yield "Transposed and fused", local.assign({"fused": lazy}), fused
+    doubled = {name: 2 * tensor for name, tensor in base.items()}
+    yield "A function", local.map(lambda _, array: 2 * array), doubled
+    # With one other model and nothing trimmed, TIES gives that model.
+    yield "TIES", local.blend(folder / "other.safetensors", method="ties", density=1), other
     for name in ("fp8-block-ragged", "gptq-4bit", "bnb-nf4"):
         plain = safetensors.torch.load_file(QUANTIZED / f"{name}.expected.safetensors")
         yield f"Dequantized {name}", safetfs.Checkpoint(QUANTIZED / name).dequantize("f32"), plain

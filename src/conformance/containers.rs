@@ -74,16 +74,19 @@ fn gguf(matrices: &Matrices) -> Files {
     vec![("model.gguf".into(), [file, data].concat())]
 }
 
-/// Writes torch's legacy format, with each matrix in column-major order.
-fn torch(matrices: &Matrices) -> Files {
+fn text(text: &str) -> Vec<u8> {
+    [&[b'U', text.len() as u8], text.as_bytes()].concat()
+}
+
+/// The pickle of a state dict, and its storages, whose keys are their numbers. Each matrix is in
+/// column-major order.
+fn pickled(matrices: &Matrices) -> (Vec<u8>, Vec<Vec<u8>>) {
     let number = |number: usize| [b"J", &(number as u32).to_le_bytes()[..]].concat();
-    let text = |text: &str| [&[b'U', text.len() as u8], text.as_bytes()].concat();
-    let mut file =
-        b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.N.}".to_vec();
-    let mut keys = b".(".to_vec();
-    let mut data = Vec::new();
+    let mut file = b"}".to_vec();
+    let mut storages = Vec::new();
     for (name, &(rows, columns, ref values)) in matrices {
-        let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), text(name), text("cpu")];
+        let key = text(&storages.len().to_string());
+        let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), key, text("cpu")];
         file.extend(
             [&text(name), &b"ctorch._utils\n_rebuild_tensor\n(("[..], &storage.concat()].concat(),
         );
@@ -91,13 +94,45 @@ fn torch(matrices: &Matrices) -> Files {
             [&number(values.len()), &b"tQK\0"[..], &number(rows), &number(columns)].concat(),
         );
         file.extend([&b"\x86K\x01"[..], &number(rows), b"\x86tRs"].concat());
-        keys.extend(text(name));
-        data.extend((values.len() as u64).to_le_bytes());
         let by_columns =
             (0..values.len()).map(|place| values[place % rows * columns + place / rows]);
-        data.extend(by_columns.flat_map(f32::to_le_bytes));
+        storages.push(by_columns.flat_map(f32::to_le_bytes).collect());
     }
-    vec![("pytorch_model.bin".into(), [file, keys, b"l.".into(), data].concat())]
+    file.push(b'.');
+    (file, storages)
+}
+
+fn legacy_torch(matrices: &Matrices) -> Files {
+    let (pickle, storages) = pickled(matrices);
+    let mut file =
+        b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.N.".to_vec();
+    file.extend([&pickle[..], b"("].concat());
+    file.extend((0..storages.len()).flat_map(|key| text(&key.to_string())));
+    file.extend(b"l.");
+    for storage in storages {
+        file.extend((storage.len() as u64 / 4).to_le_bytes());
+        file.extend(storage);
+    }
+    vec![("pytorch_model.bin".into(), file)]
+}
+
+fn torch(matrices: &Matrices) -> Files {
+    let (pickle, storages) = pickled(matrices);
+    let mut entries = vec![("it/data.pkl".into(), [b"\x80\x02", &pickle[..]].concat())];
+    entries.extend((0..).map(|key| format!("it/data/{key}")).zip(storages));
+    vec![("pytorch_model.bin".into(), zipped(entries))]
+}
+
+fn zipped(entries: Files) -> Vec<u8> {
+    let mut archive = rawzip::ZipArchiveWriter::new(Vec::new());
+    for (name, bytes) in entries {
+        let (mut entry, config) = archive.new_file(&*name).start().unwrap();
+        let mut data = config.wrap(&mut entry);
+        data.write_all(&bytes).unwrap();
+        let (_, written) = data.finish().unwrap();
+        entry.finish(written).unwrap();
+    }
+    archive.finish().unwrap()
 }
 
 /// A distributed checkpoint, in which each of two ranks has some columns.
@@ -127,24 +162,19 @@ fn ranks(matrices: &Matrices) -> Files {
 pub(super) const NPZ: &str = "arrays.npz";
 
 fn npz(matrices: &Matrices) -> Files {
-    let mut archive = rawzip::ZipArchiveWriter::new(Vec::new());
+    let mut entries = Vec::new();
     for (name, (rows, columns, values)) in matrices {
         let header =
             format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns})}}");
         let start = format!("NUMPY\x01\0\x76\0{header:117}\n");
-        let name = format!("{name}.npy");
-        let (mut entry, config) = archive.new_file(&*name).start().unwrap();
-        let mut data = config.wrap(&mut entry);
-        data.write_all(&[b"\x93", start.as_bytes(), bytemuck::cast_slice(values)].concat())
-            .unwrap();
-        let (_, written) = data.finish().unwrap();
-        entry.finish(written).unwrap();
+        let array = [b"\x93", start.as_bytes(), bytemuck::cast_slice(values)].concat();
+        entries.push((format!("{name}.npy"), array));
     }
-    vec![(NPZ.into(), archive.finish().unwrap())]
+    vec![(NPZ.into(), zipped(entries))]
 }
 
 pub(super) const CONTAINERS: &[fn(&Matrices) -> Files] =
-    &[one_file, shards, shards_and_index, raw_folder, gguf, torch, ranks, npz];
+    &[one_file, shards, shards_and_index, raw_folder, gguf, legacy_torch, torch, ranks, npz];
 
 #[test]
 fn no_damage_to_a_container_makes_it_panic() {

@@ -1,10 +1,12 @@
-//! One suite of reads, run over every storage, every container and every edit.
+//! One suite of reads, run over every storage, container, edit, format and sink.
 //!
 //! A new one of any kind is added to its list. Expected values come from the safetensors crate
 //! and from `half`.
 
 mod containers;
 mod edits;
+mod model_edits;
+mod sinks;
 mod storages;
 
 use std::collections::BTreeMap;
@@ -15,9 +17,10 @@ use rangemap::RangeSet;
 
 use self::containers::{CONTAINERS, Files, Matrices, NPZ, matrices};
 use self::edits::{CASES, Case};
+use self::sinks::SINKS;
 use self::storages::{STORAGES, Scratch};
 use crate::checkpoint::Checkpoint;
-use crate::edit::Edit;
+use crate::edit::{Edit, Input};
 use crate::error::Result;
 use crate::output::format::{self, Format, safetensors::merged_weights, safetensors::serialize};
 use crate::storage::memory::MemoryStore;
@@ -109,6 +112,46 @@ fn written_out_it_is_a_safetensors_file() {
             }
         }
     });
+}
+
+#[test]
+fn every_sink_stores_what_a_read_gives() {
+    for_each_checkpoint(|checkpoint, _, _| {
+        let file = format::DEFAULT.file(checkpoint).unwrap();
+        let stored: Vec<_> = SINKS.iter().map(|sink| sink(&file)).collect();
+        let read = file.read_vec(0, file.len()).unwrap();
+        assert!(stored.iter().all(|bytes| *bytes == read));
+    });
+}
+
+#[test]
+fn an_edit_of_a_model_gives_the_same_bytes_however_it_is_read() {
+    let plain =
+        |seed| open(&storages::in_memory(Arc::default()), CONTAINERS[0](&model_edits::model(seed)));
+    let others = [1, 2].map(|seed| Input::Checkpoint(plain(seed)));
+    let file_of = |source: &Checkpoint, line| {
+        serialize::canonical(None, model_edits::edited(source, line, &others).tensors()).unwrap()
+    };
+    for line in &model_edits::command_lines() {
+        let whole = file_of(&plain(0), line);
+        let wanted = whole.read_vec(0, whole.len()).unwrap();
+        for (storage, container) in
+            STORAGES.iter().flat_map(|it| CONTAINERS.iter().map(move |other| (it, other)))
+        {
+            let scratch = storage();
+            let source = open(&scratch, container(&model_edits::model(0)));
+            // A GGUF is quantized to its own types, which tests/gguf_models/ covers.
+            if source.is_gguf() {
+                continue;
+            }
+            assert!(SINKS.iter().all(|sink| sink(&file_of(&source, line)) == wanted), "{line}");
+            let file = file_of(&source, line);
+            for start in (0..wanted.len()).step_by(wanted.len() / 7).rev() {
+                let part = file.read_vec(start as u64, (wanted.len() - start).min(3001) as u64);
+                assert!(wanted[start..].starts_with(&part.unwrap()), "{line}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -94,3 +94,15 @@ fn start_in_order(
     }
     Ok(jobs)
 }
+
+/// What a store would make of the parts of `content`.
+#[cfg(test)]
+pub(crate) fn sent_in_parts(content: &ContentRef, part_size: u64) -> Vec<u8> {
+    let send: SendPart = Arc::new(|_, payload| Ok(hex::encode(payload.to_vec())));
+    let mut senders = Senders::new(content.len(), 2 * part_size);
+    let parts = cut(content.len(), part_size).collect();
+    let mut jobs = start(content, parts, &send, &mut senders, &mut |_, _| Ok(())).unwrap();
+    jobs.sort_unstable();
+    let sent = senders.finish(&mut |_, _| Ok(())).unwrap();
+    jobs.into_iter().flat_map(|(_, job)| hex::decode(&sent[job].tag).unwrap()).collect()
+}

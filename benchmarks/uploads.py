@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -22,9 +22,9 @@ from . import harness
 from .harness import BINARY, heading, race, ratios, row, run
 
 FILE = "model.safetensors"
-SOURCE, OUT = f"s3://models/{FILE}", f"s3://models/out/{FILE}"
+SOURCE, OUT = f"s3://models/{FILE}", f"s3://out/{FILE}"
 #: Bytes a second for each worker.
-LINK_RATE = 25e6
+LINK_RATE = 40e6
 
 
 def measured(*words: object) -> tuple[float, float]:
@@ -37,31 +37,37 @@ def measured(*words: object) -> tuple[float, float]:
     return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
 
 
-def take_output(store: real.ObjectStore, hashes: bool = False) -> dict[str, str]:
-    """Removes what is in out/, and gives a digest of each object if it is asked to."""
-    digests = {}
-    for each in store.client.list_objects_v2(Bucket="models", Prefix="out/").get("Contents", []):
-        if hashes:
-            body = store.client.get_object(Bucket="models", Key=each["Key"])["Body"]
-            digests[each["Key"]] = hashlib.sha256(body.read()).hexdigest()
-        store.client.delete_object(Bucket="models", Key=each["Key"])
-    store.vacuum()
-    return digests
+def empty_output(store: real.ObjectStore) -> None:
+    """Makes the bucket anew, since SeaweedFS is slow to free the room of deleted objects."""
+    with suppress(store.client.exceptions.NoSuchBucket):
+        for key in keys_of_output(store):
+            store.client.delete_object(Bucket="out", Key=key)
+        store.client.delete_bucket(Bucket="out")
+    store.client.create_bucket(Bucket="out")
+    store.put("out/ready", bytes(9 << 20))
+
+
+def keys_of_output(store: real.ObjectStore) -> list[str]:
+    return [each["Key"] for each in store.client.list_objects_v2(Bucket="out").get("Contents", [])]
+
+
+def digest_of(store: real.ObjectStore, key: str) -> str:
+    return hashlib.sha256(store.client.get_object(Bucket="out", Key=key)["Body"].read()).hexdigest()
 
 
 def against_two_steps(store: real.ObjectStore, scratch: Path, model: Path) -> None:
     staged = scratch / FILE
-    remote = f":s3,provider=SeaweedFS,env_auth=true,endpoint='{store.url}':models/out/{FILE}"
+    remote = f":s3,provider=SeaweedFS,env_auth=true,endpoint='{store.url}':out/{FILE}"
     peaks = []
 
     def ours(source: object, edits: list[str]) -> float:
-        take_output(store)
+        empty_output(store)
         seconds, peak = measured(BINARY, "convert", source, OUT, *edits)
         peaks.append(peak)
         return seconds
 
     def in_two_steps(upload: Callable[[], object], source: object, edits: list[str]) -> float:
-        take_output(store)
+        empty_output(store)
         staged.unlink(missing_ok=True)
         start = time.perf_counter()
         run(BINARY, "convert", source, staged, "--cache-size=0", *edits)
@@ -69,7 +75,7 @@ def against_two_steps(store: real.ObjectStore, scratch: Path, model: Path) -> No
         return time.perf_counter() - start
 
     by_rclone = partial(run, real.program("rclone"), "--config=", "copyto", staged, remote)
-    by_boto3 = partial(store.client.upload_file, str(staged), "models", f"out/{FILE}")
+    by_boto3 = partial(store.client.upload_file, str(staged), "out", FILE)
     columns = ["`convert`, then rclone", "`convert`, then boto3", "`convert` to S3", "Its memory"]
     heading("To SeaweedFS", "Job", *columns)
     for label, source, edits in [
@@ -107,7 +113,7 @@ def slow_connections(scratch: Path, model: Path) -> None:
 def within_a_bucket(store: real.ObjectStore, size: int) -> None:
     heading("Within a bucket", "Edit", "Sent", "Fetched", "Time")
     for edit in [["--rename", "^model", "m"], ["--set-metadata", "step=12"]]:
-        take_output(store)
+        empty_output(store)
         with Relay(store.url) as relay, patch.dict(os.environ, AWS_ENDPOINT_URL=relay.url):
             seconds = run(BINARY, "convert", SOURCE, OUT, *edit)
             requests = relay.take()
@@ -138,13 +144,14 @@ def workers(store: real.ObjectStore, scratch: Path, model: Path) -> None:
     written = {}
 
     def save(client: Client, count: int) -> float:
+        empty_output(store)
         start = time.perf_counter()
-        checkpoint.save("s3://models/out", "110MB", executor=client.get_executor())
+        checkpoint.save("s3://out/model", "110MB", executor=client.get_executor())
         seconds = time.perf_counter() - start
-        written[count] = take_output(store, hashes=True)
+        keys = [key for key in keys_of_output(store) if key.startswith("model/")]
+        written[count] = {key: digest_of(store, key) for key in keys}
         return seconds
 
-    take_output(store)
     with capped_workers(store, 1, scratch) as one, capped_workers(store, 2, scratch) as two:
         times = race({"one": partial(save, one, 1), "two": partial(save, two, 2)})
     title = f"Dask workers, each with {LINK_RATE / 1e6:.0f} MB/s"

@@ -327,7 +327,7 @@ def test_a_mount_with_edits_cannot_replace_its_source(tmp):
         ("--cast", "bfloat", 'did you mean "bfloat16"'),
         ("--dequantize", "fb16", 'did you mean "f16"'),
         ("--cast", "fp8", "use --quantize"),
-        ("--quantize", "q4km", 'did you mean "q4_k_m"'),
+        ("--quantize", "iq4_x", 'did you mean "iq4_xs"'),
         ("--quantize", "fp8-dyn", 'did you mean "fp8-dynamic"'),
     ],
 )

@@ -242,7 +242,7 @@ def test_gpu_check_of_remote_gguf_and_edited_sources(driver, tmp):
         computed.compare_cases(pathlib.Path(sys.argv[3]), "cuda:0")
     """
     said = driver.python(script, ROOT / "tests", tmp)
-    assert said.count("every byte matches") == 10
+    assert said.count("every byte matches") == 15
     assert driver.report()["copies"] >= 10
 
 

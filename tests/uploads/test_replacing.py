@@ -36,7 +36,7 @@ def test_force_replaces_the_model_alone_and_never_shows_a_mix(out, tmp, old, new
     source = model_at(tmp / "source", 2, new)
     failure(source, out.url, expected=["is not empty", "--force"])
     assert out.files() == before
-    run("convert", source, out.url, "--force")
+    assert "chat_template.jinja" in run("convert", source, out.url, "--force").stderr
     after = out.files()
     assert version_of(after) == 2
     assert OTHERS.items() <= after.items()
@@ -63,7 +63,7 @@ def test_the_old_models_files_are_those_of_its_index_or_its_pytorch_files(s3, tm
         assert set(s3.files()) == {*model_files(2, shards=1), *OTHERS, "training_args.bin"}
 
 
-@pytest.mark.parametrize("other", ["model.fp16.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("other", ["model.fp16.safetensors", "pytorch_model.bin", "tf_model.h5"])
 def test_other_weights_never_get_another_config(s3, tmp, other):
     s3.put(before := model_files(1) | {other: b"other"})
     failure(model_at(tmp / "new", 2), s3.url, "--force", expected=[other, "no longer describe"])
@@ -75,7 +75,56 @@ def test_other_weights_never_get_another_config(s3, tmp, other):
 
 def test_an_adapter_is_not_left_for_a_loader_to_apply(hf, tmp):
     hf.put({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"})
-    failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_model.safetensors"])
+    failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_config.json"])
+
+
+def test_a_pipeline_is_not_left_for_a_loader_to_open(hf, tmp):
+    hf.put({"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"1"})
+    source = model_at(tmp / "source", 1, shards=1)
+    for each in [source, source / FILE]:
+        failure(each, hf.url, "--force", expected=["model_index.json would stay"])
+
+
+def test_weights_that_stay_keep_their_files(hf, tmp):
+    hf.put(old := {"consolidated.safetensors": b"1", "params.json": b"{}", "tekken.json": b"{}"})
+    run("convert", model_at(tmp / "source", 1, shards=1), hf.url, "--force")
+    assert old.items() <= (before := hf.files()).items()
+    variant = (tmp / "source" / FILE).rename(tmp / "model.fp16.safetensors")
+    run("convert", variant, hf.url, "--force")
+    assert before.items() < hf.files().items()
+
+
+def test_a_trainers_checkpoint_is_no_part_of_the_earlier_model(hf, tmp):
+    hf.put({"pytorch_model.bin": b"1", "model.ckpt": b"2", "model.pt": b"3"})
+    run("convert", model_at(tmp / "source", 1, shards=1), hf.url, "--force")
+    assert {"pytorch_model.bin", "model.ckpt", "model.pt"} - set(hf.files()) == {
+        "pytorch_model.bin"
+    }
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_part_of_a_model_does_not_replace_all_of_it(hf, tmp, shards):
+    hf.put(before := model_files(1, shards))
+    name = min(it for it in before if it.endswith(".safetensors"))
+    failure(f"{hf.url}/{name}", hf.url, "--force")
+    failure(model_at(tmp / "source", 2, shards=1) / FILE, hf.url, "--force", expected=["--like"])
+    assert hf.files() == before
+
+
+def test_a_save_in_place_spares_what_was_added_since_it_was_opened(hf):
+    hf.put(model_files(1))
+    opened = safetfs.Checkpoint(hf.url)
+    hf.put({"chat_template.jinja": b"new"})
+    with pytest.raises(OSError, match=r"chat_template\.jinja was replaced"):
+        opened.save(hf.url, force=True)
+
+
+@pytest.mark.filterwarnings("ignore:other weights")
+def test_an_output_within_its_source_does_not_copy_itself(out):
+    out.put(model_files(1, shards=1))
+    for _ in range(2):
+        safetfs.Checkpoint(out.url).save(f"{out.url}/copy", force=True)
+    assert len(out.files()) == 2 * len(model_files(1, shards=1))
 
 
 def test_a_tokenizer_that_was_uploaded_first_stays(hf, tmp):

@@ -80,7 +80,7 @@ def test_a_lost_reply_is_not_taken_for_another_writer(out, source):
     assert out.scheme != "hf" or len(out.server.history["org/model"]) == 1
 
 
-def test_a_part_that_is_damaged_on_the_way_is_refused_and_sent_again(out, source, monkeypatch):
+def test_a_part_that_is_damaged_on_the_way_is_noticed_and_sent_again(out, source, monkeypatch):
     answer, statuses = out.storage.answer, []
 
     def damage(request):
@@ -89,10 +89,10 @@ def test_a_part_that_is_damaged_on_the_way_is_refused_and_sent_again(out, source
         statuses.append(reply.status)
         return reply
 
-    hook = first(2, is_part, damage)
+    hook = first(1, is_part, damage)
     monkeypatch.setattr(out.storage, "answer", lambda request: hook(request) or answer(request))
     run("convert", source, out.url)
-    assert statuses == [400, 400]
+    assert statuses == [200 if out.scheme == "hf" else 400]
     assert out.files() == converted_locally(source)
 
 
@@ -186,6 +186,50 @@ def test_an_interruption_leaves_the_old_state_and_a_rerun_no_parts(out, source, 
     run("convert", source, out.url, "--force")
     assert version_of(out.files()) == 2
     assert out.unfinished() == []
+
+
+def test_ctrl_c_ends_the_retries_of_any_request(out, source):
+    busy = Reply(429, {"Retry-After": "100"})
+    out.server.intercept = hook = first(
+        999, lambda it: it.method in ("POST", "PUT"), lambda _: busy
+    )
+    process = started(source, out.url)
+    eventually(lambda: hook.seen)
+    process.send_signal(signal.SIGINT)
+    assert "interrupted" in process.communicate(timeout=30)[1]
+
+
+def test_expired_credentials_are_named_when_a_reply_has_no_body(s3, source, monkeypatch):
+    s3.server.intercept = first(2, lambda _: True, lambda _: complaint(400, "ExpiredToken"))
+    run("convert", source, f"{s3.url}/{FILE}")
+    monkeypatch.setenv("SAFETFS_PATIENCE", "3")
+    s3.server.intercept = lambda _: complaint(400, "ExpiredToken")
+    failure(source, f"{s3.url}/{FILE}", "--force", expected=["they have expired"])
+
+
+def test_no_blob_is_deleted_while_it_has_blocks_to_commit(az, source):
+    """Azure would drop them, though Azurite does not."""
+    az.put(model_files(1))
+    run("convert", source, az.url, "--force")
+    requests = az.server.take()
+    staged = {it.path for it in requests if it.query.get("comp") == "block"}
+    deleted = {it.path for it in requests if it.method == "DELETE"}
+    assert staged
+    assert any(it.endswith("/config.json") for it in deleted)
+    assert not staged & deleted
+
+
+def test_an_interrupted_replacement_still_needs_force(s3, tmp, monkeypatch):
+    monkeypatch.setenv("SAFETFS_PATIENCE", "3")
+    s3.put({FILE: b"old"})
+    source = model_at(tmp / "source", 1, shards=1) / FILE
+
+    def is_unmarking(request):
+        return request.method == "DELETE" and request.path.endswith(MARKER)
+
+    s3.server.intercept = first(1, is_unmarking, lambda _: complaint(403, "AccessDenied"))
+    failure(source, s3.url, "--force", expected=["same command again"])
+    failure(source, s3.url, expected=["--force"])
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_silent_server(s3, source):

@@ -17,6 +17,7 @@ from support.remote import FILE, MIB, matrix, one_file, write_all
 from support.servers import real
 from support.servers.bucket import complaint
 from support.servers.discarding import Discarding
+from support.servers.web import Reply
 from support.uploads import (
     converted_locally,
     failure,
@@ -192,6 +193,8 @@ def test_no_permission_is_found_before_anything_is_sent(s3, hf, az, tmp, monkeyp
     failure(source, az.url, expected=["may write"])
     s3.server.intercept = first(9, lambda it: it.method == "DELETE", lambda _: complaint(403, "No"))
     failure(source, s3.url, expected=["delete"])
+    s3.server.intercept = first(1, lambda it: it.method == "HEAD", lambda _: Reply(403))
+    failure(source, f"{s3.url}/{FILE}", "--force", expected=["permissions to read"])
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", real.READER)
     failure(source, f"{s3.url}/{FILE}", expected=["AccessDenied", "may write"])
     hf.server.read_only = {"org", "org/model"}
@@ -201,6 +204,17 @@ def test_no_permission_is_found_before_anything_is_sent(s3, hf, az, tmp, monkeyp
     monkeypatch.delenv("HF_TOKEN")
     failure(source, hf.url, expected=["hf auth login"])
     assert not any(is_part(it) for each in [s3, hf, az] for it in each.storage.take())
+
+
+def test_the_hubs_refusals_come_before_the_weights(hf, tmp):
+    source = model_at(tmp / "source", 1)
+    write(source / "README.md", b"---\nbase_model: /data/base\n---\n")
+    failure(source, hf.url, expected=["README.md", "not a valid model id"])
+    assert not hf.branch.exists()
+    (source / "README.md").unlink()
+    hf.server.tamper = lambda *_: hf.server.private.clear()
+    failure(source, hf.url, expected=["is public"])
+    assert hf.storage.take() == []
 
 
 def test_outputs_that_cannot_be_written(s3, hf, tmp):

@@ -32,7 +32,7 @@ pub(super) enum Scheme {
 impl Scheme {
     pub fn parse(name: &str) -> Result<Self> {
         let all = ENCODERS.iter().map(Self::Safetensors).chain(Mix::ALL.map(Self::Gguf));
-        let plain = |name: &str| name.to_lowercase().replace('_', "-");
+        let plain = |name: &str| name.to_lowercase().replace(['_', '-'], "");
         all.clone().find(|it| plain(&it.name()) == plain(name)).ok_or_else(|| {
             let names: Vec<_> = all.map(Self::name).collect();
             let (own, of_gguf) = names.split_at(ENCODERS.len());

@@ -4,6 +4,8 @@ mod conversion;
 mod editing;
 mod local;
 #[cfg(feature = "remote")]
+mod overlap;
+#[cfg(feature = "remote")]
 mod remote;
 
 use std::path::Path;

@@ -1,6 +1,5 @@
 //! A conversion whose OUT is in a bucket or on the Hub. It writes nothing to the local disk.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::conversion::{Conversion, Done, Forecast, Opened, SaveOptions, WrittenFile};
 use super::editing::{edited, unwritable};
+use super::overlap::{Overlap, without_companions_at};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings};
 use crate::error::{Error, Kind, Result};
@@ -22,7 +22,7 @@ use crate::output::workers::Workers;
 use crate::source::OpenSettings;
 use crate::storage::cache::Pause;
 use crate::storage::remote::Destination;
-use crate::storage::{self, BlobRef, name_of};
+use crate::storage::{self, name_of};
 use crate::tensor::content::{ContentRef, Progress};
 use crate::text::{shown, some_of};
 
@@ -137,6 +137,7 @@ impl RemoteConversion {
     }
 
     fn plan(&mut self, checkpoint: &Checkpoint, mut occupant: Occupant) -> Result<Plan> {
+        let checkpoint = &*without_companions_at(checkpoint, &self.out);
         let mut output = self.output(checkpoint)?;
         occupant.read_indexes(&self.destination, &self.files_of(&output)?)?;
         if self.packaging.is_folder && !self.destination.is_atomic() {
@@ -156,7 +157,8 @@ impl RemoteConversion {
         } else {
             Replacement::of_files(&self.destination, &files, self.options.force)?
         };
-        let is_in_place = self.check_inputs(checkpoint, &files, &replacement)?;
+        let is_in_place = Overlap::new(&self.destination, &files, &replacement)
+            .check(checkpoint, self.packaging.is_folder)?;
         if is_in_place && self.packaging.is_folder {
             let companions = &checkpoint.companions;
             for path in companions.removed.iter().chain(&companions.superseded) {
@@ -164,63 +166,6 @@ impl RemoteConversion {
             }
         }
         Ok(Plan { output, replacement, is_in_place })
-    }
-
-    /// Fails if the output would destroy what it is made of, unless it replaces its own source in one
-    /// step. Returns whether it does that.
-    fn check_inputs(
-        &self,
-        checkpoint: &Checkpoint,
-        files: &[(String, ContentRef)],
-        replacement: &Replacement,
-    ) -> Result<bool> {
-        let out = shown(&self.out);
-        let touched: HashSet<_> = files
-            .iter()
-            .map(|(key, _)| key)
-            .chain(&replacement.removed)
-            .map(String::as_str)
-            .collect();
-        let key_of = |file| self.destination.key_of(BlobRef::as_ref(file).home());
-        let is_touched = |file: &&BlobRef| {
-            self.destination.key_of(file.home()).is_some_and(|key| touched.contains(key))
-        };
-        let source = checkpoint.opened();
-        let is_own = |file: &&BlobRef| source.own_files().any(|own| own.home() == file.home());
-        let mut operands = checkpoint.history.operand_files.iter().filter(|it| !is_own(it));
-        if let Some(file) = operands.find(is_touched) {
-            let path = shown(file.home());
-            return Err(Error::invalid(format!(
-                "the output {out} is or holds {path}, which an edit mixes in"
-            ))
-            .with_hint("give a new output"));
-        }
-        let is_beside =
-            |file: &BlobRef| self.packaging.is_folder && file.home().parent() == Some(&self.out);
-        if !source.own_files().any(|file| is_touched(&file) || is_beside(file)) {
-            return Ok(false);
-        }
-        if !self.destination.is_atomic() && (self.packaging.is_folder || files.len() > 1) {
-            return Err(Error::invalid(format!(
-                "the output {out} holds the source, and a bucket cannot replace several objects in one step"
-            ))
-            .with_hint("give a new folder: in S3, the server copies what has not changed"));
-        }
-        if !self.packaging.is_folder && source.origin.is_sharded() && files.len() == 1 {
-            return Err(Error::invalid(format!("{out} is one of the source's shards"))
-                .with_hint("give a new file or folder as the output"));
-        }
-        let contents = source.companions.entries.iter().filter_map(|it| it.content.clone()?.ok());
-        let companions: Vec<_> = contents.flat_map(|it| it.inputs()).map(|run| run.blob).collect();
-        for file in source.own_files().chain(companions.iter().filter(is_touched)) {
-            let Some(key) = key_of(file) else { continue };
-            if replacement.seen.get(key).map(|now| &now.tag) != file.version().sample.as_ref() {
-                let message = format!("{} was replaced after it was opened", shown(file.home()));
-                return Err(Error::new(Kind::Os(libc::ESTALE), message)
-                    .with_hint("open it again, and edit that"));
-            }
-        }
-        Ok(true)
     }
 
     fn occupant(&self) -> Result<Occupant> {
@@ -321,6 +266,11 @@ impl Conversion for RemoteConversion {
         let mut warnings = Vec::new();
         if let Some(plan) = self.plan.as_ref().filter(|_| self.packaging.is_folder) {
             warnings.extend(checkpoint.companions.omissions().filter(|_| !plan.is_in_place));
+            let removed = Some(plan.replacement.removed_companions()).filter(|it| !it.is_empty());
+            warnings.extend(
+                removed
+                    .map(|it| format!("these files go with the earlier model: {}", some_of(&it))),
+            );
             let others = Some(&plan.replacement.other_weights).filter(|it| !it.is_empty());
             warnings.extend(others.map(|it| {
                 format!("other weights in the output stay as they were: {}", some_of(it))
@@ -344,12 +294,24 @@ pub(crate) fn do_task(
     let task: Task = serde_json::from_str(task).map_err(|_| other_version())?;
     let allow = crate::Allow { non_finite: task.allows_non_finite, ..Default::default() };
     let options = SaveOptions { max_shard_size: task.max_shard_size, force: false, allow };
-    let mut conversion = RemoteConversion::new(&task.out, &options)?;
+    let mut conversion = RemoteConversion::new(&task.out, &options).map_err(on_a_worker)?;
     conversion.packaging.shard_digits = task.shard_digits;
     let checkpoint = conversion.packaging.format.prepare(checkpoint, &mut Findings::default())?;
     let _permit = allow.permit(&checkpoint);
     let mut files = conversion.files_of(&conversion.output(&checkpoint)?)?.into_iter();
     let found = files.find(|(key, file)| *key == task.shard.key && file.len() == task.shard.size);
     let (_, content) = found.ok_or_else(other_version)?;
-    task.shard.send(&conversion.destination, content, progress).map_err(|it| conversion.about(it))
+    task.shard
+        .send(&conversion.destination, content, progress)
+        .map_err(|it| on_a_worker(conversion.about(it)))
+}
+
+#[cfg(feature = "python")]
+fn on_a_worker(error: Error) -> Error {
+    if error.kind != Kind::Os(libc::EACCES) {
+        return error;
+    }
+    error.and_hint(
+        "each worker needs credentials of its own, and gets none from the output's address",
+    )
 }

@@ -50,7 +50,7 @@ pub(super) struct CacheItem {
 pub(super) struct Cache {
     folder: Folder,
     pub limit: u64,
-    /// Whether the user gave the limit.
+    /// Whether the user gave its limit, or named it for this command.
     is_asked_for: bool,
     has_warned: AtomicBool,
 }
@@ -65,7 +65,7 @@ impl Cache {
             return Ok(None);
         }
         let folder = Folder::under(&chosen?);
-        let is_asked_for = options.given_cache_limit()?.is_some();
+        let is_asked_for = options.cache.is_some() || options.given_cache_limit()?.is_some();
         Ok(Some(Self { folder, limit, is_asked_for, has_warned: AtomicBool::new(false) }))
     }
 

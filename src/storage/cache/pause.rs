@@ -6,7 +6,7 @@ use crate::storage::per_process::PerProcess;
 
 static PAUSES: PerProcess<AtomicUsize> = PerProcess::new();
 
-/// While one lives, this process adds nothing to a cache whose size the user did not give.
+/// While one lives, this process adds nothing to a cache that the user did not ask for.
 pub(crate) struct Pause(&'static AtomicUsize);
 
 impl Pause {

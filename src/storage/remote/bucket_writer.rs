@@ -4,12 +4,12 @@
 //! object carries the name of the run that wrote it.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use http::Method;
 
 use super::payload::Payload;
 use super::reply::{bare_tag, failure, overtaken};
+use super::retry::RetryPolicy;
 use super::service::{Stored, StoredFiles};
 use super::services::multipart::{Call, Headers, Multipart, Upload};
 use crate::error::{Error, Kind, Result};
@@ -35,9 +35,8 @@ impl BucketWriter {
         Self { store: Box::new(store), name: unique_name() }
     }
 
-    /// How long to wait for another writer's last steps.
-    pub fn patience(&self) -> Duration {
-        self.store.client().retry_policy.stall()
+    pub fn retries(&self) -> &RetryPolicy {
+        &self.store.client().retry_policy
     }
 
     /// The objects below `prefix`, without those that stand for folders.
@@ -157,12 +156,16 @@ impl BucketWriter {
     }
 }
 
-/// Adds that a request which got no answer may yet take effect.
+/// Adds what may have happened, when the object itself cannot tell.
 fn unsettled(error: Error) -> Error {
-    if error.kind != Kind::Os(libc::EIO) {
-        return error;
+    match error.kind {
+        Kind::Os(libc::EIO) => error
+            .and_hint("the store may have taken it all the same: look before you edit it again"),
+        Kind::Os(libc::ESTALE) => {
+            error.and_hint("it may have been there all along, where you may not look")
+        }
+        _ => error,
     }
-    error.and_hint("the store may have taken it all the same: look before you edit it again")
 }
 
 fn unless_gone(removed: Result<()>) -> Result<()> {

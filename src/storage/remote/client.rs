@@ -79,7 +79,7 @@ impl Client {
             .into())
     }
 
-    /// Sends a request with a body and its checksum. It follows no redirect.
+    /// Sends a request with a body. It follows no redirect.
     pub fn upload(
         &self,
         mut request: Parts,
@@ -88,9 +88,6 @@ impl Client {
     ) -> Attempt<Reply> {
         let mut body = payload.reader()?;
         request.headers.insert("content-length", payload.length.into());
-        if payload.length > 0 {
-            set_header(&mut request, "content-md5", &payload.md5)?;
-        }
         authorize(&mut request)?;
         // A server that refuses a long body may just hang up. Asked first, it says why.
         if body.get_ref().is_retry && payload.length > 1 << 20 {

@@ -101,11 +101,14 @@ impl Destination {
     }
 
     /// The file of this key. One that may not be looked at counts as missing, and a condition keeps
-    /// it from being replaced.
-    pub fn find(&self, key: &str) -> Result<Option<Stored>> {
+    /// it from being replaced, unless it `is_to_replace`.
+    pub fn find(&self, key: &str, is_to_replace: bool) -> Result<Option<Stored>> {
         match &self.store {
             Writable::Bucket(bucket) => match bucket.head(key) {
-                Err(error) if error.kind == Kind::Os(libc::EACCES) => Ok(None),
+                Err(error) if error.kind == Kind::Os(libc::EACCES) && !is_to_replace => Ok(None),
+                Err(error) if error.kind == Kind::Os(libc::EACCES) => Err(error.and_hint(
+                    "--force needs the permissions to read and list; a new object does not",
+                )),
                 head => Ok(head?.map(|head| head.stored)),
             },
             Writable::Repository(repository) => {

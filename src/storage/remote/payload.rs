@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
 
 use crate::error::{Error, Result};
@@ -19,8 +18,7 @@ type ReadAt<'a> = Box<dyn Fn(u64, &mut [u8]) -> Result<()> + 'a>;
 pub(crate) struct Payload<'a> {
     pub length: u64,
     pub crc32: crc32fast::Hasher,
-    /// The value of a `Content-MD5` header.
-    pub(super) md5: String,
+    pub(super) md5: [u8; 16],
     read_at: ReadAt<'a>,
     attempts: Cell<u32>,
 }
@@ -37,7 +35,7 @@ impl<'a> Payload<'a> {
             md5.update(&*chunk);
             crc32.update(chunk);
         }
-        let md5 = BASE64_STANDARD.encode(md5.finalize());
+        let md5 = md5.finalize().into();
         Ok(Self { length, crc32, md5, read_at: Box::new(read_at), attempts: Cell::new(0) })
     }
 
@@ -46,6 +44,13 @@ impl<'a> Payload<'a> {
             buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
             Ok(())
         })
+    }
+
+    #[cfg(test)]
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.reader().unwrap().read_to_end(&mut bytes).unwrap();
+        bytes
     }
 
     /// Starts an attempt to send it.

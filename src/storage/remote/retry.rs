@@ -1,14 +1,17 @@
 //! When to try again, and when to give up.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, catching_panics};
 use crate::storage::options::variable;
 use crate::storage::traffic;
 use crate::text::{counted, quoted};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a wait looks for an interruption.
+const TICK: Duration = Duration::from_millis(50);
 
 /// How one attempt failed.
 #[derive(Clone, Debug)]
@@ -39,11 +42,13 @@ impl AttemptError {
 pub(super) type Attempt<T> = Result<T, AttemptError>;
 
 /// Retry limits and backoff for one source, adapted to whether its servers have been answering.
-pub(super) struct RetryPolicy {
+pub(crate) struct RetryPolicy {
     /// How long to keep retrying.
     limit: Duration,
     has_answered: AtomicBool,
     has_given_up: AtomicBool,
+    /// Set while [`RetryPolicy::interruptibly`] waits for its work to end.
+    is_stopping: AtomicBool,
     started: Instant,
     /// When the last wait reported to the user ends, in seconds since `started`.
     told_until: AtomicU64,
@@ -59,8 +64,15 @@ impl RetryPolicy {
             })
         };
         let limit = variable("SAFETFS_PATIENCE").map_or(Ok(DEFAULT_TIMEOUT), parse)?;
-        let (has_answered, has_given_up, told_until) = Default::default();
-        Ok(Self { limit, has_answered, has_given_up, started: Instant::now(), told_until })
+        let (has_answered, has_given_up, is_stopping, told_until) = Default::default();
+        Ok(Self {
+            limit,
+            has_answered,
+            has_given_up,
+            is_stopping,
+            started: Instant::now(),
+            told_until,
+        })
     }
 
     /// How long a connection may stay silent, or nearly so.
@@ -95,7 +107,7 @@ impl RetryPolicy {
         if is_healthy { self.limit } else { self.limit / 10 }
     }
 
-    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+    pub(super) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
         let started = Instant::now();
         let mut postponed = Duration::ZERO;
         let mut attempts = 0;
@@ -123,9 +135,43 @@ impl RetryPolicy {
             self.tell_of_wait(&error, asked);
             // Jitter keeps many clients from retrying at the same moment.
             let share = (crate::storage::per_process::random() % 500 + 500) as u32;
-            std::thread::sleep(asked + pause * share / 1000);
+            self.sleep(asked + pause * share / 1000)?;
             pause = (2 * pause).min(self.present_limit() / 6);
         }
+    }
+
+    fn sleep(&self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            if self.is_stopping.load(Relaxed) {
+                return Err(Error::interrupted());
+            }
+            std::thread::sleep(left.min(TICK));
+        }
+        Ok(())
+    }
+
+    /// Makes requests on another thread, and stops retrying them once `pulse` fails.
+    pub fn interruptibly<T: Send>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send,
+        pulse: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<T> {
+        let (sender, results) = mpsc::channel();
+        let result = std::thread::scope(|scope| {
+            let work = move || sender.send(catching_panics(work));
+            std::thread::Builder::new()
+                .spawn_scoped(scope, work)
+                .map_err(|_| Error::errno(libc::EAGAIN))?;
+            loop {
+                match results.recv_timeout(TICK) {
+                    Ok(result) => return result,
+                    Err(_) => pulse().inspect_err(|_| self.is_stopping.store(true, Relaxed))?,
+                }
+            }
+        });
+        self.is_stopping.store(false, Relaxed);
+        result
     }
 
     fn tell_of_wait(&self, error: &Error, wait: Duration) {

@@ -108,8 +108,11 @@ impl RemoteStore {
         if !self.known.load().is_listed(prefix) {
             let listing = self.service.list(prefix)?;
             if listing.iter().any(|(key, _)| key.strip_prefix(prefix) == Some(UPLOAD_MARKER)) {
-                return Err(Error::invalid("an upload is changing it, or was interrupted")
-                    .with_hint("wait for that upload to end, or run its command again"));
+                return Err(Error::new(
+                    Kind::Os(libc::EBUSY),
+                    "an upload is changing it, or was interrupted",
+                )
+                .with_hint("wait for that upload to end, or run its command again"));
             }
             self.learn(|known| known.add(prefix, &listing));
         }

@@ -84,15 +84,15 @@ class Hub(Web):
             return refusal(404, "RevisionNotFound")
         commit = revision if revision in self.commits else self.commit_of(folder)
         if found.re is API:
-            return self.document(request, name, commit)
+            return self.document(request, name, commit, repository in self.private)
         if repository in self.gated and not given:
             return refusal(401, "GatedRepo")
         return self.resolve(request, folder / unquote(name), commit, bool(is_cached))
 
-    def document(self, request: Request, kind: str, commit: str) -> Reply:
+    def document(self, request: Request, kind: str, commit: str, is_private: bool) -> Reply:
         if kind == "revision":
             about = {"id": "a/b", "sha": commit, "lastModified": "2025-01-02T03:04:05.000Z"}
-            return Reply(200, body=json.dumps(about).encode())
+            return Reply(200, body=json.dumps(about | {"private": is_private}).encode())
         entries: list[dict[str, object]] = []
         for name, path in files_below(self.commits[commit]).items():
             size, digest = path.stat().st_size, digest_of(path)

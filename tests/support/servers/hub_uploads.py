@@ -29,7 +29,7 @@ def complaint(status: int, message: str) -> Reply:
 
 
 class WritableStorage(Storage):
-    """It keeps what is put in it by path, and like S3 it checks a `Content-MD5` if there is one."""
+    """It keeps what is put in it by path, and like S3 it refuses a header that is not signed."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -39,12 +39,9 @@ class WritableStorage(Storage):
         if request.method != "PUT":
             return super().answer(request)
         is_signed = request.query.get("Signature") == f"signed-{self.generation}"
-        if not is_signed or "authorization" in request.headers:
+        if not is_signed or {"authorization", "content-md5"} & set(request.headers):
             return Reply(403)
         digest = hashlib.md5(request.body)
-        right = base64.b64encode(digest.digest()).decode()
-        if request.headers.get("content-md5", right) != right:
-            return Reply(400, body=b"<Error><Code>BadDigest</Code></Error>")
         self.parts[request.path] = request.body
         return Reply(200, {"ETag": f'"{digest.hexdigest()}"'})
 
@@ -75,7 +72,7 @@ class WritableHub(Hub):
             return complaint(401, "Invalid credentials in Authorization header")
         if not found:
             is_creation = action == "/api/repos/create"
-            return self.create(json.loads(request.body)) if is_creation else document({})
+            return (self.create if is_creation else self.validate)(json.loads(request.body))
         repository = found[1]
         if not (self.folder / repository).is_dir():
             return refusal(404, "RepoNotFound")
@@ -102,9 +99,14 @@ class WritableHub(Hub):
                 return document(address | {"error": "You already created this model repo"}, 409)
             branch.mkdir(parents=True)
             (branch / ".gitattributes").write_text("*.safetensors filter=lfs\n")
-        if asked.get("private") or asked.get("visibility") == "private":
+        if asked.get("visibility") == "private":
             self.private.add(repository)
         return document(address)
+
+    def validate(self, asked: dict[str, Any]) -> Reply:
+        if asked["content"].startswith("---\nbase_model: /"):
+            return document({"errors": [{"message": '"base_model" is not a valid model id'}]}, 400)
+        return document({})
 
     def modes(self, files: list[dict[str, Any]]) -> Reply:
         for each in files:

@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 from .. import ROOT
 from .bucket import KEY, SECRET, Bucket
@@ -32,8 +31,6 @@ class ObjectStore:
     put: Callable[[str, bytes], None]
     # The service's own client, unless an imitation stands in.
     client: Any = None
-    # Frees the room that deleted objects still take.
-    vacuum: Callable[[], object] = lambda: None
 
 
 def program(name: str) -> str | None:
@@ -134,8 +131,7 @@ def s3(folder: Path) -> Iterator[ObjectStore]:
     with running(words, ports[0], folder) as process:
         until_it_works(lambda: client.create_bucket(Bucket="models"), process)
         until_it_works(lambda: put("models/ready", bytes(9 << 20)), process)
-        vacuum = f"http://127.0.0.1:{ports[2]}/vol/vacuum?garbageThreshold=0.3"
-        yield ObjectStore(url, put, client, lambda: urlopen(vacuum).read())
+        yield ObjectStore(url, put, client)
 
 
 @contextmanager

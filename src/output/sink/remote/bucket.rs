@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::parts::{self, LARGEST_HELD, Part, SendPart};
-use super::publishing::Publisher;
+use super::publishing::{Publisher, is_put_whole};
 use super::replacement::Replacement;
 use super::senders::{Senders, Sent, Size, Stop};
 use super::uploader::{File, Uploader};
@@ -13,6 +13,7 @@ use crate::error::{Kind, Result};
 use crate::storage::map_overlapping;
 use crate::storage::per_process::lock;
 use crate::storage::remote::{BucketWriter, Upload};
+use crate::tensor::ahead::Pulse;
 use crate::tensor::content::{self, ContentRef, Extent, Progress};
 
 /// The tightest of the limits of S3 and Azure.
@@ -138,18 +139,26 @@ impl Uploader for BucketUploader {
         sent.map(|(_, range)| range.end - range.start).sum()
     }
 
-    fn begin(&mut self, files: &mut [File], replacement: &Replacement) -> Result<()> {
-        self.publisher.look_ahead(files, replacement)?;
+    fn begin(
+        &mut self,
+        files: &mut [File],
+        replacement: &Replacement,
+        pulse: Pulse<'_>,
+    ) -> Result<()> {
         let begun = Mutex::new(Vec::new());
-        // An empty file has no parts, and is made when it is published.
-        let tickets = map_overlapping(files, true, |file| {
-            if file.content.len() == 0 {
+        let begin = |file: &File| {
+            if is_put_whole(file) {
                 return Ok(String::new());
             }
             let upload = self.bucket.begin(&file.key)?;
             lock(&begun).push(upload.clone());
             Ok(upload.id)
-        });
+        };
+        let begin_all = || {
+            self.publisher.look_ahead(files, replacement)?;
+            map_overlapping(files, true, begin)
+        };
+        let tickets = self.bucket.retries().interruptibly(begin_all, pulse);
         self.publisher.uploads = std::mem::take(&mut lock(&begun));
         for (file, ticket) in files.iter_mut().zip(tickets?) {
             file.ticket = ticket;
@@ -158,6 +167,12 @@ impl Uploader for BucketUploader {
     }
 
     fn send(&self, files: &mut [&mut File], progress: Progress<'_>) -> Result<()> {
+        let (whole, mut files): (Vec<_>, Vec<_>) =
+            files.iter_mut().partition(|it| is_put_whole(it));
+        for file in whole {
+            file.receipt =
+                serde_json::json!(file.content.read_vec(0, file.content.len())?).to_string();
+        }
         let contents = || files.iter().map(|file| &file.content);
         let mut senders =
             Senders::new(contents().map(|it| it.len()).sum(), parts::budget(contents()));

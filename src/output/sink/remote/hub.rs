@@ -13,6 +13,7 @@ use super::senders::Senders;
 use super::uploader::{File, Uploader};
 use crate::error::{Error, Result};
 use crate::storage::remote::{Addition, LargeFile, Repository, Transfer};
+use crate::tensor::ahead::Pulse;
 use crate::tensor::content::{ContentRef, Progress};
 use crate::text::quoted;
 
@@ -46,7 +47,10 @@ impl HubUploader {
     fn send_large(&self, file: &File, progress: Progress<'_>) -> Result<LargeFile> {
         let (large, crc32) = hashed(&file.content, progress)?;
         let mut renewals = 0..RENEWALS;
-        while let Some(transfer) = self.0.transfer(&large)? {
+        let ask = || self.0.transfer(&large);
+        while let Some(transfer) =
+            self.0.retries().interruptibly(ask, &mut || progress(large.size, large.size))?
+        {
             match self
                 .transfer(file, &transfer.into(), crc32, &mut |done, all| progress(all + done, all))
             {
@@ -85,7 +89,10 @@ impl HubUploader {
             .with_hint("the Hub needs two reads: check that nothing is changing the source"));
         }
         let tags: Vec<_> = jobs.iter().map(|(_, job)| sent[*job].tag.clone()).collect();
-        self.0.finish(transfer, &tags)
+        let all = content.len();
+        self.0
+            .retries()
+            .interruptibly(|| self.0.finish(transfer, &tags), &mut || progress(all, all))
     }
 }
 
@@ -95,13 +102,19 @@ impl Uploader for HubUploader {
         50_000_000_000
     }
 
-    fn begin(&mut self, files: &mut [File], _: &Replacement) -> Result<()> {
-        self.0.create_if_missing()?;
+    fn begin(&mut self, files: &mut [File], _: &Replacement, pulse: Pulse<'_>) -> Result<()> {
+        let card = files.iter().find(|file| file.key == "README.md");
+        let card = card.map(|it| it.content.read_vec(0, it.content.len())).transpose()?;
         let mut samples = Vec::new();
         for File { key, content, .. } in &*files {
             samples.push((&**key, content.len(), content.read_vec(0, content.len().min(SAMPLE))?));
         }
-        for (is_large, file) in self.0.are_large(&samples)?.into_iter().zip(files) {
+        let ask = || {
+            card.iter().try_for_each(|it| self.0.check_card(&String::from_utf8_lossy(it)))?;
+            self.0.create_if_missing()?;
+            self.0.are_large(&samples)
+        };
+        for (is_large, file) in self.0.retries().interruptibly(ask, pulse)?.into_iter().zip(files) {
             if is_large {
                 LARGE.clone_into(&mut file.ticket);
             }

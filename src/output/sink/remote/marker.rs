@@ -16,6 +16,8 @@ pub(super) struct Marker {
     version: u32,
     /// The runs that have held it. Whatever one of them wrote is of no finished model.
     pub writers: Vec<String>,
+    /// Whether the first of them found anything in the folder, so that the next needs `--force` too.
+    pub is_replacing: bool,
     /// The keys of the old model that are to be removed.
     pub removed: BTreeSet<String>,
     /// The text of the old model's configs, by key. They are taken away while its weights change.

@@ -5,6 +5,7 @@ mod bucket;
 mod hub;
 mod marker;
 mod model_files;
+mod neighbours;
 mod occupant;
 mod parts;
 mod publishing;
@@ -15,5 +16,7 @@ mod sink;
 mod uploader;
 
 pub(crate) use self::occupant::Occupant;
+#[cfg(test)]
+pub(crate) use self::parts::sent_in_parts;
 pub(crate) use self::replacement::Replacement;
 pub(crate) use self::sink::{RemoteSink, Shard, bytes_to_send, check_size, key_of};

@@ -6,8 +6,9 @@ use crate::format::shard_index::ShardName;
 use crate::format::weights_name::{ADAPTER_CONFIG, WeightsName};
 use crate::quantized::SETTINGS_FILES;
 
+pub(super) const PIPELINE: &str = "model_index.json";
 /// A loader begins with one of these, and finds no model without it.
-const ENTRY_POINTS: [&str; 4] = [CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"];
+const ENTRY_POINTS: [&str; 4] = [CONFIG, ADAPTER_CONFIG, PIPELINE, "modules.json"];
 /// The other files that loaders read if they are there.
 const READ_BY_LOADERS: &[&str] = &[
     "added_tokens.json",
@@ -77,4 +78,15 @@ impl Weights {
 
 pub(super) fn is_index(key: &str) -> bool {
     Weights::of(key).is_some_and(|it| it.is_index)
+}
+
+/// The folder of the model that a loader would read this file for, if any would.
+pub(super) fn home_of(key: &str) -> Option<&str> {
+    described_folder(key).or_else(|| needs_config(key).then(|| split(key).0))
+}
+
+/// Whether it holds weights that are loaded with the config beside them.
+pub(super) fn needs_config(key: &str) -> bool {
+    let extension = key.rsplit_once('.').unwrap_or_default().1;
+    Weights::of(key).is_some() || ["h5", "msgpack", "onnx", "ot"].contains(&extension)
 }

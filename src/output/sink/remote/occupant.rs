@@ -29,7 +29,7 @@ impl Occupant {
         let key = &destination.key;
         let prefix = prefix_of(key);
         let mut this = Self { files: destination.list(&prefix)?, ..Self::default() };
-        if !key.is_empty() && destination.find(key)?.is_some_and(|file| file.size > 0) {
+        if !key.is_empty() && destination.find(key, false)?.is_some_and(|file| file.size > 0) {
             return Err(Error::invalid("it is a file, but an output of such a name is a folder")
                 .with_hint("choose a new folder, or a name that ends in .safetensors"));
         }
@@ -42,7 +42,7 @@ impl Occupant {
     /// Waits a while for a marker to go. One that stays is taken to be of a run that has died.
     fn await_marker(&mut self, bucket: &BucketWriter, prefix: &str) -> Result<()> {
         let key = format!("{prefix}{UPLOAD_MARKER}");
-        let deadline = Instant::now() + bucket.patience();
+        let deadline = Instant::now() + bucket.retries().stall();
         while self.files.contains_key(&key) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(250));
             self.files = bucket.list(prefix)?;
@@ -72,7 +72,7 @@ impl Occupant {
             self.leftovers.contains(key)
                 || [UPLOAD_MARKER, ".gitattributes"].contains(&split(key).1)
         };
-        self.files.keys().all(is_nobodys) && self.marker.iter().all(|it| it.configs.is_empty())
+        self.files.keys().all(is_nobodys) && self.marker.iter().all(|it| !it.is_replacing)
     }
 
     /// Reads the indexes in the folders that `files` go to. A damaged one names no shards.

@@ -27,6 +27,12 @@ pub(super) struct Publisher {
     has_begun: bool,
 }
 
+/// Whether a file is sent only as it is published, so that its receipt is its bytes. An empty one has
+/// no parts, and Azure drops a config's parts when the old config is removed.
+pub(super) fn is_put_whole(file: &File) -> bool {
+    file.content.len() == 0 || is_entry_point(&file.key)
+}
+
 fn marker_key(folder: &Folder) -> String {
     format!("{}{UPLOAD_MARKER}", folder.prefix)
 }
@@ -124,6 +130,7 @@ impl Publisher {
 
     fn mark(&mut self, replacement: &Replacement, folder: &Folder) -> Result<()> {
         let mut marker = folder.marker.clone().unwrap_or_default();
+        marker.is_replacing |= !folder.was_vacant;
         marker.writers.push(self.bucket.name.clone());
         marker.removed.extend(replacement.removed.iter().cloned());
         for (key, text) in &folder.configs {
@@ -160,8 +167,8 @@ impl Publisher {
         self.attempted.extend(files.iter().map(|file| file.key.clone()));
         let complete = |file: &&File| {
             let File { key, content, ticket, .. } = file;
-            if content.len() == 0 {
-                return self.bucket.put(key, &[], old.get(key));
+            if is_put_whole(file) {
+                return self.bucket.put(key, &file.parsed_receipt::<Vec<u8>>()?, old.get(key));
             }
             let upload = Upload { key: key.clone(), id: ticket.clone() };
             let parts: Vec<String> = file.parsed_receipt()?;

@@ -1,19 +1,20 @@
 //! Which of the files at a remote OUT an output replaces or removes, and whether it may.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::marker::Marker;
-use super::model_files::{Weights, described_folder, is_entry_point, is_index, split};
+use super::model_files::{Weights, described_folder, home_of, is_entry_point, is_index, split};
+use super::neighbours::{Neighbours, New};
 use super::occupant::Occupant;
 use crate::error::{Error, Result};
 use crate::format::family::Family;
-use crate::format::json;
 use crate::format::shard_index::ShardName;
+use crate::format::weights_name::ADAPTER_STEM;
 use crate::source::is_weights;
 use crate::storage::map_overlapping;
 use crate::storage::remote::{Destination, StoredFiles, prefix_of};
 use crate::tensor::content::ContentRef;
-use crate::text::{printable, some_of};
+use crate::text::printable;
 
 type Files = [(String, ContentRef)];
 
@@ -33,6 +34,7 @@ pub(super) struct Folder {
     pub prefix: String,
     /// The folders that hold the model: its own, and those of its components.
     homes: BTreeSet<String>,
+    pub was_vacant: bool,
     /// The marker of an interrupted run.
     pub marker: Option<Marker>,
     /// The text of the old model's configs that are there now, by key.
@@ -42,8 +44,7 @@ pub(super) struct Folder {
 impl Folder {
     /// Whether a loader of the model might read this file.
     pub fn concerns(&self, key: &str) -> bool {
-        let home = described_folder(key).or_else(|| Weights::of(key).map(|_| split(key).0));
-        home.is_some_and(|home| self.homes.contains(home))
+        home_of(key).is_some_and(|home| self.homes.contains(home))
     }
 }
 
@@ -56,10 +57,10 @@ impl Replacement {
         };
         let out = &destination.key;
         let is_set = files.len() > 1;
-        if is_set && destination.find(out)?.is_some() {
+        if is_set && destination.find(out, false)?.is_some() {
             return refusal(out, "would stay as it is, beside its new shards", "give another name");
         }
-        let found = map_overlapping(files, true, |(key, _)| destination.find(key))?;
+        let found = map_overlapping(files, true, |(key, _)| destination.find(key, force))?;
         let seen = files.iter().zip(found).filter_map(|((key, _), it)| Some((key.clone(), it?)));
         let seen: StoredFiles = seen.collect();
         match seen.keys().next() {
@@ -80,45 +81,57 @@ impl Replacement {
 
     /// For a model's folder. The earlier model's weights go, and what described them to a loader.
     pub fn of_folder(destination: &Destination, occupant: Occupant, files: &Files) -> Result<Self> {
-        let new: HashMap<_, _> = files.iter().map(|(key, file)| (key.as_str(), file)).collect();
-        let homes = new.keys().filter_map(|key| {
-            described_folder(key).or_else(|| Weights::of(key).map(|_| split(key).0))
-        });
-        let homes = homes.chain([&*destination.key]).map(str::to_owned).collect();
-        let prefix = prefix_of(&destination.key);
-        let mut folder =
-            Folder { prefix, homes, marker: occupant.marker.clone(), configs: BTreeMap::new() };
+        let new: New<'_> = files.iter().map(|(key, file)| (key.as_str(), file)).collect();
+        let homes = new.keys().filter_map(|key| home_of(key)).chain([&*destination.key]);
+        let mut folder = Folder {
+            prefix: prefix_of(&destination.key),
+            homes: homes.map(str::to_owned).collect(),
+            was_vacant: occupant.is_vacant(),
+            marker: occupant.marker.clone(),
+            configs: BTreeMap::new(),
+        };
         let mut old = old_weights(&occupant, files);
         old.extend(occupant.marker.iter().flat_map(|it| it.removed.iter().cloned()));
-        let is_other = |key: &&String| {
-            !old.contains(*key)
-                && !occupant.leftovers.contains(*key)
-                && !new.contains_key(key.as_str())
-        };
-        let others = occupant.files.keys().filter(is_other);
-        let others =
-            others.filter(|key| folder.homes.contains(split(key).0) && is_weights(split(key).1));
-        let others: Vec<_> = others.cloned().collect();
-        let loadable: Vec<_> =
-            others.iter().filter(|key| Weights::of(key).is_some()).cloned().collect();
-        // With no weights, the files are the user's own start of a model, such as its tokenizer.
-        if !old.is_empty() || !loadable.is_empty() {
-            let described = occupant.files.keys().filter(|key| described_folder(key).is_some());
-            old.extend(described.filter(|key| folder.concerns(key)).cloned());
+        // With no such weights, those files are of weights that stay, or the user's own start of a model.
+        if !old.is_empty() {
+            let describing = occupant.files.keys().filter(|key| described_folder(key).is_some());
+            old.extend(describing.filter(|key| folder.concerns(key)).cloned());
         }
-        old.extend(occupant.leftovers);
+        old.extend(occupant.leftovers.iter().cloned());
         old.retain(|key| occupant.files.contains_key(key));
-        let is_touched = |key: &&String| old.contains(*key) || new.contains_key(key.as_str());
-        for key in occupant.files.keys().filter(is_touched).filter(|key| is_entry_point(key)) {
-            folder.configs.insert(key.clone(), read_config(destination, key)?);
+
+        let (touched, staying): (Vec<_>, Vec<_>) = occupant
+            .files
+            .keys()
+            .map(String::as_str)
+            .filter(|key| folder.homes.contains(home_of(key).unwrap_or(split(key).0)))
+            .partition(|key| old.contains(*key) || new.contains_key(key));
+        for key in touched.iter().filter(|key| is_entry_point(key)) {
+            folder.configs.insert((*key).to_owned(), read_config(destination, key)?);
         }
-        check_configs_stay(destination, &folder, &new, &loadable)?;
+        let set_aside = occupant.marker.map(|it| it.configs).unwrap_or_default();
+        Neighbours {
+            destination,
+            new: &new,
+            touched: &touched,
+            staying: &staying,
+            set_aside: &set_aside,
+        }
+        .check()?;
+
         let mut removed: Vec<_> =
             old.into_iter().filter(|key| !new.contains_key(key.as_str())).collect();
         removed.sort_by_key(|key| !is_index(key));
-        let other_weights =
-            others.iter().map(|key| key[folder.prefix.len()..].to_owned()).collect();
+        let others = staying.iter().filter(|key| is_weights(split(key).1));
+        let other_weights = others.map(|key| key[folder.prefix.len()..].to_owned()).collect();
         Ok(Self { seen: occupant.files, removed, other_weights, folder: Some(folder) })
+    }
+
+    /// The files besides weights that go with the earlier model, by their paths in the folder.
+    pub fn removed_companions(&self) -> Vec<String> {
+        let start = self.folder.as_ref().map_or(0, |it| it.prefix.len());
+        let others = self.removed.iter().filter(|key| !is_weights(split(key).1));
+        others.map(|key| key[start..].to_owned()).collect()
     }
 
     /// Removes this key too, if it is there and is not one of the new `files`.
@@ -130,8 +143,8 @@ impl Replacement {
     }
 }
 
-/// The keys of the sets of weights that have the name of a new one. PyTorch's files count only where
-/// there are no safetensors, since only then are they the model.
+/// The keys of the sets of weights that have the name of a new one. PyTorch's files count only under the
+/// names that loaders look for and where there are no safetensors, since only then are they the model.
 fn old_weights(occupant: &Occupant, files: &Files) -> BTreeSet<String> {
     let set_of =
         |key: &str| Weights::of(key).map(|it| ((split(key).0.to_owned(), it.set), it.family));
@@ -147,9 +160,9 @@ fn old_weights(occupant: &Occupant, files: &Files) -> BTreeSet<String> {
     let mut old = BTreeSet::new();
     for members in sets.values() {
         let has_safetensors = members.iter().any(|(_, family)| *family == Family::Safetensors);
-        for (key, _) in
-            members.iter().filter(|(_, it)| *it == Family::Safetensors || !has_safetensors)
-        {
+        for (key, _) in members.iter().filter(|(key, it)| {
+            *it == Family::Safetensors || (!has_safetensors && is_for_loaders(key))
+        }) {
             let shards = occupant.shards.get(*key).into_iter().flatten();
             old.extend(shards.filter(|it| is_weights(split(it).1)).chain([*key]).cloned());
         }
@@ -157,38 +170,15 @@ fn old_weights(occupant: &Occupant, files: &Files) -> BTreeSet<String> {
     old
 }
 
+fn is_for_loaders(key: &str) -> bool {
+    let name = split(key).1;
+    let stems = ["pytorch_model", "diffusion_pytorch_model", ADAPTER_STEM];
+    name.contains(".bin") && stems.iter().any(|stem| name.starts_with(stem))
+}
+
 fn read_config(destination: &Destination, key: &str) -> Result<String> {
     String::from_utf8(destination.read(key)?).map_err(|_| {
         Error::invalid(format!("{} is not UTF-8", printable(&destination.address_of(key))))
             .with_hint("remove it, or choose a new folder")
     })
-}
-
-/// Fails if weights that stay would get another config than their own.
-fn check_configs_stay(
-    destination: &Destination,
-    folder: &Folder,
-    new: &HashMap<&str, &ContentRef>,
-    staying: &[String],
-) -> Result<()> {
-    let set_aside = folder.marker.iter().flat_map(|it| &it.configs);
-    for (key, text) in folder.configs.iter().chain(set_aside) {
-        let beside: Vec<_> = staying.iter().filter(|it| split(it).0 == split(key).0).collect();
-        let Some(first) = beside.first() else { continue };
-        let bytes = new.get(key.as_str()).map(|it| it.read_vec(0, it.len())).transpose()?;
-        let parse = |bytes: &[u8]| {
-            serde_json::from_str::<serde_json::Value>(&json::decode(bytes).ok()?).ok()
-        };
-        if bytes.is_none_or(|bytes| parse(&bytes) != parse(text.as_bytes())) {
-            let names: Vec<_> = beside.iter().map(|it| split(it).1.to_owned()).collect();
-            return Err(Error::invalid(format!(
-                "{} has other weights, which its {} would no longer describe: {}",
-                printable(&destination.address_of(split(first).0)),
-                split(key).1,
-                some_of(&names)
-            ))
-            .with_hint("remove them first, or choose a new folder"));
-        }
-    }
-    Ok(())
 }

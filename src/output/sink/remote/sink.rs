@@ -117,7 +117,8 @@ impl Sink for RemoteSink<'_> {
             let key = key_of(&self.root, relative)?;
             self.files.push(File { key, content, ticket: String::new(), receipt: String::new() });
         }
-        self.uploader.begin(&mut self.files, self.replacement)?;
+        let total = self.files.iter().map(|file| file.content.len()).sum();
+        self.uploader.begin(&mut self.files, self.replacement, &mut || progress(0, total))?;
         let (mut shards, mut own): (Vec<_>, Vec<_>) =
             self.files.iter_mut().partition(|file| format::of_file(&file.key).is_some());
         let describe = |file: &&mut File| Shard {

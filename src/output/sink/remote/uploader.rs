@@ -4,6 +4,7 @@ use serde::de::DeserializeOwned;
 
 use super::replacement::Replacement;
 use crate::error::{Error, Result};
+use crate::tensor::ahead::Pulse;
 use crate::tensor::content::{ContentRef, Progress};
 
 /// A file of an output. Its ticket and its receipt are text, since they may go between processes.
@@ -35,7 +36,12 @@ pub(super) trait Uploader {
     }
 
     /// Gives each file its ticket. It fails without the permissions that the whole job needs.
-    fn begin(&mut self, files: &mut [File], replacement: &Replacement) -> Result<()>;
+    fn begin(
+        &mut self,
+        files: &mut [File],
+        replacement: &Replacement,
+        pulse: Pulse<'_>,
+    ) -> Result<()>;
 
     /// Sends the files, and gives each its receipt. Any process can do this for any of them.
     fn send(&self, files: &mut [&mut File], progress: Progress<'_>) -> Result<()>;

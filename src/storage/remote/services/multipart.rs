@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, Method};
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,8 @@ use super::cloud::Cloud;
 use crate::error::{Error, Result};
 use crate::storage::BlobRef;
 use crate::storage::remote::payload::Payload;
-use crate::storage::remote::retry::Attempt;
+use crate::storage::remote::reply::{TRY_LATER, failure};
+use crate::storage::remote::retry::{Attempt, AttemptError};
 use crate::storage::remote::service::Service;
 use crate::storage::remote::{address, client};
 
@@ -114,11 +116,22 @@ fn attempt<C: Cloud>(cloud: &C, call: &Call<'_>) -> Attempt<Answer> {
     for (name, value) in &call.headers {
         client::set_header(&mut request, name, value)?;
     }
+    if let Some(payload) = call.payload.filter(|it| it.length > 0) {
+        client::set_header(&mut request, "content-md5", &BASE64_STANDARD.encode(payload.md5))?;
+    }
     let authorize = |request: &mut _| cloud.authorize(request);
     let reply = match call.payload {
         Some(payload) => cloud.client().upload(request, payload, &authorize)?,
         None => cloud.client().send(request, &authorize)?,
     };
+    if call.method == Method::HEAD && reply.status() == 400 {
+        // Only a reply with a body says why, as that the credentials have expired.
+        let headers = vec![("range", "bytes=0-0".to_owned())];
+        attempt(cloud, &Call { headers, ..Call::new(Method::GET, call.key, "") })?;
+        return Err(AttemptError::Transient(
+            failure(format!("{} answered 400", reply.origin())).with_hint(TRY_LATER),
+        ));
+    }
     if !reply.status().is_success() {
         return Err(refusal(cloud, reply, region, Access::Write));
     }

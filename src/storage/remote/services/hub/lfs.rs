@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::api::{Api, LFS_JSON};
 use crate::error::{Error, Kind, Result};
 use crate::storage::remote::payload::Payload;
-use crate::storage::remote::reply::failure;
+use crate::storage::remote::reply::{Reply, failure};
 use crate::storage::remote::retry::AttemptError;
 use crate::storage::remote::{address, client};
 use crate::text::{printable, shortened};
@@ -117,6 +117,7 @@ impl Transfer {
         number: usize,
         payload: &Payload<'_>,
     ) -> Result<String> {
+        let mut earlier_tag = None;
         api.client.retry_policy.retry(|| {
             let mut request = client::request(Method::PUT, self.parts[number].clone(), None);
             api.authorize(&mut request);
@@ -125,11 +126,18 @@ impl Transfer {
             match reply.status().as_u16() {
                 200..300 => {
                     let tag = reply.header("etag").unwrap_or_default().to_owned();
+                    // The same tag twice is no damage: that store's tags only look like an MD5.
+                    let is_damaged = shows_damage(&reply, payload)
+                        && earlier_tag.replace(tag.clone()).is_none_or(|earlier| earlier != tag);
+                    if is_damaged {
+                        return Err(damaged(format!(
+                            "{} stored other bytes than were sent",
+                            reply.origin()
+                        )));
+                    }
                     reply.into_bytes().map(|_| tag)
                 }
-                400 => Err(AttemptError::Transient(failure(message).with_hint(
-                    "the data may be damaged on its way: check your network and any proxy",
-                ))),
+                400 => Err(damaged(message)),
                 401 | 403 => Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
                     .with_hint("the Hub keeps its files there: check that your network allows it")
                     .into()),
@@ -156,6 +164,19 @@ impl Transfer {
         }
         Ok(())
     }
+}
+
+/// Whether the reply's tag is an MD5, and not that of what was sent. The address is not signed for a
+/// `Content-MD5` header, so the store cannot be asked to compare them.
+fn shows_damage(reply: &Reply, payload: &Payload<'_>) -> bool {
+    let is_keyed = reply.header("x-amz-server-side-encryption").is_some_and(|it| it != "AES256");
+    let digest = reply.tag("etag").and_then(|tag| hex::decode(tag).ok());
+    !is_keyed && digest.is_some_and(|it| it.len() == payload.md5.len() && it != payload.md5)
+}
+
+fn damaged(message: String) -> AttemptError {
+    let hint = "the data may be damaged on its way: check your network and any proxy";
+    AttemptError::Transient(failure(message).with_hint(hint))
 }
 
 /// Parses an address that the Hub gave. A mirror passes on those of the Hub itself.

@@ -18,6 +18,7 @@ use crate::storage::remote::address;
 use crate::storage::remote::client::{self, Client};
 use crate::storage::remote::payload::Payload;
 use crate::storage::remote::reply::{overtaken, unusable};
+use crate::storage::remote::retry::RetryPolicy;
 use crate::storage::remote::service::Stored;
 use crate::storage::url::Url;
 
@@ -70,6 +71,10 @@ impl Repository {
 
     pub(in crate::storage::remote) fn root_and_path(&self) -> (String, String) {
         (self.api.name.branch(), self.api.name.path.clone())
+    }
+
+    pub fn retries(&self) -> &RetryPolicy {
+        &self.api.client.retry_policy
     }
 
     fn latest(&self) -> Result<Commit> {
@@ -128,7 +133,7 @@ impl Repository {
         let (organization, name) = id.split_once('/').unwrap_or_default();
         let kind = kind.trim_end_matches('s');
         let request = json!({
-            "name": name, "organization": organization, "type": kind, "private": true,
+            "name": name, "organization": organization, "type": kind, "visibility": "private",
         });
         let address = address::parse(&format!("{}/api/repos/create", self.api.endpoint))?;
         match self.api.post(&address, JSON, request.to_string().as_bytes()) {
@@ -139,8 +144,29 @@ impl Repository {
         if first.files.keys().any(|key| key != ".gitattributes") {
             return Err(overtaken());
         }
+        let (about, _): (Value, _) = self.api.document(&self.address_on_branch("revision")?)?;
+        if about["private"] != true {
+            return Err(Error::invalid(
+                "the new repository is public, though a private one was asked for",
+            )
+            .with_hint(
+                "make it private on the Hub; the same command then uploads to it as it is",
+            ));
+        }
         self.created.get_or_init(|| first);
         Ok(())
+    }
+
+    /// Fails if the Hub would refuse a commit with this `README.md`.
+    pub fn check_card(&self, text: &str) -> Result<()> {
+        let request =
+            json!({"content": text, "repoType": self.api.name.kind.trim_end_matches('s')});
+        let address = address::parse(&format!("{}/api/validate-yaml", self.api.endpoint))?;
+        match self.api.post(&address, JSON, request.to_string().as_bytes()) {
+            Err(error) if error.kind == Kind::Invalid => Err(error.during("README.md")),
+            // A mirror may lack this check. The commit has the last word.
+            _ => Ok(()),
+        }
     }
 
     fn address_on_branch(&self, action: &str) -> Result<Uri> {

@@ -9,12 +9,10 @@ from pathlib import Path
 from . import harness
 
 SUITES = ["reads", "listing", "writes", "edits", "loading", "views", "remote", "containers"]
-SUITES += ["composing", "layouts", "ranks", "llama_cpp", "uploads"]
+SUITES += ["composing", "layouts", "ranks", "llama_cpp", "uploads", "stock_loaders"]
 #: These have `CASES`, and their `main` takes those to run.
 WITH_CASES = ["dequantizing", "merging", "compressing"]
 SUITES += WITH_CASES
-#: These take too long to run unless they are named.
-ON_REQUEST = ["terabyte"]
 #: For those, whose peers are slow.
 FEWER_ROUNDS = 3
 
@@ -23,7 +21,7 @@ parser.add_argument(
     "suites",
     nargs="*",
     metavar="SUITE",
-    help=f"{', '.join(SUITES + ON_REQUEST)}; or some cases, as in dequantizing:fp8,gptq",
+    help=f"{', '.join(SUITES)}; or some cases, as in dequantizing:fp8,gptq or merging:lora",
 )
 parser.add_argument("--rounds", type=int, help=f"{harness.ROUNDS}, or {FEWER_ROUNDS} if slow")
 parser.add_argument("--keep", action="store_true", help="leave the inputs in target/, to profile")
@@ -34,7 +32,7 @@ rounds, harness.IS_TRIAL = arguments.rounds or harness.ROUNDS, arguments.trial
 chosen = []
 for word in arguments.suites or SUITES:
     suite, _, listed = word.partition(":")
-    if suite not in SUITES + ON_REQUEST:
+    if suite not in SUITES:
         parser.error(f"no such suite: {suite}")
     cases = listed.split(",") if listed else []
     known = importlib.import_module(f".{suite}", __package__).CASES if suite in WITH_CASES else []

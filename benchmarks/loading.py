@@ -103,10 +103,14 @@ def sharded_unet(folder: Path) -> Path:
     return folder
 
 
-def from_pretrained(scratch: Path) -> None:
+def sharded_bart(folder: Path) -> Path:
     hf_hub_download(harness.MODEL, "config.json")
-    hub, bart = harness.model().parent, scratch / "bart"
-    run(harness.BINARY, "convert", hub, bart, "--max-shard-size=400MB")
+    run(harness.BINARY, "convert", harness.model().parent, folder, "--max-shard-size=400MB")
+    return folder
+
+
+def from_pretrained(scratch: Path) -> None:
+    bart, hub = sharded_bart(scratch / "bart"), harness.model().parent
     shards = {"transformers": bart, "diffusers": sharded_unet(scratch / "unet")}
 
     def warm(ask: Ask, library: str, folder: Path) -> float:
@@ -116,10 +120,12 @@ def from_pretrained(scratch: Path) -> None:
     def cold(ask: Ask, library: str, folder: Path) -> float:
         for file in folder.iterdir():
             evict(file)
+        harness.recycle_memory(4 << 30)
         return float(ask(f"{library} {folder}"))
 
     def merged(ask: Ask, library: str, folder: Path) -> float:
         run("cat", *folder.glob("*.safetensors"))
+        harness.recycle_memory(4 << 30)
         with mounted(folder, scratch / "mnt") as root:
             return float(ask(f"{library} {root / 'model'}"))
 

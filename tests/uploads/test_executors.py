@@ -47,7 +47,7 @@ def test_a_dask_worker_that_dies_costs_only_its_shard(s3, tmp):
     source = saved(model, tmp / "source")
     expected = converted_locally(source, "--max-shard-size", "6MB")
     shards = [name for name in expected if name.endswith(".safetensors")]
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp / "dask"}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp / "dask"}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,

@@ -169,10 +169,10 @@ def sparse(path, size):
 
 
 def test_a_terabyte_is_sent_in_parts_that_fit_the_limits(tmp, isolated_env, monkeypatch):
-    """Only its first parts are waited for. The benchmarks can send all of it."""
-    with Discarding() as server:
+    """From a disk only its first parts are waited for. From the bucket, all of it is copied."""
+    with Discarding(tmp) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        source = sparse(tmp / FILE, 10**12)
+        source = sparse(tmp / "sparse" / FILE, 10**12)
         process = started(source, f"s3://models/{FILE}")
         eventually(lambda: len(server.parts) >= 2)
         process.send_signal(signal.SIGINT)
@@ -180,6 +180,8 @@ def test_a_terabyte_is_sent_in_parts_that_fit_the_limits(tmp, isolated_env, monk
         (size,) = set(server.parts.values())
         assert source.stat().st_size / 10_000 <= size <= 5 << 30
         assert "DELETE" in [it.method for it in server.take()]
+        run("convert", f"s3://sparse/{FILE}", "s3://models/renamed.safetensors", "--rename", "w", "v")
+        assert 10**12 < server.size < 10**12 + 10**4
 
 
 def test_a_file_too_large_for_the_hub_is_refused_at_once(hf, tmp):

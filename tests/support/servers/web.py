@@ -112,7 +112,7 @@ class Web(ThreadingHTTPServer):
         self.delay, self.rate = 0.0, float("inf")
         # All uploads share it.
         self.uplink = Link()
-        # Whether a large upload's bytes are dropped as they arrive.
+        # Whether an upload's bytes are dropped as they arrive.
         self.discards = False
         # It sees a request before its body, and may answer in the server's place.
         self.intercept: Callable[[Request], Reply | None] = lambda _request: None
@@ -197,7 +197,7 @@ class Handler(BaseHTTPRequestHandler):
             request.received += len(chunk)
             connection.carry(len(chunk))
             self.server.uplink.carry(len(chunk))
-            if size <= CHUNK or not self.server.discards:
+            if request.method != "PUT" or not self.server.discards:
                 chunks.append(chunk)
         request.body = b"".join(chunks)
 

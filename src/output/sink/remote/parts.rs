@@ -30,7 +30,7 @@ pub(super) fn cut(length: u64, part_size: u64) -> impl Iterator<Item = Part> {
 
 /// The memory for parts on their way. A remote source needs about half for its own read-ahead.
 pub(super) fn budget<'a>(mut contents: impl Iterator<Item = &'a ContentRef>) -> u64 {
-    if contents.any(|it| it.is_fetched()) { 80 << 20 } else { 192 << 20 }
+    if contents.any(|it| it.is_fetched()) { 70 << 20 } else { 192 << 20 }
 }
 
 /// Sends all of `bytes` as the part `number`.

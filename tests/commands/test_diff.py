@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from safetensors.numpy import save
-from support import GPT2, real_model, run, write
+from support import EXAMPLE, GPT2, real_model, run, write
 
 RANDOM = np.random.default_rng(0)
 
@@ -212,6 +212,12 @@ def test_what_was_not_compared_is_said(tmp):
     assert first.endswith('"chat.jinja", "config.json"')
     assert second.endswith('were not compared: "model.fp16.safetensors"')
     assert run("diff", tmp / "a", tmp / "a").stderr == ""
+
+
+def test_the_summary_names_what_is_lost(tmp):
+    run("convert", EXAMPLE, tmp / "less.safetensors", "--drop", "step")
+    said = run("diff", EXAMPLE, tmp / "less.safetensors", "--summary", code=1).stdout
+    assert said.startswith('the second lacks "step"\n')
 
 
 @pytest.mark.slow

@@ -127,6 +127,11 @@ fn write_summary(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
     if !summary.non_finite.is_empty() {
         writeln!(out, "NaN or infinity in {}", some_of(&summary.non_finite))?;
     }
+    let lost: Vec<_> =
+        report.removed.iter().filter(|it| !report.new_names.contains_key(*it)).collect();
+    if !lost.is_empty() {
+        writeln!(out, "the second lacks {}", some_of(&lost))?;
+    }
     write!(out, "{} of {} changed", summary.all.changed, counted(summary.all.tensors, "tensor"))?;
     if let Some(ratio) = summary.all.relative_l2 {
         write!(out, ", with a relative L2 of {}", scientific(ratio))?;

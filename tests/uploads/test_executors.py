@@ -47,7 +47,11 @@ def test_a_dask_worker_that_dies_costs_only_its_shard(s3, tmp):
     source = saved(model, tmp / "source")
     expected = converted_locally(source, "--max-shard-size", "6MB")
     shards = [name for name in expected if name.endswith(".safetensors")]
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp / "dask"}
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "local_directory": tmp / "dask",
+    }
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
@@ -62,7 +66,7 @@ def test_a_dask_worker_that_dies_costs_only_its_shard(s3, tmp):
         safetfs.Checkpoint(source).save(s3.url, "6MB", executor=client)
     assert not victims
     firsts = [it.path for it in s3.server.take() if it.query.get("partNumber") == "1"]
-    assert len(expected) <= len(firsts) <= len(expected) + 1
+    assert len(shards) <= sum(it.endswith(".safetensors") for it in firsts) <= len(shards) + 1
     assert len(shards) > 3
     assert s3.files() == expected
     assert s3.unfinished() == []

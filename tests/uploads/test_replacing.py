@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import safetfs
-from support import index_of, run
+from support import index_of, run, write
 from support.remote import FILE, INDEX, write_all
 from support.uploads import (
     MARKER,
@@ -75,7 +75,7 @@ def test_other_weights_never_get_another_config(s3, tmp, other):
 
 def test_an_adapter_is_not_left_for_a_loader_to_apply(hf, tmp):
     hf.put({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"})
-    failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_config.json"])
+    failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_model.safetensors"])
 
 
 def test_a_pipeline_is_not_left_for_a_loader_to_open(hf, tmp):
@@ -87,11 +87,43 @@ def test_a_pipeline_is_not_left_for_a_loader_to_open(hf, tmp):
 
 def test_weights_that_stay_keep_their_files(hf, tmp):
     hf.put(old := {"consolidated.safetensors": b"1", "params.json": b"{}", "tekken.json": b"{}"})
-    run("convert", model_at(tmp / "source", 1, shards=1), hf.url, "--force")
-    assert old.items() <= (before := hf.files()).items()
-    variant = (tmp / "source" / FILE).rename(tmp / "model.fp16.safetensors")
-    run("convert", variant, hf.url, "--force")
-    assert before.items() < hf.files().items()
+    source = model_at(tmp / "source", 1, shards=1)
+    variant = write(tmp / "model.fp16.safetensors", (source / FILE).read_bytes())
+    for each in [source, source, variant, variant]:
+        run("convert", each, hf.url, "--force")
+    assert (old | model_files(1, shards=1)).keys() | {variant.name} == hf.files().keys()
+    tuned = variant.rename(tmp / "tuned.safetensors")
+    failure(tuned, hf.url, "--force", expected=["loaders would open that model"])
+
+
+def test_weights_with_no_config_keep_the_one_that_is_there(out, tmp):
+    out.put(before := model_files(1))
+    source = model_at(tmp / "source", 1, shards=1)
+    for name in ["config.json", "tokenizer.json"]:
+        (source / name).unlink()
+    write(source / "1_Pooling/config.json", b"{}")
+    run("convert", source, out.url, "--force")
+    assert set(out.files()) == {FILE, "config.json", "tokenizer.json", "1_Pooling/config.json"}
+    assert out.files()["config.json"] == before["config.json"]
+
+
+def test_another_config_outdates_the_files_beside_it(hf, tmp):
+    hf.put({"config.json": b"{}", "hf_quant_config.json": b"{}", "added_tokens.json": b"{}"})
+    run("convert", model_at(tmp / "source", 1), hf.url, "--force")
+    assert set(hf.files()) == set(model_files(1))
+
+
+def test_a_shard_of_any_name_is_not_replaced_alone(out):
+    weights = model_files(1, shards=1)[FILE]
+    out.put({"layers-0.safetensors": weights, INDEX: index_of(t0="layers-0.safetensors")})
+    file = f"{out.url}/layers-0.safetensors"
+    failure(file, file, "--rename", "t0", "z", "--force", expected=["one shard"])
+
+
+def test_a_change_in_place_removes_only_its_own_weights(hf):
+    hf.put(before := model_files(1) | {FILE: model_files(1, shards=1)[FILE].replace(b"t0", b"z0")})
+    run("convert", hf.url, hf.url, "--set-metadata", "a=b", "--force")
+    assert set(hf.files()) == set(before)
 
 
 def test_a_trainers_checkpoint_is_no_part_of_the_earlier_model(hf, tmp):
@@ -103,11 +135,10 @@ def test_a_trainers_checkpoint_is_no_part_of_the_earlier_model(hf, tmp):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_part_of_a_model_does_not_replace_all_of_it(hf, tmp, shards):
+def test_a_part_of_a_model_does_not_replace_all_of_it(hf, shards):
     hf.put(before := model_files(1, shards))
     name = min(it for it in before if it.endswith(".safetensors"))
     failure(f"{hf.url}/{name}", hf.url, "--force")
-    failure(model_at(tmp / "source", 2, shards=1) / FILE, hf.url, "--force", expected=["--like"])
     assert hf.files() == before
 
 
@@ -129,7 +160,9 @@ def test_an_output_within_its_source_does_not_copy_itself(out):
 
 def test_a_tokenizer_that_was_uploaded_first_stays(hf, tmp):
     hf.put({"vocab.txt": b"mine"})
-    run("convert", model_at(tmp / "source", 1), hf.url, "--force")
+    (model_at(tmp / "source", 1) / "tokenizer.json").unlink()
+    for _ in range(2):
+        run("convert", tmp / "source", hf.url, "--force")
     assert hf.files()["vocab.txt"] == b"mine"
 
 

@@ -89,10 +89,10 @@ def test_a_part_that_is_damaged_on_the_way_is_noticed_and_sent_again(out, source
         statuses.append(reply.status)
         return reply
 
-    hook = first(1, is_part, damage)
+    hook = first(2, is_part, damage)
     monkeypatch.setattr(out.storage, "answer", lambda request: hook(request) or answer(request))
     run("convert", source, out.url)
-    assert statuses == [200 if out.scheme == "hf" else 400]
+    assert statuses == [200 if out.scheme == "hf" else 400] * 2
     assert out.files() == converted_locally(source)
 
 
@@ -217,6 +217,19 @@ def test_no_blob_is_deleted_while_it_has_blocks_to_commit(az, source):
     assert staged
     assert any(it.endswith("/config.json") for it in deleted)
     assert not staged & deleted
+
+
+def test_a_config_that_a_killed_run_took_away_comes_back(s3, tmp, monkeypatch):
+    monkeypatch.setenv("SAFETFS_PATIENCE", "3")
+    s3.put(before := model_files(1))
+    source, killed = model_at(tmp / "source", 1, shards=1), []
+    s3.server.intercept = first(1, is_completion, lambda _: killed[0].kill() or Reply(RESET))
+    killed.append(started(source, s3.url, "--force"))
+    killed[0].communicate()
+    assert "config.json" not in s3.files()
+    run("convert", source / FILE, s3.url, "--force")
+    assert s3.files()["config.json"] == before["config.json"]
+    assert version_of(s3.files()) == 1
 
 
 def test_an_interrupted_replacement_still_needs_force(s3, tmp, monkeypatch):

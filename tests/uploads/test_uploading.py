@@ -180,7 +180,14 @@ def test_a_terabyte_is_sent_in_parts_that_fit_the_limits(tmp, isolated_env, monk
         (size,) = set(server.parts.values())
         assert source.stat().st_size / 10_000 <= size <= 5 << 30
         assert "DELETE" in [it.method for it in server.take()]
-        run("convert", f"s3://sparse/{FILE}", "s3://models/renamed.safetensors", "--rename", "w", "v")
+        run(
+            "convert",
+            f"s3://sparse/{FILE}",
+            "s3://models/renamed.safetensors",
+            "--rename",
+            "w",
+            "v",
+        )
         assert 10**12 < server.size < 10**12 + 10**4
 
 

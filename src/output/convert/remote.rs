@@ -160,6 +160,9 @@ impl RemoteConversion {
         let is_in_place = Overlap::new(&self.destination, &files, &replacement)
             .check(checkpoint, self.packaging.is_folder)?;
         if is_in_place && self.packaging.is_folder {
+            let own =
+                checkpoint.opened().own_files().filter_map(|it| self.destination.key_of(it.home()));
+            replacement.spare_weights_besides(&own.collect::<Vec<_>>());
             let companions = &checkpoint.companions;
             for path in companions.removed.iter().chain(&companions.superseded) {
                 replacement.remove(remote::key_of(&self.destination.key, path)?, &files);

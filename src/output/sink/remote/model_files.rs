@@ -9,18 +9,21 @@ use crate::quantized::SETTINGS_FILES;
 pub(super) const PIPELINE: &str = "model_index.json";
 /// A loader begins with one of these, and finds no model without it.
 const ENTRY_POINTS: [&str; 4] = [CONFIG, ADAPTER_CONFIG, PIPELINE, "modules.json"];
-/// The other files that loaders read if they are there.
-const READ_BY_LOADERS: &[&str] = &[
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
+/// The other settings that loaders read if they are there.
+const SETTINGS: &[&str] = &[
     "config_sentence_transformers.json",
     "generation_config.json",
-    "merges.txt",
     "params.json",
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",
+    "video_preprocessor_config.json",
+];
+const TOKENIZER_FILES: &[&str] = &[
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
     "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "spiece.model",
@@ -28,7 +31,6 @@ const READ_BY_LOADERS: &[&str] = &[
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
-    "video_preprocessor_config.json",
     "vocab.json",
     "vocab.txt",
 ];
@@ -43,6 +45,11 @@ pub(super) fn is_entry_point(key: &str) -> bool {
     ENTRY_POINTS.contains(&split(key).1)
 }
 
+pub(super) fn is_of_tokenizer(key: &str) -> bool {
+    let (folder, name) = split(key);
+    TOKENIZER_FILES.contains(&name) || split(folder).1 == TEMPLATES
+}
+
 /// The folder of the model that this file would describe to a loader, if it is such a file.
 pub(super) fn described_folder(key: &str) -> Option<&str> {
     let (folder, name) = split(key);
@@ -50,7 +57,8 @@ pub(super) fn described_folder(key: &str) -> Option<&str> {
         return Some(above);
     }
     let is_read = is_entry_point(key)
-        || READ_BY_LOADERS.contains(&name)
+        || is_of_tokenizer(key)
+        || SETTINGS.contains(&name)
         || SETTINGS_FILES.iter().any(|(file, _)| *file == name);
     is_read.then_some(folder)
 }

@@ -1,76 +1,92 @@
-//! Whether a new model, and what stays beside it in a remote folder, would each still load rightly.
+//! What becomes of the files beside a new model's weights, so that it and any other weights that stay
+//! each load rightly.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::model_files::{PIPELINE, described_folder, is_entry_point, needs_config, split};
+use super::model_files::{
+    PIPELINE, Weights, described_folder, is_entry_point, is_of_tokenizer, needs_config, split,
+};
 use crate::error::{Error, Result};
 use crate::format::json;
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::storage::remote::Destination;
 use crate::tensor::content::ContentRef;
 use crate::text::{printable, some_of};
 
-/// The output's files, by key.
-pub(super) type New<'a> = HashMap<&'a str, &'a ContentRef>;
-
+/// The files of one of the model's folders.
 pub(super) struct Neighbours<'a> {
     pub destination: &'a Destination,
-    pub new: &'a New<'a>,
-    /// The keys in the model's folders that are replaced or removed, and those that are not.
-    pub touched: &'a [&'a str],
-    pub staying: &'a [&'a str],
-    /// The configs that an interrupted run has taken away.
+    pub folder: &'a str,
+    /// The output's files, by key.
+    pub new: HashMap<&'a str, &'a ContentRef>,
+    /// The keys that are there, with those of configs that an interrupted run has taken away.
+    pub present: Vec<&'a str>,
     pub set_aside: &'a BTreeMap<String, String>,
+    /// The keys of the earlier model's weights.
+    pub old: &'a BTreeSet<String>,
 }
 
-impl Neighbours<'_> {
-    pub fn check(&self) -> Result<()> {
-        self.check_entry_points()?;
-        let set_aside = self.set_aside.keys().map(String::as_str);
-        self.touched.iter().copied().chain(set_aside).try_for_each(|key| self.check_describes(key))
+impl<'a> Neighbours<'a> {
+    /// The files that described the earlier model, and would mislead a loader of the new one.
+    pub fn outdated(&self) -> Result<Vec<&'a str>> {
+        let is_staying = |key: &&str| !self.new.contains_key(key) && !self.old.contains(*key);
+        let others: Vec<_> =
+            self.present.iter().copied().filter(is_staying).filter(|it| needs_config(it)).collect();
+        self.check_not_hidden(&others)?;
+        let describing: Vec<_> =
+            self.present.iter().copied().filter(|it| described_folder(it).is_some()).collect();
+        // Weights that bring no config are for the one that is there.
+        let has_config = self.new.keys().any(|key| is_entry_point(key));
+        let mut is_other_model = false;
+        for key in describing.iter().filter(|key| has_config && is_entry_point(key)) {
+            is_other_model |= !self.stays_the_same(key)?;
+        }
+        let replaces_all =
+            has_config && others.is_empty() && self.present.iter().any(|it| self.old.contains(*it));
+        let has_tokenizer = self.new.keys().any(|key| is_of_tokenizer(key));
+        let mut outdated = Vec::new();
+        for key in describing {
+            let is_replaced = self.new.contains_key(key);
+            let goes = is_other_model || (replaces_all && (has_tokenizer || !is_of_tokenizer(key)));
+            let is_needed = !others.is_empty() && split(key).1 != PIPELINE;
+            if is_needed && (is_replaced || goes) && !self.stays_the_same(key)? {
+                return Err(Error::invalid(format!(
+                    "{} has other weights, which its {} would no longer describe: {}",
+                    self.address(self.folder),
+                    split(key).1,
+                    some_of(&others.iter().map(|it| split(it).1).collect::<Vec<_>>())
+                ))
+                .with_hint("remove them first, or choose a new folder"));
+            }
+            outdated.extend((goes && !is_replaced).then_some(key));
+        }
+        Ok(outdated)
     }
 
     fn address(&self, key: &str) -> String {
         printable(&self.destination.address_of(key))
     }
 
-    fn check_entry_points(&self) -> Result<()> {
-        let has_own = self.new.keys().any(|key| is_entry_point(key));
-        let leads_astray =
-            |key: &&&str| is_entry_point(key) && (has_own || split(key).1 == PIPELINE);
-        if let Some(key) = self.staying.iter().find(leads_astray) {
-            return Err(Error::invalid(format!(
-                "{} would stay, and loaders would get the model that it describes",
-                self.address(key)
-            ))
-            .with_hint("remove that model first, or choose a new folder"));
-        }
-        match self.touched.iter().find(|key| is_entry_point(key)) {
-            Some(key) if !has_own => Err(Error::invalid(format!(
-                "the source has no config to put in the place of {}",
-                self.address(key)
-            ))
-            .with_hint(
-                "to keep the config and tokenizer that are there, add --like with that folder",
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    /// Fails if `key` describes weights that stay, and would change or go.
-    fn check_describes(&self, key: &str) -> Result<()> {
-        let Some(folder) = described_folder(key) else { return Ok(()) };
-        let beside = self.staying.iter().filter(|it| split(it).0 == folder && needs_config(it));
-        let names: Vec<_> = beside.map(|it| split(it).1.to_owned()).collect();
-        if names.is_empty() || self.stays_the_same(key)? {
-            return Ok(());
-        }
+    /// Fails if loaders would open a pipeline, or some of `others`, in place of the new weights.
+    fn check_not_hidden(&self, others: &[&str]) -> Result<()> {
+        let has_stem = |key: &str, stems: &[&str]| {
+            Weights::of(key)
+                .is_some_and(|it| stems.contains(&it.set.split('.').next().unwrap_or_default()))
+        };
+        let is_found = |key: &&str| has_stem(key, &MODEL_STEMS) || has_stem(key, &[ADAPTER_STEM]);
+        let are_overlooked =
+            self.new.keys().any(|it| needs_config(it)) && !self.new.keys().any(is_found);
+        let preferred = others.iter().find(|key| are_overlooked && has_stem(key, &MODEL_STEMS));
+        let pipeline = self
+            .present
+            .iter()
+            .find(|key| split(key).1 == PIPELINE && !self.new.contains_key(*key));
+        let Some(key) = pipeline.or(preferred) else { return Ok(()) };
         Err(Error::invalid(format!(
-            "{} has other weights, which its {} would no longer describe: {}",
-            self.address(folder),
-            split(key).1,
-            some_of(&names)
+            "{} would stay, and loaders would open that model",
+            self.address(key)
         ))
-        .with_hint("remove them first, or choose a new folder"))
+        .with_hint("remove it first, choose a new folder, or give a file as the output"))
     }
 
     fn stays_the_same(&self, key: &str) -> Result<bool> {

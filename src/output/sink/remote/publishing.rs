@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::marker::Marker;
 use super::model_files::{is_entry_point, is_index, split};
 use super::replacement::{Folder, Replacement};
 use super::uploader::File;
@@ -94,7 +95,7 @@ impl Publisher {
         folder: &Folder,
     ) -> Result<()> {
         let Replacement { seen, removed, .. } = replacement;
-        self.mark(replacement, folder)?;
+        let marker = self.mark(replacement, folder)?;
         // This also stops a run that holds the old marker and is only slow.
         self.abort_stale();
         self.check_unchanged(files, replacement, folder)?;
@@ -125,10 +126,19 @@ impl Publisher {
             self.complete(&[file], &left)?;
         }
         self.check_marked(folder)?;
+        // Weights that bring no config keep the one that was there.
+        let is_back =
+            |key: &String| left.contains_key(key) || files.iter().any(|file| file.key == *key);
+        for (key, text) in
+            marker.configs.iter().filter(|(key, _)| !is_back(key) && !removed.contains(key))
+        {
+            self.attempted.push(key.clone());
+            self.bucket.put(key, text.as_bytes(), None)?;
+        }
         self.bucket.delete(&marker_key(folder))
     }
 
-    fn mark(&mut self, replacement: &Replacement, folder: &Folder) -> Result<()> {
+    fn mark(&mut self, replacement: &Replacement, folder: &Folder) -> Result<Marker> {
         let mut marker = folder.marker.clone().unwrap_or_default();
         marker.is_replacing |= !folder.was_vacant;
         marker.writers.push(self.bucket.name.clone());
@@ -138,7 +148,7 @@ impl Publisher {
         }
         let key = marker_key(folder);
         self.has_marked = true;
-        self.bucket.put(&key, &marker.to_bytes(), replacement.seen.get(&key))
+        self.bucket.put(&key, &marker.to_bytes(), replacement.seen.get(&key)).map(|()| marker)
     }
 
     fn check_marked(&self, folder: &Folder) -> Result<()> {

@@ -1,15 +1,16 @@
 //! Which of the files at a remote OUT an output replaces or removes, and whether it may.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
 
 use super::marker::Marker;
-use super::model_files::{Weights, described_folder, home_of, is_entry_point, is_index, split};
-use super::neighbours::{Neighbours, New};
+use super::model_files::{Weights, home_of, is_entry_point, is_index, split};
+use super::neighbours::Neighbours;
 use super::occupant::Occupant;
 use crate::error::{Error, Result};
 use crate::format::family::Family;
-use crate::format::shard_index::ShardName;
-use crate::format::weights_name::ADAPTER_STEM;
+use crate::format::shard_index::{self, ShardName};
+use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::source::is_weights;
 use crate::storage::map_overlapping;
 use crate::storage::remote::{Destination, StoredFiles, prefix_of};
@@ -70,9 +71,7 @@ impl Replacement {
                 "begins a set of shards, and a reader could get some old and some new",
                 "give another name, or delete that object first",
             ),
-            Some(key)
-                if !is_set && ShardName::parse_any(split(key).1).is_some_and(|it| it.total > 1) =>
-            {
+            Some(key) if !is_set && is_a_shard(destination, key)? => {
                 refusal(key, "is one shard of a model", "give another name, or the model's folder")
             }
             _ => Ok(Self { seen, ..Self::default() }),
@@ -81,7 +80,7 @@ impl Replacement {
 
     /// For a model's folder. The earlier model's weights go, and what described them to a loader.
     pub fn of_folder(destination: &Destination, occupant: Occupant, files: &Files) -> Result<Self> {
-        let new: New<'_> = files.iter().map(|(key, file)| (key.as_str(), file)).collect();
+        let new: HashMap<_, _> = files.iter().map(|(key, file)| (key.as_str(), file)).collect();
         let homes = new.keys().filter_map(|key| home_of(key)).chain([&*destination.key]);
         let mut folder = Folder {
             prefix: prefix_of(&destination.key),
@@ -90,41 +89,52 @@ impl Replacement {
             marker: occupant.marker.clone(),
             configs: BTreeMap::new(),
         };
+        let Marker { removed, configs: set_aside, .. } =
+            occupant.marker.clone().unwrap_or_default();
         let mut old = old_weights(&occupant, files);
-        old.extend(occupant.marker.iter().flat_map(|it| it.removed.iter().cloned()));
-        // With no such weights, those files are of weights that stay, or the user's own start of a model.
-        if !old.is_empty() {
-            let describing = occupant.files.keys().filter(|key| described_folder(key).is_some());
-            old.extend(describing.filter(|key| folder.concerns(key)).cloned());
+        old.extend(removed.into_iter().chain(occupant.leftovers));
+        let present: BTreeSet<_> =
+            occupant.files.keys().chain(set_aside.keys()).map(String::as_str).collect();
+        let mut outdated = Vec::new();
+        for home in &folder.homes {
+            let is_here = |key: &&str| home_of(key) == Some(home);
+            let new = new
+                .iter()
+                .map(|(key, file)| (*key, *file))
+                .filter(|(key, _)| is_here(key))
+                .collect();
+            let present = present.iter().copied().filter(is_here).collect();
+            let neighbours = Neighbours {
+                destination,
+                folder: home,
+                new,
+                present,
+                set_aside: &set_aside,
+                old: &old,
+            };
+            outdated.extend(neighbours.outdated()?.into_iter().map(str::to_owned));
         }
-        old.extend(occupant.leftovers.iter().cloned());
-        old.retain(|key| occupant.files.contains_key(key));
+        old.extend(outdated);
+        old.retain(|key| present.contains(key.as_str()) && !new.contains_key(key.as_str()));
 
-        let (touched, staying): (Vec<_>, Vec<_>) = occupant
-            .files
-            .keys()
-            .map(String::as_str)
-            .filter(|key| folder.homes.contains(home_of(key).unwrap_or(split(key).0)))
-            .partition(|key| old.contains(*key) || new.contains_key(key));
-        for key in touched.iter().filter(|key| is_entry_point(key)) {
-            folder.configs.insert((*key).to_owned(), read_config(destination, key)?);
+        for key in occupant.files.keys().filter(|key| is_entry_point(key)) {
+            if folder.concerns(key) && (new.contains_key(key.as_str()) || !old.is_empty()) {
+                folder.configs.insert(key.clone(), read_config(destination, key)?);
+            }
         }
-        let set_aside = occupant.marker.map(|it| it.configs).unwrap_or_default();
-        Neighbours {
-            destination,
-            new: &new,
-            touched: &touched,
-            staying: &staying,
-            set_aside: &set_aside,
-        }
-        .check()?;
-
-        let mut removed: Vec<_> =
-            old.into_iter().filter(|key| !new.contains_key(key.as_str())).collect();
-        removed.sort_by_key(|key| !is_index(key));
-        let others = staying.iter().filter(|key| is_weights(split(key).1));
+        let is_staying = |key: &&String| !old.contains(*key) && !new.contains_key(key.as_str());
+        let others = occupant.files.keys().filter(is_staying);
+        let others =
+            others.filter(|key| folder.homes.contains(split(key).0) && is_weights(split(key).1));
         let other_weights = others.map(|key| key[folder.prefix.len()..].to_owned()).collect();
+        let mut removed = Vec::from_iter(old);
+        removed.sort_by_key(|key| !is_index(key));
         Ok(Self { seen: occupant.files, removed, other_weights, folder: Some(folder) })
+    }
+
+    /// Leaves alone the weights that are not among `own`, for an output that replaces its source.
+    pub fn spare_weights_besides(&mut self, own: &[&str]) {
+        self.removed.retain(|key| !is_weights(split(key).1) || own.contains(&key.as_str()));
     }
 
     /// The files besides weights that go with the earlier model, by their paths in the folder.
@@ -141,6 +151,21 @@ impl Replacement {
             self.removed.push(key);
         }
     }
+}
+
+/// Whether its name, or an index of a usual name beside it, shows a file to be one of several.
+fn is_a_shard(destination: &Destination, key: &str) -> Result<bool> {
+    let (folder, name) = split(key);
+    for stem in MODEL_STEMS {
+        let index = prefix_of(folder) + &WeightsName::plain(stem).index();
+        if destination.find(&index, false)?.is_some() {
+            let index = shard_index::parse(&destination.read(&index)?).unwrap_or_default();
+            if index.shards.contains(Path::new(name)) {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(ShardName::parse_any(name).is_some_and(|it| it.total > 1))
 }
 
 /// The keys of the sets of weights that have the name of a new one. PyTorch's files count only under the

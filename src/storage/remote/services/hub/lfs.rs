@@ -1,6 +1,7 @@
 //! Uploading a large file to the Hub's storage, by Git LFS with the Hub's extension for parts.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::{Method, Uri};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,7 @@ pub(crate) struct Transfer {
     parts: Vec<Uri>,
     completion: Option<Uri>,
     verification: Option<Uri>,
+    has_md5_tags: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -80,7 +82,7 @@ impl Transfer {
     fn of(api: &Api, file: &LargeFile, Actions { upload, verify }: &Actions) -> Result<Self> {
         let target = checked(api, &upload.href)?;
         let verification = verify.as_ref().map(|it| checked(api, &it.href)).transpose()?;
-        let file = file.clone();
+        let (file, has_md5_tags) = (file.clone(), AtomicBool::new(false));
         let Some(size) = upload.header.get("chunk_size") else {
             let part_size = file.size;
             return Ok(Self {
@@ -89,6 +91,7 @@ impl Transfer {
                 parts: vec![target],
                 completion: None,
                 verification,
+                has_md5_tags,
             });
         };
         let size = size.as_u64().or_else(|| size.as_str()?.parse().ok()).filter(|size| *size > 0);
@@ -103,7 +106,7 @@ impl Transfer {
             return Err(api.unreadable());
         }
         let parts = numbered.iter().map(|(_, text)| checked(api, text)).collect::<Result<_>>()?;
-        Ok(Self { file, part_size, parts, completion: Some(target), verification })
+        Ok(Self { file, part_size, parts, completion: Some(target), verification, has_md5_tags })
     }
 
     /// Whether an error means that the addresses have expired, so that a new transfer may work.
@@ -117,7 +120,7 @@ impl Transfer {
         number: usize,
         payload: &Payload<'_>,
     ) -> Result<String> {
-        let mut earlier_tag = None;
+        let mut tags = Vec::new();
         api.client.retry_policy.retry(|| {
             let mut request = client::request(Method::PUT, self.parts[number].clone(), None);
             api.authorize(&mut request);
@@ -126,9 +129,14 @@ impl Transfer {
             match reply.status().as_u16() {
                 200..300 => {
                     let tag = reply.header("etag").unwrap_or_default().to_owned();
-                    // The same tag twice is no damage: that store's tags only look like an MD5.
-                    let is_damaged = shows_damage(&reply, payload)
-                        && earlier_tag.replace(tag.clone()).is_none_or(|earlier| earlier != tag);
+                    let matches = matches_md5(&reply, payload);
+                    self.has_md5_tags.fetch_or(matches == Some(true), Relaxed);
+                    // Where no tag has matched and this one keeps coming, it only looks like an MD5.
+                    tags.push(tag.clone());
+                    let is_own_kind = !self.has_md5_tags.load(Relaxed)
+                        && tags.len() > 2
+                        && tags.iter().all(|it| *it == tag);
+                    let is_damaged = matches == Some(false) && !is_own_kind;
                     if is_damaged {
                         return Err(damaged(format!(
                             "{} stored other bytes than were sent",
@@ -137,10 +145,12 @@ impl Transfer {
                     }
                     reply.into_bytes().map(|_| tag)
                 }
-                400 => Err(damaged(message)),
-                401 | 403 => Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
-                    .with_hint("the Hub keeps its files there: check that your network allows it")
-                    .into()),
+                401 | 403 => Err(expired(message)),
+                400 => {
+                    let has_expired =
+                        String::from_utf8_lossy(&reply.into_bytes()?).contains("Expired");
+                    Err(if has_expired { expired(message) } else { damaged(message) })
+                }
                 _ => Err(reply.refusal()),
             }
         })
@@ -166,12 +176,17 @@ impl Transfer {
     }
 }
 
-/// Whether the reply's tag is an MD5, and not that of what was sent. The address is not signed for a
-/// `Content-MD5` header, so the store cannot be asked to compare them.
-fn shows_damage(reply: &Reply, payload: &Payload<'_>) -> bool {
+/// Whether the reply's tag is the MD5 of what was sent, if it is an MD5 at all. The address is not
+/// signed for a `Content-MD5` header, so the store cannot be asked to compare them.
+fn matches_md5(reply: &Reply, payload: &Payload<'_>) -> Option<bool> {
     let is_keyed = reply.header("x-amz-server-side-encryption").is_some_and(|it| it != "AES256");
-    let digest = reply.tag("etag").and_then(|tag| hex::decode(tag).ok());
-    !is_keyed && digest.is_some_and(|it| it.len() == payload.md5.len() && it != payload.md5)
+    let digest = hex::decode(reply.tag("etag")?).ok()?;
+    (!is_keyed && digest.len() == payload.md5.len()).then(|| digest == payload.md5)
+}
+
+fn expired(message: String) -> AttemptError {
+    let hint = "the Hub keeps its files there: check that your network allows it";
+    Error::new(Kind::Os(libc::ETIMEDOUT), message).with_hint(hint).into()
 }
 
 fn damaged(message: String) -> AttemptError {

@@ -1,6 +1,8 @@
 """Loading a whole model into Python, and a few rows of it."""
 
 import importlib
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,10 +11,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import safetensors
 import safetfs
+import safetfs.torch
 from huggingface_hub import hf_hub_download
+from support.servers.hub import Hub
+from support.servers.isolation import isolated
 
 from . import harness
 from .harness import TENSOR, evict, heading, mounted, race, ratios, row, run
@@ -153,7 +159,43 @@ def from_pretrained(scratch: Path) -> None:
                 row(library, case, f"{before * 1000:.0f} ms", *(f"{f:.2f}x" for f in factors))
 
 
+def other_sources(scratch: Path) -> None:
+    """It follows `from_pretrained`, which has made the shards."""
+    torch = importlib.import_module("torch")
+    bart, pickled = scratch / "bart", scratch / "pickled"
+    pickled.mkdir()
+    shutil.copy(bart / "config.json", pickled)
+    torch.save(safetfs.torch.load_file(harness.model()), pickled / "pytorch_model.bin")
+    shutil.copytree(bart, scratch / "hub/org/model/main", copy_function=os.link)
+
+    def load(ask: Ask, source: Path | str, *options: str) -> float:
+        harness.recycle_memory(4 << 30)
+        with mounted(source, scratch / "mnt", *options) as root:
+            return float(ask(f"transformers {root / 'model'}"))
+
+    def save(ask: Ask) -> float:
+        harness.recycle_memory(4 << 30)
+        return float(ask(f"save {bart}"))
+
+    jobs: dict[str, Callable[[Ask], float]] = {
+        "`model/` with `--cast bf16`": lambda ask: load(ask, bart, "--cast=bf16"),
+        "`model/` of a `.bin`": lambda ask: load(ask, pickled),
+        "`model/` from the Hub, cached": lambda ask: load(ask, "hf://org/model"),
+        "`save_pretrained` and `sync`": save,
+    }
+    heading("Other sources, and saving", "transformers", "safetensors", "after install()")
+    with (
+        Hub(scratch / "hub") as hub,
+        patch.dict(os.environ, isolated(scratch) | {"HF_ENDPOINT": hub.url}, clear=True),
+        worker("load_pretrained") as plain,
+        worker("load_pretrained", "install") as installed,
+    ):
+        for label, job in jobs.items():
+            ratios(label, race({"before": partial(job, plain), "after": partial(job, installed)}))
+
+
 def main(scratch: Path) -> None:
     whole_model(scratch)
     four_rows()
     from_pretrained(scratch)
+    other_sources(scratch)

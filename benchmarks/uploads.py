@@ -129,7 +129,11 @@ def use_endpoint(url: str) -> None:
 def capped_workers(store: real.ObjectStore, count: int, scratch: Path) -> Iterator[Client]:
     """A Dask cluster in which each worker has a link of its own."""
     with ExitStack() as stack:
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": scratch}
+        options = {
+            "host": "127.0.0.1",
+            "dashboard_address": "127.0.0.1:0",
+            "local_directory": scratch,
+        }
         cluster = LocalCluster(n_workers=count, threads_per_worker=1, **options)
         client = stack.enter_context(Client(stack.enter_context(cluster)))
         for worker in client.nthreads():

@@ -1,4 +1,4 @@
-//! Safetensors checkpoints as directories.
+//! Converting, merging, quantizing, comparing and mounting model checkpoints.
 //!
 //! Most people want the `safetfs` command. The library reads the same sources: open a
 //! [`Checkpoint`], pick or slice a [`Tensor`], and read just the bytes that you need.

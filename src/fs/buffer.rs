@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::tensor::ahead::ReadAhead;
 use crate::tensor::content::ContentRef;
 
-/// The size of the largest request, and the block size that tools are told to use.
+/// The size of the largest request, and the block size that tools are told to use. It is the kernel's
+/// usual limit (`fs.fuse.max_pages_limit`), which large folios cannot exceed either.
 pub(super) const REQUEST_BYTES: u32 = 1 << 20;
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -34,7 +34,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use self::secrets::Secrets;
 use crate::error::{Kind, Result};
 
-/// Mount a safetensors checkpoint as a directory.
+/// Convert, merge, quantize, compare and mount model checkpoints.
 ///
 /// A SOURCE is a safetensors, PyTorch, GGUF or NumPy file, a shard index or a model's folder. It may
 /// be remote: `hf://ORG/NAME`, `https://…`, `s3://…`, `gs://…` or `az://…`.

@@ -11,7 +11,7 @@ import pytest
 from support import mounts_under, run
 from support.servers.bucket import Bucket
 from support.servers.hub import Hub
-from support.servers.isolation import isolated
+from support.servers.isolation import NO_CLOUD, isolated
 from support.servers.web import Web
 
 pytest.register_assert_rewrite("support.edited_mount", "support.in_place", "support.strace")
@@ -25,6 +25,7 @@ LINUX_FIXTURES = {"mount", "root"}
 def pytest_configure():
     # A job in the background starts with Ctrl-C ignored, and every test's children would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(NO_CLOUD)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -168,7 +168,7 @@ def test_commands_that_have_only_tensors_refuse(tmp, model):
         assert "safetfs convert" in done.stderr
     assert not (tmp / "m.gguf").exists()
     assert ".gguf" in refused(model, "--quantize", "q8_0")
-    assert "q4_k_m" in run("convert", model, tmp / "m.gguf", "--quantize", "q4km", code=2).stderr
+    assert "q4_k_m" in run("convert", model, tmp / "m.gguf", "--quantize", "q4_k_n", code=2).stderr
 
 
 def test_chat_templates_as_people_save_them(model):

@@ -122,7 +122,7 @@ def test_a_dry_run_foretells_the_real_one(tmp, out):
 
 
 @pytest.mark.parametrize(
-    "out", ["m.pt", "m.PTH", "m.bin", "m.ckpt", "m.npz", "s3://b/m.safetensors"]
+    "out", ["m.pt", "m.PTH", "m.bin", "m.ckpt", "m.npz", "gs://b/m.safetensors"]
 )
 def test_reserved_outputs(tmp, out):
     run("convert", EXAMPLE, out, code=2, cwd=tmp)

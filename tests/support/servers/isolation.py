@@ -18,6 +18,16 @@ PREFIXES = (
     "SAFETFS_",
 )
 NOWHERE = "127.0.0.1:1"
+#: Every test has these, so that a stray address reaches no bucket and no metadata service.
+NO_CLOUD = {
+    "AWS_ENDPOINT_URL": f"http://{NOWHERE}",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{NOWHERE}",
+    "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"http://{NOWHERE}",
+    "NO_GCE_CHECK": "true",
+    "GCE_METADATA_HOST": NOWHERE,
+    "AZURE_IMDS_ENDPOINT": f"http://{NOWHERE}",
+}
 
 
 def isolated(folder: Path) -> dict[str, str]:
@@ -27,23 +37,20 @@ def isolated(folder: Path) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith(PREFIXES) and not name.lower().endswith("_proxy")
     }
-    return kept | {
-        "SAFETFS_CACHE": str(folder / "cache"),
-        "HF_HOME": str(folder / "hf"),
-        "HF_ENDPOINT": f"http://{NOWHERE}",
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_CONFIG_FILE": str(folder / "aws-config"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(folder / "aws-credentials"),
-        "AWS_ENDPOINT_URL": f"http://{NOWHERE}",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{NOWHERE}",
-        "CLOUDSDK_CONFIG": str(folder / "gcloud"),
-        "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"http://{NOWHERE}",
-        "NO_GCE_CHECK": "true",
-        "GCE_METADATA_HOST": NOWHERE,
-        "AZURE_IMDS_ENDPOINT": f"http://{NOWHERE}",
-        "AZURE_CONFIG_DIR": str(folder / "azure"),
-        # With no secret at all, Azure's metadata address would be asked for one.
-        "AZURE_STORAGE_SAS_TOKEN": "sig=unused",
-    }
+    return (
+        kept
+        | NO_CLOUD
+        | {
+            "SAFETFS_CACHE": str(folder / "cache"),
+            "HF_HOME": str(folder / "hf"),
+            "HF_ENDPOINT": f"http://{NOWHERE}",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_CONFIG_FILE": str(folder / "aws-config"),
+            "AWS_SHARED_CREDENTIALS_FILE": str(folder / "aws-credentials"),
+            "CLOUDSDK_CONFIG": str(folder / "gcloud"),
+            "AZURE_CONFIG_DIR": str(folder / "azure"),
+            # With no secret at all, Azure's metadata address would be asked for one.
+            "AZURE_STORAGE_SAS_TOKEN": "sig=unused",
+        }
+    )

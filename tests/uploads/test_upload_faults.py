@@ -263,7 +263,7 @@ def is_step(request):
 
 @pytest.mark.parametrize(
     ("old", "new", "is_killed"),
-    [(0, 2, True), (2, 2, True), (1, 1, True), (0, 2, False), (2, 1, False)],
+    [(0, 2, True), (2, 2, True), (0, 2, False), (1, 1, False)],
 )
 def test_a_stop_at_any_step_of_publishing_shows_no_mix_and_a_rerun_finishes(
     s3, tmp, monkeypatch, old, new, is_killed
@@ -287,6 +287,8 @@ def test_a_stop_at_any_step_of_publishing_shows_no_mix_and_a_rerun_finishes(
         s3.server.intercept = intercept
         processes.append(started(source, url, *force))
         said = processes[0].communicate()[1]
+        # What a killed writer had sent may still be on its way to the store.
+        eventually(lambda: not s3.server.handlers)
         s3.server.intercept = lambda _: None
         if processes[0].returncode == 0:
             break

@@ -119,6 +119,8 @@ class Web(ThreadingHTTPServer):
         # It may change a reply, or return another.
         self.tamper: Callable[[Request, Reply], Reply | None] = lambda _request, _reply: None
         self.stopping = threading.Event()
+        # One for each connection that is still being served.
+        self.handlers: set[object] = set()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -144,8 +146,10 @@ class Handler(BaseHTTPRequestHandler):
     server: Web
 
     def handle(self) -> None:
+        self.server.handlers.add(self)
         with suppress(ConnectionError):
             super().handle()
+        self.server.handlers.remove(self)
 
     def log_message(self, format: str, *args: object) -> None:
         pass

@@ -7,7 +7,7 @@ use super::companions::CONFIG;
 use crate::format::family::safetensors_name;
 use crate::format::metadata::Metadata;
 use crate::format::shard_index::{OwnKeys, ShardName};
-use crate::format::weights_name::WeightsName;
+use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::BlobRef;
 
 #[derive(Clone, Debug)]
@@ -38,6 +38,11 @@ impl Layout {
     /// Whether each tensor's name begins with its component's and a dot.
     pub fn has_prefixes(&self) -> bool {
         self.components.iter().any(|component| !component.name.is_empty())
+    }
+
+    /// Whether its weights are those of a PEFT adapter.
+    pub fn is_adapter(&self) -> bool {
+        self.components.iter().any(|component| component.naming().stem == ADAPTER_STEM)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &WeightsFile> {

@@ -249,8 +249,7 @@ fn adopt_files(like: &mut Checkpoint, model: &Checkpoint) -> Result<()> {
     let is_adapter = |each: &Companion| {
         each.is_adapter_config() || name_of(&each.relative).starts_with(ADAPTER_STEM)
     };
-    let is_an_adapter =
-        model.origin.layout.components.iter().any(|it| it.naming().stem == ADAPTER_STEM);
+    let is_an_adapter = model.origin.layout.is_adapter();
     let borrowed =
         model.companions.entries.iter().filter(|each| is_an_adapter || !is_adapter(each));
     let own = &like.companions;

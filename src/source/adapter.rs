@@ -9,7 +9,6 @@ use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
 use crate::format::tokenizer_files::{self, MORE_TEMPLATES};
 use crate::format::weights_name::ADAPTER_CONFIG;
-use crate::format::weights_name::ADAPTER_STEM;
 use crate::storage::{self, Location, RemoteOptions};
 use crate::tensor::content;
 
@@ -36,31 +35,6 @@ impl Checkpoint {
     /// Opens an adapter. Its only companions are its config, and any tokenizer beside that.
     pub(crate) fn open_adapter(source: &Path, remote: &RemoteOptions) -> Result<Self> {
         one_version::open(&[source], || Self::open_adapter_once(source, remote))
-    }
-
-    /// Whether its folder has an adapter that a loader would add to these weights.
-    pub(crate) fn has_adapter_beside(&self) -> Result<bool> {
-        let path = Path::new(ADAPTER_CONFIG);
-        let is_adapter =
-            self.origin.layout.components.iter().any(|it| it.naming().stem == ADAPTER_STEM);
-        if is_adapter || self.origin.folder.is_none() || self.companions.is_left_out(path) {
-            return Ok(false);
-        }
-        if self.companions.are_listed {
-            return Ok(self.companions.get(path).is_some());
-        }
-        Ok(self.beside_weights(path)?.is_some())
-    }
-
-    /// Fails if it has, for work that takes these weights for the whole model, called `name`.
-    pub(crate) fn check_no_adapter_beside(&self, name: &str) -> Result<()> {
-        if !self.has_adapter_beside()? {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "{name} has an adapter that loaders add to its weights, and that would be lost"
-        ))
-        .with_hint("merge it first with --lora; for the weights alone, give their file or index"))
     }
 
     fn open_adapter_once(source: &Path, remote: &RemoteOptions) -> Result<Self> {

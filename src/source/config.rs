@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use crate::checkpoint::{Checkpoint, Companion};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::config::Config;
+use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::Location;
 use crate::tensor::content::{self, ContentRef};
 use crate::text::shown;
@@ -80,6 +81,30 @@ impl Checkpoint {
             return now;
         }
         companion.content.clone().transpose()
+    }
+
+    /// Whether its folder has an adapter that a loader would add to these weights.
+    pub(crate) fn has_adapter_beside(&self) -> Result<bool> {
+        let path = Path::new(ADAPTER_CONFIG);
+        let is_adapter = self.origin.layout.is_adapter();
+        if is_adapter || self.origin.folder.is_none() || self.companions.is_left_out(path) {
+            return Ok(false);
+        }
+        if self.companions.are_listed {
+            return Ok(self.companions.get(path).is_some());
+        }
+        Ok(self.beside_weights(path)?.is_some())
+    }
+
+    /// Fails if it has, for work that takes these weights for the whole model, called `name`.
+    pub(crate) fn check_no_adapter_beside(&self, name: &str) -> Result<()> {
+        if !self.has_adapter_beside()? {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{name} has an adapter that loaders add to its weights, and that would be lost"
+        ))
+        .with_hint("merge it first with --lora; for the weights alone, give their file or index"))
     }
 
     /// A file in the folder of the weights, if it is there.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::candidates::Candidates;
+use super::ranks;
 use super::{distributed, gguf_set, hub_cache, pipeline, shards};
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::family::Family;
 use crate::format::shard_index::ShardName;
-use crate::format::weights_name::ADAPTER_STEM;
 use crate::storage::Location;
 
 /// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise
@@ -118,16 +118,15 @@ fn unless_placeholders(folder: &Location, mut checkpoint: Checkpoint) -> Result<
     if !checkpoint.has_placeholders() {
         return Ok(checkpoint);
     }
-    let message = format!("the weights in {folder} are empty, as ZeRO-3 leaves them");
-    let mut components = checkpoint.origin.layout.components.iter();
-    if !components.any(|it| it.naming().stem == ADAPTER_STEM)
+    if !checkpoint.origin.layout.is_adapter()
         && let Some(mut ranks) = distributed::open_zero(folder)?
     {
-        ranks.warnings.push(format!("{message}, so its ranks' are taken"));
+        ranks.warnings.push(format!(
+            "the weights in {folder} are empty, as ZeRO-3 leaves them, so its ranks' are taken"
+        ));
         return Ok(ranks);
     }
-    let cure = "give the folder of DeepSpeed's step, or save with stage3_gather_16bit_weights_on_model_save";
-    checkpoint.note_incomplete(Error::invalid(message).with_hint(cure));
+    ranks::note_placeholders(&mut checkpoint, folder);
     Ok(checkpoint)
 }
 

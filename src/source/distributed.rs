@@ -58,7 +58,9 @@ pub(super) fn only_below(folder: &Location) -> Result<Option<Location>> {
         let files = files_in(folder).unwrap_or_default();
         container::dcp::is_one(folder)
             || is_zero(&files)
-            || !fsdp_sets(&files).is_empty()
+            || files.iter().any(|file| ranks::rank_in(&file.name()).is_some())
+            || fsdp_sets(&files).keys().any(|pattern| is_certainly_fsdp(pattern))
+            || !matches!(open_fsdp(folder), Ok(None))
             || latest_in(&files).is_some_and(|it| files_of_latest(it).is_ok_and(|it| is_zero(&it)))
     };
     let has_weights = |folder: &Location| {
@@ -144,6 +146,11 @@ fn fsdp_sets(files: &[Location]) -> BTreeMap<String, BTreeMap<u32, &Location>> {
     sets(files, false)
 }
 
+/// A name with no world size could be anything's, such as an adapter's of some rank.
+fn is_certainly_fsdp(pattern: &str) -> bool {
+    pattern.contains("world_size_")
+}
+
 fn open_set(set: &BTreeMap<u32, &Location>) -> Result<Vec<Checkpoint>> {
     shards::open_all(&set.values().copied().cloned().collect::<Vec<_>>())
 }
@@ -152,8 +159,7 @@ fn open_fsdp(folder: &Location) -> Result<Option<Checkpoint>> {
     let files = files_in(folder)?;
     let mut found = Vec::new();
     for (pattern, set) in fsdp_sets(&files) {
-        // A name with no world size could be anything's, such as an adapter's of some rank.
-        let is_certain = pattern.contains("world_size_");
+        let is_certain = is_certainly_fsdp(&pattern);
         match open_set(&set) {
             Ok(parts) if is_certain || parts.iter().any(|it| !it.origin.pieces.is_empty()) => {
                 found.push((pattern, parts));
@@ -173,11 +179,16 @@ fn open_fsdp(folder: &Location) -> Result<Option<Checkpoint>> {
             .with_hint("give the files of the one that you mean"));
         }
     };
-    let checkpoint = ranks::join_fsdp(parts)?;
+    let mut checkpoint = ranks::join_fsdp(parts)?;
     // The weights' files record no step, but the scheduler's do.
     let beside = pattern.replacen("model", "extra_state", 1);
     if let Some(set) = sets(&files, true).get(&beside) {
-        ranks::check_same_step(&open_set(set).unwrap_or_default())?;
+        match open_set(set) {
+            Ok(states) => ranks::check_same_step(&states)?,
+            Err(error) => checkpoint.note_incomplete(
+                error.during("the ranks may be of different steps").with_hint(ranks::ONE_STEP),
+            ),
+        }
     }
     Ok(Some(checkpoint))
 }

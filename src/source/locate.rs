@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::kept_apart::scale_beside;
+use super::gguf_tensors::scale_beside;
 use crate::checkpoint::Checkpoint;
 use crate::container::is_mounted_tree;
 use crate::container::raw_folder::raw_file;

@@ -8,15 +8,16 @@ mod config;
 mod discover;
 mod distributed;
 mod gguf_set;
+mod gguf_tensors;
 mod hub_cache;
 mod imatrix;
-mod kept_apart;
 mod locate;
 mod merged_metadata;
 mod one_version;
 mod other_weights;
 mod pipeline;
 mod ranks;
+mod scale_map;
 mod settings;
 mod shard_set;
 mod shards;
@@ -59,7 +60,8 @@ fn suggest_hub(source: &Path, error: Error) -> Error {
 
 impl Checkpoint {
     /// Opens a safetensors, PyTorch, GGUF or NumPy file, a shard index, a model's folder, a
-    /// distributed checkpoint, a mount, or a copy of a mount's `tensors/` folder. It may be remote, such as `hf://org/model` or `s3://bucket/key`.
+    /// distributed checkpoint, a mount, or a copy of a mount's `tensors/` folder. It may be remote,
+    /// such as `hf://org/model` or `s3://bucket/key`.
     ///
     /// # Errors
     /// If it cannot be read, or its bytes cannot be trusted. The error says why.
@@ -90,21 +92,23 @@ impl Checkpoint {
         };
         let are_remote = sources.iter().all(|source| storage::scheme_of(source).is_some());
         let is_map_of = |map: &Path, weights: &Path| {
-            kept_apart::map_name(&weights.to_string_lossy()).is_some_and(|it| Path::new(&it) == map)
+            scale_map::map_name(&weights.to_string_lossy()).is_some_and(|it| Path::new(&it) == map)
         };
         let checkpoint = match sources {
             [] => return Err(Error::usage("no checkpoint was given: the list of paths is empty")),
             [source] => {
                 let whole = discover::with_rest_of_set(open(source)?)?;
-                kept_apart::with_map_of_scales(ranks::check_alone(whole)?)?
+                scale_map::with_its_map(ranks::check_alone(whole)?)?
             }
             [weights, map] | [map, weights] if is_map_of(map, weights) => {
-                kept_apart::with_map_of_scales(open(weights)?)?
+                let found = scale_map::with_its_map(ranks::check_alone(open(weights)?)?)?;
+                let has_taken_it = found.origin.files().len() > 1;
+                if has_taken_it { found } else { shards::merge(vec![found, open(map)?])? }
             }
             _ => shards::merge(storage::map_overlapping(sources, are_remote, open)?)?,
         };
         gguf_set::check_whole(&checkpoint)?;
-        let checkpoint = kept_apart::of_gguf(checkpoint)?;
+        let checkpoint = gguf_tensors::completed(checkpoint)?;
         match opening.ranks {
             Some(count) => ranks::with_count(checkpoint, count),
             None => Ok(checkpoint),

@@ -37,7 +37,7 @@ const WEIGHTS: &[&str] = &[
 ];
 
 /// Those that safetfs reads, so that their tensors tell what they are.
-const READABLE: [&str; 6] = ["bin", "ckpt", "npz", "pt", "pth", "safetensors"];
+const READABLE: [&str; 7] = ["bin", "ckpt", "npz", "pt", "pth", "safetensors", "sft"];
 /// The stems of a whole model's files, before any variant.
 const OF_WHOLE_MODELS: &[&str] = &[
     "adapter_model",
@@ -65,7 +65,7 @@ const OF_TRAINERS: &[&str] = &[
     "train_state",
     "trainer_state",
     "training_args",
-    "zero_",
+    "zero_pp_rank",
 ];
 const TRAINERS_FOLDERS: &[&str] = &["checkpoint", "epoch", "global_step", "iter_", "optim", "step"];
 /// The folders in which publishers keep a model's other formats.
@@ -123,8 +123,9 @@ impl<'a> Sorter<'a> {
         let is_copy =
             |at: &Location| Checkpoint::open_at(at).is_ok_and(|it| is_copy_of(&it, self.model));
         match extension {
-            // An export of the whole is named after it, or after its encoder or decoder.
-            "onnx" => !(name.contains("model") || name.contains("coder")),
+            // An export of the whole is named after it, or after its encoder or decoder. Its
+            // weights can be in `NAME.onnx.data` or `NAME.onnx_data`, which have to go with it.
+            _ if name.contains(".onnx") => !(name.contains("model") || name.contains("coder")),
             "gguf" => false,
             _ if is_of_a_set => {
                 !*self.sets.entry(folder.to_owned()).or_insert_with(|| is_copy(&at.folder()))

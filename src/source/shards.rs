@@ -235,6 +235,9 @@ pub(super) fn join(mut parts: Vec<Checkpoint>) -> Result<(Checkpoint, Option<Str
         Arc::make_mut(&mut merged.origin.value_types).extend(types);
         merged.warnings.extend(part.warnings);
         merged.origin.incomplete = merged.origin.incomplete.or(part.origin.incomplete);
+        merged.origin.uncounted = merged.origin.uncounted.or(part.origin.uncounted);
+        merged.origin.lacks_frozen |= part.origin.lacks_frozen;
+        merged.origin.is_joined |= part.origin.is_joined;
     }
     Ok((merged, disagreement))
 }

@@ -18,7 +18,6 @@ use super::filter::NameFilter;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::format::weights_name::ADAPTER_STEM;
 use crate::model::{Layers, Model, Part, TEXT_CONFIG, Ties};
 use crate::text::{NameList, counted, quoted};
 
@@ -69,8 +68,7 @@ pub(super) fn apply(
     findings: &mut Findings,
 ) -> Result<Arc<Checkpoint>> {
     Error::all(filter.mistakes(&base.names()))?;
-    let is_adapter =
-        base.origin.layout.components.iter().any(|it| it.naming().stem == ADAPTER_STEM);
+    let is_adapter = base.origin.layout.is_adapter();
     if is_adapter || base.has_adapter_beside()? {
         return Err(Error::invalid(
             "the source is or has an adapter, which names the layers of its base by number",

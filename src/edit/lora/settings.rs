@@ -12,7 +12,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
-use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::text::quoted;
 
 const METADATA_KEY: &str = "lora_adapter_metadata";
@@ -187,8 +187,7 @@ fn is_ending(name: &str, ending: &str) -> bool {
 
 /// Whether an adapter is in PEFT's format, and so should have its scale in a config beside it.
 pub(super) fn is_of_peft(adapter: &Checkpoint) -> bool {
-    adapter.names().any(keys::is_of_peft)
-        || adapter.origin.layout.components.iter().any(|each| each.naming().stem == ADAPTER_STEM)
+    adapter.names().any(keys::is_of_peft) || adapter.origin.layout.is_adapter()
 }
 
 fn check_is_plain(config: &Config) -> Result<()> {

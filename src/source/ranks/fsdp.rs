@@ -1,7 +1,6 @@
 //! The `torch.save` of each rank of an FSDP job, as verl and SkyRL write them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -60,11 +59,7 @@ pub(in crate::source) fn join(parts: &[Checkpoint]) -> Result<Checkpoint> {
     }
     let mut checkpoint = joined::checkpoint(parts, tensors, parts[0].metadata.clone());
     checkpoint.origin.pickled.clone_from(&parts[0].origin.pickled);
-    if !unsupported.is_empty() {
-        let names: NameList = unsupported.keys().collect();
-        checkpoint.warnings.push(format!("tensors that cannot be read are left out: {names}"));
-    }
-    checkpoint.unsupported = Arc::new(unsupported);
+    joined::leave_out(&mut checkpoint, unsupported);
     if !differing.is_empty() {
         let names: NameList = differing.into_iter().collect();
         let message = format!("the ranks disagree on tensors that each has whole: {names}");

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn};
+use crate::checkpoint::{Checkpoint, Component, Layout, Origin, StoredIn, Unsupported};
 use crate::error::{Error, Kind, Result};
 use crate::format::metadata::Metadata;
 use crate::storage::Location;
 use crate::tensor::Tensor;
+use crate::text::NameList;
 
 pub(super) fn file_of(part: &Checkpoint) -> Option<&Location> {
     Some(part.origin.files().first()?.location())
@@ -54,4 +55,13 @@ pub(super) fn checkpoint(
     let origin =
         Origin { is_joined: true, ..Origin::new(StoredIn::Shards { files, index: None }, layout) };
     Checkpoint { metadata, tensors, origin, ..Checkpoint::empty() }
+}
+
+/// Records the tensors that cannot be read, and warns of them.
+pub(super) fn leave_out(checkpoint: &mut Checkpoint, unsupported: Unsupported) {
+    if !unsupported.is_empty() {
+        let names: NameList = unsupported.keys().collect();
+        checkpoint.warnings.push(format!("tensors that cannot be read are left out: {names}"));
+    }
+    checkpoint.unsupported = Arc::new(unsupported);
 }

@@ -10,8 +10,8 @@ mod zero;
 pub(super) use self::fsdp::join as join_fsdp;
 pub(super) use self::names::{RankName, ZeroName};
 pub(super) use self::offsets::{SavedOffsets, rank_in, with_count};
-pub(super) use self::steps::check_same_step;
-pub(super) use self::zero::join as join_zero;
+pub(super) use self::steps::{ONE_STEP, check_same_step};
+pub(super) use self::zero::{join as join_zero, note_placeholders};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 

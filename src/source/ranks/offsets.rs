@@ -6,21 +6,19 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::error::Error;
-use crate::text::NameList;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::joined::{self, file_of};
 use crate::checkpoint::{Checkpoint, StoredIn, UncountedRanks};
-use crate::error::{Defect, Result};
+use crate::error::{Defect, Error, Result};
 use crate::format::dtype::Spec;
 use crate::format::json;
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::tensor::Tensor;
 use crate::tensor::assembled::{Fragment, assemble};
-use crate::text::quoted;
+use crate::text::{NameList, quoted};
 
 const ALL_RANKS: &str = "give the files of all the ranks";
 
@@ -94,7 +92,9 @@ fn uncounted(tensors: &IndexMap<&str, Vec<Fragment>>, found: u32) -> Option<Unco
     let mut split_axes = Vec::new();
     for (name, pieces) in tensors {
         for axis in 0..pieces[0].corner.len() {
-            let lengths = pieces.iter().map(|it| (it.corner[axis], it.tensor.shape()[axis]));
+            let lengths = pieces
+                .iter()
+                .filter_map(|it| Some((*it.corner.get(axis)?, *it.tensor.shape().get(axis)?)));
             let lengths: BTreeMap<_, _> = lengths.filter(|&(_, length)| length > 0).collect();
             if found < 2 || lengths.len() != found as usize {
                 continue;
@@ -155,8 +155,9 @@ pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
 /// Notes it if the checkpoint is a single file that holds only one rank's pieces.
 pub(super) fn note_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     let corners = SavedOffsets::of(std::slice::from_ref(&checkpoint));
-    if let (StoredIn::File(file), Some(false)) =
-        (&checkpoint.origin.stored_in, corners.map(|it| it.are_all_zero()))
+    // The first rank's pieces all start at zero, so only its name tells.
+    if let (StoredIn::File(file), Some(corners)) = (&checkpoint.origin.stored_in, corners)
+        && (!corners.are_all_zero() || rank_in(&file.location().name()).is_some())
     {
         let message = format!("{} has only one rank's pieces", file.location());
         checkpoint.note_incomplete(Error::invalid(message).with_hint("give its folder"));

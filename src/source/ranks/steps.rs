@@ -11,7 +11,7 @@ use crate::text::quoted;
 const COUNTERS: [&str; 7] =
     ["epoch", "global_step", "global_steps", "iteration", "last_epoch", "lr", "step"];
 
-pub(super) const ONE_STEP: &str = "a save or a copy may have stopped halfway: take all the files from one step, or use an earlier one";
+pub(in crate::source) const ONE_STEP: &str = "a save or a copy may have stopped halfway: take all the files from one step, or use an earlier one";
 
 fn last_part(path: &str) -> &str {
     path.rsplit('.').next().unwrap_or(path)

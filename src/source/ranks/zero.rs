@@ -5,6 +5,7 @@
 //! group among the ranks. Stage 3 cuts each parameter, and pads it to equal shares.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -21,7 +22,7 @@ use crate::format::metadata::Metadata;
 use crate::format::wrappers::without_wrappers;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
-use crate::text::{NameList, quoted};
+use crate::text::quoted;
 
 const BY_GROUP: &str = "optimizer_state_dict.single_partition_of_fp32_groups";
 const BY_PARAMETER: &str = "optimizer_state_dict.fp32_flat_groups";
@@ -85,11 +86,7 @@ pub(in crate::source) fn join(parts: &[Checkpoint]) -> Result<Checkpoint> {
     let (tensors, unsupported) = in_order(model, found, is_stage_3);
     let metadata = Metadata::from_iter([("format".to_owned(), "pt".to_owned())]);
     let mut checkpoint = joined::checkpoint(parts, tensors, Some(Arc::new(metadata)));
-    if !unsupported.is_empty() {
-        let names: NameList = unsupported.keys().collect();
-        checkpoint.warnings.push(format!("tensors that cannot be read are left out: {names}"));
-    }
-    checkpoint.unsupported = Arc::new(unsupported);
+    joined::leave_out(&mut checkpoint, unsupported);
     // Stage 1 never has this list, and the others lack it only if they were told to.
     let stage: u8 = value(optimizers[0], "optimizer_state_dict.zero_stage").unwrap_or(1);
     let has_no_list = value(model, "frozen_param_shapes") == Some(());
@@ -278,19 +275,28 @@ impl Checkpoint {
 /// Refuses a lone model file of stage 3, and notes that a lone optimizer file is no model.
 pub(super) fn check_alone(mut checkpoint: Checkpoint) -> Result<Checkpoint> {
     const CURE: &str = "give its folder, with the files of all the ranks";
-    if checkpoint.origin.pickled.is_empty() {
-        return Ok(checkpoint);
-    }
     let file = label(&checkpoint);
-    if values_under(&checkpoint, "param_shapes.").next().is_some() && checkpoint.has_placeholders()
+    let is_pickle = !checkpoint.origin.pickled.is_empty();
+    if is_pickle
+        && values_under(&checkpoint, "param_shapes.").next().is_some()
+        && checkpoint.has_placeholders()
     {
         let message =
             format!("{file} has only the empty placeholders that ZeRO-3 leaves for weights");
         return Err(Error::invalid(message).with_hint(CURE));
     }
-    if [BY_GROUP, BY_PARAMETER].iter().any(|list| !flats(&checkpoint, list).is_empty()) {
+    if is_pickle && [BY_GROUP, BY_PARAMETER].iter().any(|list| !flats(&checkpoint, list).is_empty())
+    {
         let message = format!("{file} has only one rank's share of the weights, with no names");
         checkpoint.note_incomplete(Error::invalid(message).with_hint(CURE));
+    } else if checkpoint.origin.folder.is_none() && checkpoint.has_placeholders() {
+        note_placeholders(&mut checkpoint, &file);
     }
     Ok(checkpoint)
+}
+
+pub(in crate::source) fn note_placeholders(checkpoint: &mut Checkpoint, place: &dyn Display) {
+    let message = format!("the weights in {place} are empty, as ZeRO-3 leaves them");
+    let cure = "give the folder of DeepSpeed's step, or save with stage3_gather_16bit_weights_on_model_save";
+    checkpoint.note_incomplete(Error::invalid(message).with_hint(cure));
 }

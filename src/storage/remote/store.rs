@@ -97,6 +97,12 @@ impl RemoteStore {
             }),
             _ => probed,
         };
+        // Any other failure may pass, so it is not remembered.
+        if let Err(error) = &probed
+            && !matches!(error.kind, Kind::Os(libc::ENOENT | libc::EACCES))
+        {
+            return Err(error.clone());
+        }
         self.learn(|known| match probed.clone() {
             Ok(entry) => drop(known.files.entry(key.as_str().into()).or_insert(entry.into())),
             Err(error) => drop(known.failures.insert(key.as_str().into(), error.into())),

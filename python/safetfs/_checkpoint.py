@@ -252,8 +252,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
             for weight, share in zip(given, densities, strict=True)
         ]
         seed = None if seed is None else operator.index(seed)
-        merge = {"others": operands, "method": method, "seed": seed}
-        return self._edited({"merge": merge}, [self._opened(each) for each in several])
+        blend = {"others": operands, "method": method, "seed": seed}
+        return self._edited({"blend": blend}, [self._opened(each) for each in several])
 
     def like(self, model: "StrPath | Checkpoint") -> "Checkpoint":
         """Finds `model`'s tensors here, gives them its names and layout, and takes its config and

@@ -7,7 +7,7 @@ from ._importing import importing
 from ._native import Lazy
 
 
-def select(tensor: Lazy, index: Any) -> Lazy:
+def select(tensor: Lazy, index: Any, may_read: bool = True) -> Lazy:
     items = index if isinstance(index, tuple) else (index,)
     if all(map(_is_basic, items)):
         return tensor.select(items)
@@ -16,7 +16,7 @@ def select(tensor: Lazy, index: Any) -> Lazy:
         from . import _picking
 
     items = tuple(item if _is_basic(item) else _picking.as_array(item) for item in items)
-    return _picking.pick(tensor, items)
+    return _picking.pick(tensor, items, may_read)
 
 
 def _is_basic(item: Any) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any, SupportsIndex
@@ -56,7 +57,7 @@ class LazyTensor:
         return True
 
     def __getitem__(self, index: Any) -> "LazyTensor":
-        return LazyTensor(select(self._lazy, index), self._picklable.base)
+        return LazyTensor(select(self._lazy, index, may_read=False), self._picklable.base)
 
     @property
     def T(self) -> "LazyTensor":
@@ -251,4 +252,4 @@ def _axis(axis: SupportsIndex, ndim: int) -> int:
 
 def _dtype_name(dtype: object) -> str:
     spelling = "int64" if dtype is int else _frameworks.spelling(dtype)
-    return _native.dtype_name(spelling.replace("fp", "f"))
+    return _native.dtype_name(re.sub("^fp(?=16|32|64)", "f", spelling))

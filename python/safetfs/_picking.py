@@ -1,7 +1,8 @@
 """Lists and masks: NumPy's advanced indexing, on tensors that have not been read.
 
 An index that picks little becomes a list of places, and only those are read. For one that picks
-much, that list would cost more than the tensor, so NumPy indexes the tensor in memory.
+much, that list would cost more than the tensor, so a caller that is about to read the result
+can have NumPy index the tensor in memory.
 """
 
 import math
@@ -47,10 +48,10 @@ def as_array(item: Any) -> NDArray[Any]:
     return array.astype(np.int64, copy=False)
 
 
-def pick(tensor: Lazy, items: tuple[Any, ...]) -> Lazy:
+def pick(tensor: Lazy, items: tuple[Any, ...], may_read: bool) -> Lazy:
     """`tensor[items]`, where each item is a basic one or comes from `as_array`."""
     if tensor.dtype in ("F4", "F6_E2M3", "F6_E3M2"):
-        return pick(tensor.unpacked(), items).packed()
+        return pick(tensor.unpacked(), items, may_read).packed()
     # All that the index can reach. Selecting it also checks the basic items.
     box = tensor.select(tuple(basic for item in items for basic in _reach(item)))
     terms = _terms(items, len(tensor.shape))
@@ -58,6 +59,8 @@ def pick(tensor: Lazy, items: tuple[Any, ...]) -> Lazy:
     shape = _broadcast(arrays)
     for term in arrays:
         _check(term, tensor.shape, is_used=0 not in shape)
+    if not may_read:
+        return _gather(tensor, terms, shape)
     if math.prod(shape) * _PLACE_BYTES <= box.nbytes:
         picked = _gather(tensor, terms, shape)
         if picked.cost <= 2 * (box.cost + picked.nbytes) or box.nbytes > _MOST_IN_MEMORY:

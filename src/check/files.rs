@@ -1,17 +1,19 @@
 //! Tensors and files that a result would lack, or leave stale.
 
+use std::path::Path;
+
 use super::form::Form;
 use super::ranks::incompleteness;
 use crate::checkpoint::{CONFIG, Checkpoint, Companion, Companions};
 use crate::error::{Error, Result};
 use crate::format::family::safetensors_name;
+use crate::format::gguf::EMBEDDING;
 use crate::format::metadata::BY_TENSOR;
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::model::{Model, Ties, is_generated};
 use crate::storage::name_of;
 use crate::tensor::{Tensor, content};
 use crate::text::{NameList, shown, some_of};
-use std::path::Path;
 
 pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = Vec::from_iter(unreadable(checkpoint)?);
@@ -56,7 +58,7 @@ pub(super) fn problems(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>
 /// A loader would take such a folder for its own model, and find none of the weights.
 fn gguf_beside_config(checkpoint: &Checkpoint) -> Option<Error> {
     checkpoint.companions.get(Path::new(CONFIG))?;
-    (checkpoint.is_gguf() && checkpoint.tensors.contains_key("token_embd.weight")).then(|| {
+    (checkpoint.is_gguf() && checkpoint.tensors.contains_key(EMBEDDING)).then(|| {
         Error::invalid(
             "the tensors have GGUF's names, and the folder's config.json is for transformers",
         )
@@ -88,10 +90,10 @@ fn unreadable(checkpoint: &Checkpoint) -> Result<Option<Error>> {
 fn stale_companion(checkpoint: &Checkpoint, form: Form) -> Option<Error> {
     let companions = &checkpoint.companions;
     let (message, cure) = match form {
-        Form::File if companions.has_unused_setting => {
+        Form::File if !companions.unused_settings.is_empty() => {
             ("one file has no config to change".to_owned(), "give a folder as the output")
         }
-        Form::Gguf if companions.has_unused_setting => (
+        Form::Gguf if !companions.unused_settings.is_empty() => (
             "a GGUF has keys, and no config to change".to_owned(),
             "change the config before --quantize, or change a key with --set-metadata",
         ),

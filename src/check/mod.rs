@@ -1,5 +1,5 @@
 //! The check that guards every result: that a stock loader opens it as the model that was asked
-//! for. It reads configs, and no weights.
+//! for. It reads configs, and no weights but tied copies that may have come apart.
 //!
 //! What the source already got wrong does not block an edit. `safetfs check` reports that.
 //! Ranks are the exception, since their config was never saved for their tensors.
@@ -57,18 +57,15 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     } else if !is_joined {
         return Ok(found);
     }
-    let has_config = |part: &Part<'_>| match form {
-        Form::Folder | Form::FolderInPlace => {
-            checkpoint.companions.get(&part.component.config_path()).is_some()
-        }
-        Form::FileInPlace => {
-            is_described_by_config(checkpoint, part.component) && !checkpoint.origin.lacks_shards()
-        }
-        Form::File | Form::Gguf | Form::Loaded => false,
-    };
     if matches!(form, Form::File | Form::Loaded) {
         return Ok(found);
     }
+    let has_config = |part: &Part<'_>| match form {
+        Form::FileInPlace => {
+            is_described_by_config(checkpoint, part.component) && !checkpoint.origin.lacks_shards()
+        }
+        _ => checkpoint.companions.get(&part.component.config_path()).is_some(),
+    };
     let model = Model::of(checkpoint)?;
     let source = Model::of(checkpoint.opened())?;
     for (part, before) in model.parts.iter().zip(&source.parts) {

@@ -5,7 +5,7 @@ use super::newly_quantized::NewlyQuantized;
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::model::Part;
-use crate::quantized::{Scales, method_of, module_of_weight};
+use crate::quantized::{CONFIG_KEYS, Scales, method_of, module_of_weight};
 use crate::text::{NameList, quoted};
 
 /// The schemes whose models always store codes. Others may quantize as they load, or only a cache.
@@ -62,11 +62,17 @@ pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
     let scales = Scales::of(part.checkpoint);
     let is_quantized =
         part.checkpoint.names().any(|it| it.starts_with(&part.prefix) && scales.include(it));
-    let is_stated =
-        ["quantization_config", "quantization"].iter().any(|key| part.setting(key).is_some());
+    let stated = CONFIG_KEYS.into_iter().find(|key| part.setting(key).is_some());
+    let is_stated = stated.is_some();
+    let key = stated.unwrap_or("quantization_config");
+    // ModelOpt names no algorithm where it has quantized only the cache.
+    let has_algorithm = part.setting(&format!("{key}.quant_algo")).is_some();
     (is_quantized || is_stated).then_some(())?;
     match method_of(part.checkpoint, part.component).ok()? {
-        Some(method) if !is_quantized && (WITH_CODES.contains(&&*method) || has_codes(before)) => {
+        Some(method)
+            if !is_quantized
+                && (WITH_CODES.contains(&&*method) || has_algorithm || has_codes(before)) =>
+        {
             let message = format!(
                 "says that the model is quantized by {}, but no tensor is",
                 quoted(&method)
@@ -75,7 +81,7 @@ pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
                 part,
                 "plain",
                 &message,
-                "remove that with --unset-config quantization_config",
+                format!("remove that with --unset-config {key}"),
             ))
         }
         None if part.architecture.class.is_some()

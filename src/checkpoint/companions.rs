@@ -40,8 +40,8 @@ pub(crate) struct Companions {
     pub must_change: Vec<PathBuf>,
     /// What edits have made of the configs that they could not change. Later edits read these.
     pub unwritten: HashMap<PathBuf, Config>,
-    /// Whether the user has changed a config, and no later edit has read it.
-    pub has_unused_setting: bool,
+    /// The keys that the user has changed in a config, and that no later edit has read.
+    pub unused_settings: Vec<String>,
     /// Why some files could not be listed.
     pub unlisted: Vec<Error>,
     /// The warning for a store that has no listing of the folder to give.

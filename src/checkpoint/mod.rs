@@ -164,6 +164,11 @@ impl Checkpoint {
         self.history.is_gguf.unwrap_or_else(|| self.origin.layout.files().any(|file| file.is_gguf))
     }
 
+    /// The metadata that edits have set.
+    pub(crate) fn metadata_set(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.metadata().filter(|(key, _)| self.history.keys_set.iter().any(|it| it == key))
+    }
+
     /// The folders of its components that are not among its companions, each after its parent.
     pub(crate) fn unlisted_folders(&self) -> impl Iterator<Item = &Path> {
         let all =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::containers::{Matrix, matrices};
-use crate::checkpoint::{Checkpoint, Companion, Derived};
+use crate::checkpoint::{CONFIG, Checkpoint, Companion, Derived};
 use crate::edit::{Edit, Findings, Input, NameFilter, Operand, Renaming};
 use crate::error::Result;
 use crate::format::dtype::{Dtype, Spec};
@@ -120,26 +120,23 @@ fn doubled(source: &Shared) -> Shared {
     });
     let mut quantized = source.derive(derived);
     let config = r#"{"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 1]}}"#;
-    Arc::make_mut(&mut quantized.companions).entries.push(Companion {
-        relative: "config.json".into(),
-        location: None,
-        content: Some(Ok(content::bytes(config))),
-        modified: std::time::UNIX_EPOCH,
-        mode: None,
-    });
+    Arc::make_mut(&mut quantized.companions)
+        .entries
+        .push(Companion::made(CONFIG.into(), content::bytes(config)));
     apply(&quantized.into(), &Edit::Dequantize(Dtype::F32), &[])
 }
 
 /// Multiplies every value by 4, by blending the source with its double.
 fn quadrupled(source: &Shared) -> Shared {
     let other = Operand { weight: Some(3.0), ..Operand::new("it") };
-    apply(source, &Edit::Blend(vec![other]), &[Input::Checkpoint(doubled(source))])
+    let edit = Edit::Blend { others: vec![other], method: MergeMethod::Linear, seed: None };
+    apply(source, &edit, &[Input::Checkpoint(doubled(source))])
 }
 
 /// Merges the source's double into it by TIES, which then has nothing to trim or to disagree with.
 fn merged(source: &Shared) -> Shared {
     let others = vec![Operand::new("it")];
-    let edit = Edit::Merge { others, method: MergeMethod::Ties, seed: None };
+    let edit = Edit::Blend { others, method: MergeMethod::Ties, seed: None };
     apply(source, &edit, &[Input::Checkpoint(doubled(source))])
 }
 

@@ -237,7 +237,7 @@ fn lacking(name: &str) -> Error {
 fn fuse(Group { names, split, .. }: &Group<'_>) -> Result<Vec<(String, Tensor)>> {
     let last = split.last_key_value().map_or(0, |((expert, _), _)| *expert);
     let stacks = names.fused.len() as u64;
-    let each = last / stacks + 1;
+    let each = (last / stacks).saturating_add(1);
     let stack = |(name, number): (&String, u64)| {
         let mut members = Vec::<Member<'_>>::new();
         for expert in number * each..(number + 1).saturating_mul(each) {

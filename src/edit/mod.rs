@@ -1,5 +1,5 @@
-//! Edits. Each is a plain value that maps a checkpoint, companions included, to another, and reads
-//! no weights.
+//! Edits. Each is a plain value that maps a checkpoint, companions included, to another. It reads
+//! weights only to compare tied or saved copies, and to check an adapter.
 
 mod assign;
 mod blend;
@@ -28,7 +28,9 @@ mod sequence;
 mod set_config;
 mod take;
 mod untie;
+pub(crate) mod words;
 
+use std::slice;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -55,6 +57,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 use crate::format::dtype::Dtype;
 use crate::merge::MergeMethod;
+use crate::storage;
 use crate::tensor::chain::MAX_STEPS;
 use crate::text::NameList;
 
@@ -82,10 +85,9 @@ pub enum Edit {
     Dequantize(#[serde(deserialize_with = "cast::deserialize_dtype")] Dtype),
     /// Merges a LoRA adapter into the weights that it names.
     Lora(Operand),
-    /// Gives (1 − Σw) · this + Σ w · other. With no weights, that is the plain mean.
-    Blend(Vec<Operand>),
-    /// A blend by any method, with this checkpoint as the base.
-    Merge {
+    /// Merges other checkpoints, with this one as the base. The linear method gives
+    /// (1 − Σw) · this + Σ w · other, and with no weights the plain mean.
+    Blend {
         /// The checkpoints whose differences from this one are merged.
         others: Vec<Operand>,
         /// How they are combined.
@@ -135,18 +137,26 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// The other checkpoints that this edit mixes in, each with its role.
-    fn operands(&self) -> Vec<(&Operand, Role)> {
+    /// The other checkpoints that this edit mixes in, and their role.
+    fn operands_mut(&mut self) -> Option<(&mut [Operand], Role)> {
         match self {
-            Self::Lora(adapter) => vec![(adapter, Role::Adapter)],
-            Self::Like(model) => vec![(model, Role::Model)],
-            Self::Imatrix(file) => vec![(file, Role::Imatrix)],
-            Self::Take(other) => vec![(other, Role::Blend)],
-            Self::Blend(others) | Self::Merge { others, .. } => {
-                others.iter().map(|other| (other, Role::Blend)).collect()
-            }
-            _ => Vec::new(),
+            Self::Lora(adapter) => Some((slice::from_mut(adapter), Role::Adapter)),
+            Self::Like(model) => Some((slice::from_mut(model), Role::Model)),
+            Self::Imatrix(file) => Some((slice::from_mut(file), Role::Imatrix)),
+            Self::Take(other) => Some((slice::from_mut(other), Role::Blend)),
+            Self::Blend { others, .. } => Some((others, Role::Blend)),
+            _ => None,
         }
+    }
+
+    /// The edit as it may be stored: each operand has its absolute path, or its URL with no secret.
+    pub(crate) fn to_store(&self) -> Self {
+        let mut edit = self.clone();
+        for Operand { source, .. } in edit.operands_mut().into_iter().flat_map(|(all, _)| all) {
+            // If that fails, so will opening it, with a better message.
+            *source = storage::public_name(source.as_ref()).unwrap_or_default();
+        }
+        edit
     }
 
     /// Applies the edit. `inputs` are its opened operands or its tensors, in order. After a mistake
@@ -158,14 +168,8 @@ impl Edit {
         findings: &mut Findings,
     ) -> Arc<Checkpoint> {
         let mut edited = self.compute(base, inputs, findings).and_then(check_depth);
-        let reads_config =
-            matches!(self, Self::Dequantize(_) | Self::Lora(_) | Self::Layers { .. });
-        if let Ok(edited) = &mut edited
-            && reads_config
-            && !crate::gguf::is_known(edited)
-            && edited.companions.has_unused_setting
-        {
-            Arc::make_mut(&mut Arc::make_mut(edited).companions).has_unused_setting = false;
+        if let Ok(edited) = &mut edited {
+            set_config::note_used(edited, self);
         }
         edited.map_err(|error| findings.mistakes.push(error)).unwrap_or_else(|()| base.clone())
     }
@@ -194,18 +198,25 @@ impl Edit {
                     merge(base, findings)?
                 }
             }
-            Self::Blend(others) => {
-                let recipe = Recipe { others, method: MergeMethod::Linear, seed: None };
-                blend::apply(base, recipe, inputs, findings)?
-            }
-            &Self::Merge { ref others, method, seed } => {
+            &Self::Blend { ref others, method, seed } => {
                 blend::apply(base, Recipe { others, method, seed }, inputs, findings)?
             }
             Self::SetMetadata(values) => metadata::apply(base, values, findings)?,
-            Self::Like(other) | Self::Take(other) => {
-                let other = other.opened_as(input(0)?)?;
-                let apply = if matches!(self, Self::Like(_)) { like::apply } else { take::apply };
-                gguf::for_operand(base, &other, findings, apply)?
+            Self::Like(model) => {
+                set_config::check_none_is_lost(base, self)?;
+                gguf::for_operand(base, &model.opened_as(input(0)?)?, findings, like::apply)?
+            }
+            Self::Take(other) => {
+                let mut input = input(0)?.clone();
+                if gguf::needs_names_of(input.checkpoint()?, base) {
+                    let plain = dequantize::to_f32(input.checkpoint()?, findings)
+                        .and_then(|plain| gguf::with_names_of(&plain, base));
+                    let name = other.opened_as(&input)?.name;
+                    input = Input::Checkpoint(
+                        plain.map_err(|error| error.during(format!("cannot take from {name}")))?,
+                    );
+                }
+                gguf::for_operand(base, &other.opened_as(&input)?, findings, take::apply)?
             }
             Self::Layers { list, filter } if base.is_gguf() => {
                 let keep = |base: &_, findings: &mut _| layers::apply(base, list, filter, findings);

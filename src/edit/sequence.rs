@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Edit, Findings, Input};
+use super::{Edit, Findings, Input, Operand, Role};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::merge::MergeMethod;
 use crate::source::OpenSettings;
 
 /// Edits whose operands have been opened, or have failed to open.
@@ -13,8 +14,10 @@ pub(crate) struct Edits<'a>(Vec<(&'a Edit, Vec<Result<Input>>)>);
 impl<'a> Edits<'a> {
     pub fn open(edits: &'a [Edit], opening: &OpenSettings) -> Self {
         let with_inputs = |edit: &'a Edit| {
-            let operands = edit.operands().into_iter();
-            (edit, operands.map(|(operand, role)| operand.open(role, opening)).collect())
+            let open = |(operands, role): (&mut [Operand], Role)| {
+                operands.iter().map(|operand| operand.open(role, opening)).collect()
+            };
+            (edit, edit.clone().operands_mut().map(open).unwrap_or_default())
         };
         Self(edits.iter().map(with_inputs).collect())
     }
@@ -33,10 +36,12 @@ impl<'a> Edits<'a> {
             findings.mistakes.extend(inputs.iter().filter_map(|input| input.clone().err()));
             if opened.len() == inputs.len() {
                 edited = edit.apply(&edited, &opened, findings);
-            } else if let Edit::Blend(others) = edit {
+            } else if let Edit::Blend { others, .. } = edit {
                 // Those that did open may have mistakes of their own.
                 let others = others.iter().zip(inputs).filter(|(_, input)| input.is_ok());
-                let rest = Edit::Blend(others.map(|(other, _)| other.clone()).collect());
+                let others =
+                    others.map(|(it, _)| Operand { density: None, ..it.clone() }).collect();
+                let rest = Edit::Blend { others, method: MergeMethod::Linear, seed: None };
                 edited = rest.apply(&edited, &opened, findings);
             }
         }
@@ -54,7 +59,7 @@ impl<'a> Edits<'a> {
 
 impl Checkpoint {
     /// This checkpoint with `edits` applied in their order. It opens any adapters and other
-    /// checkpoints that they name, and reads no weights.
+    /// checkpoints that they name, and computes no tensor.
     ///
     /// # Errors
     /// With every mistake that it finds, such as a pattern that matches nothing.

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::builder::Builder;
 use super::findings::Findings;
-use super::{config, untie};
+use super::{Edit, config, untie};
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
 use crate::format::config::value_at;
 use crate::format::json;
 use crate::format::weights_name::ADAPTER_STEM;
 use crate::model::{Model, Part, TEXT_CONFIG, TIE_SETTING};
+use crate::quantized::CONFIG_KEYS;
 use crate::tensor::content;
 use crate::text::{NameList, nearest, quoted};
 
@@ -96,13 +97,51 @@ fn set(
     let mut config = edited.config(&file)?.unwrap_or_default();
     config.set_at(path, value);
     let companions = Arc::make_mut(&mut edited.companions);
-    companions.has_unused_setting = true;
+    companions.unused_settings.push(key.to_owned());
     if companions.get(&file).is_none() {
         companions.unwritten.remove(&file);
         companions.entries.push(Companion::made(file, content::bytes([])));
     }
     config::store(&mut edited, part.component, config);
     Ok(edited)
+}
+
+/// Whether the tensors that `edit` makes of `checkpoint` can depend on this key of its config.
+fn is_read_by(key: &str, edit: &Edit, checkpoint: &Checkpoint) -> bool {
+    let has = |names: &[&str]| key.split('.').any(|part| names.contains(&part));
+    let names_the_class = has(&["architectures", "model_type"]);
+    let is_of_layers = |model: Model<'_>| {
+        model.part_of(key).is_some_and(|(part, path)| {
+            part.architecture.stacks.iter().any(|stack| stack.keys.iter().any(|it| it == path))
+        })
+    };
+    match edit {
+        Edit::Dequantize(_) => names_the_class || has(&CONFIG_KEYS),
+        Edit::Lora(_) => names_the_class || has(&[TIE_SETTING]),
+        Edit::Layers { .. } => names_the_class || Model::of(checkpoint).is_ok_and(is_of_layers),
+        Edit::Like(_) => names_the_class,
+        _ => false,
+    }
+}
+
+/// Notes that the settings which `edit` has read have an effect, even if no config is written.
+pub(super) fn note_used(edited: &mut Arc<Checkpoint>, edit: &Edit) {
+    let mut unused = edited.companions.unused_settings.clone();
+    unused.retain(|key| crate::gguf::is_known(edited) || !is_read_by(key, edit, edited));
+    if unused != edited.companions.unused_settings {
+        Arc::make_mut(&mut Arc::make_mut(edited).companions).unused_settings = unused;
+    }
+}
+
+/// Fails if an earlier setting would have no effect, since `edit` replaces the config.
+pub(super) fn check_none_is_lost(base: &Checkpoint, edit: &Edit) -> Result<()> {
+    let unused = base.companions.unused_settings.iter();
+    let lost: NameList = unused.filter(|key| !is_read_by(key, edit, base)).collect();
+    if lost.is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("--like replaces the config in which these were changed: {lost}"))
+        .with_hint("change the config after --like"))
 }
 
 /// Fails if a loader would not take the key at `path` as it is meant.

@@ -16,6 +16,8 @@ pub(crate) const MAGIC: &[u8] = b"GGUF";
 pub(crate) const SPLIT_NUMBER: &str = "split.no";
 pub(crate) const SPLIT_COUNT: &str = "split.count";
 pub(crate) const SPLIT_TENSORS: &str = "split.tensors.count";
+/// The tensor that every model of llama.cpp has.
+pub(crate) const EMBEDDING: &str = "token_embd.weight";
 /// ComfyUI's files store a convolution flat, and its shape under this key and its name.
 pub(crate) const TRUE_SHAPE: &str = "comfy.gguf.orig_shape.";
 const MAX_ENTRIES: u64 = 1_000_000;

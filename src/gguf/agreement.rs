@@ -1,13 +1,12 @@
-//! Whether a GGUF still is the model that it was, and whether it is the one that a config describes.
+//! Whether a GGUF is the model that a config describes.
 
 use indexmap::IndexSet;
 
-use super::architectures::{is_known, name_of};
-use super::description::{Description, Keys, key_of, text_of};
-use super::mix::layer_of;
+use super::architectures::{WINDOW_PATTERN, config_of, describe, name_of};
+use super::description::{Description, Keys, text_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::text::{NameList, quoted};
+use crate::text::quoted;
 
 /// The keys that decide the order of a tensor's rows.
 const HEADS: [&str; 4] =
@@ -17,24 +16,6 @@ const FREE: [&str; 4] = ["context_length", "block_count", "vocab_size", "feed_fo
 /// The keys that are left out when they are off, with what they then stand for.
 const OPTIONAL: [(&str, f64); 2] = [("rope.scaling.factor", 1.0), ("final_logit_softcapping", 0.0)];
 const TOKENS: &str = "tokenizer.ggml.tokens";
-
-/// The tensors that edits have removed. llama.cpp does without some, such as a head, and says nothing.
-pub(crate) fn lost_tensors(gguf: &Checkpoint) -> Option<Error> {
-    let layers = key_of(gguf, "block_count").filter(|_| is_known(gguf))?.as_u64()?;
-    let before: Vec<_> = match &gguf.history.whole_gguf {
-        Some(names) => names.iter().map(String::as_str).collect(),
-        None => gguf.opened().names().collect(),
-    };
-    let is_used = |name: &str| layer_of(name).is_none_or(|layer| layer < layers);
-    let lost: NameList = before
-        .into_iter()
-        .filter(|name| is_used(name) && !gguf.tensors.contains_key(*name))
-        .collect();
-    (!lost.is_empty()).then(|| {
-        Error::invalid(format!("the model needs tensors that the GGUF would lack: {lost}"))
-            .with_hint("keep them; to remove layers, give --layers")
-    })
-}
 
 /// Says how a key under the architecture's name differs, if both sides have it.
 fn difference(gguf: &Checkpoint, model: &Description, key: &str) -> Option<String> {
@@ -62,8 +43,15 @@ pub(crate) fn other_settings(gguf: &Checkpoint, model: &Description) -> Result<V
     let prefix = format!("{}.", name_of(gguf));
     let keys = model.keys.keys().filter_map(|key| key.strip_prefix(&prefix));
     let keys: IndexSet<_> = keys.chain(OPTIONAL.map(|(key, _)| key)).collect();
-    let keys = keys.into_iter().filter(|key| !FREE.contains(key));
+    let keys = keys.into_iter().filter(|key| !FREE.contains(key) && *key != WINDOW_PATTERN);
     let mut found: Vec<_> = keys.filter_map(|key| difference(gguf, model, key)).collect();
+    // This key is left out where it has the family's usual value.
+    let pattern = format!("{prefix}{WINDOW_PATTERN}");
+    if text_of(&describe(&config_of(gguf)?, gguf)?.keys, &pattern) != text_of(&model.keys, &pattern)
+    {
+        found.push("other layers of the GGUF have a sliding window".into());
+    }
+    found.extend(model.differences.iter().map(|it| format!("in llama.cpp, {it}")));
     let own = gguf.names().filter(|name| name.starts_with("rope_"));
     let mut are_equal = own.count() == model.tables.len();
     for (name, values) in &model.tables {

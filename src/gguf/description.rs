@@ -7,9 +7,9 @@ use super::layout::{Entry, Halves, Step};
 use super::settings::Settings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+pub(crate) use crate::format::gguf::EMBEDDING;
 use crate::format::gguf_values::Value;
 
-pub(crate) const EMBEDDING: &str = "token_embd.weight";
 pub(super) const OUTPUT: &str = "output.weight";
 pub(super) const ARCHITECTURE: &str = "general.architecture";
 

@@ -6,6 +6,7 @@ use super::encode::encode;
 use super::imatrix::Importance;
 use crate::error::{Error, Result};
 use crate::format::dtype::{Dtype, Spec};
+use crate::quantized::check_finite;
 use crate::tensor::Tensor;
 use crate::tensor::records::{alongside, in_batches};
 use crate::text::quoted;
@@ -34,15 +35,19 @@ pub(crate) fn encoded(
         .iter()
         .fold(weight.content.clone(), |own, it| alongside(&own, &it.sums.content, true));
     let (count, batch) = (weight.elements() / columns, BATCH.div_ceil(columns) as usize);
-    let name = quoted(name);
+    let name = name.to_owned();
     let content = in_batches(inputs, count, width, batch, move |mut row, mut out| {
         // Each matrix of a stack has its own importance.
         while !out.is_empty() {
             let count = (out.len() / width).min((rows - row % rows) as usize);
             let values = weight.read_f32(row * columns, count * columns as usize)?;
             if !are_in_range(&values) {
-                return Err(Error::invalid(format!("{name} has values that are infinite, NaN or beyond {LARGEST}, which {dtype} cannot hold"))
-                    .with_hint("its training may have diverged: `safetfs check --values` finds them"));
+                check_finite(&name, values.iter().copied().map(f64::from).sum())?;
+                let name = quoted(&name);
+                return Err(Error::invalid(format!(
+                    "{name} has values beyond {LARGEST}, which {dtype} cannot hold"
+                ))
+                .with_hint("choose --quantize bf16"));
             }
             let importance =
                 importance.as_ref().map(|it| it.of_matrix(row / rows, columns)).transpose()?;

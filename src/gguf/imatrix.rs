@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 
 use super::description::{EMBEDDING, OUTPUT};
-use super::mix::layer_of;
+use super::names::layer_of;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;

@@ -2,6 +2,7 @@
 
 use super::architectures::family_of;
 use super::description::{EMBEDDING, OUTPUT, key_of};
+use super::names::{in_file_order, layer_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::format::dtype::Dtype::{
@@ -176,15 +177,4 @@ pub(crate) fn must_be_f32(name: &str, shape: &[u64]) -> bool {
     shape.iter().rev().skip(1).all(|&size| size == 1)
         || !name.ends_with("weight")
         || PARTS.iter().any(|part| name.contains(part))
-}
-
-pub(super) fn layer_of(name: &str) -> Option<u64> {
-    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
-}
-
-/// The names by layer, and then by the alphabet.
-pub(crate) fn in_file_order(gguf: &Checkpoint) -> Vec<&str> {
-    let mut names: Vec<_> = gguf.names().collect();
-    names.sort_by_cached_key(|&name| (layer_of(name), name));
-    names
 }

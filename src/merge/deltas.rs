@@ -48,7 +48,8 @@ impl Inputs {
     }
 
     pub(super) fn finished<T: Real>(&self, values: Formula<T>, overflow: Arc<Overflow>) -> Tensor {
-        values.rounded(self.base.dtype(), Some(overflow)).edited_after(self.together().steps())
+        let rounded = values.rounded(self.base.dtype(), Some(overflow.clone()));
+        rounded.watched_by(self.together().steps(), overflow)
     }
 
     /// A run of the differences of each other.

@@ -54,20 +54,13 @@ pub(crate) struct Other {
 }
 
 impl MergeMethod {
-    const NAMES: [(Self, &str); 6] = [
-        (Self::Linear, "linear"),
-        (Self::Slerp, "slerp"),
-        (Self::Ties, "ties"),
-        (Self::DareTies, "dare-ties"),
-        (Self::DareLinear, "dare-linear"),
-        (Self::ModelStock, "model-stock"),
-    ];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Linear, Self::Slerp, Self::Ties, Self::DareTies, Self::DareLinear, Self::ModelStock];
 
     pub(crate) fn parse(word: &str) -> Result<Self> {
         let plain = word.to_lowercase().replace('_', "-");
-        let found = Self::NAMES.into_iter().find(|(_, name)| *name == plain);
-        found.map(|(method, _)| method).ok_or_else(|| {
-            let names = Self::NAMES.map(|(_, name)| name);
+        Self::ALL.into_iter().find(|method| method.name() == plain).ok_or_else(|| {
+            let names = Self::ALL.map(Self::name);
             Error::usage(format!("there is no method {} to merge by", quoted(word)))
                 .with_nearest(&nearest(&plain, names.into_iter()))
                 .and_hint(&format!("the methods are {}", names.join(", ")))
@@ -75,7 +68,14 @@ impl MergeMethod {
     }
 
     pub(crate) fn name(self) -> &'static str {
-        Self::NAMES[self as usize].1
+        match self {
+            Self::Linear => "linear",
+            Self::Slerp => "slerp",
+            Self::Ties => "ties",
+            Self::DareTies => "dare-ties",
+            Self::DareLinear => "dare-linear",
+            Self::ModelStock => "model-stock",
+        }
     }
 
     pub(crate) fn has_density(self) -> bool {

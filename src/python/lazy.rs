@@ -12,14 +12,14 @@ use super::permit::LoadPermit;
 use super::planned::Planned;
 use super::{call, dlpack};
 use crate::check::Allow;
-use crate::error::Error;
+use crate::edit::float_dtype;
 use crate::format::dtype::Spec;
 use crate::load::host::Held;
 use crate::plan::{Operation, Plan};
+use crate::tensor::Tensor;
 use crate::tensor::index::Item;
 use crate::tensor::overflow::Overflow;
 use crate::tensor::strided::Axis;
-use crate::tensor::{Tensor, content};
 
 #[pyclass(frozen, module = "safetfs._native")]
 pub(super) struct Lazy(pub Tensor, Plan);
@@ -111,7 +111,7 @@ impl Lazy {
     fn of_bytes(data: &[u8], dtype: &str) -> PyResult<Self> {
         let spec = Spec::new(call::dtype(dtype)?, []);
         spec.check_length(data.len() as u64).map_err(|defect| defect.about("a number"))?;
-        Ok(Self::from(Tensor { spec, content: content::bytes(data) }).as_literal())
+        Ok(Self::from(Tensor::literal(spec.dtype, &[], data)).as_literal())
     }
 
     /// This tensor as a literal in a plan, so that it can be pickled. It must be in memory and
@@ -188,13 +188,7 @@ impl Lazy {
 
     /// With a `name`, a value that overflows is an error about that tensor.
     fn cast(&self, dtype: &str, name: Option<&str>) -> PyResult<Self> {
-        let dtype = call::dtype(dtype)?;
-        if !dtype.is_castable() {
-            return Err(Error::invalid(format!(
-                "floats are cast to F64, F32, F16 or BF16, not to {dtype}"
-            ))
-            .into());
-        }
+        let dtype = float_dtype(dtype)?;
         Ok(self.0.cast(dtype, name.map(Overflow::of)).into())
     }
 }

@@ -15,8 +15,7 @@ use super::planned::Planned;
 use crate::check::{self, Allow, Form};
 use crate::checkpoint::Checkpoint;
 use crate::container;
-use crate::edit::{Input, Role};
-use crate::edit::{NameFilter, cast_targets, renamable_names};
+use crate::edit::{Input, NameFilter, Role, cast_targets, float_dtype, renamable_names};
 use crate::error::{Context, Error, Result};
 use crate::format::json;
 use crate::gpu_export::Buffer;
@@ -88,7 +87,7 @@ impl Source {
         Ok(Self::of(Planned::by(Operation::Empty, &[])?.0)?)
     }
 
-    /// Opens what an edit mixes in. `role` is "adapter", "blend" or "model".
+    /// Opens what an edit mixes in. `role` is "adapter", "blend", "model" or "imatrix".
     #[staticmethod]
     fn operand(py: Python<'_>, path: PathBuf, role: &str, opening: Opening) -> PyResult<Self> {
         Self::open(py, vec![path], call::from_json(&json::string(role))?, opening)
@@ -148,7 +147,7 @@ impl Source {
 
     /// The names of the tensors that a cast to `dtype` changes.
     fn cast_targets(&self, py: Python<'_>, dtype: &str) -> PyResult<Vec<&str>> {
-        let dtype = call::dtype(dtype)?;
+        let dtype = float_dtype(dtype)?;
         Ok(py.detach(|| cast_targets(&Model::of(&self.0)?, dtype, &NameFilter::default()))?)
     }
 

@@ -74,7 +74,7 @@ impl Plain {
 }
 
 /// Fails unless `measure`, which depends on every value of a weight, is finite.
-pub(super) fn check_finite(name: &str, measure: f64) -> Result<()> {
+pub(crate) fn check_finite(name: &str, measure: f64) -> Result<()> {
     if measure.is_finite() {
         return Ok(());
     }

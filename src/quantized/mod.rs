@@ -15,7 +15,7 @@ mod survey;
 mod unscaled;
 mod weight;
 
-pub(crate) use self::encoder::{Encoder, Loader, Plain};
+pub(crate) use self::encoder::{Encoder, Loader, Plain, check_finite};
 pub(crate) use self::part::method_of;
 pub(crate) use self::part::{CONFIG_KEYS, SETTINGS_FILES};
 pub(crate) use self::scales::{Scales, module_of_weight};

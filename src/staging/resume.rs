@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use super::Staging;
 use super::directory::{Directory, DirectoryEntry};
 use crate::checkpoint::{Checkpoint, StoredIn};
-use crate::edit::{Edit, options};
+use crate::edit::Edit;
+use crate::edit::words::to_text;
 use crate::error::{Context, Error, Kind, Result};
 use crate::format::names;
 use crate::model::head;
@@ -17,8 +18,7 @@ use crate::output::in_place;
 use crate::output::spool::head::{Head, lasting_versions};
 use crate::output::spool::journal::{Journal, LeftJournal};
 use crate::output::spool::leftover::{self, is_all_committed};
-use crate::output::spool::record::Base;
-use crate::output::spool::record::Record;
+use crate::output::spool::record::{Base, Record};
 use crate::output::spool::{Report, Spool, recovery, unsaved};
 use crate::output::target::Target;
 use crate::storage::folder_of;
@@ -221,7 +221,7 @@ fn check_can_stage(
     }
     target.packaging.format.check(source)?;
     target.check_spares_operands(source)?;
-    if source.companions.has_unused_setting && !target.is_folder() {
+    if !source.companions.unused_settings.is_empty() && !target.is_folder() {
         return Err(Error::usage("one file has no config to change")
             .with_hint("give a folder as the output"));
     }
@@ -310,7 +310,7 @@ fn other_settings(spool: &Spool) -> Error {
 }
 
 fn other_edits(spool: &Spool, edits: &[Edit]) -> Error {
-    let words = options::to_text(edits);
+    let words = to_text(edits);
     let edits = if edits.is_empty() { "no edits" } else { &words };
     Error::invalid(format!("the changes in {} were staged over other edits", shown(&spool.path)))
         .with_hint(format!("mount with {edits} to resume them, or give --discard to drop them"))

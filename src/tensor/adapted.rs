@@ -4,7 +4,6 @@
 //! those again every time. So the last one goes through the whole chain, a strip of columns at a
 //! time, and finds the norms of all of them.
 
-use super::overflow::Overflow;
 use std::any::Any;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use super::content::{Content, ContentRef, Progress, Visitor};
 use super::formula::Formula;
 use super::index::Item;
 use super::low_rank::Update;
+use super::overflow::Overflow;
 use super::pass::Pass;
 use super::real::Real;
 use super::{Tensor, dora};
@@ -73,7 +73,8 @@ impl Tensor {
             chain = chain.map(|chain| chain.and(Action::Dora(update.clone(), pass.clone())));
             values = dora::with_factors(values, magnitudes, pass, overflow.clone());
         }
-        let Self { spec, content } = values.rounded(to, Some(overflow.clone())).edited();
+        let Self { spec, content } =
+            values.rounded(to, Some(overflow.clone())).watched(overflow.clone());
         let Some(chain) = chain.map(|chain| chain.and(Action::Round(to))) else {
             return Self { spec, content };
         };

@@ -43,6 +43,12 @@ impl Tensor {
         self.edited_after(earlier)
     }
 
+    /// As [`Tensor::edited`]. `overflow` then goes with this tensor into any checkpoint.
+    pub(crate) fn watched(self, overflow: Arc<Overflow>) -> Self {
+        let earlier = self.steps();
+        self.watched_by(earlier, overflow)
+    }
+
     /// Records one more edit, on top of `earlier` steps.
     pub(crate) fn edited_after(self, earlier: u64) -> Self {
         self.counted(EditStep { count: earlier + 1, is_slice: false }, None)

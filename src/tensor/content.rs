@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::channel::Channel;
 use super::checksum::Checksum;
 use super::overflow::Overflow;
-use crate::error::{Defect, Error, Result, Unusable};
+use crate::error::{Defect, Error, Kind, Result, Unusable};
 use crate::format::json;
 use crate::storage::BlobRef;
 use crate::storage::local::FILE_REQUEST;
@@ -226,7 +226,9 @@ impl dyn Content + '_ {
     }
 
     pub fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; length as usize];
+        let mut bytes = bytemuck::allocation::try_zeroed_vec(length as usize).map_err(|()| {
+            Error::new(Kind::OutOfMemory, format!("cannot allocate {length} bytes"))
+        })?;
         self.read_at(offset, &mut bytes)?;
         Ok(bytes)
     }

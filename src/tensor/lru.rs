@@ -1,4 +1,4 @@
-//! A cache of results that many reads need, within one budget for the whole process.
+//! Caches of results that many reads need, each within one budget for the whole process.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -49,6 +49,13 @@ struct Shared {
 static PARTS: PerProcess<Mutex<Shared>> = PerProcess::new();
 /// Whole tensors are apart, or the parts that are computed from one would push it out.
 static WHOLES: PerProcess<Mutex<Shared>> = PerProcess::new();
+
+/// Drops every cached result.
+pub(super) fn clear() {
+    for shared in [&PARTS, &WHOLES] {
+        lock(shared.get()).entries.clear();
+    }
+}
 
 impl Shared {
     fn slot(&mut self, key: Key, bytes: u64) -> Slot {

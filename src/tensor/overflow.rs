@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
+use super::lru;
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
@@ -84,6 +85,10 @@ impl Drop for Permit {
     fn drop(&mut self) {
         for each in &self.0 {
             each.permits.fetch_sub(1, Relaxed);
+        }
+        // What has been cached meanwhile was not checked.
+        if !self.0.is_empty() {
+            lru::clear();
         }
     }
 }

@@ -3,7 +3,6 @@
 //! They are computed in F64 whatever the dtypes. In F32, the mean of identical tensors would differ
 //! from them, and the mean of masks near the largest float would overflow.
 
-use super::overflow::Overflow;
 use std::sync::Arc;
 
 use multiversion::multiversion;
@@ -12,6 +11,7 @@ use super::Tensor;
 use super::content::ContentRef;
 use super::finite::{any_lost, are_finite};
 use super::formula::Formula;
+use super::overflow::Overflow;
 use super::real::Real;
 use super::records::alongside;
 use crate::error::Result;
@@ -54,7 +54,7 @@ impl WeightedSum {
         let flag = overflow.clone();
         let sum =
             Formula::new(shape, &inputs, move |first, count| self.values(first, count, &flag));
-        sum.in_batches_of(BATCH).rounded(to, Some(overflow)).edited_after(steps)
+        sum.in_batches_of(BATCH).rounded(to, Some(overflow.clone())).watched_by(steps, overflow)
     }
 
     /// Computes `count` sums from index `first`.

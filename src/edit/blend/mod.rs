@@ -14,7 +14,6 @@ use super::paired::Paired;
 use super::{dequantize, gguf, untie};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::format::dtype::Dtype;
 use crate::merge::{Inputs, MergeMethod, Other};
 use crate::model::{Model, Ties};
 use crate::quantized::Scales;
@@ -41,7 +40,7 @@ pub(super) fn apply(
     for (other, input) in recipe.others.iter().zip(inputs) {
         let name = other.opened_as(input)?.name;
         let stored = input.checkpoint()?;
-        let mut checkpoint = dequantized(stored, findings).unwrap_or_else(|error| {
+        let mut checkpoint = dequantize::to_f32(stored, findings).unwrap_or_else(|error| {
             failures.push(error.during(format!("cannot dequantize {name}")));
             stored.clone()
         });
@@ -58,16 +57,6 @@ pub(super) fn apply(
         findings.mistakes.extend(failures);
     }
     blended
-}
-
-fn dequantized(other: &Arc<Checkpoint>, findings: &mut Findings) -> Result<Arc<Checkpoint>> {
-    if !dequantize::is_quantized(other) {
-        return Ok(other.clone());
-    }
-    let mut own = Findings::default();
-    let plain = dequantize::apply(other, Dtype::F32, &mut own)?;
-    findings.warnings.extend(own.into_result()?);
-    Ok(plain)
 }
 
 fn blend(

@@ -52,12 +52,12 @@ pub(super) fn apply(
             builder.remove(name);
         } else if let Some(plain) = survey.weights.get(name) {
             let overflow = builder.overflow(&plain.name);
-            let values = plain.values.clone().rounded(dtype, Some(overflow));
+            let values = plain.values.clone().rounded(dtype, Some(overflow.clone()));
             let values = if plain.is_transposed { values.matrix_transposed() } else { values };
-            builder.replace(&[name], vec![(plain.name.clone(), values.edited())]);
+            builder.replace(&[name], vec![(plain.name.clone(), values.watched(overflow))]);
         } else if tensor.dtype().is_block() {
             let overflow = builder.overflow(name);
-            builder.set(name, tensor.cast(dtype, Some(overflow)).edited());
+            builder.set(name, tensor.cast(dtype, Some(overflow.clone())).watched(overflow));
         }
     }
     builder.used_settings(survey.settings);
@@ -104,4 +104,15 @@ fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dty
         config::leave_out(plain, &component.path(file.into()));
     }
     Ok(())
+}
+
+/// Another checkpoint with plain weights, for an edit to mix in.
+pub(super) fn to_f32(other: &Arc<Checkpoint>, findings: &mut Findings) -> Result<Arc<Checkpoint>> {
+    if !is_quantized(other) {
+        return Ok(other.clone());
+    }
+    let mut own = Findings::default();
+    let plain = apply(other, Dtype::F32, &mut own)?;
+    findings.warnings.extend(own.into_result()?);
+    Ok(plain)
 }

@@ -69,7 +69,7 @@ fn checking_values(gguf: &Arc<Checkpoint>) -> Builder<'_> {
     let mut builder = Builder::new(gguf);
     for (name, tensor) in gguf.tensors().filter(|(_, it)| it.dtype().is_castable()) {
         let overflow = builder.overflow(name);
-        builder.set(name, tensor.finite(tensor.dtype(), &overflow).edited());
+        builder.set(name, tensor.finite(tensor.dtype(), &overflow).watched(overflow));
     }
     builder
 }

@@ -13,6 +13,11 @@ use crate::gguf::backward::{self, Restored};
 use crate::gguf::{self, EMBEDDING, tokenizer};
 use crate::model::Model;
 
+/// Whether the first is a GGUF whose tensors `other` has under other names.
+pub(in crate::edit) fn needs_names_of(gguf: &Checkpoint, other: &Checkpoint) -> bool {
+    gguf.is_gguf() && gguf::has_its_names(gguf) && !gguf::has_its_names(other)
+}
+
 /// Makes `edit` to `base` under the names of `operand`, if only `base` is a GGUF, and else as it is.
 pub(in crate::edit) fn for_operand(
     base: &Arc<Checkpoint>,
@@ -20,8 +25,7 @@ pub(in crate::edit) fn for_operand(
     findings: &mut Findings,
     edit: fn(&Arc<Checkpoint>, &OpenOperand<'_>, &mut Findings) -> Result<Arc<Checkpoint>>,
 ) -> Result<Arc<Checkpoint>> {
-    let has_gguf_names = |it: &Checkpoint| it.tensors.contains_key(EMBEDDING);
-    if !base.is_gguf() || !has_gguf_names(base) || has_gguf_names(operand.checkpoint) {
+    if !needs_names_of(base, operand.checkpoint) {
         return edit(base, operand, findings);
     }
     let blocks = base.block_tensors();
@@ -100,7 +104,7 @@ fn compare_tokenizers(
     gguf::other_tokens(gguf, &theirs)
 }
 
-/// `base` with only these tensors, and without GGUF's keys.
+/// `base` with only these tensors, and only the metadata that edits have set.
 pub(super) fn plain<'a>(
     base: &Arc<Checkpoint>,
     restored: impl Iterator<Item = &'a Restored>,
@@ -113,6 +117,9 @@ pub(super) fn plain<'a>(
     let mut plain = builder.finish(findings);
     plain.unsupported = base.unsupported.clone();
     (plain.metadata, plain.origin.value_types) = Default::default();
+    for (key, value) in base.metadata_set() {
+        Arc::make_mut(plain.metadata.get_or_insert_default()).insert(key, value);
+    }
     plain.history.is_gguf = Some(false);
     plain
 }

@@ -36,16 +36,14 @@ pub(crate) fn translate(
     gguf.history.unloadable = gguf.history.unloadable.or(description.difference());
     gguf.history.is_gguf = Some(true);
     gguf.history.whole_gguf = Some(Arc::new(gguf.names().map(str::to_owned).collect()));
-    Arc::make_mut(&mut gguf.companions).has_unused_setting = false;
+    Arc::make_mut(&mut gguf.companions).unused_settings.clear();
     (gguf.metadata, gguf.origin.value_types) = Default::default();
     let mut all = description.keys;
     all.extend(of_tokenizer);
     keys::set(&mut gguf, all)?;
     // Of the metadata, only what an edit has set was meant for this file.
     gguf.history.keys_set = base.history.keys_set.clone();
-    for (key, value) in
-        base.metadata().filter(|(key, _)| base.history.keys_set.iter().any(|it| it == key))
-    {
+    for (key, value) in base.metadata_set() {
         Arc::make_mut(gguf.metadata.get_or_insert_default()).insert(key, value);
     }
     findings.warnings.extend(description.warnings);
@@ -55,42 +53,4 @@ pub(crate) fn translate(
             .push(format!("a GGUF has only the language model, so these are left out: {outside}"));
     }
     Ok(gguf.into())
-}
-
-/// Two checkpoints under one naming. If just one is a GGUF, the other becomes one too, where it can.
-pub(crate) fn comparable(
-    sides: [&Arc<Checkpoint>; 2],
-    warnings: &mut Vec<String>,
-) -> [Arc<Checkpoint>; 2] {
-    let as_they_are = sides.map(Arc::clone);
-    let (own, other) = if sides[0].is_gguf() { (1, 0) } else { (0, 1) };
-    let has_its_names = sides[own].is_gguf() || sides[own].tensors.contains_key(EMBEDDING);
-    if has_its_names || !gguf::is_known(sides[other]) {
-        return as_they_are;
-    }
-    let mut translated = match translate(sides[own], &mut Findings::default()) {
-        Ok(translated) => Arc::unwrap_or_clone(translated),
-        Err(error) => {
-            warnings.push(format!(
-                "only one side has GGUF's names, and the other cannot get them: {error}"
-            ));
-            return as_they_are;
-        }
-    };
-    // What only describes the file is no difference, and the keys stand for the companions.
-    let is_general = |key: &str| key.starts_with("general.") || key.starts_with("split.");
-    let mut metadata = translated
-        .metadata
-        .as_ref()
-        .map(|it| it.filtered(|key| !is_general(key)))
-        .unwrap_or_default();
-    for (key, value) in sides[other].metadata().filter(|(key, _)| is_general(key)) {
-        metadata.insert(key, value);
-    }
-    translated.metadata = Some(metadata.into());
-    translated.companions = sides[other].companions.clone();
-    translated.origin.folder.clone_from(&sides[other].origin.folder);
-    let mut both = as_they_are;
-    both[own] = translated.into();
-    both
 }

@@ -56,7 +56,7 @@ impl TensorChanges {
                 Tensor::concat(&matrices.iter().collect::<Vec<_>>(), 0)?.reshape(result.shape())?;
         }
         Ok(Some(match (&self.updates[..], &self.sums[..]) {
-            ([], []) => cast(&result).edited(),
+            ([], []) => cast(&result).watched(overflow.clone()),
             ([], _) => result,
             (updates, _) => adapted(&result, updates),
         }))

@@ -94,7 +94,7 @@ impl Factors {
             up: up.viewed(up.dtype(), &[outputs, rank]),
             down,
             scale: scale * strength,
-            magnitudes: magnitudes.map(|(_, tensor)| tensor.clone()),
+            magnitudes: magnitudes.filter(|_| strength != 0.0).map(|(_, tensor)| tensor.clone()),
             is_embedding,
         })
     }

@@ -9,7 +9,7 @@ use crate::gguf::layout::{Halves, Step};
 
 pub(super) const SLIDING: &str = "sliding_attention";
 const FULL: &str = "full_attention";
-pub(super) const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+pub(in crate::gguf) const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
 
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {

@@ -12,6 +12,7 @@ mod rope;
 
 use serde_json::{Value as Json, json};
 
+pub(super) use self::decoder::WINDOW_PATTERN;
 use super::description::{
     ARCHITECTURE, Description, EMBEDDING, Family, Head, Keys, OUTPUT, SIZES, key_of,
 };

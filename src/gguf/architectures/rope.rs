@@ -23,7 +23,12 @@ impl Rope {
         check_one_meaning(&model.settings)?;
         let mut all = Map::new();
         all.extend(BESIDE.map(|key| (key.to_owned(), model.settings.get(key).clone())));
-        for given in ["rope_parameters", "rope_scaling"].map(|key| model.settings.get(key)) {
+        let [parameters, scaling] =
+            ["rope_parameters", "rope_scaling"].map(|key| model.settings.get(key));
+        // transformers takes the second in place of the first, unless that is by kind of layer.
+        let is_replaced = scaling.as_object().is_some_and(|it| !it.is_empty())
+            && parameters.get("full_attention").is_none();
+        for given in (!is_replaced).then_some(parameters).into_iter().chain([scaling]) {
             let given =
                 given.get("full_attention").unwrap_or(given).as_object().into_iter().flatten();
             let kind_last = |key: &str| if key == "type" { "rope_type" } else { key }.to_owned();

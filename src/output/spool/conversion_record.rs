@@ -8,7 +8,7 @@ use std::path::Path;
 use super::head::Head;
 use super::journal::LeftJournal;
 use super::{JOURNAL, NEXT_JOURNAL, OUTPUT};
-use crate::edit::options;
+use crate::edit::words::to_text;
 use crate::error::{Error, Result};
 use crate::storage::PathState;
 use crate::text::shown;
@@ -36,7 +36,7 @@ impl ConversionRecord {
     /// Names its edits, for a message.
     pub fn edits(&self) -> String {
         let size = self.head.max_shard_size.map(|size| format!(" --max-shard-size={size}"));
-        match (options::to_text(&self.head.edits) + &size.unwrap_or_default()).trim_start() {
+        match (to_text(&self.head.edits) + &size.unwrap_or_default()).trim_start() {
             "" => "the edits of an interrupted save".to_owned(),
             text => format!("the edits {text}"),
         }

@@ -29,7 +29,7 @@ pub(crate) struct Head {
     /// that `journal.next` is renamed to `journal`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Replacement>,
-    /// The edits of the source, as [`options::to_store`] gives them.
+    /// The edits of the source, as [`Edit::to_store`] gives them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<Edit>,
     /// The shard size of the conversion that this is the record of.
@@ -52,7 +52,7 @@ impl Head {
             committed: None,
             recipe: None,
             replacement: None,
-            edits: options::to_store(edits),
+            edits: edits.iter().map(Edit::to_store).collect(),
             max_shard_size: None,
             settings: None,
             is_conversion: false,
@@ -88,13 +88,14 @@ pub(crate) fn lasting_versions(checkpoint: &Checkpoint) -> Result<Vec<Version>> 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::edit::words::to_text;
 
     #[test]
     fn the_words_of_version_2_become_edits() {
         let head = |words: &str| {
             let line = format!(r#"{{"version":2,"created":[1,2],"sources":[],"edits":[{words}]}}"#);
             let head = Head::parse(line.as_bytes()).unwrap();
-            (options::to_text(&head.edits), head.max_shard_size)
+            (to_text(&head.edits), head.max_shard_size)
         };
         assert_eq!(head(r#""--cast","fp16","--max-shard-size=5""#), ("--cast f16".into(), Some(5)));
         assert_eq!(head(r#""--max-shard-size=5""#), (String::new(), Some(5)));

@@ -17,7 +17,7 @@ use self::split::Split;
 use super::conversion::{Conversion, Done, Forecast, Opened, SaveOptions};
 use super::editing::edited;
 use crate::checkpoint::Checkpoint;
-use crate::edit::{Edit, Findings, options};
+use crate::edit::{Edit, Findings};
 use crate::error::{Error, Result};
 use crate::output::changes::Changes;
 use crate::output::format::safetensors::revision::Revision;
@@ -161,7 +161,7 @@ impl Conversion for LocalConversion {
         is_dry_run: bool,
         warn: &dyn Fn(&str),
     ) -> Result<Opened> {
-        self.edits = Some(options::to_store(edits));
+        self.edits = Some(edits.iter().map(Edit::to_store).collect());
         let out = &self.target.path;
         if !is_dry_run {
             // Shards that are half replaced may not open.

@@ -63,6 +63,12 @@ impl Error {
         Self::new(Kind::Usage, message)
     }
 
+    /// For a file of a checkpoint that is no longer the one that was opened.
+    pub(crate) fn replaced(file: impl fmt::Display) -> Self {
+        Self::new(Kind::Os(libc::ESTALE), format!("{file} was replaced after it was opened"))
+            .with_hint("something else has changed the checkpoint: open it again")
+    }
+
     pub(crate) fn interrupted() -> Self {
         Self::new(Kind::Interrupted, "interrupted")
     }

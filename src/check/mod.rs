@@ -25,8 +25,9 @@ use self::newly_quantized::NewlyQuantized;
 pub(crate) use self::ranks::incompleteness;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::format::config::SETTINGS_FILES;
 use crate::model::{Model, Part, is_described_by_config, may_have_config};
-use crate::quantized::{SETTINGS_FILES, Scales};
+use crate::quantized::Scales;
 
 /// All the reasons why `checkpoint` would not be the right model in this form.
 pub(crate) fn problems(checkpoint: &Checkpoint, form: Form, allow: Allow) -> Vec<Error> {
@@ -94,6 +95,27 @@ pub(crate) fn disagreements(source: &Checkpoint) -> Result<Vec<Error>> {
         }
     }
     Ok(found)
+}
+
+/// The ways in which a config from elsewhere disagrees with the tensors of a plain model.
+#[cfg(feature = "remote")]
+pub(crate) fn disagreements_with(
+    weights: &Checkpoint,
+    config: crate::tensor::content::ContentRef,
+) -> Result<Vec<Error>> {
+    use crate::checkpoint::{CONFIG, Companion};
+
+    let layout = &weights.origin.layout;
+    if layout.has_prefixes() || layout.is_adapter() {
+        return Ok(Vec::new());
+    }
+    let mut model = weights.clone();
+    std::sync::Arc::make_mut(&mut model.companions)
+        .entries
+        .push(Companion::made(CONFIG.into(), config));
+    let parts = Model::of(&model)?.parts;
+    let found = parts.iter().filter(|part| part.has_loader()).map(|part| mismatches(part, part));
+    Ok(found.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|each| each.error).collect())
 }
 
 /// `before` is the part as it was opened.

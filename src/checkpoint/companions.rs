@@ -54,7 +54,17 @@ impl Companions {
         self.removed.contains(relative) || self.superseded.iter().any(|path| path == relative)
     }
 
-    /// Warnings about the source folder's files that an output folder will lack.
+    /// Warnings about the source folder's files that an output folder will lack, or leave stale.
+    pub fn warnings(&self, is_in_place: bool) -> Vec<String> {
+        if !is_in_place {
+            return self.omissions().collect();
+        }
+        let stale = Some(&self.checksums).filter(|names| !names.is_empty());
+        Vec::from_iter(stale.map(|names| {
+            format!("the checksums in {} are of the files as they were", some_of(names))
+        }))
+    }
+
     pub fn omissions(&self) -> impl Iterator<Item = String> {
         let all = [
             ("other weights in the source's folder are", &self.other_weights[..]),

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::edits::EditOptions;
-use super::mount::Writing;
 use super::opening::OpenArguments;
+use super::writing::Writing;
 use super::{Exit, SUCCESS, changes, outcome, output};
 use crate::error::Result;
 use crate::output::changes::Changes;
@@ -18,6 +18,7 @@ use crate::text::{counted, in_units, printable};
 
 /// Write an edited copy of a checkpoint, or edit it in place; no mount is needed
 #[derive(clap::Args)]
+#[command(mut_arg("force", |it| it.help("Replace an output file that already exists, or the model in a remote folder")))]
 #[command(after_help = r"Examples:
   safetfs convert bin-model out                                # any format to safetensors
   safetfs convert last.ckpt out --like base                    # a trainer's file to a model

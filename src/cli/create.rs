@@ -17,6 +17,9 @@ pub(super) struct Arguments {
     mount_point: PathBuf,
     #[command(flatten)]
     serving: Serving,
+    /// Commit despite a `mismatch` that would load wrongly
+    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    allow: Vec<String>,
 }
 
 impl Arguments {
@@ -24,7 +27,7 @@ impl Arguments {
         self.serving.mount(
             Vec::new(),
             OpenSettings::default(),
-            &EditOptions::default(),
+            &EditOptions::allowing(self.allow),
             self.mount_point,
             Some(self.output),
         )

@@ -12,7 +12,6 @@ use crate::edit::{Edit, Edits};
 use crate::error::Result;
 use crate::fs::Tree;
 
-#[derive(Default)]
 pub(super) struct EditOptions {
     /// Each option that was given, with its values. clap's derive would lose their order.
     given: Vec<Given>,
@@ -83,6 +82,11 @@ impl FromArgMatches for EditOptions {
 }
 
 impl EditOptions {
+    /// No edits, and these values of `--allow`.
+    pub fn allowing(allowed: Vec<String>) -> Self {
+        Self { given: Vec::new(), allowed }
+    }
+
     pub fn parse(&self) -> Result<Vec<Edit>> {
         options::parse(&self.given)
     }

@@ -26,6 +26,7 @@ mod status;
 mod terminal;
 mod unmount;
 mod wait;
+mod writing;
 
 use std::ffi::OsString;
 

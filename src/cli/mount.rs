@@ -3,10 +3,8 @@ use std::path::PathBuf;
 use super::Exit;
 use super::edits::EditOptions;
 use super::opening::OpenArguments;
-use crate::check::Allow;
+use super::writing::Writing;
 use crate::error::Result;
-use crate::format::size::parse_size;
-use crate::output::SaveOptions;
 use crate::source::OpenSettings;
 
 /// Mount a checkpoint, and return once the mount answers
@@ -58,23 +56,6 @@ pub(super) struct Serving {
     /// Print the mount point, the daemon's pid and the warnings as JSON
     #[arg(long)]
     json: bool,
-}
-
-/// How an output is written.
-#[derive(clap::Args)]
-pub(super) struct Writing {
-    /// Split a folder or a GGUF into shards of at most this size, such as 5GB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub max_shard_size: Option<u64>,
-    /// Replace an output file that already exists, or the model in a remote folder
-    #[arg(long)]
-    pub force: bool,
-}
-
-impl Writing {
-    pub fn options(&self, allow: Allow) -> SaveOptions {
-        SaveOptions { max_shard_size: self.max_shard_size, force: self.force, allow }
-    }
 }
 
 impl Arguments {

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::mount::Writing;
+use super::writing::Writing;
 use super::{Exit, outcome};
 use crate::error::Result;
 use crate::output::target::Target;

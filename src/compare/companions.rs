@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{CONFIG, Checkpoint, Companion};
 use crate::error::Result;
-use crate::format::json;
+use crate::gguf::tokenizer::{Files, templates_by_name};
+use crate::model::files::{described_folder, is_of_tokenizer};
 use crate::source::is_weights;
 use crate::storage::name_of;
 use crate::text::{NameList, some_of};
@@ -51,7 +52,6 @@ impl Differences {
         let mut found = Self::default();
         if old.companions.are_listed && new.companions.are_listed {
             found.add_files(old, new)?;
-            found.add_settings(TEMPLATE, [templates(old)?, templates(new)?]);
         }
         for side in [old, new].into_iter().filter(|side| !side.companions.other_weights.is_empty())
         {
@@ -72,6 +72,7 @@ impl Differences {
     fn add_files(&mut self, old: &Checkpoint, new: &Checkpoint) -> Result<()> {
         let files = [old, new].map(files_of);
         let mut others = NameList::default();
+        let mut tokenizers = BTreeSet::new();
         for &path in files[0].keys().chain(files[1].keys()).collect::<BTreeSet<_>>() {
             let both = files[0].get(path).zip(files[1].get(path));
             let is_same = both.map_or(Ok(false), |(old, new)| have_same_bytes(old, new));
@@ -82,14 +83,24 @@ impl Differences {
                 _ if is_weights(&name) => {
                     is_same.map(|_| self.companion_weights.push(label.into()))?;
                 }
-                _ if CONFIGS.contains(&&*name)
-                    && let (Ok(old), Ok(new)) = (keys_of(old, path), keys_of(new, path)) =>
-                {
-                    self.add_settings(&label, [old, new]);
+                _ if CONFIGS.contains(&&*name) => {
+                    self.add_settings(&label, [keys_of(old, path)?, keys_of(new, path)?]);
                 }
-                _ if name.starts_with(TEMPLATE) => {}
-                _ => others.push(&label),
+                _ => {
+                    let folder = described_folder(&label).filter(|_| is_of_tokenizer(&label));
+                    tokenizers.extend(folder.map(str::to_owned));
+                    if !label.contains(TEMPLATE) || folder.is_none() {
+                        others.push(&label);
+                    }
+                }
             }
+        }
+        for folder in tokenizers {
+            let label = Path::new(&folder).join(TEMPLATE);
+            self.add_settings(
+                &label.to_string_lossy(),
+                [templates(old, &folder)?, templates(new, &folder)?],
+            );
         }
         if !others.is_empty() {
             self.warnings.push(format!("companion files differ, or cannot be read: {others}"));
@@ -134,31 +145,10 @@ fn keys_of(checkpoint: &Checkpoint, path: &Path) -> Result<Map<String, Value>> {
     Ok(values)
 }
 
-/// The chat templates by name, from whichever files a tokenizer would take them.
-fn templates(checkpoint: &Checkpoint) -> Result<Map<String, Value>> {
-    let mut found = Map::new();
-    for (path, file) in files_of(checkpoint) {
-        let name = match path.to_str().and_then(|path| path.strip_suffix(".jinja")) {
-            Some(TEMPLATE) => Some("default"),
-            stem => stem.and_then(|stem| stem.strip_prefix("additional_chat_templates/")),
-        };
-        if let (Some(name), Ok(Some(content))) = (name, file.reopen()) {
-            let text = content.read_json(|bytes| Ok(json::decode(bytes)?.replace("\r\n", "\n")));
-            found.insert(name.to_owned(), text.map_err(|it| it.about(path.display()))?.into());
-        }
-    }
-    for file in ["chat_template.json", "tokenizer_config.json"] {
-        let config = checkpoint.config(Path::new(file)).ok().flatten().filter(|_| found.is_empty());
-        match config.and_then(|config| config.get(TEMPLATE).ok()?) {
-            Some(Value::Array(named)) => {
-                let pair =
-                    |it: &Value| Some((it["name"].as_str()?.to_owned(), it["template"].clone()));
-                found.extend(named.iter().filter_map(pair));
-            }
-            template => found.extend(template.map(|it| ("default".to_owned(), it))),
-        }
-    }
-    Ok(found)
+/// The chat templates of the tokenizer in `folder`, by name.
+fn templates(checkpoint: &Checkpoint, folder: &str) -> Result<Map<String, Value>> {
+    let found = Files::with(checkpoint, Path::new(folder), templates_by_name)?;
+    Ok(found.into_iter().map(|(name, text)| (name, text.into())).collect())
 }
 
 fn files_of(checkpoint: &Checkpoint) -> BTreeMap<&Path, &Companion> {

@@ -47,12 +47,14 @@ fn moved_by_prefix<'a>(
 }
 
 /// Pairs the names that only one side has. It gives the new name of each old one, and the matches in
-/// which a side has the tensor through a tie or in other pieces. Those leave `removed` and `added`.
+/// which a side has the tensor through a tie or in other pieces. Those leave `removed` and `added`,
+/// and are given only if `filter` includes them.
 fn pair<'a>(
     old: &'a Checkpoint,
     new: &'a Checkpoint,
     removed: &mut Unpaired<'a>,
     added: &mut Unpaired<'a>,
+    filter: &NameFilter,
 ) -> Result<(IndexMap<&'a str, &'a str>, Vec<Match<'a>>)> {
     let (mut moved, mut unnamed) = (IndexMap::new(), Vec::new());
     if removed.is_empty() && added.is_empty() {
@@ -60,38 +62,50 @@ fn pair<'a>(
     }
     let models = [Model::of(old)?, Model::of(new)?];
     let mut taken = HashSet::new();
+    let mut covered = HashSet::new();
+    let mut compared = HashSet::new();
     let forward = Pairing::of(&models[0], &models[1])?;
     for (&name, &before) in &*removed {
-        let Some(Partner { name: other, tensor: after }) = forward.partner(name)? else { continue };
-        match other
+        let Some(Partner { name: other, tensor: after, whole }) = forward.partner(name)? else {
+            continue;
+        };
+        let own = other
             .and_then(|other| added.get_key_value(&*other))
-            .filter(|(it, _)| taken.insert(**it))
-        {
-            Some((&other, _)) => drop(moved.insert(name, other)),
-            None => unnamed.push(Match {
+            .filter(|(it, _)| taken.insert(**it));
+        if let Some((&other, _)) = own {
+            moved.insert(name, other);
+            continue;
+        }
+        covered.insert(name);
+        if filter.includes(name) {
+            compared.extend(whole);
+            unnamed.push(Match {
                 old: name,
                 new: name,
                 before: before.clone(),
                 after,
                 is_guess: false,
-            }),
+            });
         }
     }
     let backward = forward.flipped();
-    let mut covered: HashSet<_> = unnamed.iter().map(|each| each.old).collect();
     for (&name, &after) in added.iter().filter(|(name, _)| !taken.contains(*name)) {
-        let Some(Partner { name: other, tensor: before }) = backward.partner(name)? else {
+        let Some(Partner { tensor: before, whole, .. }) = backward.partner(name)? else {
             continue;
         };
         covered.insert(name);
-        // What is cut from other pieces has been compared as the old side cuts it.
-        unnamed.extend(other.map(|_| Match {
-            old: name,
-            new: name,
-            before,
-            after: after.clone(),
-            is_guess: false,
-        }));
+        // What is cut from other pieces is compared as the old side cuts it, unless only the new
+        // side's name is selected.
+        let is_left = |whole| !filter.only.is_empty() && !compared.contains(&whole);
+        if filter.includes(name) && whole.is_none_or(is_left) {
+            unnamed.push(Match {
+                old: name,
+                new: name,
+                before,
+                after: after.clone(),
+                is_guess: false,
+            });
+        }
     }
     removed.retain(|name, _| !covered.contains(name));
     added.retain(|name, _| !covered.contains(name));
@@ -111,8 +125,7 @@ pub(super) fn of<'a>(
     let both = old.in_natural_order().into_iter().map(|(name, _)| name);
     let mut both: Vec<_> = both.filter(|name| !removed.contains_key(name)).collect();
     // A filter may match either name of a renamed tensor, so pair before filtering.
-    let (mut moved, mut unnamed) = pair(old, new, &mut removed, &mut added)?;
-    unnamed.retain(|each| filter.includes(each.new));
+    let (mut moved, unnamed) = pair(old, new, &mut removed, &mut added, filter)?;
     if moved.is_empty() {
         moved = moved_by_prefix(&removed, &added, both.len());
     }

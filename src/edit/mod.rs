@@ -27,6 +27,7 @@ mod select;
 mod sequence;
 mod set_config;
 mod take;
+mod tokens;
 mod untie;
 pub(crate) mod words;
 

@@ -10,6 +10,13 @@ use super::json;
 use crate::error::{Defect, Result};
 use crate::text::quoted;
 
+/// Files that older quantizers wrote their settings in, each with its scheme.
+pub(crate) const SETTINGS_FILES: [(&str, &str); 3] = [
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),
+];
+
 /// The deepest nesting at which sub-model configs are looked for.
 const MAX_DEPTH: usize = 8;
 

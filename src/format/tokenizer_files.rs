@@ -1,5 +1,7 @@
 //! The names of the files that a tokenizer or a processor is saved as.
 
+use std::path::Path;
+
 pub(crate) const SETTINGS: &str = "tokenizer_config.json";
 pub(crate) const VOCABULARY: &str = "tokenizer.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
@@ -9,21 +11,36 @@ pub(crate) const TEMPLATES: [&str; 2] = ["chat_template.jinja", "chat_template.j
 /// Those that say which tokens were added. An older one would contradict a newer tokenizer.
 pub(crate) const WITH_ADDED_TOKENS: [&str; 4] =
     [SETTINGS, VOCABULARY, "added_tokens.json", "special_tokens_map.json"];
-const OTHERS: [&str; 12] = [
-    GENERATION,
-    "merges.txt",
-    "normalizer.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+/// A tokenizer needs one of these. Settings and templates alone are none.
+pub(crate) const VOCABULARIES: [&str; 8] = [
+    VOCABULARY,
     "sentencepiece.bpe.model",
     "spiece.model",
     "spm.model",
+    "tekken.json",
     "tokenizer.model",
-    "video_preprocessor_config.json",
     "vocab.json",
     "vocab.txt",
 ];
+const BESIDE_VOCABULARIES: [&str; 2] = ["merges.txt", "normalizer.json"];
+const OF_PROCESSORS: [&str; 4] = [
+    GENERATION,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+];
+
+/// The files of the tokenizer itself.
+pub(crate) fn own() -> impl Iterator<Item = &'static str> {
+    let settings = WITH_ADDED_TOKENS.into_iter().filter(|name| *name != VOCABULARY);
+    settings.chain(TEMPLATES).chain(VOCABULARIES).chain(BESIDE_VOCABULARIES)
+}
 
 pub(crate) fn all() -> impl Iterator<Item = &'static str> {
-    WITH_ADDED_TOKENS.into_iter().chain(TEMPLATES).chain(OTHERS)
+    own().chain(OF_PROCESSORS)
+}
+
+/// Whether a path in a model's folder is one of them.
+pub(crate) fn include(path: &Path) -> bool {
+    path.starts_with(MORE_TEMPLATES) || all().any(|name| path == Path::new(name))
 }

@@ -6,6 +6,8 @@ use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub(crate) const ADAPTER_STEM: &str = "adapter_model";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The files that list a pipeline's components.
+pub(crate) const PIPELINES: [&str; 2] = ["model_index.json", "modular_model_index.json"];
 /// How many digits the numbers in a shard's name usually have.
 pub(crate) const SHARD_DIGITS: usize = 5;
 /// The variants that are recognised after any stem. Other text after a dot is usually part of a

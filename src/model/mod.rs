@@ -4,6 +4,7 @@ mod architecture;
 pub(crate) mod components;
 pub(crate) mod conv1d;
 mod experts;
+pub(crate) mod files;
 pub(crate) mod head;
 mod inferred;
 mod loaded_names;

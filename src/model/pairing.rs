@@ -27,6 +27,8 @@ pub(crate) struct Partner {
     /// Its name there, which can be an alias. `None` if it is cut from or joined of others.
     pub name: Option<String>,
     pub tensor: Tensor,
+    /// What it is a piece of, if it has no name.
+    pub whole: Option<String>,
 }
 
 impl<'a> Pairing<'a> {
@@ -87,7 +89,7 @@ impl<'a> Pairing<'a> {
         let Self { ours, theirs, .. } = self;
         let named = |name: &str| {
             let (_, tensor) = theirs.ties.resolve(name)?;
-            Some(Partner { name: Some(name.to_owned()), tensor: tensor.clone() })
+            Some(Partner { name: Some(name.to_owned()), tensor: tensor.clone(), whole: None })
         };
         let is_read_alike = ours.root == theirs.root && ours.renames == theirs.renames;
         if let Some(found) = named(name).filter(|_| is_read_alike) {
@@ -105,9 +107,10 @@ impl<'a> Pairing<'a> {
         Ok(found.or_else(|| named(&self.beside_roots(name)?)).or_else(|| {
             let whole = meaning.piece?.whole;
             let mut cut = self.cut.borrow_mut();
-            let pieces =
-                cut.entry(whole).or_insert_with_key(|whole| self.cut_up(whole).unwrap_or_default());
-            Some(Partner { name: None, tensor: pieces.get(name)?.clone() })
+            let pieces = cut
+                .entry(whole.clone())
+                .or_insert_with_key(|whole| self.cut_up(whole).unwrap_or_default());
+            Some(Partner { name: None, tensor: pieces.get(name)?.clone(), whole: Some(whole) })
         }))
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::disk::modes::ModeLimit;
+use super::format::safetensors;
 use super::packaging::Packaging;
 use super::sink::{OutputEntry, Sink};
 use crate::checkpoint::Checkpoint;
@@ -36,7 +37,7 @@ impl Output {
         entries.extend(companions_of(checkpoint)?);
         entries.extend(checkpoint.unlisted_folders().map(folder));
         entries.extend(
-            format.folder(checkpoint, max_shard_size, shard_digits)?.into_iter().map(weights),
+            safetensors::folder(checkpoint, max_shard_size, shard_digits)?.into_iter().map(weights),
         );
         Ok(Self(entries))
     }

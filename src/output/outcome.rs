@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::target::Target;
 use crate::checkpoint::{Checkpoint, LossReport};
 use crate::error::{Error, Result};
-use crate::text::some_of;
 
 /// How to get back to the changes in a spool.
 pub(crate) const RESUME: &str = "run the same mount command, without --discard, to resume";
@@ -72,17 +71,10 @@ impl From<EffectKeys> for Effect {
 
 impl Outcome {
     pub fn written(checkpoint: &Checkpoint, target: &Target) -> Self {
-        let companions = &checkpoint.companions;
-        let mut warnings = Vec::new();
-        if target.is_folder_of(checkpoint) {
-            let stale = Some(&companions.checksums).filter(|names| !names.is_empty());
-            warnings.extend(stale.map(|names| {
-                format!("the checksums in {} are of the files as they were", some_of(names))
-            }));
-        } else if target.is_folder() {
-            warnings.extend(companions.omissions());
-        }
-        Self::written_to(checkpoint, &target.path, warnings)
+        let warnings = target
+            .is_folder()
+            .then(|| checkpoint.companions.warnings(target.is_folder_of(checkpoint)));
+        Self::written_to(checkpoint, &target.path, warnings.unwrap_or_default())
     }
 
     pub fn written_to(checkpoint: &Checkpoint, out: &Path, warnings: Vec<String>) -> Self {

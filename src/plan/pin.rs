@@ -10,35 +10,21 @@ use crate::checkpoint::Checkpoint;
 use crate::edit::Input;
 use crate::error::Result;
 use crate::format::names;
-use crate::storage::{self, BlobRef};
+use crate::model::files::{described_folder, split};
+use crate::storage::BlobRef;
 
 fn digest(value: &serde_json::Value) -> String {
     names::digest(value.to_string().as_bytes())
 }
 
-/// How the names of a tokenizer's files begin, and those of the lists of a model's parts.
-const MODEL_FILES: [&str; 10] = [
-    "added_tokens",
-    "chat_template",
-    "merges.",
-    "model_index.",
-    "modules.",
-    "sentencepiece",
-    "special_tokens",
-    "spiece",
-    "tokenizer",
-    "vocab",
-];
-
 /// Whether a loader reads this companion. Logs, results and the like can change without harm.
 fn describes_the_model(checkpoint: &Checkpoint, relative: &Path) -> bool {
-    let name = storage::name_of(relative);
+    let key = relative.to_string_lossy();
     let layout = &checkpoint.origin.layout;
     let components = layout.components.iter().map(|each| Path::new(&each.name));
     let mut parts = components.chain(layout.companion_folders.iter().map(PathBuf::as_path));
-    let folder = relative.parent().unwrap_or(relative);
-    (name.ends_with("config.json") || MODEL_FILES.iter().any(|start| name.starts_with(start)))
-        && (folder == Path::new("") || parts.any(|part| part == folder))
+    let folder = described_folder(&key).or(key.ends_with("config.json").then(|| split(&key).0));
+    folder.is_some_and(|it| it.is_empty() || parts.any(|part| part == Path::new(it)))
 }
 
 /// A digest of the versions of a checkpoint's weights, configs and tokenizer, and of the config

@@ -16,8 +16,7 @@ mod unscaled;
 mod weight;
 
 pub(crate) use self::encoder::{Encoder, Loader, Plain, check_finite};
-pub(crate) use self::part::method_of;
-pub(crate) use self::part::{CONFIG_KEYS, SETTINGS_FILES};
+pub(crate) use self::part::{CONFIG_KEYS, method_of};
 pub(crate) use self::scales::{Scales, module_of_weight};
 pub(crate) use self::schemes::{ENCODERS, METADATA_KEY};
 pub(crate) use self::survey::Survey;

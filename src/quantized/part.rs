@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Defect, Error, Result};
-use crate::format::config::Config;
+use crate::format::config::{Config, SETTINGS_FILES};
 use crate::model::conv1d::{self, INNER_CONFIGS};
 use crate::tensor::Tensor;
 use crate::text::{quoted, shown};
@@ -13,12 +13,6 @@ use crate::text::{quoted, shown};
 /// second.
 pub(crate) const CONFIG_KEYS: [&str; 3] =
     ["quantization", "quantization_config", "compression_config"];
-/// Files that older quantizers wrote their settings in, each with its scheme.
-pub(crate) const SETTINGS_FILES: [(&str, &str); 3] = [
-    ("quantize_config.json", "gptq"),
-    ("quant_config.json", "awq"),
-    ("hf_quant_config.json", "modelopt"),
-];
 
 pub(super) struct ComponentView<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -41,7 +35,7 @@ impl<'a> ComponentView<'a> {
         let prefix = component.prefix();
         let settings = Value::Null;
         let mut part = Self { checkpoint, prefix, method: None, settings, has_transposing: false };
-        let path = component.path("config.json".into());
+        let path = component.config_path();
         if let Some(config) = checkpoint.config(&path)? {
             part.has_transposing = conv1d::has_conv1d(&config) == Some(true);
             for config in

@@ -111,9 +111,7 @@ impl Checkpoint {
             !at.is_remote() && !at.status().is_ok_and(|now| now.version == *file.version())
         };
         let Some(file) = self.own_files().find(is_replaced) else { return Ok(()) };
-        let message = format!("{} was replaced after it was opened", file.location());
-        Err(Error::new(Kind::Os(libc::ESTALE), message)
-            .with_hint("something else has changed the checkpoint: open it again"))
+        Err(Error::replaced(file.location()))
     }
 
     /// Checks that no file of a multi-file checkpoint was replaced. A lone file is always

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::json::Collected;
 use crate::format::shard_index::{Members, inside_folder};
+use crate::format::weights_name::PIPELINES;
 use crate::storage::Location;
 use crate::text::quoted;
 
@@ -54,7 +55,7 @@ impl Parts {
     }
 
     fn add_components(&mut self, folder: &Location) -> Result<()> {
-        for at in ["model_index.json", "modular_model_index.json"].map(|name| folder.join(name)) {
+        for at in PIPELINES.map(|name| folder.join(name)) {
             let Some(Collected::<Members>(members)) = settings::read(&at)? else { continue };
             for (name, value) in &members.map_err(|defect| defect.about(&at))?.0 {
                 // A component is `[library, class]`. The other members are settings.

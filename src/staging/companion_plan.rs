@@ -106,12 +106,12 @@ impl Interpretation {
 /// The usual extensions of companions, besides `.json`.
 const TEXT: &[&str] = &[".jinja", ".md", ".model", ".py", ".txt", ".yaml"];
 
-/// Whether a JSON file that had some text has none now, which no loader can parse.
+/// Whether a JSON file has no text, which no loader can parse, and did not come so.
 fn was_emptied(relative: &Path, item: &InputFile, known: &HashMap<&Path, &Companion>) -> bool {
     let old = known.get(relative).and_then(|old| old.content.as_ref()?.as_ref().ok());
     item.content.len() == 0
         && relative.extension().is_some_and(|extension| extension == "json")
-        && old.is_some_and(|old| old.len() > 0)
+        && old.is_none_or(|old| old.len() > 0)
 }
 
 fn would_be_taken_for_weights(relative: &Path, checkpoint: &Checkpoint) -> bool {

@@ -17,6 +17,7 @@ use super::holds::{Claim, Hold};
 use super::interpret::{self, Problem};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
+use crate::output::format::safetensors;
 use crate::storage;
 
 /// How much of a held data file is copied at a time.
@@ -48,17 +49,16 @@ impl Staging {
         let mut snapshot = self.snapshot()?;
         self.check_model(&mut snapshot);
         let checkpoint = snapshot.plan.checkpoint(&snapshot.source);
-        // Check only what depends on the staged files, since nothing else changes the edition.
+        // Check only what depends on the staged files, since nothing else changes the generation.
         let lay_out = || {
             let format = self.target.packaging.format;
             if self.target.is_folder() {
-                format
-                    .folder(
-                        &checkpoint,
-                        self.target.packaging.max_shard_size,
-                        self.target.packaging.shard_digits,
-                    )
-                    .map(drop)
+                safetensors::folder(
+                    &checkpoint,
+                    self.target.packaging.max_shard_size,
+                    self.target.packaging.shard_digits,
+                )
+                .map(drop)
             } else {
                 format.file(&checkpoint).map(drop)
             }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use super::edits::EditOptions;
 use super::opening::OpenArguments;
 use super::{Exit, FAILURE, SUCCESS, output};
+use crate::checkpoint::Checkpoint;
 use crate::compare::report::Order;
 use crate::compare::run::compare;
 use crate::compare::values::Tolerance;
@@ -60,11 +61,21 @@ impl Arguments {
         let filter = NameFilter::new(&self.edits.take(Flag::Select), &self.edits.take(Flag::Drop))?;
         let dtype =
             self.edits.take(Flag::Dequantize).last().map(|it| float_dtype(it)).transpose()?;
+        let apply = |checkpoint, edits: &[Edit]| {
+            Edits::open(edits, &self.opening.parse()).apply(checkpoint, &output::warn)
+        };
+        let plain = |it: &Checkpoint| dtype.filter(|_| is_quantized(it)).map(Edit::Dequantize);
         let open = |path, own: Vec<Edit>| {
             let opened = self.opening.open(&[path])?.with_companions(&[])?;
-            let edit = dtype.filter(|_| is_quantized(&opened)).map(Edit::Dequantize);
-            let edits: Vec<_> = edit.into_iter().chain(own).collect();
-            Edits::open(&edits, &self.opening.parse()).apply(opened, &output::warn)
+            let edits: Vec<_> = plain(&opened).into_iter().chain(own).collect();
+            let edited = apply(opened, &edits)?;
+            // Its own edits may have quantized it.
+            match plain(&edited)
+                .filter(|_| edits.iter().any(|it| matches!(it, Edit::Quantize { .. })))
+            {
+                Some(edit) => apply(Checkpoint::clone(&edited), &[edit]),
+                None => Ok(edited),
+            }
         };
         let old = open(&self.old, self.edits.parse()?)?;
         let _permit = self.edits.allow()?.permit(&old);

@@ -10,10 +10,10 @@ use super::findings::Findings;
 use super::{config, metadata};
 use crate::checkpoint::{Checkpoint, Component};
 use crate::error::{Error, Result};
-use crate::format::config::Config;
+use crate::format::config::{Config, SETTINGS_FILES};
 use crate::format::dtype::Dtype;
 use crate::model::conv1d::INNER_CONFIGS;
-use crate::quantized::{CONFIG_KEYS, METADATA_KEY, SETTINGS_FILES, Survey, method_of};
+use crate::quantized::{CONFIG_KEYS, METADATA_KEY, Survey, method_of};
 
 /// Whether a checkpoint has anything to dequantize, or something that looks quantized and is
 /// faulty.

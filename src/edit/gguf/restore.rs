@@ -1,8 +1,8 @@
 //! Giving a GGUF the names and layouts of a model of transformers.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use super::keys;
 use crate::checkpoint::Checkpoint;
 use crate::edit::builder::Builder;
 use crate::edit::filter::NameFilter;
@@ -10,6 +10,7 @@ use crate::edit::findings::Findings;
 use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
 use crate::gguf::backward::{self, Restored};
+use crate::gguf::tokenizer::Files;
 use crate::gguf::{self, EMBEDDING, tokenizer};
 use crate::model::Model;
 
@@ -88,7 +89,8 @@ fn compare_tokenizers(
 ) -> Option<String> {
     let rows = *gguf.tensors[EMBEDDING].shape().first()?;
     let name = &operand.name;
-    let theirs = keys::from_files(operand.checkpoint, |it| tokenizer::keys(it, config, rows));
+    let theirs =
+        Files::with(operand.checkpoint, Path::new(""), |it| tokenizer::keys(it, config, rows));
     let warning =
         |error| format!("the GGUF's tokens are not compared with those of {name}: {error}");
     let theirs = theirs.map_err(|error| findings.warnings.push(warning(error))).ok()?;

@@ -1,6 +1,7 @@
 //! Making an edit to a GGUF as if it were the model of transformers that it was made from.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::{keys, restore};
@@ -11,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::dtype::Dtype;
 use crate::format::tokenizer_files::VOCABULARY;
 use crate::gguf::backward::{self, Restored};
-use crate::gguf::tokenizer::TEMPLATE;
+use crate::gguf::tokenizer::{Files, TEMPLATE};
 use crate::gguf::{self, Description, EMBEDDING, Keys, forward, tokenizer};
 use crate::model::Model;
 use crate::tensor::{Tensor, content};
@@ -91,7 +92,7 @@ fn undescribed(base: &Checkpoint, restored: &[Restored]) -> Result<Vec<(String, 
 fn tokenizer_keys(edited: &Model<'_>, before: &Checkpoint, after: &Checkpoint) -> Result<Keys> {
     let [old, rows] = [before, after].map(|it| it.tensors[EMBEDDING].shape()[0]);
     let has = |name: &str| edited.checkpoint.companions.get(name.as_ref()).is_some();
-    keys::from_files(edited.checkpoint, |files| {
+    Files::with(edited.checkpoint, Path::new(""), |files| {
         if old != rows || [VOCABULARY, "tokenizer.model"].into_iter().any(has) {
             return tokenizer::keys(files, &edited.parts[0].config, rows);
         }

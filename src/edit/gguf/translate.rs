@@ -1,5 +1,6 @@
 //! Giving a model of transformers llama.cpp's names, layouts and keys.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use super::keys;
@@ -7,6 +8,7 @@ use crate::checkpoint::Checkpoint;
 use crate::edit::builder::Builder;
 use crate::edit::findings::Findings;
 use crate::error::{Error, Result};
+use crate::gguf::tokenizer::Files;
 use crate::gguf::{self, EMBEDDING, forward, tokenizer};
 use crate::model::Model;
 
@@ -32,7 +34,8 @@ pub(crate) fn translate(
     let mut gguf = builder.finish(findings);
 
     let rows = gguf.tensor(EMBEDDING)?.shape()[0];
-    let of_tokenizer = keys::from_files(base, |files| tokenizer::keys(files, &part.config, rows))?;
+    let of_tokenizer =
+        Files::with(base, Path::new(""), |files| tokenizer::keys(files, &part.config, rows))?;
     gguf.history.unloadable = gguf.history.unloadable.or(description.difference());
     gguf.history.is_gguf = Some(true);
     gguf.history.whole_gguf = Some(Arc::new(gguf.names().map(str::to_owned).collect()));

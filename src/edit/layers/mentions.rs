@@ -7,8 +7,9 @@ use serde_json::Value;
 use super::{Moves, Updates};
 use crate::checkpoint::{Checkpoint, Companion};
 use crate::error::{Error, Result};
+use crate::format::config::SETTINGS_FILES;
 use crate::model::conv1d::INNER_CONFIGS;
-use crate::quantized::{CONFIG_KEYS, SETTINGS_FILES};
+use crate::quantized::CONFIG_KEYS;
 use crate::tensor::content;
 use crate::text::quoted;
 

@@ -1,28 +1,29 @@
 //! Giving a merged model the tokenizer, chat template and special tokens that its adapter was saved with.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::checkpoint::{CONFIG, Checkpoint, Companion};
 use crate::edit::config;
+use crate::edit::tokens::{Tokens, settings_of, text_of};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
-use crate::format::json;
 use crate::format::tokenizer_files::{
-    self, GENERATION, MORE_TEMPLATES, SETTINGS, TEMPLATES, VOCABULARY, WITH_ADDED_TOKENS,
+    self, GENERATION, MORE_TEMPLATES, SETTINGS, TEMPLATES, VOCABULARIES, VOCABULARY,
+    WITH_ADDED_TOKENS,
 };
 use crate::model::TEXT_CONFIG;
 
 pub(super) fn adopt(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()> {
-    let is_its_file = |path: &Path| {
-        path.starts_with(MORE_TEMPLATES) || tokenizer_files::all().any(|it| path == Path::new(it))
-    };
-    let own: Vec<_> =
-        adapter.companions.entries.iter().filter(|it| is_its_file(&it.relative)).collect();
+    let own: Vec<_> = adapter
+        .companions
+        .entries
+        .iter()
+        .filter(|it| tokenizer_files::include(&it.relative))
+        .collect();
     if merged.origin.layout.has_prefixes()
         || are_as_opened(merged, &own)?
         || !is_newer(merged, adapter)?
@@ -35,13 +36,7 @@ pub(super) fn adopt(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<()>
     let mut stale = Vec::new();
     if has(&SETTINGS) {
         stale.extend(WITH_ADDED_TOKENS.into_iter().filter(|name| !has(name)));
-        // Settings alone are no tokenizer.
-        let is_whole = own.iter().any(|it| {
-            ["vocab", "tokenizer.", "sp", "sentencepiece"].iter().any(|start| {
-                it.relative.to_string_lossy().starts_with(start)
-                    && it.relative != Path::new("special_tokens_map.json")
-            })
-        });
+        let is_whole = VOCABULARIES.iter().any(has);
         stale.retain(|name| is_whole || *name != VOCABULARY);
     }
     let has_template = TEMPLATES.iter().any(has) || !now["chat_template"].is_null();
@@ -111,10 +106,6 @@ fn has_new_tokenizer(merged: &Checkpoint) -> bool {
     WITH_ADDED_TOKENS.iter().any(|name| changed.iter().any(|it| it == Path::new(name)))
 }
 
-fn settings_of(checkpoint: &Checkpoint) -> Result<Value> {
-    Ok(checkpoint.config(Path::new(SETTINGS))?.map_or(Value::Null, |it| it.to_value()))
-}
-
 fn replace(merged: &mut Checkpoint, file: &Companion) -> Result<()> {
     if !is_among(file, merged)? {
         let companions = Arc::make_mut(&mut merged.companions);
@@ -126,58 +117,6 @@ fn replace(merged: &mut Checkpoint, file: &Companion) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The tokens that were added to a vocabulary, and the vocabulary if it is a map.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Tokens {
-    added_tokens: Vec<AddedToken>,
-    model: Vocabulary,
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    id: u64,
-    content: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Vocabulary {
-    vocab: Value,
-}
-
-impl Tokens {
-    fn of(checkpoint: &Checkpoint) -> Result<Self> {
-        let file = checkpoint.companions.get(Path::new(VOCABULARY));
-        let content = file.map(Companion::reopen).transpose()?.flatten();
-        let read = content.map(|it| it.read_json(|bytes| json::parse(&json::decode(bytes)?)));
-        let mut tokens: Self =
-            read.transpose().map_err(|it| it.about(VOCABULARY))?.unwrap_or_default();
-        let listed = settings_of(checkpoint)?["added_tokens_decoder"].take();
-        let listed: HashMap<u64, Value> = serde_json::from_value(listed).unwrap_or_default();
-        let listed = listed
-            .iter()
-            .filter_map(|(&id, it)| Some(AddedToken { id, content: text_of(it)?.into() }));
-        tokens.added_tokens.extend(listed);
-        Ok(tokens)
-    }
-
-    fn added(&self) -> BTreeMap<u64, &str> {
-        self.added_tokens.iter().map(|it| (it.id, &*it.content)).collect()
-    }
-
-    fn id_of(&self, token: &str) -> Option<u64> {
-        let added = self.added_tokens.iter().find(|it| it.content == token).map(|it| it.id);
-        let in_list =
-            || Some(self.model.vocab.as_array()?.iter().position(|it| it[0] == token)? as u64);
-        added.or_else(|| self.model.vocab[token].as_u64()).or_else(in_list)
-    }
-}
-
-fn text_of(token: &Value) -> Option<&str> {
-    token.as_str().or_else(|| token["content"].as_str())
 }
 
 /// Whether the adapter's tokenizer should replace the model's. It should not if it only lacks some
@@ -213,8 +152,9 @@ fn follow_special_tokens(
         return Ok(());
     }
     let tokens = Tokens::of(adapter)?;
+    let ids = tokens.ids();
     for (key, id) in
-        changed.into_iter().filter_map(|(key, it)| Some((format!("{key}_id"), tokens.id_of(it)?)))
+        changed.into_iter().filter_map(|(key, it)| Some((format!("{key}_id"), *ids.get(it)?)))
     {
         let update = |config: &mut Config, may_list: bool| {
             let whole = config.to_value();

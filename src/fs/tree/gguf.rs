@@ -1,16 +1,18 @@
 //! `gguf/`: the model as a GGUF of each type, computed as it is read.
 
 use std::ffi::OsStr;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use super::node::Node;
 use super::subtree::{Attributes, DirEntry, Subtree};
 use super::view::View;
 use crate::check::{self, Form};
+use crate::checkpoint::CONFIG;
 use crate::edit::Findings;
 use crate::edit::gguf::{quantize, ready_to_write, translate};
 use crate::error::{Error, Result};
-use crate::format::PROBLEMS;
+use crate::format::{PROBLEMS, tokenizer_files};
 use crate::fs::computed_ahead::computed_ahead;
 use crate::gguf::Mix;
 use crate::output::format::Format;
@@ -80,7 +82,17 @@ impl Listing {
 impl Subtree for GgufFiles {
     fn attributes(&self, node: &Node) -> Result<Attributes> {
         // Listing the mount's root must not read the tokenizer.
-        if node.number == 0 { Ok(self.view.folder()) } else { Ok(self.view.file(self.file(node)?)) }
+        if node.number == 0 {
+            return Ok(self.view.folder());
+        }
+        // A file has the config and the tokenizer in it, so it is closed to whoever they are.
+        let View { companion_access, file_access, modified, .. } = &*self.view;
+        let inside = companion_access
+            .iter()
+            .filter(|(path, _)| *path == Path::new(CONFIG) || tokenizer_files::include(path));
+        let access = inside.fold(file_access.read_only(), |all, (_, it)| all.and(it.read_only()));
+        let access = access.showing(file_access.mode & 0o200);
+        Ok(Attributes::file(self.file(node)?.len(), access, *modified))
     }
 
     fn content(&self, file: &Node) -> Result<ContentRef> {

@@ -118,7 +118,8 @@ impl View {
             // A cast has its own table of tensors, which is spared where it would change nothing.
             let dtypes = || base.tensors.values().map(Tensor::dtype);
             let is_float = |it: Dtype| it.is_castable() || it.is_block() || it.is_small_float();
-            if dtypes().all(|it| it == *to) || !dtypes().any(is_float) {
+            let has_no_config = base.companions.entries.is_empty();
+            if (has_no_config && dtypes().all(|it| it == *to)) || !dtypes().any(is_float) {
                 return Ok(base.clone());
             }
             let mut findings = Findings::default();

@@ -1,6 +1,7 @@
 //! Reading the files that transformers saves a tokenizer as.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -8,11 +9,12 @@ use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
 use super::structure::{self, Structure};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Defect, Error, Result};
 use crate::format::config::Config;
 use crate::format::gguf_values::Texts;
 use crate::format::json;
-use crate::format::tokenizer_files::{GENERATION, SETTINGS, VOCABULARY};
+use crate::format::tokenizer_files::{GENERATION, MORE_TEMPLATES, SETTINGS, VOCABULARY};
 
 /// The model's folder.
 pub(crate) struct Files<'a> {
@@ -23,6 +25,26 @@ pub(crate) struct Files<'a> {
 }
 
 impl Files<'_> {
+    /// What `make` finds in the checkpoint's companions in `folder`.
+    pub fn with<T>(
+        checkpoint: &Checkpoint,
+        folder: &Path,
+        make: impl FnOnce(&Files<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let read = |name: &str| {
+            let Some(file) = checkpoint.companion(&folder.join(name))? else { return Ok(None) };
+            json::check_length(file.len()).map_err(|it| it.about(name))?;
+            let mut bytes = vec![0; file.len() as usize];
+            file.read_long(0, &mut bytes).map(|()| Some(bytes))
+        };
+        let paths = checkpoint.companions.entries.iter();
+        let templates = paths.filter_map(|it| it.relative.strip_prefix(folder).ok()).filter(|it| {
+            it.starts_with(MORE_TEMPLATES) && it.extension().is_some_and(|it| it == "jinja")
+        });
+        let templates = templates.map(|it| it.to_string_lossy().into_owned()).collect();
+        make(&Files { read: &read, templates })
+    }
+
     pub(super) fn text<T>(
         &self,
         name: &str,

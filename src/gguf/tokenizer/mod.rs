@@ -10,7 +10,7 @@ mod vocabulary;
 
 pub(crate) use self::files::Files;
 use self::files::Saved;
-pub(crate) use self::templates::{TEMPLATE, keys as template_keys};
+pub(crate) use self::templates::{TEMPLATE, by_name as templates_by_name, keys as template_keys};
 use super::description::Keys;
 use crate::error::Result;
 

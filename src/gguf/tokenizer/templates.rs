@@ -26,7 +26,8 @@ pub(crate) fn keys(files: &Files<'_>) -> Result<Keys> {
     Ok(keys)
 }
 
-fn by_name(files: &Files<'_>) -> Result<BTreeMap<String, String>> {
+/// The templates by name, from whichever files a tokenizer would take them.
+pub(crate) fn by_name(files: &Files<'_>) -> Result<BTreeMap<String, String>> {
     // Python reads text with any line ending as if it had Unix's.
     let read = |path: &str| files.text(path, |text| Ok(text.replace("\r\n", "\n")));
     let mut all = BTreeMap::from_iter(read(TEMPLATES[0])?.map(|text| (DEFAULT.to_owned(), text)));

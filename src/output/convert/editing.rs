@@ -1,5 +1,6 @@
 //! Making a source into the checkpoint that is written.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use crate::edit::{Edit, Edits, Findings};
 use crate::error::{Error, Result};
 use crate::output::packaging::Packaging;
 use crate::source::OpenSettings;
+use crate::storage::Location;
 
 /// Applies the edits, and gives the result the names that it has in the output's format. Nothing at
 /// `out` is taken for a companion.
@@ -29,6 +31,28 @@ pub(super) fn edited(
         checkpoint = packaging.format.prepare(&checkpoint, &mut findings)?;
     }
     Ok((checkpoint, findings))
+}
+
+/// The folder that the checkpoint was opened from, and the output that would replace that.
+pub(super) fn folder_of(checkpoint: &Checkpoint) -> Option<(&Location, &Path)> {
+    let folder = checkpoint.origin.folder.as_ref()?;
+    let file = checkpoint.origin.files().first()?;
+    let depth = file.location().path.strip_prefix(&folder.path).ok()?.iter().count();
+    Some((folder, file.home().ancestors().nth(depth)?))
+}
+
+/// Leaves out what an earlier run has written to `out`, if that is within the source's folder.
+pub(super) fn without_companions_at<'a>(
+    checkpoint: &'a Checkpoint,
+    out: &Path,
+) -> Cow<'a, Checkpoint> {
+    let inside = folder_of(checkpoint.opened()).and_then(|(_, home)| out.strip_prefix(home).ok());
+    let Some(inside) = inside.filter(|it| *it != Path::new("")) else {
+        return Cow::Borrowed(checkpoint);
+    };
+    let mut rest = checkpoint.clone();
+    Arc::make_mut(&mut rest.companions).entries.retain(|it| !it.relative.starts_with(inside));
+    Cow::Owned(rest)
 }
 
 /// The reasons why no such files can be made of `checkpoint`.

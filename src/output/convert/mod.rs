@@ -4,8 +4,6 @@ mod conversion;
 mod editing;
 mod local;
 #[cfg(feature = "remote")]
-mod overlap;
-#[cfg(feature = "remote")]
 mod remote;
 
 use std::path::Path;

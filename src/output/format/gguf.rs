@@ -1,6 +1,6 @@
 //! GGUF files, and the sets that a large one is split into.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::Format;
@@ -83,15 +83,6 @@ impl Format for Gguf {
             file(checkpoint, keys, tensors)
         };
         shards.iter().zip(0..).map(shard).collect()
-    }
-
-    fn folder(
-        &self,
-        _: &Checkpoint,
-        _: Option<u64>,
-        _: usize,
-    ) -> Result<Vec<(PathBuf, ContentRef)>> {
-        Err(Error::usage("a GGUF is no folder"))
     }
 }
 

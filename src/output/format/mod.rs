@@ -4,7 +4,7 @@
 pub(crate) mod gguf;
 pub(crate) mod safetensors;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use self::gguf::Gguf;
@@ -47,15 +47,6 @@ pub(crate) trait Format: Sync {
     fn shards(&self, checkpoint: &Checkpoint, _limit: u64) -> Result<Vec<ContentRef>> {
         Ok(vec![self.file(checkpoint)?])
     }
-
-    /// The weights files of a model's folder, each with its path in that. Shards are numbered with
-    /// `digits` digits.
-    fn folder(
-        &self,
-        checkpoint: &Checkpoint,
-        max_shard_size: Option<u64>,
-        digits: usize,
-    ) -> Result<Vec<(PathBuf, ContentRef)>>;
 }
 
 const FORMATS: &[&dyn Format] = &[&Safetensors, &Gguf];

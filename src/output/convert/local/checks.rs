@@ -8,6 +8,7 @@ use crate::error::{Error, Kind, Result};
 use crate::format::shard_index::ShardName;
 use crate::output::convert::editing::unwritable;
 use crate::output::disk::fingerprints::Fingerprints;
+use crate::output::format::safetensors::stale_index;
 use crate::output::in_place;
 use crate::output::spool::conversion_record::ConversionRecord;
 use crate::output::spool::head::lasting_versions;
@@ -29,6 +30,8 @@ impl LocalConversion {
         if self.target.is_in_place(source).unwrap_or(false) {
             let is_same_job = |record: &ConversionRecord| self.is_same_job(record);
             mistakes.extend(unsaved::check_not_converted(out, source, &is_same_job).err());
+        } else if !self.target.is_folder() && !self.target.allow.mismatch && out.exists() {
+            mistakes.extend(stale_index::other_names(out, checkpoint));
         }
     }
 
@@ -80,6 +83,5 @@ impl LocalConversion {
 
 pub(super) fn check_not_replaced(source: &Checkpoint) -> Result<()> {
     let Some(path) = in_place::first_replaced(source)? else { return Ok(()) };
-    let message = format!("{} was replaced after it was opened", shown(path));
-    Err(Error::new(Kind::Os(libc::ESTALE), message).with_hint("open it again, and edit that"))
+    Err(Error::replaced(shown(path)))
 }

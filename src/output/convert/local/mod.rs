@@ -15,7 +15,7 @@ use std::sync::Arc;
 use self::checks::check_not_replaced;
 use self::split::Split;
 use super::conversion::{Conversion, Done, Forecast, Opened, SaveOptions};
-use super::editing::edited;
+use super::editing::{edited, without_companions_at};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Findings};
 use crate::error::{Error, Result};
@@ -200,6 +200,7 @@ impl Conversion for LocalConversion {
         finish_interrupted(&self.target, &|_| {})?;
         let mut findings = Findings::default();
         let checkpoint = self.target.packaging.format.prepare(checkpoint, &mut findings)?;
+        let checkpoint = without_companions_at(&checkpoint, &self.target.path);
         self.review(&checkpoint, findings.mistakes)?;
         let mut done = self.run(&checkpoint, progress)?;
         done.outcome.warnings.append(&mut findings.warnings);

@@ -4,7 +4,7 @@ mod file_names;
 mod merged;
 pub(crate) mod revision;
 pub(crate) mod serialize;
-mod stale_index;
+pub(crate) mod stale_index;
 pub(crate) mod weights;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::format::layout;
 use crate::format::shard_index::extension_of;
 use crate::storage::Location;
+use crate::storage::scheme_of;
 use crate::tensor::content::ContentRef;
 
 pub(super) struct Safetensors;
@@ -44,8 +45,10 @@ impl Format for Safetensors {
         match max_shard_size {
             Some(limit) => file_names::unwanted_shards(checkpoint, limit, in_place.is_some()),
             None => stale_index::problem(
-                in_place.filter(|_| {
-                    checkpoint.origin.folder.as_ref().and_then(Location::local_path) != in_place
+                in_place.filter(|out| {
+                    scheme_of(out).is_none()
+                        && checkpoint.origin.folder.as_ref().and_then(Location::local_path)
+                            != in_place
                 })?,
                 checkpoint,
             ),
@@ -55,14 +58,15 @@ impl Format for Safetensors {
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef> {
         Revision::of(checkpoint).single_file()
     }
+}
 
-    fn folder(
-        &self,
-        checkpoint: &Checkpoint,
-        max_shard_size: Option<u64>,
-        digits: usize,
-    ) -> Result<Vec<(PathBuf, ContentRef)>> {
-        let renamed = file_names::for_loaders(checkpoint, true)?;
-        Revision::of(renamed.as_ref().unwrap_or(checkpoint)).weights(max_shard_size, digits)
-    }
+/// The weights files of a model's folder, each with its path in that. Shards are numbered with
+/// `digits` digits.
+pub(crate) fn folder(
+    checkpoint: &Checkpoint,
+    max_shard_size: Option<u64>,
+    digits: usize,
+) -> Result<Vec<(PathBuf, ContentRef)>> {
+    let renamed = file_names::for_loaders(checkpoint, true)?;
+    Revision::of(renamed.as_ref().unwrap_or(checkpoint)).weights(max_shard_size, digits)
 }

@@ -1,29 +1,49 @@
 //! Noticing that a shard which is changed alone would no longer fit its folder's index.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
-use crate::format::shard_index;
+use crate::format::shard_index::{self, ShardIndex};
 use crate::storage::{self, folder_of, local};
 use crate::tensor::content;
 use crate::text::{NameList, shown};
 
 /// The error for an index beside `shard` that would be wrong once `new` has replaced that.
 pub(super) fn problem(shard: &Path, new: &Checkpoint) -> Option<Error> {
-    let is_index = |path: &Path| {
+    indexes_of(shard).find_map(|(path, index, number)| fault_of(&path, &index, number, new))
+}
+
+/// The error for an index that lists `shard` with other tensors than `new`, which is from elsewhere.
+pub(crate) fn other_names(shard: &Path, new: &Checkpoint) -> Option<Error> {
+    indexes_of(shard).find_map(|(path, index, number)| {
+        let listed = index.tensors.iter().filter(|(name, _)| index.shard_of(name) == Some(number));
+        let lost: NameList =
+            listed.map(|(name, _)| name).filter(|name| !new.tensors.contains_key(*name)).collect();
+        let message =
+            format!("{} is a shard of {}, which would lose {lost}", shown(shard), shown(&path));
+        (!lost.is_empty())
+            .then(|| Error::invalid(message).with_hint("give another name, or remove that index"))
+    })
+}
+
+/// The indexes beside a local shard that list it, each with the shard's position.
+fn indexes_of(shard: &Path) -> impl Iterator<Item = (PathBuf, ShardIndex, usize)> {
+    let is_index = |path: &PathBuf| {
         let name = storage::name_of(path);
         !name.starts_with('.') && name.contains(".safetensors.index.")
     };
     let paths = storage::list(folder_of(shard)).unwrap_or_default();
-    let mut indexes = paths.iter().filter(|path| is_index(path));
-    indexes.find_map(|index| fault_of(index, shard, new.opened(), new))
+    paths.into_iter().filter(is_index).filter_map(|path| {
+        let index =
+            content::stored(&local::at(&path).open().ok()?).read_json(shard_index::parse).ok()?;
+        let number = index.shards.get_index_of(Path::new(shard.file_name()?))?;
+        Some((path, index, number))
+    })
 }
 
-fn fault_of(path: &Path, shard: &Path, old: &Checkpoint, new: &Checkpoint) -> Option<Error> {
-    let index =
-        content::stored(&local::at(path).open().ok()?).read_json(shard_index::parse).ok()?;
-    let number = index.shards.get_index_of(Path::new(shard.file_name()?))?;
+fn fault_of(path: &Path, index: &ShardIndex, number: usize, new: &Checkpoint) -> Option<Error> {
+    let old = new.opened();
     let only_in = |one: &Checkpoint, other: &Checkpoint, is_listed: bool| -> NameList {
         let names = one.tensors.keys().filter(|&name| !other.tensors.contains_key(name));
         names.filter(|name| (index.shard_of(name) == Some(number)) == is_listed).collect()

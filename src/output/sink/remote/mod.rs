@@ -4,7 +4,6 @@
 mod bucket;
 mod hub;
 mod marker;
-mod model_files;
 mod neighbours;
 mod occupant;
 mod parts;

@@ -3,12 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::model_files::{
-    PIPELINE, Weights, described_folder, is_entry_point, is_of_tokenizer, needs_config, split,
-};
 use crate::error::{Error, Result};
 use crate::format::json;
+use crate::format::tokenizer_files::VOCABULARIES;
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
+use crate::model::files::{
+    Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, needs_config, split,
+};
 use crate::storage::remote::Destination;
 use crate::tensor::content::ContentRef;
 use crate::text::{printable, some_of};
@@ -43,12 +44,14 @@ impl<'a> Neighbours<'a> {
         }
         let replaces_all =
             has_config && others.is_empty() && self.present.iter().any(|it| self.old.contains(*it));
-        let has_tokenizer = self.new.keys().any(|key| is_of_tokenizer(key));
+        let replaces_tokenizer =
+            others.is_empty() && self.new.keys().any(|key| VOCABULARIES.contains(&split(key).1));
         let mut outdated = Vec::new();
         for key in describing {
             let is_replaced = self.new.contains_key(key);
-            let goes = is_other_model || (replaces_all && (has_tokenizer || !is_of_tokenizer(key)));
-            let is_needed = !others.is_empty() && split(key).1 != PIPELINE;
+            let goes = is_other_model
+                || if is_of_tokenizer(key) { replaces_tokenizer } else { replaces_all };
+            let is_needed = !others.is_empty() && !is_of_pipeline(key);
             if is_needed && (is_replaced || goes) && !self.stays_the_same(key)? {
                 return Err(Error::invalid(format!(
                     "{} has other weights, which its {} would no longer describe: {}",
@@ -77,10 +80,8 @@ impl<'a> Neighbours<'a> {
         let are_overlooked =
             self.new.keys().any(|it| needs_config(it)) && !self.new.keys().any(is_found);
         let preferred = others.iter().find(|key| are_overlooked && has_stem(key, &MODEL_STEMS));
-        let pipeline = self
-            .present
-            .iter()
-            .find(|key| split(key).1 == PIPELINE && !self.new.contains_key(*key));
+        let is_pipeline = self.new.keys().any(|key| is_of_pipeline(key));
+        let pipeline = self.present.iter().find(|key| is_of_pipeline(key) && !is_pipeline);
         let Some(key) = pipeline.or(preferred) else { return Ok(()) };
         Err(Error::invalid(format!(
             "{} would stay, and loaders would open that model",

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::marker::Marker;
-use super::model_files::{Weights, is_index, split};
 use crate::error::{Error, Result};
 use crate::format::shard_index;
+use crate::model::files::{Weights, is_index, split};
 use crate::storage::map_overlapping;
 use crate::storage::remote::{
     BucketWriter, Destination, StoredFiles, UPLOAD_MARKER, Writable, prefix_of,

@@ -6,10 +6,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::marker::Marker;
-use super::model_files::{is_entry_point, is_index, split};
 use super::replacement::{Folder, Replacement};
 use super::uploader::File;
 use crate::error::{Error, Kind, Result};
+use crate::model::files::{is_entry_point, is_index, split};
 use crate::storage::map_overlapping;
 use crate::storage::remote::{BucketWriter, StoredFiles, UPLOAD_MARKER, Upload, overtaken};
 use crate::text::printable;

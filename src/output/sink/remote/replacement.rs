@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use super::marker::Marker;
-use super::model_files::{Weights, home_of, is_entry_point, is_index, split};
 use super::neighbours::Neighbours;
 use super::occupant::Occupant;
 use crate::error::{Error, Result};
 use crate::format::family::Family;
 use crate::format::shard_index::{self, ShardName};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
+use crate::model::files::{Weights, home_of, is_entry_point, is_index, split};
 use crate::source::is_weights;
 use crate::storage::map_overlapping;
 use crate::storage::remote::{Destination, StoredFiles, prefix_of};

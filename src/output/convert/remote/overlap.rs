@@ -1,39 +1,16 @@
 //! A remote output that is, holds or lies within what it is made from.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
+use crate::output::convert::editing::folder_of;
 use crate::output::sink::remote::Replacement;
 use crate::storage::remote::Destination;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::content::ContentRef;
 use crate::text::shown;
-
-/// The folder that the checkpoint was opened from, and the output that would replace that.
-fn folder_of(checkpoint: &Checkpoint) -> Option<(&Location, &Path)> {
-    let folder = checkpoint.origin.folder.as_ref()?;
-    let file = checkpoint.origin.files().first()?;
-    let depth = file.location().path.strip_prefix(&folder.path).ok()?.iter().count();
-    Some((folder, file.home().ancestors().nth(depth)?))
-}
-
-/// Leaves out what an earlier run has written to `out`, if that is within the source's folder.
-pub(super) fn without_companions_at<'a>(
-    checkpoint: &'a Checkpoint,
-    out: &Path,
-) -> Cow<'a, Checkpoint> {
-    let inside = folder_of(checkpoint.opened()).and_then(|(_, home)| out.strip_prefix(home).ok());
-    let Some(inside) = inside.filter(|it| *it != Path::new("")) else {
-        return Cow::Borrowed(checkpoint);
-    };
-    let mut rest = checkpoint.clone();
-    Arc::make_mut(&mut rest.companions).entries.retain(|it| !it.relative.starts_with(inside));
-    Cow::Owned(rest)
-}
 
 pub(super) struct Overlap<'a> {
     destination: &'a Destination,
@@ -108,12 +85,7 @@ impl<'a> Overlap<'a> {
         });
         for (key, then) in own.chain(touched) {
             if self.replacement.seen.get(key).map(|now| &now.tag) != then.as_ref() {
-                let name = shown(Path::new(&self.destination.address_of(key)));
-                return Err(Error::new(
-                    Kind::Os(libc::ESTALE),
-                    format!("{name} was replaced after it was opened"),
-                )
-                .with_hint("open it again, and edit that"));
+                return Err(Error::replaced(shown(Path::new(&self.destination.address_of(key)))));
             }
         }
         Ok(())

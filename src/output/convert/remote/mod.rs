@@ -1,14 +1,18 @@
 //! A conversion whose OUT is in a bucket or on the Hub. It writes nothing to the local disk.
 
+mod overlap;
+mod tasks;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+use self::overlap::Overlap;
+#[cfg(feature = "python")]
+pub(crate) use self::tasks::do_task;
 use super::conversion::{Conversion, Done, Forecast, Opened, SaveOptions, WrittenFile};
-use super::editing::{edited, unwritable};
-use super::overlap::{Overlap, without_companions_at};
-use crate::checkpoint::Checkpoint;
+use super::editing::{edited, folder_of, unwritable, without_companions_at};
+use crate::check;
+use crate::checkpoint::{CONFIG, Checkpoint};
 use crate::edit::{Edit, Findings};
 use crate::error::{Error, Kind, Result};
 use crate::format::weights_name::SHARD_DIGITS;
@@ -23,7 +27,7 @@ use crate::source::OpenSettings;
 use crate::storage::cache::Pause;
 use crate::storage::remote::Destination;
 use crate::storage::{self, name_of};
-use crate::tensor::content::{ContentRef, Progress};
+use crate::tensor::content::{self, ContentRef, Progress};
 use crate::text::{shown, some_of};
 
 pub(super) struct RemoteConversion {
@@ -41,16 +45,6 @@ struct Plan {
     output: Output,
     replacement: Replacement,
     is_in_place: bool,
-}
-
-/// What a worker needs to write one shard, besides the checkpoint.
-#[derive(Serialize, Deserialize)]
-struct Task {
-    out: PathBuf,
-    max_shard_size: Option<u64>,
-    shard_digits: usize,
-    allows_non_finite: bool,
-    shard: Shard,
 }
 
 impl RemoteConversion {
@@ -110,7 +104,10 @@ impl RemoteConversion {
     ) -> Result<Forecast> {
         // After a mistake, the edits have not made what was asked for.
         if mistakes.is_empty() {
-            let is_source = checkpoint.opened().own_files().any(|it| it.home() == self.out);
+            let source = checkpoint.opened();
+            let is_source = source.own_files().any(|it| it.home() == self.out)
+                || (self.packaging.is_folder
+                    && folder_of(source).is_some_and(|it| it.1 == self.out));
             mistakes = self.packaging.problems(
                 checkpoint,
                 is_source.then_some(&self.out),
@@ -150,6 +147,10 @@ impl RemoteConversion {
             } else {
                 self.packaging.shard_digits = SHARD_DIGITS;
             }
+            if occupant.clash(&self.files_of(&output)?).0 {
+                return Err(Error::invalid("new shards would take the names of old ones")
+                    .with_hint("give another --max-shard-size, or a new folder"));
+            }
         }
         let files = self.files_of(&output)?;
         let mut replacement = if self.packaging.is_folder {
@@ -168,7 +169,30 @@ impl RemoteConversion {
                 replacement.remove(remote::key_of(&self.destination.key, path)?, &files);
             }
         }
+        if self.packaging.is_folder && !self.options.allow.mismatch {
+            self.check_config_that_stays(checkpoint, &files, &replacement)?;
+        }
         Ok(Plan { output, replacement, is_in_place })
+    }
+
+    /// Fails if the weights bring no config, and the one that is there does not describe them.
+    fn check_config_that_stays(
+        &self,
+        checkpoint: &Checkpoint,
+        files: &[(String, ContentRef)],
+        replacement: &Replacement,
+    ) -> Result<()> {
+        let key = remote::key_of(&self.destination.key, Path::new(CONFIG))?;
+        let is_replaced = files.iter().any(|(new, _)| *new == key);
+        if is_replaced || replacement.removed.contains(&key) || !replacement.seen.contains_key(&key)
+        {
+            return Ok(());
+        }
+        let config = content::bytes(self.destination.read(&key)?);
+        Error::all(check::disagreements_with(checkpoint, config)?).map_err(|error| {
+            self.about(error.during("the weights would get the config that is there"))
+                .with_hint("give a source that has its config, or a new folder")
+        })
     }
 
     fn occupant(&self) -> Result<Occupant> {
@@ -193,20 +217,9 @@ impl RemoteConversion {
     ) -> Result<Done> {
         let plan = self.plan.as_ref().ok_or_else(|| Error::invalid("nothing is planned"))?;
         let _permit = self.options.allow.permit(checkpoint);
-        let task = |shard| {
-            let Packaging { max_shard_size, shard_digits, .. } = self.packaging;
-            let allows_non_finite = self.options.allow.non_finite;
-            let task = Task {
-                out: self.out.clone(),
-                max_shard_size,
-                shard_digits,
-                allows_non_finite,
-                shard,
-            };
-            serde_json::json!(task).to_string()
+        let hand_out = |shards: Vec<Shard>| {
+            workers.map(|it| it.start(shards.into_iter().map(|it| self.task(it)).collect()))
         };
-        let hand_out =
-            |shards: Vec<Shard>| workers.map(|it| it.start(shards.into_iter().map(task).collect()));
         let mut sink = RemoteSink::new(
             &self.destination,
             self.root_of(&plan.output),
@@ -268,7 +281,7 @@ impl Conversion for RemoteConversion {
     fn outcome(&self, checkpoint: &Checkpoint) -> Outcome {
         let mut warnings = Vec::new();
         if let Some(plan) = self.plan.as_ref().filter(|_| self.packaging.is_folder) {
-            warnings.extend(checkpoint.companions.omissions().filter(|_| !plan.is_in_place));
+            warnings.extend(checkpoint.companions.warnings(plan.is_in_place));
             let removed = Some(plan.replacement.removed_companions()).filter(|it| !it.is_empty());
             warnings.extend(
                 removed
@@ -281,40 +294,4 @@ impl Conversion for RemoteConversion {
         }
         Outcome::written_to(checkpoint, &self.out, warnings)
     }
-}
-
-/// Writes the shard of `checkpoint` that `task` names, as one of [`Workers`]. Gives its receipt.
-#[cfg(feature = "python")]
-pub(crate) fn do_task(
-    checkpoint: &Arc<Checkpoint>,
-    task: &str,
-    progress: Progress<'_>,
-) -> Result<String> {
-    let other_version = || {
-        Error::invalid("a worker does not make the same files as the caller")
-            .with_hint("install the same version of safetfs on every worker")
-    };
-    let task: Task = serde_json::from_str(task).map_err(|_| other_version())?;
-    let allow = crate::Allow { non_finite: task.allows_non_finite, ..Default::default() };
-    let options = SaveOptions { max_shard_size: task.max_shard_size, force: false, allow };
-    let mut conversion = RemoteConversion::new(&task.out, &options).map_err(on_a_worker)?;
-    conversion.packaging.shard_digits = task.shard_digits;
-    let checkpoint = conversion.packaging.format.prepare(checkpoint, &mut Findings::default())?;
-    let _permit = allow.permit(&checkpoint);
-    let mut files = conversion.files_of(&conversion.output(&checkpoint)?)?.into_iter();
-    let found = files.find(|(key, file)| *key == task.shard.key && file.len() == task.shard.size);
-    let (_, content) = found.ok_or_else(other_version)?;
-    task.shard
-        .send(&conversion.destination, content, progress)
-        .map_err(|it| on_a_worker(conversion.about(it)))
-}
-
-#[cfg(feature = "python")]
-fn on_a_worker(error: Error) -> Error {
-    if error.kind != Kind::Os(libc::EACCES) {
-        return error;
-    }
-    error.and_hint(
-        "each worker needs credentials of its own, and gets none from the output's address",
-    )
 }

@@ -47,13 +47,16 @@ mod storage;
 
 mod tensor;
 
+mod load;
+
+mod merge;
+
 mod checkpoint;
 
 mod container;
 
 mod source;
 
-mod merge;
 mod model;
 
 mod quantized;
@@ -65,8 +68,6 @@ mod gguf;
 mod edit;
 
 mod plan;
-
-mod load;
 
 mod render;
 

@@ -109,3 +109,7 @@ pub(crate) fn in_units(bytes: u64) -> String {
     }
     format!("{value:.*} {unit}", usize::from(unit != "B"))
 }
+
+pub(crate) fn is_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}

@@ -9,6 +9,7 @@ use super::form::Form;
 use crate::checkpoint::{CONFIG, Checkpoint, Present, QuantizedLayer};
 use crate::error::{Error, Result};
 use crate::model::{Model, Part, head};
+use crate::quantized::regex_of_target;
 use crate::tensor::Tensor;
 use crate::text::NameList;
 
@@ -100,8 +101,7 @@ impl<'a> Left<'a> {
         };
         let list = settings[key].as_array().into_iter().flatten();
         let names: HashSet<_> = list.filter_map(|it| it.as_str()).collect();
-        let patterns = names.iter().filter_map(|it| it.strip_prefix("re:"));
-        let patterns = patterns.filter_map(|it| Regex::new(&format!("^(?:{it})")).ok()).collect();
+        let patterns = names.iter().copied().filter_map(regex_of_target).collect();
         Self { names, patterns }
     }
 

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 
 use crate::error::{Error, Result};
 use crate::format::config::Config;
-use crate::format::weights_name::ADAPTER_CONFIG;
-use crate::storage::Location;
+use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::storage::{Location, name_of};
 use crate::tensor::content::{self, ContentRef};
 use crate::text::some_of;
 
@@ -111,6 +111,11 @@ impl Companion {
 
     pub fn is_adapter_config(&self) -> bool {
         self.relative.ends_with(ADAPTER_CONFIG)
+    }
+
+    /// Whether it is an adapter's config or weights.
+    pub fn is_of_adapter(&self) -> bool {
+        self.is_adapter_config() || name_of(&self.relative).starts_with(ADAPTER_STEM)
     }
 
     /// Its bytes as they are now; `None` for a folder.

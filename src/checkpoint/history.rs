@@ -1,6 +1,5 @@
 //! What edits have done to a checkpoint since it was opened.
 
-use crate::tensor::overflow::{Overflow, Permit};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use super::Checkpoint;
 use super::quantized::QuantizedLayer;
 use crate::error::Error;
 use crate::storage::BlobRef;
+use crate::tensor::overflow::{Overflow, Permit};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct History {
@@ -16,7 +16,7 @@ pub(crate) struct History {
     pub overflows: Overflows,
     /// The files of the adapters and other checkpoints that edits have mixed into it.
     pub operand_files: Arc<Vec<BlobRef>>,
-    /// What edits have taken from configs to compute its values, as text. Staged changes resume only
+    /// What `--lora` and `--dequantize` have taken from configs, as text. Staged changes resume only
     /// while this is the same.
     pub settings_used: Arc<Vec<String>>,
     /// Why an edit's result, though its tensors are right, does not load as its config's model.
@@ -29,7 +29,7 @@ pub(crate) struct History {
     pub imatrix: Option<Arc<Checkpoint>>,
     /// The layers that edits have quantized.
     pub quantized: Arc<Vec<QuantizedLayer>>,
-    /// The metadata keys that an edit has set. Every file gets them, whatever the first one had.
+    /// The metadata keys that an edit has set or removed. Every file gets them, whatever the first one had.
     pub keys_set: Arc<Vec<String>>,
 }
 

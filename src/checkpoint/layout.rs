@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::companions::CONFIG;
 use crate::format::family::safetensors_name;
 use crate::format::metadata::Metadata;
-use crate::format::shard_index::{OwnKeys, ShardName};
+use crate::format::shard_index::OwnKeys;
+use crate::format::shard_name::ShardName;
 use crate::format::weights_name::{ADAPTER_STEM, WeightsName};
 use crate::storage::BlobRef;
 

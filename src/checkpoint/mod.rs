@@ -190,9 +190,8 @@ impl Checkpoint {
     pub(crate) fn scales_of_blocks(&self, is_decoded: impl Fn(&str) -> bool) -> HashSet<&str> {
         let applied =
             self.tensors().filter_map(|(name, it)| it.scale().filter(|_| is_decoded(name)));
-        let applied: HashSet<_> = applied.map(|it| Arc::as_ptr(&it.content).addr()).collect();
-        let scales =
-            self.tensors().filter(|(_, it)| applied.contains(&Arc::as_ptr(&it.content).addr()));
+        let applied: HashSet<_> = applied.map(Tensor::address).collect();
+        let scales = self.tensors().filter(|(_, it)| applied.contains(&it.address()));
         let with_input = scales.flat_map(|(name, _)| {
             let input = name
                 .strip_suffix("scale")

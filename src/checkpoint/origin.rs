@@ -1,16 +1,17 @@
-//! Where a checkpoint came from. Edits leave this as it is.
+//! Where a checkpoint came from. Edits change only the types of its metadata and the names for
+//! new files.
 
-use super::known_configs::KnownConfigs;
-use crate::error::Error;
-use crate::format::shard_index::ShardName;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+use super::known_configs::KnownConfigs;
 use super::layout::{Component, Layout};
+use crate::error::Error;
 use crate::format::gguf::ValueType;
 use crate::format::metadata::Metadata;
+use crate::format::shard_name::ShardName;
 use crate::storage::{BlobRef, Location};
 use crate::tensor::assembled::Pieces;
 use crate::tensor::content::ContentRef;

@@ -37,12 +37,11 @@ pub(super) fn present<'a>(
     layers: &'a [QuantizedLayer],
     tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
 ) -> Present<'a> {
-    let address = |tensor: &Tensor| Arc::as_ptr(&tensor.content).addr();
     let mut made = HashMap::new();
     for layer in layers {
-        made.extend(layer.tensors[..2].iter().map(|(leaf, it)| (address(it), (*leaf, layer))));
+        made.extend(layer.tensors[..2].iter().map(|(leaf, it)| (it.address(), (*leaf, layer))));
     }
-    tensors.filter_map(|(name, it)| Some((name, *made.get(&address(it))?))).collect()
+    tensors.filter_map(|(name, it)| Some((name, *made.get(&it.address())?))).collect()
 }
 
 /// The error of one weight, over the parts that have been encoded so far.

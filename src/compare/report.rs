@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::companions::Differences;
 use super::matching::{self, Match, Matches};
-use super::renames::{self};
+use super::renames;
 use super::summary::{Measured, Summary};
 use super::values::{self, Difference, Tolerance};
 use crate::checkpoint::Checkpoint;

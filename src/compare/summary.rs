@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::values::{Difference, Norms};
+use crate::text::is_digits;
 
 /// A tensor that both sides have.
 pub(crate) struct Measured<'a> {
@@ -79,10 +80,6 @@ fn grouped(tensors: &[Measured<'_>], name_of: fn(&str) -> String) -> Vec<Group> 
     groups
 }
 
-fn is_number(part: &str) -> bool {
-    !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit())
-}
-
 /// The name without its last part, which is `weight` or the like.
 fn module_of(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(module, _)| module)
@@ -90,7 +87,7 @@ fn module_of(name: &str) -> &str {
 
 /// The layer of a tensor: `h.5` for `h.5.mlp.c_fc.weight`. A name with no number gives its module.
 fn layer_of(name: &str) -> String {
-    match name.split('.').position(is_number) {
+    match name.split('.').position(is_digits) {
         Some(place) => name.split('.').take(place + 1).collect::<Vec<_>>().join("."),
         None => module_of(name).to_owned(),
     }
@@ -98,6 +95,6 @@ fn layer_of(name: &str) -> String {
 
 /// The kind of module, with numbers as wildcards: `h.*.mlp.c_fc` for `h.5.mlp.c_fc.weight`.
 fn kind_of(name: &str) -> String {
-    let parts = module_of(name).split('.').map(|part| if is_number(part) { "*" } else { part });
+    let parts = module_of(name).split('.').map(|part| if is_digits(part) { "*" } else { part });
     parts.collect::<Vec<_>>().join(".")
 }

@@ -1,21 +1,11 @@
-//! The test matrices, and their files in each container.
+//! The files of the test matrices in each container.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
 use safetensors::tensor::TensorView;
 
-/// A matrix: its row count, its column count and its values.
-pub(super) type Matrix = (usize, usize, Vec<f32>);
-pub(super) type Matrices = BTreeMap<&'static str, Matrix>;
-/// Bytes by relative path.
-pub(super) type Files = Vec<(String, Vec<u8>)>;
-
-pub(super) fn matrices() -> Matrices {
-    let shapes = [("a/b", 3, 5), ("empty", 0, 4), ("wide", 7, 5000)];
-    let values = |count| (0..count).map(|number| number as f32 / 7.0).collect();
-    shapes.map(|(name, rows, columns)| (name, (rows, columns, values(rows * columns)))).into()
-}
+use super::matrices::{Files, Matrices, matrices, zipped};
+use super::pickles::{fsdp, legacy_torch, torch, zero};
 
 fn safetensors_of<'a>(
     matrices: impl Iterator<Item = (&'a &'static str, &'a (usize, usize, Vec<f32>))>,
@@ -74,67 +64,6 @@ fn gguf(matrices: &Matrices) -> Files {
     vec![("model.gguf".into(), [file, data].concat())]
 }
 
-fn text(text: &str) -> Vec<u8> {
-    [&[b'U', text.len() as u8], text.as_bytes()].concat()
-}
-
-/// The pickle of a state dict, and its storages, whose keys are their numbers. Each matrix is in
-/// column-major order.
-fn pickled(matrices: &Matrices) -> (Vec<u8>, Vec<Vec<u8>>) {
-    let number = |number: usize| [b"J", &(number as u32).to_le_bytes()[..]].concat();
-    let mut file = b"}".to_vec();
-    let mut storages = Vec::new();
-    for (name, &(rows, columns, ref values)) in matrices {
-        let key = text(&storages.len().to_string());
-        let storage = [text("storage"), b"ctorch\nFloatStorage\n".into(), key, text("cpu")];
-        file.extend(
-            [&text(name), &b"ctorch._utils\n_rebuild_tensor\n(("[..], &storage.concat()].concat(),
-        );
-        file.extend(
-            [&number(values.len()), &b"tQK\0"[..], &number(rows), &number(columns)].concat(),
-        );
-        file.extend([&b"\x86K\x01"[..], &number(rows), b"\x86tRs"].concat());
-        let by_columns =
-            (0..values.len()).map(|place| values[place % rows * columns + place / rows]);
-        storages.push(by_columns.flat_map(f32::to_le_bytes).collect());
-    }
-    file.push(b'.');
-    (file, storages)
-}
-
-fn legacy_torch(matrices: &Matrices) -> Files {
-    let (pickle, storages) = pickled(matrices);
-    let mut file =
-        b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.N.".to_vec();
-    file.extend([&pickle[..], b"("].concat());
-    file.extend((0..storages.len()).flat_map(|key| text(&key.to_string())));
-    file.extend(b"l.");
-    for storage in storages {
-        file.extend((storage.len() as u64 / 4).to_le_bytes());
-        file.extend(storage);
-    }
-    vec![("pytorch_model.bin".into(), file)]
-}
-
-fn torch(matrices: &Matrices) -> Files {
-    let (pickle, storages) = pickled(matrices);
-    let mut entries = vec![("it/data.pkl".into(), [b"\x80\x02", &pickle[..]].concat())];
-    entries.extend((0..).map(|key| format!("it/data/{key}")).zip(storages));
-    vec![("pytorch_model.bin".into(), zipped(entries))]
-}
-
-fn zipped(entries: Files) -> Vec<u8> {
-    let mut archive = rawzip::ZipArchiveWriter::new(Vec::new());
-    for (name, bytes) in entries {
-        let (mut entry, config) = archive.new_file(&*name).start().unwrap();
-        let mut data = config.wrap(&mut entry);
-        data.write_all(&bytes).unwrap();
-        let (_, written) = data.finish().unwrap();
-        entry.finish(written).unwrap();
-    }
-    archive.finish().unwrap()
-}
-
 /// A distributed checkpoint, in which each of two ranks has some columns.
 fn ranks(matrices: &Matrices) -> Files {
     let of_rank = |rank: usize| {
@@ -173,8 +102,19 @@ fn npz(matrices: &Matrices) -> Files {
     vec![(NPZ.into(), zipped(entries))]
 }
 
-pub(super) const CONTAINERS: &[fn(&Matrices) -> Files] =
-    &[one_file, shards, shards_and_index, raw_folder, gguf, legacy_torch, torch, ranks, npz];
+pub(super) const CONTAINERS: &[fn(&Matrices) -> Files] = &[
+    one_file,
+    shards,
+    shards_and_index,
+    raw_folder,
+    gguf,
+    legacy_torch,
+    torch,
+    ranks,
+    fsdp,
+    zero,
+    npz,
+];
 
 #[test]
 fn no_damage_to_a_container_makes_it_panic() {

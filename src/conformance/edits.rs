@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::containers::{Matrix, matrices};
+use super::matrices::{Matrix, matrices};
 use crate::checkpoint::{CONFIG, Checkpoint, Companion, Derived};
 use crate::edit::{Edit, Findings, Input, NameFilter, Operand, Renaming};
 use crate::error::Result;

@@ -1,11 +1,13 @@
 //! One suite of reads, run over every storage, container, edit, format and sink.
 //!
-//! A new one of any kind is added to its list. Expected values come from the safetensors crate
-//! and from `half`.
+//! A new storage, container, edit or sink is added to its list, and a format gets a test here.
+//! Expected values come from the safetensors crate and from `half`.
 
 mod containers;
 mod edits;
+mod matrices;
 mod model_edits;
+mod pickles;
 mod sinks;
 mod storages;
 
@@ -15,17 +17,19 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use self::containers::{CONTAINERS, Files, Matrices, NPZ, matrices};
+use self::containers::{CONTAINERS, NPZ};
 use self::edits::{CASES, Case};
+use self::matrices::{Files, Matrices, matrices};
 use self::sinks::SINKS;
 use self::storages::{STORAGES, Scratch};
 use crate::checkpoint::Checkpoint;
 use crate::edit::{Edit, Input};
 use crate::error::Result;
+use crate::format::dtype::Dtype;
 use crate::output::format::{self, Format, safetensors::merged_weights, safetensors::serialize};
 use crate::storage::memory::MemoryStore;
 use crate::tensor::Tensor;
-use crate::tensor::content::Extent;
+use crate::tensor::content::{ContentRef, Extent};
 
 fn open(scratch: &Scratch, files: Files) -> Arc<Checkpoint> {
     for (name, bytes) in files {
@@ -124,33 +128,55 @@ fn every_sink_stores_what_a_read_gives() {
     });
 }
 
+/// Checks that `file_of` gives the same bytes from every source, in any range and through every sink.
+fn assert_same_however_read(
+    matrices: &Matrices,
+    label: &str,
+    file_of: impl Fn(&Checkpoint) -> ContentRef,
+) {
+    let whole = file_of(&in_one_file(matrices));
+    let wanted = whole.read_vec(0, whole.len()).unwrap();
+    // Each storage and each container has a turn. The tests above try every pair.
+    for (container, storage) in CONTAINERS.iter().zip(STORAGES.iter().cycle()) {
+        let scratch = storage();
+        let mut source = Arc::unwrap_or_clone(open(&scratch, container(matrices)));
+        // These have a model's names, even in that format.
+        source.history.is_gguf = Some(false);
+        assert!(SINKS.iter().all(|sink| sink(&file_of(&source)) == wanted), "{label}");
+        let file = file_of(&source);
+        for start in (0..wanted.len()).step_by(wanted.len() / 7).rev() {
+            let part = file.read_vec(start as u64, (wanted.len() - start).min(3001) as u64);
+            assert!(wanted[start..].starts_with(&part.unwrap()), "{label}");
+        }
+    }
+}
+
+fn in_one_file(matrices: &Matrices) -> Arc<Checkpoint> {
+    open(&storages::in_memory(Arc::default()), CONTAINERS[0](matrices))
+}
+
 #[test]
 fn an_edit_of_a_model_gives_the_same_bytes_however_it_is_read() {
-    let plain =
-        |seed| open(&storages::in_memory(Arc::default()), CONTAINERS[0](&model_edits::model(seed)));
-    let others = [1, 2].map(|seed| Input::Checkpoint(plain(seed)));
-    let file_of = |source: &Checkpoint, line| {
-        serialize::canonical(None, model_edits::edited(source, line, &others).tensors()).unwrap()
-    };
-    for line in &model_edits::command_lines() {
-        let whole = file_of(&plain(0), line);
-        let wanted = whole.read_vec(0, whole.len()).unwrap();
-        for (storage, container) in
-            STORAGES.iter().flat_map(|it| CONTAINERS.iter().map(move |other| (it, other)))
-        {
-            let scratch = storage();
-            let source = open(&scratch, container(&model_edits::model(0)));
-            // A GGUF is quantized to its own types, which tests/gguf_models/ covers.
-            if source.is_gguf() {
-                continue;
-            }
-            assert!(SINKS.iter().all(|sink| sink(&file_of(&source, line)) == wanted), "{line}");
-            let file = file_of(&source, line);
-            for start in (0..wanted.len()).step_by(wanted.len() / 7).rev() {
-                let part = file.read_vec(start as u64, (wanted.len() - start).min(3001) as u64);
-                assert!(wanted[start..].starts_with(&part.unwrap()), "{line}");
-            }
-        }
+    for (model, line) in &model_edits::command_lines() {
+        let others = [1, 2].map(|seed| Input::Checkpoint(in_one_file(&model.matrices(seed))));
+        assert_same_however_read(&model.matrices(0), line, |source| {
+            let edited = model.edited(source, line, &others);
+            let mut tensors: Vec<_> = edited.tensors().collect();
+            tensors.sort_by_key(|(name, _)| *name);
+            serialize::canonical(None, tensors).unwrap()
+        });
+    }
+}
+
+#[test]
+fn each_type_of_gguf_gives_the_same_bytes_however_it_is_read() {
+    let names = "IQ4_NL IQ4_XS Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 MXFP4";
+    let values = (0..1024_u16).map(|number| f32::from(number).sin()).collect();
+    let matrices = Matrices::from([("w", (4, 256, values))]);
+    for dtype in names.split(' ').map(|name| Dtype::from_spelling(name).unwrap()) {
+        assert_same_however_read(&matrices, dtype.name(), |source| {
+            crate::gguf::encoded("w", &source.tensors["w"], dtype, None).unwrap().content
+        });
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) fn listed_path(blob: &BlobRef) -> Option<&str> {
 pub(super) fn reachable(path: &str, listed: &ListedFile) -> Option<ContentRef> {
     let blob = local::at(path).open().ok()?;
     let whole = (listed_file(&blob)? == *listed).then(|| content::stored(&blob))?;
-    let start = whole.read_vec(0, sniff::LENGTH.min(whole.len())).ok()?;
+    let start = whole.read_start(sniff::LENGTH).ok()?;
     if zip::is_zip(&start) {
         zip::with_checksums(&whole, &blob.location().to_string())
     } else {

@@ -58,7 +58,7 @@ trait Container {
 }
 
 pub(crate) fn open_file(file: &BlobRef, label: &str) -> Result<Checkpoint> {
-    let start = &content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size))?;
+    let start = &content::stored(file).read_start(sniff::LENGTH)?;
     if dcp::is_part(&file.location().name()) && !sniff::is_safetensors(start) {
         return Err(Defect::new("is only a part of a distributed checkpoint")
             .with_hint("give its folder")

@@ -33,12 +33,8 @@ pub(crate) fn read(file: &ContentRef) -> Result<Tensor, Unusable> {
 
 /// Reads enough of the file's start to hold its header.
 fn start_of(file: &ContentRef) -> Result<Vec<u8>> {
-    let start = file.read_vec(0, file.len().min(npy::USUAL_HEADER))?;
-    if npy::parse(&start).is_ok() {
-        Ok(start)
-    } else {
-        file.read_vec(0, file.len().min(npy::MAX_HEADER))
-    }
+    let start = file.read_start(npy::USUAL_HEADER)?;
+    if npy::parse(&start).is_ok() { Ok(start) } else { file.read_start(npy::MAX_HEADER) }
 }
 
 fn array_after(header: Header, file: &ContentRef) -> Result<Tensor, Unusable> {

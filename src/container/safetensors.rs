@@ -38,7 +38,7 @@ impl Container for Safetensors {
 /// Reads the header of a whole `.safetensors` file, which messages call `label`.
 pub(crate) fn read(whole: &ContentRef, label: &str) -> Result<Checkpoint> {
     let read = || {
-        let start = whole.read_vec(0, sniff::LENGTH.min(whole.len()))?;
+        let start = whole.read_start(sniff::LENGTH)?;
         let length = header::length(&start, whole.len())?;
         let data = header::PREFIX + length;
         Ok((header::parse(&whole.read_vec(header::PREFIX, length)?, whole.len() - data)?, data))

@@ -1,7 +1,6 @@
 //! Making the result of an edit. The edit says which tensors replace which, and the builder sees to
 //! the rest: names that clash, lineage, ties, tensors that cannot be read, and overflow.
 
-use crate::tensor::overflow::Overflow;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -14,6 +13,7 @@ use crate::format::layout;
 use crate::format::metadata::{BY_TENSOR, Metadata};
 use crate::model::{Ties, ties};
 use crate::tensor::Tensor;
+use crate::tensor::overflow::Overflow;
 use crate::text::quoted;
 
 /// Builds an edited checkpoint from its base. Input names refer to the base's tensors, unsupported

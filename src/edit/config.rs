@@ -1,16 +1,15 @@
 //! Keeping `config.json` true to the weights.
 
-use crate::checkpoint::Companion;
-use crate::model::{Part, is_described_by_config};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::checkpoint::{Checkpoint, Component};
+use crate::checkpoint::{Checkpoint, Companion, Component};
 use crate::error::Result;
 use crate::format::config::Config;
 use crate::format::dtype::Dtype;
 use crate::format::json;
+use crate::model::{Part, is_described_by_config};
 use crate::tensor::content;
 
 /// The key of a model's dtype, and its older name.

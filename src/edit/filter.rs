@@ -1,10 +1,10 @@
 //! Choosing tensors by patterns such as `layers.*.bias`.
 
-use super::glob::Glob;
-use crate::model::Ties;
 use serde::{Deserialize, Serialize};
 
+use super::glob::Glob;
 use crate::error::{Error, Result};
+use crate::model::Ties;
 
 /// Which tensors an edit applies to. The default is all of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::text::{nearest, quoted};
+use crate::text::{is_digits, nearest, quoted};
 
 /// The most patterns that the braces of one may stand for.
 const MOST_ALTERNATIVES: usize = 10_000;
@@ -89,9 +89,9 @@ impl From<Glob> for String {
 fn false_range(text: &str) -> Option<[&str; 2]> {
     let sets = text.split('[').skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
     let ranges = sets.flat_map(|set| set.trim_start_matches('!').split(','));
-    let is_number = |text: &&str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
     let ends = ranges.filter_map(|range| range.split_once('-')).map(<[_; 2]>::from);
-    ends.into_iter().find(|ends| ends.iter().all(is_number) && ends.iter().any(|it| it.len() > 1))
+    ends.into_iter()
+        .find(|ends| ends.iter().all(|it| is_digits(it)) && ends.iter().any(|it| it.len() > 1))
 }
 
 /// The patterns that the braces in `text` stand for, or `None` if they are too many. As in a shell,

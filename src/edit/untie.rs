@@ -9,7 +9,6 @@ use super::config;
 use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-
 use crate::model::ties::{self, Link};
 use crate::model::{Model, Part, TEXT_CONFIG, TIE_SETTING, Ties};
 use crate::text::quoted;

@@ -171,6 +171,10 @@ impl Dtype {
         self.number_kind() == NumberKind::Single && self.bits() <= 8 && !self.is_block()
     }
 
+    pub(crate) fn is_fp8(self) -> bool {
+        self.is_small_float() && self.bits() == 8
+    }
+
     /// The dtypes that ggml has, each with its number there.
     fn of_ggml() -> impl Iterator<Item = (Self, u64)> {
         use Dtype::{BF16, F16, F32, F64, I8, I16, I32, I64};

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
+use super::cursor::FINISH_THE_COPY;
 use super::dtype::{Dtype, Spec};
 use super::json::{self, NotString, Shape};
 use super::metadata::{self, Metadata};
@@ -71,7 +72,7 @@ pub(crate) fn length(start: &[u8], file_length: u64) -> Result<u64, Defect> {
 
 fn truncated(missing: u64, qualifier: &str) -> Defect {
     Defect::new(format!("is truncated: {qualifier}{} missing", counted(missing, "byte")))
-        .with_hint("a download or copy stopped early, or is still running: finish or repeat it")
+        .with_hint(FINISH_THE_COPY)
 }
 
 /// Parses a header that `data_length` bytes follow.

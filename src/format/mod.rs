@@ -16,6 +16,7 @@ pub(crate) mod names;
 pub(crate) mod npy;
 pub(crate) mod pickle;
 pub(crate) mod shard_index;
+pub(crate) mod shard_name;
 pub(crate) mod sidecar;
 pub(crate) mod size;
 pub(crate) mod small_floats;

@@ -1,6 +1,7 @@
 //! How transformers, diffusers and PEFT name the files of one set of weights.
 
-use super::shard_index::{EXTENSION, INDEX_EXTENSION, ShardName, extension_of};
+use super::shard_index::{EXTENSION, INDEX_EXTENSION, extension_of};
+use super::shard_name::ShardName;
 
 /// The stems that loaders look for, the preferred one first.
 pub(crate) const MODEL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];

@@ -3,13 +3,13 @@
 //! The kernel asks for a mapped file a few requests at a time, which would keep one core busy.
 
 use std::collections::VecDeque;
-use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
 
 use parking_lot::Mutex;
 
 use crate::error::{Result, catching_panics};
+use crate::load::parallel::cores;
 use crate::tensor::content::{Content, ContentRef, Visitor};
 use crate::tensor::lru::LruCache;
 
@@ -19,7 +19,7 @@ const MOST_WORKERS: usize = 32;
 const CHUNKS_PER_WORKER: u64 = 2;
 
 pub(super) fn computed_ahead(content: ContentRef) -> ContentRef {
-    let workers = thread::available_parallelism().map_or(1, NonZero::get).min(MOST_WORKERS);
+    let workers = cores().min(MOST_WORKERS);
     let shared = Shared { content, chunks: LruCache::new(), workers, queue: Mutex::default() };
     Arc::new(ComputedAhead(Arc::new(shared)))
 }

@@ -69,6 +69,10 @@ pub(crate) struct Description {
     pub(super) outside: &'static [&'static str],
     /// Whether the model adds one to its norms' weights as it runs, which llama.cpp does not.
     pub(super) has_shifted_norms: bool,
+    /// Whether llama.cpp can run it with no layer that has a sliding window.
+    pub(super) may_lack_window: bool,
+    /// Whether llama.cpp follows `truncate: false` in its settings of `YaRN`.
+    pub(super) has_exact_yarn: bool,
     /// The most layers that the checkpoint can have.
     pub(super) most_layers: u64,
     pub keys: Keys,

@@ -124,7 +124,7 @@ fn mappable(file: &BlobRef, how: Mapped) -> Option<BorrowedFd<'_>> {
     let descriptor = file.descriptor()?;
     let weak = Arc::downgrade(file);
     let assess = || {
-        let start = content::stored(file).read_vec(0, sniff::LENGTH.min(file.version().size));
+        let start = content::stored(file).read_start(sniff::LENGTH);
         let is_foreign = !start.is_ok_and(|start| sniff::is_safetensors(&start));
         Risks { is_in_mount: mount_table::may_be_in_ours(descriptor), is_foreign }
     };

@@ -21,7 +21,7 @@ pub(crate) fn workers() -> usize {
     (2 * cores()).min(16)
 }
 
-pub(super) fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 

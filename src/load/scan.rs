@@ -1,12 +1,9 @@
 //! Map-reduce over whole tensors, on several threads and in constant memory.
 
-use std::sync::Arc;
-
 use super::parallel::{self, Piece};
 use crate::error::Result;
 use crate::tensor::Tensor;
-use crate::tensor::content::{Content, ContentRef, Progress, Visitor};
-use crate::tensor::pass::Pass;
+use crate::tensor::content::Progress;
 
 /// The bytes in a block: few enough to stay in a core's cache between passes, and whole elements of
 /// any dtype.
@@ -73,44 +70,4 @@ fn blocks(tensor: &Tensor, piece: Piece) -> impl Iterator<Item = (u64, usize)> {
     let end = piece.offset + piece.length;
     let offsets = (piece.offset..end).step_by(BLOCK as usize);
     offsets.map(move |offset| (elements(offset), elements(BLOCK.min(end - offset)) as usize))
-}
-
-/// A small file that takes a pass over `source` to make. `make` gives exactly `length` bytes.
-pub(crate) fn summary(
-    source: ContentRef,
-    length: usize,
-    make: impl Fn(Progress<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,
-) -> ContentRef {
-    let pass = Pass::new(source, move |progress| {
-        make(progress)
-            .inspect(|made| assert_eq!(made.len(), length, "a summary's size is promised"))
-    });
-    Arc::new(Summary { length, pass })
-}
-
-struct Summary {
-    length: usize,
-    pass: Arc<Pass<Vec<u8>>>,
-}
-
-impl Content for Summary {
-    fn len(&self) -> u64 {
-        self.length as u64
-    }
-
-    fn visit_inputs(&self, _: u64, _: u64, visitor: &mut dyn Visitor) {
-        // The scan reads ahead for itself.
-        if !visitor.wants_each_read() {
-            self.pass.visit_inputs(0, self.pass.len(), visitor);
-        }
-    }
-
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        buffer.copy_from_slice(&self.pass.get()?[offset as usize..][..buffer.len()]);
-        Ok(())
-    }
-
-    fn is_ready(&self) -> bool {
-        self.pass.is_done()
-    }
 }

@@ -6,7 +6,7 @@
 use crate::checkpoint::CONFIG;
 use crate::format::config::SETTINGS_FILES;
 use crate::format::family::Family;
-use crate::format::shard_index::ShardName;
+use crate::format::shard_name::ShardName;
 use crate::format::tokenizer_files::{self, MORE_TEMPLATES};
 use crate::format::weights_name::{ADAPTER_CONFIG, PIPELINES, WeightsName};
 

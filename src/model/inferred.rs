@@ -8,29 +8,9 @@ use serde_json::Value;
 use super::architecture::{Architecture, Size, Spellings, Stack, TIE_SETTING, TiedWeight};
 use super::conv1d::INNER_CONFIGS;
 use super::head;
+use super::name_parts::first_number;
 use super::table::Counted;
 use crate::tensor::Tensor;
-
-/// The start of `name` up to its first number, and that number.
-pub(crate) fn first_number(name: &str) -> Option<(&str, u64)> {
-    let mut start = 0;
-    name.split_inclusive('.').find_map(|part| {
-        start += part.len();
-        Some((&name[..start - part.len()], number_of(part.strip_suffix('.')?)?))
-    })
-}
-
-/// The value of a part of a name, if it is a number as Python prints one.
-pub(super) fn number_of(part: &str) -> Option<u64> {
-    let is_plain = part.starts_with(|it| matches!(it, '1'..='9')) || part == "0";
-    part.parse().ok().filter(|_| is_plain)
-}
-
-/// `name` with `*` for each part that is a number.
-pub(crate) fn with_any_number(name: &str) -> String {
-    let parts = name.split('.').map(|part| if number_of(part).is_some() { "*" } else { part });
-    parts.collect::<Vec<_>>().join(".")
-}
 
 fn may_count_layers(key: &str) -> bool {
     let ending = key.rsplit('_').next().unwrap_or_default();

@@ -8,6 +8,7 @@ pub(crate) mod files;
 pub(crate) mod head;
 mod inferred;
 mod loaded_names;
+mod name_parts;
 mod names;
 pub(crate) mod original_names;
 mod pairing;
@@ -26,8 +27,8 @@ pub(crate) use self::architecture::{
     Architecture, Size, Stack, TEXT_CONFIG, TIE_SETTING, TiedWeight, class_of_type,
 };
 pub(crate) use self::experts::{ExpertNames, ExpertRole};
-pub(crate) use self::inferred::{first_number, with_any_number};
 pub(crate) use self::loaded_names::LoadedNames;
+pub(crate) use self::name_parts::{first_number, first_part, number_of, with_any_number};
 pub(crate) use self::names::{Piece, is_generated};
 pub(crate) use self::pairing::{Pairing, Partner};
 pub(crate) use self::place::Place;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::architecture::{Architecture, Size};
-use super::inferred::with_any_number;
+use super::name_parts::with_any_number;
 use super::pattern::Pattern;
 use super::table::Conversions;
 use crate::Dtype;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use super::inferred::number_of;
+use super::name_parts::number_of;
 use super::side::Side;
 use crate::error::{Error, Result};
 use crate::text::quoted;

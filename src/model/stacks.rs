@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
 
-use super::inferred::{first_number, number_of};
+use super::name_parts::{first_number, number_of};
 use super::{Part, Stack};
 
 /// The modules that only a layer for multi-token prediction has.

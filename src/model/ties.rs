@@ -133,7 +133,7 @@ fn sharing_storage(checkpoint: &Checkpoint) -> Vec<(&str, &str)> {
     let pairs =
         tensors.filter(|_| checkpoint.origin.layout.is_foreign).filter_map(|(name, tensor)| {
             let place = tensor.content.plain().map_or_else(
-                || (Arc::as_ptr(&tensor.content).addr(), 0),
+                || (tensor.address(), 0),
                 |run| (Arc::as_ptr(&run.blob).addr(), run.offset),
             );
             let first = *firsts.entry(place).or_insert(name);

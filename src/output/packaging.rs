@@ -7,6 +7,7 @@ use crate::check::{self, Allow, Form};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::family::FOREIGN;
+use crate::format::shard_name::ShardName;
 use crate::format::weights_name::SHARD_DIGITS;
 use crate::tensor::content::ContentRef;
 use crate::text::shown;
@@ -69,8 +70,9 @@ impl Packaging {
         };
         let shards = self.format.shards(checkpoint, limit)?;
         let count = shards.len();
-        let (stem, ending) = name.rsplit_once('.').unwrap_or_default();
-        let names = (1..).map(|number: usize| format!("{stem}-{number:05}-of-{count:05}.{ending}"));
+        let (stem, ending) = name.split_at(name.rfind('.').unwrap_or(name.len()));
+        let set = ShardName { stem, number: 1, total: count as u32, digits: SHARD_DIGITS, ending };
+        let names = (1..).map(|number| set.sibling(number));
         Ok(names.zip(shards).filter(|_| count > 1).collect())
     }
 

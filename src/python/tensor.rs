@@ -1,18 +1,16 @@
 //! A tensor that has been read, and the calls that read them.
 
-use super::call::bytes_of;
-use once_cell::race::OnceBox;
-use pyo3::types::{IntoPyDict, PyBytes};
 use std::ffi::{CStr, c_int};
 use std::sync::Arc;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
+use once_cell::race::OnceBox;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{IntoPyDict, PyBytes, PyTuple};
 
-use super::call::interruptibly;
+use super::call::{bytes_of, interruptibly};
 use super::dlpack;
 use super::exclusive::Exclusive;
 use super::lazy::{Lazy, tensors};

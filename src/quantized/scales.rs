@@ -2,8 +2,9 @@
 //!
 //! Every scheme names its scales after the weight, or puts them in the same module.
 
-use indexmap::IndexMap;
 use std::collections::HashSet;
+
+use indexmap::IndexMap;
 
 use crate::checkpoint::Checkpoint;
 use crate::format::dtype::Dtype;

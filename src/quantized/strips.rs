@@ -7,7 +7,6 @@ use super::encoder::{Plain, check_finite};
 use crate::checkpoint::Loss;
 use crate::error::{Error, Result};
 use crate::format::dtype::Spec;
-use crate::load::scan::summary;
 use crate::tensor::Tensor;
 use crate::tensor::byproduct::byproduct;
 use crate::tensor::channel::Channel;
@@ -15,6 +14,7 @@ use crate::tensor::content::{Content, ContentRef, PendingPass, Visitor};
 use crate::tensor::lru::LruCache;
 use crate::tensor::pass::Pass;
 use crate::tensor::reduce::dot;
+use crate::tensor::summary::summary;
 use crate::text::quoted;
 
 /// The fewest values in a strip: few enough to stay in a core's cache.

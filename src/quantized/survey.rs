@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use super::part::{ComponentView, unknown};
-use super::scales::OF_ACTIVATIONS;
-use super::scales::{KV_CACHE_SCALES, Scales};
+use super::scales::{KV_CACHE_SCALES, OF_ACTIVATIONS, Scales};
 use super::schemes;
 use super::unscaled::unscaled_fp8;
 use super::weight::{Dequantized, Pieces, Scheme, leaf_of};

@@ -11,9 +11,7 @@ pub(crate) fn unscaled_fp8<'a>(
     checkpoint: &'a Checkpoint,
     scales: &Scales<'a>,
 ) -> HashSet<&'a str> {
-    let fp8 = checkpoint
-        .tensors()
-        .filter(|(_, it)| it.dtype().is_small_float() && it.dtype().bits() == 8);
+    let fp8 = checkpoint.tensors().filter(|(_, it)| it.dtype().is_fp8());
     let mut names: HashSet<_> =
         fp8.map(|(name, _)| name).filter(|name| !scales.is_scale(name)).collect();
     if names.is_empty() || checkpoint.origin.lacks_shards() {

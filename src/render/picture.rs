@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
-use crate::load::scan::{scan, summary};
+use crate::load::scan::scan;
 use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
+use crate::tensor::summary::summary;
 
 const MAX_SIDE: u64 = 512;
 /// The least width or height in pixels, so that a vector is a visible strip.

@@ -4,9 +4,10 @@ use multiversion::multiversion;
 use serde_json::{Value, json};
 
 use crate::error::Result;
-use crate::load::scan::{scan, summary};
+use crate::load::scan::scan;
 use crate::tensor::Tensor;
 use crate::tensor::content::{ContentRef, Progress};
+use crate::tensor::summary::summary;
 
 /// The fixed length of a `.stats.json` file: room for eight keys with their longest values.
 const FILE_LENGTH: usize = 288;

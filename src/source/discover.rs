@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::container;
 use crate::error::Result;
 use crate::format::family::Family;
-use crate::format::shard_index::ShardName;
+use crate::format::shard_name::ShardName;
 use crate::storage::Location;
 
 /// Opens one source. `variant` chooses among the weights of a model's folder, and is otherwise

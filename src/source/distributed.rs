@@ -111,7 +111,7 @@ fn latest_in(files: &[Location]) -> Option<&Location> {
 fn files_of_latest(latest: &Location) -> Result<Vec<Location>> {
     const LONGEST: u64 = 255;
     let whole = content::stored(&latest.open()?);
-    let bytes = whole.read_vec(0, whole.len().min(LONGEST))?;
+    let bytes = whole.read_start(LONGEST)?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = text.trim();
     let beside = latest.folder().list()?;

@@ -19,7 +19,7 @@ impl Checkpoint {
     pub(crate) fn open_imatrix(source: &Path, remote: &RemoteOptions) -> Result<Self> {
         let at = storage::locate(source, remote)?;
         let whole = content::stored(&at.open()?);
-        let start = whole.read_vec(0, whole.len().min(4))?;
+        let start = whole.read_start(4)?;
         if start == MAGIC {
             return Self::open_at(&at);
         }

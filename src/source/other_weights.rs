@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
-use crate::format::shard_index::ShardName;
+use crate::format::shard_name::ShardName;
 use crate::format::weights_name::WeightsName;
 use crate::storage::{Location, name_of};
 use crate::tensor::Tensor;

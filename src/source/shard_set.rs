@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::shards;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::format::shard_index::ShardName;
+use crate::format::shard_name::ShardName;
 use crate::storage::Location;
 
 pub(super) struct ShardSet {

@@ -60,7 +60,7 @@ pub(super) fn open_all(shards: &[Location]) -> Result<Vec<Checkpoint>> {
 pub(super) fn open_file(at: &Location) -> Result<Checkpoint> {
     let file = at.open()?;
     let whole = content::stored(&file);
-    if sniff::is_json(&whole.read_vec(0, sniff::LENGTH.min(whole.len()))?) {
+    if sniff::is_json(&whole.read_start(sniff::LENGTH)?) {
         Listing::read(file, at)?.open()
     } else {
         container::open_file(&file, &at.to_string())

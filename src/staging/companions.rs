@@ -112,7 +112,8 @@ impl Staging {
     }
 
     /// Copies a companion that is still the source's into the spool, before its first change. An
-    /// edit then never depends on a file that others are free to replace. Needs the gate.
+    /// edit then never depends on a file that others are free to replace.
+    /// The caller holds `commit_lock`.
     pub(super) fn copy_companion(&self, number: u64) -> Result<()> {
         let is_original =
             || Ok(self.directory.lock().entry(number)?.file.base == Some(Base::Companion));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 /// The data files that a preview reads.
 #[derive(Clone)]
 pub(crate) struct Claim {
-    /// The edition of the directory that it was made of.
+    /// The generation of the directory that it was made of.
     pub generation: u64,
     pub(super) data: Arc<HashSet<u64>>,
 }

@@ -18,6 +18,7 @@ mod recorder;
 mod resume;
 #[cfg(test)]
 mod tests;
+mod version_2;
 mod writing;
 
 use std::sync::atomic::AtomicBool;

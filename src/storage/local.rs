@@ -204,9 +204,11 @@ fn change_time(status: &Metadata) -> (i64, i64) {
     (status.ctime(), status.ctime_nsec())
 }
 
+/// The type that `statfs` gives a FUSE file system.
+pub(super) const FUSE: i128 = 0x6573_5546;
+
 /// Whether a file's file system may give it a new inode number once the kernel has forgotten it.
 fn renumbers_inodes(handle: &File) -> bool {
-    const FUSE: i128 = 0x6573_5546;
     const NFS: i128 = 0x6969;
     const CIFS: i128 = 0xFF53_4D42;
     const SMB2: i128 = 0xFE53_4D42;

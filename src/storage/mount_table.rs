@@ -109,9 +109,9 @@ pub(crate) fn is_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
 /// detached or in another namespace.
 #[cfg(feature = "python")]
 pub(crate) fn may_be_in_ours(file: std::os::fd::BorrowedFd<'_>) -> bool {
-    const FUSE: i128 = 0x6573_5546;
     let Ok(rustix::fs::Stat { st_dev: device, .. }) = rustix::fs::fstat(file) else { return true };
-    let is_fuse = || rustix::fs::fstatfs(file).is_ok_and(|it| i128::from(it.f_type) == FUSE);
+    let is_fuse =
+        || rustix::fs::fstatfs(file).is_ok_and(|it| i128::from(it.f_type) == super::local::FUSE);
     rustix::fs::major(device) == 0 && {
         let device = format!("0:{}", rustix::fs::minor(device));
         all().iter().find(|mount| mount.device == device).map_or_else(is_fuse, Mount::is_ours)

@@ -40,8 +40,8 @@ enum Action<T> {
 }
 
 impl Tensor {
-    /// This tensor with `updates` added, computed in `T` and rounded to `to`. Reading a value that
-    /// was finite and no longer is is reported to `overflow`.
+    /// This tensor with `updates` added, computed in `T` and rounded to `to`. A finite value that
+    /// becomes infinite or NaN is reported to `overflow`.
     pub(crate) fn adapted<T: Real>(
         &self,
         updates: &[Update],

@@ -1,10 +1,10 @@
 //! Casts between float dtypes.
 
-use super::overflow::Overflow;
 use std::sync::Arc;
 
 use super::Tensor;
 use super::formula::Formula;
+use super::overflow::Overflow;
 use crate::format::dtype::Dtype::{self, F64};
 
 impl Dtype {

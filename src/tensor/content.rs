@@ -154,6 +154,20 @@ impl dyn Content + '_ {
         self.extent(0).filter(|extent| extent.length == self.len())
     }
 
+    /// As [`Content::extent`], with those that follow it in the same blob, up to `most` bytes.
+    pub fn joined_extent(&self, offset: u64, most: u64) -> Option<Extent> {
+        let most = most.min(self.len() - offset);
+        let mut run = self.extent(offset)?;
+        while run.length < most
+            && let Some(next) = self.extent(offset + run.length)
+            && Arc::ptr_eq(&next.blob, &run.blob)
+            && next.offset == run.offset + run.length
+        {
+            run.length += next.length;
+        }
+        Some(Extent { length: run.length.min(most), ..run })
+    }
+
     /// The blobs that this content reads, each listed once with the first run that is used.
     pub fn inputs(&self) -> Vec<Extent> {
         let mut inputs = IndexMap::new();
@@ -223,6 +237,11 @@ impl dyn Content + '_ {
     pub fn read_json<T>(&self, parse: fn(&[u8]) -> Result<T, Defect>) -> Result<T, Unusable> {
         json::check_length(self.len())?;
         Ok(parse(&self.read_vec(0, self.len())?)?)
+    }
+
+    /// The first `most` bytes, or all if there are fewer.
+    pub fn read_start(&self, most: u64) -> Result<Vec<u8>> {
+        self.read_vec(0, most.min(self.len()))
     }
 
     pub fn read_vec(&self, offset: u64, length: u64) -> Result<Vec<u8>> {

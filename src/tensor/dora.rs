@@ -1,6 +1,5 @@
 //! DoRA: rescaling each row or each column of a matrix to a given norm.
 
-use super::overflow::Overflow;
 use std::sync::Arc;
 
 use multiversion::multiversion;
@@ -10,6 +9,7 @@ use super::content::Progress;
 use super::finite::watching;
 use super::formula::{Formula, by_rows};
 use super::low_rank::Magnitudes;
+use super::overflow::Overflow;
 use super::pass::Pass;
 use super::real::Real;
 use crate::error::Result;

@@ -1,10 +1,10 @@
 //! Values that are computed as they are read, and are not rounded until the last step.
 
-use super::overflow::Overflow;
 use std::sync::Arc;
 
 use super::Tensor;
 use super::content::{self, ContentRef, Progress};
+use super::overflow::Overflow;
 use super::pass::Pass;
 use super::real::Real;
 use super::records::{BATCH, alongside, in_batches};

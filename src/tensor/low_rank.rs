@@ -1,6 +1,5 @@
 //! Low-rank updates (LoRA and DoRA): adding the product of two thin matrices to a tensor.
 
-use super::overflow::Overflow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use super::finite::{are_finite, watching};
 use super::formula::{Formula, by_rows};
 use super::index::Item;
 use super::lru::LruCache;
+use super::overflow::Overflow;
 use super::real::Real;
 use crate::error::{Error, Result};
 
@@ -58,8 +58,8 @@ impl Update {
         })
     }
 
-    /// Adds the product to `values`, with no magnitudes. Reading a value that was finite and no longer is is reported to
-    /// `overflow`.
+    /// Adds the product to `values`, with no magnitudes. A finite value that becomes infinite or NaN
+    /// is reported to `overflow`.
     pub(super) fn added_to<T: Real>(
         &self,
         values: Formula<T>,

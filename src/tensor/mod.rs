@@ -34,6 +34,7 @@ pub(crate) mod reduce;
 mod slice;
 pub(crate) mod strided;
 pub(crate) mod sum;
+pub(crate) mod summary;
 pub(crate) mod tiles;
 mod transpose;
 mod values;
@@ -62,8 +63,7 @@ impl Tensor {
 
     /// The total number of elements in `tensors`.
     pub(crate) fn count_values<'a>(tensors: impl Iterator<Item = &'a Self>) -> u64 {
-        let count = |tensor: &Self| tensor.shape().iter().copied().fold(1, u64::saturating_mul);
-        tensors.map(count).fold(0, u64::saturating_add)
+        tensors.map(Self::elements).fold(0, u64::saturating_add)
     }
 
     /// The element type.
@@ -97,6 +97,11 @@ impl Tensor {
         };
         self.spec == other.spec
             && (Arc::ptr_eq(&self.content, &other.content) || self.nbytes() == 0 || is_same_run())
+    }
+
+    /// Tells its content from any other that is alive.
+    pub(crate) fn address(&self) -> usize {
+        std::sync::Arc::as_ptr(&self.content).addr()
     }
 
     /// Whether the two have the same dtype, shape and bytes. It reads them only if it has to.

@@ -1,6 +1,5 @@
 //! Arithmetic in `f32` or `f64`, and rounding the result once to a dtype, to nearest even.
 
-use super::overflow::Overflow;
 use std::ops::{Add, Mul, Sub};
 
 use bytemuck::cast_slice;
@@ -9,6 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 use super::Tensor;
+use super::overflow::Overflow;
 use crate::error::{Error, Result};
 use crate::format::dtype::Dtype::{self, BF16, F16, F32, F64};
 
@@ -64,7 +64,7 @@ impl Real for f32 {
     }
 
     fn read(tensor: &Tensor, first: u64, count: usize) -> Result<Vec<Self>> {
-        if tensor.dtype().fits_f32() || tensor.dtype().is_block() {
+        if tensor.dtype().fits_f32() {
             return tensor.read_f32(first, count);
         }
         Ok(tensor.read_f64(first, count)?.into_iter().map(Self::nearest).collect())

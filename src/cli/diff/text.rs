@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::io::{self, Write};
 
+use serde_json::Value;
+
 use crate::checkpoint::Checkpoint;
 use crate::cli::output;
 use crate::compare::companions::{Differences, Setting};
 use crate::compare::renames;
 use crate::compare::report::{Pair, Prefix, Report, Values};
 use crate::compare::summary::Group;
-use crate::text::shortened;
-use crate::text::{Printable, counted, quoted, some_of};
-use serde_json::Value;
+use crate::text::{Printable, counted, quoted, shortened, some_of};
 
 /// The summary is printed only if more tensors than this have changed.
 const FEW: usize = 10;

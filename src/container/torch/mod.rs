@@ -43,7 +43,7 @@ pub(super) fn read_archive(
 ) -> Result<(), Unusable> {
     let root = root_of(archive).ok_or_else(|| damaged("it has no data.pkl"))?;
     let order = archive.entry(&format!("{root}byteorder"))?;
-    let order = order.map(|order| order.read_vec(0, order.len().min(16))).transpose()?;
+    let order = order.map(|order| order.read_start(16)).transpose()?;
     let is_big_endian = match order.as_deref() {
         None | Some(b"little") => false,
         Some(b"big") => true,

@@ -40,13 +40,12 @@ pub(in crate::edit) fn through_transformers(
 
     let model = Model::of(&edited)?;
     let new = gguf::describe(&model.parts[0].config, &edited)?;
-    let address = |tensor: &Tensor| Arc::as_ptr(&tensor.content).addr();
     let originals: HashMap<_, _> =
-        restored.iter().map(|it| (address(&it.tensor), &it.inputs)).collect();
+        restored.iter().map(|it| (it.tensor.address(), &it.inputs)).collect();
     let mut builder = Builder::new(&edited);
     let mut all = Vec::new();
     for mut each in forward::tensors(&model, &new)?.0 {
-        let kept = each.loaded.as_ref().and_then(|it| originals.get(&address(it)));
+        let kept = each.loaded.as_ref().and_then(|it| originals.get(&it.address()));
         for (number, (name, tensor)) in each.outputs.iter_mut().enumerate() {
             *tensor = match (kept, base.tensors.get(name).or(base.tensors.get(EMBEDDING))) {
                 (Some(names), _) => base.tensors[&names[number]].clone(),

@@ -13,7 +13,7 @@ use crate::edit::builder::Builder;
 use crate::edit::findings::Findings;
 use crate::edit::operand::OpenOperand;
 use crate::error::{Error, Result};
-use crate::format::weights_name::{ADAPTER_CONFIG, ADAPTER_STEM};
+use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::storage::Location;
 use crate::tensor::Tensor;
 use crate::text::{NameList, quoted};
@@ -87,10 +87,8 @@ fn leave_out_own_files(merged: &mut Checkpoint, adapter: &Checkpoint) -> Result<
         companions.superseded.push(ADAPTER_CONFIG.into());
     }
     let is_own = |each: &Companion| {
-        let name = each.relative.file_name().unwrap_or_default().to_string_lossy();
         let folder = || real(each.location.as_ref()?.folder());
-        (each.is_adapter_config() || name.starts_with(ADAPTER_STEM))
-            && folder().is_some_and(|it| homes.contains(&it))
+        each.is_of_adapter() && folder().is_some_and(|it| homes.contains(&it))
     };
     Arc::make_mut(&mut merged.companions).entries.retain(|each| !is_own(each));
     Ok(())

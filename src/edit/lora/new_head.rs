@@ -15,7 +15,7 @@ use crate::edit::config;
 use crate::edit::findings::Findings;
 use crate::error::Result;
 use crate::model::table::Counted;
-use crate::model::{Model, Part, Ties, class_of_type};
+use crate::model::{Model, Part, Ties, class_of_type, first_part};
 use crate::text::NameList;
 
 /// How the classes for PEFT's `task_type`s end.
@@ -102,15 +102,14 @@ fn with_class(
     let is_in_base_model = |name: &str| old.is_in_base_model(&old.loaded_name(name));
     let has_base_model = merged.names().any(|name| is_in_base_model(name) && !plan.is_added(name));
     // Other modules, as in ModernBERT, may be part of the new head too.
-    let top = |name: &'_ str| name.split('.').next().unwrap_or_default().to_owned();
     let sizes =
         old.sizes.iter().filter(|it| [Counted::Vocabulary, Counted::Labels].contains(&it.what));
     let is_sized = |name: &&str| sizes.clone().any(|size| old.axis_of(size, name).is_some());
-    let heads: HashSet<_> = merged.names().filter(is_sized).map(top).collect();
+    let heads: HashSet<_> = merged.names().filter(is_sized).map(first_part).collect();
     let is_old_head = |name: &&str| {
         has_base_model
             && !is_in_base_model(name)
-            && heads.contains(&top(name))
+            && heads.contains(&first_part(name))
             && !plan.tensors.contains_key(*name)
     };
     let ties = Ties::of(&Model::of(merged)?);

@@ -10,8 +10,7 @@ use super::factors::Factors;
 use super::tied::Matched;
 use crate::checkpoint::Checkpoint;
 use crate::format::config::Config;
-use crate::model::conv1d;
-use crate::model::{Place, head};
+use crate::model::{Place, conv1d, first_part, head};
 use crate::quantized::Scales;
 use crate::tensor::Tensor;
 use crate::tensor::low_rank::Update;
@@ -50,7 +49,7 @@ impl<'a> MergePlan<'a> {
             base,
             scales: Scales::of(base),
             has_conv1d: config.and_then(conv1d::has_conv1d),
-            trunks: base.names().chain(adapted).map(|name| trunk(name).to_owned()).collect(),
+            trunks: base.names().chain(adapted).map(|name| first_part(name).to_owned()).collect(),
             tensors: IndexMap::new(),
             placed: IndexMap::new(),
             quantized: NameList::default(),
@@ -83,7 +82,7 @@ impl<'a> MergePlan<'a> {
     pub fn is_new(&self, target: &AdapterTarget<'_>, are_names_known: bool) -> bool {
         let path = &target.path;
         let is_saved_module = matches!(target.change, Delta::Whole(_))
-            && (are_names_known || !self.trunks.contains(trunk(path)))
+            && (are_names_known || !self.trunks.contains(first_part(path)))
             && !(head::is_head(path) && self.base.names().any(head::is_head))
             && target.settings.is_some_and(|settings| settings.saves(path));
         is_saved_module || self.tensors.contains_key(path)
@@ -213,8 +212,4 @@ fn can_replace(target: &AdapterTarget<'_>, new: &Tensor, old: &Tensor) -> bool {
     let fits =
         new.shape() == old.shape() || (can_grow && new.shape().get(1..) == old.shape().get(1..));
     fits && new.dtype().is_castable() == old.dtype().is_castable()
-}
-
-fn trunk(name: &str) -> &str {
-    name.split('.').next().unwrap_or_default()
 }

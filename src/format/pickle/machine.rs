@@ -3,6 +3,7 @@
 use super::object::{Call, Id, Object, Pickle};
 use crate::error::{Defect, Unusable};
 use crate::format::cursor::Cursor;
+use crate::text::is_digits;
 
 const MAX_OBJECTS: usize = 8_000_000;
 /// The most stack pushes. It is higher since references take far less memory than objects.
@@ -191,11 +192,10 @@ impl Machine<'_, '_> {
     fn decimal(&mut self) -> OpcodeResult<Object> {
         let line = self.cursor.line()?;
         let digits = line.trim_end_matches('L');
-        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
         match (digits, digits.parse()) {
             ("00" | "01", _) => Ok(Object::Bool(digits == "01")),
             (_, Ok(number)) => Ok(Object::Integer(number)),
-            _ if is_number(digits.trim_start_matches('-')) => {
+            _ if is_digits(digits.trim_start_matches('-')) => {
                 Ok(Object::LongInteger(digits.into()))
             }
             _ => Err(self.cursor.damage("a number is not one")),

@@ -27,7 +27,7 @@ pub(crate) struct Lanes {
     pub(super) changes: Lane,
     /// Requests that need the spool's disk and nothing else.
     pub(super) spool: Lane,
-    /// Look-ups and listings in `preview/`, which read the staged sidecars.
+    /// Look-ups and listings in `preview/` and `gguf/`, which read files.
     pub(super) previews: Lane,
     /// Held shared by each change from before it begins, and exclusively by a commit.
     pub(super) turn: RwLock<()>,

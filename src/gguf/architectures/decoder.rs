@@ -185,7 +185,7 @@ pub(super) fn is_full(layer: u64, period: u64) -> bool {
 /// if the config lists no `layer_types`.
 pub(super) fn period(model: &mut Description, layers: u64, usual: u64) -> u64 {
     let period = listed_period(model, layers, usual);
-    if period > layers || (period == 1 && model.family.name != "gemma3") {
+    if period > layers || (period == 1 && !model.may_lack_window) {
         model.differences.push("it needs layers with full attention and layers without".into());
     }
     period

@@ -48,6 +48,7 @@ fn describe(model: &mut Description) -> Result<()> {
     model.require("attention_bias", &[json!(false)]);
     model.require(SCALAR, &[json!(scalar(is_third, layers, [width, heads, head]))]);
     Rope::of(model)?.scale(model, sizes)?;
+    model.may_lack_window = is_third;
     decoder::window(model, layers, if is_third { 6 } else { 2 })?;
     if is_third {
         model.outside = &["vision_tower.", "multi_modal_projector."];

@@ -28,6 +28,7 @@ fn defaults(_: &str) -> Json {
 }
 
 fn describe(model: &mut Description) -> Result<()> {
+    model.has_exact_yarn = true;
     model.head = Head::Required;
     let sizes @ Sizes { layers, width, heads, .. } = decoder::start(model)?;
     model.require("swiglu_alpha", &[json!(1.702)]);

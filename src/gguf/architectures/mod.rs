@@ -57,6 +57,8 @@ pub(crate) fn describe(config: &Json, checkpoint: &Checkpoint) -> Result<Descrip
         head: Head::Optional,
         outside: &[],
         has_shifted_norms: false,
+        may_lack_window: false,
+        has_exact_yarn: false,
         most_layers: checkpoint.tensors.len() as u64,
         keys: Keys::from([
             (ARCHITECTURE.into(), family.name.into()),

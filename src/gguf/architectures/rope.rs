@@ -89,8 +89,7 @@ impl Rope {
         model.set_size(ORIGINAL_CONTEXT, self.original_context(sizes)?)?;
         if let Some(truncates) = self.0["truncate"].as_bool() {
             model.set("rope.scaling.yarn_truncate", truncates);
-            // llama.cpp runs gpt-oss itself that way.
-            if !truncates && model.family.name != "gpt-oss" {
+            if !truncates && !model.has_exact_yarn {
                 model.differences.push("it takes YaRN's truncate to be true".into());
             }
         }

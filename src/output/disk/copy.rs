@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 
 use super::Disk;
 use super::tiles_ahead::TilesAhead;
@@ -150,17 +149,9 @@ fn rest_of_chunk(content: &ContentRef, offset: u64) -> u64 {
 fn shareable_run(content: &ContentRef, offset: u64) -> Option<Extent> {
     let is_aligned =
         |run: &Extent| run.offset.is_multiple_of(BLOCK) && offset.is_multiple_of(BLOCK);
-    let mut run = content.extent(offset).filter(is_aligned)?;
-    run.blob.descriptor()?;
-    while run.length < STRETCH
-        && offset + run.length < content.len()
-        && let Some(next) = content.extent(offset + run.length)
-        && Arc::ptr_eq(&next.blob, &run.blob)
-        && next.offset == run.offset + run.length
-    {
-        run.length += next.length;
-    }
-    run.length = run.length.min(STRETCH) / CHUNK * CHUNK;
+    content.extent(offset).filter(is_aligned)?.blob.descriptor()?;
+    let mut run = content.joined_extent(offset, STRETCH)?;
+    run.length = run.length / CHUNK * CHUNK;
     (run.length > 0).then_some(run)
 }
 

@@ -37,7 +37,7 @@ fn has_codes(part: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
 }
 
 pub(super) fn is_fp8(tensor: &Tensor) -> bool {
-    tensor.dtype().is_small_float() && tensor.dtype().bits() == 8
+    tensor.dtype().is_fp8()
 }
 
 fn is_fp4(tensor: &Tensor) -> bool {

@@ -4,7 +4,7 @@
 mod awq;
 mod bitsandbytes;
 mod comfy;
-mod compressed_tensors;
+pub(super) mod compressed_tensors;
 mod fbgemm;
 mod fp8;
 mod gptq;

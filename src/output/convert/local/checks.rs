@@ -5,7 +5,7 @@ use std::path::Path;
 use super::LocalConversion;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Kind, Result};
-use crate::format::shard_index::ShardName;
+use crate::format::shard_name::ShardName;
 use crate::output::convert::editing::unwritable;
 use crate::output::disk::fingerprints::Fingerprints;
 use crate::output::format::safetensors::stale_index;

@@ -41,14 +41,7 @@ fn parts_of(content: &ContentRef) -> impl Iterator<Item = Part> {
 /// Where all of `range` is stored, if that is in one run.
 fn stored_run(content: &ContentRef, range: &Range<u64>) -> Option<Extent> {
     let length = range.end - range.start;
-    let mut run = content.extent(range.start)?;
-    while run.length < length {
-        let follows = |next: &Extent| {
-            Arc::ptr_eq(&next.blob, &run.blob) && next.offset == run.offset + run.length
-        };
-        run.length += content.extent(range.start + run.length).filter(follows)?.length;
-    }
-    Some(Extent { length, ..run })
+    content.joined_extent(range.start, length).filter(|run| run.length == length)
 }
 
 impl BucketUploader {

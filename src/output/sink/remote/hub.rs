@@ -107,7 +107,7 @@ impl Uploader for HubUploader {
         let card = card.map(|it| it.content.read_vec(0, it.content.len())).transpose()?;
         let mut samples = Vec::new();
         for File { key, content, .. } in &*files {
-            samples.push((&**key, content.len(), content.read_vec(0, content.len().min(SAMPLE))?));
+            samples.push((&**key, content.len(), content.read_start(SAMPLE)?));
         }
         let ask = || {
             card.iter().try_for_each(|it| self.0.check_card(&String::from_utf8_lossy(it)))?;

@@ -102,11 +102,15 @@ fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
 
 fn names(targets: &Value, module: &str) -> bool {
     let mut targets = targets.as_array().into_iter().flatten().filter_map(Value::as_str);
-    targets.any(|target| match target.strip_prefix("re:") {
-        Some(pattern) => Regex::new(&format!("^(?:{pattern})"))
-            .is_ok_and(|regex| regex.is_match(module).unwrap_or(false)),
+    targets.any(|target| match regex_of_target(target) {
+        Some(regex) => regex.is_match(module).unwrap_or(false),
         None => target == module,
     })
+}
+
+/// The pattern that a target of the form `re:…` stands for.
+pub(crate) fn regex_of_target(target: &str) -> Option<Regex> {
+    Regex::new(&format!("^(?:{})", target.strip_prefix("re:")?)).ok()
 }
 
 fn values(pieces: &mut Pieces<'_>, settings: &Settings) -> Result<Formula> {

@@ -1,3 +1,5 @@
+mod folding;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
@@ -7,6 +9,7 @@ use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+use self::folding::{folded, pattern};
 use super::edits::EditOptions;
 use super::opening::OpenArguments;
 use super::{Exit, SUCCESS, output};
@@ -267,69 +270,4 @@ fn indented(value: &str) -> Option<String> {
     }
     let json = serde_json::from_str::<Value>(value).ok()?;
     (json.is_object() || json.is_array()).then(|| format!("{json:#}"))
-}
-
-/// Takes the next token from `name`: one separator, or the text up to the next one.
-fn take_part<'a>(name: &mut &'a str) -> &'a str {
-    let end = name.find(['.', '_', '/', '-']).map_or(name.len(), |at| at.max(1));
-    let (part, rest) = name.split_at(end);
-    *name = rest;
-    part
-}
-
-/// A key for grouping names that differ only in numbers. Each becomes `0xFF`, which no text has.
-fn pattern(mut name: &str) -> Box<[u8]> {
-    let mut pattern = Vec::with_capacity(name.len());
-    while !name.is_empty() {
-        let part = take_part(&mut name);
-        pattern.extend(if number(part).is_some() { &[0xFF] } else { part.as_bytes() });
-    }
-    pattern.into()
-}
-
-/// Folds names of one [`pattern`] into one, such as `layers.{0..3}.bias`.
-fn folded(mut names: Vec<&str>) -> String {
-    if let [only] = names[..] {
-        return only.to_owned();
-    }
-    let mut folded = String::new();
-    let mut numbers = Vec::new();
-    while !names[0].is_empty() {
-        let mut part = "";
-        numbers.clear();
-        for name in &mut names {
-            part = take_part(name);
-            numbers.extend(number(part));
-        }
-        numbers.sort_unstable();
-        numbers.dedup();
-        if numbers.len() > 1 {
-            folded.push_str(&ranges(&numbers));
-        } else {
-            folded.push_str(part);
-        }
-    }
-    folded
-}
-
-/// Parses a number that has no sign or leading zero, so that it prints as it was written.
-fn number(part: &str) -> Option<u64> {
-    part.parse()
-        .ok()
-        .filter(|_| part == "0" || part.starts_with(|first| matches!(first, '1'..='9')))
-}
-
-/// Formats sorted numbers as ranges, such as `{0..3,7}`.
-fn ranges(sorted: &[u64]) -> String {
-    let runs = || {
-        sorted.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-            [first, .., last] => format!("{first}..{last}"),
-            _ => run[0].to_string(),
-        })
-    };
-    let mut shown: Vec<_> = runs().take(7).collect();
-    if shown.len() > 6 {
-        shown.splice(3.., std::iter::once("…".to_owned()).chain(runs().next_back()));
-    }
-    format!("{{{}}}", shown.join(","))
 }

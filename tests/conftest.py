@@ -26,6 +26,7 @@ def pytest_configure():
     # A job in the background starts with Ctrl-C ignored, and every test's children would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(NO_CLOUD)
+    os.environ.pop("STORAGE_EMULATOR_HOST", None)
 
 
 @pytest.hookimpl(tryfirst=True)

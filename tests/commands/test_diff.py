@@ -7,17 +7,13 @@ import pytest
 import safetensors.torch
 import torch
 from safetensors.numpy import save
-from support import EXAMPLE, GPT2, real_model, run, write
+from support import EXAMPLE, GPT2, diff, real_model, run, write
 
 RANDOM = np.random.default_rng(0)
 
 
 def pair(tmp, old, new):
     return write(tmp / "a", save(old)), write(tmp / "b", save(new))
-
-
-def report_of(*words, code=1):
-    return json.loads(run("diff", *words, "--json", code=code).stdout)
 
 
 def test_diff(tmp):
@@ -81,7 +77,7 @@ def test_relative_l2_and_cosine(tmp, dtype, scale):
     versions |= {"opposite": -base, "larger": base * 100 + 1}
     old = (base * scale).astype(dtype)
     new = {name: (each * scale).astype(dtype) for name, each in versions.items()}
-    report = report_of(*pair(tmp, dict.fromkeys(new, old), new))
+    report = diff(*pair(tmp, dict.fromkeys(new, old), new))
     assert len(report["changed"]) == len(new)
     for entry in report["changed"]:
         a, b = (each.astype("c16") / scale for each in (old, new[entry["name"]]))
@@ -96,7 +92,7 @@ def test_the_cosine_of_a_tensor_that_exploded_or_vanished(tmp, dtype):
     spike = old.copy()
     spike[150_000] = 1e20
     new = {"spike": spike, "opposite": old * -1e18, "huge": other * 1e14, "tiny": other * 1e-20}
-    changed = report_of(*pair(tmp, dict.fromkeys(new, old), new))["changed"]
+    changed = diff(*pair(tmp, dict.fromkeys(new, old), new))["changed"]
     a, norm = old.astype("f8"), np.linalg.norm
     expected = {name: a @ b / norm(a) / norm(b.astype("f8")) for name, b in new.items()}
     assert {each["name"]: each["cosine"] for each in changed} == pytest.approx(expected, abs=1e-12)
@@ -106,7 +102,7 @@ def test_measures_that_do_not_exist_are_null(tmp):
     zeros, ones = np.zeros(2, "f4"), np.ones(2, "f4")
     old = {"born": zeros, "died": ones, "nan": np.array([3, 1, 4], "f4"), "resized": ones}
     new = {"born": ones, "died": zeros, "nan": np.array([6, np.nan, 8], "f4"), "resized": ones[:1]}
-    report = report_of(*pair(tmp, old, new))
+    report = diff(*pair(tmp, old, new))
     found = [
         (each["relative_l2"], each["cosine"]) for each in report["changed"] + report["reshaped"]
     ]
@@ -119,13 +115,13 @@ def test_sort_and_top(tmp):
     files = pair(tmp, old, {name: np.array(each, "f4") for name, each in changes.items()})
 
     def order(*options):
-        return "".join(each["name"] for each in report_of(*files, *options)["changed"])
+        return "".join(each["name"] for each in diff(*files, *options)["changed"])
 
     assert order() == order("--sort=name") == "abcd"
     assert order("--sort=relative-l2") == "dbac"
     assert order("--sort=max-abs-diff") == "dacb"
     assert order("--sort=cosine") == "dcab"
-    assert (order("--top=2"), report_of(*files, "--top=3")["omitted"]) == ("db", 1)
+    assert (order("--top=2"), diff(*files, "--top=3")["omitted"]) == ("db", 1)
     assert run("diff", *files, "--top=0", code=1).stdout.split() == ["and", "4", "more"]
 
 
@@ -137,7 +133,7 @@ def test_tolerances_are_those_of_isclose(tmp, dtype, atol, rtol):
     options = [f"--{k}={v}" for k, v in {"atol": atol, "rtol": rtol}.items() if v is not None]
     close = {n: np.isclose(new[n] * 1.0, old[n].astype("f8"), rtol or 0, atol or 0) for n in old}
     far = {name: int((~each).sum()) for name, each in close.items() if not each.all()}
-    report = report_of(*pair(tmp, old, new), *options, code=int(bool(far)))
+    report = diff(*pair(tmp, old, new), *options, code=int(bool(far)))
     assert {each["name"]: each["outside_tolerance"] for each in report["changed"]} == far
     assert report["unchanged"] == 40 - len(far)
 
@@ -150,7 +146,7 @@ def test_select_and_drop_apply_to_both_sides(tmp):
     one, two = np.ones(1), np.ones(1) * 2
     files = pair(tmp, {"h.a": one, "h.b": one}, {"h.a": one, "h.b": two, "head": two})
     run("diff", *files, "--select", "h.*", "--drop", "*.b")
-    assert report_of(*files, "--drop", "head")["added"] == []
+    assert diff(*files, "--drop", "head")["added"] == []
     assert "did you mean" in run("diff", *files, "--select", "heads", code=2).stderr
 
 
@@ -161,7 +157,7 @@ def test_tensors_that_only_changed_name(tmp):
     old = {"a": np.arange(5), "0.bias": zeros, "1.bias": zeros, "m": middle, "edited": middle * 2}
     new = {"z": np.arange(5), "1.b": zeros, "0.b": zeros, "n": middle, "other": middle * 3}
     files = pair(tmp, kept | old, kept | new)
-    report = report_of(*files)
+    report = diff(*files)
     assert report["renamed"] == {"a": "z", "0.bias": "0.b", "1.bias": "1.b", "m": "n"}
     assert (set(report["removed"]), set(report["added"]), report["unchanged"]) == (
         set(old),
@@ -171,7 +167,7 @@ def test_tensors_that_only_changed_name(tmp):
     lines = run("diff", *files, code=1).stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["added", "removed", *["renamed"] * 4]
     files = pair(tmp, {"x": middle}, {"y": middle * 2})
-    assert report_of(*files)["renamed"] == {}
+    assert diff(*files)["renamed"] == {}
 
 
 @pytest.mark.parametrize(("before", "after"), [("", "module."), ("model.", ""), ("a.b.", "c.")])
@@ -184,7 +180,7 @@ def test_a_change_of_prefix_is_one_line_and_values_are_still_compared(tmp, befor
     files = pair(tmp, old, new | {f"{after}h.7.w": np.zeros(3)})
     first, second = run("diff", *files, code=1).stdout.splitlines()
     assert (first, second.split(":")[0]) == (line, f"changed  {after}h.7.w")
-    report = report_of(*files)
+    report = diff(*files)
     assert report["prefixes"] == [{"old": before, "new": after, "tensors": 60}]
     assert [len(report[key]) for key in ("added", "removed", "renamed", "changed")] == [
         60,
@@ -194,7 +190,7 @@ def test_a_change_of_prefix_is_one_line_and_values_are_still_compared(tmp, befor
     ]
     assert report["renamed_and_changed"][0]["old_name"] == f"{before}h.7.w"
     for prefix in (before, after):
-        report = report_of(*files, "--select", f"{prefix}h.7.*", "--drop", f"{before}h.7.b")
+        report = diff(*files, "--select", f"{prefix}h.7.*", "--drop", f"{before}h.7.b")
         assert (report["removed"], report["added"]) == ([f"{before}h.7.w"], [f"{after}h.7.w"])
         assert report["renamed_and_changed"][0]["relative_l2"] == 1
 
@@ -202,14 +198,14 @@ def test_a_change_of_prefix_is_one_line_and_values_are_still_compared(tmp, befor
 def test_what_was_not_compared_is_said(tmp):
     for name, config in [("a", b"{1}"), ("b", b"{2}")]:
         write(tmp / name / "model.safetensors", save({"w": np.ones(1)}))
-        write(tmp / name / "config.json", config)
+        write(tmp / name / "notes.json", config)
         write(tmp / name / "vocab.txt", b"same")
     write(tmp / "b/chat.jinja", b"")
     write(tmp / "b/model.fp16.safetensors", save({"w": np.zeros(1)}))
     done = run("diff", tmp / "a", tmp / "b")
     assert done.stdout == ""
     first, second = done.stderr.splitlines()
-    assert first.endswith('"chat.jinja", "config.json"')
+    assert first.endswith('"chat.jinja", "notes.json"')
     assert second.endswith('were not compared: "model.fp16.safetensors"')
     assert run("diff", tmp / "a", tmp / "a").stderr == ""
 
@@ -231,7 +227,7 @@ def test_a_broken_fine_tune(tmp):
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
     assert lines[0] == 'NaN or infinity in "h.3.mlp.c_fc.bias"'
-    report = report_of(base, tmp / "tuned", "--top=1")
+    report = diff(base, tmp / "tuned", "--top=1")
     assert [each["name"] for each in report["changed"]] == ["h.3.mlp.c_fc.bias"]
     layers, modules = report["summary"]["layers"], report["summary"]["modules"]
     assert [layers[0]["name"], layers[1]["name"], modules[0]["name"]] == [

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support import compressors
-from support.models import assert_loads_as, converted, saved, tuned, wide
+from support.folders import converted
+from support.models import assert_loads_as, saved, tuned, wide
 
 
 def merged(tmp, method, tunes, spread=0.01, **settings):

@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file
 from support import ROOT, compressors, run
 from support.compressors import PRESETS, SCHEMES
-from support.models import TOKENS, config_of, converted, logits, refused, saved, wide
+from support.folders import config_of, converted, refused
+from support.models import TOKENS, logits, saved, wide
 
 MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2}
 LEFT = ["lm_head", "model.embed_tokens"]

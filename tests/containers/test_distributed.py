@@ -10,8 +10,8 @@ import pytest
 import safetfs
 import torch
 from safetensors.torch import load_file, save_file
-from support import metadata_of, run, save_distributed, shell
-from support.containers import assert_same, flattened, info, loaded, refusal
+from support import info, metadata_of, run, save_distributed, shell
+from support.containers import assert_same, flattened, loaded, refusal
 
 pytestmark = pytest.mark.slow
 
@@ -125,3 +125,44 @@ def test_ranks_that_do_not_say_how_many_they_are(tmp):
     for last in [3, 2]:
         next(even.glob(f"shard-{last:05}-*")).unlink()
         assert not converts(even)
+
+
+def test_a_part_of_the_ranks_is_never_taken_for_the_model(tmp):
+    ranks = save_ranks(tmp / "ranks", {"w": torch.ones(12, 2)}, 3)
+    first, out = min(ranks.iterdir()), tmp / "out.safetensors"
+    assert "only one rank's pieces" in refusal("convert", first, out)
+    save_file({"more": torch.ones(1)}, tmp / "more.safetensors")
+    assert "--ranks" in refusal("convert", ranks, tmp / "more.safetensors", out)
+    assert "--ranks is 4" in refusal("convert", ranks, tmp / "more.safetensors", out, "--ranks=4")
+    (tmp / "above").mkdir()
+    ranks.rename(tmp / "above/step")
+    run("convert", tmp / "above", out, "--ranks=3")
+    assert load_file(out)["w"].shape == (12, 2)
+
+
+@pytest.mark.parametrize("corner", [[], [0, 0, 0]])
+def test_an_empty_piece_with_a_corner_of_another_length(tmp, corner):
+    ranks = save_ranks(tmp / "ranks", {"w": torch.ones(4, 2)}, 2)
+    listed = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": corner}})}
+    save_file(
+        {"w": torch.ones(0, 2)}, ranks / min(ranks.iterdir()).name.replace("1", "3", 1), listed
+    )
+    assert info(ranks)["tensors"]["w"]["shape"] == [4, 2]
+
+
+def test_adapters_that_are_named_by_rank_are_no_ranks(tmp):
+    (tmp / "model/loras").mkdir(parents=True)
+    for name in ["a.pt", "b.pt", "loras/style_rank8.pt"]:
+        torch.save({"w": torch.ones(2)}, tmp / "model" / name)
+    assert "ambiguous" in refusal("convert", tmp / "model", tmp / "out.safetensors")
+
+
+def test_a_file_of_placeholders_is_no_model(tmp):
+    save_file({"a.weight": torch.ones(0)}, tmp / "model.safetensors")
+    assert "ZeRO-3" in refusal("convert", tmp / "model.safetensors", tmp / "out.safetensors")
+
+
+def test_a_source_named_as_a_map_of_scales_is_not_ignored(tmp):
+    torch.save({"a": torch.ones(2)}, tmp / "m.pt")
+    torch.save({"b": torch.ones(2)}, tmp / "m_map.pt")
+    assert set(info(tmp / "m.pt", tmp / "m_map.pt")["tensors"]) == {"a", "b"}

@@ -93,6 +93,12 @@ def test_ranks_of_different_steps(saved, actor, tmp):
     assert "several saves" in refusal("info", actor)
 
 
+def test_a_save_that_stopped_in_a_ranks_extra_state(actor, tmp):
+    file = file_of(actor, 1, "extra_state")
+    file.write_bytes(file.read_bytes()[:100])
+    assert "different steps" in refusal("convert", actor, tmp / "out")
+
+
 def test_replicas_have_to_agree(saved, tmp):
     folder = shutil.copytree(saved / "hybrid", tmp / "hybrid")
     shutil.copy(file_of(saved / "hybrid-later", 3), folder)

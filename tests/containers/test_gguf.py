@@ -12,8 +12,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
-from support import DISTIL, metadata_of, real_model, run, write
-from support.containers import assert_same, info, loaded, refusal
+from support import DISTIL, info, metadata_of, real_model, run, write
+from support.containers import assert_same, loaded, refusal
 from support.gguf_files import save_gguf
 from support.llama_cpp import ggml, needs_llama, program
 

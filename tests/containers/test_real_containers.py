@@ -1,5 +1,6 @@
 """Files that other people saved, and folders that loaders open."""
 
+import hashlib
 import io
 import json
 import pickle
@@ -12,23 +13,29 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import DISTIL, ROOT, real_model, run, write
-from support.containers import assert_same, bits, flattened, info, loaded
+from support import DISTIL, ROOT, info, real_model, run, write
+from support.containers import assert_same, bits, flattened, loaded
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.slow
 
-WHEELS = {"lpips": "0.1.4", "silero_vad": "6.3", "whisperx": "3.8.6"}
+#: Their files are unpickled, so each has its SHA-256 beside its version.
+WHEELS = {
+    "lpips": ("0.1.4", "fd537af5828b69d2e6ffc0a397bd506dbc28ca183543617690844c08e102ec5e"),
+    "silero_vad": ("6.3", "4ac390372ab796e13051684f3f61bb87e2ee49ed947626285f4d55a19e6a3b90"),
+    "whisperx": ("3.8.6", "cb6d4fcd3fb6c42305cb8b222a33a0b78f6b657e9db3b714345fe43dc0a69c1f"),
+}
 
 
 def files_of(package, *endings):
     folder = ROOT / "target/wheels"
+    version, digest = WHEELS[package]
     if not list(folder.glob(f"{package}-*")):
         words = ["download", "-q", "--no-deps", "--ignore-requires-python", "-d", folder]
-        subprocess.run(
-            [sys.executable, "-m", "pip", *words, f"{package}=={WHEELS[package]}"], check=True
-        )
-    with zipfile.ZipFile(next(folder.glob(f"{package}-*"))) as wheel:
+        subprocess.run([sys.executable, "-m", "pip", *words, f"{package}=={version}"], check=True)
+    file = next(folder.glob(f"{package}-*"))
+    assert hashlib.sha256(file.read_bytes()).hexdigest() == digest
+    with zipfile.ZipFile(file) as wheel:
         return [wheel.read(name) for name in wheel.namelist() if name.endswith(endings)]
 
 

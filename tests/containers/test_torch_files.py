@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import metadata_of, run, write
-from support.containers import assert_same, flattened, info, loaded, refusal, repacked
+from support import info, metadata_of, run, write
+from support.containers import assert_same, flattened, loaded, refusal, repacked
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]

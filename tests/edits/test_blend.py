@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save
-from support import ROOT, bytes_read, contents, index_of, run, status, write
+from support import QUANTIZED, bytes_read, contents, index_of, run, status, write
 
-QUANTIZED = ROOT / "tests/fixtures/quantized"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "f64": torch.float64}
 
 
@@ -201,7 +200,8 @@ def test_a_remote_other_keeps_its_secrets(tmp, three, web, mount):
     address, out = f"{web.url}/c.pt?token=hunter2", tmp / "out.safetensors"
     point = mount(tmp / "a.safetensors", "--blend", address, "--output", out)
     (point / "staging/steps").write_bytes(np.int64(1).tobytes())
-    kept = [path.read_bytes() for path in tmp.glob(".*/**/*") if path.is_file()]
+    paths = [*tmp.glob(".*/**/*"), *tmp.glob("cache/**/*")]
+    kept = [path.read_bytes() for path in paths if path.is_file()]
     assert b"hunter2" not in b"".join(kept) + json.dumps(status(point)).encode()
     run("unmount", point)
     check(load_file(out), three, lambda a, b, c: (a + c) / 2)

@@ -12,10 +12,20 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
-from support import BITS, EXAMPLE, ROOT, build, contents, index_of, metadata_of, run, write
+from support import (
+    BITS,
+    EXAMPLE,
+    QUANTIZED,
+    build,
+    contents,
+    index_of,
+    metadata_of,
+    run,
+    write,
+)
+from support.folders import config_of
 
-FIXTURES = ROOT / "tests/fixtures/quantized"
-CASES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
+CASES = sorted(path.name for path in QUANTIZED.iterdir() if path.is_dir())
 FLOATS = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16}
 ALIASES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: A word that `info` has for the cases whose names start so.
@@ -53,12 +63,12 @@ def array(tensor):
 
 
 def plain_file(case):
-    return FIXTURES / f"{case}.expected.safetensors"
+    return QUANTIZED / f"{case}.expected.safetensors"
 
 
 def expected(case, dtype="F32"):
     """The library's F32, rounded once. Tensors that were never quantized stay as they are."""
-    stored, tensors = contents(FIXTURES / case), contents(plain_file(case))
+    stored, tensors = contents(QUANTIZED / case), contents(plain_file(case))
     for name, tensor in tensors.items():
         if stored.get(name) != tensor:
             assert tensor[0] == "F32"
@@ -78,12 +88,8 @@ def assert_same(found, wanted):
         np.testing.assert_array_equal(array(found[name]).view(bits), array(tensor).view(bits), name)
 
 
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
 def copied(tmp, case):
-    return shutil.copytree(FIXTURES / case, tmp / "in")
+    return shutil.copytree(QUANTIZED / case, tmp / "in")
 
 
 def with_settings(tmp, case, changes):
@@ -123,7 +129,7 @@ def refusal(tmp, source, *before):
 @pytest.mark.parametrize("dtype", ["F32", "BF16"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_plain_model_is_the_librarys(tmp, case, dtype):
-    source, out = FIXTURES / case, tmp / "out"
+    source, out = QUANTIZED / case, tmp / "out"
     assert "warning" not in run("convert", source, out, "--dequantize", dtype.lower()).stderr
     assert_same(contents(out), expected(case, dtype))
     assert "_quantization_metadata" not in (metadata_of(out / "model.safetensors") or {})
@@ -138,7 +144,7 @@ def test_the_plain_model_is_the_librarys(tmp, case, dtype):
 @pytest.mark.parametrize("dtype", ["F16", "F64"])
 @pytest.mark.parametrize("case", ["fp8-block-ragged", "gptq-4bit-ragged", "mxfp4-experts"])
 def test_the_other_dtypes(tmp, case, dtype):
-    run("convert", FIXTURES / case, tmp / "out", "--dequantize", dtype.lower())
+    run("convert", QUANTIZED / case, tmp / "out", "--dequantize", dtype.lower())
     assert_same(contents(tmp / "out"), expected(case, dtype))
     assert config_of(tmp / "out")["dtype"] == ALIASES[dtype]
 
@@ -170,7 +176,7 @@ def test_weights_too_large_for_one_batch(tmp, case, stored_counts, plain_counts)
         is_weight = {name: len(each[1]) >= len(counts) for name, each in tensors.items()}
         return {n: tiled(each, *counts) if is_weight[n] else each for n, each in tensors.items()}
 
-    stored = tile(contents(FIXTURES / case), stored_counts)
+    stored = tile(contents(QUANTIZED / case), stored_counts)
     for name in [name for name in stored if name.endswith(".g_idx")]:
         groups = np.frombuffer(stored[name][2], "i4")
         groups = np.concatenate([groups + n * (groups.max() + 1) for n in range(stored_counts[0])])
@@ -205,7 +211,7 @@ def test_slices_and_byte_ranges_are_parts_of_the_whole(mount, case):
     chance = random.Random(case)
     dtype = chance.choice(["F32", "BF16"])
     # Without direct I/O, the kernel would ask only for whole pages.
-    point = mount(FIXTURES / case, "--direct-io", "--dequantize", dtype.lower())
+    point = mount(QUANTIZED / case, "--direct-io", "--dequantize", dtype.lower())
     for name, tensor in sorted(expected(case, dtype).items()):
         if len(tensor[1]) < 2:
             continue
@@ -240,12 +246,12 @@ def test_weights_and_scales_in_different_shards(tmp, case):
 @pytest.mark.parametrize("case", ["ct-mixed-patterns", "gptq-4bit", "mlx-mixed", "bnb-nf4-conv1d"])
 def test_a_rename_may_come_first(tmp, case):
     renamed = {f"x.{name}": tensor for name, tensor in expected(case).items()}
-    assert_same(dequantized(tmp, FIXTURES / case, "--rename", "^", "x."), renamed)
+    assert_same(dequantized(tmp, QUANTIZED / case, "--rename", "^", "x."), renamed)
 
 
 @pytest.mark.parametrize("case", ["bnb-nf4", "fp8-block-ragged", "fp8-tensor", "mxfp4-experts"])
 def test_some_schemes_need_no_config(tmp, case):
-    source = shutil.copy(FIXTURES / case / "model.safetensors", tmp / "alone.safetensors")
+    source = shutil.copy(QUANTIZED / case / "model.safetensors", tmp / "alone.safetensors")
     assert_same(dequantized(tmp, source), expected(case))
 
 
@@ -323,9 +329,9 @@ def test_unknown_tensors_are_refused_by_name(tmp, case, changes, word):
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "empty", "dropped"])
 def test_scales_must_be_there_and_fit(tmp, case, fault):
     name = SCALES[case]
-    dtype, shape, _ = contents(FIXTURES / case)[name]
+    dtype, shape, _ = contents(QUANTIZED / case)[name]
     if fault == "dropped":
-        said = refusal(tmp, FIXTURES / case, "--drop", name)
+        said = refusal(tmp, QUANTIZED / case, "--drop", name)
     else:
         rows, *rest = shape or [1]
         wrong = {"misshapen": zeros(dtype, rows + 3, *rest), "empty": zeros(dtype, 0, *rest)}
@@ -352,17 +358,17 @@ def test_scales_must_be_there_and_fit(tmp, case, fault):
     ],
 )
 def test_selecting_only_the_codes_first_is_refused(tmp, case, glob):
-    assert "dequantize before you select" in refusal(tmp, FIXTURES / case, "--select", glob)
+    assert "dequantize before you select" in refusal(tmp, QUANTIZED / case, "--select", glob)
 
 
 @pytest.mark.parametrize("case", ["bnb-nf4", "bnb-nf4-bf16-storage"])
 def test_codes_that_lost_their_description_are_not_left_behind(tmp, case):
-    assert Q_PROJ in refusal(tmp, FIXTURES / case, "--drop", f"{Q_PROJ}.weight.*")
+    assert Q_PROJ in refusal(tmp, QUANTIZED / case, "--drop", f"{Q_PROJ}.weight.*")
 
 
 def test_selecting_a_whole_layer_first_is_fine(tmp):
     layer = {name: each for name, each in expected("gptq-4bit").items() if Q_PROJ in name}
-    assert_same(dequantized(tmp, FIXTURES / "gptq-4bit", "--select", f"{Q_PROJ}.*"), layer)
+    assert_same(dequantized(tmp, QUANTIZED / "gptq-4bit", "--select", f"{Q_PROJ}.*"), layer)
 
 
 @pytest.mark.parametrize(
@@ -380,8 +386,8 @@ def test_a_plain_model_has_nothing_to_dequantize(tmp):
 
 @pytest.mark.parametrize("case", CASES)
 def test_info_names_the_scheme_and_counts_the_plain_values(case):
-    report = json.loads(run("info", FIXTURES / case, "--json").stdout)
-    schemes, text = report["quantization"], run("info", FIXTURES / case).stdout
+    report = json.loads(run("info", QUANTIZED / case, "--json").stdout)
+    schemes, text = report["quantization"], run("info", QUANTIZED / case).stdout
     assert schemes
     assert all(NAMED[case.split("-")[0]] in scheme and scheme in text for scheme in schemes)
     shapes = [shape for _, shape, _ in contents(plain_file(case)).values()]
@@ -393,14 +399,14 @@ def test_info_on_plain_models_and_unknown_schemes(tmp):
         return json.loads(run("info", *words, "--json").stdout)["quantization"]
 
     assert schemes(EXAMPLE) == []
-    assert schemes(FIXTURES / "gptq-4bit", "--dequantize", "bf16") == []
-    assert len(schemes(FIXTURES / "gptq-dynamic")) == 2
+    assert schemes(QUANTIZED / "gptq-4bit", "--dequantize", "bf16") == []
+    assert len(schemes(QUANTIZED / "gptq-dynamic")) == 2
     assert schemes(with_settings(tmp, "gptq-4bit", {"quant_method": "hqq"})) == ["hqq"]
 
 
 @pytest.mark.parametrize("case", ["fp8-block-ragged", "gptq-4bit", "mxfp4-experts", "bnb-nf4"])
 def test_diff_dequantizes_either_side(tmp, case):
-    quantized = FIXTURES / case
+    quantized = QUANTIZED / case
     metadata = metadata_of(quantized / "model.safetensors")
     plain = write(tmp / "plain.safetensors", build(expected(case), metadata))
     for sides in [(quantized, plain), (plain, quantized)]:
@@ -409,7 +415,7 @@ def test_diff_dequantizes_either_side(tmp, case):
 
 
 def test_diff_dequantizes_both_sides():
-    sides = [FIXTURES / "gptq-4bit-v2", FIXTURES / "gptq-8bit-asym"]
+    sides = [QUANTIZED / "gptq-4bit-v2", QUANTIZED / "gptq-8bit-asym"]
     name = f"{Q_PROJ}.weight"
     a, b = (array(expected(side.name)[name]).astype("f8") for side in sides)
     report = json.loads(run("diff", *sides, "--dequantize", "f32", "--json", code=1).stdout)
@@ -427,7 +433,7 @@ def test_diff_has_no_hint_for_plain_models(tmp):
     [("awq-gemm", "model.layers.0.mlp.act.scales"), ("fp8-tensor", "x.weight_scale")],
 )
 def test_a_scale_that_has_no_codes_is_refused(tmp, case, name):
-    source = shutil.copytree(FIXTURES / case, tmp / "source")
+    source = shutil.copytree(QUANTIZED / case, tmp / "source")
     write(source / "model.safetensors", build(contents(source) | {name: ("F32", [1], bytes(4))}))
     assert name in refusal(tmp, source)
 
@@ -440,7 +446,7 @@ def test_fp8_in_a_lone_shard_may_have_its_scale_in_another(tmp):
 
 
 def test_weights_are_not_left_beside_a_config_that_calls_them_quantized(tmp):
-    folder = shutil.copytree(FIXTURES / "gptq-4bit", tmp / "source")
+    folder = shutil.copytree(QUANTIZED / "gptq-4bit", tmp / "source")
     file, edit = folder / "model.safetensors", ["--dequantize", "f16"]
     before = file.read_bytes()
     assert "config.json would stay" in run("convert", file, file, *edit, code=1).stderr

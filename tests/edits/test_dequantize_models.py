@@ -9,8 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import ROOT, run
+from support.folders import change_config, converted, refused
 from support.gguf_files import save_gguf
-from support.models import assert_loads_as, change_config, converted, refused, saved, tiny
+from support.models import assert_loads_as, saved, tiny
 
 MLX = ROOT / "tests/fixtures/mlx"
 FP8 = torch.float8_e4m3fn

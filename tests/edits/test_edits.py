@@ -170,13 +170,9 @@ def test_a_tie_never_passes_to_another_tensor(tmp):
 def test_a_dropped_tensor_leaves_no_stale_tie_in_a_pipeline(tmp):
     unet = build({"embed": b"e", "x": b"x"}, {"head": "embed"})
     folder = folder_of(tmp / "in", {"model_index.json": PIPELINE, UNET: unet})
-    done = run("convert", folder, tmp / "out", "--drop", "unet.embed", code=None)
-    if done.returncode:
-        assert 'ties "unet.head"' in done.stderr
-        assert not (tmp / "out").exists()
-    else:
-        assert contents(tmp / "out" / UNET)["head"][2] == b"e"
-        assert not metadata_of(tmp / "out" / UNET)
+    done = run("convert", folder, tmp / "out", "--drop", "unet.embed", code=1)
+    assert 'ties "unet.head"' in done.stderr
+    assert not (tmp / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import safetfs
 import torch
 from safetensors.numpy import save_file
 from support import contents, run
-from support.models import assert_loads_as, converted, refused, saved, tiny, tuned, wide
+from support.folders import converted, refused
+from support.models import assert_loads_as, saved, tiny, tuned, wide
 
 METHODS = ["slerp", "ties", "dare-ties", "dare-linear", "model-stock"]
 

@@ -9,7 +9,8 @@ import safetfs
 import torch
 from safetensors.torch import load_file, save_file
 from support import contents, run, shell
-from support.models import change_config, config_of, converted, logits, refused, saved, wide
+from support.folders import change_config, config_of, converted, refused
+from support.models import logits, saved, wide
 from support.tiny_models import build
 
 pytestmark = pytest.mark.slow

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import DISTIL, real_model, run
+from support.folders import change_config
 from support.llama_cpp import convert, llama, needs_llama, quantize, tokens, vocabularies
 from support.llama_cpp.models import (
     MODELS,
@@ -21,7 +22,6 @@ from support.llama_cpp.models import (
     make,
     tensors,
 )
-from support.models import change_config
 
 pytestmark = [needs_llama, pytest.mark.slow]
 

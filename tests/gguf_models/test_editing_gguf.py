@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import run
+from support import metadata_of, run
+from support.folders import converted, refused
 from support.gguf_files import save_gguf
 from support.llama_cpp import needs_llama, vocabularies
 from support.llama_cpp.models import LLAMA3, assert_runs_as, differing, keys, made, make, tensors
 from support.lora import train
-from support.models import refused
+from support.models import assert_loads_as
 
 
 def of_unknown_architecture(path):
@@ -156,3 +157,35 @@ def test_an_adapter_replaces_all_templates_and_keeps_the_stop_tokens(tmp):
     found = keys(made(old, None, "--lora", tmp / "adapter"))
     assert [it for key, (_, it) in found.items() if "template" in key] == ["new"]
     assert found["tokenizer.ggml.eot_token_id"] == keys(old)["tokenizer.ggml.eot_token_id"]
+
+
+@pytest.mark.parametrize(
+    ("name", "of_gguf", "of_model", "words"),
+    [
+        ("llama", {}, {"hidden_act": "gelu"}, "hidden_act"),
+        ("gemma3", {"sliding_window_pattern": 3}, {}, "sliding window"),
+        ("gemma3", {}, {"sliding_window_pattern": 3}, "sliding window"),
+    ],
+)
+def test_the_way_back_compares_what_has_no_key(tmp, name, of_gguf, of_model, words):
+    make(name, tmp / "tuned", **of_gguf)
+    make(name, tmp / "base", **of_model)
+    assert words in refused(made(tmp / "tuned"), "--like", tmp / "base")
+
+
+def test_the_way_back_keeps_metadata_that_was_set(tmp):
+    make("llama", tmp / "model")
+    out = converted(made(tmp / "model"), "--set-metadata", "k=v", "--like", tmp / "model")
+    assert metadata_of(out / "model.safetensors") == {"k": "v", "format": "pt"}
+
+
+def test_taking_from_a_gguf(tmp):
+    oracle = make("llama", tmp / "model", torch.float32)
+    edits = ["--drop", "*.q_proj.*", "--take", made(tmp / "model", "f32")]
+    assert_loads_as(converted(tmp / "model", *edits), oracle)
+
+
+def test_a_count_of_layers_that_the_tensors_do_not_have(tmp):
+    make("llama", tmp / "model")
+    said = refused(made(tmp / "model"), "--set-metadata", "llama.block_count=1", out="x.gguf")
+    assert "--layers" in said

@@ -13,11 +13,11 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import EXAMPLE, bytes_read, run, status
+from support.folders import change_config, config_of, refused
 from support.gguf_files import save_gguf
 from support.llama_cpp import needs_llama, program, tokens, vocabularies
 from support.llama_cpp.models import assert_runs_as, keys, made, make
 from support.lora import train
-from support.models import change_config, config_of, refused
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
@@ -227,3 +227,23 @@ def test_the_context_ends_with_a_window_that_llama_cpp_lacks(tmp, name):
     assert found[key][1] == 100
     assert keys(made(file, None, "--set-metadata", f"{key}=200", name="long.gguf"))[key][1] == 200
     run("convert", file, tmp / "back", "--like", tmp / "model")
+
+
+def test_rope_scaling_replaces_rope_parameters_as_in_transformers(tmp):
+    make("qwen2", tmp / "model")
+    change_config(tmp / "model", rope_theta=5e4, rope_scaling={"rope_type": "yarn", "factor": 2.0})
+    expected = transformers.AutoConfig.from_pretrained(tmp / "model").rope_parameters
+    found = keys(made(tmp / "model"))["qwen2.rope.scaling.original_context_length"][1]
+    assert found == expected["original_max_position_embeddings"] != 64
+
+
+def test_a_value_too_large_for_a_scale_is_not_called_infinite(model):
+    change_weights(model, lambda it: it[QUERY].fill_(70_000))
+    assert "--quantize bf16" in refusal(model, "--quantize", "q8_0")
+
+
+def test_a_gguf_is_as_private_as_the_tokenizer_in_it(mount, model):
+    (model / "model.safetensors").chmod(0o644)
+    assert (mount(model) / "gguf/F16.gguf").stat().st_mode & 0o077 == 0o044
+    (model / "tokenizer.json").chmod(0o600)
+    assert (mount(model) / "gguf/F16.gguf").stat().st_mode & 0o077 == 0

@@ -13,8 +13,8 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from support import DISTIL, real_model, run
-from support.lora import assert_merged, refusal, tensors_of
-from support.models import config_of
+from support.folders import config_of, refused
+from support.lora import assert_merged, tensors_of
 from support.peft_models import (
     WORDS,
     adapt,
@@ -193,7 +193,7 @@ def test_only_and_except_match_the_names_of_the_base(tmp):
     chosen = ["h.0.mlp.c_fc.weight", "h.1.attn.c_attn.weight"]
     expected = before | {name: merged.state_dict()[name] for name in chosen}
     assert_merged(tensors_of(tmp / "out"), expected, before)
-    assert '"zzz"' in refusal(tmp, base, "--lora", adapter, "--only", "zzz")
+    assert '"zzz"' in refused(base, "--lora", adapter, "--only", "zzz")
 
 
 @pytest.mark.parametrize("form", ["file", "bin folder", "bin file"])
@@ -212,10 +212,10 @@ def test_an_adapter_without_its_config_needs_an_alpha(tmp, pair):
     base, adapter = pair
     lone = shutil.copy(adapter / "adapter_model.safetensors", tmp / "lone.safetensors")
     for weight in [], ["--weight", "2"]:
-        said = refusal(tmp, base, "--lora", lone, *weight)
+        said = refused(base, "--lora", lone, *weight)
         assert "adapter_config.json" in said
         assert "--alpha" in said
-    assert "alpha of its own" in refusal(tmp, base, "--lora", adapter, "--alpha", "5")
+    assert "alpha of its own" in refused(base, "--lora", adapter, "--alpha", "5")
     run("convert", base, tmp / "out", "--lora", lone, "--alpha", "5", "--weight", "0.5")
     expected = merge(Causal.from_pretrained(base), adapter, 0.5)
     assert_loads_as(tmp / "out", expected, base)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from support import ROOT, run
-from support.lora import assert_merged, raw, refusal, tensors_of
-from support.models import config_of
+from support import QUANTIZED, contents, run
+from support.folders import config_of, refused
+from support.lora import assert_merged, raw, tensors_of
 from support.peft_models import (
     QUERY,
     QUERY_KEY,
@@ -26,7 +26,6 @@ from transformers.pytorch_utils import Conv1D
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
-QUANTIZED = ROOT / "tests/fixtures/quantized"
 LAYERS = {
     "linear": lambda: nn.Linear(517, 301),
     "transposed": lambda: Conv1D(301, 517),
@@ -140,7 +139,7 @@ def test_a_quantized_base_must_be_dequantized_first(tmp, scheme):
     LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"]).save_pretrained(adapter)
     parts = {f"{QUERY_KEY}.lora_A.weight": down, f"{QUERY_KEY}.lora_B.weight": up}
     save_file(parts, adapter / "adapter_model.safetensors")
-    assert "--dequantize" in refusal(tmp, base, "--lora", adapter)
+    assert "--dequantize" in refused(base, "--lora", adapter)
 
     run("convert", base, tmp / "plain", "--dequantize", "bf16")
     run("convert", base, tmp / "out", "--dequantize", "bf16", "--lora", adapter)
@@ -148,3 +147,9 @@ def test_a_quantized_base_must_be_dequantized_first(tmp, scheme):
     assert_rounded_once(found.pop(name), plain.pop(name).double() + 3 * up.double() @ down.double())
     torch.testing.assert_close(found, plain, rtol=0, atol=0)
     assert config_of(tmp / "out") == config_of(tmp / "plain")
+
+
+def test_dora_of_no_strength_changes_nothing(tmp):
+    _, base, adapter = one_layer(tmp, "linear", use_dora=True)
+    run("convert", base, tmp / "same.safetensors", "--lora", adapter, "--weight", "0")
+    assert contents(tmp / "same.safetensors") == contents(base)

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import run
-from support.lora import assert_merged, refusal, tensors_of, train
+from support.folders import refused
+from support.lora import assert_merged, tensors_of, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 
@@ -319,10 +320,10 @@ def test_a_faulty_tensor_is_named(tmp, sd, fault):
     good, bad = kohya(sd, tmp / "good.safetensors"), tmp / "bad.safetensors"
     save_file(fault(load_file(good)), bad)
     for source in (sd.folder, sd.folder / "unet"):
-        assert QUERY in refusal(tmp, source, "--lora", bad)
+        assert QUERY in refused(source, "--lora", bad)
 
 
 def test_an_adapter_for_components_that_are_not_there(tmp, sd, sdxl):
     adapter = kohya(sdxl, tmp / "kohya.safetensors", r"text_encoder.*\.q_proj")
-    assert re.search("te2|text_encoder_2", refusal(tmp, sd.folder, "--lora", adapter))
-    assert re.search("te1|text_encoder", refusal(tmp, sd.folder / "vae", "--lora", adapter))
+    assert re.search("te2|text_encoder_2", refused(sd.folder, "--lora", adapter))
+    assert re.search("te1|text_encoder", refused(sd.folder / "vae", "--lora", adapter))

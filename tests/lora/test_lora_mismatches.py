@@ -11,7 +11,8 @@ import torch
 import transformers as t
 from safetensors.torch import load_file, save
 from support import contents, run, write
-from support.lora import assert_merged, refusal, train
+from support.folders import refused
+from support.lora import assert_merged, train
 from support.servers.web import Reply
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -109,7 +110,7 @@ def value(folder):
 )
 def test_a_saved_module_has_to_fit(tmp, base, whole, said):
     adapter = adapter_in(tmp / "adapter", whole, modules_to_save=["norm", "embed_tokens"])
-    assert said in refusal(tmp, base, "--lora", adapter)
+    assert said in refused(base, "--lora", adapter)
 
 
 def test_limits_keep_a_head_tied(tmp, base):
@@ -126,23 +127,23 @@ def test_a_config_that_cannot_be_read_is_not_a_missing_one(tmp, base, web):
     address = f"{web.url}/adapter_model.safetensors"
     assert "400" in run("info", base, "--lora", address, "--weight", ".5", code=1).stderr
     (adapter / "adapter_config.json").unlink()
-    assert "as --alpha" in refusal(tmp, base, "--lora", adapter)
+    assert "as --alpha" in refused(base, "--lora", adapter)
     run("convert", base, tmp / "out", "--lora", adapter, "--alpha", "2", "--weight", "-.25")
     assert value(tmp / "out") == 0.5
     (adapter / "adapter_config.json").symlink_to("gone")
-    assert "adapter_config.json" in refusal(tmp, base, "--lora", adapter, "--alpha", "1")
+    assert "adapter_config.json" in refused(base, "--lora", adapter, "--alpha", "1")
 
 
 def test_settings_as_people_write_them(tmp, base):
     run("convert", base, tmp / "out", "--lora", adapter_in(tmp / "a", r=2.0, loss=float("nan")))
     assert value(tmp / "out") == 9
-    assert '"lora_alpha"' in refusal(tmp, base, "--lora", adapter_in(tmp / "a", lora_alpha="8"))
+    assert '"lora_alpha"' in refused(base, "--lora", adapter_in(tmp / "a", lora_alpha="8"))
 
 
 def test_a_whole_tensor_that_undoes_an_earlier_merge_is_refused(tmp, base):
     first = adapter_in(tmp / "first")
     second = adapter_in(tmp / "second", {"model.q.weight": torch.zeros(4, 4)})
-    assert "would undo" in refusal(tmp, base, "--lora", first, "--lora", second)
+    assert "would undo" in refused(base, "--lora", first, "--lora", second)
     assert run("info", base, "--cast", "f16", "--lora", second, "--lora", first).stderr == ""
 
 
@@ -160,9 +161,9 @@ def test_an_empty_or_untrained_adapter_is_named(tmp, base):
     assert "untrained" in run("convert", base, tmp / "out", "--lora", untrained).stderr
     assert value(tmp / "out") == 1
     ungathered = adapter_in(tmp / "ungathered", {"model.q.lora_A.weight": torch.ones(0)})
-    assert "ZeRO-3" in refusal(tmp, base, "--lora", ungathered)
+    assert "ZeRO-3" in refused(base, "--lora", ungathered)
     write(ungathered / "adapter_model.safetensors", save({}))
-    assert "it is empty" in refusal(tmp, base, "--lora", ungathered)
+    assert "it is empty" in refused(base, "--lora", ungathered)
 
 
 def test_nothing_outdated_stays_beside_the_weights(tmp, base):
@@ -257,7 +258,7 @@ def test_a_diverged_whole_tensor_does_not_destroy_its_base(tmp, base):
 def test_a_frozen_copy_does_not_undo_the_merge_of_an_earlier_command(tmp, base):
     adapter = adapter_in(tmp / "adapter", {"model.q.base_layer.weight": torch.ones(4, 4)})
     run("convert", base, tmp / "once", "--lora", adapter)
-    assert "another base" in refusal(tmp, tmp / "once", "--lora", adapter)
+    assert "another base" in refused(tmp / "once", "--lora", adapter)
     undo = ["--lora", adapter, "--weight=-1", "--except", "*.base_layer.weight"]
     run("convert", tmp / "once", tmp / "undone", *undo)
     assert value(tmp / "undone") == 1
@@ -265,4 +266,4 @@ def test_a_frozen_copy_does_not_undo_the_merge_of_an_earlier_command(tmp, base):
 
 def test_factors_from_a_model_in_memory_need_an_alpha(tmp, base):
     factors = {f"model.q.lora_{each}.weight": torch.eye(4) for each in "AB"}
-    assert "--alpha" in refusal(tmp, base, "--lora", write(tmp / "a.safetensors", save(factors)))
+    assert "--alpha" in refused(base, "--lora", write(tmp / "a.safetensors", save(factors)))

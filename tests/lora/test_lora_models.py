@@ -5,8 +5,9 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 from support import run
+from support.folders import config_of, converted, refused
 from support.lora import train
-from support.models import assert_loads_as, config_of, converted, refused, saved, tiny
+from support.models import assert_loads_as, saved, tiny
 from support.peft_models import rewrite
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForSequenceClassification as Classifier

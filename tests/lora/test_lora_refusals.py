@@ -7,7 +7,7 @@ import torch
 from peft import IA3Config, LoHaConfig, get_peft_model
 from safetensors.torch import save_file
 from support import run
-from support.lora import refusal
+from support.folders import refused
 from support.peft_models import (
     QUERY,
     QUERY_KEY,
@@ -50,20 +50,20 @@ FAULTS = {
 def test_a_faulty_tensor_is_named(tmp, pair, changes, named):
     base, adapter = pair
     rewrite(adapter / "adapter_model.safetensors", changes=changes)
-    assert named in refusal(tmp, base, "--lora", adapter)
+    assert named in refused(base, "--lora", adapter)
 
 
 def test_lora_bias_needs_a_bias_in_the_base(tmp):
     base = llama(tmp)
     adapter = adapt(Causal.from_pretrained(base), tmp / "adapter", ["up_proj"], lora_bias=True)
-    assert "up_proj" in refusal(tmp, base, "--lora", adapter)
+    assert "up_proj" in refused(base, "--lora", adapter)
 
 
 def test_a_convolution_in_groups_is_refused_as_peft_refuses_it(tmp):
     model = nn.ModuleDict({"grouped": nn.Conv2d(4, 4, 3, groups=2)})
     save_file(model.state_dict(), tmp / "base.safetensors")
     adapter = adapt(model, tmp / "adapter", ["grouped"], r=2)
-    assert "grouped" in refusal(tmp, tmp / "base.safetensors", "--lora", adapter)
+    assert "grouped" in refused(tmp / "base.safetensors", "--lora", adapter)
 
 
 def test_variants_that_would_merge_wrongly_are_refused_by_name(tmp, pair):
@@ -83,22 +83,22 @@ def test_variants_that_would_merge_wrongly_are_refused_by_name(tmp, pair):
     for key, value, named in variants:
         assert key in config
         file.write_text(json.dumps(config | {key: value}))
-        assert named in refusal(tmp, base, "--lora", adapter).lower()
+        assert named in refused(base, "--lora", adapter).lower()
 
 
 @pytest.mark.parametrize("kind", [IA3Config, LoHaConfig])
 def test_other_methods_are_refused_by_name(tmp, kind):
     base, config = llama(tmp), kind(target_modules=["q_proj", "down_proj"])
     adapter = saved(get_peft_model(Causal.from_pretrained(base), config), tmp / "adapter")
-    assert config.peft_type.value in refusal(tmp, base, "--lora", adapter)
+    assert config.peft_type.value in refused(base, "--lora", adapter)
 
 
 def test_what_is_not_an_adapter(tmp, pair):
     base, adapter = pair
-    assert "nowhere" in refusal(tmp, base, "--lora", tmp / "nowhere")
-    assert "/base" in refusal(tmp, base, "--lora", base)
+    assert "nowhere" in refused(base, "--lora", tmp / "nowhere")
+    assert "/base" in refused(base, "--lora", base)
     (adapter / "adapter_config.json").write_text('{"r": 3,')
-    assert "adapter_config.json" in refusal(tmp, base, "--lora", adapter)
+    assert "adapter_config.json" in refused(base, "--lora", adapter)
 
 
 @pytest.mark.parametrize("out", ["", "adapter_model.safetensors"])

@@ -8,20 +8,14 @@ import pytest
 import safetfs
 import torch
 from safetensors.torch import load, load_file, save_file
-from support import run
-from support.models import (
-    assert_loads_as,
-    change_config,
-    config_of,
-    converted,
-    refused,
-    saved,
-    tiny,
-)
+from support import contents, run
+from support.folders import change_config, config_of, converted, refused
+from support.models import assert_loads_as, saved, tiny
 
 pytestmark = pytest.mark.slow
 
 LAST = "model.layers.3.*"
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 
@@ -63,6 +57,11 @@ def fp8(llama):
         (["--set-config", "vocab_size=40"], "vocab_size as 40"),
         (["--set-config", "tie_word_embeddings=true"], "but they differ"),
         (["--set-config", 'quantization_config={"quant_method": "fp8"}'], "but no tensor is"),
+        (["--set-config", 'compression_config={"quant_method": "fp8"}'], "but no tensor is"),
+        (["--set-config", f"quantization_config={json.dumps(MODELOPT)}"], "but no tensor is"),
+        (["--set-config", "num_key_value_heads=1"], "k_proj.weight 8 rows"),
+        (["--set-config", "head_dim=4"], "q_proj.weight 8 rows"),
+        (["--set-config", "intermediate_size=32"], "up_proj.weight 32 rows"),
     ],
 )
 def test_a_config_that_disagrees_is_refused_unless_allowed(llama, edits, cause):
@@ -73,10 +72,39 @@ def test_a_config_that_disagrees_is_refused_unless_allowed(llama, edits, cause):
 
 
 @pytest.mark.parametrize(
-    "edits", [["--drop", "lm_head.weight"], ["--rename", "^", "net."], ["--rename", "mlp", "ffn"]]
+    ("edits", "new_name"),
+    [
+        (["--drop", "lm_head.weight"], lambda name: name != "lm_head.weight" and name),
+        (["--rename", "^", "net."], lambda name: f"net.{name}"),
+        (["--rename", "mlp", "ffn"], lambda name: name.replace("mlp", "ffn")),
+    ],
 )
-def test_a_plain_rename_or_drop_is_what_was_asked_for(llama, edits):
-    converted(llama, *edits)
+def test_a_plain_rename_or_drop_is_what_was_asked_for(llama, edits, new_name):
+    expected = {new_name(name): it for name, it in contents(llama).items() if new_name(name)}
+    assert contents(converted(llama, *edits)) == expected
+
+
+def test_a_setting_is_never_lost(llama):
+    setting = ["--set-config", "rms_norm_eps=0.5"]
+    assert "after --like" in refused(llama, *setting, "--like", llama)
+    assert "no config to change" in refused(llama, *setting, "--layers", "0", out="one.safetensors")
+    assert config_of(converted(llama, "--like", llama, *setting))["rms_norm_eps"] == 0.5
+
+
+def test_a_cast_in_a_mount_corrects_the_config_though_no_tensor_changes(llama):
+    change_config(llama, dtype="bfloat16")
+    assert json.loads(run("cat", llama, "as/f32/model/config.json").stdout)["dtype"] == "float32"
+
+
+def test_a_new_model_can_be_allowed_to_mismatch(tmp, llama):
+    run("create", tmp / "out", tmp / "mnt", "--allow", "mismatch")
+    shutil.copy(change_config(llama, num_hidden_layers=9) / "config.json", tmp / "mnt/companions")
+    shutil.copy(llama / "model.safetensors", tmp / "mnt/staging")
+    (tmp / "mnt/companions/new.json").touch()
+    assert "is empty" in run("unmount", tmp / "mnt", code=1).stderr
+    (tmp / "mnt/companions/new.json").unlink()
+    run("unmount", tmp / "mnt")
+    assert contents(tmp / "out") == contents(llama)
 
 
 def test_one_file_can_hold_any_part(llama):

@@ -7,7 +7,8 @@ import safetfs
 import torch
 from safetensors.torch import load_file, save_file
 from support import contents, run
-from support.models import assert_loads_as, change_config, converted, refused, saved, tiny
+from support.folders import change_config, converted, refused
+from support.models import assert_loads_as, saved, tiny
 
 pytestmark = pytest.mark.slow
 

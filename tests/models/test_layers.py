@@ -5,15 +5,8 @@ import safetfs
 import transformers
 from safetensors.torch import load_file
 from support import GPT2, build, real_model, run, tiny_models, write
-from support.models import (
-    assert_loads_as,
-    change_config,
-    config_of,
-    converted,
-    refused,
-    saved,
-    tiny,
-)
+from support.folders import change_config, config_of, converted, refused
+from support.models import assert_loads_as, saved, tiny
 
 pytestmark = pytest.mark.slow
 

@@ -9,16 +9,9 @@ import safetfs
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import GPT2, real_model, run
-from support.models import (
-    assert_loads_as,
-    change_config,
-    config_of,
-    converted,
-    refused,
-    saved,
-    tiny,
-)
+from support import GPT2, diff, real_model, run, write
+from support.folders import change_config, config_of, converted, refused
+from support.models import assert_loads_as, saved, tiny, wide
 
 pytestmark = pytest.mark.slow
 
@@ -35,10 +28,6 @@ def base(tmp):
 def ckpt(tmp, state, **others):
     torch.save({"state_dict": state, **others}, tmp / "last.ckpt")
     return tmp / "last.ckpt"
-
-
-def diff(*words, code=1):
-    return json.loads(run("diff", *words, "--json", code=code).stdout)
 
 
 @pytest.mark.parametrize("prefix", ["", "net.", "module._orig_mod.", "model.model."])
@@ -251,3 +240,32 @@ def test_a_module_with_layers_of_its_own_is_not_the_model(tmp, base, root):
     save_file(tensors, tmp / "module.safetensors")
     found = safetfs.Checkpoint(base).take(tmp / "module.safetensors").load()
     torch.testing.assert_close(dict(found), tiny().state_dict() | tensors)
+
+
+def test_diff_selects_experts_by_the_names_of_either_side(tmp):
+    model = tiny("MixtralForCausalLM", **EXPERTS)
+    split = saved(model, tmp / "split")
+    model.model.layers[0].mlp.experts.gate_up_proj.data += 1
+    fused = saved(model, tmp / "fused", save_original_format=False)
+    for sides in [(split, fused), (fused, split)]:
+        for glob in ["*gate_up_proj*", "*.w1.*"]:
+            assert not diff(*sides, "--select", glob)["same"]
+        assert diff(*sides, "--select", "*.w2.*", code=0)["same"]
+    edits = ["--rename", r"experts\.1\.", f"experts.{2**64 - 1}.", "--experts", "fused"]
+    assert "the experts lack" in refused(split, *edits)
+
+
+def test_diff_reads_every_config_and_chat_template(tmp, base):
+    other = shutil.copytree(base, tmp / "other")
+    for folder, text in [(base, b"A"), (other, b"B")]:
+        write(folder / "tokenizer/chat_template.jinja", text)
+    expected = {"tokenizer/chat_template": {"default": {"old": "A", "new": "B"}}}
+    assert diff(base, other)["configs"] == expected
+    (other / "generation_config.json").write_text('{"top_k": 2')
+    assert "generation_config.json" in run("diff", base, other, code=2).stderr
+
+
+def test_diff_dequantizes_what_it_has_quantized(tmp):
+    model = saved(wide(), tmp / "model")
+    edits = ["--quantize", "fp8-dynamic"]
+    assert diff(model, converted(model, *edits), *edits, "--dequantize", "f32", code=0)["same"]

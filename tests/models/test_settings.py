@@ -7,7 +7,8 @@ import safetfs
 import torch
 from safetensors.torch import load, load_file, save_file
 from support import EXAMPLE, build, contents, metadata_of, run, write
-from support.models import config_of, converted, refused, saved, tiny
+from support.folders import config_of, converted, refused
+from support.models import saved, tiny
 
 pytestmark = pytest.mark.slow
 

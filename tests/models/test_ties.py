@@ -6,15 +6,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_model
 from support import metadata_of, run
-from support.models import (
-    assert_loads_as,
-    change_config,
-    config_of,
-    converted,
-    refused,
-    saved,
-    tiny,
-)
+from support.folders import change_config, config_of, converted, refused
+from support.models import assert_loads_as, saved, tiny
 
 pytestmark = pytest.mark.slow
 

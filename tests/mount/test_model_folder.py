@@ -60,15 +60,7 @@ def test_a_whole_file_bypasses_the_daemon_if_it_can(tmp, mount, root, passthroug
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    run(
-        "mount",
-        real_model(DISTIL),
-        folder / "mnt",
-        "--output",
-        folder / "out",
-        "--max-shard-size=70MB",
-    )
-    run("unmount", folder / "mnt")
+    run("convert", real_model(DISTIL), folder / "out", "--max-shard-size=70MB")
     return folder / "out"
 
 

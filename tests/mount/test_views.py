@@ -31,6 +31,7 @@ from support import (
     status,
     write,
 )
+from support.remote import cat
 from transformers import AutoModelForCausalLM
 
 SMALL = {"F8_E5M2": "float8_e5m2", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
@@ -66,10 +67,6 @@ def patterns(name):
 
 def stored(name, array):
     return name, list(array.shape), array.tobytes()
-
-
-def view(source, path):
-    return run("cat", source, path, text=False).stdout
 
 
 def assert_identical(found, expected):
@@ -147,8 +144,8 @@ def expected_stats(values):
 def assert_every_view(source, name, values):
     folder = f"slices/{name}"
     widened = values if values.dtype in map(np.dtype, NATIVE.values()) else values.astype("f4")
-    assert_identical(np.load(io.BytesIO(view(source, f"{folder}/all.npy"))), widened)
-    text = view(source, f"{folder}/all.txt").decode()
+    assert_identical(np.load(io.BytesIO(cat(source, f"{folder}/all.npy"))), widened)
+    text = cat(source, f"{folder}/all.txt").decode()
     if values.size:
         rows = widened.reshape(-1, values.shape[-1] if values.shape else 1)
         assert len(set(map(len, text.splitlines()))) == 1
@@ -156,8 +153,8 @@ def assert_every_view(source, name, values):
         assert_identical(read.astype(rows.dtype), rows)
     else:
         assert text == ""
-    assert json.loads(view(source, f"{folder}/all.stats.json")) == expected_stats(values)
-    assert max(Image.open(io.BytesIO(view(source, f"{folder}/all.png"))).convert("RGB").size) <= 512
+    assert json.loads(cat(source, f"{folder}/all.stats.json")) == expected_stats(values)
+    assert max(Image.open(io.BytesIO(cat(source, f"{folder}/all.png"))).convert("RGB").size) <= 512
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -183,7 +180,7 @@ def test_f4_and_f6(tmp, mount):
 def test_text_is_what_c_prints(tmp):
     source = write(tmp / "m", save({"w": np.array([[1.5, -1e-20], [np.nan, -np.inf]], "f4")}))
     lines = [" ".join(f"{value:15.8e}" for value in row) for row in load(source.read_bytes())["w"]]
-    assert view(source, "slices/w/all.txt").decode().splitlines() == lines
+    assert cat(source, "slices/w/all.txt").decode().splitlines() == lines
 
 
 @pytest.mark.parametrize(
@@ -191,7 +188,7 @@ def test_text_is_what_c_prints(tmp):
 )
 def test_statistics_survive_extreme_scales(tmp, values):
     found = json.loads(
-        view(write(tmp / "m", save({"w": np.array(values)})), "slices/w/all.stats.json")
+        cat(write(tmp / "m", save({"w": np.array(values)})), "slices/w/all.stats.json")
     )
     exact = [Fraction(value) for value in values]
     mean = sum(exact) / len(exact)
@@ -209,7 +206,7 @@ def test_the_heat_map_shows_sign_outliers_and_non_finite_values(tmp):
         np.nan,
         np.inf,
     )
-    picture = Image.open(io.BytesIO(view(write(tmp / "m", save({"w": array})), "slices/w/all.png")))
+    picture = Image.open(io.BytesIO(cat(write(tmp / "m", save({"w": array})), "slices/w/all.png")))
     colours = {(300, 100): (20, 80, 170), (50, 100): (255, 255, 255), (500, 500): (180, 20, 40)}
     colours |= {(2, 1): (0, 0, 0), (500, 1): (0, 220, 0)}
     assert {at: picture.convert("RGB").getpixel(at) for at in colours} == colours
@@ -235,7 +232,7 @@ def test_any_range_equals_that_of_the_whole(tmp, mount):
     sizes = {path: (root / path).stat().st_size for path in files}
     assert bytes_read(status(root)["pid"]) - before < 20_000
     for path in files:
-        whole = view(source, path)
+        whole = cat(source, path)
         assert len(whole) == sizes[path]
         with open(root / path, "rb") as file:
             for _ in range(30):

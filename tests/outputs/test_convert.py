@@ -223,7 +223,7 @@ def test_too_little_room_is_found_before_writing(tmp, root):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_it_leaves_nothing_that_the_next_run_does_not_remove(tmp, how):
-    size, out = 20 << 30, tmp / "out.safetensors"
+    size, out = 4 << 30, tmp / "out.safetensors"
     source = write(tmp / "in.safetensors", frame({"w": entry("F32", [size // 4], 0, size)}))
     os.truncate(source, source.stat().st_size + size)
     with subprocess.Popen([BINARY, "convert", source, out, "--cast=bf16"]) as process:

@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy
 import pytest
 import safetensors.numpy
-from support import EXAMPLE, ROOT, build, contents, metadata_of, run, shell, status, write
+from support import (
+    EXAMPLE,
+    QUANTIZED,
+    build,
+    contents,
+    metadata_of,
+    run,
+    shell,
+    status,
+    write,
+)
 
 SECRET = "dummy-secret"
 FLOATS = {"l.weight": ("F32", [2, 2], bytes(16))}
@@ -120,7 +130,7 @@ def test_a_file_is_not_merged_in_place_beside_its_adapter(tmp):
 
 
 def test_dequantizing_in_place_keeps_the_old_settings_under_another_name(tmp):
-    folder = shutil.copytree(ROOT / "tests/fixtures/quantized/gptq-4bit", tmp / "model")
+    folder = shutil.copytree(QUANTIZED / "gptq-4bit", tmp / "model")
     write(folder / "quantize_config.json", b'{"bits": 4}')
     words = ("convert", folder, folder, "--dequantize", "f32")
     assert f"delete   {folder}/quantize_config.json" in run(*words, "--dry-run").stdout
@@ -186,7 +196,7 @@ def test_mount_options_reach_an_adapter_or_a_blend(tmp, hub, mount, monkeypatch,
     assert len(contents(point / "model")) == 1
     sent = ["authorization" in request.headers for request in hub.take()]
     assert set(sent) == {False}
-    assert ((tmp / "mine").exists(), (tmp / ".cache").exists()) == (True, False)
+    assert ((tmp / "mine").exists(), (tmp / "cache").exists()) == (True, False)
 
 
 def test_new_shards_in_place_are_as_private_as_the_most_private_old_one(tmp):

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import BINARY, ROOT, build, contents, eventually, run, shell, write
+from support import BINARY, QUANTIZED, ROOT, build, contents, eventually, run, shell, write
 from support.in_place import EDITS, INDEX, NEW, OLD, ONE, TWO, edit, loaded, model, pipeline, traced
 
 PREFIX = ("--rename", "^", "x.")
@@ -264,7 +264,7 @@ def test_the_source_of_staged_changes_is_not_replaced(tmp, source):
 
 def test_staged_changes_do_not_resume_over_other_quantization_settings(tmp):
     source, out = tmp / "model", tmp / "out.safetensors"
-    shutil.copytree(ROOT / "tests/fixtures/quantized/gptq-4bit", source)
+    shutil.copytree(QUANTIZED / "gptq-4bit", source)
     words = ("mount", source, tmp / "mnt", "--dequantize", "f32", "--output", out)
     run(*words)
     shell("""echo '{"a": "b"}' >__metadata__.json""", tmp / "mnt/staging")

@@ -16,7 +16,17 @@ import safetensors.torch
 import safetfs
 import safetfs.numpy
 import torch
-from support import EXAMPLE, ROOT, build, bytes_read, contents, metadata_of, python, run, write
+from support import (
+    EXAMPLE,
+    QUANTIZED,
+    build,
+    bytes_read,
+    contents,
+    metadata_of,
+    python,
+    run,
+    write,
+)
 from support.in_place import OLD, ONE, TWO, identities, loaded, model
 
 TINY = safetensors.torch.load_file(EXAMPLE)
@@ -182,9 +192,7 @@ def test_one_file_may_not_leave_its_config_outdated(tmp):
 
 
 def test_one_file_is_not_dequantized_under_its_old_config(tmp):
-    folder = shutil.copytree(
-        EXAMPLE.parent.parent / "tests/fixtures/quantized/gptq-4bit", tmp / "m"
-    )
+    folder = shutil.copytree(QUANTIZED / "gptq-4bit", tmp / "m")
     with pytest.raises(safetfs.SafetensorError, match=r"config\.json would stay"):
         safetfs.Checkpoint(folder).dequantize("f16").save(folder / "model.safetensors")
 
@@ -317,7 +325,7 @@ def test_lora_and_blend(tmp):
 
 
 def test_a_cast_leaves_quantized_weights_and_their_scales():
-    source = ROOT / "tests/fixtures/quantized/fp8-block-ragged"
+    source = QUANTIZED / "fp8-block-ragged"
     stored = safetensors.torch.load_file(source / "model.safetensors")
     scales = [name for name in stored if name.endswith("weight_scale_inv")]
     assert {stored[name].dtype for name in scales} == {torch.float32}

@@ -10,7 +10,8 @@ import safetfs
 import torch
 from safetensors.numpy import load_file, save_file
 from support import EXAMPLE, contents, python, run
-from support.models import assert_loads_as, config_of, saved, tiny
+from support.folders import config_of
+from support.models import assert_loads_as, saved, tiny
 
 MODEL = safetfs.Checkpoint(EXAMPLE)
 

@@ -234,3 +234,32 @@ def test_a_chain_ends_before_it_takes_the_stack_or_for_ever(step):
     with pytest.raises(safetfs.SafetensorError, match="more than 500"):
         extend(chain)
     assert chain[-1].numpy().min() >= 1
+
+
+def test_an_overflow_that_one_read_allows_is_not_kept_for_the_next(tmp):
+    model = stored(tmp, w=np.full((4, 4), 1e30, np.float32))
+    with np.errstate(over="ignore"):
+        for tensor in [(model["w"] * 1e30).T, model.map(lambda _, it: it * 1e30)["w"]]:
+            assert np.isinf(tensor.numpy(allow="non-finite")).all()
+            with pytest.raises(safetfs.SafetensorError, match="infinite"):
+                tensor.numpy()
+
+
+def test_an_overflow_can_be_allowed_in_a_tensor_taken_from_a_blend(tmp):
+    model = stored(tmp, w=np.full((4, 4), 1e30, np.float32))
+    tensor = model.blend(model.assign({"w": np.zeros((4, 4), np.float32)}), -1e20)["w"]
+    assert np.isinf(tensor.numpy(allow="non-finite")).all()
+
+
+def test_a_list_leaves_a_tensor_lazy(tmp):
+    values = np.arange(1 << 20, dtype=np.float32).reshape(1024, -1)
+    order = np.random.default_rng(0).permutation(1024)
+    picked = stored(tmp, w=values)["w"][:, order]
+    assert len(pickle.dumps(picked)) < values.nbytes / 100
+    assert np.array_equal(picked.numpy(), values[:, order])
+
+
+def test_a_whole_that_cannot_be_held_is_an_error():
+    nested = safetfs.zeros((2**24, 2**24)).T.reshape(2**23, -1).T
+    with pytest.raises(MemoryError):
+        nested[0, :2].numpy()

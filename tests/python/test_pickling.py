@@ -157,3 +157,15 @@ def test_one_from_an_open_file_can_be_copied_and_not_pickled():
         model.assign({1: GRID})
     with pytest.raises(safetfs.SafetensorError, match="open the checkpoint by its path"):
         pickle.dumps(model)
+
+
+@pytest.mark.parametrize(
+    "name", ["tekken.json", "params.json", "additional_chat_templates/a.jinja"]
+)
+def test_a_pickle_is_pinned_to_all_that_a_loader_reads(tmp, name):
+    write(tmp / "model/model.safetensors", EXAMPLE.read_bytes())
+    write(tmp / "model" / name, b"{}")
+    saved = pickle.dumps(safetfs.Checkpoint(tmp / "model").drop("step"))
+    write(tmp / "model" / name, b"{ }")
+    with pytest.raises(safetfs.SafetensorError, match="has changed since the checkpoint was"):
+        pickle.loads(saved).save(tmp / "out")

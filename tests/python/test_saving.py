@@ -264,6 +264,7 @@ def test_writer_keeps_no_tensor(tmp):
     assert contents(tmp / "m")["59"][2] == bytes([59]) * 5_000_000
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     "call",
     ['safetfs.numpy.save_file({"w": sparse}, path)', 'safetfs.Writer(path).add("w", sparse)'],

@@ -9,14 +9,13 @@ import urllib.request
 
 import pytest
 from safetensors.numpy import load_file, save
-from support import BINARY, contents, index_of, run, status, write
+from support import BINARY, contents, index_of, info, run, status, write
 from support.remote import (
     FILE,
     INDEX,
     MIB,
     assert_whole_model,
     cat,
-    info,
     matrix,
     one_file,
     refusal,

@@ -9,7 +9,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import BINARY, eventually, run, status
+import safetfs
+from support import BINARY, build, eventually, run, status, write
 from support.remote import FILE, MIB, cat, one_file, refusal, sent
 from support.servers.tunnel import Tunnel
 from support.servers.web import Reply, file_reply
@@ -302,3 +303,15 @@ def test_threads_share_one_wait_for_a_stalled_hub(hub, mount):
     with pytest.raises(OSError, match="Input/output"):
         (mounted / "slices/w/all.stats.json").read_bytes()
     assert len(hub.requests) < 16
+
+
+def test_a_failure_that_passes_is_not_remembered(web):
+    write(web.folder / FILE, build({"w": ("F32", [1], bytes(4))}))
+    write(web.folder / "config.json", b'{"model_type": "llama"}')
+    opened = safetfs.Checkpoint(f"{web.url}/{FILE}")
+    web.intercept = lambda request: Reply(503, {}, b"") if "config" in request.path else None
+    opened.cast("f16")
+    assert not [it for it in web.take() if "config" in it.path and it.sent]
+    web.intercept = lambda _: None
+    opened.cast("f16")
+    assert [it for it in web.take() if "config" in it.path and it.sent]

@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 import pytest
-from support import python, run, status, write
+from support import info, python, run, status, write
 from support.remote import (
     FILE,
     MIB,
     assert_whole_model,
     cat,
-    info,
     one_file,
     refusal,
     sent,

@@ -350,3 +350,27 @@ def test_an_output_that_a_loader_cannot_open_is_refused(tmp, mount, stem, metada
     if metadata:
         run("convert", tmp / "in", tmp / "allowed", "--rename", "a", "c", "--allow", "mismatch")
         assert contents(tmp / "allowed").keys() == {"b", "c"}
+
+
+def test_an_export_goes_with_its_data(tmp):
+    parts = {"vad.onnx": b"1", "vad.onnx_data": b"2", "voice.onnx": b"3", "voice.onnx.data": b"4"}
+    whole = {"model.onnx": b"5", "model.onnx_data": b"6"}
+    run("convert", folder_of(tmp / "in", {"model.safetensors": "w"} | parts | whole), tmp / "out")
+    assert set(os.listdir(tmp / "out")) == {"model.safetensors", *parts}
+
+
+def test_a_shard_of_another_model_is_not_replaced(tmp):
+    names = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate("ab", 1)}
+    files = {file: name for name, file in names.items()}
+    model = folder_of(tmp / "in", files | {"model.safetensors.index.json": index_of(**names)})
+    others = folder_of(tmp / "others", {"b.safetensors": "b", "c.safetensors": "c"})
+    command = [model / names["b"], "--force"]
+    assert 'would lose "b"' in run("convert", others / "c.safetensors", *command, code=1).stderr
+    run("convert", others / "b.safetensors", *command)
+
+
+def test_a_save_into_its_source_does_not_copy_itself(tmp):
+    model = folder_of(tmp / "in", {"model.safetensors": "w"})
+    (model / "out").mkdir()
+    safetfs.Checkpoint(model).save(model / "out")
+    assert os.listdir(model / "out") == ["model.safetensors"]

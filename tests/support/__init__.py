@@ -18,6 +18,7 @@ from safetensors import deserialize, safe_open
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("SAFETFS", ROOT / "target/debug/safetfs"))
 EXAMPLE = ROOT / "examples/tiny.safetensors"
+QUANTIZED = ROOT / "tests/fixtures/quantized"
 GPT2, RESNET = "openai-community/gpt2", "timm/resnet18.a1_in1k"
 DISTIL = "distilbert/distilgpt2"
 BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
@@ -56,6 +57,14 @@ def shell(script, cwd=None, timeout=240):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def info(source, *options):
+    return json.loads(run("info", source, "--json", *options).stdout)
+
+
+def diff(*words, code=1):
+    return json.loads(run("diff", *words, "--json", code=code).stdout)
 
 
 def status(mount):

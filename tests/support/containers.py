@@ -1,6 +1,5 @@
 """Writing checkpoints with other libraries, and comparing what safetfs reads of them."""
 
-import json
 import zipfile
 
 import numpy as np
@@ -8,10 +7,6 @@ import safetensors.torch
 import torch
 
 from . import run
-
-
-def info(source, *options):
-    return json.loads(run("info", source, "--json", *options).stdout)
 
 
 def loaded(source, *options):

@@ -3,8 +3,6 @@
 import torch
 from safetensors.torch import load_file
 
-from . import run
-
 
 def tensors_of(path):
     """The tensors of a file, a model's folder or a pipeline, under the names that safetfs uses."""
@@ -39,12 +37,3 @@ def assert_merged(found, expected, before):
     torch.testing.assert_close(
         changed, {name: expected[name] for name in changed}, rtol=1e-5, atol=2e-6
     )
-
-
-def refusal(tmp, source, *edits):
-    """What `convert` says as it fails, having written nothing."""
-    before = set(tmp.rglob("*"))
-    said = run("convert", source, tmp / "refused", *edits, code=1).stderr
-    assert set(tmp.rglob("*")) == before
-    # The paths in a message must not pass for the words that a test looks for.
-    return said.replace(str(tmp), "")

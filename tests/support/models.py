@@ -1,6 +1,5 @@
 """Tiny models of transformers, and judging a folder by loading it."""
 
-import json
 from copy import deepcopy
 
 import torch
@@ -49,16 +48,6 @@ def saved(model, folder, **options):
     return folder
 
 
-def config_of(folder, name="config.json"):
-    return json.loads((folder / name).read_text())
-
-
-def change_config(folder, without=(), name="config.json", **settings):
-    config = {key: it for key, it in config_of(folder, name).items() if key not in without}
-    (folder / name).write_text(json.dumps(config | settings))
-    return folder
-
-
 def logits(model):
     inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     return model.eval()(input_ids=TOKENS, use_cache=False, **inputs).logits
@@ -69,22 +58,3 @@ def assert_loads_as(folder, oracle, kind=None):
     assert not any(report.values()), report
     torch.testing.assert_close(logits(model), logits(oracle), rtol=1e-4, atol=1e-4)
     run("check", folder)
-
-
-def converted(source, *edits):
-    out = source.with_name("out")
-    run("convert", source, out, *edits)
-    return out
-
-
-def refused(source, *edits, out="refused"):
-    """What `convert` says as it fails, having changed nothing."""
-    folder = source.parent
-
-    def files():
-        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-    before = files()
-    said = run("convert", source, folder / out, *edits, code=1).stderr
-    assert files() == before
-    return said.replace(str(folder), "")

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM as Causal
 from transformers import GPT2Config, LlamaConfig
 
 from . import run
+from .folders import config_of
 from .lora import assert_merged, train
-from .models import config_of
 
 WORDS = torch.tensor([[1, 5, 9, 22]])
 QUERY = "model.layers.0.self_attn.q_proj"

@@ -1,6 +1,5 @@
 """Checkpoints to serve, and checks on what came back."""
 
-import json
 from functools import cache
 
 import numpy as np
@@ -40,10 +39,6 @@ def write_all(folder, files):
 
 def cat(source, path="tensors/w", *options):
     return run("cat", source, path, *options, text=False).stdout
-
-
-def info(source, *options):
-    return json.loads(run("info", source, "--json", *options).stdout)
 
 
 def sent(server):

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 import safetfs
 from support import index_of, run, write
+from support.folders import UNET, folder_of
 from support.remote import FILE, INDEX, write_all
 from support.uploads import (
     MARKER,
@@ -78,11 +79,12 @@ def test_an_adapter_is_not_left_for_a_loader_to_apply(hf, tmp):
     failure(model_at(tmp / "source", 1), hf.url, "--force", expected=["adapter_model.safetensors"])
 
 
-def test_a_pipeline_is_not_left_for_a_loader_to_open(hf, tmp):
-    hf.put({"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"1"})
+@pytest.mark.parametrize("index", ["model_index.json", "modular_model_index.json"])
+def test_a_pipeline_is_not_left_for_a_loader_to_open(hf, tmp, index):
+    hf.put({index: b"{}", "unet/diffusion_pytorch_model.safetensors": b"1"})
     source = model_at(tmp / "source", 1, shards=1)
     for each in [source, source / FILE]:
-        failure(each, hf.url, "--force", expected=["model_index.json would stay"])
+        failure(each, hf.url, "--force", expected=[f"{index} would stay"])
 
 
 def test_weights_that_stay_keep_their_files(hf, tmp):
@@ -248,3 +250,37 @@ def test_writers_that_start_together_leave_one_whole_model(out, tmp, force):
     assert force or len(winners) == 1
     assert MARKER not in out.files()
     assert out.unfinished() == []
+
+
+def test_a_pipelines_tokenizer_is_replaced_whole(hf, tmp):
+    index = {"unet": ["diffusers", "U"], "tokenizer": ["transformers", "T"]}
+    for name in ["tokenizer.json", "vocab.json"]:
+        files = {"model_index.json": index, UNET: "w", f"tokenizer/{name}": {}}
+        run("convert", folder_of(tmp / name, files), hf.url, "--force")
+    assert set(hf.files()) == set(files)
+
+
+def test_a_chat_template_alone_does_not_replace_a_tokenizer(hf, tmp):
+    hf.put(model_files(1))
+    source = model_at(tmp / "source", 1)
+    (source / "tokenizer.json").rename(source / "chat_template.jinja")
+    run("convert", source, hf.url, "--force")
+    assert set(hf.files()) == {*model_files(1), "chat_template.jinja"}
+
+
+def test_weights_have_to_fit_the_config_that_stays(hf, tmp):
+    config = {"model_type": "llama", "num_hidden_layers": 1}
+    weights = {"model.layers.0.mlp.up_proj.weight": np.ones((2, 2), "f4")}
+    source = folder_of(tmp / "source", {FILE: safetensors.numpy.save(weights)})
+    for more in [{"num_hidden_layers": 2}, {"quantization_config": {"quant_method": "fp8"}}]:
+        hf.put(before := {"config.json": json.dumps(config | more).encode(), FILE: b"old"})
+        failure(source, hf.url, "--force", expected=["the config that is there"])
+        assert hf.files() == before
+    hf.put({"config.json": json.dumps(config).encode()})
+    run("convert", source, hf.url, "--force")
+
+
+def test_like_does_not_replace_the_config_of_its_source(hf, tmp):
+    hf.put(model_files(1))
+    words = [hf.url, hf.url, "--like", model_at(tmp / "other", 2), "--force"]
+    failure(*words, expected=["--like would replace"])

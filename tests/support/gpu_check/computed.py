@@ -10,13 +10,12 @@ import safetensors.torch
 import safetfs
 import torch
 
-from .. import ROOT
+from .. import QUANTIZED
 from ..servers.web import Web
 from .plain import Tensors, require
 
 Case = tuple[str, safetfs.Checkpoint, Tensors]
 
-QUANTIZED = ROOT / "tests/fixtures/quantized"
 # As F32, this spans several of the pinned buffers that a load goes through.
 ROWS, COLUMNS = 1100, 4096
 

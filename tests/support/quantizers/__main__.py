@@ -6,11 +6,9 @@ import shutil
 
 import torch
 
-from .. import ROOT
+from .. import QUANTIZED
 from . import SCHEMES, conv1d
 from .common import save_tensors
-
-FIXTURES = ROOT / "tests/fixtures/quantized"
 
 
 def main() -> None:
@@ -22,13 +20,13 @@ def main() -> None:
     for scheme in schemes:
         library = importlib.import_module(f".{scheme}", __package__)
         for name, make in library.CASES.items():
-            folder = FIXTURES / name
+            folder = QUANTIZED / name
             shutil.rmtree(folder, ignore_errors=True)
             make(folder)
             expected = library.dequantize(folder, torch.float32)
             if name.endswith("-conv1d"):
                 expected = conv1d.as_plain(expected)
-            save_tensors(expected, FIXTURES / f"{name}.expected.safetensors")
+            save_tensors(expected, QUANTIZED / f"{name}.expected.safetensors")
             print("made", name, flush=True)
 
 

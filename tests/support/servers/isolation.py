@@ -10,12 +10,15 @@ PREFIXES = (
     "AWS_",
     "AZURE_",
     "AZBLOB_",
+    "BOTO_",
     "CLOUDSDK_",
     "GOOGLE_",
     "GCE_",
     "HF_",
     "HUGGING",
     "SAFETFS_",
+    "STORAGE_EMULATOR_",
+    "TRANSFORMERS_OFFLINE",
 )
 NOWHERE = "127.0.0.1:1"
 #: Every test has these, so that a stray address reaches no bucket and no metadata service.

@@ -169,7 +169,10 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable()
     transformers.logging.disable_progress_bar()
-    TYPES.write_text("".join(f"{it}\n" for it in sorted(set(whole_types()))))
+    types = sorted(set(whole_types()))
+    if not types:
+        raise SystemExit("no type came back whole, so the command itself may be broken")
+    TYPES.write_text("".join(f"{it}\n" for it in types))
     make_fixtures()
 
 

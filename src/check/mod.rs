@@ -113,9 +113,12 @@ pub(crate) fn disagreements_with(
     std::sync::Arc::make_mut(&mut model.companions)
         .entries
         .push(Companion::made(CONFIG.into(), config));
-    let parts = Model::of(&model)?.parts;
-    let found = parts.iter().filter(|part| part.has_loader()).map(|part| mismatches(part, part));
-    Ok(found.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|each| each.error).collect())
+    let mut found = Vec::new();
+    for part in Model::of(&model)?.parts.iter().filter(|part| part.has_loader()) {
+        found.extend(mismatches(part, part)?);
+        found.extend(settings::of_another_class(part));
+    }
+    Ok(found.into_iter().map(|each| each.error).collect())
 }
 
 /// `before` is the part as it was opened.

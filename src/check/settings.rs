@@ -1,11 +1,15 @@
 //! Config values that an edit has changed to what the tensors or the files cannot be.
 
+use serde_json::Value;
+
 use super::mismatch::Mismatch;
+use crate::format::config::hides_rope_base;
 use crate::model::{Part, TEXT_CONFIG};
 
 /// The keys whose value is the size of an axis in nearly every architecture that has them.
 const WIDTHS: [&str; 6] =
     ["d_ff", "d_model", "hidden_size", "intermediate_size", "moe_intermediate_size", "n_embd"];
+const UNDO: &str = "put that setting back";
 const WEIGHTS_FILE: &str = "transformers_weights";
 
 /// `before` is the part as it was opened.
@@ -39,36 +43,68 @@ pub(super) fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Vec<Mismatch> {
     if part.setting(WEIGHTS_FILE).is_some_and(|file| Some(file) != before.setting(WEIGHTS_FILE)) {
         messages.push(format!("names another file in {WEIGHTS_FILE} than the weights are in"));
     }
-    let has_layers = |part: &Part<'_>| {
-        part.layers(&part.architecture.stacks).iter().any(|it| !it.members.is_empty())
-    };
-    if let Some(class) = &part.architecture.class
-        && part.architecture.class != before.architecture.class
-        && !part.architecture.stacks.is_empty()
-        && has_layers(before)
-        && !has_layers(part)
-    {
-        messages.push(format!("is now for {class}, whose layers have other names"));
+    let mut found: Vec<_> = messages.iter().map(|it| Mismatch::new(part, it, it, UNDO)).collect();
+    if part.architecture.class != before.architecture.class && has_layers(before) {
+        found.extend(of_another_class(part));
     }
-    messages.iter().map(|it| Mismatch::new(part, it, it, "put that setting back")).collect()
+    let is_hidden = |part: &Part<'_>, prefix: &str| {
+        hides_rope_base(|key| part.setting(&format!("{prefix}{key}")).unwrap_or(&Value::Null))
+    };
+    if ["", TEXT_CONFIG].iter().any(|it| is_hidden(part, it) && !is_hidden(before, it)) {
+        let message =
+            "has a rope_scaling, which loaders take in place of the rope_theta in rope_parameters";
+        let cure =
+            "set its keys within rope_parameters, as in --set-config rope_parameters.factor=4";
+        found.push(Mismatch::new(part, message, message, cure));
+    }
+    found
+}
+
+fn has_layers(part: &Part<'_>) -> bool {
+    part.layers(&part.architecture.stacks).iter().any(|it| !it.members.is_empty())
+}
+
+/// If no tensor is of a layer of the config's class.
+pub(super) fn of_another_class(part: &Part<'_>) -> Option<Mismatch> {
+    let class = part.architecture.class.as_ref()?;
+    let message = format!("is for {class}, whose layers have other names");
+    (!part.architecture.stacks.is_empty() && !has_layers(part))
+        .then(|| Mismatch::new(part, &message, &message, UNDO))
 }
 
 /// The rows that the config gives to the usual weights of a decoder, by the endings of their names.
-fn rows(part: &Part<'_>, prefix: &str) -> [(&'static str, Option<u64>); 3] {
+fn rows(part: &Part<'_>, prefix: &str) -> [(&'static str, Option<u64>); 12] {
     let size = |key: &str| part.setting(&format!("{prefix}{key}"))?.as_u64();
     let heads = size("num_attention_heads");
     let head = size("head_dim").or_else(|| size("hidden_size")?.checked_div(heads?));
-    let of_heads = |count: Option<u64>| count?.checked_mul(head?);
+    let times = |size: Option<u64>, factor: Option<u64>| size?.checked_mul(factor?);
+    let queries = times(heads, head);
+    let keys = times(size("num_key_value_heads").or(heads), head);
+    let fused = queries.zip(times(keys, Some(2))).and_then(|(one, two)| one.checked_add(two));
+    let inner = size("intermediate_size");
     [
-        ("self_attn.q_proj.weight", of_heads(heads)),
-        ("self_attn.k_proj.weight", of_heads(size("num_key_value_heads").or(heads))),
-        ("mlp.up_proj.weight", size("intermediate_size")),
+        ("input_layernorm.weight", size("hidden_size")),
+        ("self_attn.q_proj.weight", queries),
+        // Where each head has a gate too.
+        ("self_attn.q_proj.weight", times(queries, Some(2))),
+        ("self_attn.k_proj.weight", keys),
+        ("self_attn.qkv_proj.weight", fused),
+        ("mlp.up_proj.weight", inner),
+        ("mlp.gate_up_proj.weight", times(inner, Some(2))),
+        ("experts.0.w3.weight", inner),
+        ("experts.0.up_proj.weight", size("moe_intermediate_size")),
+        ("shared_expert.up_proj.weight", size("shared_expert_intermediate_size")),
+        ("ln_1.weight", size("n_embd")),
+        ("mlp.c_fc.bias", size("n_inner").or(times(size("n_embd"), Some(4)))),
     ]
 }
 
-/// Whether any plain weight with this ending has that many rows. `None` if there is no such weight.
+/// Whether any weight with this ending has that many rows. `None` if there is no such weight.
 fn has_rows(part: &Part<'_>, ending: &str, rows: Option<u64>) -> Option<bool> {
     let weights = part.tensors().into_iter();
-    let weights = weights.filter(|(name, it)| name.ends_with(ending) && it.dtype().is_castable());
+    // Codes keep their weight's rows, unless they are all in one column.
+    let weights = weights.filter(|(name, it)| {
+        name.trim_end_matches("_packed").ends_with(ending) && it.shape().get(1) != Some(&1)
+    });
     weights.map(|(_, it)| it.shape().first().copied() == rows).max()
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::checkpoint::{CONFIG, Checkpoint, Companion};
 use crate::error::Result;
 use crate::gguf::tokenizer::{Files, templates_by_name};
-use crate::model::files::{described_folder, is_of_tokenizer};
+use crate::model::files::{described_folder, is_of_tokenizer, is_template};
 use crate::source::is_weights;
 use crate::storage::name_of;
 use crate::text::{NameList, some_of};
@@ -72,7 +72,11 @@ impl Differences {
     fn add_files(&mut self, old: &Checkpoint, new: &Checkpoint) -> Result<()> {
         let files = [old, new].map(files_of);
         let mut others = NameList::default();
-        let mut tokenizers = BTreeSet::new();
+        let mut tokenizers = BTreeMap::<_, Vec<_>>::new();
+        let is_of_model = |path: &Path| {
+            let folders = old.origin.layout.components.iter().map(|it| &*it.name);
+            folders.chain([""]).any(|folder| path.parent() == Some(Path::new(folder)))
+        };
         for &path in files[0].keys().chain(files[1].keys()).collect::<BTreeSet<_>>() {
             let both = files[0].get(path).zip(files[1].get(path));
             let is_same = both.map_or(Ok(false), |(old, new)| have_same_bytes(old, new));
@@ -83,24 +87,36 @@ impl Differences {
                 _ if is_weights(&name) => {
                     is_same.map(|_| self.companion_weights.push(label.into()))?;
                 }
-                _ if CONFIGS.contains(&&*name) => {
+                // Elsewhere, a file of such a name may be anything.
+                _ if CONFIGS.contains(&&*name)
+                    && (is_of_model(path)
+                        || [old, new].iter().all(|it| keys_of(it, path).is_ok())) =>
+                {
                     self.add_settings(&label, [keys_of(old, path)?, keys_of(new, path)?]);
                 }
                 _ => {
-                    let folder = described_folder(&label).filter(|_| is_of_tokenizer(&label));
-                    tokenizers.extend(folder.map(str::to_owned));
-                    if !label.contains(TEMPLATE) || folder.is_none() {
+                    let is_template = is_template(&label);
+                    if let Some(folder) =
+                        described_folder(&label).filter(|_| is_of_tokenizer(&label))
+                    {
+                        let files = tokenizers.entry(folder.to_owned()).or_default();
+                        files.extend(is_template.then_some(path));
+                    }
+                    if !is_template {
                         others.push(&label);
                     }
                 }
             }
         }
-        for folder in tokenizers {
-            let label = Path::new(&folder).join(TEMPLATE);
-            self.add_settings(
-                &label.to_string_lossy(),
-                [templates(old, &folder)?, templates(new, &folder)?],
-            );
+        for (folder, differing) in tokenizers {
+            let both = [templates(old, &folder)?, templates(new, &folder)?];
+            // A template that a tokenizer does not take may still be a processor's.
+            let is_unread =
+                |path: &&Path| both[0] == both[1] && files.iter().all(|it| it.contains_key(path));
+            for path in differing.into_iter().filter(is_unread) {
+                others.push(&path.to_string_lossy());
+            }
+            self.add_settings(&Path::new(&folder).join(TEMPLATE).to_string_lossy(), both);
         }
         if !others.is_empty() {
             self.warnings.push(format!("companion files differ, or cannot be read: {others}"));

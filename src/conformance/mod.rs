@@ -171,8 +171,8 @@ fn an_edit_of_a_model_gives_the_same_bytes_however_it_is_read() {
 #[test]
 fn each_type_of_gguf_gives_the_same_bytes_however_it_is_read() {
     let names = "IQ4_NL IQ4_XS Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 MXFP4";
-    let values = (0..1024_u16).map(|number| f32::from(number).sin()).collect();
-    let matrices = Matrices::from([("w", (4, 256, values))]);
+    let values: Vec<_> = (0..1024_u16).map(|number| f32::from(number).sin()).collect();
+    let matrices = Matrices::from(["u", "v", "w"].map(|name| (name, (4, 256, values.clone()))));
     for dtype in names.split(' ').map(|name| Dtype::from_spelling(name).unwrap()) {
         assert_same_however_read(&matrices, dtype.name(), |source| {
             crate::gguf::encoded("w", &source.tensors["w"], dtype, None).unwrap().content
@@ -246,7 +246,8 @@ fn inputs_and_cost_agree_with_the_real_reads() {
             content.read_vec(offset, length).unwrap();
             let mut real = 0;
             for (path, range) in store.take_reads() {
-                assert_eq!(inputs[&path].gaps(&range).next(), None, "{}", path.display());
+                let gap = inputs[&path].gaps(&range).next();
+                assert_eq!(gap, None, "{range:?} of {} in pair {number}", path.display());
                 real += request + range.end - range.start;
             }
             let estimate = content.cost(offset, length);

@@ -204,19 +204,16 @@ impl Edit {
             }
             Self::SetMetadata(values) => metadata::apply(base, values, findings)?,
             Self::Like(model) => {
-                set_config::check_none_is_lost(base, self)?;
+                set_config::check_none_is_lost(base)?;
                 gguf::for_operand(base, &model.opened_as(input(0)?)?, findings, like::apply)?
             }
             Self::Take(other) => {
-                let mut input = input(0)?.clone();
-                if gguf::needs_names_of(input.checkpoint()?, base) {
-                    let plain = dequantize::to_f32(input.checkpoint()?, findings)
-                        .and_then(|plain| gguf::with_names_of(&plain, base));
-                    let name = other.opened_as(&input)?.name;
-                    input = Input::Checkpoint(
-                        plain.map_err(|error| error.during(format!("cannot take from {name}")))?,
-                    );
-                }
+                let input = Input::Checkpoint(take::paired_with(
+                    base,
+                    &other.opened_as(input(0)?)?.name,
+                    input(0)?.checkpoint()?,
+                    findings,
+                )?);
                 gguf::for_operand(base, &other.opened_as(&input)?, findings, take::apply)?
             }
             Self::Layers { list, filter } if base.is_gguf() => {

@@ -119,7 +119,6 @@ fn is_read_by(key: &str, edit: &Edit, checkpoint: &Checkpoint) -> bool {
         Edit::Dequantize(_) => names_the_class || has(&CONFIG_KEYS),
         Edit::Lora(_) => names_the_class || has(&[TIE_SETTING]),
         Edit::Layers { .. } => names_the_class || Model::of(checkpoint).is_ok_and(is_of_layers),
-        Edit::Like(_) => names_the_class,
         _ => false,
     }
 }
@@ -133,10 +132,9 @@ pub(super) fn note_used(edited: &mut Arc<Checkpoint>, edit: &Edit) {
     }
 }
 
-/// Fails if an earlier setting would have no effect, since `edit` replaces the config.
-pub(super) fn check_none_is_lost(base: &Checkpoint, edit: &Edit) -> Result<()> {
-    let unused = base.companions.unused_settings.iter();
-    let lost: NameList = unused.filter(|key| !is_read_by(key, edit, base)).collect();
+/// Fails if an earlier setting would have no effect once `--like` has replaced the config.
+pub(super) fn check_none_is_lost(base: &Checkpoint) -> Result<()> {
+    let lost: NameList = base.companions.unused_settings.iter().collect();
     if lost.is_empty() {
         return Ok(());
     }

@@ -7,12 +7,29 @@ use super::builder::Builder;
 use super::findings::Findings;
 use super::operand::OpenOperand;
 use super::paired::Paired;
-use super::untie;
+use super::{config, dequantize, gguf, untie};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
 use crate::model::{Model, Part, Ties, is_generated, with_any_number};
 use crate::quantized::{Scales, module_of_weight};
 use crate::text::{NameList, quoted};
+
+/// `other`, with the names and the dtype of `base` if only it is a GGUF. Messages call it `name`.
+pub(super) fn paired_with(
+    base: &Checkpoint,
+    name: &str,
+    other: &Arc<Checkpoint>,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
+    if base.is_gguf() || !gguf::needs_names_of(other, base) {
+        return Ok(other.clone());
+    }
+    let dtype = Model::of(base)?.parts.first().and_then(config::main_dtype).unwrap_or(Dtype::F32);
+    dequantize::of_operand(other, dtype, findings)
+        .and_then(|plain| gguf::with_names_of(&plain, base))
+        .map_err(|error| error.during(format!("cannot take from {name}")))
+}
 
 /// Adds the tensors that only `operand` has. If its filter has patterns to include, those that match
 /// also replace ours.

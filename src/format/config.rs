@@ -31,6 +31,15 @@ struct Member {
     value: Range<usize>,
 }
 
+/// Whether `rope_scaling` hides a base that only `rope_parameters` has, as it does in transformers.
+pub(crate) fn hides_rope_base<'a>(setting: impl Fn(&str) -> &'a serde_json::Value) -> bool {
+    const BASE: &str = "rope_theta";
+    let scaling = setting("rope_scaling");
+    let hidden = setting("rope_parameters")[BASE].as_f64();
+    let taken = scaling[BASE].as_f64().or(setting(BASE).as_f64());
+    scaling.is_object() && hidden.is_some() && hidden != taken
+}
+
 /// The value at a dotted `path`, unless it is missing. A key may itself have dots.
 pub(crate) fn value_at<'a>(config: &'a Value, path: &str) -> Option<&'a Value> {
     config.get(path).or_else(|| {

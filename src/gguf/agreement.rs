@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::architectures::{WINDOW_PATTERN, config_of, describe, name_of};
-use super::description::{Description, Keys, text_of};
+use super::description::{Description, Keys, key_of, text_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::text::quoted;
@@ -17,6 +17,10 @@ const FREE: [&str; 4] = ["context_length", "block_count", "vocab_size", "feed_fo
 const OPTIONAL: [(&str, f64); 2] = [("rope.scaling.factor", 1.0), ("final_logit_softcapping", 0.0)];
 const TOKENS: &str = "tokenizer.ggml.tokens";
 
+fn are_close(own: f64, theirs: f64) -> bool {
+    (own - theirs).abs() <= 1e-6 * own.abs()
+}
+
 /// Says how a key under the architecture's name differs, if both sides have it.
 fn difference(gguf: &Checkpoint, model: &Description, key: &str) -> Option<String> {
     let whole = format!("{}.{key}", name_of(gguf));
@@ -26,7 +30,7 @@ fn difference(gguf: &Checkpoint, model: &Description, key: &str) -> Option<Strin
     let are_equal = match (own.parse::<f64>(), theirs.parse::<f64>()) {
         // Converters write a window of 0 where they know of none.
         (Ok(0.0), _) if key.ends_with("sliding_window") => true,
-        (Ok(own), Ok(theirs)) => (own - theirs).abs() <= 1e-6 * own.abs(),
+        (Ok(own), Ok(theirs)) => are_close(own, theirs),
         _ => own == theirs,
     };
     (!are_equal).then(|| format!("{key} is {own} in the GGUF, and {theirs} by the config"))
@@ -51,7 +55,13 @@ pub(crate) fn other_settings(gguf: &Checkpoint, model: &Description) -> Result<V
     {
         found.push("other layers of the GGUF have a sliding window".into());
     }
-    found.extend(model.differences.iter().map(|it| format!("in llama.cpp, {it}")));
+    let is_recorded = |text: &&String| {
+        model.keys_of_differences.get(*text).is_some_and(|(key, value)| {
+            key_of(gguf, key).and_then(|it| it.as_f64()).is_some_and(|own| are_close(own, *value))
+        })
+    };
+    let unrecorded = model.differences.iter().filter(|text| !is_recorded(text));
+    found.extend(unrecorded.map(|it| format!("in llama.cpp, {it}")));
     let own = gguf.names().filter(|name| name.starts_with("rope_"));
     let mut are_equal = own.count() == model.tables.len();
     for (name, values) in &model.tables {

@@ -1,5 +1,7 @@
 //! What a model of some config is in GGUF. One description serves both directions.
 
+use std::collections::HashMap;
+
 use indexmap::IndexMap;
 use serde_json::Value as Json;
 
@@ -81,6 +83,8 @@ pub(crate) struct Description {
     pub(super) tables: Vec<(&'static str, Vec<f32>)>,
     /// The ways in which llama.cpp would compute something else.
     pub(super) differences: Vec<String>,
+    /// For some of those, the key and the value by which llama.cpp's converter records the setting.
+    pub(super) keys_of_differences: HashMap<String, (String, f64)>,
     pub warnings: Vec<String>,
 }
 

@@ -7,7 +7,7 @@ use crate::checkpoint::CONFIG;
 use crate::format::config::SETTINGS_FILES;
 use crate::format::family::Family;
 use crate::format::shard_name::ShardName;
-use crate::format::tokenizer_files::{self, MORE_TEMPLATES};
+use crate::format::tokenizer_files::{self, MORE_TEMPLATES, TEMPLATES};
 use crate::format::weights_name::{ADAPTER_CONFIG, PIPELINES, WeightsName};
 
 /// A loader begins with one of these, or with a pipeline's list, and finds no model without it.
@@ -29,9 +29,13 @@ pub(crate) fn is_of_pipeline(key: &str) -> bool {
     PIPELINES.contains(&split(key).1)
 }
 
-pub(crate) fn is_of_tokenizer(key: &str) -> bool {
+pub(crate) fn is_template(key: &str) -> bool {
     let (folder, name) = split(key);
-    tokenizer_files::own().any(|it| it == name) || split(folder).1 == MORE_TEMPLATES
+    TEMPLATES.contains(&name) || split(folder).1 == MORE_TEMPLATES
+}
+
+pub(crate) fn is_of_tokenizer(key: &str) -> bool {
+    is_template(key) || tokenizer_files::own().any(|name| name == split(key).1)
 }
 
 /// The folder of the model that this file would describe to a loader, if it is such a file.

@@ -105,7 +105,12 @@ impl Target {
     /// All the reasons why OUT would not be the model that `edited` stands for.
     pub(crate) fn problems(&self, edited: &Checkpoint) -> Vec<Error> {
         let is_in_place = self.is_in_place(edited.opened()).unwrap_or(false);
-        self.packaging.problems(edited, is_in_place.then_some(&self.path), self.allow)
+        let mut found =
+            self.packaging.problems(edited, is_in_place.then_some(&self.path), self.allow);
+        if !is_in_place && !self.is_folder() && !self.allow.mismatch && self.path.exists() {
+            found.extend(self.packaging.format.broken_set(&self.path, edited));
+        }
+        found
     }
 
     /// Whether OUT is the model's folder that `source` came from, and can be changed in place.

@@ -130,7 +130,9 @@ def test_ranks_that_do_not_say_how_many_they_are(tmp):
 def test_a_part_of_the_ranks_is_never_taken_for_the_model(tmp):
     ranks = save_ranks(tmp / "ranks", {"w": torch.ones(12, 2)}, 3)
     first, out = min(ranks.iterdir()), tmp / "out.safetensors"
-    assert "only one rank's pieces" in refusal("convert", first, out)
+    assert "--ranks" in refusal("convert", first, out)
+    assert "--ranks is 3" in refusal("convert", first, out, "--ranks=3")
+    run("convert", first, tmp / "alone.safetensors", "--ranks=1")
     save_file({"more": torch.ones(1)}, tmp / "more.safetensors")
     assert "--ranks" in refusal("convert", ranks, tmp / "more.safetensors", out)
     assert "--ranks is 4" in refusal("convert", ranks, tmp / "more.safetensors", out, "--ranks=4")

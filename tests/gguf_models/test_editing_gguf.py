@@ -1,17 +1,27 @@
 """From one GGUF to another, and back to a model of transformers."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import metadata_of, run
+from support import contents, metadata_of, run
 from support.folders import converted, refused
 from support.gguf_files import save_gguf
-from support.llama_cpp import needs_llama, vocabularies
-from support.llama_cpp.models import LLAMA3, assert_runs_as, differing, keys, made, make, tensors
+from support.llama_cpp import convert, needs_llama, vocabularies
+from support.llama_cpp.models import (
+    LLAMA3,
+    STRETCHED,
+    assert_runs_as,
+    differing,
+    keys,
+    made,
+    make,
+    tensors,
+)
 from support.lora import train
 from support.models import assert_loads_as
 
@@ -185,7 +195,26 @@ def test_taking_from_a_gguf(tmp):
     assert_loads_as(converted(tmp / "model", *edits), oracle)
 
 
+def test_what_is_taken_from_a_gguf_fits_the_source(tmp):
+    make("llama", tmp / "model")
+    coded = made(tmp / "model", "q8_0")
+    out = converted(tmp / "model", "--take", coded, "--only", "*.q_proj.weight")
+    assert {dtype for dtype, _, _ in contents(out).values()} == {"BF16"}
+    again = made(coded, None, "--drop", "token_embd.weight", "--take", coded, name="again.gguf")
+    assert tensors(again) == tensors(coded)
+    shard = shutil.copy(coded, tmp / "m-00002-of-00003.gguf")
+    assert "one shard" in refused(tmp / "model", "--force", out=shard.name)
+
+
 def test_a_count_of_layers_that_the_tensors_do_not_have(tmp):
     make("llama", tmp / "model")
     said = refused(made(tmp / "model"), "--set-metadata", "llama.block_count=1", out="x.gguf")
     assert "--layers" in said
+
+
+@needs_llama
+def test_the_way_back_from_a_setting_that_only_the_converter_records(tmp):
+    rope = {"rope_type": "yarn", "beta_fast": 16.0, **STRETCHED}
+    oracle = make("qwen2", tmp / "model", torch.float32, rope_parameters=rope)
+    theirs = convert(tmp / "model", tmp / "theirs.gguf", "f32", "qwen2")
+    assert_loads_as(converted(theirs, "--like", tmp / "model"), oracle)

@@ -60,6 +60,8 @@ def fp8(llama):
         (["--set-config", 'compression_config={"quant_method": "fp8"}'], "but no tensor is"),
         (["--set-config", f"quantization_config={json.dumps(MODELOPT)}"], "but no tensor is"),
         (["--set-config", "num_key_value_heads=1"], "k_proj.weight 8 rows"),
+        (["--set-config", "hidden_size=24"], "input_layernorm.weight 24 rows"),
+        (["--set-config", 'rope_scaling={"rope_type": "linear", "factor": 2}'], "rope_theta"),
         (["--set-config", "head_dim=4"], "q_proj.weight 8 rows"),
         (["--set-config", "intermediate_size=32"], "up_proj.weight 32 rows"),
     ],
@@ -84,9 +86,24 @@ def test_a_plain_rename_or_drop_is_what_was_asked_for(llama, edits, new_name):
     assert contents(converted(llama, *edits)) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "change"),
+    [
+        ("Phi3", {"eos_token_id": 1}, "num_key_value_heads=1"),
+        ("Mixtral", {}, "intermediate_size=32"),
+        ("Qwen2Moe", EXPERTS, "moe_intermediate_size=16"),
+        ("Qwen2Moe", EXPERTS, "shared_expert_intermediate_size=16"),
+    ],
+)
+def test_a_width_that_only_another_tensor_has(tmp, kind, settings, change):
+    model = saved(tiny(f"{kind}ForCausalLM", **settings), tmp / "model")
+    assert "rows, which it does not have" in refused(model, "--set-config", change)
+
+
 def test_a_setting_is_never_lost(llama):
     setting = ["--set-config", "rms_norm_eps=0.5"]
-    assert "after --like" in refused(llama, *setting, "--like", llama)
+    for earlier in [setting, ["--set-config", 'model_type="mistral"']]:
+        assert "after --like" in refused(llama, *earlier, "--like", llama)
     assert "no config to change" in refused(llama, *setting, "--layers", "0", out="one.safetensors")
     assert config_of(converted(llama, "--like", llama, *setting))["rms_norm_eps"] == 0.5
 

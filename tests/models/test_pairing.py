@@ -269,3 +269,12 @@ def test_diff_dequantizes_what_it_has_quantized(tmp):
     model = saved(wide(), tmp / "model")
     edits = ["--quantize", "fp8-dynamic"]
     assert diff(model, converted(model, *edits), *edits, "--dequantize", "f32", code=0)["same"]
+
+
+def test_diff_warns_of_the_files_that_it_cannot_compare(tmp, base):
+    other = shutil.copytree(base, tmp / "other")
+    for folder, text in [(base, b"1"), (other, b"2")]:
+        write(folder / "eval/config.json", b"[%s]" % text)
+        write(folder / "chat_template.jinja", b"same")
+        write(folder / "chat_template.json", b'{"chat_template": "%s"}' % text)
+    assert '"eval/config.json", "chat_template.json"' in run("diff", base, other).stderr

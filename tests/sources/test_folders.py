@@ -365,7 +365,12 @@ def test_a_shard_of_another_model_is_not_replaced(tmp):
     model = folder_of(tmp / "in", files | {"model.safetensors.index.json": index_of(**names)})
     others = folder_of(tmp / "others", {"b.safetensors": "b", "c.safetensors": "c"})
     command = [model / names["b"], "--force"]
-    assert 'would lose "b"' in run("convert", others / "c.safetensors", *command, code=1).stderr
+    write(others / "both.safetensors", build({"a": b"a", "b": b"b"}))
+    for source, name in [("c", "b"), ("both", "a")]:
+        said = run("convert", others / f"{source}.safetensors", *command, code=1).stderr
+        assert f'would be wrong on "{name}"' in said
+    raw = folder_of(tmp / "raw", {"c": b"c", "c.json": {"dtype": "U8", "shape": [1]}})
+    assert 'would be wrong on "b"' in run("pack", raw, *command, code=1).stderr
     run("convert", others / "b.safetensors", *command)
 
 

@@ -256,6 +256,7 @@ def test_a_pipelines_tokenizer_is_replaced_whole(hf, tmp):
     index = {"unet": ["diffusers", "U"], "tokenizer": ["transformers", "T"]}
     for name in ["tokenizer.json", "vocab.json"]:
         files = {"model_index.json": index, UNET: "w", f"tokenizer/{name}": {}}
+        files["tokenizer/tokenizer_config.json"] = {}
         run("convert", folder_of(tmp / name, files), hf.url, "--force")
     assert set(hf.files()) == set(files)
 
@@ -272,7 +273,8 @@ def test_weights_have_to_fit_the_config_that_stays(hf, tmp):
     config = {"model_type": "llama", "num_hidden_layers": 1}
     weights = {"model.layers.0.mlp.up_proj.weight": np.ones((2, 2), "f4")}
     source = folder_of(tmp / "source", {FILE: safetensors.numpy.save(weights)})
-    for more in [{"num_hidden_layers": 2}, {"quantization_config": {"quant_method": "fp8"}}]:
+    quantized = {"quantization_config": {"quant_method": "fp8"}}
+    for more in [{"num_hidden_layers": 2}, quantized, {"model_type": "gpt2"}]:
         hf.put(before := {"config.json": json.dumps(config | more).encode(), FILE: b"old"})
         failure(source, hf.url, "--force", expected=["the config that is there"])
         assert hf.files() == before
@@ -284,3 +286,18 @@ def test_like_does_not_replace_the_config_of_its_source(hf, tmp):
     hf.put(model_files(1))
     words = [hf.url, hf.url, "--like", model_at(tmp / "other", 2), "--force"]
     failure(*words, expected=["--like would replace"])
+
+
+def test_an_old_template_does_not_hide_one_in_the_settings(hf, tmp):
+    hf.put(model_files(1) | {"chat_template.jinja": b"old"})
+    source = model_at(tmp / "source", 1)
+    (source / "tokenizer.json").unlink()
+    folder_of(source, {"tokenizer_config.json": {"chat_template": "new"}})
+    run("convert", source, hf.url, "--force")
+    assert set(hf.files()) == {*model_files(1), "tokenizer_config.json"}
+
+
+def test_a_stray_vocabulary_removes_no_tokenizer(hf, tmp):
+    hf.put(before := model_files(1, shards=1))
+    run("convert", folder_of(tmp / "source", {FILE: "t0", "vocab.txt": b"a"}), hf.url, "--force")
+    assert set(hf.files()) == {*before, "vocab.txt"}

@@ -14,6 +14,7 @@ use super::paired::Paired;
 use super::{dequantize, gguf, untie};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::format::dtype::Dtype;
 use crate::merge::{Inputs, MergeMethod, Other};
 use crate::model::{Model, Ties};
 use crate::quantized::Scales;
@@ -40,10 +41,11 @@ pub(super) fn apply(
     for (other, input) in recipe.others.iter().zip(inputs) {
         let name = other.opened_as(input)?.name;
         let stored = input.checkpoint()?;
-        let mut checkpoint = dequantize::to_f32(stored, findings).unwrap_or_else(|error| {
-            failures.push(error.during(format!("cannot dequantize {name}")));
-            stored.clone()
-        });
+        let mut checkpoint =
+            dequantize::of_operand(stored, Dtype::F32, findings).unwrap_or_else(|error| {
+                failures.push(error.during(format!("cannot dequantize {name}")));
+                stored.clone()
+            });
         if checkpoint.is_gguf() && !base.is_gguf() {
             checkpoint = gguf::with_names_of(&checkpoint, base)
                 .map_err(|error| error.during(format!("cannot blend with {name}")))?;

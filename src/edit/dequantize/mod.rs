@@ -107,12 +107,16 @@ fn forget_quantization(plain: &mut Checkpoint, component: &Component, dtype: Dty
 }
 
 /// Another checkpoint with plain weights, for an edit to mix in.
-pub(super) fn to_f32(other: &Arc<Checkpoint>, findings: &mut Findings) -> Result<Arc<Checkpoint>> {
+pub(super) fn of_operand(
+    other: &Arc<Checkpoint>,
+    dtype: Dtype,
+    findings: &mut Findings,
+) -> Result<Arc<Checkpoint>> {
     if !is_quantized(other) {
         return Ok(other.clone());
     }
     let mut own = Findings::default();
-    let plain = apply(other, Dtype::F32, &mut own)?;
+    let plain = apply(other, dtype, &mut own)?;
     findings.warnings.extend(own.into_result()?);
     Ok(plain)
 }

@@ -57,7 +57,7 @@ pub(in crate::edit) fn for_operand(
     differences.extend(compare_tokenizers(base, operand, config, findings));
     if !differences.is_empty() {
         let message = format!("{} is another model: {}", operand.name, differences.join("; "));
-        let cure = "give one that has the GGUF's config and tokenizer";
+        let cure = "give one that has the GGUF's config and tokenizer; if llama.cpp computes something else, not even its own model can be recognised";
         Arc::make_mut(&mut edited).history.unloadable =
             Some(Error::invalid(message).with_hint(cure));
     }

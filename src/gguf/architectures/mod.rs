@@ -10,6 +10,8 @@ mod qwen;
 mod qwen3_5;
 mod rope;
 
+use std::collections::HashMap;
+
 use serde_json::{Value as Json, json};
 
 pub(super) use self::decoder::WINDOW_PATTERN;
@@ -67,6 +69,7 @@ pub(crate) fn describe(config: &Json, checkpoint: &Checkpoint) -> Result<Descrip
         entries: Vec::new(),
         tables: Vec::new(),
         differences: Vec::new(),
+        keys_of_differences: HashMap::new(),
         warnings: Vec::new(),
     };
     (family.describe)(&mut description).map(|()| description)

@@ -6,6 +6,7 @@ use serde_json::{Map, Value as Json};
 
 use super::decoder::{SLIDING, Sizes};
 use crate::error::{Error, Result};
+use crate::format::config::hides_rope_base;
 use crate::gguf::description::Description;
 use crate::gguf::settings::{Settings, lacking, number_in, size_in};
 
@@ -101,9 +102,10 @@ impl Rope {
         for (key, usual) in usual {
             let Some(given) = self.0[key].as_f64() else { continue };
             if (given - usual).abs() > 1e-4 {
-                model
-                    .differences
-                    .push(format!("it takes YaRN's {key} to be {usual}, and not {given}"));
+                let text = format!("it takes YaRN's {key} to be {usual}, and not {given}");
+                let key = format!("rope.scaling.yarn_{}", key.replace("attention", "attn"));
+                model.keys_of_differences.insert(text.clone(), (key, given));
+                model.differences.push(text);
             } else if key.starts_with("beta") {
                 model.set(&format!("rope.scaling.yarn_{key}"), given as f32);
             }
@@ -145,12 +147,8 @@ impl Rope {
     }
 }
 
-/// Fails if `rope_scaling` hides a base that only `rope_parameters` has, as it does in transformers.
 fn check_one_meaning(settings: &Settings) -> Result<()> {
-    let (scaling, base) = (settings.get("rope_scaling"), BESIDE[0]);
-    let hidden = settings.get("rope_parameters")[base].as_f64();
-    let taken = scaling[base].as_f64().or(settings.get(base).as_f64());
-    if scaling.is_object() && hidden.is_some() && hidden != taken {
+    if hides_rope_base(|key| settings.get(key)) {
         return Err(Error::invalid(
             "the config has both rope_scaling and rope_parameters, which give different bases",
         )

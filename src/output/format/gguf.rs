@@ -9,10 +9,12 @@ use crate::edit::{Findings, gguf::ready_to_write};
 use crate::error::{Error, Result};
 use crate::format::gguf::{MAGIC, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, TRUE_SHAPE, ValueType};
 use crate::format::gguf_values::{Value, push_text};
+use crate::format::shard_name::ShardName;
 use crate::gguf::in_file_order;
+use crate::storage::name_of;
 use crate::tensor::Tensor;
 use crate::tensor::content::{self, ContentRef};
-use crate::text::quoted;
+use crate::text::{quoted, shown};
 
 const VERSION: u32 = 3;
 /// The limits of ggml.
@@ -47,6 +49,13 @@ impl Format for Gguf {
 
     fn unloadable(&self, _: &Checkpoint, _: Option<u64>, _: Option<&Path>) -> Option<Error> {
         None
+    }
+
+    fn broken_set(&self, file: &Path, _: &Checkpoint) -> Option<Error> {
+        ShardName::parse_any(&name_of(file)).is_some_and(|it| it.total > 1).then(|| {
+            Error::invalid(format!("{} is one shard of a model", shown(file)))
+                .with_hint("give another name")
+        })
     }
 
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef> {

@@ -40,6 +40,9 @@ pub(crate) trait Format: Sync {
         in_place: Option<&Path>,
     ) -> Option<Error>;
 
+    /// Why a set of shards would no longer be a model, if `checkpoint` replaced this local file.
+    fn broken_set(&self, file: &Path, checkpoint: &Checkpoint) -> Option<Error>;
+
     /// The checkpoint as one file.
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef>;
 

@@ -155,12 +155,17 @@ pub(super) fn share_names(parts: &[Checkpoint]) -> bool {
 /// Notes it if the checkpoint is a single file that holds only one rank's pieces.
 pub(super) fn note_if_one_piece(mut checkpoint: Checkpoint) -> Checkpoint {
     let corners = SavedOffsets::of(std::slice::from_ref(&checkpoint));
-    // The first rank's pieces all start at zero, so only its name tells.
-    if let (StoredIn::File(file), Some(corners)) = (&checkpoint.origin.stored_in, corners)
-        && (!corners.are_all_zero() || rank_in(&file.location().name()).is_some())
-    {
+    let (StoredIn::File(file), Some(corners)) = (&checkpoint.origin.stored_in, corners) else {
+        return checkpoint;
+    };
+    let rank = rank_in(&file.location().name());
+    if !corners.are_all_zero() || rank.is_some_and(|rank| rank > 1) {
         let message = format!("{} has only one rank's pieces", file.location());
         checkpoint.note_incomplete(Error::invalid(message).with_hint("give its folder"));
+    } else if rank.is_some() {
+        // The first rank's pieces all start at zero, whether or not there were others.
+        checkpoint.origin.uncounted =
+            Some(Arc::new(UncountedRanks { found: 1, split_axes: Vec::new() }));
     }
     checkpoint
 }

@@ -8,7 +8,6 @@ use crate::error::{Error, Kind, Result};
 use crate::format::shard_name::ShardName;
 use crate::output::convert::editing::unwritable;
 use crate::output::disk::fingerprints::Fingerprints;
-use crate::output::format::safetensors::stale_index;
 use crate::output::in_place;
 use crate::output::spool::conversion_record::ConversionRecord;
 use crate::output::spool::head::lasting_versions;
@@ -30,8 +29,6 @@ impl LocalConversion {
         if self.target.is_in_place(source).unwrap_or(false) {
             let is_same_job = |record: &ConversionRecord| self.is_same_job(record);
             mistakes.extend(unsaved::check_not_converted(out, source, &is_same_job).err());
-        } else if !self.target.is_folder() && !self.target.allow.mismatch && out.exists() {
-            mistakes.extend(stale_index::other_names(out, checkpoint));
         }
     }
 

@@ -4,7 +4,7 @@ mod file_names;
 mod merged;
 pub(crate) mod revision;
 pub(crate) mod serialize;
-pub(crate) mod stale_index;
+mod stale_index;
 pub(crate) mod weights;
 
 use std::path::{Path, PathBuf};
@@ -53,6 +53,10 @@ impl Format for Safetensors {
                 checkpoint,
             ),
         }
+    }
+
+    fn broken_set(&self, file: &Path, checkpoint: &Checkpoint) -> Option<Error> {
+        stale_index::other_names(file, checkpoint)
     }
 
     fn file(&self, checkpoint: &Checkpoint) -> Result<ContentRef> {

@@ -15,14 +15,14 @@ pub(super) fn problem(shard: &Path, new: &Checkpoint) -> Option<Error> {
 }
 
 /// The error for an index that lists `shard` with other tensors than `new`, which is from elsewhere.
-pub(crate) fn other_names(shard: &Path, new: &Checkpoint) -> Option<Error> {
+pub(super) fn other_names(shard: &Path, new: &Checkpoint) -> Option<Error> {
     indexes_of(shard).find_map(|(path, index, number)| {
-        let listed = index.tensors.iter().filter(|(name, _)| index.shard_of(name) == Some(number));
-        let lost: NameList =
-            listed.map(|(name, _)| name).filter(|name| !new.tensors.contains_key(*name)).collect();
-        let message =
-            format!("{} is a shard of {}, which would lose {lost}", shown(shard), shown(&path));
-        (!lost.is_empty())
+        let is_wrong =
+            |name: &&str| (index.shard_of(name) == Some(number)) != new.tensors.contains_key(*name);
+        let wrong: NameList = index.tensors.iter().map(|(name, _)| name).filter(is_wrong).collect();
+        let [shard, path] = [shard, &path].map(shown);
+        let message = format!("{shard} is a shard of {path}, which would be wrong on {wrong}");
+        (!wrong.is_empty())
             .then(|| Error::invalid(message).with_hint("give another name, or remove that index"))
     })
 }

@@ -4,11 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::error::{Error, Result};
+use crate::format::config::Config;
 use crate::format::json;
-use crate::format::tokenizer_files::VOCABULARIES;
+use crate::format::tokenizer_files::{SETTINGS, VOCABULARIES};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::model::files::{
-    Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, needs_config, split,
+    Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, is_template,
+    needs_config, split,
 };
 use crate::storage::remote::Destination;
 use crate::tensor::content::ContentRef;
@@ -44,13 +46,22 @@ impl<'a> Neighbours<'a> {
         }
         let replaces_all =
             has_config && others.is_empty() && self.present.iter().any(|it| self.old.contains(*it));
+        let brings = |names: &[&str]| self.new.keys().any(|key| names.contains(&split(key).1));
         let replaces_tokenizer =
-            others.is_empty() && self.new.keys().any(|key| VOCABULARIES.contains(&split(key).1));
+            others.is_empty() && brings(&VOCABULARIES) && (has_config || brings(&[SETTINGS]));
+        // An old template's file would be read in place of a new template in the settings.
+        let replaces_templates = replaces_tokenizer || self.brings_a_template()?;
         let mut outdated = Vec::new();
         for key in describing {
             let is_replaced = self.new.contains_key(key);
             let goes = is_other_model
-                || if is_of_tokenizer(key) { replaces_tokenizer } else { replaces_all };
+                || if is_template(key) {
+                    replaces_templates
+                } else if is_of_tokenizer(key) {
+                    replaces_tokenizer
+                } else {
+                    replaces_all
+                };
             let is_needed = !others.is_empty() && !is_of_pipeline(key);
             if is_needed && (is_replaced || goes) && !self.stays_the_same(key)? {
                 return Err(Error::invalid(format!(
@@ -64,6 +75,14 @@ impl<'a> Neighbours<'a> {
             outdated.extend((goes && !is_replaced).then_some(key));
         }
         Ok(outdated)
+    }
+
+    fn brings_a_template(&self) -> Result<bool> {
+        let settings = self.new.iter().find(|(key, _)| split(key).1 == SETTINGS);
+        let settings = settings.map(|(_, file)| file.read_vec(0, file.len())).transpose()?;
+        let settings = settings.and_then(|bytes| Config::parse(&bytes).ok());
+        Ok(self.new.keys().any(|key| is_template(key))
+            || settings.is_some_and(|it| !it.to_value()["chat_template"].is_null()))
     }
 
     fn address(&self, key: &str) -> String {

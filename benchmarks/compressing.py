@@ -91,7 +91,9 @@ def contest(scratch: Path, case: str, base: Path, others: list[Path]) -> None:
             by_peer,
             partial(writers.convert, base, *edits),
         ]
-        times = harness.race(dict(zip(COLUMNS, jobs, strict=False)))
+        named = dict(zip(COLUMNS, jobs, strict=False))
+        # mergekit takes minutes.
+        times = {name: job() for name, job in named.items()} if others else harness.race(named)
     _, peers, own = times.values()
     peak = writers.take_peak("safetfs")
     count = json.loads((base / "config.json").read_text())["num_hidden_layers"]

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = Path(os.environ.get("SAFETFS", ROOT / "target/release/safetfs"))
-ROUNDS = 5
+ROUNDS = 3
 #: Whether the suites that can should use tiny inputs, which only shows that they work.
 IS_TRIAL = False
 MODEL = "facebook/bart-large-mnli"

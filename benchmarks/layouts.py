@@ -28,11 +28,8 @@ old = [name for name in matrices if ".layers." in name]
 new = {f"{name}.{n}": it for name in old for n, it in enumerate(model[name].split(2, %d))}
 """
 JOBS = {
-    "Split each layer's matrices by rows": SPLIT % 0,
-    "Split them by columns": SPLIT % 1,
+    "Split each layer's matrices by columns": SPLIT % 1,
     "Fuse q, k and v by rows": JOINED % ("concat", 0),
-    "Fuse them by columns": JOINED % ("concat", 1),
-    "Stack them": JOINED % ("stack", 0),
     "Transpose every matrix": "old, new = matrices, {it: model[it].T for it in matrices}",
     "Multiply every matrix": "old, new = matrices, {it: model[it] * 0.5 for it in matrices}",
 }

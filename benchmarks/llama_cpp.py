@@ -1,6 +1,5 @@
 """Making a GGUF and running one from a mount, beside llama.cpp's own tools."""
 
-import ctypes
 import os
 import shutil
 import sys
@@ -8,8 +7,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import gguf
-import numpy as np
 import torch
 import transformers
 
@@ -19,9 +16,6 @@ from .harness import BINARY, heading, race, ratios, run
 
 LLAMA = harness.ROOT / "target/llama"
 CONVERTER = harness.ROOT / "target/llama-converter/convert_hf_to_gguf.py"
-#: Each block type, and a mix that gives it to `ffn_up`.
-TYPES = {name: name for name in ["Q8_0", "Q6_K", "Q5_0", "Q4_0", "IQ4_XS", "IQ4_NL", "Q2_K"]}
-TYPES |= {name: f"{name}_S" for name in ["Q5_K", "Q4_K", "Q3_K"]}
 WIDTH, LAYERS = 1024, 24
 
 
@@ -39,35 +33,6 @@ def llama(folder: Path, layers: int, inner: int) -> Path:
     transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
-
-
-def with_ggml(library: ctypes.CDLL, name: str, file: Path, start: int, rows: int) -> float:
-    """Reads, widens and encodes 64 rows at a time, which stay in the core's cache."""
-    stored, values, blocks = (np.empty((64, WIDTH), kind) for kind in ("u2", "f4", "u2"))
-    source, widened, out = (ctypes.c_void_p(it.ctypes.data) for it in (stored, values, blocks))
-    kind, sizes = int(gguf.GGMLQuantizationType[name]), [ctypes.c_int64(n) for n in (0, 64, WIDTH)]
-    began = time.perf_counter()
-    with open(file, "rb", buffering=0) as reader:
-        reader.seek(start)
-        for _ in range(rows // 64):
-            reader.readinto(stored.data)
-            library.ggml_bf16_to_fp32_row(source, widened, ctypes.c_int64(values.size))
-            library.ggml_quantize_chunk(kind, widened, out, *sizes, None)
-    return time.perf_counter() - began
-
-
-def encoders(scratch: Path) -> None:
-    file, name, rows = scratch / "wide.gguf", "blk.0.ffn_up.weight", 32768
-    run(BINARY, "convert", llama(scratch / "wide", 1, rows), file)
-    run(BINARY, "convert", file, file, "--unset-metadata", "tokenizer.*")
-    (start,) = [it.data_offset for it in gguf.GGUFReader(file).tensors if it.name == name]
-    library = ctypes.CDLL(str(LLAMA / "lib/libggml-base.so"))
-    one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
-    heading("Encoding 34M values on one core", "Type", "ggml", "`cat`")
-    for kind, mix in TYPES.items():
-        ours = partial(run, *one_core, BINARY, "cat", file, f"tensors/{name}", "--quantize", mix)
-        theirs = partial(with_ggml, library, kind, file, start, rows)
-        ratios(kind, race({"ggml": theirs, "ours": ours}))
 
 
 def converting(label: str, folder: Path, is_repeated: bool) -> None:
@@ -125,7 +90,6 @@ def main(scratch: Path) -> None:
         print("\nGGUF is not measured: llama.cpp needs micromamba")
         return
     transformers.logging.disable_progress_bar()
-    encoders(scratch)
     small, large = llama(scratch / "small", LAYERS, 2816), scratch / "large"
     first_token(small)
     columns = ["llama-quantize", "With the converter", "`convert`", "Of both", "Its memory"]

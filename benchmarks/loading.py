@@ -10,10 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
-import safetensors
 import safetfs
 import safetfs.torch
 from huggingface_hub import hf_hub_download
@@ -21,7 +19,7 @@ from support.servers.hub import Hub
 from support.servers.isolation import isolated
 
 from . import harness
-from .harness import TENSOR, evict, heading, mounted, race, ratios, row, run
+from .harness import evict, heading, mounted, race, ratios, row, run
 from .loaders import LOADERS
 
 Ask = Callable[[str], str]
@@ -70,29 +68,6 @@ def whole_model(scratch: Path) -> None:
     for name in LOADERS:
         figures = (warm[name] / warm[bare], cold[name] / cold[bare], peaks[name] / size)
         row(name, *(f"{figure:.2f}x" for figure in figures))
-
-
-def four_rows() -> None:
-    source = harness.model()
-
-    def read(module: Any, framework: str, backend: str) -> float:
-        start = time.perf_counter()
-        for _ in range(20):
-            with module.safe_open(source, framework, backend=backend) as file:
-                file.get_slice(TENSOR)[1000:1004].sum()
-        return (time.perf_counter() - start) / 20
-
-    peers = {
-        "safetensors, mmap": (safetensors, "mmap"),
-        "safetfs, mmap": (safetfs, "mmap"),
-        "safetfs, pread": (safetfs, "pread"),
-    }
-    heading("Four rows of a 206 MB tensor, open included", "Framework", *peers)
-    for framework in ("np", "pt"):
-        ratios(
-            framework,
-            race({name: partial(read, m, framework, b) for name, (m, b) in peers.items()}),
-        )
 
 
 def sharded_unet(folder: Path) -> Path:
@@ -196,6 +171,5 @@ def other_sources(scratch: Path) -> None:
 
 def main(scratch: Path) -> None:
     whole_model(scratch)
-    four_rows()
     from_pretrained(scratch)
     other_sources(scratch)

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,8 @@ from .harness import TENSOR, evict, heading, mounted, race, ratios, run
 Reader = Callable[[Path], float]
 
 
-def dd(block: str, path: Path, flags: Sequence[str] = ()) -> float:
-    return run("dd", f"if={path}", "of=/dev/null", f"bs={block}", *flags)
+def dd(block: str, path: Path) -> float:
+    return run("dd", f"if={path}", "of=/dev/null", f"bs={block}")
 
 
 def touch_mapping(path: Path) -> float:
@@ -27,17 +27,9 @@ def touch_mapping(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def four_at_once(path: Path) -> float:
-    """Each reads a quarter."""
-    one = f"dd if={path} of=/dev/null bs=1M count=50 skip=$((50 * n))"
-    return run("sh", "-c", f"for n in 0 1 2 3; do {one} & done; wait")
-
-
 READERS: dict[str, Reader] = {
-    "cat": partial(run, "cat"),
-    **{f"dd {block}": partial(dd, block) for block in ("512", "4k", "128k", "1M")},
+    **{f"dd {block}": partial(dd, block) for block in ("4k", "1M")},
     "mmap": touch_mapping,
-    "4 x dd 1M": four_at_once,
 }
 
 
@@ -82,19 +74,10 @@ def tensor_reads(scratch: Path) -> None:
             for label, reader in READERS.items():
                 jobs = {name: partial(timed, reader, state, *pair) for name, pair in paths.items()}
                 # A round trip for each small block takes seconds. One such row shows it.
-                is_slow = label == "dd 512" or (label == "dd 4k" and state != "first")
+                is_slow = label == "dd 4k" and state != "first"
                 if is_slow:
                     del jobs["--direct-io"]
                 ratios(f"{label}, {state}", race(jobs), *["not run"] * is_slow)
-
-        heading("`dd bs=1M iflag=direct` on the default mount", "Read", "bare file", "safetfs")
-        for state in ("first", "cold"):
-            direct_dd = partial(dd, "1M", flags=["iflag=direct"])
-            jobs = {
-                "bare file": partial(timed, READERS["dd 1M"], state, bare, bare),
-                "safetfs": partial(timed, direct_dd, state, *paths["safetfs"]),
-            }
-            ratios(state, race(jobs))
 
         heading("Slices of it, first read, by `dd bs=1M`", "Slice", "all, bare", *list(paths)[2:])
         for index in (":,:512", ":,:128", ":,::2", "::-1"):

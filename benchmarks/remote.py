@@ -12,9 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import save_file
 from support.servers import real
 from support.servers.bucket import Bucket
 from support.servers.hub import Hub
@@ -134,52 +132,14 @@ def slow_connections(hub: Hub, scratch: Path, size: int) -> None:
         row(name, f"{size / seconds / 1e6:.0f}", f"{worth:.1f}", peak)
 
 
-def second_read(hub: Hub, scratch: Path, local: Path) -> None:
-    def through_mount(source: Path | str, name: str, *options: str) -> float:
-        with mounted(source, scratch / "mnt", *options) as point:
-            return run("cat", point / name)
-
-    run(BINARY, "cat", HUB, f"model/{FILE}")
-    heading("A second read, with a warm cache", "Read", "Local source", "Remote", "Fetched")
-    jobs: dict[str, Callable[[Path | str], float]] = {
-        "A tensor, after a remount": lambda it: through_mount(it, f"tensors/{TENSOR}"),
-        "`model/`, after a remount": lambda it: through_mount(it, f"model/{FILE}"),
-        "The same, with `-o no_passthrough`": lambda it: through_mount(
-            it, f"model/{FILE}", "-ono_passthrough"
-        ),
-        "`load_file` with `pread`": lambda it: load("load_file", it)[0],
-    }
-    for label, job in jobs.items():
-        traffic(hub, hub.storage)
-        times = race({"local": partial(job, local), "remote": partial(job, HUB)})
-        ratios(label, times, f"{traffic(hub, hub.storage)[1]} bytes")
-
-
-def ranks(bucket: Bucket) -> None:
-    names = [f"{layer}.{kind}_proj.weight" for layer in range(8) for kind in ["up", "down"]]
-    weights = {name: np.ones((4096, 2048), np.float32) for name in names}
-    (bucket.folder / "models").mkdir(parents=True, exist_ok=True)
-    save_file(weights, bucket.folder / "models/ranks.safetensors")
-    heading("examples/tensor_parallel.py from S3, two ranks", "Cache", "Fetched of what they need")
-    for label, cache_size in [("One for both", "20GB"), ("None", "0")]:
-        traffic(bucket)
-        script, source = (
-            harness.ROOT / "examples/tensor_parallel.py",
-            "s3://models/ranks.safetensors",
-        )
-        with patch.dict(os.environ, SAFETFS_CACHE_SIZE=cache_size, GLOO_SOCKET_IFNAME="lo"):
-            cold(partial(run, sys.executable, script, source))()
-        row(label, f"{traffic(bucket)[1] / (8 * weights[names[0]].nbytes):.3f}x")
-
-
-def rclone_read(url: str, point: Path, *options: str) -> float:
+def rclone_read(url: str, point: Path) -> float:
     remote = f":s3,provider=SeaweedFS,env_auth=true,endpoint='{url}':models/model"
     point.mkdir(exist_ok=True)
     cache = point.with_name("rclone-cache")
     words = ["rclone", "mount", "-q", "--config=", f"--cache-dir={cache}", remote, str(point)]
     # It cannot take a file of certificates along with its own transport, and needs none.
     environment = {name: text for name, text in os.environ.items() if name != "AWS_CA_BUNDLE"}
-    with subprocess.Popen([*words, *options], env=environment) as process:
+    with subprocess.Popen(words, env=environment) as process:
         try:
             while not (point / FILE).exists() and process.poll() is None:
                 time.sleep(0.05)
@@ -203,24 +163,21 @@ def real_s3(scratch: Path, local: Path) -> None:
         server = "SeaweedFS" if real.program("weed") else "our own S3"
         columns = [
             "runai-model-streamer",
-            "The same, keeping no tensor",
             "safetfs",
             "With no cache",
         ]
         heading(f"A whole load from {server}", "Job", *columns)
         loads = {
             "runai": lambda: load("runai", S3)[0],
-            "views": lambda: load("runai_views", S3)[0],
             "cached": cold(lambda: load("load_file", S3)[0]),
             "uncached": lambda: load("load_file", S3, "0")[0],
         }
         ratios("Into torch", race(loads))
-        columns = ["`rclone mount`", "With its cache", "safetfs", "With no cache"]
+        columns = ["`rclone mount`", "safetfs", "With no cache"]
         heading(f"A first read through a mount of {server}", "Job", *columns)
         theirs = partial(rclone_read, store.url, scratch / "rclone")
         reads: dict[str, Callable[[], float]] = {
             "rclone": theirs,
-            "full": partial(theirs, "--vfs-cache-mode=full"),
             "cached": cold(partial(ours, "20GB")),
             "uncached": partial(ours, "0"),
         }
@@ -242,6 +199,4 @@ def main(scratch: Path) -> None:
         small_reads(hub)
         many_shards(hub, bucket, web)
         slow_connections(hub, scratch, (folder / FILE).stat().st_size)
-        second_read(hub, scratch, folder / FILE)
-        ranks(bucket)
         real_s3(scratch, folder / FILE)

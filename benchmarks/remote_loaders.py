@@ -49,19 +49,8 @@ def runai() -> Loader:
     return load
 
 
-def runai_views() -> Loader:
-    from runai_model_streamer import SafetensorsStreamer
-
-    def load(source: str) -> list[torch.Tensor]:
-        with SafetensorsStreamer() as streamer:
-            streamer.stream_file(source)
-            return [tensor for _, tensor in streamer.get_tensors()]
-
-    return load
-
-
 if __name__ == "__main__":
-    makers = [load_file, from_pretrained, runai, runai_views]
+    makers = [load_file, from_pretrained, runai]
     loader = {maker.__name__: maker for maker in makers}[sys.argv[1]]()
     before, start = memory(Path("/proc/self"), "VmRSS"), time.perf_counter()
     loaded = loader(sys.argv[2])

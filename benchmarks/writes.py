@@ -105,40 +105,6 @@ def shards_in_place(folder: Path, shard_size: int = 160_000_000) -> None:
     shutil.rmtree(source)
 
 
-def staged_renames(scratch: Path) -> None:
-    source, plain = scratch / "many.safetensors", scratch / "plain"
-    names = [f"layers.{number}" for number in range(10_000)]
-    save_file(dict.fromkeys(names, np.zeros(1, np.uint8)), source)
-
-    def rename(folder: Path) -> float:
-        start = time.perf_counter()
-        for name in names:
-            (folder / name).rename(folder / f"new.{name}")
-        return time.perf_counter() - start
-
-    def on_disk() -> float:
-        shutil.rmtree(plain, ignore_errors=True)
-        plain.mkdir()
-        for name in names:
-            (plain / name).touch()
-        return rename(plain)
-
-    def staged(first: str) -> float:
-        out = scratch / "renamed.safetensors"
-        out.unlink(missing_ok=True)
-        with mounted(source, scratch / "mnt", "--output", out) as root:
-            os.listdir(root / first)
-            return rename(root / "staging")
-
-    jobs: dict[str, Callable[[], float]] = {
-        "bare disk": on_disk,
-        "staging": partial(staged, "tensors"),
-        "after listing preview/": partial(staged, "preview/tensors"),
-    }
-    heading("Renaming 10,000 files", "", *jobs)
-    ratios("time", race(jobs))
-
-
 def staged_writes(scratch: Path) -> None:
     def dd(path: Path, block: int, *more: str) -> float:
         count = (256 << 20) // block
@@ -161,7 +127,6 @@ def staged_writes(scratch: Path) -> None:
 def main(scratch: Path) -> None:
     commits(scratch, "Committing", ["rename", "drop a tensor"], with_safetensors=True)
     shards_in_place(scratch)
-    staged_renames(scratch)
     staged_writes(scratch)
     if os.geteuid() != 0:
         print("\nXFS was not measured: mounting its image needs root")

@@ -107,10 +107,16 @@ impl Target {
         let is_in_place = self.is_in_place(edited.opened()).unwrap_or(false);
         let mut found =
             self.packaging.problems(edited, is_in_place.then_some(&self.path), self.allow);
-        if !is_in_place && !self.is_folder() && !self.allow.mismatch && self.path.exists() {
-            found.extend(self.packaging.format.broken_set(&self.path, edited));
+        if !is_in_place && !self.allow.mismatch {
+            found.extend(self.broken_set(edited));
         }
         found
+    }
+
+    /// The error if OUT is a shard of a model, which `other` would break.
+    pub(crate) fn broken_set(&self, other: &Checkpoint) -> Option<Error> {
+        let is_replaced = !self.is_folder() && self.path.exists();
+        is_replaced.then(|| self.packaging.format.broken_set(&self.path, other))?
     }
 
     /// Whether OUT is the model's folder that `source` came from, and can be changed in place.

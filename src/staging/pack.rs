@@ -64,7 +64,9 @@ pub(crate) fn pack(folder: &Path, target: &Target, progress: Progress<'_>) -> Re
     }
     let source = Arc::new(Checkpoint::empty());
     unsaved::check_no_dependents(&target.path, &source, None)?;
-    let output = Output::of(&plan.checkpoint(&source), &target.packaging)?;
+    let packed = plan.checkpoint(&source);
+    target.broken_set(&packed).map_or(Ok(()), Err)?;
+    let output = Output::of(&packed, &target.packaging)?;
     output.write_to(&mut LocalSink::beside(target.clone()), progress)?;
     Ok(plan.outcome(&source, target))
 }

@@ -83,6 +83,21 @@ pub(crate) struct WeightsFile {
     pub has_unused_copies: bool,
 }
 
+impl WeightsFile {
+    /// A file of that many tensors, with none of the flags.
+    pub fn of(blob: &BlobRef, metadata: Option<Arc<Metadata>>, tensors: usize) -> Self {
+        Self {
+            blob: blob.clone(),
+            metadata,
+            tensors,
+            conforms: false,
+            is_foreign: false,
+            is_gguf: false,
+            has_unused_copies: false,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Index {
     pub blob: BlobRef,

@@ -194,13 +194,8 @@ impl Collection {
         let mut checkpoint = self.into_checkpoint(label);
         let metadata = checkpoint.metadata.clone();
         let files = vec![WeightsFile {
-            blob: file.clone(),
-            metadata: metadata.clone(),
-            tensors: checkpoint.tensors.len(),
-            conforms: false,
             is_foreign: true,
-            is_gguf: false,
-            has_unused_copies: false,
+            ..WeightsFile::of(file, checkpoint.metadata.clone(), checkpoint.tensors.len())
         }];
         checkpoint.origin.layout =
             Layout::foreign(Component { files, metadata, ..Component::default() });

@@ -17,13 +17,8 @@ impl Container for Safetensors {
             let metadata = checkpoint.metadata.clone();
             let conforms = checkpoint.warnings.is_empty();
             let files = vec![WeightsFile {
-                blob: file.clone(),
-                metadata: metadata.clone(),
-                tensors: checkpoint.tensors.len(),
                 conforms,
-                is_foreign: false,
-                is_gguf: false,
-                has_unused_copies: false,
+                ..WeightsFile::of(file, checkpoint.metadata.clone(), checkpoint.tensors.len())
             }];
             let layout = Layout::of(Component { files, metadata, ..Component::default() });
             let origin = Origin {

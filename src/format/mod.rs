@@ -11,6 +11,7 @@ pub(crate) mod header;
 pub(crate) mod imatrix;
 pub(crate) mod json;
 pub(crate) mod layout;
+pub(crate) mod members;
 pub(crate) mod metadata;
 pub(crate) mod names;
 pub(crate) mod npy;

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::json::{self, Collected, Collector, NotString};
+use super::members::Members;
 use super::string_map::StringMap;
 use crate::error::{Defect, Result};
 use crate::text::quoted;
@@ -39,27 +40,6 @@ pub(crate) struct ShardIndex {
 pub(crate) struct OwnKeys {
     metadata: StringMap,
     others: StringMap,
-}
-
-/// The members of an object, as JSON text.
-#[derive(Default)]
-pub(crate) struct Members(pub StringMap);
-
-impl<'de> Collector<'de> for Members {
-    type Value = &'de RawValue;
-
-    fn add(&mut self, key: &str, value: &RawValue) -> Result<(), Defect> {
-        self.0.insert(key, json::compact(value.get()));
-        Ok(())
-    }
-}
-
-impl Members {
-    /// Parses the members of `text`. `None` unless it is a JSON object.
-    pub fn parse(text: &str) -> Option<StringMap> {
-        let NotString(Collected::<Self>(members)) = json::parse(text).ok()?;
-        Some(members.ok()?.0.compacted())
-    }
 }
 
 impl<'de> Collector<'de> for OwnKeys {

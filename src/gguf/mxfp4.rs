@@ -7,8 +7,7 @@ use crate::tensor::Tensor;
 use crate::tensor::index::Item;
 use crate::tensor::records::{alongside, records};
 
-/// The endings of the names of an entry's codes and scales.
-pub(super) const ENDINGS: [&str; 2] = ["_blocks", "_scales"];
+pub(super) use crate::quantized::MXFP4_ENDINGS as ENDINGS;
 
 /// The entry's tensors in GGUF. Its codes and scales have their outputs first already.
 pub(super) fn repacked(entry: &Entry, codes: &Tensor, scales: &Tensor) -> Result<Vec<Tensor>> {

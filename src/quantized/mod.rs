@@ -19,6 +19,7 @@ pub(crate) use self::encoder::{Encoder, Loader, Plain, check_finite};
 pub(crate) use self::part::{CONFIG_KEYS, method_of};
 pub(crate) use self::scales::{Scales, module_of_weight};
 pub(crate) use self::schemes::compressed_tensors::regex_of_target;
+pub(crate) use self::schemes::mxfp4::ENDINGS as MXFP4_ENDINGS;
 pub(crate) use self::schemes::{ENCODERS, METADATA_KEY};
 pub(crate) use self::survey::Survey;
 pub(crate) use self::unscaled::unscaled_fp8;

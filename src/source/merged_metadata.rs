@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::checkpoint::Checkpoint;
 use crate::format::json;
+use crate::format::members::Members;
 use crate::format::metadata::{BY_TENSOR, Metadata};
-use crate::format::shard_index::Members;
 use crate::format::string_map::StringMap;
 use crate::text::NameList;
 

@@ -14,6 +14,7 @@ from support import contents, run, write
 from support.folders import refused
 from support.lora import assert_merged, train
 from support.servers.web import Reply
+from support.strace import killed
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -187,8 +188,7 @@ def test_nothing_outdated_stays_beside_the_weights(tmp, base):
 
 def test_another_path_to_the_adapter_does_not_merge_it_twice(tmp, base):
     adapter = adapter_in(tmp / "adapter")
-    killer = ["strace", "-o", tmp / "log", "-e", "inject=write:signal=KILL:when=1"]
-    run("convert", base, base, "--lora", adapter, prefix=killer, code=None)
+    killed("convert", base, base, "--lora", adapter, at=1, call="write")
     said = run(
         "convert", base, base, "--lora", adapter / "adapter_model.safetensors", code=1
     ).stderr

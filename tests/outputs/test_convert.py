@@ -27,7 +27,7 @@ from support import (
     write,
 )
 from support.in_place import FOUR, HOMES, INDEX, OLD, ONE, THREE, TWO, identities, loaded, model
-from support.strace import STEPS, each_step
+from support.strace import STEPS, each_step, killed
 
 # Made twice, this edit would show.
 PREFIX = ("--rename", "^", "x.")
@@ -203,8 +203,7 @@ def test_the_record_is_kept_until_the_source_is_closed_and_the_result_printed(tm
     run("convert", file, file, *PREFIX, prefix=tracer)
     log = (tmp / "log").read_text()
     assert log.rindex(f"{file}>(deleted)") < log.index('"wrote ') < log.rindex("journal.next")
-    killer = ["strace", "-o", tmp / "log", "-e", "inject=write:signal=KILL:when=1"]
-    run("convert", file, file, *PREFIX, prefix=killer, code=None)
+    killed("convert", file, file, *PREFIX, at=1, call="write")
     assert "interrupted run" in run("convert", file, file, *PREFIX, "--dry-run").stderr
     assert "not made again" in run("convert", file, file, *PREFIX).stderr
     assert tensors_of(file) == {f"x.{name}": data for name, data in PREFIXED.items()}

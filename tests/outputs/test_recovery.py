@@ -9,17 +9,12 @@ from pathlib import Path
 import pytest
 from support import BINARY, QUANTIZED, ROOT, build, contents, eventually, run, shell, write
 from support.in_place import EDITS, INDEX, NEW, OLD, ONE, TWO, edit, loaded, model, pipeline, traced
+from support.strace import killed
 
 PREFIX = ("--rename", "^", "x.")
 PREFIXED = {f"x.{name}": data for name, data in OLD.items()}
 # Four hidden shards, the first index and two of the shards have been renamed by then.
 HALF_WAY = 8
-
-
-def killed(*words, at, call="rename"):
-    """Runs the command until just before its call of that number."""
-    killer = ["strace", "-o", os.devnull, "-e", f"inject={call}:signal=KILL:when={at}"]
-    assert run(*words, prefix=killer, code=None).returncode != 0
 
 
 def half_converted(folder, **options):

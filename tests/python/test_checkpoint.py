@@ -28,6 +28,7 @@ from support import (
     write,
 )
 from support.in_place import OLD, ONE, TWO, identities, loaded, model
+from support.strace import killed
 
 TINY = safetensors.torch.load_file(EXAMPLE)
 GRID = np.arange(24, dtype="f4").reshape(4, 6)
@@ -161,8 +162,7 @@ def test_saving_in_place(tmp):
 @pytest.mark.linux
 def test_a_script_that_was_killed_while_saving_does_not_edit_twice(tmp):
     folder = model(tmp / "in")
-    killer = ["strace", "-o", tmp / "log", "-e", "inject=rename:signal=KILL:when=7"]
-    run("convert", folder, folder, "--rename", "^", "x", prefix=killer, code=None)
+    killed("convert", folder, folder, "--rename", "^", "x", at=7, call="rename")
     with pytest.raises(safetfs.SafetensorError, match="safetfs recover"):
         safetfs.Checkpoint(folder).rename("^", "x").save(folder)
     run("recover", folder)

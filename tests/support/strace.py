@@ -1,9 +1,12 @@
 """Tracing a daemon's system calls, to make each of them fail in turn."""
 
 import collections
+import os
 import re
 import subprocess
 from contextlib import contextmanager
+
+from . import run
 
 STEPS = "openat,mkdir,pwrite64,copy_file_range,chmod,fsync,fdatasync,/^rename,/^unlink,rmdir"
 
@@ -27,3 +30,9 @@ def each_step(log, within):
         seen[call] += 1
         if str(within) in rest:
             yield f"inject={call}:when={seen[call]}"
+
+
+def killed(*words, at, call="rename"):
+    """Runs the command until just before its call of that number."""
+    killer = ["strace", "-o", os.devnull, "-e", f"inject={call}:signal=KILL:when={at}"]
+    assert run(*words, prefix=killer, code=None).returncode != 0

@@ -9,6 +9,7 @@ mod matching;
 mod merged;
 mod new_head;
 mod plan;
+mod scale;
 mod settings;
 mod stacked;
 mod tied;
@@ -21,15 +22,14 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use self::adapter::{AdapterTarget, Delta};
-use self::keys::{Key, KeyRole};
 use self::plan::MergePlan;
+use self::scale::{check_scale_is_known, has_alphas};
 use self::settings::Settings;
 use super::findings::Findings;
 use super::operand::OpenOperand;
 use super::untie;
-use crate::checkpoint::{CONFIG, Checkpoint, Companion};
+use crate::checkpoint::{CONFIG, Checkpoint};
 use crate::error::{Error, Result};
-use crate::format::weights_name::ADAPTER_CONFIG;
 use crate::model::{LoadedNames, Model, Ties};
 use crate::quantized::Survey;
 use crate::text::{NameList, counted, nearest, quoted};
@@ -143,36 +143,6 @@ impl OpenOperand<'_> {
         let all: Vec<_> = names.iter().map(AsRef::as_ref).chain([target.key]).collect();
         self.filter.includes_any(&all)
     }
-}
-
-fn has_alphas(adapter: &Checkpoint) -> bool {
-    let keys: Vec<_> = adapter.names().map(Key::parse).collect();
-    let is_of_factors =
-        |alpha: &Key| keys.iter().any(|it| it.role == KeyRole::Down && it.path == alpha.path);
-    keys.iter().any(|key| key.role == KeyRole::Alpha && is_of_factors(key))
-}
-
-/// Fails if an adapter without settings leaves its scale, `lora_alpha / r`, unknown.
-fn check_scale_is_known(adapter: &Checkpoint, base: &LoadedNames<'_>) -> Result<()> {
-    // Only diffusers takes a missing alpha to be the rank, and it names a component.
-    let is_for_transformers = base.architecture.is_some_and(|it| it.class.is_some());
-    let is_from_memory = |name: &str| {
-        name.contains(".lora_A.default")
-            || (is_for_transformers
-                && name.contains(".lora_A.")
-                && !name.starts_with("text_encoder"))
-    };
-    let needs_config = settings::is_of_peft(adapter)
-        || adapter.names().any(is_from_memory)
-        || adapter.names().any(keys::is_of_mlx)
-        || adapter.companions.entries.iter().any(Companion::is_adapter_config);
-    if has_alphas(adapter) || !needs_config {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("it has no {ADAPTER_CONFIG} of its own to give its scale"))
-        .with_hint(
-            "put that file beside it, or give the lora_alpha that it was trained with as --alpha",
-        ))
 }
 
 /// Fails if the values that a target was trained on are not laid out as the base stores them. The

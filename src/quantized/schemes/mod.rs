@@ -10,7 +10,7 @@ mod fp8;
 mod gptq;
 mod mlx;
 mod modelopt;
-mod mxfp4;
+pub(super) mod mxfp4;
 
 pub(crate) use self::comfy::METADATA_KEY;
 use super::encoder::Encoder;

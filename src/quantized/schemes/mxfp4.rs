@@ -11,18 +11,19 @@ use crate::tensor::formula::Formula;
 
 pub(super) const SCHEME: Scheme = Scheme { method: "mxfp4", needs_config: false, has_codes, plain };
 
-const ENDING: &str = "_blocks";
+/// The endings of the names of a weight's codes and scales.
+pub(crate) const ENDINGS: [&str; 2] = ["_blocks", "_scales"];
 
 fn has_codes(_: &ComponentView<'_>, name: &str, tensor: &Tensor) -> bool {
-    name.ends_with(ENDING) && tensor.dtype() == Dtype::U8 && tensor.shape().len() > 2
+    name.ends_with(ENDINGS[0]) && tensor.dtype() == Dtype::U8 && tensor.shape().len() > 2
 }
 
 fn plain(pieces: &mut Pieces<'_>) -> Result<Dequantized> {
     let &[experts, outputs, groups, 16] = pieces.codes.shape() else {
         return Err(pieces.codes.misshapen(pieces.name, "[experts, outputs, groups, 16]"));
     };
-    let name = pieces.name.strip_suffix(ENDING).unwrap_or_default();
-    let scales_name = format!("{name}_scales");
+    let name = pieces.name.strip_suffix(ENDINGS[0]).unwrap_or_default();
+    let scales_name = format!("{name}{}", ENDINGS[1]);
     let scales = pieces.take_scales(&scales_name)?;
     if scales.shape() != [experts, outputs, groups] {
         return Err(scales.misshapen(&scales_name, &format!("{:?}", [experts, outputs, groups])));

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::request::Parts;
 use http::{HeaderValue, Method};
 
@@ -39,7 +40,7 @@ impl Web {
         let basic = |login: &str| {
             let colon = if login.contains(':') { "" } else { ":" };
             let login = format!("{}{colon}", address::decode(login));
-            let encoded = reqsign_core::hash::base64_encode(login.as_bytes());
+            let encoded = BASE64_STANDARD.encode(login);
             client::authorization("Basic", &encoded, "its login")
         };
         Ok(Self {

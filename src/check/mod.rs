@@ -116,7 +116,7 @@ pub(crate) fn disagreements_with(
     let mut found = Vec::new();
     for part in Model::of(&model)?.parts.iter().filter(|part| part.has_loader()) {
         found.extend(mismatches(part, part)?);
-        found.extend(settings::of_another_class(part));
+        found.extend(settings::of_another_class(part).or_else(|| settings::other_widths(part)));
     }
     Ok(found.into_iter().map(|each| each.error).collect())
 }
@@ -135,7 +135,9 @@ fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Result<Vec<Mismatch>> {
     found.extend(sizes::mismatches(part, architecture));
     found.extend(ties::mismatches(part, before)?);
     found.extend(quantization::mismatch(part, before));
-    found.extend(settings::mismatches(part, before));
+    let liked = part.checkpoint.history.after_like.as_deref().map(Model::of).transpose()?;
+    let liked = liked.iter().flat_map(|it| &it.parts).find(|it| it.prefix == part.prefix);
+    found.extend(settings::mismatches(part, liked.unwrap_or(before)));
     Ok(found)
 }
 

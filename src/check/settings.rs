@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::mismatch::Mismatch;
-use crate::format::config::hides_rope_base;
+use crate::format::config::rope_base;
 use crate::model::{Part, TEXT_CONFIG};
 
 /// The keys whose value is the size of an axis in nearly every architecture that has them.
@@ -12,12 +12,9 @@ const WIDTHS: [&str; 6] =
 const UNDO: &str = "put that setting back";
 const WEIGHTS_FILE: &str = "transformers_weights";
 
-/// `before` is the part as it was opened.
+/// `before` is the part as it was opened, or as `--like` left it.
 pub(super) fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Vec<Mismatch> {
-    if part.config == before.config
-        || before.config.is_null()
-        || part.checkpoint.companions.replaced.is_some()
-    {
+    if part.config == before.config || before.config.is_null() {
         return Vec::new();
     }
     let has_axis = |part: &Part<'_>, path: &str| {
@@ -47,17 +44,40 @@ pub(super) fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Vec<Mismatch> {
     if part.architecture.class != before.architecture.class && has_layers(before) {
         found.extend(of_another_class(part));
     }
-    let is_hidden = |part: &Part<'_>, prefix: &str| {
-        hides_rope_base(|key| part.setting(&format!("{prefix}{key}")).unwrap_or(&Value::Null))
-    };
-    if ["", TEXT_CONFIG].iter().any(|it| is_hidden(part, it) && !is_hidden(before, it)) {
-        let message =
-            "has a rope_scaling, which loaders take in place of the rope_theta in rope_parameters";
-        let cure =
-            "set its keys within rope_parameters, as in --set-config rope_parameters.factor=4";
-        found.push(Mismatch::new(part, message, message, cure));
-    }
+    found.extend(["", TEXT_CONFIG].into_iter().find_map(|prefix| other_base(part, before, prefix)));
     found
+}
+
+/// If a loader would take another `rope_theta` than the one that was set, or else than it did.
+fn other_base(part: &Part<'_>, before: &Part<'_>, prefix: &str) -> Option<Mismatch> {
+    const PLACES: [&str; 3] =
+        ["rope_theta", "rope_parameters.rope_theta", "rope_scaling.rope_theta"];
+    let base = |part: &Part<'_>| {
+        rope_base(|key| part.setting(&format!("{prefix}{key}")).unwrap_or(&Value::Null))
+    };
+    let mut set = PLACES.iter().filter_map(|place| {
+        let [new, old] = [part, before].map(|it| it.setting(&format!("{prefix}{place}"))?.as_f64());
+        new.filter(|_| new != old)
+    });
+    let taken = base(part);
+    let meant = set.clone().find(|it| Some(*it) != taken).or(set.next()).or(base(before))?;
+    (taken != Some(meant)).then(|| {
+        let message = format!("would be loaded with another rope_theta than {meant}");
+        let cure = "change the keys within rope_parameters, such as rope_parameters.rope_theta, \
+                    rope_parameters.rope_type and rope_parameters.factor";
+        Mismatch::new(part, &message, &message, cure)
+    })
+}
+
+/// If a config from elsewhere gives the layers other widths than they have.
+#[cfg(feature = "remote")]
+pub(super) fn other_widths(part: &Part<'_>) -> Option<Mismatch> {
+    const CERTAIN: [&str; 3] = ["input_layernorm.weight", "ln_1.weight", "mlp.up_proj.weight"];
+    let all = ["", TEXT_CONFIG].into_iter().flat_map(|prefix| rows(part, prefix));
+    all.filter(|(ending, _)| CERTAIN.contains(ending)).find_map(|(ending, rows)| {
+        let message = format!("would give {ending} {} rows, which it does not have", rows?);
+        (!has_rows(part, ending, rows)?).then(|| Mismatch::new(part, &message, &message, UNDO))
+    })
 }
 
 fn has_layers(part: &Part<'_>) -> bool {

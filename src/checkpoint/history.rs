@@ -25,6 +25,8 @@ pub(crate) struct History {
     pub is_gguf: Option<bool>,
     /// The tensors that it had when an edit last made it a whole model in GGUF.
     pub whole_gguf: Option<Arc<Vec<String>>>,
+    /// The checkpoint as `--like` left it, which later changes of its config are compared with.
+    pub after_like: Option<Arc<Checkpoint>>,
     /// An importance matrix that no edit has used yet.
     pub imatrix: Option<Arc<Checkpoint>>,
     /// The layers that edits have quantized.

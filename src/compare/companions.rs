@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{CONFIG, Checkpoint, Companion};
 use crate::error::Result;
+use crate::format::tokenizer_files::TEMPLATES;
 use crate::gguf::tokenizer::{Files, templates_by_name};
 use crate::model::files::{described_folder, is_of_tokenizer, is_template};
 use crate::source::is_weights;
@@ -111,8 +112,11 @@ impl Differences {
         for (folder, differing) in tokenizers {
             let both = [templates(old, &folder)?, templates(new, &folder)?];
             // A template that a tokenizer does not take may still be a processor's.
-            let is_unread =
-                |path: &&Path| both[0] == both[1] && files.iter().all(|it| it.contains_key(path));
+            let is_unread = |path: &&Path| {
+                both[0] == both[1]
+                    && (path.ends_with(TEMPLATES[1])
+                        || files.iter().all(|it| it.contains_key(path)))
+            };
             for path in differing.into_iter().filter(is_unread) {
                 others.push(&path.to_string_lossy());
             }

@@ -15,7 +15,8 @@ use crate::model::{Model, Part, Ties, is_generated, with_any_number};
 use crate::quantized::{Scales, module_of_weight};
 use crate::text::{NameList, quoted};
 
-/// `other`, with the names and the dtype of `base` if only it is a GGUF. Messages call it `name`.
+/// `other`, with the names of `base` if only it is a GGUF, and its blocks in the dtype of `base`.
+/// Messages call it `name`.
 pub(super) fn paired_with(
     base: &Checkpoint,
     name: &str,

@@ -31,13 +31,13 @@ struct Member {
     value: Range<usize>,
 }
 
-/// Whether `rope_scaling` hides a base that only `rope_parameters` has, as it does in transformers.
-pub(crate) fn hides_rope_base<'a>(setting: impl Fn(&str) -> &'a serde_json::Value) -> bool {
-    const BASE: &str = "rope_theta";
-    let scaling = setting("rope_scaling");
-    let hidden = setting("rope_parameters")[BASE].as_f64();
-    let taken = scaling[BASE].as_f64().or(setting(BASE).as_f64());
-    scaling.is_object() && hidden.is_some() && hidden != taken
+/// The base of the rotary embeddings that a config states. transformers takes `rope_scaling` in place
+/// of `rope_parameters`, and either before the outer key.
+pub(crate) fn rope_base<'a>(setting: impl Fn(&str) -> &'a serde_json::Value) -> Option<f64> {
+    let scaling =
+        Some(setting("rope_scaling")).filter(|it| it.as_object().is_some_and(|it| !it.is_empty()));
+    let inner = scaling.unwrap_or_else(|| setting("rope_parameters"));
+    inner["rope_theta"].as_f64().or(setting("rope_theta").as_f64())
 }
 
 /// The value at a dotted `path`, unless it is missing. A key may itself have dots.

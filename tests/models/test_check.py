@@ -62,6 +62,8 @@ def fp8(llama):
         (["--set-config", "num_key_value_heads=1"], "k_proj.weight 8 rows"),
         (["--set-config", "hidden_size=24"], "input_layernorm.weight 24 rows"),
         (["--set-config", 'rope_scaling={"rope_type": "linear", "factor": 2}'], "rope_theta"),
+        (["--set-config", "rope_theta=5"], "another rope_theta than 5"),
+        (["--unset-config", "rope_parameters.rope_theta"], "another rope_theta"),
         (["--set-config", "head_dim=4"], "q_proj.weight 8 rows"),
         (["--set-config", "intermediate_size=32"], "up_proj.weight 32 rows"),
     ],
@@ -98,6 +100,24 @@ def test_a_plain_rename_or_drop_is_what_was_asked_for(llama, edits, new_name):
 def test_a_width_that_only_another_tensor_has(tmp, kind, settings, change):
     model = saved(tiny(f"{kind}ForCausalLM", **settings), tmp / "model")
     assert "rows, which it does not have" in refused(model, "--set-config", change)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["rope_theta=5", 'rope_scaling={"rope_type": "linear", "factor": 2}'],
+        [f"rope_parameters.{it}" for it in ["rope_theta=5", 'rope_type="linear"', "factor=2"]],
+    ],
+)
+def test_positions_can_be_stretched(llama, settings):
+    out = converted(llama, *(f"--set-config={it}" for it in settings))
+    assert_loads_as(
+        out, tiny(rope_parameters={"rope_type": "linear", "factor": 2, "rope_theta": 5})
+    )
+
+
+def test_a_setting_after_like_is_checked_too(llama):
+    assert "32 rows" in refused(llama, "--like", llama, "--set-config", "intermediate_size=32")
 
 
 def test_a_setting_is_never_lost(llama):

@@ -278,3 +278,5 @@ def test_diff_warns_of_the_files_that_it_cannot_compare(tmp, base):
         write(folder / "chat_template.jinja", b"same")
         write(folder / "chat_template.json", b'{"chat_template": "%s"}' % text)
     assert '"eval/config.json", "chat_template.json"' in run("diff", base, other).stderr
+    (base / "chat_template.json").unlink()
+    assert '"chat_template.json"' in run("diff", base, other).stderr

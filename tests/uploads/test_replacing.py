@@ -274,7 +274,8 @@ def test_weights_have_to_fit_the_config_that_stays(hf, tmp):
     weights = {"model.layers.0.mlp.up_proj.weight": np.ones((2, 2), "f4")}
     source = folder_of(tmp / "source", {FILE: safetensors.numpy.save(weights)})
     quantized = {"quantization_config": {"quant_method": "fp8"}}
-    for more in [{"num_hidden_layers": 2}, quantized, {"model_type": "gpt2"}]:
+    wider = {"intermediate_size": 3}
+    for more in [{"num_hidden_layers": 2}, quantized, {"model_type": "gpt2"}, wider]:
         hf.put(before := {"config.json": json.dumps(config | more).encode(), FILE: b"old"})
         failure(source, hf.url, "--force", expected=["the config that is there"])
         assert hf.files() == before
@@ -301,3 +302,12 @@ def test_a_stray_vocabulary_removes_no_tokenizer(hf, tmp):
     hf.put(before := model_files(1, shards=1))
     run("convert", folder_of(tmp / "source", {FILE: "t0", "vocab.txt": b"a"}), hf.url, "--force")
     assert set(hf.files()) == {*before, "vocab.txt"}
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_templates_stay_unless_they_hide_a_new_one(hf, tmp, name):
+    names = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/a.jinja"]
+    texts = dict.fromkeys([*names, "tokenizer_config.json"], b'{"chat_template": "a"}')
+    hf.put(before := model_files(1, shards=1) | texts)
+    run("convert", folder_of(tmp / "source", {FILE: "t0", name: texts[name]}), hf.url, "--force")
+    assert set(hf.files()) == set(before)

@@ -73,7 +73,10 @@ pub(super) fn apply(
     like.metadata = metadata_of(base, operand.checkpoint).map(Arc::new);
     adopt_files(&mut like, operand.checkpoint)?;
     let untied = found.untied.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
-    assign::apply(&like.into(), &untied, findings)
+    let like = assign::apply(&like.into(), &untied, findings)?;
+    let mut noted = Checkpoint::clone(&like);
+    noted.history.after_like = Some(like);
+    Ok(noted.into())
 }
 
 fn check_components(base: &Checkpoint, operand: &OpenOperand<'_>) -> Result<()> {

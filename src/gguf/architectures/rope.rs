@@ -6,7 +6,7 @@ use serde_json::{Map, Value as Json};
 
 use super::decoder::{SLIDING, Sizes};
 use crate::error::{Error, Result};
-use crate::format::config::hides_rope_base;
+use crate::format::config::rope_base;
 use crate::gguf::description::Description;
 use crate::gguf::settings::{Settings, lacking, number_in, size_in};
 
@@ -148,7 +148,8 @@ impl Rope {
 }
 
 fn check_one_meaning(settings: &Settings) -> Result<()> {
-    if hides_rope_base(|key| settings.get(key)) {
+    let hidden = settings.get("rope_parameters")["rope_theta"].as_f64();
+    if hidden.is_some() && hidden != rope_base(|key| settings.get(key)) {
         return Err(Error::invalid(
             "the config has both rope_scaling and rope_parameters, which give different bases",
         )

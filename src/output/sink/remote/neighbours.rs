@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
-use crate::format::tokenizer_files::{SETTINGS, VOCABULARIES};
+use crate::format::tokenizer_files::{SETTINGS, TEMPLATES, VOCABULARIES};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::model::files::{
     Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, is_template,
@@ -49,16 +49,12 @@ impl<'a> Neighbours<'a> {
         let brings = |names: &[&str]| self.new.keys().any(|key| names.contains(&split(key).1));
         let replaces_tokenizer =
             others.is_empty() && brings(&VOCABULARIES) && (has_config || brings(&[SETTINGS]));
-        // An old template's file would be read in place of a new template in the settings.
-        let replaces_templates = replaces_tokenizer || self.brings_a_template()?;
         let mut outdated = Vec::new();
         for key in describing {
             let is_replaced = self.new.contains_key(key);
             let goes = is_other_model
-                || if is_template(key) {
-                    replaces_templates
-                } else if is_of_tokenizer(key) {
-                    replaces_tokenizer
+                || if is_of_tokenizer(key) {
+                    replaces_tokenizer || (is_template(key) && self.hides_a_new_template(key)?)
                 } else {
                     replaces_all
                 };
@@ -77,12 +73,18 @@ impl<'a> Neighbours<'a> {
         Ok(outdated)
     }
 
-    fn brings_a_template(&self) -> Result<bool> {
-        let settings = self.new.iter().find(|(key, _)| split(key).1 == SETTINGS);
-        let settings = settings.map(|(_, file)| file.read_vec(0, file.len())).transpose()?;
-        let settings = settings.and_then(|bytes| Config::parse(&bytes).ok());
-        Ok(self.new.keys().any(|key| is_template(key))
-            || settings.is_some_and(|it| !it.to_value()["chat_template"].is_null()))
+    /// Whether a loader would read this old template in place of one that is new. A processor takes
+    /// `chat_template.json` before the `.jinja` file, and a tokenizer takes that before its settings.
+    fn hides_a_new_template(&self, key: &str) -> Result<bool> {
+        let [jinja, json] = TEMPLATES;
+        let hidden = if split(key).1 == json { jinja } else { SETTINGS };
+        let Some((key, file)) = self.new.iter().find(|(key, _)| split(key).1 == hidden) else {
+            return Ok(false);
+        };
+        let is_set = |config: Config| !config.to_value()["chat_template"].is_null();
+        let has_one =
+            hidden == jinja || Config::parse(&file.read_vec(0, file.len())?).is_ok_and(is_set);
+        Ok(has_one && !(self.present.contains(key) && self.stays_the_same(key)?))
     }
 
     fn address(&self, key: &str) -> String {

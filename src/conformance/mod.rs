@@ -29,6 +29,7 @@ use crate::format::dtype::Dtype;
 use crate::output::format::{self, Format, safetensors::merged_weights, safetensors::serialize};
 use crate::storage::memory::MemoryStore;
 use crate::tensor::Tensor;
+use crate::tensor::checked::{self, Slices};
 use crate::tensor::content::{ContentRef, Extent};
 
 fn open(scratch: &Scratch, files: Files) -> Arc<Checkpoint> {
@@ -242,6 +243,8 @@ fn inputs_and_cost_agree_with_the_real_reads() {
                 inputs.entry(run.blob.location().path.clone()).or_default().insert(range);
                 request = run.blob.request_cost();
             });
+            // Once enough of a file has been read, the rest would be read for its checksum.
+            checked::verify([content], Slices::Verified, &mut |_, _| Ok(())).unwrap();
             store.take_reads();
             content.read_vec(offset, length).unwrap();
             let mut real = 0;

@@ -88,14 +88,13 @@ pub(super) fn torch(matrices: &Matrices) -> Files {
     vec![("pytorch_model.bin".into(), storages.archive(&object))]
 }
 
-/// Each of two ranks has some rows, as a `ShardedTensor`. The second has most, since a piece whose
-/// reads add up to its length is read whole for its checksum.
+/// Each of two ranks has some rows, as a `ShardedTensor`.
 pub(super) fn fsdp(matrices: &Matrices) -> Files {
     const CLASS: &str = "torch.distributed._shard.sharded_tensor.api.ShardedTensor";
     let of_rank = |rank: usize| {
         let mut storages = Storages::default();
         let object = dict(matrices.iter().map(|(&name, &(rows, columns, ref values))| {
-            let own = [0..rows / 4, rows / 4..rows][rank].clone();
+            let own = [0..rows / 2, rows / 2..rows][rank].clone();
             let shape = [own.len(), columns];
             let place =
                 dict([("shard_offsets", sizes(&[own.start, 0])), ("shard_sizes", sizes(&shape))]);

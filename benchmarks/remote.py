@@ -136,7 +136,8 @@ def rclone_read(url: str, point: Path) -> float:
     remote = f":s3,provider=SeaweedFS,env_auth=true,endpoint='{url}':models/model"
     point.mkdir(exist_ok=True)
     cache = point.with_name("rclone-cache")
-    words = ["rclone", "mount", "-q", "--config=", f"--cache-dir={cache}", remote, str(point)]
+    words = [str(real.program("rclone")), "mount", "-q", "--config=", f"--cache-dir={cache}"]
+    words += [remote, str(point)]
     # It cannot take a file of certificates along with its own transport, and needs none.
     environment = {name: text for name, text in os.environ.items() if name != "AWS_CA_BUNDLE"}
     with subprocess.Popen(words, env=environment) as process:

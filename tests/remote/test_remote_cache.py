@@ -1,6 +1,7 @@
 """Whatever happens to the cache costs only a fetch."""
 
 import json
+import mmap
 import os
 import random
 import shutil
@@ -31,10 +32,11 @@ def start_cat(source, out):
         return subprocess.Popen([BINARY, "cat", source, "tensors/w"], stdout=file)
 
 
-def test_a_second_mount_fetches_no_data(web, served, mount, tmp):
+@pytest.mark.parametrize("size", ["500MB", "20GB"])
+def test_a_second_mount_fetches_no_data(web, served, mount, tmp, size):
     w, source = served
     for expected in [(web.folder / FILE).stat().st_size + 1, 1]:
-        mounted = mount(source)
+        mounted = mount(source, "--cache-size", size)
         assert (mounted / "tensors/w").read_bytes() == w
         run("unmount", mounted)
         assert sent(web) == expected
@@ -70,6 +72,21 @@ def test_it_stays_within_its_size(web, served, limit):
     assert cat(served[1], "tensors/w", "--cache-size", limit) == served[0]
     assert usage()["used"] <= limit
     assert sent(web) < 25 * MIB
+
+
+def test_a_small_cache_may_lose_what_was_read_ahead(web, served, mount, monkeypatch):
+    """Under direct I/O, a steady reader's bytes are read two requests before it asks for them."""
+    w, source = served
+    monkeypatch.setenv("SAFETFS_CACHE_SIZE", "500MB")
+    path = mount(source, "--direct-io") / "tensors/w"
+    # An aligned buffer makes each read one request.
+    with open(path, "rb", buffering=0) as file, mmap.mmap(-1, MIB) as buffer:
+        for number in range(24):
+            assert file.readinto(buffer) == MIB
+            assert buffer[:] == w[number * MIB : (number + 1) * MIB]
+            usage(*["--clear"] * (number == 10))
+    fetched = [request.span for request in web.take() if len(request.span) > 1]
+    assert sum(map(len, fetched)) == (web.folder / FILE).stat().st_size
 
 
 def test_damage(web, served, tmp):

@@ -12,12 +12,8 @@ use rangemap::RangeSet;
 use super::file::RemoteFile;
 use super::ranges::Receiver;
 use crate::error::{Error, Result, catching_panics};
-use crate::storage::cache::Writer;
+use crate::storage::cache::{BLOCK, Cache, CacheItem, Writer};
 use crate::storage::per_process::lock;
-
-/// The smallest cache that is trusted to keep a block until it is read. With a smaller one,
-/// downloads also keep their blocks in memory.
-const ROOMY_CACHE: u64 = 1_000_000_000;
 
 pub(super) struct Download {
     pub file: Arc<RemoteFile>,
@@ -161,14 +157,36 @@ fn fetch_missing(
     let trusted = cache.filter(|_| !is_forced);
     let storing = cache.filter(|cache| cache.is_storing());
     let _claim = storing.and(trusted).and_then(|cache| cache.claim(item, range));
+    let keeps_all = is_forced || file.roomy_cache().is_none();
     let missing = match trusted {
+        Some(cache) if keeps_all => load_cached(download, cache, item, range),
         Some(cache) => cache.missing(item, range.clone()),
         None => RangeSet::from([range.clone()]),
     };
-    let keeps_all = trusted.is_none_or(|cache| cache.limit < ROOMY_CACHE);
     let mut sink =
         DownloadSink { download, writer: storing.map(|cache| cache.writer(item)), keeps_all };
     missing.into_iter().try_for_each(|gap| file.fetch(gap, &mut sink))
+}
+
+/// Copies the cached blocks of `range` into the download's memory, and returns the rest of `range`.
+fn load_cached(
+    download: &Weak<Download>,
+    cache: &Cache,
+    item: &CacheItem,
+    range: &Range<u64>,
+) -> RangeSet<u64> {
+    let mut missing = cache.missing(item, range.clone());
+    let mut buffer = vec![0; BLOCK as usize];
+    for start in range.clone().step_by(BLOCK as usize) {
+        let end = range.end.min(start + BLOCK);
+        let block = &mut buffer[..(end - start) as usize];
+        let is_cached = !missing.contains(&start) && cache.read(item, start, block);
+        match is_cached.then(|| copy_of(block)).flatten().zip(download.upgrade()) {
+            Some((copy, download)) => drop(lock(&download.state).kept.insert(start, copy)),
+            None => missing.insert(start..end),
+        }
+    }
+    missing
 }
 
 /// Copies a block into its own anonymous mapping. The allocator would retain freed blocks in

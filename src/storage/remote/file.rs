@@ -9,6 +9,9 @@ use super::service::{ObjectInfo, Service};
 use crate::error::{Error, Kind, Result};
 use crate::storage::cache::{self, Cache, CacheItem};
 
+/// The smallest cache that is trusted to keep a block until it is read.
+const ROOMY_CACHE: u64 = 1_000_000_000;
+
 pub(super) struct RemoteFile {
     /// An id that is unique among the remote files that this process has opened.
     pub number: u64,
@@ -36,6 +39,12 @@ impl RemoteFile {
         let number = OPENED.fetch_add(1, Relaxed);
         let has_changed = AtomicBool::new(false);
         Self { number, item, cache, name, service, key, entry, has_changed }
+    }
+
+    /// The cache, if readers can rely on it. A smaller one may evict a block at any moment, so its
+    /// blocks reach readers through the memory of a download, as they do with no cache.
+    pub fn roomy_cache(&self) -> Option<&Cache> {
+        self.cache.as_deref().filter(|cache| cache.limit >= ROOMY_CACHE)
     }
 
     pub fn fetch(&self, range: Range<u64>, receiver: &mut dyn Receiver) -> Result<()> {

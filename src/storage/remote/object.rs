@@ -152,7 +152,7 @@ fn read(file: &Arc<RemoteFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
 }
 
 fn read_cached(file: &RemoteFile, offset: u64, buffer: &mut [u8]) -> bool {
-    file.cache.as_ref().is_some_and(|cache| cache.read(&file.item, offset, buffer))
+    file.roomy_cache().is_some_and(|cache| cache.read(&file.item, offset, buffer))
 }
 
 /// Waits for part of a download and copies it into `buffer`. Returns false if those blocks are

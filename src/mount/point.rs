@@ -157,25 +157,37 @@ pub(crate) fn explain(point: &Path, cause: &io::Error) -> Error {
 /// Unmounts `point`, retrying briefly if it is busy. A `lazy` unmount succeeds even with open
 /// files.
 pub(crate) fn unmount(point: &Path, lazy: bool) -> Result<()> {
-    let started = Instant::now();
-    while !try_unmount(point, lazy)? {
-        if started.elapsed() > BUSY_GRACE {
-            return Err(busy(point));
-        }
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    Ok(())
+    if keep_trying(point, lazy)? { Ok(()) } else { Err(busy(point, &users_of(point))) }
 }
 
 /// As [`unmount`], but it stops waiting at the `deadline`. The kernel finds a mount only by its
 /// path, which can lead through a disk that has stalled. The unmount may then still happen later.
 pub(crate) fn unmount_by(deadline: Instant, point: &Path, lazy: bool) -> Result<()> {
     let path = point.to_owned();
-    control::by(deadline, move || unmount(&path, lazy)).unwrap_or_else(|| {
+    let Some(is_unmounted) = control::by(deadline, move || keep_trying(&path, lazy)) else {
         let message = format!("cannot unmount {}: a disk does not answer", shown(point));
-        Err(Error::new(Kind::Os(libc::ETIMEDOUT), message)
-            .with_hint("any staged changes are kept; run `safetfs unmount --keep` once it is back"))
-    })
+        return Err(Error::new(Kind::Os(libc::ETIMEDOUT), message).with_hint(
+            "any staged changes are kept; run `safetfs unmount --keep` once it is back",
+        ));
+    };
+    if is_unmounted? {
+        return Ok(());
+    }
+    // Going through every process's mappings can outlast the deadline on a loaded machine.
+    let path = point.to_owned();
+    Err(busy(point, &control::by(deadline, move || users_of(&path)).unwrap_or_default()))
+}
+
+/// Returns false if the mount is still busy after [`BUSY_GRACE`].
+fn keep_trying(point: &Path, lazy: bool) -> Result<bool> {
+    let started = Instant::now();
+    while !try_unmount(point, lazy)? {
+        if started.elapsed() > BUSY_GRACE {
+            return Ok(false);
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(true)
 }
 
 /// Tries to unmount once, by system call or else with `fusermount3`. Returns false if it is busy.
@@ -206,8 +218,8 @@ fn try_unmount(point: &Path, lazy: bool) -> Result<bool> {
     }
 }
 
-fn busy(point: &Path) -> Error {
-    let users = match users_of(point).join(", ") {
+fn busy(point: &Path, users: &[String]) -> Error {
+    let users = match users.join(", ") {
         users if users.is_empty() => users,
         users => format!(", in use by {users}"),
     };

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::architectures::{WINDOW_PATTERN, config_of, describe, name_of};
-use super::description::{Description, Keys, key_of, text_of};
+use super::description::{Description, Difference, Keys, key_of, text_of};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::text::quoted;
@@ -55,13 +55,13 @@ pub(crate) fn other_settings(gguf: &Checkpoint, model: &Description) -> Result<V
     {
         found.push("other layers of the GGUF have a sliding window".into());
     }
-    let is_recorded = |text: &&String| {
-        model.keys_of_differences.get(*text).is_some_and(|(key, value)| {
+    let is_recorded = |difference: &Difference| {
+        difference.recorded_as.as_ref().is_some_and(|(key, value)| {
             key_of(gguf, key).and_then(|it| it.as_f64()).is_some_and(|own| are_close(own, *value))
         })
     };
-    let unrecorded = model.differences.iter().filter(|text| !is_recorded(text));
-    found.extend(unrecorded.map(|it| format!("in llama.cpp, {it}")));
+    let unrecorded = model.differences.iter().filter(|it| !is_recorded(it));
+    found.extend(unrecorded.map(|it| format!("in llama.cpp, {}", it.text)));
     let own = gguf.names().filter(|name| name.starts_with("rope_"));
     let mut are_equal = own.count() == model.tables.len();
     for (name, values) in &model.tables {

@@ -1,7 +1,5 @@
 //! What a model of some config is in GGUF. One description serves both directions.
 
-use std::collections::HashMap;
-
 use indexmap::IndexMap;
 use serde_json::Value as Json;
 
@@ -81,11 +79,15 @@ pub(crate) struct Description {
     pub entries: Vec<Entry>,
     /// The tensors that come from the config.
     pub(super) tables: Vec<(&'static str, Vec<f32>)>,
-    /// The ways in which llama.cpp would compute something else.
-    pub(super) differences: Vec<String>,
-    /// For some of those, the key and the value by which llama.cpp's converter records the setting.
-    pub(super) keys_of_differences: HashMap<String, (String, f64)>,
+    pub(super) differences: Vec<Difference>,
     pub warnings: Vec<String>,
+}
+
+/// A way in which llama.cpp would compute something else.
+pub(super) struct Difference {
+    pub text: String,
+    /// The key and the value by which llama.cpp's converter records the setting, if it does.
+    pub recorded_as: Option<(String, f64)>,
 }
 
 impl Description {
@@ -107,19 +109,24 @@ impl Description {
         keys.try_for_each(|(key, _)| self.set_size(key, size)).map(|()| size)
     }
 
+    pub(super) fn note_difference(&mut self, text: impl Into<String>) {
+        self.differences.push(Difference { text: text.into(), recorded_as: None });
+    }
+
     /// Notes a difference unless a setting is missing, or has one of these values.
     pub(super) fn require(&mut self, setting: &str, values: &[Json]) {
         let given = self.settings.get(setting);
         let is_given = |it: &Json| it == given || (it.is_number() && it.as_f64() == given.as_f64());
         if !given.is_null() && !values.iter().any(is_given) {
             let taken = values.first().unwrap_or(&Json::Null);
-            self.differences.push(format!("it takes {setting} to be {taken}, and not {given}"));
+            self.note_difference(format!("it takes {setting} to be {taken}, and not {given}"));
         }
     }
 
     /// Why llama.cpp would run the model wrongly, if it would.
     pub fn difference(&self) -> Option<Error> {
-        let all = Some(self.differences.join("; ")).filter(|it| !it.is_empty())?;
+        let texts: Vec<_> = self.differences.iter().map(|it| it.text.as_str()).collect();
+        let all = Some(texts.join("; ")).filter(|it| !it.is_empty())?;
         let error = Error::invalid(format!("llama.cpp would compute something else: {all}"));
         Some(error.with_hint("run this model with transformers, or choose edits that avoid that"))
     }

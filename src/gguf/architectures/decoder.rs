@@ -186,7 +186,7 @@ pub(super) fn is_full(layer: u64, period: u64) -> bool {
 pub(super) fn period(model: &mut Description, layers: u64, usual: u64) -> u64 {
     let period = listed_period(model, layers, usual);
     if period > layers || (period == 1 && !model.may_lack_window) {
-        model.differences.push("it needs layers with full attention and layers without".into());
+        model.note_difference("it needs layers with full attention and layers without");
     }
     period
 }
@@ -202,7 +202,7 @@ fn listed_period(model: &mut Description, layers: u64, usual: u64) -> u64 {
         return period;
     }
     let full: Vec<_> = (0..kinds.len()).filter(|&layer| kinds[layer] == FULL).collect();
-    model.differences.push(format!(
+    model.note_difference(format!(
         "it gives full attention to every nth layer, and not to the layers {full:?}"
     ));
     first

@@ -61,7 +61,7 @@ fn describe(model: &mut Description) -> Result<()> {
         if !model.settings.get(key).is_null() {
             model.set(key, model.settings.number(key)? as f32);
         } else if !is_third {
-            model.differences.push(format!("it always applies {key}, which this model lacks"));
+            model.note_difference(format!("it always applies {key}, which this model lacks"));
         }
     }
     let feed_forward = FeedForward::dense(model, false)?;

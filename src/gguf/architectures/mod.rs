@@ -10,8 +10,6 @@ mod qwen;
 mod qwen3_5;
 mod rope;
 
-use std::collections::HashMap;
-
 use serde_json::{Value as Json, json};
 
 pub(super) use self::decoder::WINDOW_PATTERN;
@@ -69,7 +67,6 @@ pub(crate) fn describe(config: &Json, checkpoint: &Checkpoint) -> Result<Descrip
         entries: Vec::new(),
         tables: Vec::new(),
         differences: Vec::new(),
-        keys_of_differences: HashMap::new(),
         warnings: Vec::new(),
     };
     (family.describe)(&mut description).map(|()| description)

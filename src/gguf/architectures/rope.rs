@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json};
 use super::decoder::{SLIDING, Sizes};
 use crate::error::{Error, Result};
 use crate::format::config::rope_base;
-use crate::gguf::description::Description;
+use crate::gguf::description::{Description, Difference};
 use crate::gguf::settings::{Settings, lacking, number_in, size_in};
 
 /// The settings that older configs have beside the others.
@@ -74,7 +74,7 @@ impl Rope {
             "default" | "dynamic" => return Ok(()),
             "linear" | "yarn" => {}
             other => {
-                model.differences.push(format!(
+                model.note_difference(format!(
                     "it has no rope_type {} for this architecture",
                     Json::from(other)
                 ));
@@ -91,7 +91,7 @@ impl Rope {
         if let Some(truncates) = self.0["truncate"].as_bool() {
             model.set("rope.scaling.yarn_truncate", truncates);
             if !truncates && !model.has_exact_yarn {
-                model.differences.push("it takes YaRN's truncate to be true".into());
+                model.note_difference("it takes YaRN's truncate to be true");
             }
         }
         let usual = [
@@ -104,14 +104,13 @@ impl Rope {
             if (given - usual).abs() > 1e-4 {
                 let text = format!("it takes YaRN's {key} to be {usual}, and not {given}");
                 let key = format!("rope.scaling.yarn_{}", key.replace("attention", "attn"));
-                model.keys_of_differences.insert(text.clone(), (key, given));
-                model.differences.push(text);
+                model.differences.push(Difference { text, recorded_as: Some((key, given)) });
             } else if key.starts_with("beta") {
                 model.set(&format!("rope.scaling.yarn_{key}"), given as f32);
             }
         }
         if self.0["mscale_all_dim"].as_f64().is_some_and(|it| it != 0.0) {
-            model.differences.push("it has no mscale_all_dim for this architecture".into());
+            model.note_difference("it has no mscale_all_dim for this architecture");
         }
         Ok(())
     }
@@ -162,9 +161,7 @@ fn check_one_meaning(settings: &Settings) -> Result<()> {
 pub(super) fn set_sliding_base(model: &mut Description) -> Result<()> {
     let own = model.settings.get("rope_parameters")[SLIDING].clone();
     if own["rope_type"].as_str().is_some_and(|kind| kind != "default") {
-        model
-            .differences
-            .push("it does not scale the positions of layers that have a window".into());
+        model.note_difference("it does not scale the positions of layers that have a window");
     }
     let base =
         number_in(&own, "rope_theta").or_else(|_| model.settings.number("rope_local_base_freq"))?;

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import safetfs
-from support import index_of, run, write
-from support.folders import UNET, folder_of
+from support import build, index_of, run, write
+from support.folders import PIPELINE, UNET, folder_of
 from support.remote import FILE, INDEX, write_all
 from support.uploads import (
     MARKER,
@@ -259,6 +259,31 @@ def test_a_pipelines_tokenizer_is_replaced_whole(hf, tmp):
         files["tokenizer/tokenizer_config.json"] = {}
         run("convert", folder_of(tmp / name, files), hf.url, "--force")
     assert set(hf.files()) == set(files)
+
+
+def sharded_pipeline(digits):
+    """`digits` has how many digits number the shards of each of its two components."""
+    files = {"model_index.json": json.dumps(PIPELINE).encode()}
+    for stem, width in zip(["unet/diffusion_pytorch_model", "text/model"], digits, strict=True):
+        homes = {f"t{n}": f"{stem}-{n:0{width}}-of-{2:0{width}}.safetensors" for n in [1, 2]}
+        files |= {home: build({name: b"1"}) for name, home in homes.items()}
+        names = {name: home.partition("/")[2] for name, home in homes.items()}
+        files[f"{stem}.safetensors.index.json"] = index_of(**names)
+    return files
+
+
+def test_a_pipelines_shards_never_take_the_names_of_old_ones(s3, tmp):
+    s3.put(before := sharded_pipeline(digits=[5, 6]))
+    source = folder_of(tmp / "source", sharded_pipeline(digits=[5, 5]))
+    failure(source, s3.url, "--force", expected=["would take the names of old ones"])
+    assert s3.files() == before
+
+
+def test_a_pipeline_is_not_read_while_a_component_is_being_replaced(s3):
+    s3.put(sharded_pipeline(digits=[5, 5]))
+    run("info", s3.url)
+    s3.put({f"unet/{MARKER}": b"{}"})
+    assert "an upload is changing it" in run("info", s3.url, code=1).stderr
 
 
 def test_a_chat_template_alone_does_not_replace_a_tokenizer(hf, tmp):

@@ -110,18 +110,18 @@ impl RemoteStore {
         self.known.load().find(&key).unwrap_or_else(|| Err(missing()))
     }
 
+    /// Lists a folder, unless a listing so far covers it. Fails if it has an upload's marker.
     fn ensure_listed(&self, prefix: &str) -> Result<()> {
-        if !self.known.load().is_listed(prefix) {
-            let listing = self.service.list(prefix)?;
-            if listing.iter().any(|(key, _)| key.strip_prefix(prefix) == Some(UPLOAD_MARKER)) {
-                return Err(Error::new(
-                    Kind::Os(libc::EBUSY),
-                    "an upload is changing it, or was interrupted",
-                )
-                .with_hint("wait for that upload to end, or run its command again"));
-            }
-            self.learn(|known| known.add(prefix, &listing));
+        let marker = format!("{prefix}{UPLOAD_MARKER}");
+        let known = self.known.load_full();
+        if known.is_listed(prefix) {
+            return if known.files.contains_key(&*marker) { Err(changing()) } else { Ok(()) };
         }
+        let listing = self.service.list(prefix)?;
+        if listing.iter().any(|(key, _)| *key == marker) {
+            return Err(changing());
+        }
+        self.learn(|known| known.add(prefix, &listing));
         Ok(())
     }
 
@@ -230,4 +230,9 @@ pub(super) fn is_safe(key: &str) -> bool {
 fn missing() -> Error {
     Error::new(Kind::Os(libc::ENOENT), "there is no such file or folder")
         .with_hint("check the path")
+}
+
+fn changing() -> Error {
+    Error::new(Kind::Os(libc::EBUSY), "an upload is changing it, or was interrupted")
+        .with_hint("wait for that upload to end, or run its command again")
 }

@@ -117,6 +117,16 @@ def test_only_new_infinities_are_overflows(tmp, kind):
         )
 
 
+def test_an_overflow_in_a_tensor_that_is_taken_can_be_allowed(tmp):
+    base, edit, change = steps("dora", tmp, weight(odd=np.nan))
+    taken, out = base.take(edit(base), only=NAME), tmp / "out.safetensors"
+    with pytest.raises(safetfs.SafetensorError, match="would become infinite or NaN"):
+        taken.save(out)
+    taken.save(out, allow="non-finite")
+    expected = change(weight(odd=np.nan))
+    np.testing.assert_allclose(safetensors.numpy.load_file(out)[NAME], expected, rtol=1e-5)
+
+
 def test_an_input_that_is_used_twice_counts_twice(tmp):
     chain = safetfs.Checkpoint(saved(tmp / "base.safetensors", {NAME: weight()}))
     for _ in range(8):

@@ -8,7 +8,7 @@ import pytest
 import safetfs
 import torch
 from safetensors.torch import load, load_file, save_file
-from support import contents, run
+from support import contents, run, write
 from support.folders import change_config, config_of, converted, refused
 from support.models import assert_loads_as, saved, tiny
 
@@ -126,6 +126,20 @@ def test_a_setting_is_never_lost(llama):
         assert "after --like" in refused(llama, *earlier, "--like", llama)
     assert "no config to change" in refused(llama, *setting, "--layers", "0", out="one.safetensors")
     assert config_of(converted(llama, "--like", llama, *setting))["rms_norm_eps"] == 0.5
+
+
+def test_a_setting_that_an_edit_does_not_read_is_not_lost(tmp, llama):
+    query = "base_model.model.model.layers.0.self_attn.q_proj"
+    width = config_of(llama)["hidden_size"]
+    shapes = {"A": (1, width), "B": (width, 1)}
+    write(tmp / "lora/adapter_config.json", b'{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    factors = {f"{query}.lora_{name}.weight": torch.ones(it) for name, it in shapes.items()}
+    save_file(factors, tmp / "lora/adapter_model.safetensors")
+    quantized = converted(llama, "--quantize", "fp8-dynamic")
+    for source, *edit in [(llama, "--lora", tmp / "lora"), (quantized, "--dequantize", "bf16")]:
+        said = refused(source, "--set-config", "rms_norm_eps=0.5", *edit, out="one.safetensors")
+        assert "no config to change" in said
+        run("convert", source, tmp / "one.safetensors", "--force", *edit)
 
 
 def test_a_cast_in_a_mount_corrects_the_config_though_no_tensor_changes(llama):

@@ -151,7 +151,7 @@ def contest(folder: Path, job: Sequence[Path | str], other: Peer, tolerance: flo
     shutil.rmtree(theirs)
     ours.unlink()
     writers.out.unlink(missing_ok=True)
-    cells = [f"{copying * 1000:.4g} ms", f"{peers / copying:.2f}x", f"{own / copying:.2f}x"]
+    cells = [harness.duration(copying), f"{peers / copying:.2f}x", f"{own / copying:.2f}x"]
     cells += [f"{own / peers:.2f}x", "all" if share == 1 else f"{min(share, 0.999):.1%}"]
     return [*cells, f"{max(peaks):.0f} MiB", f"{writers.peaks['safetfs']:.0f} MiB"]
 

@@ -63,10 +63,14 @@ def row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.4g} ms" if seconds < 5 else f"{seconds:.1f} s"
+
+
 def ratios(label: str, times: Mapping[str, float], *more: str) -> None:
     """A row of the first contender's time, and the others' as multiples of it."""
     base, *others = times.values()
-    row(label, f"{base * 1000:.4g} ms", *(f"{each / base:.2f}x" for each in others), *more)
+    row(label, duration(base), *(f"{each / base:.2f}x" for each in others), *more)
 
 
 def recycle_memory(size: int) -> None:

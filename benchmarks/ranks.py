@@ -39,10 +39,10 @@ SAVES = {
 }
 MERGERS = {
     "ZeRO-3": """
-import contextlib, os, sys, time
+import contextlib, io, os, sys, time
 from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict as merge
 start = time.perf_counter()
-with contextlib.redirect_stdout(sys.stderr):
+with contextlib.redirect_stdout(io.StringIO()):
     merge(sys.argv[1], sys.argv[2] + ".merged", safe_serialization=True)
 os.rename(sys.argv[2] + ".merged/model.safetensors", sys.argv[2])
 """,

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,17 @@ def program(name: str) -> str | None:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    return [reserved_port() for _ in range(count)]
+
+
+def reserved_port() -> int:
+    """A port that waits in TIME_WAIT, so the system gives it to nobody while a server starts."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host, port = listener.getsockname()
+        with socket.create_connection((host, port)):
+            # The side that closes first is the one that waits.
+            listener.accept()[0].close()
+        return int(port)
 
 
 def until_it_works(attempt: Callable[[], object], process: subprocess.Popen[bytes]) -> None:

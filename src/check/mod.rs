@@ -12,6 +12,7 @@ mod mismatch;
 mod newly_quantized;
 mod quantization;
 mod ranks;
+mod rope;
 mod settings;
 mod sizes;
 mod ties;
@@ -47,6 +48,13 @@ fn find(checkpoint: &Checkpoint, form: Form) -> Result<Vec<Error>> {
     let mut found = files::problems(checkpoint, form)?;
     // What becomes a GGUF is compared with its config then.
     if form == Form::Gguf || checkpoint.history.is_gguf == Some(true) {
+        if checkpoint.history.whole_gguf.is_some() {
+            let before = checkpoint.history.after_like.as_deref().unwrap_or(checkpoint.opened());
+            for (part, before) in Model::of(checkpoint)?.parts.iter().zip(&Model::of(before)?.parts)
+            {
+                found.extend(rope::mismatch(part, before).map(|it| it.error));
+            }
+        }
         return Ok(found);
     }
     let is_joined = checkpoint.origin.is_joined;

@@ -1,9 +1,7 @@
 //! Config values that an edit has changed to what the tensors or the files cannot be.
 
-use serde_json::Value;
-
 use super::mismatch::Mismatch;
-use crate::format::config::rope_base;
+use super::rope;
 use crate::model::{Part, TEXT_CONFIG};
 
 /// The keys whose value is the size of an axis in nearly every architecture that has them.
@@ -44,29 +42,8 @@ pub(super) fn mismatches(part: &Part<'_>, before: &Part<'_>) -> Vec<Mismatch> {
     if part.architecture.class != before.architecture.class && has_layers(before) {
         found.extend(of_another_class(part));
     }
-    found.extend(["", TEXT_CONFIG].into_iter().find_map(|prefix| other_base(part, before, prefix)));
+    found.extend(rope::mismatch(part, before));
     found
-}
-
-/// If a loader would take another `rope_theta` than the one that was set, or else than it did.
-fn other_base(part: &Part<'_>, before: &Part<'_>, prefix: &str) -> Option<Mismatch> {
-    const PLACES: [&str; 3] =
-        ["rope_theta", "rope_parameters.rope_theta", "rope_scaling.rope_theta"];
-    let base = |part: &Part<'_>| {
-        rope_base(|key| part.setting(&format!("{prefix}{key}")).unwrap_or(&Value::Null))
-    };
-    let mut set = PLACES.iter().filter_map(|place| {
-        let [new, old] = [part, before].map(|it| it.setting(&format!("{prefix}{place}"))?.as_f64());
-        new.filter(|_| new != old)
-    });
-    let taken = base(part);
-    let meant = set.clone().find(|it| Some(*it) != taken).or(set.next()).or(base(before))?;
-    (taken != Some(meant)).then(|| {
-        let message = format!("would be loaded with another rope_theta than {meant}");
-        let cure = "change the keys within rope_parameters, such as rope_parameters.rope_theta, \
-                    rope_parameters.rope_type and rope_parameters.factor";
-        Mismatch::new(part, &message, &message, cure)
-    })
 }
 
 /// If a config from elsewhere gives the layers other widths than they have.
@@ -121,7 +98,8 @@ fn rows(part: &Part<'_>, prefix: &str) -> [(&'static str, Option<u64>); 12] {
 
 /// Whether any weight with this ending has that many rows. `None` if there is no such weight.
 fn has_rows(part: &Part<'_>, ending: &str, rows: Option<u64>) -> Option<bool> {
-    let weights = part.tensors().into_iter();
+    // GLM-4V's vision tower has the same endings, and its own widths.
+    let weights = part.tensors().into_iter().filter(|(name, _)| !name.contains("visual."));
     // Codes keep their weight's rows, unless they are all in one column.
     let weights = weights.filter(|(name, it)| {
         name.trim_end_matches("_packed").ends_with(ending) && it.shape().get(1) != Some(&1)

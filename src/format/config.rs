@@ -31,15 +31,6 @@ struct Member {
     value: Range<usize>,
 }
 
-/// The base of the rotary embeddings that a config states. transformers takes `rope_scaling` in place
-/// of `rope_parameters`, and either before the outer key.
-pub(crate) fn rope_base<'a>(setting: impl Fn(&str) -> &'a serde_json::Value) -> Option<f64> {
-    let scaling =
-        Some(setting("rope_scaling")).filter(|it| it.as_object().is_some_and(|it| !it.is_empty()));
-    let inner = scaling.unwrap_or_else(|| setting("rope_parameters"));
-    inner["rope_theta"].as_f64().or(setting("rope_theta").as_f64())
-}
-
 /// The value at a dotted `path`, unless it is missing. A key may itself have dots.
 pub(crate) fn value_at<'a>(config: &'a Value, path: &str) -> Option<&'a Value> {
     config.get(path).or_else(|| {

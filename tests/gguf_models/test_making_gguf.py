@@ -156,6 +156,12 @@ def test_what_llama_cpp_would_compute_differently(tmp, name, edit, words):
     assert words in said
 
 
+def test_a_rope_setting_that_is_not_read_is_not_lost(tmp, model):
+    assert "is rope_parameters.rope_theta" in refusal(model, "--set-config", "rope_theta=5")
+    run("convert", model, tmp / "out.gguf", "--set-config", "rope_parameters.rope_theta=5")
+    assert keys(tmp / "out.gguf")["llama.rope.freq_base"][1] == 5
+
+
 def test_commands_that_have_only_tensors_refuse(tmp, model):
     (tmp / "point").mkdir()
     for words in [

@@ -6,7 +6,6 @@ use serde_json::{Map, Value as Json};
 
 use super::decoder::{SLIDING, Sizes};
 use crate::error::{Error, Result};
-use crate::format::config::rope_base;
 use crate::gguf::description::{Description, Difference};
 use crate::gguf::settings::{Settings, lacking, number_in, size_in};
 
@@ -148,7 +147,10 @@ impl Rope {
 
 fn check_one_meaning(settings: &Settings) -> Result<()> {
     let hidden = settings.get("rope_parameters")["rope_theta"].as_f64();
-    if hidden.is_some() && hidden != rope_base(|key| settings.get(key)) {
+    let scaling = settings.get("rope_scaling");
+    let is_replaced = scaling.as_object().is_some_and(|it| !it.is_empty());
+    let taken = scaling["rope_theta"].as_f64().or(settings.get("rope_theta").as_f64());
+    if is_replaced && hidden.is_some() && hidden != taken {
         return Err(Error::invalid(
             "the config has both rope_scaling and rope_parameters, which give different bases",
         )

@@ -308,19 +308,37 @@ def test_weights_have_to_fit_the_config_that_stays(hf, tmp):
     run("convert", source, hf.url, "--force")
 
 
+def test_a_vision_tower_has_its_own_width(hf, tmp):
+    rows = {"language_model.layers.0.mlp.gate_up_proj": 6, "visual.blocks.0.mlp.up_proj": 2}
+    weights = {f"model.{name}.weight": np.ones((it, 2), "f4") for name, it in rows.items()}
+    config = {"model_type": "new", "text_config": {"intermediate_size": 3}}
+    hf.put({"config.json": json.dumps(config).encode(), FILE: b"old"})
+    source = folder_of(tmp / "source", {FILE: safetensors.numpy.save(weights)})
+    run("convert", source, hf.url, "--force")
+    assert hf.files()[FILE] == (source / FILE).read_bytes()
+
+
 def test_like_does_not_replace_the_config_of_its_source(hf, tmp):
     hf.put(model_files(1))
     words = [hf.url, hf.url, "--like", model_at(tmp / "other", 2), "--force"]
     failure(*words, expected=["--like would replace"])
 
 
-def test_an_old_template_does_not_hide_one_in_the_settings(hf, tmp):
-    hf.put(model_files(1) | {"chat_template.jinja": b"old"})
-    source = model_at(tmp / "source", 1)
-    (source / "tokenizer.json").unlink()
-    folder_of(source, {"tokenizer_config.json": {"chat_template": "new"}})
-    run("convert", source, hf.url, "--force")
-    assert set(hf.files()) == {*model_files(1), "tokenizer_config.json"}
+TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/a.jinja"]
+SETTINGS = "tokenizer_config.json"
+
+
+@pytest.mark.parametrize("new", [SETTINGS, *TEMPLATES[:2]])
+def test_no_old_template_stays_beside_a_changed_one(hf, tmp, new):
+    source = folder_of(tmp / "source", {FILE: "t0", new: {"chat_template": "new"}})
+    for old in set(TEMPLATES) - {new}:
+        hf.put(before := model_files(1, shards=1) | {old: b'{"chat_template": "old"}'})
+        failure(source, hf.url, "--force", expected=["chat templates", old.rpartition("/")[2]])
+        assert hf.files() == before
+        (hf.branch / old).unlink()
+    hf.put(dict.fromkeys(TEMPLATES, b'{"chat_template": "old"}'))
+    run("convert", folder_of(source, {"tokenizer.json": {}, SETTINGS: {}}), hf.url, "--force")
+    assert set(hf.files()) == {*model_files(1, shards=1), new, SETTINGS}
 
 
 def test_a_stray_vocabulary_removes_no_tokenizer(hf, tmp):
@@ -329,10 +347,16 @@ def test_a_stray_vocabulary_removes_no_tokenizer(hf, tmp):
     assert set(hf.files()) == {*before, "vocab.txt"}
 
 
-@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
-def test_templates_stay_unless_they_hide_a_new_one(hf, tmp, name):
-    names = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/a.jinja"]
-    texts = dict.fromkeys([*names, "tokenizer_config.json"], b'{"chat_template": "a"}')
+@pytest.mark.parametrize(
+    "files",
+    [
+        {SETTINGS: {"chat_template": "a", "model_max_length": 9}},
+        {SETTINGS: {"model_max_length": 9}},
+        {"chat_template.jinja": b'{"chat_template": "a"}'},
+    ],
+)
+def test_templates_stay_if_none_changes(hf, tmp, files):
+    texts = dict.fromkeys([*TEMPLATES, SETTINGS], b'{"chat_template": "a"}')
     hf.put(before := model_files(1, shards=1) | texts)
-    run("convert", folder_of(tmp / "source", {FILE: "t0", name: texts[name]}), hf.url, "--force")
+    run("convert", folder_of(tmp / "source", {FILE: "t0"} | files), hf.url, "--force")
     assert set(hf.files()) == set(before)

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
-use crate::format::tokenizer_files::{SETTINGS, TEMPLATES, VOCABULARIES};
+use crate::format::tokenizer_files::{SETTINGS, VOCABULARIES};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::model::files::{
     Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, is_template,
@@ -49,15 +49,14 @@ impl<'a> Neighbours<'a> {
         let brings = |names: &[&str]| self.new.keys().any(|key| names.contains(&split(key).1));
         let replaces_tokenizer =
             others.is_empty() && brings(&VOCABULARIES) && (has_config || brings(&[SETTINGS]));
+        if !is_other_model && !replaces_tokenizer {
+            self.check_no_template_stays()?;
+        }
         let mut outdated = Vec::new();
         for key in describing {
             let is_replaced = self.new.contains_key(key);
             let goes = is_other_model
-                || if is_of_tokenizer(key) {
-                    replaces_tokenizer || (is_template(key) && self.hides_a_new_template(key)?)
-                } else {
-                    replaces_all
-                };
+                || if is_of_tokenizer(key) { replaces_tokenizer } else { replaces_all };
             let is_needed = !others.is_empty() && !is_of_pipeline(key);
             if is_needed && (is_replaced || goes) && !self.stays_the_same(key)? {
                 return Err(Error::invalid(format!(
@@ -73,18 +72,41 @@ impl<'a> Neighbours<'a> {
         Ok(outdated)
     }
 
-    /// Whether a loader would read this old template in place of one that is new. A processor takes
-    /// `chat_template.json` before the `.jinja` file, and a tokenizer takes that before its settings.
-    fn hides_a_new_template(&self, key: &str) -> Result<bool> {
-        let [jinja, json] = TEMPLATES;
-        let hidden = if split(key).1 == json { jinja } else { SETTINGS };
-        let Some((key, file)) = self.new.iter().find(|(key, _)| split(key).1 == hidden) else {
-            return Ok(false);
+    /// Fails if an old chat template would stay beside a changed one. Tokenizers and processors each
+    /// prefer another file, and some pairs of files fail to load.
+    fn check_no_template_stays(&self) -> Result<()> {
+        let is_staying = |key: &&str| is_template(key) && !self.new.contains_key(key);
+        let staying: Vec<_> = self.present.iter().copied().filter(is_staying).collect();
+        for key in self.new.keys().filter(|_| !staying.is_empty()) {
+            if self.changes_a_template(key)? {
+                return Err(Error::invalid(format!(
+                    "{} has chat templates that loaders would go on reading beside the new one: {}",
+                    self.address(self.folder),
+                    some_of(&staying.iter().map(|it| split(it).1).collect::<Vec<_>>())
+                ))
+                .with_hint("remove them first, or put the whole tokenizer in the source"));
+            }
+        }
+        Ok(())
+    }
+
+    fn changes_a_template(&self, key: &str) -> Result<bool> {
+        let is_there = self.present.contains(&key);
+        if split(key).1 != SETTINGS {
+            return Ok(is_template(key) && !(is_there && self.stays_the_same(key)?));
+        }
+        let template = |bytes: Vec<u8>| {
+            Config::parse(&bytes).ok()?.get::<serde_json::Value>("chat_template").ok()?
         };
-        let is_set = |config: Config| !config.to_value()["chat_template"].is_null();
-        let has_one =
-            hidden == jinja || Config::parse(&file.read_vec(0, file.len())?).is_ok_and(is_set);
-        Ok(has_one && !(self.present.contains(key) && self.stays_the_same(key)?))
+        let new = template(self.new[key].read_vec(0, self.new[key].len())?);
+        Ok(new.is_some() && !(is_there && template(self.old_bytes(key)?) == new))
+    }
+
+    fn old_bytes(&self, key: &str) -> Result<Vec<u8>> {
+        match self.set_aside.get(key) {
+            Some(text) => Ok(text.clone().into_bytes()),
+            None => self.destination.read(key),
+        }
     }
 
     fn address(&self, key: &str) -> String {
@@ -114,10 +136,7 @@ impl<'a> Neighbours<'a> {
     fn stays_the_same(&self, key: &str) -> Result<bool> {
         let Some(new) = self.new.get(key) else { return Ok(false) };
         let new = new.read_vec(0, new.len())?;
-        let old = match self.set_aside.get(key) {
-            Some(text) => text.clone().into_bytes(),
-            None => self.destination.read(key)?,
-        };
+        let old = self.old_bytes(key)?;
         let parse = |bytes: &[u8]| {
             serde_json::from_str::<serde_json::Value>(&json::decode(bytes).ok()?).ok()
         };

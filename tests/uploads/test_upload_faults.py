@@ -232,6 +232,21 @@ def test_a_config_that_a_killed_run_took_away_comes_back(s3, tmp, monkeypatch):
     assert version_of(s3.files()) == 1
 
 
+def test_a_killed_upload_into_its_sources_folder_can_be_run_again(s3, tmp, monkeypatch):
+    monkeypatch.setenv("SAFETFS_PATIENCE", "3")
+    s3.put(model_files(1))
+    words, killed = [s3.url, f"{s3.url}/copy"], []
+    s3.server.intercept = first(1, is_completion, lambda _: killed[0].kill() or Reply(RESET))
+    killed.append(started(*words))
+    killed[0].communicate()
+    run("info", s3.url)
+    failure(s3.url, tmp / "out", expected=["/copy", "an upload is changing it"])
+    run("convert", *words)
+    files = {name.removeprefix("copy/"): it for name, it in s3.files().items() if "/" in name}
+    assert version_of(files) == 1
+    run("convert", s3.url, tmp / "out")
+
+
 def test_an_interrupted_replacement_still_needs_force(s3, tmp, monkeypatch):
     monkeypatch.setenv("SAFETFS_PATIENCE", "3")
     s3.put({FILE: b"old"})

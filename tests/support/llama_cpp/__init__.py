@@ -1,5 +1,6 @@
 """llama.cpp's programs and its converter, as the oracles for the GGUFs that safetfs makes."""
 
+import atexit
 import ctypes
 import functools
 import json
@@ -42,7 +43,9 @@ def llama(name, *words, **options):
 def converter():
     """One process for all jobs, as it is slow to start. It ends when its input does."""
     command = [sys.executable, Path(__file__).with_name("converter.py"), CONVERTER]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.communicate)
+    return process
 
 
 def convert(folder, out, kind="bf16", pre_tokenizer=None):

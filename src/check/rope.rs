@@ -1,155 +1,74 @@
-//! Changes to the settings of rotary embeddings that a loader would not read.
-//!
-//! transformers has stored these in several places over time, and takes each setting from only one.
-//! The usual recipe for a longer context therefore does nothing to some configs, with no error.
-
-use serde_json::Value;
+//! Changes to the settings of rotary embeddings that would not do what they say. The usual recipe
+//! for a longer context does nothing to some configs, and resets the base of others.
 
 use super::mismatch::Mismatch;
-use crate::model::{Part, TEXT_CONFIG};
+use crate::model::Part;
+use crate::model::rope::{BASE, FACTOR, KIND, PARTIAL, Rope, SCALING, Setting, is_scaled};
 
-const BASE: &str = "rope_theta";
-const PARAMETERS: &str = "rope_parameters";
-const SCALING: &str = "rope_scaling";
-/// Where each kind of layer has its own settings, `rope_scaling` is laid over these.
-const FULL: &str = "rope_parameters.full_attention";
-const LOCAL_BASE: &str = "rope_local_base_freq";
-const NEOX_BASE: &str = "rotary_emb_base";
-/// The keys beside those objects, each with the key within them that it is the default for.
-const OUTER: [(&str, &str); 5] = [
-    (BASE, BASE),
-    (NEOX_BASE, BASE),
-    (LOCAL_BASE, BASE),
-    ("partial_rotary_factor", "partial_rotary_factor"),
-    ("rotary_pct", "partial_rotary_factor"),
-];
+/// The settings that the weights were trained with, and that a loader silently has a default for.
+const TRAINED: [&str; 4] = [BASE, PARTIAL, "mrope_section", "mrope_interleaved"];
 
-struct Setting<'a> {
-    path: String,
-    /// Its name within `rope_parameters`.
-    key: &'a str,
-    value: &'a Value,
-    is_read: bool,
-}
-
-impl Setting<'_> {
-    fn has_value_of(&self, other: &Self) -> bool {
-        let number = self.value.as_f64();
-        self.value == other.value || (number.is_some() && number == other.value.as_f64())
-    }
-}
-
-/// The first setting that was changed to no effect, or else a base that was lost.
 pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
     if before.config.is_null() {
         return None;
     }
-    let [new, old] = [part, before].map(settings);
-    let was_there =
-        |it: &Setting<'_>| old.iter().any(|was| was.path == it.path && was.has_value_of(it));
-    let changed: Vec<_> = new.iter().filter(|it| !was_there(it)).collect();
-    let has_effect = |it: &Setting<'_>| {
-        let taken = read(&new, it.key);
-        it.is_read || (!taken.is_empty() && taken.iter().all(|other| other.has_value_of(it)))
+    let [new, old] = [part, before].map(|it| Rope::of(&it.config));
+    let was_there = |it: &Setting<'_>| {
+        old.settings.iter().any(|was| was.path == it.path && have_one_value(was, it))
     };
-    let bases = read(&new, BASE);
-    let is_lost = |it: &&Setting<'_>| !bases.iter().any(|base| base.has_value_of(it));
-    let (message, key) = if let Some(ignored) = changed.iter().find(|it| !has_effect(it)) {
-        (format!("sets {}, which transformers would not read", ignored.path), ignored.key)
-    } else if changed.iter().any(|it| it.key == BASE) {
-        return None;
+    let changed: Vec<_> = new.settings.iter().filter(|it| !was_there(it)).collect();
+    let (message, key) = if let Some(it) = ignored(&changed, &new) {
+        (format!("sets {}, which transformers would not read", it.path), it.key)
+    } else if changed.is_empty() && is_nulled_in_vain(&new, &old) {
+        (format!("sets {SCALING} to null, but would stay scaled"), KIND)
     } else {
-        let lost = read(&old, BASE).into_iter().find(is_lost)?;
-        (format!("would no longer give transformers its {BASE} of {}", lost.value), BASE)
+        let it = lost(&changed, &new, &old)?;
+        (format!("would no longer give transformers its {} of {}", it.key, it.value), it.key)
     };
-    Some(Mismatch::new(part, &message, &message, cure(before, key)))
+    Some(Mismatch::new(part, &message, &message, cure(&old, key)))
+}
+
+fn have_one_value(one: &Setting<'_>, other: &Setting<'_>) -> bool {
+    let number = one.value.as_f64();
+    one.value == other.value || (number.is_some() && number == other.value.as_f64())
+}
+
+/// A setting that was changed to no effect. A factor comes last, as its type may be the cause.
+fn ignored<'s, 'a>(changed: &[&'s Setting<'a>], new: &Rope<'_>) -> Option<&'s Setting<'a>> {
+    let has_effect = |it: &Setting<'_>| {
+        let taken = new.read(it.key);
+        it.is_read || (!taken.is_empty() && taken.iter().all(|other| have_one_value(other, it)))
+    };
+    changed.iter().copied().filter(|it| !has_effect(it)).min_by_key(|it| it.key == FACTOR)
+}
+
+fn is_nulled_in_vain(new: &Rope<'_>, old: &Rope<'_>) -> bool {
+    old.config.get(SCALING).is_none()
+        && new.config.get(SCALING).is_some()
+        && new.read(KIND).iter().any(|it| is_scaled(it.value))
+}
+
+/// A setting that was read, was not given a new value, and is read no more.
+fn lost<'s, 'a>(
+    changed: &[&Setting<'_>],
+    new: &Rope<'_>,
+    old: &'s Rope<'a>,
+) -> Option<&'s Setting<'a>> {
+    let unchanged = TRAINED.into_iter().filter(|key| changed.iter().all(|it| it.key != *key));
+    let mut were_read = unchanged.flat_map(|key| old.read(key));
+    were_read.find(|was| !new.read(was.key).iter().any(|it| have_one_value(it, was)))
 }
 
 /// Names the keys that a loader of this config does read.
-fn cure(part: &Part<'_>, key: &str) -> String {
-    let (prefix, config) = language_model(part);
-    let group = if has_members(&config[SCALING]) || !has_members(&config[PARAMETERS]) {
-        SCALING
-    } else if is_by_layer(config) {
-        FULL
-    } else {
-        PARAMETERS
-    };
-    let all = settings(part);
-    let mut paths: Vec<_> = read(&all, key).iter().map(|it| it.path.clone()).collect();
+fn cure(rope: &Rope<'_>, key: &str) -> String {
+    let place = format!("{}{}", rope.prefix, rope.scaling_place());
+    let stretching = format!("a longer context takes {place}.{KIND} and {place}.{FACTOR}");
+    let mut paths: Vec<_> = rope.read(key).iter().map(|it| it.path.clone()).collect();
+    if paths.is_empty() && key == BASE && rope.scaling_place() == SCALING {
+        paths.push(format!("{}{BASE}", rope.prefix));
+    }
     if paths.is_empty() {
-        let is_outer = key == BASE && group == SCALING;
-        paths.push(if is_outer {
-            format!("{prefix}{key}")
-        } else {
-            format!("{prefix}{group}.{key}")
-        });
+        return stretching;
     }
-    format!(
-        "in this config, that setting is {}; a longer context takes both rope_type and factor \
-         within {prefix}{group}",
-        paths.join(" or ")
-    )
-}
-
-fn read<'s, 'a>(all: &'s [Setting<'a>], key: &str) -> Vec<&'s Setting<'a>> {
-    all.iter().filter(|it| it.is_read && it.key == key).collect()
-}
-
-/// The config that the text is modelled by, and the start of its keys' paths.
-fn language_model<'a>(part: &'a Part<'_>) -> (&'static str, &'a Value) {
-    let inner = part.setting(TEXT_CONFIG.trim_end_matches('.')).filter(|it| it.is_object());
-    inner.map_or(("", &part.config), |inner| (TEXT_CONFIG, inner))
-}
-
-fn settings<'a>(part: &'a Part<'_>) -> Vec<Setting<'a>> {
-    let (prefix, config) = language_model(part);
-    let mut all = settings_in(config);
-    if !prefix.is_empty() {
-        all.iter_mut().for_each(|it| it.path.insert_str(0, prefix));
-        let outer = settings_in(&part.config).into_iter();
-        all.extend(outer.map(|it| Setting { is_read: false, ..it }));
-    }
-    all
-}
-
-fn settings_in(config: &Value) -> Vec<Setting<'_>> {
-    let (scaling, parameters) = (&config[SCALING], &config[PARAMETERS]);
-    let is_by_layer = is_by_layer(config);
-    let mut groups = vec![(SCALING.to_owned(), scaling), (PARAMETERS.to_owned(), parameters)];
-    groups.extend(members(parameters).map(|(kind, it)| (format!("{PARAMETERS}.{kind}"), it)));
-    let mut all = Vec::new();
-    for (name, group) in groups {
-        let under = if name == SCALING { &parameters["full_attention"] } else { &Value::Null };
-        let kind = [group, under].into_iter().find_map(|it| it.get("rope_type").or(it.get("type")));
-        let is_scaled = kind.is_some_and(|kind| kind != "default");
-        for (key, value) in members(group).filter(|(_, value)| !value.is_object()) {
-            let is_hidden = match name.as_str() {
-                PARAMETERS => is_by_layer || has_members(scaling),
-                FULL => scaling.get(key).is_some(),
-                _ => false,
-            };
-            let is_read = !is_hidden && (is_scaled || key != "factor");
-            all.push(Setting { path: format!("{name}.{key}"), key, value, is_read });
-        }
-    }
-    let inner: Vec<_> = all.iter().filter(|it| it.is_read).map(|it| it.key).collect();
-    for (name, key) in OUTER.into_iter().filter(|(name, _)| !config[name].is_null()) {
-        let is_hidden = inner.contains(&key) || (name == BASE && !config[NEOX_BASE].is_null());
-        all.push(Setting { path: name.into(), key, value: &config[name], is_read: !is_hidden });
-    }
-    all
-}
-
-/// Whether each kind of layer has its own settings, as in Gemma 3.
-fn is_by_layer(config: &Value) -> bool {
-    !config[LOCAL_BASE].is_null() || members(&config[PARAMETERS]).any(|(_, it)| it.is_object())
-}
-
-fn members(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
-}
-
-fn has_members(object: &Value) -> bool {
-    members(object).next().is_some()
+    format!("in this config, that setting is {}; {stretching}", paths.join(" or "))
 }

@@ -15,6 +15,7 @@ mod pairing;
 mod pattern;
 mod place;
 mod roots;
+pub(crate) mod rope;
 mod side;
 mod stacks;
 pub(crate) mod table;

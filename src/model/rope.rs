@@ -1,0 +1,143 @@
+//! Where transformers takes each setting of a model's rotary embeddings from.
+//!
+//! It has stored them in several places over time, and silently prefers one where there are two.
+
+use serde_json::Value;
+
+use super::architecture::TEXT_CONFIG;
+
+pub(crate) const BASE: &str = "rope_theta";
+pub(crate) const KIND: &str = "rope_type";
+pub(crate) const FACTOR: &str = "factor";
+pub(crate) const PARTIAL: &str = "partial_rotary_factor";
+pub(crate) const SCALING: &str = "rope_scaling";
+const PARAMETERS: &str = "rope_parameters";
+/// Where each kind of layer has its own settings, `rope_scaling` is laid over these.
+const FULL: &str = "rope_parameters.full_attention";
+/// The one setting whose outer key is preferred.
+const ORIGINAL: &str = "original_max_position_embeddings";
+const NEOX_BASE: &str = "rotary_emb_base";
+/// The keys beside those objects, each with its name within them.
+const OUTER: [(&str, &str); 8] = [
+    (BASE, BASE),
+    (NEOX_BASE, BASE),
+    ("rope_local_base_freq", BASE),
+    ("global_rope_theta", BASE),
+    ("local_rope_theta", BASE),
+    (PARTIAL, PARTIAL),
+    ("rotary_pct", PARTIAL),
+    (ORIGINAL, ORIGINAL),
+];
+/// The families that have settings by kind of layer even in a config without `rope_parameters`.
+const BY_LAYER: [&str; 5] = ["gemma3", "modernbert", "olmo3", "step3p", "t5gemma2"];
+/// Outer keys for which a family has names of its own.
+const RENAMED: [(&str, &str); 3] =
+    [("gpt_neox", BASE), ("gpt_neox", PARTIAL), ("modernbert", BASE)];
+
+pub(crate) struct Setting<'a> {
+    pub path: String,
+    /// Its name within `rope_parameters`.
+    pub key: &'a str,
+    pub value: &'a Value,
+    pub is_read: bool,
+}
+
+pub(crate) struct Rope<'a> {
+    /// The language model's config, and the start of its keys' paths.
+    pub config: &'a Value,
+    pub prefix: &'static str,
+    pub settings: Vec<Setting<'a>>,
+}
+
+impl<'a> Rope<'a> {
+    pub fn of(whole: &'a Value) -> Self {
+        let outer = settings_in(whole);
+        let config = &whole[TEXT_CONFIG.trim_end_matches('.')];
+        if !config.is_object() {
+            return Self { config: whole, prefix: "", settings: outer };
+        }
+        let inner = settings_in(config).into_iter();
+        let inner = inner.map(|it| Setting { path: format!("{TEXT_CONFIG}{}", it.path), ..it });
+        let outer = outer.into_iter().map(|it| Setting { is_read: false, ..it });
+        Self { config, prefix: TEXT_CONFIG, settings: inner.chain(outer).collect() }
+    }
+
+    /// The places that `key` is taken from. Kinds of layer can each have one.
+    pub fn read(&self, key: &str) -> Vec<&Setting<'a>> {
+        self.settings.iter().filter(|it| it.is_read && it.key == key).collect()
+    }
+
+    /// The object in which this config would stretch its positions, without the prefix.
+    pub fn scaling_place(&self) -> &'static str {
+        if has_members(&self.config[SCALING]) || !has_members(&self.config[PARAMETERS]) {
+            SCALING
+        } else if is_by_layer(self.config) {
+            FULL
+        } else {
+            PARAMETERS
+        }
+    }
+}
+
+/// Whether this `rope_type` stretches positions.
+pub(crate) fn is_scaled(kind: &Value) -> bool {
+    kind != "default" && kind != "mrope"
+}
+
+fn settings_in(config: &Value) -> Vec<Setting<'_>> {
+    let (scaling, parameters) = (&config[SCALING], &config[PARAMETERS]);
+    let is_by_layer = is_by_layer(config);
+    let mut groups = vec![(SCALING.to_owned(), scaling), (PARAMETERS.to_owned(), parameters)];
+    groups.extend(members(parameters).map(|(kind, it)| (format!("{PARAMETERS}.{kind}"), it)));
+    let mut all = Vec::new();
+    for (name, group) in groups {
+        let is_laid_over = is_by_layer && name == SCALING;
+        // What it is laid over always has a `rope_type`, which wins over the older `type`.
+        let other =
+            if is_laid_over { parameters["full_attention"].get(KIND) } else { group.get("type") };
+        let kind = group.get(KIND).or(other);
+        for (key, value) in members(group).filter(|(_, value)| !value.is_object()) {
+            let is_hidden = match name.as_str() {
+                PARAMETERS => is_by_layer || has_members(scaling),
+                FULL => scaling.get(key).is_some(),
+                _ => false,
+            };
+            let is_idle = match key.as_str() {
+                "type" => is_laid_over || group.get(KIND).is_some(),
+                FACTOR => !kind.is_some_and(is_scaled) && value != 1.0,
+                ORIGINAL => !config[ORIGINAL].is_null(),
+                _ => false,
+            };
+            let path = format!("{name}.{key}");
+            let key = if key == "type" { KIND } else { key };
+            all.push(Setting { path, key, value, is_read: !is_hidden && !is_idle });
+        }
+    }
+    let inner: Vec<_> = all.iter().filter(|it| it.is_read).map(|it| it.key).collect();
+    for (name, key) in OUTER.into_iter().filter(|(name, _)| !config[name].is_null()) {
+        let is_renamed = RENAMED.iter().any(|(family, it)| *it == name && is_of(config, family))
+            || (name == BASE && !config[NEOX_BASE].is_null());
+        let is_lacking = |(_, kind): (_, &Value)| kind.is_object() && kind.get(key).is_none();
+        let is_read = !is_renamed && (!inner.contains(&key) || members(parameters).any(is_lacking));
+        all.push(Setting { path: name.into(), key, value: &config[name], is_read });
+    }
+    all
+}
+
+/// Whether each kind of layer has its own settings, as in Gemma 3.
+fn is_by_layer(config: &Value) -> bool {
+    BY_LAYER.iter().any(|family| is_of(config, family))
+        || members(&config[PARAMETERS]).any(|(_, it)| it.is_object())
+}
+
+fn is_of(config: &Value, family: &str) -> bool {
+    config["model_type"].as_str().is_some_and(|it| it.starts_with(family))
+}
+
+fn members(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+}
+
+fn has_members(object: &Value) -> bool {
+    members(object).next().is_some()
+}

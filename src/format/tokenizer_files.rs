@@ -5,6 +5,7 @@ use std::path::Path;
 pub(crate) const SETTINGS: &str = "tokenizer_config.json";
 pub(crate) const VOCABULARY: &str = "tokenizer.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
+pub(crate) const PROCESSOR: &str = "processor_config.json";
 /// The folder of a tokenizer's further chat templates.
 pub(crate) const MORE_TEMPLATES: &str = "additional_chat_templates";
 pub(crate) const TEMPLATES: [&str; 2] = ["chat_template.jinja", "chat_template.json"];
@@ -23,12 +24,8 @@ pub(crate) const VOCABULARIES: [&str; 8] = [
     "vocab.txt",
 ];
 const BESIDE_VOCABULARIES: [&str; 2] = ["merges.txt", "normalizer.json"];
-const OF_PROCESSORS: [&str; 4] = [
-    GENERATION,
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-];
+const OF_PROCESSORS: [&str; 4] =
+    [GENERATION, "preprocessor_config.json", PROCESSOR, "video_preprocessor_config.json"];
 
 /// The files of the tokenizer itself.
 pub(crate) fn own() -> impl Iterator<Item = &'static str> {

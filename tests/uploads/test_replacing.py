@@ -325,20 +325,46 @@ def test_like_does_not_replace_the_config_of_its_source(hf, tmp):
 
 
 TEMPLATES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/a.jinja"]
-SETTINGS = "tokenizer_config.json"
+JINJA, LEGACY, FURTHER = TEMPLATES
+SETTINGS, PROCESSOR = "tokenizer_config.json", "processor_config.json"
 
 
-@pytest.mark.parametrize("new", [SETTINGS, *TEMPLATES[:2]])
-def test_no_old_template_stays_beside_a_changed_one(hf, tmp, new):
-    source = folder_of(tmp / "source", {FILE: "t0", new: {"chat_template": "new"}})
-    for old in set(TEMPLATES) - {new}:
-        hf.put(before := model_files(1, shards=1) | {old: b'{"chat_template": "old"}'})
-        failure(source, hf.url, "--force", expected=["chat templates", old.rpartition("/")[2]])
-        assert hf.files() == before
-        (hf.branch / old).unlink()
-    hf.put(dict.fromkeys(TEMPLATES, b'{"chat_template": "old"}'))
-    run("convert", folder_of(source, {"tokenizer.json": {}, SETTINGS: {}}), hf.url, "--force")
-    assert set(hf.files()) == {*model_files(1, shards=1), new, SETTINGS}
+def with_old_and_new_template(hf, tmp, old, new):
+    hf.put(model_files(1, shards=1) | {old: b'{"chat_template": "old"}'})
+    return folder_of(tmp / "source", {FILE: "t0", new: {"chat_template": "new"}})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        *((old, SETTINGS) for old in TEMPLATES),
+        *((old, LEGACY) for old in [JINJA, FURTHER, SETTINGS]),
+        (LEGACY, JINJA),
+        (PROCESSOR, JINJA),
+        (SETTINGS, FURTHER),
+    ],
+)
+def test_no_old_template_stays_beside_a_changed_one(hf, tmp, old, new):
+    source = with_old_and_new_template(hf, tmp, old, new)
+    before = hf.files()
+    failure(source, hf.url, "--force", expected=[f"{old} has a chat template"])
+    assert hf.files() == before
+    run("convert", folder_of(source, {old: {"chat_template": "new"}}), hf.url, "--force")
+    assert not any(b'"old"' in it for it in hf.files().values())
+
+
+@pytest.mark.parametrize(("old", "new"), [(JINJA, FURTHER), (FURTHER, JINJA), (SETTINGS, JINJA)])
+def test_templates_that_loaders_read_rightly_together(hf, tmp, old, new):
+    run("convert", with_old_and_new_template(hf, tmp, old, new), hf.url, "--force")
+    assert {old, new} <= set(hf.files())
+
+
+def test_a_whole_tokenizer_replaces_its_templates_but_not_a_processors(hf, tmp):
+    source = with_old_and_new_template(hf, tmp, LEGACY, SETTINGS)
+    run("convert", folder_of(source, {"tokenizer.json": {}}), hf.url, "--force")
+    assert LEGACY not in hf.files()
+    hf.put({PROCESSOR: b'{"chat_template": "old"}'})
+    failure(folder_of(source, {JINJA: b"newer"}), hf.url, "--force", expected=[PROCESSOR])
 
 
 def test_a_stray_vocabulary_removes_no_tokenizer(hf, tmp):

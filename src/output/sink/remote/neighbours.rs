@@ -2,11 +2,14 @@
 //! each load rightly.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+
+use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
-use crate::format::tokenizer_files::{SETTINGS, VOCABULARIES};
+use crate::format::tokenizer_files::{PROCESSOR, SETTINGS, TEMPLATES, VOCABULARIES};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::model::files::{
     Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, is_template,
@@ -49,9 +52,6 @@ impl<'a> Neighbours<'a> {
         let brings = |names: &[&str]| self.new.keys().any(|key| names.contains(&split(key).1));
         let replaces_tokenizer =
             others.is_empty() && brings(&VOCABULARIES) && (has_config || brings(&[SETTINGS]));
-        if !is_other_model && !replaces_tokenizer {
-            self.check_no_template_stays()?;
-        }
         let mut outdated = Vec::new();
         for key in describing {
             let is_replaced = self.new.contains_key(key);
@@ -69,37 +69,48 @@ impl<'a> Neighbours<'a> {
             }
             outdated.extend((goes && !is_replaced).then_some(key));
         }
+        self.check_no_template_stays(&outdated)?;
         Ok(outdated)
     }
 
     /// Fails if an old chat template would stay beside a changed one. Tokenizers and processors each
     /// prefer another file, and some pairs of files fail to load.
-    fn check_no_template_stays(&self) -> Result<()> {
-        let is_staying = |key: &&str| is_template(key) && !self.new.contains_key(key);
-        let staying: Vec<_> = self.present.iter().copied().filter(is_staying).collect();
-        for key in self.new.keys().filter(|_| !staying.is_empty()) {
-            if self.changes_a_template(key)? {
-                return Err(Error::invalid(format!(
-                    "{} has chat templates that loaders would go on reading beside the new one: {}",
-                    self.address(self.folder),
-                    some_of(&staying.iter().map(|it| split(it).1).collect::<Vec<_>>())
-                ))
-                .with_hint("remove them first, or put the whole tokenizer in the source"));
+    fn check_no_template_stays(&self, outdated: &[&str]) -> Result<()> {
+        let stays = |key: &&str| !self.new.contains_key(key) && !outdated.contains(key);
+        let staying: Vec<_> =
+            self.present.iter().copied().filter(|it| may_hold_template(it)).filter(stays).collect();
+        // A tokenizer takes this file before its settings.
+        let mut kept = self.new.keys().chain(&staying);
+        let has_file = kept.any(|key| split(key).1 == TEMPLATES[0]);
+        let is_jinja = |key: &str| is_template(key) && split(key).1 != TEMPLATES[1];
+        for (key, file) in self.new.iter().filter(|(key, _)| may_hold_template(key)) {
+            // The .jinja files are read together, each under its own name.
+            let is_rival = |old: &&&str| {
+                !((is_jinja(old) && is_jinja(key)) || (has_file && split(old).1 == SETTINGS))
+            };
+            for old in staying.iter().filter(is_rival) {
+                let new = template_in(key, &file.read_vec(0, file.len())?);
+                if new.is_some()
+                    && new != self.old_template(key)?
+                    && self.old_template(old)?.is_some()
+                {
+                    return Err(Error::invalid(format!(
+                        "{} has a chat template that loaders would go on reading beside the new one",
+                        self.address(old)
+                    ))
+                    .with_hint("put a file of that name in the source too, or remove it first"));
+                }
             }
         }
         Ok(())
     }
 
-    fn changes_a_template(&self, key: &str) -> Result<bool> {
-        let is_there = self.present.contains(&key);
-        if split(key).1 != SETTINGS {
-            return Ok(is_template(key) && !(is_there && self.stays_the_same(key)?));
+    fn old_template(&self, key: &str) -> Result<Option<Value>> {
+        if self.present.contains(&key) {
+            Ok(template_in(key, &self.old_bytes(key)?))
+        } else {
+            Ok(None)
         }
-        let template = |bytes: Vec<u8>| {
-            Config::parse(&bytes).ok()?.get::<serde_json::Value>("chat_template").ok()?
-        };
-        let new = template(self.new[key].read_vec(0, self.new[key].len())?);
-        Ok(new.is_some() && !(is_there && template(self.old_bytes(key)?) == new))
     }
 
     fn old_bytes(&self, key: &str) -> Result<Vec<u8>> {
@@ -137,9 +148,19 @@ impl<'a> Neighbours<'a> {
         let Some(new) = self.new.get(key) else { return Ok(false) };
         let new = new.read_vec(0, new.len())?;
         let old = self.old_bytes(key)?;
-        let parse = |bytes: &[u8]| {
-            serde_json::from_str::<serde_json::Value>(&json::decode(bytes).ok()?).ok()
-        };
+        let parse = |bytes: &[u8]| serde_json::from_str::<Value>(&json::decode(bytes).ok()?).ok();
         Ok(old == new || parse(&old).is_some_and(|old| Some(old) == parse(&new)))
     }
+}
+
+fn may_hold_template(key: &str) -> bool {
+    is_template(key) || [SETTINGS, PROCESSOR].contains(&split(key).1)
+}
+
+/// The chat template in such a file.
+fn template_in(key: &str, bytes: &[u8]) -> Option<Value> {
+    if Path::new(key).extension().is_some_and(|it| it == "json") {
+        return Config::parse(bytes).ok()?.get("chat_template").ok()?;
+    }
+    Some(String::from_utf8_lossy(bytes).into())
 }

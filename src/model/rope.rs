@@ -12,10 +12,10 @@ pub(crate) const FACTOR: &str = "factor";
 pub(crate) const PARTIAL: &str = "partial_rotary_factor";
 pub(crate) const SCALING: &str = "rope_scaling";
 const PARAMETERS: &str = "rope_parameters";
-/// Where each kind of layer has its own settings, `rope_scaling` is laid over these.
+/// In the families of `BY_LAYER`, `rope_scaling` is laid over these.
 const FULL: &str = "rope_parameters.full_attention";
 /// The one setting whose outer key is preferred.
-const ORIGINAL: &str = "original_max_position_embeddings";
+pub(crate) const ORIGINAL: &str = "original_max_position_embeddings";
 const NEOX_BASE: &str = "rotary_emb_base";
 /// The keys beside those objects, each with its name within them.
 const OUTER: [(&str, &str); 8] = [
@@ -28,7 +28,21 @@ const OUTER: [(&str, &str); 8] = [
     ("rotary_pct", PARTIAL),
     (ORIGINAL, ORIGINAL),
 ];
+/// Where a config may have its language model's.
+const NESTED: [&str; 3] = [TEXT_CONFIG, "thinker_config.text_config.", "decoder."];
+/// The families that stretch positions unless their config has an object that says otherwise.
+const SCALED_BY_DEFAULT: [&str; 8] = [
+    "apertus",
+    "cwm",
+    "gpt_oss",
+    "higgs_audio_v2",
+    "ministral3",
+    "mistral4",
+    "mistral_large4",
+    "openai_privacy_filter",
+];
 /// The families that have settings by kind of layer even in a config without `rope_parameters`.
+/// Others that have them there cannot take `rope_scaling`.
 const BY_LAYER: [&str; 5] = ["gemma3", "modernbert", "olmo3", "step3p", "t5gemma2"];
 /// Outer keys for which a family has names of its own.
 const RENAMED: [(&str, &str); 3] =
@@ -52,14 +66,28 @@ pub(crate) struct Rope<'a> {
 impl<'a> Rope<'a> {
     pub fn of(whole: &'a Value) -> Self {
         let outer = settings_in(whole);
-        let config = &whole[TEXT_CONFIG.trim_end_matches('.')];
-        if !config.is_object() {
+        let nested = |prefix: &'static str| {
+            let config = prefix.split_terminator('.').fold(whole, |it, key| &it[key]);
+            config.is_object().then_some((config, prefix))
+        };
+        let Some((config, prefix)) = NESTED.into_iter().find_map(nested) else {
             return Self { config: whole, prefix: "", settings: outer };
-        }
+        };
         let inner = settings_in(config).into_iter();
-        let inner = inner.map(|it| Setting { path: format!("{TEXT_CONFIG}{}", it.path), ..it });
+        let inner = inner.map(|it| Setting { path: format!("{prefix}{}", it.path), ..it });
         let outer = outer.into_iter().map(|it| Setting { is_read: false, ..it });
-        Self { config, prefix: TEXT_CONFIG, settings: inner.chain(outer).collect() }
+        Self { config, prefix, settings: inner.chain(outer).collect() }
+    }
+
+    pub fn is_by_layer(&self) -> bool {
+        is_by_layer(self.config)
+    }
+
+    /// Whether the class's own scaling applies, since the config gives none.
+    pub fn has_default_scaling(&self) -> bool {
+        SCALED_BY_DEFAULT.iter().any(|family| is_of(self.config, family))
+            && !has_members(&self.config[SCALING])
+            && self.config[PARAMETERS].is_null()
     }
 
     /// The places that `key` is taken from. Kinds of layer can each have one.
@@ -87,11 +115,12 @@ pub(crate) fn is_scaled(kind: &Value) -> bool {
 fn settings_in(config: &Value) -> Vec<Setting<'_>> {
     let (scaling, parameters) = (&config[SCALING], &config[PARAMETERS]);
     let is_by_layer = is_by_layer(config);
+    let lays_over = lays_over(config);
     let mut groups = vec![(SCALING.to_owned(), scaling), (PARAMETERS.to_owned(), parameters)];
     groups.extend(members(parameters).map(|(kind, it)| (format!("{PARAMETERS}.{kind}"), it)));
     let mut all = Vec::new();
     for (name, group) in groups {
-        let is_laid_over = is_by_layer && name == SCALING;
+        let is_laid_over = lays_over && name == SCALING;
         // What it is laid over always has a `rope_type`, which wins over the older `type`.
         let other =
             if is_laid_over { parameters["full_attention"].get(KIND) } else { group.get("type") };
@@ -99,7 +128,8 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
         for (key, value) in members(group).filter(|(_, value)| !value.is_object()) {
             let is_hidden = match name.as_str() {
                 PARAMETERS => is_by_layer || has_members(scaling),
-                FULL => scaling.get(key).is_some(),
+                FULL => lays_over && scaling.get(key).is_some(),
+                SCALING => is_by_layer && !lays_over,
                 _ => false,
             };
             let is_idle = match key.as_str() {
@@ -126,8 +156,11 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
 
 /// Whether each kind of layer has its own settings, as in Gemma 3.
 fn is_by_layer(config: &Value) -> bool {
+    lays_over(config) || members(&config[PARAMETERS]).any(|(_, it)| it.is_object())
+}
+
+fn lays_over(config: &Value) -> bool {
     BY_LAYER.iter().any(|family| is_of(config, family))
-        || members(&config[PARAMETERS]).any(|(_, it)| it.is_object())
 }
 
 fn is_of(config: &Value, family: &str) -> bool {

@@ -16,6 +16,10 @@ LLAMA = {"model_type": "llama"}
 GEMMA = {"model_type": "gemma3_text"}
 NEOX = {"model_type": "gpt_neox"}
 BY_LAYER = {"full_attention": PLAIN, "sliding_attention": PLAIN | {"rope_theta": 60.0}}
+PROPORTIONAL = BY_LAYER | {
+    "full_attention": PLAIN | {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+}
+CONTEXT = "max_position_embeddings"
 ORIGINAL = "original_max_position_embeddings"
 MROPE = {"type": "mrope", "mrope_section": [8, 28, 28]}
 CONFIGS = {
@@ -25,6 +29,8 @@ CONFIGS = {
     "new, scaled": LLAMA | {"rope_parameters": PLAIN | LINEAR},
     "old, by layer": GEMMA | {"rope_theta": 70.0, "rope_local_base_freq": 60.0},
     "new, by layer": GEMMA | {"rope_parameters": BY_LAYER},
+    "proportional": {"model_type": "gemma4_text", "rope_parameters": PROPORTIONAL},
+    "omni": {"model_type": "qwen2_5_omni", "thinker_config": {"text_config": {"rope_theta": 70.0}}},
     "nested": {"model_type": "llava", "text_config": LLAMA | {"rope_parameters": PLAIN}},
     "neox": NEOX | {"rotary_emb_base": 70.0, "rope_theta": 70.0, "rotary_pct": 1.0},
     "new neox": NEOX | {"rope_parameters": PLAIN | {"partial_rotary_factor": 1.0}},
@@ -40,7 +46,10 @@ GROUPS = ["rope_scaling", "rope_parameters"]
 def changes(config):
     """Each is the settings, and what they are meant to give some kind of layer."""
     groups = GROUPS + ["rope_parameters.full_attention"] * (GEMMA.items() <= config.items())
-    for prefix in ["", "text_config."] if "text_config" in config else [""]:
+    nested = [
+        it for it in ["text_config.", "thinker_config.text_config."] if it.split(".")[0] in config
+    ]
+    for prefix in ["", *nested]:
         for place in ["rope_theta", *(f"{it}.rope_theta" for it in groups)]:
             yield {prefix + place: 5.0}, {"rope_theta": 5.0}
         for group in groups:
@@ -50,6 +59,14 @@ def changes(config):
             yield {prefix + group: scaled}, scaled
             yield {prefix + group: {"type": "linear", "factor": 3.0}}, scaled
             yield {prefix + group: scaled, f"{prefix}rope_theta": 5.0}, scaled | {"rope_theta": 5.0}
+
+
+def setting(settings):
+    return [f"--set-config={key}={json.dumps(it)}" for key, it in settings.items()]
+
+
+def model_with(config, tmp):
+    return folder_of(tmp / "model", {"config.json": config, "model.safetensors": "w"})
 
 
 def taken(folder):
@@ -66,9 +83,9 @@ def has_effect(meant, source, out):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_change_is_refused_just_if_it_would_not_have_its_effect(tmp, name):
-    source = folder_of(tmp / "model", {"config.json": CONFIGS[name], "model.safetensors": "w"})
+    source = model_with(CONFIGS[name], tmp)
     for number, (settings, meant) in enumerate(changes(CONFIGS[name])):
-        words = [f"--set-config={key}={json.dumps(it)}" for key, it in settings.items()]
+        words = setting(settings)
         out = tmp / str(number)
         run("convert", source, out, *words, "--allow", "mismatch")
         try:
@@ -80,19 +97,79 @@ def test_a_change_is_refused_just_if_it_would_not_have_its_effect(tmp, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "setting", "cure"),
+    ("name", "change", "cure"),
     [
         ("new", "rope_theta=5", "is rope_parameters.rope_theta;"),
         ("new, by layer", "rope_theta=5", "is rope_parameters.full_attention.rope_theta or"),
         ("nested", "rope_theta=5", "is text_config.rope_parameters.rope_theta;"),
         ("neox", "rope_theta=5", "is rotary_emb_base;"),
         ("old, scaled", "rope_parameters.factor=5", "is rope_scaling.factor;"),
-        ("old, scaled", 'rope_scaling.type="yarn"', "is rope_scaling.rope_type;"),
-        ("new, scaled", "rope_scaling=null", "is rope_parameters.rope_type;"),
+        ("old, scaled", 'rope_scaling.type="yarn"', "is rope_scaling.rope_type,"),
+        ("new, scaled", "rope_scaling=null", "is rope_parameters.rope_type,"),
+        ("proportional", "rope_scaling.factor=2", "takes rope_parameters.full_attention.factor"),
         ("neox", "partial_rotary_factor=0.5", "is rotary_pct;"),
         ("phi", f"rope_scaling.{ORIGINAL}=60", f"is {ORIGINAL};"),
     ],
 )
-def test_the_hint_names_the_key_that_is_read(tmp, name, setting, cure):
-    source = folder_of(tmp / "model", {"config.json": CONFIGS[name], "model.safetensors": "w"})
-    assert cure in run("convert", source, tmp / "out", "--set-config", setting, code=1).stderr
+def test_the_hint_names_the_key_that_is_read(tmp, name, change, cure):
+    source = model_with(CONFIGS[name], tmp)
+    assert cure in run("convert", source, tmp / "out", "--set-config", change, code=1).stderr
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({CONTEXT: 64}, {"rope_scaling": YARN, CONTEXT: 256}),
+        ({CONTEXT: 64, "rope_scaling": YARN}, {CONTEXT: 256}),
+        ({CONTEXT: 128, "rope_scaling": YARN | {ORIGINAL: 64}}, {"rope_scaling": YARN}),
+    ],
+)
+def test_yarn_keeps_the_trained_context(tmp, config, settings):
+    convert, words = ["convert", model_with(LLAMA | config, tmp)], setting(settings)
+    said = run(*convert, tmp / "out", *words, code=1).stderr
+    assert f"set rope_scaling.{ORIGINAL} to 64 too" in said
+    run(*convert, tmp / "forced", *words, "--allow", "mismatch")
+    assert taken(tmp / "forced")[0][ORIGINAL] != 64
+    run(*convert, tmp / "out", *words, *setting({f"rope_scaling.{ORIGINAL}": 64}))
+    assert taken(tmp / "out")[0][ORIGINAL] == 64
+
+
+def test_yarn_alone_takes_the_context_that_is_there(tmp):
+    source = model_with(LLAMA | {CONTEXT: 64}, tmp)
+    run("convert", source, tmp / "out", *setting({"rope_scaling": YARN}))
+    assert taken(tmp / "out")[0][ORIGINAL] == 64
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "place"),
+    [
+        (
+            CONFIGS["new, scaled"],
+            ["--set-config=rope_parameters.rope_theta=5.0"],
+            "rope_parameters",
+        ),
+        (
+            {"model_type": "llava", "text_config": CONFIGS["old, scaled"]},
+            [],
+            "text_config.rope_scaling",
+        ),
+        ({"model_type": "gpt_oss", "rope_scaling": YARN}, [], "rope_scaling"),
+        (
+            {"model_type": "gpt_oss", "rope_scaling": YARN},
+            ["--unset-config=rope_scaling"],
+            "rope_scaling",
+        ),
+        ({"model_type": "gpt_oss"}, [], "rope_scaling"),
+    ],
+)
+def test_scaling_that_null_does_not_end(tmp, config, words, place):
+    convert = ["convert", model_with(config, tmp)]
+    words = ["--set-config=rope_scaling=null", *words]
+    assert f"is {place}.rope_type," in run(*convert, tmp / "out", *words, code=1).stderr
+    run(*convert, tmp / "forced", *words, "--allow", "mismatch")
+    assert taken(tmp / "forced")[0]["rope_type"] != "default"
+    run(*convert, tmp / "out", *setting({f"{place}.rope_type": "default"}))
+    assert taken(tmp / "out")[0]["rope_type"] == "default"

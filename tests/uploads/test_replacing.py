@@ -347,10 +347,24 @@ def with_old_and_new_template(hf, tmp, old, new):
 def test_no_old_template_stays_beside_a_changed_one(hf, tmp, old, new):
     source = with_old_and_new_template(hf, tmp, old, new)
     before = hf.files()
-    failure(source, hf.url, "--force", expected=[f"{old} has a chat template"])
+    cure = "remove it first" if old in TEMPLATES else "put a file of that name"
+    failure(source, hf.url, "--force", expected=[f"{old} has a chat template", cure])
     assert hf.files() == before
-    run("convert", folder_of(source, {old: {"chat_template": "new"}}), hf.url, "--force")
+    if old in TEMPLATES:
+        (hf.branch / old).unlink()
+    else:
+        folder_of(source, {old: {"chat_template": "new"}})
+    run("convert", source, hf.url, "--force")
     assert not any(b'"old"' in it for it in hf.files().values())
+
+
+def test_the_same_template_may_stay_in_another_file(hf, tmp):
+    hf.put(model_files(1, shards=1) | {JINJA: b"same"})
+    source = folder_of(tmp / "source", {FILE: "t0", LEGACY: {"chat_template": "same"}})
+    run("convert", source, hf.url, "--force")
+    (hf.branch / LEGACY).unlink()
+    hf.put({FURTHER: b"same"})
+    failure(source, hf.url, "--force", expected=[FURTHER])
 
 
 @pytest.mark.parametrize(("old", "new"), [(JINJA, FURTHER), (FURTHER, JINJA), (SETTINGS, JINJA)])

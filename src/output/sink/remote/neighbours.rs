@@ -9,7 +9,9 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::format::config::Config;
 use crate::format::json;
-use crate::format::tokenizer_files::{PROCESSOR, SETTINGS, TEMPLATES, VOCABULARIES};
+use crate::format::tokenizer_files::{
+    MORE_TEMPLATES, PROCESSOR, SETTINGS, TEMPLATES, VOCABULARIES,
+};
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS};
 use crate::model::files::{
     Weights, described_folder, is_entry_point, is_of_pipeline, is_of_tokenizer, is_template,
@@ -90,19 +92,28 @@ impl<'a> Neighbours<'a> {
             };
             for old in staying.iter().filter(is_rival) {
                 let new = template_in(key, &file.read_vec(0, file.len())?);
-                if new.is_some()
-                    && new != self.old_template(key)?
-                    && self.old_template(old)?.is_some()
-                {
-                    return Err(Error::invalid(format!(
-                        "{} has a chat template that loaders would go on reading beside the new one",
-                        self.address(old)
-                    ))
-                    .with_hint("put a file of that name in the source too, or remove it first"));
+                if new.is_none() || new == self.old_template(key)? {
+                    break;
+                }
+                if self.old_template(old)?.is_some_and(|it| Some(it) != new || clash(old, key)) {
+                    return Err(self.old_template_stays(old));
                 }
             }
         }
         Ok(())
+    }
+
+    fn old_template_stays(&self, key: &str) -> Error {
+        let cure = if is_template(key) {
+            "remove it first, or choose a new folder"
+        } else {
+            "put a file of that name with the new template in the source, or choose a new folder"
+        };
+        Error::invalid(format!(
+            "{} has a chat template that loaders would go on reading beside the new one",
+            self.address(key)
+        ))
+        .with_hint(cure)
     }
 
     fn old_template(&self, key: &str) -> Result<Option<Value>> {
@@ -155,6 +166,13 @@ impl<'a> Neighbours<'a> {
 
 fn may_hold_template(key: &str) -> bool {
     is_template(key) || [SETTINGS, PROCESSOR].contains(&split(key).1)
+}
+
+/// Whether a processor fails to load these two files together, whatever they hold.
+fn clash(one: &str, other: &str) -> bool {
+    let is_further = |key: &str| split(key).0.trim_end_matches('/').ends_with(MORE_TEMPLATES);
+    let is_legacy = |key: &str| split(key).1 == TEMPLATES[1];
+    (is_legacy(one) && is_further(other)) || (is_further(one) && is_legacy(other))
 }
 
 /// The chat template in such a file.

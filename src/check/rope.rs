@@ -25,23 +25,25 @@ pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
         old.settings.iter().any(|was| was.path == it.path && have_one_value(was, it))
     };
     let changed: Vec<_> = new.settings.iter().filter(|it| !was_there(it)).collect();
+    let is_nulled = ["", new.prefix].iter().any(|prefix| {
+        let path = format!("{prefix}{SCALING}");
+        value_at(&before.config, &path).is_none()
+            && value_at(&part.config, &path).is_some_and(Value::is_null)
+    });
     let (message, key) = if let Some(it) = ignored(&changed, &new) {
         (format!("sets {}, which transformers would not read", it.path), it.key)
-    } else if changed.iter().all(|it| it.key != KIND) && is_nulled_in_vain(part, before, &new) {
+    } else if is_nulled && !new.takes_scaling() {
+        (format!("sets {SCALING} to null, but has its rotary settings by kind of layer"), FACTOR)
+    } else if is_nulled && stays_scaled(&changed, &new) {
         (format!("sets {SCALING} to null, but would stay scaled"), KIND)
     } else if old.is_by_layer() && !new.is_by_layer() {
         ("would no longer give each kind of layer its rotary settings".to_owned(), BASE)
     } else if new.has_default_scaling() && !old.read(KIND).is_empty() {
         (format!("would give no {KIND}, and this class is scaled by default"), KIND)
     } else if let Some(length) = lost_context(&new, &old) {
-        let message = format!("would make transformers take {CONTEXT} for the trained context");
-        let path = format!("{}{}.{ORIGINAL}", new.prefix, new.scaling_place());
-        return Some(Mismatch::new(
-            part,
-            &message,
-            &message,
-            format!("set {path} to {length} too"),
-        ));
+        let message = "would make transformers take another length for the trained context";
+        let cure = format!("set {} to {length} too", new.original_path());
+        return Some(Mismatch::new(part, message, message, cure));
     } else {
         let it = lost(&changed, &new, &old)?;
         (format!("would no longer give transformers its {} of {}", it.key, it.value), it.key)
@@ -63,23 +65,18 @@ fn ignored<'s, 'a>(changed: &[&'s Setting<'a>], new: &Rope<'_>) -> Option<&'s Se
     changed.iter().copied().filter(|it| !has_effect(it)).min_by_key(|it| it.key == FACTOR)
 }
 
-fn is_nulled_in_vain(part: &Part<'_>, before: &Part<'_>, new: &Rope<'_>) -> bool {
-    let is_nulled = |prefix: &&str| {
-        let [now, was] =
-            [part, before].map(|it| value_at(&it.config, &format!("{prefix}{SCALING}")));
-        was.is_none() && now.is_some_and(Value::is_null)
-    };
-    ["", new.prefix].iter().any(is_nulled)
+fn stays_scaled(changed: &[&Setting<'_>], new: &Rope<'_>) -> bool {
+    changed.iter().all(|it| it.key != KIND)
         && (new.has_default_scaling() || new.read(KIND).iter().any(|it| is_scaled(it.value)))
 }
 
 /// The context that the model was trained with, if a loader would take another length for it.
-fn lost_context<'a>(new: &Rope<'_>, old: &Rope<'a>) -> Option<&'a Value> {
+fn lost_context(new: &Rope<'_>, old: &Rope<'_>) -> Option<String> {
     let is_needed =
         new.read(KIND).iter().any(|it| NEED_ORIGINAL.iter().any(|kind| it.value == kind));
-    let trained = old.read(ORIGINAL).first().map(|it| it.value).or(old.config.get(CONTEXT))?;
-    (is_needed && new.read(ORIGINAL).is_empty() && new.config[CONTEXT] != *trained)
-        .then_some(trained)
+    let trained = old.read(ORIGINAL).first().map_or(&old.config[CONTEXT], |it| it.value);
+    let is_lost = is_needed && new.read(ORIGINAL).is_empty() && new.config[CONTEXT] != *trained;
+    is_lost.then(|| if trained.is_null() { "that context".into() } else { trained.to_string() })
 }
 
 /// A setting that was read, was not given a new value, and is read no more.
@@ -95,21 +92,22 @@ fn lost<'s, 'a>(
 
 /// Names the keys that a loader of this config does read.
 fn cure(rope: &Rope<'_>, key: &str) -> String {
-    let place = format!("{}{}", rope.prefix, rope.scaling_place());
+    let place = rope.scaling_place();
     // This kind also decides which values are rotated, so no other can stand in for it.
-    let stretching = if rope.read(KIND).iter().any(|it| it.value == "proportional") {
+    let is_proportional = rope.read(KIND).iter().any(|it| it.value == "proportional");
+    let stretching = if is_proportional {
         format!("a longer context takes {place}.{FACTOR}")
     } else {
         format!("a longer context takes {place}.{KIND} and {place}.{FACTOR}")
     };
     let mut paths: Vec<_> = rope.read(key).iter().map(|it| it.path.clone()).collect();
-    if paths.is_empty() && key == BASE && rope.scaling_place() == SCALING {
+    if paths.is_empty() && key == BASE && place.ends_with(SCALING) {
         paths.push(format!("{}{BASE}", rope.prefix));
     }
     if paths.is_empty() && key == KIND && rope.has_default_scaling() {
         paths.push(format!("{place}.{KIND}"));
     }
-    if paths.is_empty() {
+    if paths.is_empty() || (key == KIND && is_proportional) {
         return stretching;
     }
     let unscaled = if key == KIND { ", where \"default\" means unscaled" } else { "" };

@@ -14,8 +14,10 @@ pub(crate) const SCALING: &str = "rope_scaling";
 const PARAMETERS: &str = "rope_parameters";
 /// In the families of `BY_LAYER`, `rope_scaling` is laid over these.
 const FULL: &str = "rope_parameters.full_attention";
-/// The one setting whose outer key is preferred.
+/// The one setting whose outer key can be preferred.
 pub(crate) const ORIGINAL: &str = "original_max_position_embeddings";
+/// The kinds of layer that see the whole context.
+const WIDE_LAYERS: [&str; 3] = ["compress", "full_attention", "hybrid"];
 const NEOX_BASE: &str = "rotary_emb_base";
 /// The keys beside those objects, each with its name within them.
 const OUTER: [(&str, &str); 8] = [
@@ -42,7 +44,7 @@ const SCALED_BY_DEFAULT: [&str; 8] = [
     "openai_privacy_filter",
 ];
 /// The families that have settings by kind of layer even in a config without `rope_parameters`.
-/// Others that have them there cannot take `rope_scaling`.
+/// Most others that have them there fail with `rope_scaling`, so none is taken to read it.
 const BY_LAYER: [&str; 5] = ["gemma3", "modernbert", "olmo3", "step3p", "t5gemma2"];
 /// Outer keys for which a family has names of its own.
 const RENAMED: [(&str, &str); 3] =
@@ -95,14 +97,30 @@ impl<'a> Rope<'a> {
         self.settings.iter().filter(|it| it.is_read && it.key == key).collect()
     }
 
-    /// The object in which this config would stretch its positions, without the prefix.
-    pub fn scaling_place(&self) -> &'static str {
-        if has_members(&self.config[SCALING]) || !has_members(&self.config[PARAMETERS]) {
-            SCALING
-        } else if is_by_layer(self.config) {
-            FULL
+    pub fn takes_scaling(&self) -> bool {
+        takes_scaling(self.config)
+    }
+
+    /// The path of the object in which this config would stretch its positions.
+    pub fn scaling_place(&self) -> String {
+        let parameters = &self.config[PARAMETERS];
+        let kinds = members(parameters).filter(|(_, it)| it.is_object()).map(|(kind, _)| kind);
+        let widest = kinds.min_by_key(|kind| !WIDE_LAYERS.contains(&kind.as_str()));
+        let is_old = has_members(&self.config[SCALING]) || !has_members(parameters);
+        match widest {
+            _ if is_old && self.takes_scaling() => format!("{}{SCALING}", self.prefix),
+            Some(kind) => format!("{}{PARAMETERS}.{kind}", self.prefix),
+            None if self.is_by_layer() => format!("{}{FULL}", self.prefix),
+            None => format!("{}{PARAMETERS}", self.prefix),
+        }
+    }
+
+    /// The path of the key that would give the context that was trained.
+    pub fn original_path(&self) -> String {
+        if prefers_outer_original(self.config) {
+            format!("{}{ORIGINAL}", self.prefix)
         } else {
-            PARAMETERS
+            format!("{}.{ORIGINAL}", self.scaling_place())
         }
     }
 }
@@ -129,13 +147,13 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
             let is_hidden = match name.as_str() {
                 PARAMETERS => is_by_layer || has_members(scaling),
                 FULL => lays_over && scaling.get(key).is_some(),
-                SCALING => is_by_layer && !lays_over,
+                SCALING => !takes_scaling(config),
                 _ => false,
             };
             let is_idle = match key.as_str() {
                 "type" => is_laid_over || group.get(KIND).is_some(),
                 FACTOR => !kind.is_some_and(is_scaled) && value != 1.0,
-                ORIGINAL => !config[ORIGINAL].is_null(),
+                ORIGINAL => prefers_outer_original(config),
                 _ => false,
             };
             let path = format!("{name}.{key}");
@@ -147,8 +165,10 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
     for (name, key) in OUTER.into_iter().filter(|(name, _)| !config[name].is_null()) {
         let is_renamed = RENAMED.iter().any(|(family, it)| *it == name && is_of(config, family))
             || (name == BASE && !config[NEOX_BASE].is_null());
+        let is_passed_over = is_renamed || (name == ORIGINAL && is_by_layer);
         let is_lacking = |(_, kind): (_, &Value)| kind.is_object() && kind.get(key).is_none();
-        let is_read = !is_renamed && (!inner.contains(&key) || members(parameters).any(is_lacking));
+        let is_read =
+            !is_passed_over && (!inner.contains(&key) || members(parameters).any(is_lacking));
         all.push(Setting { path: name.into(), key, value: &config[name], is_read });
     }
     all
@@ -157,6 +177,15 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
 /// Whether each kind of layer has its own settings, as in Gemma 3.
 fn is_by_layer(config: &Value) -> bool {
     lays_over(config) || members(&config[PARAMETERS]).any(|(_, it)| it.is_object())
+}
+
+fn takes_scaling(config: &Value) -> bool {
+    lays_over(config) || !is_by_layer(config)
+}
+
+/// Phi-3 has a default for the outer key.
+fn prefers_outer_original(config: &Value) -> bool {
+    !is_by_layer(config) && (!config[ORIGINAL].is_null() || is_of(config, "phi3"))
 }
 
 fn lays_over(config: &Value) -> bool {

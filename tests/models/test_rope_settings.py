@@ -1,6 +1,7 @@
 """Changing a config's rotary embeddings, judged by what transformers then makes of that config."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -107,6 +108,7 @@ def test_a_change_is_refused_just_if_it_would_not_have_its_effect(tmp, name):
         ("old, scaled", 'rope_scaling.type="yarn"', "is rope_scaling.rope_type,"),
         ("new, scaled", "rope_scaling=null", "is rope_parameters.rope_type,"),
         ("proportional", "rope_scaling.factor=2", "takes rope_parameters.full_attention.factor"),
+        ("proportional", "rope_scaling=null", "hint: a longer context takes rope_parameters.full"),
         ("neox", "partial_rotary_factor=0.5", "is rotary_pct;"),
         ("phi", f"rope_scaling.{ORIGINAL}=60", f"is {ORIGINAL};"),
     ],
@@ -173,3 +175,32 @@ def test_scaling_that_null_does_not_end(tmp, config, words, place):
     assert taken(tmp / "forced")[0]["rope_type"] != "default"
     run(*convert, tmp / "out", *setting({f"{place}.rope_type": "default"}))
     assert taken(tmp / "out")[0]["rope_type"] == "default"
+
+
+@pytest.mark.parametrize(
+    ("config", "path"),
+    [(GEMMA, f"rope_scaling.{ORIGINAL}"), ({"model_type": "phi3", CONTEXT: 64}, ORIGINAL)],
+)
+def test_the_trained_context_goes_where_it_is_read(tmp, config, path):
+    scaling = YARN
+    if config is not GEMMA:
+        scaling = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    convert = ["convert", model_with(config, tmp), tmp / "out"]
+    convert += setting({"rope_scaling": scaling, CONTEXT: 256})
+    assert f"set {path} to" in run(*convert, code=1).stderr
+    [other] = {ORIGINAL, f"rope_scaling.{ORIGINAL}"} - {path}
+    assert "would not read" in run(*convert, *setting({other: 64}), code=1).stderr
+    run(*convert, *setting({path: 64}))
+    assert taken(tmp / "out")[0][ORIGINAL] == 64
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "ergo", "laguna", "zaya"])
+def test_the_hint_names_a_kind_of_layer_that_is_there(tmp, family):
+    config = transformers.AutoConfig.for_model(family).to_dict()
+    convert = ["convert", model_with(config, tmp), tmp / "out"]
+    said = run(*convert, "--set-config=rope_scaling=null", code=1).stderr
+    kind = re.search(r"takes rope_parameters\.(\w+)\.", said)[1]
+    assert kind in config["rope_parameters"]
+    run(*convert, *setting({f"rope_parameters.{kind}.{key}": it for key, it in LINEAR.items()}))
+    after = transformers.AutoConfig.from_pretrained(tmp / "out").rope_parameters
+    assert LINEAR.items() <= after[kind].items()

@@ -347,15 +347,21 @@ def with_old_and_new_template(hf, tmp, old, new):
 def test_no_old_template_stays_beside_a_changed_one(hf, tmp, old, new):
     source = with_old_and_new_template(hf, tmp, old, new)
     before = hf.files()
-    cure = "remove it first" if old in TEMPLATES else "put a file of that name"
-    failure(source, hf.url, "--force", expected=[f"{old} has a chat template", cure])
+    said = run("convert", source, hf.url, "--force", code=1).stderr
+    assert f"{old} has a chat template" in said
     assert hf.files() == before
-    if old in TEMPLATES:
+    if "remove it first" in said:
         (hf.branch / old).unlink()
-    else:
+    if "a file of that name" in said:
         folder_of(source, {old: {"chat_template": "new"}})
+    else:
+        assert f"in the source as {JINJA}" in said
+        folder_of(source, {JINJA: b"new"})
     run("convert", source, hf.url, "--force")
-    assert not any(b'"old"' in it for it in hf.files().values())
+    after = hf.files()
+    assert b"new" in after[JINJA]
+    assert not any(b'"old"' in it for name, it in after.items() if name not in [SETTINGS, FURTHER])
+    assert (FURTHER in after) == (new == FURTHER or (old, new) == (FURTHER, SETTINGS))
 
 
 def test_the_same_template_may_stay_in_another_file(hf, tmp):
@@ -365,6 +371,12 @@ def test_the_same_template_may_stay_in_another_file(hf, tmp):
     (hf.branch / LEGACY).unlink()
     hf.put({FURTHER: b"same"})
     failure(source, hf.url, "--force", expected=[FURTHER])
+
+
+def test_a_further_template_does_not_hide_the_default_one(hf, tmp):
+    hf.put(model_files(1, shards=1) | {SETTINGS: b'{"chat_template": "same"}'})
+    source = folder_of(tmp / "source", {FILE: "t0", FURTHER: b"same"})
+    failure(source, hf.url, "--force", expected=[SETTINGS, JINJA])
 
 
 @pytest.mark.parametrize(("old", "new"), [(JINJA, FURTHER), (FURTHER, JINJA), (SETTINGS, JINJA)])

@@ -85,7 +85,10 @@ impl<'a> Neighbours<'a> {
         let mut kept = self.new.keys().chain(&staying);
         let has_file = kept.any(|key| split(key).1 == TEMPLATES[0]);
         let is_jinja = |key: &str| is_template(key) && split(key).1 != TEMPLATES[1];
-        for (key, file) in self.new.iter().filter(|(key, _)| may_hold_template(key)) {
+        let brings_file = self.new.keys().any(|key| split(key).1 == TEMPLATES[0]);
+        let is_read =
+            |key: &str| may_hold_template(key) && !(brings_file && split(key).1 == SETTINGS);
+        for (key, file) in self.new.iter().filter(|(key, _)| is_read(key)) {
             // The .jinja files are read together, each under its own name.
             let is_rival = |old: &&&str| {
                 !((is_jinja(old) && is_jinja(key)) || (has_file && split(old).1 == SETTINGS))
@@ -95,19 +98,24 @@ impl<'a> Neighbours<'a> {
                 if new.is_none() || new == self.old_template(key)? {
                     break;
                 }
-                if self.old_template(old)?.is_some_and(|it| Some(it) != new || clash(old, key)) {
-                    return Err(self.old_template_stays(old));
+                // Further templates load only beside chat_template.jinja, whatever they hold.
+                let may_agree = !is_further(old) && !is_further(key);
+                if self.old_template(old)?.is_some_and(|it| !may_agree || Some(it) != new) {
+                    return Err(self.old_template_stays(old, key));
                 }
             }
         }
         Ok(())
     }
 
-    fn old_template_stays(&self, key: &str) -> Error {
-        let cure = if is_template(key) {
-            "remove it first, or choose a new folder"
-        } else {
-            "put a file of that name with the new template in the source, or choose a new folder"
+    fn old_template_stays(&self, key: &str, new: &str) -> Error {
+        // Tokenizers and processors both read this one.
+        let supply = format!("have the default template in the source as {}", TEMPLATES[0]);
+        let cure = match split(key).1 {
+            PROCESSOR => "put a file of that name with the new template in the source".into(),
+            name if name == SETTINGS || name == TEMPLATES[0] => supply,
+            _ if is_further(key) && split(new).1 == SETTINGS => supply,
+            _ => format!("remove it first, and {supply}"),
         };
         Error::invalid(format!(
             "{} has a chat template that loaders would go on reading beside the new one",
@@ -168,11 +176,8 @@ fn may_hold_template(key: &str) -> bool {
     is_template(key) || [SETTINGS, PROCESSOR].contains(&split(key).1)
 }
 
-/// Whether a processor fails to load these two files together, whatever they hold.
-fn clash(one: &str, other: &str) -> bool {
-    let is_further = |key: &str| split(key).0.trim_end_matches('/').ends_with(MORE_TEMPLATES);
-    let is_legacy = |key: &str| split(key).1 == TEMPLATES[1];
-    (is_legacy(one) && is_further(other)) || (is_further(one) && is_legacy(other))
+fn is_further(key: &str) -> bool {
+    split(key).0.ends_with(MORE_TEMPLATES)
 }
 
 /// The chat template in such a file.

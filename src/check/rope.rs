@@ -7,7 +7,7 @@ use super::mismatch::Mismatch;
 use crate::format::config::value_at;
 use crate::model::Part;
 use crate::model::rope::{
-    BASE, FACTOR, KIND, ORIGINAL, PARTIAL, Rope, SCALING, Setting, is_scaled,
+    BASE, FACTOR, KIND, ORIGINAL, PARTIAL, Rope, SCALING, Setting, config_starts, is_scaled,
 };
 
 /// The settings that the weights were trained with, and that a loader silently has a default for.
@@ -15,24 +15,31 @@ const TRAINED: [&str; 4] = [BASE, PARTIAL, "mrope_section", "mrope_interleaved"]
 const CONTEXT: &str = "max_position_embeddings";
 /// The kinds that compute from the context that was trained, and take `CONTEXT` for it by default.
 const NEED_ORIGINAL: [&str; 3] = ["llama3", "longrope", "yarn"];
+const SPELL_OUT: &str = "this config leaves its rotary settings to its class: set rope_parameters \
+                         to what AutoConfig shows for it, with your change";
 
 pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
     if before.config.is_null() {
         return None;
     }
-    let [new, old] = [part, before].map(|it| Rope::of(&it.config));
+    config_starts(&part.config).iter().find_map(|start| mismatch_at(part, before, start))
+}
+
+/// Of the config whose keys begin with `start`.
+fn mismatch_at(part: &Part<'_>, before: &Part<'_>, start: &str) -> Option<Mismatch> {
+    let [new, old] = [part, before].map(|it| Rope::of(&it.config, start));
     let was_there = |it: &Setting<'_>| {
         old.settings.iter().any(|was| was.path == it.path && have_one_value(was, it))
     };
     let changed: Vec<_> = new.settings.iter().filter(|it| !was_there(it)).collect();
-    let is_nulled = ["", new.prefix].iter().any(|prefix| {
+    let is_nulled = [start, &new.prefix].iter().any(|prefix| {
         let path = format!("{prefix}{SCALING}");
         value_at(&before.config, &path).is_none()
             && value_at(&part.config, &path).is_some_and(Value::is_null)
     });
     let (message, key) = if let Some(it) = ignored(&changed, &new) {
         (format!("sets {}, which transformers would not read", it.path), it.key)
-    } else if is_nulled && !new.takes_scaling() {
+    } else if is_nulled && new.is_by_layer() && !new.takes_scaling() {
         (format!("sets {SCALING} to null, but has its rotary settings by kind of layer"), FACTOR)
     } else if is_nulled && stays_scaled(&changed, &new) {
         (format!("sets {SCALING} to null, but would stay scaled"), KIND)
@@ -40,6 +47,8 @@ pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
         ("would no longer give each kind of layer its rotary settings".to_owned(), BASE)
     } else if new.has_default_scaling() && !old.read(KIND).is_empty() {
         (format!("would give no {KIND}, and this class is scaled by default"), KIND)
+    } else if drops_class_settings(&new, &old) {
+        ("would replace its class's rotary settings with only some".to_owned(), KIND)
     } else if let Some(length) = lost_context(&new, &old) {
         let message = "would make transformers take another length for the trained context";
         let cure = format!("set {} to {length} too", new.original_path());
@@ -70,6 +79,13 @@ fn stays_scaled(changed: &[&Setting<'_>], new: &Rope<'_>) -> bool {
         && (new.has_default_scaling() || new.read(KIND).iter().any(|it| is_scaled(it.value)))
 }
 
+/// Whether an object now hides the settings that the class had, and does not say what they did.
+fn drops_class_settings(new: &Rope<'_>, old: &Rope<'_>) -> bool {
+    let lacks = |key| new.read(key).is_empty();
+    (old.has_default_scaling() && !new.has_default_scaling() && lacks(KIND))
+        || (old.has_class_settings() && !new.has_class_settings() && lacks(BASE))
+}
+
 /// The context that the model was trained with, if a loader would take another length for it.
 fn lost_context(new: &Rope<'_>, old: &Rope<'_>) -> Option<String> {
     let is_needed =
@@ -92,6 +108,14 @@ fn lost<'s, 'a>(
 
 /// Names the keys that a loader of this config does read.
 fn cure(rope: &Rope<'_>, key: &str) -> String {
+    match rope.holders() {
+        Some(holders) if holders.is_empty() => {
+            return "set it in the config of a model inside".into();
+        }
+        Some(holders) => return format!("set it within {}", holders.join(" or ")),
+        None if rope.has_class_settings() => return SPELL_OUT.into(),
+        None => {}
+    }
     let place = rope.scaling_place();
     // This kind also decides which values are rotated, so no other can stand in for it.
     let is_proportional = rope.read(KIND).iter().any(|it| it.value == "proportional");

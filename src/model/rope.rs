@@ -5,6 +5,7 @@
 use serde_json::Value;
 
 use super::architecture::TEXT_CONFIG;
+use super::table::{self, ModelType};
 
 pub(crate) const BASE: &str = "rope_theta";
 pub(crate) const KIND: &str = "rope_type";
@@ -32,17 +33,6 @@ const OUTER: [(&str, &str); 8] = [
 ];
 /// Where a config may have its language model's.
 const NESTED: [&str; 3] = [TEXT_CONFIG, "thinker_config.text_config.", "decoder."];
-/// The families that stretch positions unless their config has an object that says otherwise.
-const SCALED_BY_DEFAULT: [&str; 8] = [
-    "apertus",
-    "cwm",
-    "gpt_oss",
-    "higgs_audio_v2",
-    "ministral3",
-    "mistral4",
-    "mistral_large4",
-    "openai_privacy_filter",
-];
 /// The families that have settings by kind of layer even in a config without `rope_parameters`.
 /// Most others that have them there fail with `rope_scaling`, so none is taken to read it.
 const BY_LAYER: [&str; 5] = ["gemma3", "modernbert", "olmo3", "step3p", "t5gemma2"];
@@ -61,24 +51,43 @@ pub(crate) struct Setting<'a> {
 pub(crate) struct Rope<'a> {
     /// The language model's config, and the start of its keys' paths.
     pub config: &'a Value,
-    pub prefix: &'static str,
+    pub prefix: String,
     pub settings: Vec<Setting<'a>>,
 }
 
 impl<'a> Rope<'a> {
-    pub fn of(whole: &'a Value) -> Self {
-        let outer = settings_in(whole);
-        let nested = |prefix: &'static str| {
-            let config = prefix.split_terminator('.').fold(whole, |it, key| &it[key]);
-            config.is_object().then_some((config, prefix))
+    /// Of the config in `whole` whose keys begin with `start`.
+    pub fn of(whole: &'a Value, start: &str) -> Self {
+        let at = |prefix: &str| prefix.split_terminator('.').fold(whole, |it, key| &it[key]);
+        let settings_at = |prefix: &str| -> Vec<_> {
+            let found = settings_in(at(prefix)).into_iter();
+            found.map(|it| Setting { path: format!("{prefix}{}", it.path), ..it }).collect()
         };
-        let Some((config, prefix)) = NESTED.into_iter().find_map(nested) else {
-            return Self { config: whole, prefix: "", settings: outer };
+        let mut nested = NESTED.iter().map(|it| format!("{start}{it}"));
+        let prefix = nested.find(|it| at(it).is_object()).unwrap_or_else(|| start.to_owned());
+        let mut settings = settings_at(&prefix);
+        if prefix != start {
+            let outer = settings_at(start).into_iter();
+            settings.extend(outer.map(|it| Setting { is_read: false, ..it }));
+        }
+        Self { config: at(&prefix), prefix, settings }
+    }
+
+    /// If only the models inside this one have rotary embeddings, the paths of their configs.
+    pub fn holders(&self) -> Option<Vec<String>> {
+        let has_settings = |start: &String| {
+            let inner = Rope::of(self.config, start);
+            inner.prefix == *start && inner.settings.iter().any(|it| it.is_read)
         };
-        let inner = settings_in(config).into_iter();
-        let inner = inner.map(|it| Setting { path: format!("{prefix}{}", it.path), ..it });
-        let outer = outer.into_iter().map(|it| Setting { is_read: false, ..it });
-        Self { config, prefix, settings: inner.chain(outer).collect() }
+        let path = |start: String| format!("{}{}", self.prefix, start.trim_end_matches('.'));
+        is_only_outer(self.config).then(|| {
+            config_starts(self.config).into_iter().filter(has_settings).map(path).collect()
+        })
+    }
+
+    /// Whether its class has settings of its own in place of those that the config lacks.
+    pub fn has_class_settings(&self) -> bool {
+        has_class_settings(self.config)
     }
 
     pub fn is_by_layer(&self) -> bool {
@@ -87,9 +96,7 @@ impl<'a> Rope<'a> {
 
     /// Whether the class's own scaling applies, since the config gives none.
     pub fn has_default_scaling(&self) -> bool {
-        SCALED_BY_DEFAULT.iter().any(|family| is_of(self.config, family))
-            && !has_members(&self.config[SCALING])
-            && self.config[PARAMETERS].is_null()
+        type_of(self.config).is_some_and(|it| it.is_rope_scaled) && !has_object(self.config)
     }
 
     /// The places that `key` is taken from. Kinds of layer can each have one.
@@ -123,6 +130,17 @@ impl<'a> Rope<'a> {
             format!("{}.{ORIGINAL}", self.scaling_place())
         }
     }
+}
+
+/// How the keys begin of this config, and of each model's config inside it.
+pub(crate) fn config_starts(config: &Value) -> Vec<String> {
+    let mut starts = vec![String::new()];
+    for (key, inner) in members(config).filter(|(_, it)| it.is_object()) {
+        let is_model = inner["model_type"].is_string();
+        let found = config_starts(inner).into_iter().filter(|it| is_model || !it.is_empty());
+        starts.extend(found.map(|it| format!("{key}.{it}")));
+    }
+    starts
 }
 
 /// Whether this `rope_type` stretches positions.
@@ -163,13 +181,20 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
     }
     let inner: Vec<_> = all.iter().filter(|it| it.is_read).map(|it| it.key).collect();
     for (name, key) in OUTER.into_iter().filter(|(name, _)| !config[name].is_null()) {
-        let is_renamed = RENAMED.iter().any(|(family, it)| *it == name && is_of(config, family))
-            || (name == BASE && !config[NEOX_BASE].is_null());
-        let is_passed_over = is_renamed || (name == ORIGINAL && is_by_layer);
+        let is_renamed =
+            has_own_name(config, name) || (name == BASE && !config[NEOX_BASE].is_null());
+        let is_passed_over = is_renamed
+            || (name == ORIGINAL && is_by_layer)
+            || (name == BASE && has_class_settings(config));
         let is_lacking = |(_, kind): (_, &Value)| kind.is_object() && kind.get(key).is_none();
         let is_read =
             !is_passed_over && (!inner.contains(&key) || members(parameters).any(is_lacking));
         all.push(Setting { path: name.into(), key, value: &config[name], is_read });
+    }
+    if is_only_outer(config) {
+        for it in &mut all {
+            it.is_read = false;
+        }
     }
     all
 }
@@ -180,7 +205,7 @@ fn is_by_layer(config: &Value) -> bool {
 }
 
 fn takes_scaling(config: &Value) -> bool {
-    lays_over(config) || !is_by_layer(config)
+    !ignores(config, SCALING) && (lays_over(config) || !is_by_layer(config))
 }
 
 /// Phi-3 has a default for the outer key.
@@ -190,6 +215,33 @@ fn prefers_outer_original(config: &Value) -> bool {
 
 fn lays_over(config: &Value) -> bool {
     BY_LAYER.iter().any(|family| is_of(config, family))
+        && !(is_of(config, "step3p") && has_members(&config[PARAMETERS]))
+}
+
+/// Whether the config is of a model whose rotary embeddings all belong to the models inside it.
+fn is_only_outer(config: &Value) -> bool {
+    [BASE, SCALING, PARAMETERS].iter().all(|key| ignores(config, key))
+}
+
+fn has_class_settings(config: &Value) -> bool {
+    let has_own = ignores(config, BASE) && !is_only_outer(config) && !has_own_name(config, BASE);
+    has_own && !has_object(config)
+}
+
+fn has_object(config: &Value) -> bool {
+    has_members(&config[SCALING]) || !config[PARAMETERS].is_null()
+}
+
+fn has_own_name(config: &Value, key: &str) -> bool {
+    RENAMED.iter().any(|(family, it)| *it == key && is_of(config, family))
+}
+
+fn ignores(config: &Value, key: &str) -> bool {
+    type_of(config).is_some_and(|it| it.ignored_rope.iter().any(|it| it == key))
+}
+
+fn type_of(config: &Value) -> Option<&'static ModelType> {
+    config["model_type"].as_str().and_then(table::entry)
 }
 
 fn is_of(config: &Value, family: &str) -> bool {

@@ -39,6 +39,10 @@ pub(crate) struct ModelType {
     pub is_always_tied: bool,
     /// The settings that keep its arithmetic as it was when it is untied.
     pub when_untied: IndexMap<String, Value>,
+    /// The keys for rotary embeddings that do nothing in a config that has no others.
+    pub ignored_rope: Vec<String>,
+    /// Whether it stretches positions unless its config has an object that says otherwise.
+    pub is_rope_scaled: bool,
 }
 
 /// A model class, apart from the models inside it.

@@ -1,5 +1,6 @@
 """Changing a config's rotary embeddings, judged by what transformers then makes of that config."""
 
+import functools
 import json
 import re
 
@@ -196,7 +197,7 @@ def test_the_trained_context_goes_where_it_is_read(tmp, config, path):
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "ergo", "laguna", "zaya"])
 def test_the_hint_names_a_kind_of_layer_that_is_there(tmp, family):
-    config = transformers.AutoConfig.for_model(family).to_dict()
+    config = saved(family)
     convert = ["convert", model_with(config, tmp), tmp / "out"]
     said = run(*convert, "--set-config=rope_scaling=null", code=1).stderr
     kind = re.search(r"takes rope_parameters\.(\w+)\.", said)[1]
@@ -204,3 +205,55 @@ def test_the_hint_names_a_kind_of_layer_that_is_there(tmp, family):
     run(*convert, *setting({f"rope_parameters.{kind}.{key}": it for key, it in LINEAR.items()}))
     after = transformers.AutoConfig.from_pretrained(tmp / "out").rope_parameters
     assert LINEAR.items() <= after[kind].items()
+
+
+def saved(family):
+    return transformers.AutoConfig.for_model(family).to_dict()
+
+
+def loaded(folder, path=""):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return functools.reduce(getattr, filter(None, path.split(".")), config).rope_parameters
+
+
+@pytest.mark.parametrize(
+    ("family", "inner", "wrong"),
+    [
+        ("dia", "decoder_config", "rope_theta"),
+        ("colpali", "vlm_config.text_config", "rope_theta"),
+        ("t5gemma", "encoder", "encoder.rope_theta"),
+        ("qwen2_5_omni", "talker_config", "talker_config.rope_theta"),
+    ],
+)
+def test_each_model_inside_has_its_own_settings(tmp, family, inner, wrong):
+    convert = ["convert", model_with(saved(family), tmp)]
+    said = run(*convert, tmp / "out", *setting({wrong: 5.0}), code=1).stderr
+    assert inner in said.partition("hint:")[2]
+    run(*convert, tmp / "forced", *setting({wrong: 5.0}), "--allow", "mismatch")
+    assert loaded(tmp / "forced", inner)["rope_theta"] != 5
+    run(*convert, tmp / "out", *setting({f"{inner}.rope_parameters.rope_theta": 5.0}))
+    assert loaded(tmp / "out", inner)["rope_theta"] == 5
+
+
+@pytest.mark.parametrize(
+    ("family", "place"),
+    [("cohere2_moe", "rope_parameters"), ("step3p5", "rope_parameters.full_attention")],
+)
+def test_a_class_that_ignores_rope_scaling(tmp, family, place):
+    convert, words = ["convert", model_with(saved(family), tmp)], setting({"rope_scaling": LINEAR})
+    assert f"takes {place}.rope_type" in run(*convert, tmp / "out", *words, code=1).stderr
+    run(*convert, tmp / "forced", *words, "--allow", "mismatch")
+    assert taken(tmp / "forced")[0]["rope_type"] == "default"
+    run(*convert, tmp / "out", *setting({f"{place}.{key}": it for key, it in LINEAR.items()}))
+    assert LINEAR.items() <= taken(tmp / "out")[0].items()
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "rope_parameters.rope_theta"])
+def test_settings_that_are_left_to_the_class(tmp, key):
+    source = model_with({"model_type": "apertus"}, tmp)
+    meant = loaded(source) | {"rope_theta": 5.0}
+    assert "AutoConfig" in run("convert", source, tmp / "out", *setting({key: 5.0}), code=1).stderr
+    run("convert", source, tmp / "forced", *setting({key: 5.0}), "--allow", "mismatch")
+    assert loaded(tmp / "forced") != meant
+    run("convert", source, tmp / "out", *setting({"rope_parameters": meant}))
+    assert loaded(tmp / "out") == meant

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from . import configs, layers
+from . import configs, layers, rope
 
 #: The tasks whose class is assumed for a config that names none, the likeliest first.
 TASKS = "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM"
@@ -62,4 +62,5 @@ def entry(kind: Any) -> dict[str, Any]:
         "nullable": [it.name for it in dataclasses.fields(kind) if _is_nullable(it)],
         "is_tied": bool(getattr(config, TIE, False)),
         **_untying(config),
+        **rope.entry(config),
     }

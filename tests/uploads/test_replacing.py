@@ -364,6 +364,16 @@ def test_no_old_template_stays_beside_a_changed_one(hf, tmp, old, new):
     assert (FURTHER in after) == (new == FURTHER or (old, new) == (FURTHER, SETTINGS))
 
 
+@pytest.mark.parametrize("old", [[JINJA], [JINJA, FURTHER]])
+def test_the_cure_keeps_each_named_template(hf, tmp, old):
+    hf.put(model_files(1, shards=1) | dict.fromkeys(old, b"old"))
+    named = [{"name": name, "template": name} for name in ["default", "a"]]
+    source = folder_of(tmp / "source", {FILE: "t0", SETTINGS: {"chat_template": named}})
+    failure(source, hf.url, "--force", expected=[JINJA, "additional_chat_templates/NAME.jinja"])
+    run("convert", folder_of(source, {JINJA: b"default", FURTHER: b"a"}), hf.url, "--force")
+    assert [hf.files()[it] for it in [JINJA, FURTHER]] == [b"default", b"a"]
+
+
 def test_the_same_template_may_stay_in_another_file(hf, tmp):
     hf.put(model_files(1, shards=1) | {JINJA: b"same"})
     source = folder_of(tmp / "source", {FILE: "t0", LEGACY: {"chat_template": "same"}})

@@ -98,19 +98,23 @@ impl<'a> Neighbours<'a> {
                 if new.is_none() || new == self.old_template(key)? {
                     break;
                 }
+                let has_names = new.as_ref().is_some_and(|it| !it.is_string());
                 // Further templates load only beside chat_template.jinja, whatever they hold.
                 let may_agree = !is_further(old) && !is_further(key);
                 if self.old_template(old)?.is_some_and(|it| !may_agree || Some(it) != new) {
-                    return Err(self.old_template_stays(old, key));
+                    return Err(self.old_template_stays(old, key, has_names));
                 }
             }
         }
         Ok(())
     }
 
-    fn old_template_stays(&self, key: &str, new: &str) -> Error {
+    fn old_template_stays(&self, key: &str, new: &str, has_names: bool) -> Error {
         // Tokenizers and processors both read this one.
-        let supply = format!("have the default template in the source as {}", TEMPLATES[0]);
+        let mut supply = format!("have the default template in the source as {}", TEMPLATES[0]);
+        if has_names {
+            supply = format!("{supply}, and each other one as {MORE_TEMPLATES}/NAME.jinja");
+        }
         let cure = match split(key).1 {
             PROCESSOR => "put a file of that name with the new template in the source".into(),
             name if name == SETTINGS || name == TEMPLATES[0] => supply,

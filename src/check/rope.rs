@@ -8,6 +8,7 @@ use crate::format::config::value_at;
 use crate::model::Part;
 use crate::model::rope::{
     BASE, FACTOR, KIND, ORIGINAL, PARTIAL, Rope, SCALING, Setting, config_starts, is_scaled,
+    name_inner_types,
 };
 
 /// The settings that the weights were trained with, and that a loader silently has a default for.
@@ -22,20 +23,25 @@ pub(super) fn mismatch(part: &Part<'_>, before: &Part<'_>) -> Option<Mismatch> {
     if before.config.is_null() {
         return None;
     }
-    config_starts(&part.config).iter().find_map(|start| mismatch_at(part, before, start))
+    let [new, old] = [part, before].map(|it| {
+        let mut config = Value::clone(&it.config);
+        name_inner_types(&mut config);
+        config
+    });
+    config_starts(&new).iter().find_map(|start| mismatch_at(part, [&new, &old], start))
 }
 
 /// Of the config whose keys begin with `start`.
-fn mismatch_at(part: &Part<'_>, before: &Part<'_>, start: &str) -> Option<Mismatch> {
-    let [new, old] = [part, before].map(|it| Rope::of(&it.config, start));
+fn mismatch_at(part: &Part<'_>, configs: [&Value; 2], start: &str) -> Option<Mismatch> {
+    let [new, old] = configs.map(|it| Rope::of(it, start));
     let was_there = |it: &Setting<'_>| {
         old.settings.iter().any(|was| was.path == it.path && have_one_value(was, it))
     };
     let changed: Vec<_> = new.settings.iter().filter(|it| !was_there(it)).collect();
     let is_nulled = [start, &new.prefix].iter().any(|prefix| {
         let path = format!("{prefix}{SCALING}");
-        value_at(&before.config, &path).is_none()
-            && value_at(&part.config, &path).is_some_and(Value::is_null)
+        let [is, was] = configs.map(|it| value_at(it, &path));
+        was.is_none() && is.is_some_and(Value::is_null)
     });
     let (message, key) = if let Some(it) = ignored(&changed, &new) {
         (format!("sets {}, which transformers would not read", it.path), it.key)
@@ -81,9 +87,11 @@ fn stays_scaled(changed: &[&Setting<'_>], new: &Rope<'_>) -> bool {
 
 /// Whether an object now hides the settings that the class had, and does not say what they did.
 fn drops_class_settings(new: &Rope<'_>, old: &Rope<'_>) -> bool {
-    let lacks = |key| new.read(key).is_empty();
-    (old.has_default_scaling() && !new.has_default_scaling() && lacks(KIND))
-        || (old.has_class_settings() && !new.has_class_settings() && lacks(BASE))
+    let has = |path: &str| {
+        new.settings.iter().any(|it| it.is_read && (it.key == path || it.path.ends_with(path)))
+    };
+    (old.has_default_scaling() && !new.has_default_scaling() && !has(KIND))
+        || (new.class_settings().is_empty() && !old.class_settings().iter().all(|it| has(it)))
 }
 
 /// The context that the model was trained with, if a loader would take another length for it.
@@ -110,10 +118,11 @@ fn lost<'s, 'a>(
 fn cure(rope: &Rope<'_>, key: &str) -> String {
     match rope.holders() {
         Some(holders) if holders.is_empty() => {
-            return "set it in the config of a model inside".into();
+            return "it reads none at the top of this config, so only other code could use it"
+                .into();
         }
         Some(holders) => return format!("set it within {}", holders.join(" or ")),
-        None if rope.has_class_settings() => return SPELL_OUT.into(),
+        None if !rope.class_settings().is_empty() => return SPELL_OUT.into(),
         None => {}
     }
     let place = rope.scaling_place();

@@ -85,9 +85,9 @@ impl<'a> Rope<'a> {
         })
     }
 
-    /// Whether its class has settings of its own in place of those that the config lacks.
-    pub fn has_class_settings(&self) -> bool {
-        has_class_settings(self.config)
+    /// The settings that its class has in place of those that the config lacks, by their paths.
+    pub fn class_settings(&self) -> &'static [String] {
+        class_settings(self.config)
     }
 
     pub fn is_by_layer(&self) -> bool {
@@ -129,6 +129,20 @@ impl<'a> Rope<'a> {
         } else {
             format!("{}.{ORIGINAL}", self.scaling_place())
         }
+    }
+}
+
+/// Gives each inner config the type that a loader takes it for. Files leave that out, or repeat
+/// the outer model's.
+pub(crate) fn name_inner_types(config: &mut Value) {
+    let Some(own) = type_of(config) else { return };
+    let outer = config["model_type"].clone();
+    for (key, default) in &own.inner_types {
+        let Some(inner) = config.get_mut(key).filter(|it| it.is_object()) else { continue };
+        if !inner["model_type"].is_string() || inner["model_type"] == outer {
+            inner["model_type"] = default.as_str().into();
+        }
+        name_inner_types(inner);
     }
 }
 
@@ -185,7 +199,7 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
             has_own_name(config, name) || (name == BASE && !config[NEOX_BASE].is_null());
         let is_passed_over = is_renamed
             || (name == ORIGINAL && is_by_layer)
-            || (name == BASE && has_class_settings(config));
+            || (name == BASE && !class_settings(config).is_empty());
         let is_lacking = |(_, kind): (_, &Value)| kind.is_object() && kind.get(key).is_none();
         let is_read =
             !is_passed_over && (!inner.contains(&key) || members(parameters).any(is_lacking));
@@ -223,9 +237,9 @@ fn is_only_outer(config: &Value) -> bool {
     [BASE, SCALING, PARAMETERS].iter().all(|key| ignores(config, key))
 }
 
-fn has_class_settings(config: &Value) -> bool {
-    let has_own = ignores(config, BASE) && !is_only_outer(config) && !has_own_name(config, BASE);
-    has_own && !has_object(config)
+fn class_settings(config: &Value) -> &'static [String] {
+    let is_left = !has_object(config) && !has_own_name(config, BASE);
+    type_of(config).filter(|_| is_left).map_or(&[], |it| &it.class_rope)
 }
 
 fn has_object(config: &Value) -> bool {

@@ -41,6 +41,8 @@ pub(crate) struct ModelType {
     pub when_untied: IndexMap<String, Value>,
     /// The keys for rotary embeddings that do nothing in a config that has no others.
     pub ignored_rope: Vec<String>,
+    /// The paths within the `rope_parameters` that it takes then, whatever `rope_theta` says.
+    pub class_rope: Vec<String>,
     /// Whether it stretches positions unless its config has an object that says otherwise.
     pub is_rope_scaled: bool,
 }

@@ -257,3 +257,32 @@ def test_settings_that_are_left_to_the_class(tmp, key):
     assert loaded(tmp / "forced") != meant
     run("convert", source, tmp / "out", *setting({"rope_parameters": meant}))
     assert loaded(tmp / "out") == meant
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("moonshine_streaming", {"rope_parameters": PLAIN}),
+        ("mellum", {"rope_parameters.full_attention": PLAIN}),
+    ],
+)
+def test_none_of_the_class_s_settings_is_lost(tmp, family, settings):
+    source = model_with({"model_type": family}, tmp)
+    assert "only some" in run("convert", source, tmp / "out", *setting(settings), code=1).stderr
+    run("convert", source, tmp / "out", *setting({"rope_parameters": loaded(source)}))
+    assert loaded(tmp / "out") == loaded(source)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "inner"),
+    [
+        ("qwen3_vl", "vision_config", {"model_type": "qwen3_vl"}),
+        ("dia", "decoder_config", {"rope_parameters": PLAIN}),
+        ("gemma4", "text_config", {}),
+    ],
+)
+def test_an_inner_config_need_not_give_its_type(tmp, family, key, inner):
+    convert = ["convert", model_with({"model_type": family, key: inner}, tmp)]
+    words = setting({f"{key}.rope_theta": 5.0})
+    run(*convert, tmp / "forced", *words, "--allow", "mismatch")
+    run(*convert, tmp / "out", *words, code=int(loaded(tmp / "forced", key).get("rope_theta") != 5))

@@ -8,6 +8,8 @@ from . import configs
 MARK = 4321.5
 SCALED = {"rope_type": "linear", "factor": MARK}
 PROBES = {"rope_theta": MARK, "rope_scaling": SCALED, "rope_parameters": SCALED}
+#: The settings that a loader silently has another default for, once a config has any object.
+KEPT = "rope_type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
 
 
 def _settings(config: Any) -> list[Any]:
@@ -35,7 +37,11 @@ def entry(config: Any) -> dict[str, Any]:
     if not _settings(config):
         return {}
     own = getattr(config, "rope_parameters", None) or {}
+    ignored = [key for key in PROBES if _is_ignored(config, key)]
+    groups = {f"{kind}.": it for kind, it in own.items() if isinstance(it, dict)} or {"": own}
+    paths = sorted(start + key for start, it in groups.items() for key in KEPT if key in it)
     return {
-        "ignored_rope": [key for key in PROBES if _is_ignored(config, key)],
+        "ignored_rope": ignored,
+        "class_rope": paths if "rope_theta" in ignored else [],
         "is_rope_scaled": own.get("rope_type", "default") not in ("default", "mrope", "axial"),
     }

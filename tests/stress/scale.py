@@ -22,6 +22,7 @@ from safetensors.numpy import save_file
 from benchmarks.harness import (
     BINARY,
     daemon,
+    evict,
     heading,
     memory,
     mounted,
@@ -260,6 +261,9 @@ def main(scratch: Path, quick: bool) -> None:
     spare = (
         0 if quick else min(6 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3)
     )
+    # A program that was just linked is cached in large folios, which add 5 MiB to its peak.
+    run("sync", BINARY)
+    evict(BINARY)
     faults = []
     for label, (job, full_size, quick_size) in JOBS.items():
         size, cap = quick_size if quick else full_size

@@ -1,9 +1,9 @@
 //! The config of a language model, with the defaults that transformers gives it.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::model::TEXT_CONFIG;
+use crate::model::{TEXT_CONFIG, rope};
 
 /// The largest size, which keeps the products of two well within a `u64`.
 const LARGEST: u64 = 1 << 28;
@@ -13,21 +13,30 @@ pub(super) struct Settings(Value);
 impl Settings {
     /// `spellings` are pairs of a usual key, and what this architecture may call it.
     pub fn of(config: &Value, defaults: &Value, spellings: &[(&str, &str)]) -> Self {
-        let sources = [defaults, config, &config[TEXT_CONFIG.trim_end_matches('.')]];
-        let mut all = Map::new();
-        all.extend(
-            sources
-                .into_iter()
-                .filter_map(Value::as_object)
-                .flatten()
-                .map(|(key, value)| (key.clone(), value.clone())),
-        );
+        let text = &config[TEXT_CONFIG.trim_end_matches('.')];
+        let members = |object: &Value| object.as_object().cloned().unwrap_or_default();
+        let mut given = members(config);
+        if text.is_object() {
+            // A language model's rotary embeddings take nothing from the config around its own.
+            given.retain(|key, _| !rope::is_key(key) && TEXT_CONFIG.strip_suffix('.') != Some(key));
+            given.extend(members(text));
+        }
+        given.retain(|key, value| !(key == rope::PARAMETERS && value.is_null()));
+        let mut all = members(defaults);
+        all.extend(given);
         for &(usual, own) in spellings {
             if let Some(value) = all.get(own).filter(|it| !it.is_null()).cloned() {
                 all.insert(usual.into(), value);
             }
         }
         Self(all.into())
+    }
+
+    /// All of them, as the config of a language model of this type.
+    pub fn as_config(&self, model_type: &str) -> Value {
+        let mut config = self.0.clone();
+        config["model_type"] = model_type.into();
+        config
     }
 
     /// Null if it is missing.

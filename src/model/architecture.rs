@@ -88,6 +88,13 @@ fn dotted(name: &str) -> String {
     if name.is_empty() { String::new() } else { format!("{name}.") }
 }
 
+/// The type that the config at `key` names. It has its default one if a file leaves that out, or
+/// repeats the outer model's.
+pub(super) fn inner_type<'a>(config: &'a Value, key: &str) -> Option<&'a str> {
+    let given = value_at(config, &format!("{key}.model_type"))?;
+    given.as_str().filter(|_| *given != config["model_type"])
+}
+
 impl Architecture {
     /// `None` if the table has neither the config's class nor its type.
     pub(super) fn of(config: &Value) -> Option<Self> {
@@ -133,7 +140,7 @@ impl Architecture {
         let Some(own) = own else { return };
         self.types.insert(path.to_owned(), own);
         for (key, default) in &own.inner_types {
-            let name = config[key]["model_type"].as_str().unwrap_or(default);
+            let name = inner_type(config, key).unwrap_or(default);
             self.add_types(&config[key], &format!("{path}{key}."), name, depth + 1);
         }
     }
@@ -181,8 +188,8 @@ impl Architecture {
                 conversions: covering.clone(),
                 depth: place.depth + 1,
             };
-            let named = value_at(config, &format!("{}model_type", inner.config));
-            if let Some(class) = class_of(part, named.and_then(Value::as_str)) {
+            let own = place.config.split_terminator('.').fold(config, |it, key| &it[key]);
+            if let Some(class) = class_of(part, inner_type(own, &part.config)) {
                 self.add(config, class, &inner);
             }
         }

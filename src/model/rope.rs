@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::architecture::TEXT_CONFIG;
+use super::architecture::{TEXT_CONFIG, inner_type};
 use super::table::{self, ModelType};
 
 pub(crate) const BASE: &str = "rope_theta";
@@ -12,7 +12,7 @@ pub(crate) const KIND: &str = "rope_type";
 pub(crate) const FACTOR: &str = "factor";
 pub(crate) const PARTIAL: &str = "partial_rotary_factor";
 pub(crate) const SCALING: &str = "rope_scaling";
-const PARAMETERS: &str = "rope_parameters";
+pub(crate) const PARAMETERS: &str = "rope_parameters";
 /// In the families of `BY_LAYER`, `rope_scaling` is laid over these.
 const FULL: &str = "rope_parameters.full_attention";
 /// The one setting whose outer key can be preferred.
@@ -104,6 +104,15 @@ impl<'a> Rope<'a> {
         self.settings.iter().filter(|it| it.is_read && it.key == key).collect()
     }
 
+    /// What the layers that see the whole context take from within an object.
+    pub fn of_full_attention(&self) -> impl Iterator<Item = &Setting<'a>> {
+        self.settings.iter().filter(|it| {
+            let object = it.path.strip_prefix(&self.prefix).and_then(|path| path.rsplit_once('.'));
+            it.is_read
+                && object.is_some_and(|(name, _)| [SCALING, PARAMETERS, FULL].contains(&name))
+        })
+    }
+
     pub fn takes_scaling(&self) -> bool {
         takes_scaling(self.config)
     }
@@ -132,16 +141,13 @@ impl<'a> Rope<'a> {
     }
 }
 
-/// Gives each inner config the type that a loader takes it for. Files leave that out, or repeat
-/// the outer model's.
+/// Gives each inner config the type that a loader takes it for.
 pub(crate) fn name_inner_types(config: &mut Value) {
     let Some(own) = type_of(config) else { return };
-    let outer = config["model_type"].clone();
     for (key, default) in &own.inner_types {
+        let name = inner_type(config, key).unwrap_or(default).to_owned();
         let Some(inner) = config.get_mut(key).filter(|it| it.is_object()) else { continue };
-        if !inner["model_type"].is_string() || inner["model_type"] == outer {
-            inner["model_type"] = default.as_str().into();
-        }
+        inner["model_type"] = name.into();
         name_inner_types(inner);
     }
 }
@@ -155,6 +161,11 @@ pub(crate) fn config_starts(config: &Value) -> Vec<String> {
         starts.extend(found.map(|it| format!("{key}.{it}")));
     }
     starts
+}
+
+/// Whether this key of a config is about rotary embeddings.
+pub(crate) fn is_key(name: &str) -> bool {
+    name == SCALING || name == PARAMETERS || OUTER.iter().any(|(outer, _)| *outer == name)
 }
 
 /// Whether this `rope_type` stretches positions.

@@ -23,6 +23,7 @@ fn defaults(_: &str) -> Json {
         "num_key_value_heads": 8, "sliding_window": 128, "num_experts_per_tok": 4,
         "rope_parameters": {
             "rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096,
+            "beta_fast": 32.0, "beta_slow": 1.0,
         },
     })
 }

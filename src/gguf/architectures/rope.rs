@@ -8,10 +8,8 @@ use super::decoder::{SLIDING, Sizes};
 use crate::error::{Error, Result};
 use crate::gguf::description::{Description, Difference};
 use crate::gguf::settings::{Settings, lacking, number_in, size_in};
+use crate::model::rope::{self, BASE, FACTOR, KIND, ORIGINAL, PARAMETERS, PARTIAL, SCALING};
 
-/// The settings that older configs have beside the others.
-const BESIDE: [&str; 3] =
-    ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"];
 pub(super) const ORIGINAL_CONTEXT: &str = "rope.scaling.original_context_length";
 
 /// The parameters of the layers with full attention.
@@ -21,31 +19,20 @@ impl Rope {
     /// Also sets the base of the frequencies.
     pub fn of(model: &mut Description) -> Result<Self> {
         check_one_meaning(&model.settings)?;
-        let mut all = Map::new();
-        all.extend(BESIDE.map(|key| (key.to_owned(), model.settings.get(key).clone())));
-        let [parameters, scaling] =
-            ["rope_parameters", "rope_scaling"].map(|key| model.settings.get(key));
-        // transformers takes the second in place of the first, unless that is by kind of layer.
-        let is_replaced = scaling.as_object().is_some_and(|it| !it.is_empty())
-            && parameters.get("full_attention").is_none();
-        for given in (!is_replaced).then_some(parameters).into_iter().chain([scaling]) {
-            let given =
-                given.get("full_attention").unwrap_or(given).as_object().into_iter().flatten();
-            let kind_last = |key: &str| if key == "type" { "rope_type" } else { key }.to_owned();
-            let mut given: Vec<_> = given.filter(|(_, value)| !value.is_null()).collect();
-            given.sort_by_key(|(key, _)| *key == "rope_type");
-            all.extend(given.into_iter().map(|(key, value)| (kind_last(key), value.clone())));
-        }
-        // Of this one, transformers prefers the outer value.
-        let outer = Some(model.settings.get(BESIDE[2])).filter(|it| !it.is_null());
-        all.extend(outer.map(|value| (BESIDE[2].to_owned(), value.clone())));
+        let config = model.settings.as_config(model.family.model_types[0]);
+        let places = rope::Rope::of(&config, "");
+        let outer = [BASE, PARTIAL].into_iter().chain((!places.is_by_layer()).then_some(ORIGINAL));
+        let outer = outer.map(|key| (key, &config[key]));
+        let inner = places.of_full_attention().map(|it| (it.key, it.value));
+        let all: Map<_, _> =
+            outer.chain(inner).map(|(key, value)| (key.to_owned(), value.clone())).collect();
         let rope = Self(all.into());
-        model.set("rope.freq_base", rope.number("rope_theta")? as f32);
+        model.set("rope.freq_base", rope.number(BASE)? as f32);
         Ok(rope)
     }
 
     pub fn kind(&self) -> &str {
-        self.0["rope_type"].as_str().unwrap_or("default")
+        self.0[KIND].as_str().unwrap_or("default")
     }
 
     pub fn get(&self, key: &str) -> &Json {
@@ -57,13 +44,12 @@ impl Rope {
     }
 
     pub fn original_context(&self, sizes: Sizes) -> Result<u64> {
-        let key = BESIDE[2];
-        if self.0[key].is_null() { Ok(sizes.context) } else { size_in(&self.0, key) }
+        if self.0[ORIGINAL].is_null() { Ok(sizes.context) } else { size_in(&self.0, ORIGINAL) }
     }
 
     /// How many of a head's values it rotates.
     pub fn rotated(&self, sizes: Sizes) -> u64 {
-        (sizes.head as f64 * self.0["partial_rotary_factor"].as_f64().unwrap_or(1.0)) as u64
+        (sizes.head as f64 * self.0[PARTIAL].as_f64().unwrap_or(1.0)) as u64
     }
 
     /// Sets the keys of the kinds that llama.cpp has for every architecture.
@@ -80,7 +66,7 @@ impl Rope {
                 return Ok(());
             }
         }
-        let factor = self.number("factor")?;
+        let factor = self.number(FACTOR)?;
         model.set("rope.scaling.type", self.kind());
         model.set("rope.scaling.factor", factor as f32);
         if self.kind() == "linear" {
@@ -117,8 +103,7 @@ impl Rope {
     /// What Llama 3 divides each frequency by.
     pub fn factors_of_llama3(&self, sizes: Sizes) -> Result<Vec<f32>> {
         let [base, factor, low, high] =
-            ["rope_theta", "factor", "low_freq_factor", "high_freq_factor"]
-                .map(|key| self.number(key));
+            [BASE, FACTOR, "low_freq_factor", "high_freq_factor"].map(|key| self.number(key));
         let (base, factor, low, high) = (base?, factor? as f32, low? as f32, high? as f32);
         let context = self.original_context(sizes)? as f32;
         let of_pair = |pair: u64| {
@@ -146,10 +131,10 @@ impl Rope {
 }
 
 fn check_one_meaning(settings: &Settings) -> Result<()> {
-    let hidden = settings.get("rope_parameters")["rope_theta"].as_f64();
-    let scaling = settings.get("rope_scaling");
+    let hidden = settings.get(PARAMETERS)[BASE].as_f64();
+    let scaling = settings.get(SCALING);
     let is_replaced = scaling.as_object().is_some_and(|it| !it.is_empty());
-    let taken = scaling["rope_theta"].as_f64().or(settings.get("rope_theta").as_f64());
+    let taken = scaling[BASE].as_f64().or(settings.get(BASE).as_f64());
     if is_replaced && hidden.is_some() && hidden != taken {
         return Err(Error::invalid(
             "the config has both rope_scaling and rope_parameters, which give different bases",
@@ -161,12 +146,11 @@ fn check_one_meaning(settings: &Settings) -> Result<()> {
 
 /// Sets the base of the frequencies in the layers that have a window, where llama.cpp never scales.
 pub(super) fn set_sliding_base(model: &mut Description) -> Result<()> {
-    let own = model.settings.get("rope_parameters")[SLIDING].clone();
-    if own["rope_type"].as_str().is_some_and(|kind| kind != "default") {
+    let own = model.settings.get(PARAMETERS)[SLIDING].clone();
+    if own[KIND].as_str().is_some_and(|kind| kind != "default") {
         model.note_difference("it does not scale the positions of layers that have a window");
     }
-    let base =
-        number_in(&own, "rope_theta").or_else(|_| model.settings.number("rope_local_base_freq"))?;
+    let base = number_in(&own, BASE).or_else(|_| model.settings.number("rope_local_base_freq"))?;
     model.set("rope.freq_base_swa", base as f32);
     Ok(())
 }

@@ -126,6 +126,28 @@ def test_a_flat_config_of_a_multimodal_model_stays_flat(tmp):
     assert_loads_as(out, keep(model, model.model.language_model.layers, [0, 2]))
 
 
+def multimodal(tmp, text_type):
+    model = tiny_models.build("Gemma3ForConditionalGeneration")
+    source = saved(model, tmp / "model")
+    text = config_of(source)["text_config"] | {"model_type": text_type}
+    return model, change_config(source, text_config=text)
+
+
+def test_a_language_model_with_the_outer_type_is_still_a_stack(tmp):
+    model, source = multimodal(tmp, "gemma3")
+    assert "2 stacks" in refused(source, "--layers", "0,2")
+    out = converted(source, "--layers", "0,2", "--only", "*language_model*")
+    assert_loads_as(out, keep(model, model.model.language_model.layers, [0, 2]))
+
+
+def test_the_vision_tower_is_not_pruned_in_place_of_an_unknown_language_model(tmp):
+    _, source = multimodal(tmp, "own")
+    for only in [[], ["--only", "*.layers.*"]]:
+        assert "language_model" in refused(source, "--layers", "0,2", *only)
+    config = config_of(converted(source, "--layers", "0,2", "--only", "*vision_tower*"))
+    assert config["vision_config"]["num_hidden_layers"] == 2
+
+
 def test_a_list_for_something_else_is_left_alone(tmp):
     sizes = {"conv_dim": [4] * 7, "num_conv_pos_embedding_groups": 2, "num_hidden_layers": 7}
     source = saved(tiny("Wav2Vec2Model", **sizes), tmp / "model")

@@ -3,6 +3,7 @@
 //! Each layer has to go on computing what it did. Where that depends on its position in a way that
 //! no config can say, the edit is refused.
 
+mod choice;
 mod list;
 mod mentions;
 mod position;
@@ -19,7 +20,7 @@ use super::findings::Findings;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::model::{Layers, Model, Part, TEXT_CONFIG, Ties};
-use crate::text::{NameList, counted, quoted};
+use crate::text::{counted, quoted};
 
 /// How a stack changes.
 struct Moves<'a> {
@@ -84,7 +85,7 @@ pub(super) fn apply(
         stacks.extend(part.layers(known).into_iter().map(|layers| (part, layers)));
     }
     stacks.retain(|(_, layers)| !layers.members.is_empty());
-    let (part, layers) = choose(&model, &stacks, filter)?;
+    let (part, layers) = choice::choose(&model, &stacks, filter)?;
     let moves = plan(part, layers, &list.numbers)?;
     let mut updates = Updates::new();
     if !moves.is_nothing() {
@@ -114,40 +115,6 @@ pub(super) fn apply(
     })?;
     mentions::update_alignment_heads(&mut edited, &moves)?;
     Ok(edited.into())
-}
-
-/// The one stack that `filter` picks.
-fn choose<'s, 'a>(
-    model: &Model<'_>,
-    stacks: &'s [(&'a Part<'a>, Layers<'a>)],
-    filter: &NameFilter,
-) -> Result<(&'a Part<'a>, &'s Layers<'a>)> {
-    let is_picked = |(part, layers): &&(&Part<'_>, Layers<'_>)| {
-        layers
-            .members
-            .values()
-            .flatten()
-            .any(|it| filter.includes(&format!("{}{}", part.prefix, it.name)))
-    };
-    let picked: Vec<_> = stacks.iter().filter(is_picked).collect();
-    let globs: NameList = stacks.iter().map(|(part, layers)| layers.glob(part)).collect();
-    let class = model.parts.iter().find_map(|part| part.architecture.class.as_deref());
-    let (message, hint) = match (&picked[..], class) {
-        ([(part, layers)], _) => return Ok((part, layers)),
-        ([], Some(class)) if stacks.is_empty() => (
-            format!("safetfs finds no stack of layers that it can change in this {class}"),
-            "if the names have a prefix, give --like first; otherwise use --drop, --rename and --set-config".into(),
-        ),
-        ([], None) if stacks.is_empty() => {
-            ("no tensor's name has a layer's number".into(), "layers have names such as layers.0.weight".into())
-        }
-        ([], _) => ("--only picks no stack of layers".into(), format!("give one of {globs}")),
-        _ => (
-            format!("the model has {} stacks of layers", stacks.len()),
-            format!("pick one with --only, from {globs}"),
-        ),
-    };
-    Err(Error::invalid(message).with_hint(hint))
 }
 
 fn plan<'a>(part: &'a Part<'a>, layers: &'a Layers<'a>, kept: &'a [u64]) -> Result<Moves<'a>> {

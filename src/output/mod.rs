@@ -12,6 +12,7 @@ pub(crate) mod format;
 pub(crate) mod in_place;
 pub(crate) mod outcome;
 mod packaging;
+mod refusals;
 pub(crate) mod sink;
 pub(crate) mod spool;
 pub(crate) mod target;

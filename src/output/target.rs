@@ -13,6 +13,7 @@ use super::disk::fingerprints::Fingerprints;
 use super::disk::{Disk, RealDisk};
 use super::format::{self, Format};
 use super::packaging::Packaging;
+use super::refusals;
 use crate::check::Allow;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
@@ -149,11 +150,7 @@ impl Target {
             return Ok(false);
         }
         if source.origin.is_sharded() {
-            return Err(Error::invalid(format!(
-                "{} is one of the source's shards",
-                shown(&self.path)
-            ))
-            .with_hint("give its folder or a new one as the output, or mount that shard alone"));
+            return Err(refusals::is_source_shard(&self.path).and_hint("or mount that shard alone"));
         }
         Ok(true)
     }
@@ -171,13 +168,10 @@ impl Target {
         let folders: Vec<_> = components.chain([self.path.clone()]).collect();
         let is_touched =
             |hop: PathBuf| hop == self.path || folders.iter().any(|it| hop.parent() == Some(it));
-        let Some(path) = paths.into_iter().find(|path| storage::hops(path).any(is_touched)) else {
-            return Ok(());
-        };
-        let out = shown(&self.path);
-        let path = shown(&path);
-        Err(Error::invalid(format!("the output {out} is or holds {path}, which an edit mixes in"))
-            .with_hint("give a new output"))
+        match paths.into_iter().find(|path| storage::hops(path).any(is_touched)) {
+            Some(path) => Err(refusals::holds_operand(&self.path, &path)),
+            None => Ok(()),
+        }
     }
 
     /// Fails if OUT would make the source's folder ambiguous. With no index and no
@@ -233,7 +227,7 @@ impl Target {
             false if ours.is_some() => {
                 ("was changed by something else during this staging", "move it away")
             }
-            false => ("already exists", "give --force to replace it"),
+            false => return Err(refusals::already_exists(path)),
         };
         Err(Error::invalid(format!("the output {} {what}", shown(path))).with_hint(hint))
     }

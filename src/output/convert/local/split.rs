@@ -9,6 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Error, Result};
 use crate::output::disk::modes::ModeLimit;
 use crate::output::disk::room;
+use crate::output::refusals;
 use crate::output::sink::{LocalSink, OutputEntry, Sink};
 use crate::output::spool::{Spool, unsaved};
 use crate::output::target::Target;
@@ -33,11 +34,7 @@ impl Split {
     /// Fails unless every shard may be written.
     pub fn check(&self, checkpoint: &Checkpoint, out: &Target) -> Result<()> {
         if out.path.symlink_metadata().is_ok() {
-            return Err(Error::invalid(format!(
-                "{} would stay as it is, beside its new shards",
-                shown(&out.path)
-            ))
-            .with_hint("give another name as the output"));
+            return Err(refusals::stays_beside_shards(&out.path));
         }
         for (shard, _) in &self.0 {
             if shard.is_in_place(checkpoint.opened())? {

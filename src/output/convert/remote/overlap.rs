@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::output::convert::editing::folder_of;
+use crate::output::refusals;
 use crate::output::sink::remote::Replacement;
 use crate::storage::remote::Destination;
 use crate::storage::{BlobRef, Location};
@@ -43,11 +44,7 @@ impl<'a> Overlap<'a> {
         let is_own = |file: &BlobRef| source.own_files().any(|own| own.home() == file.home());
         let mut operands = checkpoint.history.operand_files.iter();
         if let Some(file) = operands.find(|it| self.touches(it) && !is_own(it)) {
-            let path = shown(file.home());
-            return Err(Error::invalid(format!(
-                "the output {out} is or holds {path}, which an edit mixes in"
-            ))
-            .with_hint("give a new output"));
+            return Err(refusals::holds_operand(&self.out, file.home()));
         }
         let folder = folder_of(source).filter(|(_, home)| is_folder && *home == self.out);
         let is_beside = |file: &BlobRef| is_folder && file.home().parent() == Some(&self.out);
@@ -68,8 +65,7 @@ impl<'a> Overlap<'a> {
             .with_hint("give the same file or folder as both, or a new output"));
         }
         if !is_folder && source.origin.is_sharded() && self.touched.len() == 1 {
-            return Err(Error::invalid(format!("{out} is one of the source's shards"))
-                .with_hint("give a new file or folder as the output"));
+            return Err(refusals::is_source_shard(&self.out));
         }
         self.check_current(source, folder.map(|(folder, _)| folder)).map(|()| true)
     }

@@ -1,7 +1,7 @@
 //! Which of the files at a remote OUT an output replaces or removes, and whether it may.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::marker::Marker;
 use super::neighbours::Neighbours;
@@ -12,11 +12,12 @@ use crate::format::shard_index;
 use crate::format::shard_name::ShardName;
 use crate::format::weights_name::{ADAPTER_STEM, MODEL_STEMS, WeightsName};
 use crate::model::files::{Weights, home_of, is_entry_point, is_index, split};
+use crate::output::refusals;
 use crate::source::is_weights;
 use crate::storage::map_overlapping;
 use crate::storage::remote::{Destination, StoredFiles, prefix_of};
 use crate::tensor::content::ContentRef;
-use crate::text::printable;
+use crate::text::{printable, shown};
 
 type Files = [(String, ContentRef)];
 
@@ -53,20 +54,21 @@ impl Folder {
 impl Replacement {
     /// For one file, or a set of shards whose first is the one that a reader opens.
     pub fn of_files(destination: &Destination, files: &Files, force: bool) -> Result<Self> {
+        let address = |key: &str| PathBuf::from(destination.address_of(key));
         let refusal = |key: &str, what: &str, hint: &str| {
-            let address = printable(&destination.address_of(key));
-            Err(Error::invalid(format!("the output {address} {what}")).with_hint(hint))
+            Err(Error::invalid(format!("the output {} {what}", shown(&address(key))))
+                .with_hint(hint))
         };
         let out = &destination.key;
         let is_set = files.len() > 1;
         if is_set && destination.find(out, false)?.is_some() {
-            return refusal(out, "would stay as it is, beside its new shards", "give another name");
+            return Err(refusals::stays_beside_shards(&address(out)));
         }
         let found = map_overlapping(files, true, |(key, _)| destination.find(key, force))?;
         let seen = files.iter().zip(found).filter_map(|((key, _), it)| Some((key.clone(), it?)));
         let seen: StoredFiles = seen.collect();
         match seen.keys().next() {
-            Some(key) if !force => refusal(key, "already exists", "give --force to replace it"),
+            Some(key) if !force => Err(refusals::already_exists(&address(key))),
             Some(key) if is_set && *key == files[0].0 && !destination.is_atomic() => refusal(
                 key,
                 "begins a set of shards, and a reader could get some old and some new",

@@ -30,6 +30,7 @@ mod writing;
 
 use std::ffi::OsString;
 
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::secrets::Secrets;
@@ -84,7 +85,7 @@ pub fn run(mut words: Vec<OsString>) -> u8 {
     if is_fstab_form(&words) {
         words.insert(1, "mount".into());
     }
-    let command = match Arguments::try_parse_from(&words) {
+    let command = match Arguments::try_parse_from(&words).map_err(|it| with_tip(it, &words)) {
         Ok(arguments) => arguments.command,
         Err(error) if !secrets.is_empty() && error.use_stderr() => {
             output::note(secrets.removed_from(error.to_string()).trim_end());
@@ -145,6 +146,22 @@ impl Command {
             Self::Check(arguments) => arguments.run(),
         }
     }
+}
+
+/// Explains a path that stands apart from the others. Accepting it would take the second file of
+/// `--lora *.safetensors` for a source, or for the output.
+fn with_tip(mut error: clap::Error, words: &[OsString]) -> clap::Error {
+    let ends_in_output = words.get(1).is_some_and(|it| it == "convert" || it == "mount");
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+    let is_path = word.is_some_and(|it| !it.starts_with('-'));
+    if error.kind() == ErrorKind::UnknownArgument && ends_in_output && is_path {
+        let tips = [
+            "write the paths side by side, with the options before or after them",
+            "repeat an option for each of its values, and put a glob in quotes",
+        ];
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips.map(Into::into).into()));
+    }
+    error
 }
 
 /// Whether the arguments are `SOURCE MNT -o OPTIONS` with no command, as mount(8) passes them.

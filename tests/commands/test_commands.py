@@ -43,6 +43,14 @@ def test_bad_usage_exits_2(words):
     assert run(*words, code=2).stdout == ""
 
 
+@pytest.mark.parametrize("command", ["convert", "mount"])
+def test_a_path_apart_from_the_others_is_explained(tmp, command):
+    assert "side by side" in run(command, EXAMPLE, "--cast", "bf16", tmp / "out", code=2).stderr
+    assert "in quotes" in run(command, EXAMPLE, tmp / "out", "--drop", "a", "b", code=2).stderr
+    assert "side by side" not in run(command, EXAMPLE, tmp / "out", "--dorp", code=2).stderr
+    assert not (tmp / "out").exists()
+
+
 def test_output_that_cannot_be_written(tmp):
     source = write(tmp / "m", build({"w": bytes(3_000_000)}))
     assert shell(f"safetfs cat {source} tensors/w 2>err | head -c1; cat err", cwd=tmp) == "\0"

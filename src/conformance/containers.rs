@@ -90,7 +90,8 @@ fn ranks(matrices: &Matrices) -> Files {
 
 pub(super) const NPZ: &str = "arrays.npz";
 
-fn npz(matrices: &Matrices) -> Files {
+/// A file for each matrix, which is a checkpoint by itself.
+pub(super) fn npy(matrices: &Matrices) -> Files {
     let mut entries = Vec::new();
     for (name, (rows, columns, values)) in matrices {
         let header =
@@ -99,7 +100,11 @@ fn npz(matrices: &Matrices) -> Files {
         let array = [b"\x93", start.as_bytes(), bytemuck::cast_slice(values)].concat();
         entries.push((format!("{name}.npy"), array));
     }
-    vec![(NPZ.into(), zipped(entries))]
+    entries
+}
+
+fn npz(matrices: &Matrices) -> Files {
+    vec![(NPZ.into(), zipped(npy(matrices)))]
 }
 
 pub(super) const CONTAINERS: &[fn(&Matrices) -> Files] = &[

@@ -100,6 +100,27 @@ fn any_range_and_any_slice() {
     });
 }
 
+/// It cannot hold all the matrices, so it is not among the other containers.
+#[test]
+fn a_lone_array_is_the_same_in_every_storage_and_sink() {
+    let mut wide = matrices();
+    wide.retain(|name, _| *name == "wide");
+    let (name, bytes) = containers::npy(&wide).remove(0);
+    for storage in STORAGES {
+        let scratch = storage();
+        (scratch.put)(Path::new(&name), &bytes);
+        let checkpoint = Checkpoint::open_at(&scratch.folder.join(&name)).unwrap();
+        for sink in SINKS {
+            let stored = sink(&format::DEFAULT.file(&checkpoint).unwrap());
+            let theirs = safetensors::SafeTensors::deserialize(&stored).unwrap();
+            let (rows, columns, values) = &wide["wide"];
+            let tensor = theirs.tensor("wide").unwrap();
+            assert_eq!(tensor.shape(), [*rows, *columns]);
+            assert!(tensor.data() == bytemuck::cast_slice::<_, u8>(values));
+        }
+    }
+}
+
 #[test]
 fn written_out_it_is_a_safetensors_file() {
     for_each_checkpoint(|checkpoint, case, _| {

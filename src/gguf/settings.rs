@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::model::{TEXT_CONFIG, rope};
+use crate::model::{TEXT_CONFIG, TIE_SETTING, rope};
 
 /// The largest size, which keeps the products of two well within a `u64`.
 const LARGEST: u64 = 1 << 28;
@@ -17,8 +17,8 @@ impl Settings {
         let members = |object: &Value| object.as_object().cloned().unwrap_or_default();
         let mut given = members(config);
         if text.is_object() {
-            // A language model's rotary embeddings take nothing from the config around its own.
-            given.retain(|key, _| !rope::is_key(key) && TEXT_CONFIG.strip_suffix('.') != Some(key));
+            // The outer model has the head, and hands nothing else on to its language model.
+            given.retain(|key, _| key == TIE_SETTING);
             given.extend(members(text));
         }
         given.retain(|key, value| !(key == rope::PARAMETERS && value.is_null()));

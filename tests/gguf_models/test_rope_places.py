@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
-from support.folders import config_of
+from support.folders import change_config, config_of, refused
 from support.llama_cpp.models import LONG, keys, made, make, tensors
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")]
@@ -93,6 +93,18 @@ def test_a_language_model_takes_none_from_the_config_around_it(tmp, inner_type):
     save_file(nested, folder / "model.safetensors")
     del text["model_type"], text["architectures"]
     outer = {"model_type": "gemma3", "rope_local_base_freq": 50.0, **BASE}
+    outer["final_logit_softcapping"] = 1.0
+    del text["final_logit_softcapping"]
     assert rotation(folder, outer | {"text_config": text | inner_type}) == expected
+    assert "gemma3.final_logit_softcapping" not in keys(made(folder))
     loaded = transformers.AutoConfig.from_pretrained(folder).text_config.rope_parameters
     assert [loaded[kind]["rope_theta"] for kind in (FULL, SLIDING)] == [1e6, 1e4]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"), [({FULL: BASE}, "share theirs"), ({"truncate": None}, "true or false")]
+)
+def test_settings_with_no_clear_meaning_are_refused(tmp, more, cause):
+    make("qwen2", folder := tmp / "model")
+    change_config(folder, rope_parameters=config_of(folder)["rope_parameters"] | more)
+    assert cause in refused(folder, out="out.gguf")

@@ -21,6 +21,12 @@ impl Rope {
         check_one_meaning(&model.settings)?;
         let config = model.settings.as_config(model.family.model_types[0]);
         let places = rope::Rope::of(&config, "");
+        if places.is_by_layer() && !places.takes_scaling() {
+            return Err(Error::invalid(
+                "the config has rotary settings for a kind of layer, but this model's layers share theirs",
+            )
+            .with_hint("put the settings directly in rope_parameters"));
+        }
         let outer = [BASE, PARTIAL].into_iter().chain((!places.is_by_layer()).then_some(ORIGINAL));
         let outer = outer.map(|key| (key, &config[key]));
         let inner = places.of_full_attention().map(|it| (it.key, it.value));
@@ -131,7 +137,13 @@ impl Rope {
 }
 
 fn check_one_meaning(settings: &Settings) -> Result<()> {
-    let hidden = settings.get(PARAMETERS)[BASE].as_f64();
+    let parameters = settings.get(PARAMETERS);
+    let objects = [settings.get(SCALING), parameters, &parameters["full_attention"]];
+    // transformers takes null for false, though the default is true.
+    if objects.iter().any(|it| it.get("truncate").is_some_and(Json::is_null)) {
+        return Err(lacking("YaRN's truncate", "true or false"));
+    }
+    let hidden = parameters[BASE].as_f64();
     let scaling = settings.get(SCALING);
     let is_replaced = scaling.as_object().is_some_and(|it| !it.is_empty());
     let taken = scaling[BASE].as_f64().or(settings.get(BASE).as_f64());

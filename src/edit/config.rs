@@ -45,6 +45,20 @@ pub(super) fn change_file(
     Ok(())
 }
 
+/// Older CLIPs repeat a config such as `text_config` under a key with this ending, and loaders
+/// prefer that copy.
+pub(super) const COPY: &str = "_dict";
+
+/// Sets or removes the key at a dotted `path`, and does the same in any copy of its config.
+pub(super) fn set_at(config: &mut Config, path: &str, value: Option<&str>) {
+    config.set_at(path, value);
+    let (outer, rest) = path.split_at(path.find('.').unwrap_or(path.len()));
+    let copy = format!("{outer}{COPY}");
+    if outer.ends_with("_config") && config.inner(&copy).is_some() {
+        config.set_at(&format!("{copy}{rest}"), value);
+    }
+}
+
 /// Makes `config` the component's, whether or not it had one.
 pub(super) fn store(checkpoint: &mut Checkpoint, component: &Component, config: Config) {
     store_file(checkpoint, component.config_path(), config);

@@ -95,7 +95,7 @@ fn set(
     };
     let file = part.component.config_path();
     let mut config = edited.config(&file)?.unwrap_or_default();
-    config.set_at(path, value);
+    config::set_at(&mut config, path, value);
     let companions = Arc::make_mut(&mut edited.companions);
     companions.unused_settings.push(key.to_owned());
     if companions.get(&file).is_none() {
@@ -147,6 +147,11 @@ fn check_is_read(part: &Part<'_>, path: &str) -> Result<()> {
     if let Some(own) = path.strip_prefix(TEXT_CONFIG).filter(|_| part.architecture.is_flat) {
         return Err(Error::invalid("this config has its language model's keys at the top, and a text_config would hide them")
             .with_hint(format!("give the key as {}", quoted(own))));
+    }
+    if let Some((outer, own)) = path.split_once(&format!("_config{}.", config::COPY)) {
+        let original = format!("{outer}_config.{own}");
+        return Err(Error::invalid(format!("{} is in a copy of a config", quoted(path)))
+            .with_hint(format!("give the key as {}, which sets both", quoted(&original))));
     }
     if part.component.naming().stem == ADAPTER_STEM {
         return Err(Error::invalid("an adapter has no config.json")

@@ -114,15 +114,15 @@ fn update_config(
 ) -> Result<()> {
     for prefix in prefixes.iter().filter(|prefix| part.says_tied(prefix)) {
         config::change(untied, part.component, |config| {
-            config.set_at(&format!("{prefix}{TIE_SETTING}"), Some("false"));
+            config::set_at(config, &format!("{prefix}{TIE_SETTING}"), Some("false"));
             let inner = format!("{prefix}{TEXT_CONFIG}");
             if part.setting(inner.trim_end_matches('.')).is_some() {
-                config.set_at(&format!("{inner}{TIE_SETTING}"), Some("false"));
+                config::set_at(config, &format!("{inner}{TIE_SETTING}"), Some("false"));
             }
             let kept = part.architecture.type_at(prefix).into_iter().flat_map(|it| &it.when_untied);
             for (key, value) in kept.map(|(key, value)| (format!("{prefix}{key}"), value)) {
                 if part.setting(&key).is_none() {
-                    config.set_at(&key, Some(&value.to_string()));
+                    config::set_at(config, &key, Some(&value.to_string()));
                 }
             }
         })?;

@@ -110,7 +110,7 @@ pub(super) fn apply(
     let mut edited = renumbered(base, &moves, findings)?;
     config::change(&mut edited, part.component, |config| {
         for (path, value) in &updates {
-            config.set_at(path, Some(&value.to_string()));
+            config::set_at(config, path, Some(&value.to_string()));
         }
     })?;
     mentions::update_alignment_heads(&mut edited, &moves)?;

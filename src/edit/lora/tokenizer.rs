@@ -183,7 +183,7 @@ fn follow_special_tokens(
             } else {
                 key.clone()
             };
-            config.set_at(&path, Some(&new.to_string()));
+            config::set_at(config, &path, Some(&new.to_string()));
         };
         config::change_file(merged, Path::new(CONFIG), |config| update(config, false))?;
         config::change_file(merged, Path::new(GENERATION), |config| update(config, true))?;

@@ -55,7 +55,7 @@ pub(super) fn follow(
         let stated = part.numbers(&size.keys);
         config::change(&mut followed, part.component, |config| {
             for (key, _) in stated.iter().filter(|(_, length)| *length == old) {
-                config.set_at(key, Some(&new.to_string()));
+                config::set_at(config, key, Some(&new.to_string()));
             }
         })?;
         merged = followed.into();

@@ -88,9 +88,16 @@ fn dotted(name: &str) -> String {
     if name.is_empty() { String::new() } else { format!("{name}.") }
 }
 
-/// The type that the config at `key` names. It has its default one if a file leaves that out, or
-/// repeats the outer model's.
-pub(super) fn inner_type<'a>(config: &'a Value, key: &str) -> Option<&'a str> {
+/// The type that the config at `key` names, in a `config` of the type `outer`. It has its default
+/// one if a file leaves that out, repeats the outer model's, or has no say.
+pub(super) fn inner_type<'a>(
+    config: &'a Value,
+    outer: Option<&ModelType>,
+    key: &str,
+) -> Option<&'a str> {
+    if outer.is_some_and(|it| it.fixed_inner.iter().any(|fixed| fixed == key)) {
+        return None;
+    }
     let given = value_at(config, &format!("{key}.model_type"))?;
     given.as_str().filter(|_| *given != config["model_type"])
 }
@@ -140,7 +147,7 @@ impl Architecture {
         let Some(own) = own else { return };
         self.types.insert(path.to_owned(), own);
         for (key, default) in &own.inner_types {
-            let name = inner_type(config, key).unwrap_or(default);
+            let name = inner_type(config, Some(own), key).unwrap_or(default);
             self.add_types(&config[key], &format!("{path}{key}."), name, depth + 1);
         }
     }
@@ -189,7 +196,8 @@ impl Architecture {
                 depth: place.depth + 1,
             };
             let own = place.config.split_terminator('.').fold(config, |it, key| &it[key]);
-            if let Some(class) = class_of(part, inner_type(own, &part.config)) {
+            let named = inner_type(own, self.type_at(&place.config), &part.config);
+            if let Some(class) = class_of(part, named) {
                 self.add(config, class, &inner);
             }
         }

@@ -145,7 +145,7 @@ impl<'a> Rope<'a> {
 pub(crate) fn name_inner_types(config: &mut Value) {
     let Some(own) = type_of(config) else { return };
     for (key, default) in &own.inner_types {
-        let name = inner_type(config, key).unwrap_or(default).to_owned();
+        let name = inner_type(config, Some(own), key).unwrap_or(default).to_owned();
         let Some(inner) = config.get_mut(key).filter(|it| it.is_object()) else { continue };
         inner["model_type"] = name.into();
         name_inner_types(inner);
@@ -161,11 +161,6 @@ pub(crate) fn config_starts(config: &Value) -> Vec<String> {
         starts.extend(found.map(|it| format!("{key}.{it}")));
     }
     starts
-}
-
-/// Whether this key of a config is about rotary embeddings.
-pub(crate) fn is_key(name: &str) -> bool {
-    name == SCALING || name == PARAMETERS || OUTER.iter().any(|(outer, _)| *outer == name)
 }
 
 /// Whether this `rope_type` stretches positions.
@@ -188,7 +183,7 @@ fn settings_in(config: &Value) -> Vec<Setting<'_>> {
         let kind = group.get(KIND).or(other);
         for (key, value) in members(group).filter(|(_, value)| !value.is_object()) {
             let is_hidden = match name.as_str() {
-                PARAMETERS => is_by_layer || has_members(scaling),
+                PARAMETERS => is_by_layer || has_members(scaling) || ignores(config, PARAMETERS),
                 FULL => lays_over && scaling.get(key).is_some(),
                 SCALING => !takes_scaling(config),
                 _ => false,

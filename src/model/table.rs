@@ -29,7 +29,9 @@ pub(crate) struct ModelType {
     pub defaults: HashMap<String, u64>,
     /// The default `model_type` of each config inside this one.
     pub inner_types: HashMap<String, String>,
-    /// The keys that may pick layers of those inner models.
+    /// Those of them that have that type whatever their file says.
+    pub fixed_inner: Vec<String>,
+    /// The keys that may pick layers of the inner models.
     pub layer_keys: Vec<String>,
     /// The keys that may be null, and whose default is something else.
     pub nullable: Vec<String>,
@@ -153,6 +155,8 @@ pub(crate) struct LayerKey {
 pub(crate) enum Rule {
     /// An entry for each layer.
     List,
+    /// For each layer, the number of the one whose cache it reads: its own, or an earlier one.
+    Sources,
     /// The numbers of some layers.
     Numbers,
     /// How many layers at the start differ from the rest.

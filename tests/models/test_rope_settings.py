@@ -286,3 +286,15 @@ def test_an_inner_config_need_not_give_its_type(tmp, family, key, inner):
     words = setting({f"{key}.rope_theta": 5.0})
     run(*convert, tmp / "forced", *words, "--allow", "mismatch")
     run(*convert, tmp / "out", *words, code=int(loaded(tmp / "forced", key).get("rope_theta") != 5))
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "cause"),
+    [
+        (CONFIGS["new"], "rope_parameters.full_attention.rope_theta", "which all share"),
+        ({"model_type": "fuyu", "rope_theta": 70.0}, "rope_parameters.rope_theta", "not read"),
+    ],
+)
+def test_another_family_s_spelling_is_refused(tmp, config, key, cause):
+    convert = ["convert", model_with(config, tmp)]
+    assert cause in run(*convert, tmp / "out", *setting({key: 5.0}), code=1).stderr

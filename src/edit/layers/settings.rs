@@ -1,5 +1,8 @@
 //! The config values that keep each layer as it was in its new place.
 
+use std::collections::HashMap;
+
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::position::check_period;
@@ -39,6 +42,9 @@ pub(super) fn updates(moves: &Moves<'_>) -> Result<Updates> {
         let is_of_others = ["conv_", "tdnn_", "token"].iter().any(|word| key.contains(word));
         if is_for_each && key.contains("layer") {
             check_one_stack(moves, &path)?;
+            if may_be_layer_numbers(value) {
+                return Err(cannot_follow(&path));
+            }
             updates.push((path.clone(), permuted(moves, &path, value)?));
         } else if (is_for_each && moves.count > 4 && !is_of_others)
             || (stack.facts.is_none() && is_set(value) && is_suspect(moves, key))
@@ -58,6 +64,12 @@ fn is_set(value: &Value) -> bool {
         || *value == false
         || *value == 0
         || value.as_array().is_some_and(Vec::is_empty))
+}
+
+/// Whether each entry could name its own layer or an earlier one, and they are not only flags.
+fn may_be_layer_numbers(list: &Value) -> bool {
+    let numbers = Vec::<u64>::deserialize(list).unwrap_or_default();
+    numbers.iter().any(|&it| it > 1) && numbers.iter().zip(0..).all(|(&it, own)| it <= own)
 }
 
 fn is_suspect(moves: &Moves<'_>, key: &str) -> bool {
@@ -109,6 +121,9 @@ fn by_rules(moves: &Moves<'_>, facts: &StackFacts) -> Result<Updates> {
     for (key, facts_of_key) in facts.rules.iter().filter(|(_, it)| it.is_derived) {
         let derived = || derive(moves, facts_of_key.derived.as_ref()?);
         match given(key).filter(|it| is_set(it)).cloned().or_else(derived) {
+            Some(list) if facts_of_key.rule == Rule::Sources => {
+                updates.push((path(key), new_sources(moves, &path(key), &list)?));
+            }
             Some(list) => updates.push((path(key), permuted(moves, &path(key), &list)?)),
             None if follows_from_other_keys(moves, facts, facts_of_key) => {
                 are_lists_explicit = false;
@@ -221,6 +236,20 @@ fn leading(moves: &Moves<'_>, path: &str, first: u64) -> Result<u64> {
     }
     Err(Error::invalid(format!("{path} sets the layers below {first} apart from the rest"))
         .with_hint("keep those before the others"))
+}
+
+/// Has each layer read the cache of the latest copy of the layer whose cache it read.
+fn new_sources(moves: &Moves<'_>, path: &str, list: &Value) -> Result<Value> {
+    let mut latest = HashMap::new();
+    let new_source = |(old, new): (u64, u64)| {
+        latest.insert(old, new);
+        let source = list[old as usize].as_u64().ok_or_else(|| cannot_follow(path))?;
+        latest.get(&source).copied().ok_or_else(|| {
+            Error::invalid(format!("by {path}, layer {old} reads the cache of layer {source}"))
+                .with_hint(format!("keep layer {source} before it"))
+        })
+    };
+    moves.pairs().map(new_source).collect()
 }
 
 /// A list or a string with an entry for each layer, in the new order. One value for all stays.

@@ -25,6 +25,8 @@ HARMLESS = re.compile(
 RULES = {
     # An entry for each layer, though the default config does not show it.
     "list": "hybrid_override_pattern layer_rope_theta num_attention_heads_per_layer",
+    # For each layer, the number of the one whose cache it reads.
+    "sources": "kv_source_layers",
     # The numbers of some layers.
     "numbers": "attn_layer_indices cross_attention_layers full_attn_idxs hybrid_layer_ids "
     "local_layer_ids mlp_only_layers moe_layers rope_scaling_layers",
@@ -43,7 +45,8 @@ RULES = {
     "runs": "attention_types",
 }
 RULE_OF = {key: rule for rule, keys in RULES.items() for key in keys.split()}
-RULE_OF |= dict.fromkeys(["per_layer_config", "use_prompt"], "unknown")
+UNKNOWN = "intermediate_hook_ids", "per_layer_config", "use_prompt", "window_block_indexes"
+RULE_OF |= dict.fromkeys(UNKNOWN, "unknown")
 #: What a layer's attributes do not show, since the forward pass computes it from the position.
 COMPUTED = {"beam": {"depends_on_number": True}}
 #: The attributes that only say where a layer is, or that matter only in training.
@@ -137,9 +140,10 @@ def rules(model: Any, pair: list[Any], count_key: str) -> dict[str, Any]:
 
     found = {}
     for key in sorted({*vars(config), *suspect_keys(config)}):
-        is_list = is_list_for(key, count_key) and RULE_OF.get(key) != "numbers"
+        is_list = is_list_for(key, count_key) and RULE_OF.get(key) not in ("numbers", "unknown")
         if is_list and not key.startswith("_"):
-            found[key] = {"rule": "list", "is_derived": True}
+            rule = "sources" if RULE_OF.get(key) == "sources" else "list"
+            found[key] = {"rule": rule, "is_derived": True}
             found[key]["derived"] = default_list(kind, key, count_key)
         elif key in suspect_keys(config) and _is_for(key, count_key, config):
             if any(is_list_for(key, it) for it in configs.count_keys(config) if it != count_key):
@@ -162,6 +166,8 @@ def _kind(config: Any, found: dict[str, Any], at: int) -> str:
         value = configs.value_of(config, key)
         if each["rule"] == "list" and isinstance(value, list | tuple | str):
             facts.append(value[at % len(value)])
+        elif each["rule"] == "sources" and value:
+            facts.append((value[at] == at, at in value[at + 1 :]))
         elif each["rule"] == "numbers" and value:
             facts.append(at in value)
         elif each["rule"] == "first" and isinstance(value, int):

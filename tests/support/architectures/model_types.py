@@ -39,6 +39,17 @@ def _untying(config: Any) -> dict[str, Any]:
     }
 
 
+def _is_fixed(config: Any, key: str) -> bool:
+    """Whether the inner config at `key` keeps its class when its file names another type."""
+    values = config.to_dict()
+    values[key]["model_type"] = "bert" if values[key].get("model_type") == "gpt2" else "gpt2"
+    try:
+        made = type(config).from_dict(values)
+    except Exception:
+        return False
+    return type(getattr(made, key)) is type(getattr(config, key))
+
+
 def _is_nullable(field: Any) -> bool:
     """Whether null means something else than a missing key."""
     return field.default not in (None, dataclasses.MISSING) and "None" in str(field.type)
@@ -58,6 +69,7 @@ def entry(kind: Any) -> dict[str, Any]:
         # A negative number picks a layer from the end, and counts nothing.
         "defaults": {k: fields[k] for k in keys if fields[k] is not None and fields[k] >= 0},
         "inner_types": {key: it.model_type for key, it in inner.items()},
+        "fixed_inner": [key for key in inner if _is_fixed(config, key)],
         "layer_keys": layers.suspect_keys(config) if inner else [],
         "nullable": [it.name for it in dataclasses.fields(kind) if _is_nullable(it)],
         "is_tied": bool(getattr(config, TIE, False)),

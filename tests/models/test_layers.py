@@ -73,6 +73,7 @@ def test_one_of_several_stacks(tmp):
         ("LlamaForCausalLM", {}, "0-4", "has no layer 4"),
         ("DiffLlamaForCausalLM", {}, "0,2", "depends on its number"),
         ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True}, "1", "scale_attn_by"),
+        ("LlamaForCausalLM", {"own_layer_sources": [0, 0, 2, 2]}, "0,2", "own_layer_sources"),
         ("LlamaForCausalLM", {"model_type": "own", "moe_every": 2}, "1-2", "moe_every"),
     ],
 )
@@ -126,26 +127,61 @@ def test_a_flat_config_of_a_multimodal_model_stays_flat(tmp):
     assert_loads_as(out, keep(model, model.model.language_model.layers, [0, 2]))
 
 
-def multimodal(tmp, text_type):
-    model = tiny_models.build("Gemma3ForConditionalGeneration")
+def multimodal(tmp, family, text_type):
+    model = tiny_models.build(f"{family}ForConditionalGeneration")
     source = saved(model, tmp / "model")
     text = config_of(source)["text_config"] | {"model_type": text_type}
     return model, change_config(source, text_config=text)
 
 
-def test_a_language_model_with_the_outer_type_is_still_a_stack(tmp):
-    model, source = multimodal(tmp, "gemma3")
+@pytest.mark.parametrize("text_type", ["gemma3", "gemma2", "own"])
+def test_a_language_model_whose_type_the_loader_ignores_is_still_a_stack(tmp, text_type):
+    model, source = multimodal(tmp, "Gemma3", text_type)
     assert "2 stacks" in refused(source, "--layers", "0,2")
     out = converted(source, "--layers", "0,2", "--only", "*language_model*")
     assert_loads_as(out, keep(model, model.model.language_model.layers, [0, 2]))
 
 
 def test_the_vision_tower_is_not_pruned_in_place_of_an_unknown_language_model(tmp):
-    _, source = multimodal(tmp, "own")
+    _, source = multimodal(tmp, "Llava", "own")
     for only in [[], ["--only", "*.layers.*"]]:
         assert "language_model" in refused(source, "--layers", "0,2", *only)
-    config = config_of(converted(source, "--layers", "0,2", "--only", "*vision_tower*"))
-    assert config["vision_config"]["num_hidden_layers"] == 2
+    one_layer = ["--drop", "language_model.*.[1-5].*", "--allow", "mismatch"]
+    assert "language_model" in refused(converted(source, *one_layer), "--layers", "0,2")
+
+
+def test_the_copy_in_an_old_clip_s_config_follows(tmp):
+    source = saved(tiny_models.build("CLIPModel"), tmp / "model")
+    change_config(source, text_config_dict=config_of(source)["text_config"])
+    activation = ["--set-config", 'text_config.hidden_act="relu"']
+    out = converted(source, "--layers", "0-2", "--only", "text_model*", *activation)
+    model, report = transformers.CLIPModel.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    assert model.config.text_config.hidden_act == "relu"
+    assert "sets both" in refused(source, "--set-config", "text_config_dict.num_hidden_layers=3")
+
+
+@pytest.mark.parametrize(
+    ("special", "layers", "is_kept"),
+    [([3], "0-2", False), ([2, 3], "0-2", False), ([0], "0-2", True), ([1, 3], "0-1", True)],
+)
+def test_an_unknown_model_may_count_its_layers_from_the_end(tmp, special, layers, is_kept):
+    tensors = {f"h.{n}.w": bytes(2 if n in special else 1) for n in range(4)}
+    source = write(tmp / "m.safetensors", build(tensors))
+    run("convert", source, tmp / "out", "--layers", layers, code=int(not is_kept))
+
+
+def test_a_layer_goes_on_reading_the_same_layer_s_cache(tmp):
+    kind = transformers.MistralLarge4ForConditionalGeneration
+    config = tiny_models.tiny_config(kind.config_class).to_dict()
+    config["text_config"]["kv_source_layers"] = [0, 1, 2, 2, 4, 5]
+    source = saved(kind(kind.config_class.from_dict(config)), tmp / "model")
+    only = ["--only", "layers.*"]
+    out = converted(source, "--layers", "0,2-3,2-3,5", *only)
+    model, report = kind.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    assert model.config.text_config.kv_source_layers == [0, 1, 1, 3, 3, 5]
+    assert "keep layer 2" in refused(source, "--layers", "0,3", *only)
 
 
 def test_a_list_for_something_else_is_left_alone(tmp):

@@ -11,8 +11,8 @@ use crate::model::{Layers, Model, Part, first_number};
 use crate::tensor::Tensor;
 use crate::text::{NameList, quoted};
 
-/// Numbered modules that are this many times smaller than a stack are not mistaken for it. A
-/// projector and the first convolutions are such.
+/// Numbered modules with no attention that are this many times smaller than a stack are not
+/// mistaken for it. A projector and the first convolutions are such.
 const MINOR: u64 = 10;
 
 /// The one stack that `filter` picks.
@@ -30,7 +30,7 @@ pub(super) fn choose<'s, 'a>(
     let (message, hint) = match (&picked[..], class) {
         ([(part, layers)], _) => {
             let size = nbytes(model.checkpoint, names(part, layers));
- let Some(other) = unknown_rival(model.checkpoint, stacks, filter, size) else {
+ let Some(other) = unknown_rival(model, stacks, filter, size) else {
                 return Ok((part, layers));
             };
             let known = quoted(&layers.glob(part));
@@ -60,22 +60,23 @@ pub(super) fn choose<'s, 'a>(
 /// The glob of some layers that are in none of `stacks`, and that `filter` could mean as well as a
 /// stack of `size` bytes. Without this, an unknown language model would get its vision tower pruned.
 fn unknown_rival(
-    checkpoint: &Checkpoint,
+    model: &Model<'_>,
     stacks: &[(&Part<'_>, Layers<'_>)],
     filter: &NameFilter,
     size: u64,
 ) -> Option<String> {
     let known: HashSet<_> = stacks.iter().flat_map(|(part, layers)| names(part, layers)).collect();
     let mut modules = IndexMap::<_, Vec<_>>::new();
-    for name in checkpoint.names() {
+    for name in model.checkpoint.names().filter(|name| !model.ignores(name)) {
         if let Some((module, number)) = first_number(name) {
             modules.entry(module).or_default().push((name, number));
         }
     }
     let rival = modules.into_iter().find(|(_, members)| {
         let names = || members.iter().map(|(name, _)| *name);
-        members.iter().any(|(_, number)| *number != members[0].1)
-            && nbytes(checkpoint, names()) >= size / MINOR
+        let attends = names().any(|name| name.contains("attn") || name.contains("attention"));
+        let are_several = members.iter().any(|(_, number)| *number != members[0].1);
+        (attends || (are_several && nbytes(model.checkpoint, names()) >= size / MINOR))
             && names().any(|name| filter.includes(name))
             && names().all(|name| !known.contains(name))
     });

@@ -72,7 +72,13 @@ fn check_alike(moves: &Moves<'_>) -> Result<()> {
         all.sort_unstable();
         all
     };
-    let Some((old, new)) = moves.pairs().find(|&(old, new)| specs(old) != specs(new)) else {
+    // A model may tell its layers apart by their distance from either end, unless only the first differs.
+    let second = specs(1);
+    let is_from_start = *count > 2 && (2..*count).all(|number| specs(number) == second);
+    let from_end = |new: u64| count.saturating_sub(moves.kept.len() as u64 - new);
+    let places = moves.pairs().filter(|_| !is_from_start).map(|(old, new)| (old, from_end(new)));
+    let Some((old, new)) = moves.pairs().chain(places).find(|&(old, new)| specs(old) != specs(new))
+    else {
         return Ok(());
     };
     Err(Error::invalid(format!(

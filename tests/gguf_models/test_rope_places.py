@@ -97,6 +97,8 @@ def test_a_language_model_takes_none_from_the_config_around_it(tmp, inner_type):
     del text["final_logit_softcapping"]
     assert rotation(folder, outer | {"text_config": text | inner_type}) == expected
     assert "gemma3.final_logit_softcapping" not in keys(made(folder))
+    shorter = ["--set-config", "max_position_embeddings=128"]
+    assert "text_config.max_position_embeddings" in refused(folder, *shorter, out="out.gguf")
     loaded = transformers.AutoConfig.from_pretrained(folder).text_config.rope_parameters
     assert [loaded[kind]["rope_theta"] for kind in (FULL, SLIDING)] == [1e6, 1e4]
 

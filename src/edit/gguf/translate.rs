@@ -10,7 +10,8 @@ use crate::edit::findings::Findings;
 use crate::error::{Error, Result};
 use crate::gguf::tokenizer::Files;
 use crate::gguf::{self, EMBEDDING, forward, tokenizer};
-use crate::model::Model;
+use crate::model::{Model, Part, TEXT_CONFIG, TIE_SETTING, first_part};
+use crate::text::quoted;
 
 /// A GGUF stays as it is. No value is rounded.
 pub(crate) fn translate(
@@ -26,6 +27,7 @@ pub(crate) fn translate(
             .with_hint("give the folder of its language model"));
     };
     part.config_error.clone().map_or(Ok(()), Err)?;
+    check_settings_are_read(part)?;
     let description = gguf::describe(&part.config, base)?;
     let (translated, outside) = forward::tensors(&model, &description)?;
     let mut builder = Builder::new(base);
@@ -56,4 +58,23 @@ pub(crate) fn translate(
             .push(format!("a GGUF has only the language model, so these are left out: {outside}"));
     }
     Ok(gguf.into())
+}
+
+/// Fails if `--set-config` has changed the config around a language model's, of which a GGUF takes
+/// almost nothing.
+fn check_settings_are_read(part: &Part<'_>) -> Result<()> {
+    let text = TEXT_CONFIG.trim_end_matches('.');
+    let is_read = |key: &str| {
+        [text, TIE_SETTING, "model_type", "architectures"].contains(&first_part(key))
+            || key.ends_with("_token_id")
+    };
+    let mut changed = part.checkpoint.companions.unused_settings.iter();
+    let Some(key) = changed.find(|key| part.config[text].is_object() && !is_read(key)) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "a GGUF has only the language model, which does not read {}",
+        quoted(key)
+    ))
+    .with_hint(format!("give the key as {}", quoted(&format!("{TEXT_CONFIG}{key}")))))
 }

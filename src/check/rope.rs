@@ -51,7 +51,7 @@ fn mismatch_at(part: &Part<'_>, configs: [&Value; 2], start: &str) -> Option<Mis
         (format!("sets {SCALING} to null, but would stay scaled"), KIND)
     } else if old.is_by_layer() && !new.is_by_layer() {
         ("would no longer give each kind of layer its rotary settings".to_owned(), BASE)
-    } else if new.is_by_layer() && !old.is_by_layer() && old.class_settings().is_empty() {
+    } else if new.is_by_layer() && old.is_flat() {
         ("would give a kind of layer its own rotary settings, which all share".to_owned(), BASE)
     } else if new.has_default_scaling() && !old.read(KIND).is_empty() {
         (format!("would give no {KIND}, and this class is scaled by default"), KIND)

@@ -94,6 +94,11 @@ impl<'a> Rope<'a> {
         is_by_layer(self.config)
     }
 
+    /// Whether all its layers share their settings, in its file and once it is loaded.
+    pub fn is_flat(&self) -> bool {
+        !self.is_by_layer() && !type_of(self.config).is_some_and(|it| it.is_rope_by_layer)
+    }
+
     /// Whether the class's own scaling applies, since the config gives none.
     pub fn has_default_scaling(&self) -> bool {
         type_of(self.config).is_some_and(|it| it.is_rope_scaled) && !has_object(self.config)

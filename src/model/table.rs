@@ -45,6 +45,8 @@ pub(crate) struct ModelType {
     pub ignored_rope: Vec<String>,
     /// The paths within the `rope_parameters` that it takes then, whatever `rope_theta` says.
     pub class_rope: Vec<String>,
+    /// Whether each kind of layer has its own rotary settings once it is loaded.
+    pub is_rope_by_layer: bool,
     /// Whether it stretches positions unless its config has an object that says otherwise.
     pub is_rope_scaled: bool,
 }

@@ -298,3 +298,11 @@ def test_an_inner_config_need_not_give_its_type(tmp, family, key, inner):
 def test_another_family_s_spelling_is_refused(tmp, config, key, cause):
     convert = ["convert", model_with(config, tmp)]
     assert cause in run(*convert, tmp / "out", *setting({key: 5.0}), code=1).stderr
+
+
+def test_a_flat_file_can_take_the_kinds_of_layer_that_its_class_has(tmp):
+    source = model_with({"model_type": "deepseek_v4", "rope_theta": 70.0}, tmp)
+    meant = loaded(source)
+    meant["compress"]["rope_theta"] = 5.0
+    run("convert", source, tmp / "out", *setting({"rope_parameters": meant}))
+    assert loaded(tmp / "out") == meant

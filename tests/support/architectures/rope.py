@@ -43,5 +43,6 @@ def entry(config: Any) -> dict[str, Any]:
     return {
         "ignored_rope": ignored,
         "class_rope": paths if "rope_theta" in ignored else [],
+        "is_rope_by_layer": "" not in groups,
         "is_rope_scaled": own.get("rope_type", "default") not in ("default", "mrope", "axial"),
     }

@@ -5,7 +5,7 @@ import safetfs
 import transformers
 from safetensors.torch import load_file
 from support import GPT2, build, real_model, run, tiny_models, write
-from support.folders import change_config, config_of, converted, refused
+from support.folders import change_config, config_of, converted, folder_of, refused
 from support.models import assert_loads_as, saved, tiny
 
 pytestmark = pytest.mark.slow
@@ -162,13 +162,32 @@ def test_the_copy_in_an_old_clip_s_config_follows(tmp):
 
 
 @pytest.mark.parametrize(
-    ("special", "layers", "is_kept"),
-    [([3], "0-2", False), ([2, 3], "0-2", False), ([0], "0-2", True), ([1, 3], "0-1", True)],
+    ("special", "right", "wrong"),
+    [
+        ([5], "0-2,5", "0-2"),
+        ([4, 5], "0-5", "0-4"),
+        ([0, 1], "0-3", "1-4"),
+        ([1, 3, 5], "0-1", "0-2"),
+    ],
 )
-def test_an_unknown_model_may_count_its_layers_from_the_end(tmp, special, layers, is_kept):
-    tensors = {f"h.{n}.w": bytes(2 if n in special else 1) for n in range(4)}
-    source = write(tmp / "m.safetensors", build(tensors))
-    run("convert", source, tmp / "out", "--layers", layers, code=int(not is_kept))
+def test_an_unknown_model_may_count_its_layers_from_the_end(tmp, special, right, wrong):
+    tensors = {f"h.{n}.w": bytes(2 if n in special else 1) for n in range(6)}
+    source = folder_of(tmp / "model", {"config.json": {"num_layers": 6}})
+    write(source / "model.safetensors", build(tensors))
+    assert "has other tensors" in refused(source, "--layers", wrong)
+    converted(source, "--layers", right)
+
+
+def test_a_layer_goes_on_sharing_the_same_layer_s_indexer(tmp):
+    kind = transformers.GlmMoeDsaForCausalLM
+    config = tiny_models.tiny_config(kind.config_class)
+    config.indexer_types = ["full", "shared", "shared"] * 2
+    source = saved(kind(config), tmp / "model")
+    assert "keep layer 3" in refused(source, "--layers", "0-2,4-5")
+    assert "keep layer 0" in refused(source, "--layers", "1-5")
+    out = converted(source, "--layers", "0,2-3,5")
+    assert not any(kind.from_pretrained(out, output_loading_info=True)[1].values())
+    assert config_of(out)["indexer_types"] == ["full", "shared"] * 2
 
 
 def test_a_layer_goes_on_reading_the_same_layer_s_cache(tmp):

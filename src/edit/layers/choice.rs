@@ -30,15 +30,13 @@ pub(super) fn choose<'s, 'a>(
     let (message, hint) = match (&picked[..], class) {
         ([(part, layers)], _) => {
             let size = nbytes(model.checkpoint, names(part, layers));
- let Some(other) = unknown_rival(model, stacks, filter, size) else {
+            let Some(other) = unknown_rival(model, stacks, filter, size) else {
                 return Ok((part, layers));
             };
             let known = quoted(&layers.glob(part));
             (
                 format!("the model also has the layers {other}, which safetfs cannot change"),
-                format!(
-                    "if you mean {known}, give that to --only; otherwise use --drop, --rename and --set-config"
-                ),
+                format!("if you mean {known}, give that to --only; otherwise use --drop, --rename and --set-config"),
             )
         }
         ([], Some(class)) if stacks.is_empty() => (

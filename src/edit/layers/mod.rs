@@ -8,6 +8,7 @@ mod list;
 mod mentions;
 mod position;
 mod settings;
+mod sharing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

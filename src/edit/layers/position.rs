@@ -1,5 +1,7 @@
 //! Refusing to move a layer whose behaviour depends on where it is.
 
+use std::ops::Range;
+
 use super::Moves;
 use crate::error::{Error, Result};
 use crate::model::Ties;
@@ -72,17 +74,24 @@ fn check_alike(moves: &Moves<'_>) -> Result<()> {
         all.sort_unstable();
         all
     };
-    // A model may tell its layers apart by their distance from either end, unless only the first differs.
-    let second = specs(1);
-    let is_from_start = *count > 2 && (2..*count).all(|number| specs(number) == second);
-    let from_end = |new: u64| count.saturating_sub(moves.kept.len() as u64 - new);
-    let places = moves.pairs().filter(|_| !is_from_start).map(|(old, new)| (old, from_end(new)));
-    let Some((old, new)) = moves.pairs().chain(places).find(|&(old, new)| specs(old) != specs(new))
-    else {
+    let is_run = |numbers: Range<u64>| {
+        let first = specs(numbers.start);
+        numbers.skip(1).all(|number| specs(number) == first)
+    };
+    // A loader may tell layers apart by their distance from either end. If only a few at one end
+    // differ, it counts from there.
+    let only_first_differ = part.config.is_null() || is_run(count / 3..*count);
+    let only_last_differs = !only_first_differ && *count > 4 && is_run(0..count - 1);
+    let place_from_end = |new: u64| count.saturating_sub(moves.kept.len() as u64 - new);
+    let from_start = moves.pairs().filter(|_| !only_last_differs).map(|(old, new)| (old, new, ""));
+    let from_end = moves.pairs().filter(|_| !only_first_differ);
+    let from_end = from_end.map(|(old, new)| (old, place_from_end(new), ", counted from the end"));
+    let mut places = from_start.chain(from_end);
+    let Some((old, new, how)) = places.find(|&(old, new, _)| specs(old) != specs(new)) else {
         return Ok(());
     };
     Err(Error::invalid(format!(
-        "the architecture is unknown, and layer {old} has other tensors than layer {new}, whose place it would take"
+        "the architecture is unknown, and layer {old} has other tensors than layer {new}, whose place it would take{how}"
     ))
     .with_hint("give the model's folder if its config names a known one; otherwise use --drop, --rename and --set-config"))
 }

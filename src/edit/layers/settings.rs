@@ -1,11 +1,9 @@
 //! The config values that keep each layer as it was in its new place.
 
-use std::collections::HashMap;
-
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::position::check_period;
+use super::sharing::{check_shared, may_be_layer_numbers, new_sources};
 use super::{Moves, Updates};
 use crate::error::{Error, Result};
 use crate::format::config::value_at;
@@ -66,19 +64,13 @@ fn is_set(value: &Value) -> bool {
         || value.as_array().is_some_and(Vec::is_empty))
 }
 
-/// Whether each entry could name its own layer or an earlier one, and they are not only flags.
-fn may_be_layer_numbers(list: &Value) -> bool {
-    let numbers = Vec::<u64>::deserialize(list).unwrap_or_default();
-    numbers.iter().any(|&it| it > 1) && numbers.iter().zip(0..).all(|(&it, own)| it <= own)
-}
-
 fn is_suspect(moves: &Moves<'_>, key: &str) -> bool {
     let counts_others =
         moves.part.architecture.stacks.iter().any(|it| it.keys.iter().any(|own| own == key));
     !counts_others && key.split('_').any(|word| SUSPECT_WORDS.contains(&word))
 }
 
-fn cannot_follow(path: &str) -> Error {
+pub(super) fn cannot_follow(path: &str) -> Error {
     Error::invalid(format!(
         "the config's {} may treat layers by their numbers, in a way that safetfs cannot follow",
         quoted(path)
@@ -124,7 +116,10 @@ fn by_rules(moves: &Moves<'_>, facts: &StackFacts) -> Result<Updates> {
             Some(list) if facts_of_key.rule == Rule::Sources => {
                 updates.push((path(key), new_sources(moves, &path(key), &list)?));
             }
-            Some(list) => updates.push((path(key), permuted(moves, &path(key), &list)?)),
+            Some(list) => {
+                check_shared(moves, &path(key), &list)?;
+                updates.push((path(key), permuted(moves, &path(key), &list)?));
+            }
             None if follows_from_other_keys(moves, facts, facts_of_key) => {
                 are_lists_explicit = false;
             }
@@ -236,20 +231,6 @@ fn leading(moves: &Moves<'_>, path: &str, first: u64) -> Result<u64> {
     }
     Err(Error::invalid(format!("{path} sets the layers below {first} apart from the rest"))
         .with_hint("keep those before the others"))
-}
-
-/// Has each layer read the cache of the latest copy of the layer whose cache it read.
-fn new_sources(moves: &Moves<'_>, path: &str, list: &Value) -> Result<Value> {
-    let mut latest = HashMap::new();
-    let new_source = |(old, new): (u64, u64)| {
-        latest.insert(old, new);
-        let source = list[old as usize].as_u64().ok_or_else(|| cannot_follow(path))?;
-        latest.get(&source).copied().ok_or_else(|| {
-            Error::invalid(format!("by {path}, layer {old} reads the cache of layer {source}"))
-                .with_hint(format!("keep layer {source} before it"))
-        })
-    };
-    moves.pairs().map(new_source).collect()
 }
 
 /// A list or a string with an entry for each layer, in the new order. One value for all stays.

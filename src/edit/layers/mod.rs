@@ -63,6 +63,14 @@ impl Moves<'_> {
     }
 }
 
+fn cannot_follow(path: &str) -> Error {
+    Error::invalid(format!(
+        "the config's {} may treat layers by their numbers, in a way that safetfs cannot follow",
+        quoted(path)
+    ))
+    .with_hint("use --drop, --rename and --set-config, and set that key yourself")
+}
+
 pub(super) fn apply(
     base: &Arc<Checkpoint>,
     list: &LayerList,

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::position::check_period;
 use super::sharing::{check_shared, may_be_layer_numbers, new_sources};
-use super::{Moves, Updates};
+use super::{Moves, Updates, cannot_follow};
 use crate::error::{Error, Result};
 use crate::format::config::value_at;
 use crate::model::conv1d::INNER_CONFIGS;
@@ -68,14 +68,6 @@ fn is_suspect(moves: &Moves<'_>, key: &str) -> bool {
     let counts_others =
         moves.part.architecture.stacks.iter().any(|it| it.keys.iter().any(|own| own == key));
     !counts_others && key.split('_').any(|word| SUSPECT_WORDS.contains(&word))
-}
-
-pub(super) fn cannot_follow(path: &str) -> Error {
-    Error::invalid(format!(
-        "the config's {} may treat layers by their numbers, in a way that safetfs cannot follow",
-        quoted(path)
-    ))
-    .with_hint("use --drop, --rename and --set-config, and set that key yourself")
 }
 
 /// Fails if a list may as well be for another stack of the same config.

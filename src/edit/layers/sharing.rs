@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Moves;
-use super::settings::cannot_follow;
+use super::{Moves, cannot_follow};
 use crate::error::{Error, Result};
 
 /// Whether each entry could name its own layer or an earlier one, and they are not only flags.

@@ -212,6 +212,11 @@ impl Architecture {
         !self.prefix.is_empty() && name.starts_with(&self.prefix)
     }
 
+    /// For a classifier, the loaded names of the weights that a language model may lack.
+    pub fn head(&self) -> &'static [String] {
+        self.classes.first().map_or(&[], |class| &class.head)
+    }
+
     /// The type of the config whose keys begin with `prefix`.
     pub fn type_at(&self, prefix: &str) -> Option<&'static ModelType> {
         self.types.get(prefix).copied()

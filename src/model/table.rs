@@ -61,6 +61,8 @@ pub(super) struct Class {
     pub parts: Vec<InnerModel>,
     /// Pairs of a module and the name of its [`Conversions`].
     pub conversions: Vec<(String, String)>,
+    /// For a classifier, the weights that a language model of its type may lack.
+    pub head: Vec<String>,
     /// Each tied name, and the name that it takes its values from.
     pub ties: IndexMap<String, String>,
     /// The names under which those are saved, where they differ.

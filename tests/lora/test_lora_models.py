@@ -141,6 +141,27 @@ def test_a_new_head_brings_its_class_and_labels(tmp, kind, labels):
     assert_loads_as(out, trained, Classifier)
 
 
+@pytest.mark.parametrize("kind", ["BertForMaskedLM", "DebertaV2ForMaskedLM"])
+def test_a_head_needs_the_pooler_that_it_was_trained_on(tmp, kind):
+    base = saved(tiny(kind, num_hidden_layers=1), tmp / "base")
+    targets = ["query", "query_proj"]
+    adapted(Classifier.from_pretrained(base), tmp / "adapter", targets, task_type="SEQ_CLS")
+    assert "pooler.dense.weight" in refused(base, "--lora", tmp / "adapter")
+    saving = {"task_type": "SEQ_CLS", "modules_to_save": ["pooler"]}
+    trained = adapted(Classifier.from_pretrained(base), tmp / "whole", targets, **saving)
+    assert_loads_as(converted(base, "--lora", tmp / "whole"), trained, Classifier)
+
+
+def test_the_class_is_the_one_that_the_automatic_loader_takes(tmp):
+    config = transformers.XLNetConfig(vocab_size=32, d_model=16, n_layer=1, n_head=2, d_inner=16)
+    base = saved(transformers.XLNetLMHeadModel(config), tmp / "base")
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(base)
+    adapted(model, tmp / "adapter", ["layer_1"], task_type="QUESTION_ANS")
+    out = converted(base, "--lora", tmp / "adapter")
+    assert config_of(out)["architectures"] == [type(model).__name__]
+    assert not any(type(model).from_pretrained(out, output_loading_info=True)[1].values())
+
+
 @pytest.mark.parametrize("wrapper", ["_orig_mod.", "base_model.model._orig_mod."])
 def test_the_prefix_of_a_compiled_model(tmp, wrapper):
     base = saved(tiny(), tmp / "base")

@@ -13,7 +13,7 @@ use crate::checkpoint::{CONFIG, Checkpoint};
 use crate::edit::builder::Builder;
 use crate::edit::config;
 use crate::edit::findings::Findings;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::table::Counted;
 use crate::model::{Model, Part, Ties, class_of_type, first_part};
 use crate::text::NameList;
@@ -93,7 +93,12 @@ fn with_class(
     let class =
         settings.zip(part.config["model_type"].as_str()).and_then(|(settings, model_type)| {
             let ending = TASKS.iter().find(|(task, _)| settings.task.as_deref() == Some(task));
-            class_of_type(model_type, ending.map(|(_, it)| *it).or(settings.class.as_deref())?)
+            let Some((_, ending)) = ending else {
+                return class_of_type(model_type, settings.class.as_deref()?);
+            };
+            // Where a type has two classes for a task, as XLNet does, the automatic one ends so.
+            class_of_type(model_type, &format!("{ending}Simple"))
+                .or_else(|| class_of_type(model_type, ending))
         });
     let Some(class) = class.filter(|it| part.architecture.class.as_ref() != Some(it)) else {
         return Ok(None);
@@ -129,13 +134,32 @@ fn with_class(
         config.set("architectures", &json!([class]).to_string());
     })?;
     let has_answers = plan.wholes().any(|name| name.starts_with("qa_outputs."));
-    if !has_answers && trained_labels(&Part::of(&changed, part.component)?, plan).is_none() {
+    let new = Part::of(&changed, part.component)?;
+    if !has_answers && trained_labels(&new, plan).is_none() {
         return Ok(None);
     }
+    check_whole(&new, &class)?;
     if !dropped.is_empty() {
         findings
             .warnings
             .push(format!("the model is now a {class}, so its old head is left out: {dropped}"));
     }
     Ok(Some(changed))
+}
+
+/// Fails if the head had random weights in training that PEFT did not save, such as a pooler.
+fn check_whole(part: &Part<'_>, class: &str) -> Result<()> {
+    let architecture = &part.architecture;
+    let present: HashSet<_> = part.checkpoint.names().map(|name| architecture.key(name)).collect();
+    let is_missing = |name: &&String| !present.contains(architecture.without_prefix(name));
+    let missing: NameList = architecture.head().iter().filter(is_missing).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the adapter is for a {class}, and neither it nor the base has {missing}"
+    ))
+    .with_hint(
+        "give the base as it was loaded for training, or train with that module in modules_to_save",
+    ))
 }

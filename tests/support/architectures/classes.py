@@ -218,6 +218,19 @@ def _with_any_numbers(names: list[str]) -> list[list[str]]:
     return [conversions.pattern(it) for it in sorted(patterns)]
 
 
+def _head(model: Any) -> list[str]:
+    """The weights that a classifier has and a language model of its type may lack."""
+    if not re.search(
+        "For(Sequence|Token)Classification$|ForQuestionAnswering$", type(model).__name__
+    ):
+        return []
+    base = f"{model.base_model_prefix}."
+    names = [name for name, _ in model.named_parameters() if name.endswith(".weight")]
+    if not any(name.startswith(base) for name in names):
+        return []
+    return [it for it in names if not it.startswith(base) or it.startswith(f"{base}pooler.")]
+
+
 def entry(kind: Any) -> dict[str, Any]:
     """It raises if the class cannot be built."""
     config = configs.default_of(kind.config_class)
@@ -242,6 +255,7 @@ def entry(kind: Any) -> dict[str, Any]:
             for name, (part, key) in parts.items()
         ],
         "conversions": [[name, it] for name, it in named.items() if it],
+        "head": _head(model),
         "ties": ties,
         "stored_names": _stored_names(model, ties),
         "needs_ties": bool(ties) and _scales_while_tied(model),

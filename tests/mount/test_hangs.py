@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +28,7 @@ from support import (
     status,
     write,
 )
+from support.stopping import stopped
 
 pytestmark = pytest.mark.slow
 
@@ -74,23 +74,6 @@ def disk(tmp):
     for point in mounts_under(tmp):
         run("unmount", "--keep", point, code=None)
     disk.close()
-
-
-@contextmanager
-def stopped(pid):
-    # The test itself can get stuck, as by closing a file, and then has to be freed to fail.
-    script = f"import os, time; time.sleep({6 * DEADLINE}); os.kill({pid}, {signal.SIGCONT:d})"
-    rescuer = subprocess.Popen([sys.executable, "-S", "-c", script])
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        threads = list(Path(f"/proc/{pid}/task").iterdir())
-        eventually(lambda: all(") T " in (thread / "stat").read_text() for thread in threads))
-        yield
-        assert rescuer.poll() is None
-    finally:
-        os.kill(pid, signal.SIGCONT)
-        rescuer.kill()
-        rescuer.wait()
 
 
 def answer(*command, code=0):

@@ -20,6 +20,7 @@ from support import (
     spool_of,
     status,
 )
+from support.stopping import stopped
 
 STEP = (1200).to_bytes(8, "little")
 # A fusermount3 that says what the real one does when AppArmor refuses its mount point.
@@ -198,22 +199,17 @@ def test_fstab(tmp, root):
 def test_an_ending_daemon_leaves_the_next_mount_alone(tmp):
     run("mount", EXAMPLE, tmp / "m")
     first = status(tmp / "m")["pid"]
-    os.kill(first, signal.SIGSTOP)
-    shell(f"fusermount3 -u {tmp}/m; safetfs mount {EXAMPLE} {tmp}/m")
-    os.kill(first, signal.SIGCONT)
+    with stopped(first):
+        shell(f"fusermount3 -u {tmp}/m; safetfs mount {EXAMPLE} {tmp}/m")
     eventually(lambda: has_ended(first))
     assert (tmp / "m/tensors/step").read_bytes() == STEP
 
 
 def test_a_stopped_daemon_does_not_stop_the_commands(mount):
     point = mount(EXAMPLE)
-    pid = status(point)["pid"]
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with stopped(status(point)["pid"]):
         assert status(point)["state"] == "unreachable"
         run("unmount", point)
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_the_daemon_keeps_nothing_of_its_caller_s(tmp):
@@ -273,8 +269,8 @@ def test_a_command_that_is_ended_takes_its_daemon_along(tmp, root, step, number)
     tracer = ["strace", "-f", "-o", trace, *only, "-e", f"inject={call}:signal=STOP:when=1"]
     with subprocess.Popen([*tracer, "env", "--default-signal", BINARY, *words]) as traced:
         eventually(lambda: trace.exists() and "stopped by SIGSTOP" in trace.read_text())
-        stopped = next(line for line in trace.read_text().splitlines() if "stopped by" in line)
-        daemon = int(stopped.split()[0])
+        stop = next(line for line in trace.read_text().splitlines() if "stopped by" in line)
+        daemon = int(stop.split()[0])
         command = int(Path(f"/proc/{daemon}/stat").read_text().rpartition(") ")[2].split()[1])
         os.kill(command, number)
         eventually(lambda: has_ended(command))
